@@ -1,0 +1,1 @@
+"""A thin agent loop whose every tool runs in a sandbox."""

@@ -1,0 +1,1 @@
+"""The record of each run: writing, finding and reading it."""

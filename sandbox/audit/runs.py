@@ -1,0 +1,44 @@
+"""Naming runs and finding their records."""
+
+import os
+import re
+from pathlib import Path
+
+from sandbox import places
+from sandbox.errors import SandboxError
+
+
+def folder() -> Path:
+    return places.state() / "runs"
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def record_path(run: str) -> Path:
+    return folder() / f"{run}.jsonl"
+
+
+def remember_last(workspace: Path, run: str) -> None:
+    # A link is replaced without the flush that some file systems force when a file is.
+    state = places.make_private(places.workspace_state(workspace))
+    os.symlink(run, state / f".last-{run}")
+    os.replace(state / f".last-{run}", state / "last")
+
+
+def find(name: str, workspace: Path) -> str:
+    """The id that `name` stands for: an id, a unique prefix of one, or `last`."""
+    name = name.strip().lower()
+    if name == "last":
+        for candidate in (workspace, *workspace.parents):
+            last = places.workspace_state(candidate) / "last"
+            if last.is_symlink():
+                return os.readlink(last)
+        raise SandboxError(f"nothing has run in {workspace} yet; `sandbox runs` lists the runs of all workspaces")
+    found = sorted(path.stem for path in folder().glob(f"{name}*.jsonl")) if re.fullmatch("[0-9a-f]+", name) else []
+    if not found:
+        raise SandboxError(f"there is no run {name!r}; `sandbox runs` lists them")
+    if len(found) > 1:
+        raise SandboxError(f"{name!r} is the start of several runs: {', '.join(found[:5])}")
+    return found[0]

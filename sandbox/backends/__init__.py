@@ -1,0 +1,1 @@
+"""Each backend turns a spec into an inspectable plan, and a plan into processes."""

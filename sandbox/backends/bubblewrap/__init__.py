@@ -1,0 +1,1 @@
+"""Linux: namespaces by bubblewrap, with a seccomp filter."""

@@ -1,0 +1,1 @@
+"""The launcher's side of the network: certificates, the sidecar's life, and refusals."""

@@ -1,0 +1,24 @@
+"""The few kinds of failure. Each message names a cause and, where there is one, a cure."""
+
+import sys
+
+FAILED = 125  # The exit status for all of them.
+
+
+class SandboxError(Exception):
+    """The sandbox failed, or could not be set up as the policy asks."""
+
+
+class PolicyError(SandboxError, ValueError):
+    """A setting is malformed, contradicts another, or is not permitted."""
+
+
+class UnavailableError(SandboxError):
+    """A backend cannot work on this machine. Nothing has run, so another may be tried."""
+
+
+def require_supported_system() -> None:
+    if sys.platform not in ("linux", "darwin"):
+        raise UnavailableError(
+            "this runs on Linux and macOS. On Windows, install it inside WSL2 (start with `wsl --install`)"
+        )

@@ -1,0 +1,1 @@
+"""What a run may do: models, config layers, trust and rule matching."""

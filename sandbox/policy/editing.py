@@ -1,0 +1,20 @@
+"""Adding to a config file while keeping its comments and layout."""
+
+from pathlib import Path
+
+import tomlkit
+
+from sandbox import places
+from sandbox.policy.files import parse_layer, read_small
+
+
+def append(path: Path, table: str, key: str, value: str) -> None:
+    """Add `value` to the list `table.key`, creating the file or the list if need be."""
+    path = path.resolve()  # Config files are often links into a dotfiles repository.
+    content = read_small(path) if path.exists() else b""
+    parse_layer(path, content)
+    document = tomlkit.parse(content.decode("utf-8-sig"))
+    items = document.setdefault(table, tomlkit.table()).setdefault(key, tomlkit.array())
+    if value not in items:
+        items.append(value)
+        places.replace_file(path, document.as_string().encode())

@@ -1,0 +1,66 @@
+"""Reading a config file into a checked layer."""
+
+import os
+import stat
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sandbox.errors import PolicyError
+from sandbox.policy.models import Policy
+
+LARGEST = 1 << 20
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The keys that one source sets, checked and in their normal spelling."""
+
+    source: str
+    tables: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, source: str, tables: Mapping[str, Any]) -> "Layer":
+        try:
+            return cls(source, Policy(**tables).model_dump(exclude_unset=True))
+        except PolicyError as error:
+            raise PolicyError(f"{source}: {error}") from None
+
+
+def settings(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key with its value."""
+    for name, value in tables.items():
+        if isinstance(value, Mapping):
+            yield from settings(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def read_small(path: Path, largest: int = LARGEST) -> bytes:
+    """Read a file that may be hostile: never a device, never waiting on a pipe, never past `largest`."""
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise PolicyError(f"{path} is not a regular file")
+            content = file.read(largest + 1)
+    except OSError as error:
+        raise PolicyError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > largest:
+        raise PolicyError(f"{path} is larger than the limit of {largest >> 10:,} KiB")
+    return content
+
+
+def parse_layer(path: Path, content: bytes) -> Layer:
+    try:
+        tables = tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise PolicyError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"{path} is not valid TOML: {error}") from None
+    return Layer.of(str(path), tables)
+
+
+def read_layer(path: Path) -> Layer:
+    return parse_layer(path, read_small(path))

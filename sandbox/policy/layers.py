@@ -1,0 +1,75 @@
+"""The config layers: the user's file, the workspace's, a named one, then flags."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from sandbox import places
+from sandbox.errors import PolicyError
+from sandbox.policy import trust
+from sandbox.policy.files import Layer, parse_layer, read_layer, read_small
+from sandbox.policy.models import Policy
+
+WORKSPACE_FILE = "sandbox.toml"
+
+
+def user_file() -> Path:
+    return places.config() / "config.toml"
+
+
+def load_policy(workspace: str | os.PathLike[str] = ".", config: str | os.PathLike[str] | None = None) -> Policy:
+    """Read the config files as the command line does: the user's, the workspace's, then `config`."""
+    return combine(find_layers(Path(workspace).resolve(), Path(config) if config else None))
+
+
+def find_layers(workspace: Path, config: Path | None = None, *, discover: bool = True) -> list[Layer]:
+    layers = user_layers() if discover else []
+    own = workspace / WORKSPACE_FILE
+    if discover and os.path.lexists(own):
+        layers.append(_trusted_layer(own, layers))
+    if config:
+        layers.append(read_layer(config))
+    return layers
+
+
+def user_layers() -> list[Layer]:
+    return [read_layer(user_file())] if os.path.lexists(user_file()) else []
+
+
+def combine(layers: Iterable[Layer]) -> Policy:
+    return Policy(**merged(layers))
+
+
+def merged(layers: Iterable[Layer]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for layer in layers:
+        tables = merge(tables, layer.tables)
+    return tables
+
+
+def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Later values win and lists add up. A `command` is one value, although it is written as a list."""
+    tables = dict(earlier)
+    for key, value in later.items():
+        before = tables.get(key)
+        if isinstance(before, Mapping) and isinstance(value, Mapping):
+            tables[key] = merge(before, value)
+        elif isinstance(before, tuple) and isinstance(value, tuple) and key not in ("command", "args"):
+            tables[key] = before + tuple(item for item in value if item not in before)
+        else:
+            tables[key] = value
+    return tables
+
+
+def _trusted_layer(path: Path, below: list[Layer]) -> Layer:
+    content = read_small(path)
+    layer = parse_layer(path, content)
+    asked = trust.widenings(layer, merged(below))
+    if asked and not trust.is_trusted(path, content):
+        listing = "".join(f"\n  {line}" for line in asked)
+        raise PolicyError(
+            f"{path} is not trusted, or has changed since. It asks for:{listing}\n"
+            "to accept it: sandbox trust\nto run without it: --no-config"
+        )
+    return layer

@@ -1,0 +1,126 @@
+"""The policy: a frozen mirror of the config's tables, checked once at the edge."""
+
+from ipaddress import ip_address
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from sandbox.errors import PolicyError
+from sandbox.policy import hostnames
+from sandbox.policy.agent_tables import AgentTables
+from sandbox.policy.audit_table import Audit
+from sandbox.policy.problems import describe
+from sandbox.policy.rules import parse_rule
+from sandbox.policy.table import PathText, Seconds, Size, Table, Text, Variable
+
+
+def _host_only(text: str) -> str:
+    rule = parse_rule(text)
+    if rule.methods or rule.path:
+        raise ValueError(f"{text!r} must be HOST or HOST:PORT, with no method or path")
+    return str(rule)
+
+
+def _secret_host(text: str) -> str:
+    if parse_rule(text).host == "*":
+        raise ValueError("a secret for every host is no secret: name the hosts")
+    return _host_only(text)
+
+
+def _address(text: str) -> str:
+    try:
+        return hostnames.normalise(str(ip_address(text.strip().strip("[]"))))
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IP address") from None
+
+
+def _memory(size: int) -> int:
+    if size < 4 << 20:
+        raise ValueError(f"{size} bytes is too little to start anything: add a unit, as in 512M")
+    return size
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, int) else value
+
+
+RuleText = Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))]
+HostName = Annotated[str, AfterValidator(lambda text: hostnames.normalise(text.strip()))]
+Backend = Annotated[Literal["auto", "bubblewrap", "seatbelt", "docker"], BeforeValidator(_lower)]
+
+
+class Filesystem(Table):
+    read: tuple[PathText, ...] = Field((), description="More paths to read.")
+    write: tuple[PathText, ...] = Field((), description="More paths to write. Naming a guarded path lifts its guard.")
+    hide: tuple[PathText, ...] = Field((), description="Globs that cannot be read, whatever else is granted.")
+    protect: tuple[PathText, ...] = Field((), description="Globs that stay read-only, whatever else is granted.")
+    sockets: tuple[PathText, ...] = Field((), description="Unix sockets of the host that may be connected to.")
+    read_only: bool = Field(False, description="Make the workspace read-only.")
+    keep_home: bool = Field(False, description="Keep one private home for this workspace between runs.")
+    review: bool | None = Field(None, description="Hold changes for review. Unset, only the agent does.")
+
+
+class Network(Table):
+    allow: tuple[RuleText, ...] = Field((), description="Rules: [METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB].")
+    deny: tuple[RuleText, ...] = Field((), description="Rules that beat every allow.")
+    tunnel: tuple[Annotated[str, AfterValidator(_host_only)], ...] = Field(
+        (), description="Allowed hosts whose TLS is passed through unread."
+    )
+    publish: tuple[Annotated[int, Field(gt=0, lt=65536)], ...] = Field(
+        (), description="Ports inside to offer on the host's loopback."
+    )
+    resolve: dict[HostName, Annotated[str, AfterValidator(_address)]] = Field(
+        {}, description="Fixed addresses for names. This allows nothing."
+    )
+    upstream_ca: PathText | None = Field(None, description="A PEM file of more authorities to trust for origins.")
+
+
+class Env(Table):
+    keep: tuple[Variable, ...] = Field((), description="The host's variables to pass in; globs work.")
+    set: dict[Variable, Annotated[Text, BeforeValidator(_as_text)]] = Field({}, description="Variables to set.")
+
+
+class Limits(Table):
+    timeout: Seconds | None = Field(None, description="How long a command may run, such as 90 or '5m'.")
+    memory: Annotated[Size, AfterValidator(_memory)] | None = Field(None, description="Memory for all processes.")
+    pids: int | None = Field(None, gt=0, le=4_000_000, description="How many processes and threads at once.")
+    cpus: float | None = Field(None, ge=0.01, le=100_000, description="How many processors' worth of time.")
+    upload: Size | None = Field(None, description="How much the run may send, such as '10M'.")
+    allow_weaker: bool = Field(False, description="With no cgroup, accept per-process limits instead of refusing.")
+
+
+class Policy(AgentTables):
+    """What a sandbox may do. Give each table as a dict, as in `Policy(network={"allow": ["example.com"]})`."""
+
+    version: Literal[1] = Field(1, description="The version of this format.")
+    backend: Backend = "auto"
+    image: Text | None = Field(None, description="The image for the Docker backend.")
+    filesystem: Filesystem = Field(default_factory=Filesystem)
+    network: Network = Field(default_factory=Network)
+    secrets: dict[Variable, tuple[Annotated[str, AfterValidator(_secret_host)], ...]] = Field(
+        {}, description="For each variable, the hosts that may receive its value."
+    )
+    env: Env = Field(default_factory=Env)
+    limits: Limits = Field(default_factory=Limits)
+    audit: Audit = Field(default_factory=Audit)
+
+    def __init__(self, /, **tables: Any) -> None:
+        try:
+            super().__init__(**tables)
+        except ValidationError as error:
+            raise PolicyError(describe(error, Policy)) from None
+
+    @model_validator(mode="after")
+    def _tunnels_hide_nothing_that_we_must_see(self) -> Self:
+        for tunnel in map(parse_rule, self.network.tunnel):
+            for variable, hosts in self.secrets.items():
+                if any(tunnel.overlaps(parse_rule(host)) for host in hosts):
+                    raise ValueError(f"{variable} cannot be put into traffic that is tunnelled to {tunnel}")
+            for rule in map(parse_rule, self.network.deny):
+                if not rule.whole and not rule.wildcard and tunnel.overlaps(rule):
+                    raise ValueError(f"the deny rule '{rule}' cannot be checked in a tunnel to {tunnel}")
+        return self

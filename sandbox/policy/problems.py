@@ -1,0 +1,50 @@
+"""pydantic's errors, reworded for someone who is editing a config file."""
+
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from typing import get_args
+
+from pydantic import BaseModel, ValidationError
+
+_EXPECTED = {
+    "tuple_type": 'it must be a list, as in ["a", "b"]',
+    "dict_type": "it must be a table",
+    "model_type": "it must be a table",
+    "string_type": "it must be text, in quotes",
+}
+
+
+def describe(error: ValidationError, model: type[BaseModel]) -> str:
+    lines = []
+    for problem in error.errors()[:10]:
+        parts = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
+        key = ".".join(parts)
+        if problem["type"] == "extra_forbidden":
+            lines.append(f"unknown key {key}{_suggestion(model, parts)}")
+        else:
+            message = _EXPECTED.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+            lines.append(f"{key}: {message}" if key else message)
+    return "\n".join(lines)
+
+
+def _suggestion(model: type[BaseModel], parts: Sequence[str]) -> str:
+    *tables, name = parts
+    here = model
+    for table in tables:
+        if table in here.model_fields:
+            here = next(_models(here.model_fields[table].annotation), here)
+    wanted = name.lower().replace("-", "_")
+    if wanted not in here.model_fields:
+        for table, field in model.model_fields.items():
+            if any(wanted in inner.model_fields for inner in _models(field.annotation)):
+                return f"; did you mean {table}.{wanted}?"
+    if nearest := get_close_matches(wanted, here.model_fields, n=1, cutoff=0.5):
+        return f"; did you mean {'.'.join([*tables, *nearest])}?"
+    return f"; the keys there are {', '.join(here.model_fields)}"
+
+
+def _models(annotation: object) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models(argument)

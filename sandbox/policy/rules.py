@@ -1,0 +1,115 @@
+"""The syntax of a network rule: `[METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]`."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from sandbox.policy import addresses, hostnames, urlpaths
+
+WEB_PORTS = (80, 443)
+SCHEME_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22, "postgres": 5432, "postgresql": 5432}
+_SHAPE = re.compile(
+    r"(?:(?P<methods>[A-Za-z]+(?:\s*,\s*[A-Za-z]+)*)\s+)?"
+    r"(?:(?P<scheme>[A-Za-z]+)://)?(?P<authority>[^\s/?#]+)(?P<path>/[^\s?#]*)?(?P<query>[?#]\S*)?"
+)
+_LONGEST = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    host: str  # A normalised host, `*.suffix` or `*`.
+    port: int | None = None
+    methods: tuple[str, ...] = ()
+    path: str | None = None
+
+    def __str__(self) -> str:
+        methods = ",".join(self.methods) + " " if self.methods else ""
+        return methods + hostnames.join_authority(self.host, self.port) + (self.path or "")
+
+    @property
+    def wildcard(self) -> bool:
+        return self.host.startswith("*")
+
+    @property
+    def whole(self) -> bool:
+        """Whether this speaks of all traffic to its host and port, and not only of some requests."""
+        return not self.methods and self.path in (None, "/**")
+
+    @property
+    def allowed_ports(self) -> tuple[int, ...]:
+        return (self.port,) if self.port else WEB_PORTS
+
+    def names(self, host: str) -> bool:
+        """Whether this rule's host takes in `host`, which may itself be a wildcard."""
+        if self.host == "*":
+            return is_public_host(host)
+        if self.wildcard:
+            return host.endswith(self.host[1:])
+        return hostnames.canonical(host) == hostnames.canonical(self.host)
+
+    def covers(self, other: "Rule") -> bool:
+        """Whether this, as an allow, permits all that `other` would. When in doubt it says no."""
+        inner = other.path or "/**"
+        if self.path is None or self.path == inner:
+            paths = True
+        elif "*" in inner:
+            paths = self.path.endswith("**") and inner.startswith(self.path[:-2])
+        else:
+            paths = urlpaths.matches(self.path, inner)
+        methods = not self.methods or (bool(other.methods) and set(other.methods) <= set(self.methods))
+        return self.names(other.host) and set(other.allowed_ports) <= set(self.allowed_ports) and methods and paths
+
+    def overlaps(self, other: "Rule") -> bool:
+        """Whether some host and port fall under both. No port stands for every port."""
+        ports = not self.port or not other.port or self.port == other.port
+        return ports and (self.names(other.host) or other.names(self.host))
+
+
+def is_public_host(host: str) -> bool:
+    if hostnames.is_address(host):
+        return addresses.reach(host) == "public"
+    return host.rpartition(".")[2] != "localhost"
+
+
+@lru_cache(maxsize=16384)
+def parse_rule(text: str) -> Rule:
+    try:
+        return _parse(text.strip())
+    except ValueError as error:
+        raise ValueError(f"bad rule {text[:100]!r}: {error}") from None
+
+
+def _parse(text: str) -> Rule:
+    if len(text) > _LONGEST:
+        raise ValueError(f"it is longer than {_LONGEST} characters")
+    match = _SHAPE.fullmatch(text)
+    if not match:
+        raise ValueError("write [METHOD ]HOST[:PORT][/PATH], one host a rule")
+    if "," in match["authority"]:
+        raise ValueError("give each host a rule of its own")
+    host, port = hostnames.split_authority(match["authority"])
+    path = match["path"]
+    if match["scheme"]:
+        port = port or SCHEME_PORTS.get(match["scheme"].lower())
+        if not port:
+            raise ValueError(f"add the port, which is not known for {match['scheme']}://")
+        path = None if path == "/" else path  # Browsers add this slash to a bare site.
+    elif match["query"]:
+        raise ValueError("queries are never matched, so leave that part out")
+    methods = tuple(sorted(set(re.findall("[A-Z]+", (match["methods"] or "").upper()))))
+    host = _host_pattern(host)
+    if path and hostnames.is_address(host) and path[1:].isdigit() and not port:
+        raise ValueError("address ranges are not supported: list each address")
+    return Rule(host, port, methods, urlpaths.normalise(path) if path else None)
+
+
+def _host_pattern(host: str) -> str:
+    if host == "*":
+        return host
+    suffix = host.removeprefix("*.")
+    if "*" in suffix or host.startswith("."):
+        raise ValueError("a wildcard is `*` or starts with `*.`, as in *.example.com")
+    name = hostnames.normalise(suffix)
+    if suffix != host and hostnames.is_address(name):
+        raise ValueError("a wildcard cannot stand before an address")
+    return name if suffix == host else f"*.{name}"

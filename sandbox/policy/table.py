@@ -1,0 +1,41 @@
+"""What every config table has in common, and the kinds of value that tables share."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
+
+from sandbox.policy import units
+
+
+class Table(BaseModel):
+    # Validators are built at first use, which keeps unused tables out of start-up.
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+def _text(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("it contains a NUL character")
+    return value
+
+
+def _path(value: object) -> object:
+    text = value.__fspath__() if hasattr(value, "__fspath__") else value
+    if isinstance(text, str) and not text.strip():
+        raise ValueError("the path is empty")
+    return text
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[^\s=\0]+", name.strip()):
+        raise ValueError(f"{name!r} is not the name of an environment variable")
+    return name.strip()
+
+
+_NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
+
+Text = Annotated[str, AfterValidator(_text)]
+PathText = Annotated[Text, BeforeValidator(_path)]
+Variable = Annotated[str, AfterValidator(_variable)]
+Seconds = Annotated[float, BeforeValidator(units.seconds), _NUMBER_OR_TEXT]
+Size = Annotated[int, BeforeValidator(units.size), _NUMBER_OR_TEXT]

@@ -1,0 +1,1 @@
+"""The warm parent, which spares each run Python's imports."""
