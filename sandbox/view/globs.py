@@ -1,0 +1,52 @@
+"""A user's own globs, searched in full."""
+
+import os
+import re
+from collections.abc import Iterator
+
+_MAGIC = re.compile(r"[*?\[{]")
+
+
+def split(pattern: str, workspace: str) -> tuple[str, str]:
+    """The fixed folder where a pattern starts, and the rest, which is empty for a plain path.
+
+    As in .gitignore, a wildcard with no slash applies at every depth.
+    """
+    pattern = os.path.expanduser(pattern).rstrip("/") or "/"
+    magic = _MAGIC.search(pattern)
+    if not magic or os.path.lexists(os.path.join(workspace, pattern)):
+        return os.path.join(workspace, pattern), ""
+    cut = pattern.rfind("/", 0, magic.start()) + 1
+    base, rest = os.path.join(workspace, pattern[:cut]), pattern[cut:] if "/" in pattern else f"**/{pattern}"
+    return base, "" if rest == "**" else rest.removesuffix("/**")
+
+
+def expand(pattern: str, workspace: str) -> Iterator[str]:
+    """The paths that match. A folder that cannot be searched counts as a match, since it may hold one."""
+    base, rest = split(pattern, workspace)
+    if not rest:
+        yield from [base] if os.path.lexists(base) else []
+        return
+    from wcmatch import glob
+
+    matcher = glob.compile(rest, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE)
+    depth = None if "**" in rest else rest.count("/")
+    base = os.path.realpath(base).rstrip("/") + "/"
+    pending = [""]
+    while pending:
+        folder = pending.pop()
+        try:
+            with os.scandir(base + folder) as scan:
+                entries = list(scan)
+            if not os.access(base + folder, os.X_OK):
+                raise PermissionError
+        except PermissionError:
+            yield base + folder
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        else:
+            for entry in entries:
+                if matcher.match(folder + entry.name):
+                    yield entry.path
+                elif entry.is_dir(follow_symlinks=False) and entry.path not in ("/proc", "/sys", "/dev"):
+                    pending += [f"{folder}{entry.name}/"] if depth is None or folder.count("/") < depth else []
