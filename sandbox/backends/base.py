@@ -1,0 +1,123 @@
+"""What a backend is: a policy becomes an inspectable plan, and a plan becomes a cell that runs jobs."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from sandbox.audit.record import Record
+from sandbox.backends.janitor import Janitor
+from sandbox.egress.sidecar import Sidecar
+from sandbox.errors import SandboxError
+from sandbox.policy.models import Policy
+from sandbox.run.reactor import Reactor
+from sandbox.view.build import View
+
+
+class OverlayError(SandboxError):
+    """The overlay for held changes could not be mounted. Nothing has run, so a copy may be tried."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that a plan is made from."""
+
+    run: str
+    policy: Policy
+    view: View
+    overlays: Mapping[str, tuple[str, str]]  # For each held folder, its upper and work folders.
+    environ: Mapping[str, str]  # The host's.
+    sidecar: Sidecar
+
+
+@dataclass(frozen=True)
+class Context:
+    """The run that a cell belongs to."""
+
+    reactor: Reactor
+    record: Record
+    janitor: Janitor
+    warn: Callable[[str], None]  # Tells the user at the end of the run.
+    abort: Callable[[str], None]  # Ends the run as a failure, because a guard no longer holds.
+
+
+@dataclass(frozen=True)
+class Job:
+    argv: tuple[str, ...]
+    stdio: tuple[int | None, int | None, int | None]  # Pipes or `terminal`; None is /dev/null. The caller's own.
+    cwd: str
+    env: Mapping[str, str] = field(default_factory=dict)  # On top of the plan's.
+    terminal: int | None = None  # The slave side of `Cell.open_terminal`, to be the controlling terminal.
+
+
+class Child(ABC):
+    """A running job. One thread at a time uses it."""
+
+    stopped = False  # Set by `poll` when job control has stopped it; the reader clears it.
+
+    @abstractmethod
+    def fileno(self) -> int:
+        """Readable when `poll` has news."""
+
+    @abstractmethod
+    def poll(self) -> int | None:
+        """Call this when `fileno` is readable: the exit status, negative for a signal, or None if it goes on."""
+
+    @abstractmethod
+    def signal(self, number: int, *, group: bool = False) -> None: ...
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End the job with all that it started. `poll` gives a status only once they are gone."""
+
+    def resized(self) -> None:  # noqa: B027
+        """The size of the job's terminal has been changed."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of a job that has ended. What it left in the background lives on."""
+
+
+class Cell(ABC):
+    """One live sandbox. It has run nothing of the user's until `spawn`, which any thread may call."""
+
+    @abstractmethod
+    def spawn(self, job: Job) -> Child: ...
+
+    @abstractmethod
+    def freeze(self) -> Callable[[], None]:
+        """Stop every process, while the launcher is suspended. Calling the result lets them go on."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End every process, wait for that, and release everything. It may be called twice."""
+
+    def open_terminal(self) -> tuple[int, int]:
+        """The master and slave sides of a new terminal for a job."""
+        return os.openpty()
+
+
+class Plan(ABC):
+    @abstractmethod
+    def describe(self) -> str:
+        """What `--dry-run` prints. It names variables but never shows their values."""
+
+    @abstractmethod
+    def launch(self, context: Context, only: Job | None) -> Cell:
+        """Raises UnavailableError if the backend cannot work here.
+
+        `only` promises that this is the one job to be spawned, and that 128+n may stand for a signal.
+        """
+
+
+class Backend(ABC):
+    """Making one finds its programs, and raises UnavailableError if they are missing."""
+
+    name: str
+    overlays = False  # Whether it can hold changes in an overlay.
+
+    @abstractmethod
+    def __init__(self, view: View, environ: Mapping[str, str]) -> None: ...
+
+    @abstractmethod
+    def plan(self, spec: Spec) -> Plan:
+        """This changes nothing. It raises PolicyError for a setting that the backend cannot enforce."""

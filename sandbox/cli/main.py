@@ -1,0 +1,122 @@
+"""The table of commands, each loaded on demand, and the one place where errors become messages."""
+
+import os
+import signal
+import sys
+from functools import cache
+from importlib import import_module
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+import sandbox
+from sandbox.errors import FAILED, SandboxError, require_supported_system
+from sandbox.text import say
+
+COMMANDS = {
+    "exec": ("sandbox", "Run a command in a sandbox."),
+    "shell": ("sandbox", "Open a shell in a sandbox."),
+    "init": ("sandbox", "Write a starter sandbox.toml."),
+    "trust": ("sandbox", "Accept what this workspace's config files ask for."),
+    "doctor": ("sandbox", "Try the guards on this machine and explain any failure."),
+    "why": ("sandbox", "Say whether a URL or a path is allowed, and by what."),
+    "learn": ("sandbox", "Print the config that would allow what a run asked for."),
+    "runs": ("sandbox", "List runs and their held changes."),
+    "logs": ("sandbox", "Search the record."),
+    "verify": ("sandbox", "Check that a record has not been touched."),
+    "report": ("sandbox", "Write the record as one HTML page."),
+    "prune": ("sandbox", "Remove old records."),
+    "diff": ("sandbox", "Show a run's held changes."),
+    "apply": ("sandbox", "Bring a run's held changes into the workspace."),
+    "discard": ("sandbox", "Throw away a run's held changes."),
+    "run": ("agent", "Have the agent carry out a task."),
+    "chat": ("agent", "Talk to the agent in the terminal."),
+    "mcp": ("agent", "Offer sandboxed tools to an MCP client."),
+    "batch": ("sandbox", "Run many tasks, each in its own sandbox."),
+}
+
+
+@cache
+def load(name: str) -> Any:
+    module = import_module(f"{COMMANDS[name][0]}.cli.{name}")
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
+    return typer.main.get_command(app)
+
+
+class _Commands(TyperGroup):
+    """Lists commands from the table alone, and imports the one that is asked for."""
+
+    def __init__(self, **settings: Any) -> None:
+        listed = [TyperCommand(name, short_help=text) for name, (_, text) in COMMANDS.items()]
+        super().__init__(**settings | {"commands": listed})
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, load(name) if name else None, rest
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"sandbox {sandbox.__version__}")
+        raise typer.Exit
+
+
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Run untrusted commands and agents in a sandbox, with allowlisted and recorded network access.
+
+    Start with: sandbox exec --allow example.com -- curl https://example.com
+    """
+
+
+@cache
+def commands() -> Any:
+    app = typer.Typer(cls=_Commands, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+    app.callback()(_top)
+    return typer.main.get_command(app)
+
+
+def run(arguments: list[str], caller: object = None) -> int:
+    """Carry out one command line and give its exit status."""
+    try:
+        require_supported_system()
+        status = _invoke(arguments or ["--help"], caller)
+        if sys.stdout:
+            sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python complains when it flushes at exit.
+        return 128 + signal.SIGPIPE
+    except (KeyboardInterrupt, typer.Abort):
+        return 128 + signal.SIGINT
+    except SandboxError as error:
+        say(str(error))
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        message = getattr(error, "format_message", error.__str__)()
+        say(f"{message}\nsee: {context.command_path if context else 'sandbox'} --help")
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except Exception:  # A fault of ours must not pass for the command's own exit status.
+        import traceback
+
+        say(f"internal error; please report it\n{traceback.format_exc()}")
+    return FAILED
+
+
+def _invoke(arguments: list[str], caller: object) -> int:
+    try:
+        commands()._main_shell_completion({}, "sandbox")
+        with commands().make_context("sandbox", arguments, obj=caller) as context:
+            return commands().invoke(context) or 0
+    except typer.Exit as finished:
+        return finished.exit_code
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,128 @@
+"""The options that choose a policy, shared by every command that starts or describes a sandbox."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from sandbox.errors import PolicyError
+from sandbox.policy.files import Layer
+from sandbox.policy.layers import combine, find_layers
+from sandbox.policy.models import Policy
+from sandbox.view.build import real_workspace
+
+Workspace = Annotated[str, Option("-C", "--workspace", metavar="DIR", help="The project's folder.")]
+Many = list[str] | None
+
+
+@dataclass(frozen=True)
+class Chosen:
+    workspace: Path
+    layers: list[Layer]
+    policy: Policy  # The system's ceiling is applied later, by the session.
+    ask: bool
+    quiet: bool
+    dry_run: bool
+    status_file: str | None
+    discover: bool  # Whether config files that were not named may be read.
+
+
+def _choose(
+    workspace: Workspace = ".",
+    read: Annotated[Many, Option(metavar="PATH", help="Let this be read.")] = None,
+    write: Annotated[Many, Option(metavar="PATH", help="Let this be written; lifts its guard.")] = None,
+    hide: Annotated[Many, Option(metavar="GLOB", help="Keep these from being read.")] = None,
+    read_only: Annotated[bool, Option("--read-only", help="Make the workspace read-only.")] = False,
+    review: Annotated[
+        bool | None, Option("--review/--in-place", help="Hold changes until you apply them, or do not.")
+    ] = None,
+    keep_home: Annotated[bool, Option("--keep-home", help="Keep this workspace's private home.")] = False,
+    allow: Annotated[Many, Option(metavar="RULE", help="Allow [METHOD ]HOST[:PORT][/PATH-GLOB].")] = None,
+    deny: Annotated[Many, Option(metavar="RULE", help="Refuse this, whatever is allowed.")] = None,
+    tunnel: Annotated[Many, Option(metavar="HOST", help="Pass an allowed host's TLS through unread.")] = None,
+    secret: Annotated[
+        Many, Option(metavar="VARIABLE@HOST", help="Send a variable to a host without it entering.")
+    ] = None,
+    publish: Annotated[Many, Option(metavar="PORT", help="Offer a port on the host's loopback.")] = None,
+    ask: Annotated[bool, Option("--ask", help="Ask on the terminal about unlisted hosts.")] = False,
+    resolve: Annotated[Many, Option(metavar="NAME=ADDRESS", help="Fix a name's address.")] = None,
+    upstream_ca: Annotated[str | None, Option(metavar="FILE", help="Also trust these authorities.")] = None,
+    socket: Annotated[Many, Option(metavar="PATH", help="Allow a unix socket of the host.")] = None,
+    env: Annotated[Many, Option("-e", "--env", metavar="NAME[=VALUE]", help="Pass or set a variable.")] = None,
+    timeout: Annotated[str | None, Option(metavar="TIME", help="Stop after this long: 90, 5m.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Memory for all processes: 2G.")] = None,
+    pids: Annotated[str | None, Option(metavar="N", help="Processes and threads at once.")] = None,
+    cpus: Annotated[str | None, Option(metavar="N", help="Processors' worth of time.")] = None,
+    backend: Annotated[str | None, Option(metavar="NAME", help="auto, bubblewrap, seatbelt or docker.")] = None,
+    image: Annotated[str | None, Option("--image", metavar="IMAGE", help="The image for Docker.")] = None,
+    config: Annotated[str | None, Option(metavar="FILE", help="Read this config file too.")] = None,
+    no_config: Annotated[bool, Option("--no-config", help="Skip your and the workspace's config.")] = False,
+    status_file: Annotated[str | None, Option(metavar="FILE", help="Write the outcome as JSON.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
+    quiet: Annotated[bool, Option("-q", "--quiet", help="Leave out notices, but not warnings.")] = False,
+) -> Chosen:
+    secrets: dict[str, list[str]] = {}
+    for variable, host in _pairs("secret", "VARIABLE@HOST", "@", secret):
+        secrets.setdefault(variable, []).append(host)
+    flags = {
+        "backend": backend,
+        "image": image,
+        "filesystem": {
+            "read": read,
+            "write": write,
+            "hide": hide,
+            "sockets": socket,
+            "read_only": read_only or None,
+            "review": review,
+            "keep_home": keep_home or None,
+        },
+        "network": {
+            "allow": allow,
+            "deny": deny,
+            "tunnel": tunnel,
+            "publish": publish,
+            "resolve": dict(_pairs("resolve", "NAME=ADDRESS", "=", resolve)),
+            "upstream_ca": upstream_ca,
+        },
+        "secrets": secrets,
+        "env": {
+            "keep": [item for item in env or () if "=" not in item] or None,
+            "set": dict(item.split("=", 1) for item in env or () if "=" in item),
+        },
+        "limits": {"timeout": timeout, "memory": memory, "pids": pids, "cpus": cpus},
+    }
+    folder = real_workspace(workspace)
+    layers = find_layers(folder, Path(config).expanduser() if config else None, discover=not no_config)
+    layers.append(Layer.of("the command line", _given(flags)))
+    return Chosen(folder, layers, combine(layers), ask, quiet, dry_run, status_file, not no_config)
+
+
+def _pairs(option: str, shape: str, separator: str, values: Many) -> list[tuple[str, str]]:
+    parts = [value.partition(separator) for value in values or ()]
+    if not all(left and right for left, _, right in parts):
+        raise PolicyError(f"--{option} takes {shape}")  # What was typed instead may be the secret itself.
+    return [(left, right) for left, _, right in parts]
+
+
+def _given(tables: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: _given(value) if isinstance(value, dict) else value for key, value in tables.items()}
+    return {key: value for key, value in kept.items() if value is not None and value != {}}
+
+
+def with_policy[T](command: Callable[..., T]) -> Callable[..., T]:
+    """Give a command these options in place of its parameter `chosen`."""
+    shared = inspect.signature(_choose).parameters
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "chosen"]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+
+    def wrapper(**given: Any) -> T:
+        chosen = _choose(**{name: given.pop(name) for name in shared})
+        return command(chosen=chosen, **given)
+
+    wrapper.__doc__ = command.__doc__
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
+    return wrapper
