@@ -2,28 +2,45 @@
 
 import os
 import pwd
+import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import sandbox
 from sandbox import places
 from sandbox.audit import runs
+from sandbox.audit.marks import Mark
 from sandbox.audit.record import Record, RecordError
+from sandbox.audit.seal import Seal
 from sandbox.policy.models import Policy
+
+if TYPE_CHECKING:
+    from sandbox.audit.forwarding import Forwarding
+
+_ORIGIN = re.compile(r"^([^/]*//)(?:[^/?#]*@)?([^/?#]*).*", re.DOTALL)
 
 
 class Journal:
     def __init__(self, run: str, policy: Policy, workspace: Path, secrets: Iterable[str]) -> None:
         self._policy, self._workspace = policy, workspace
+        self._forwarding: Forwarding | None = None
+        self._ended = False
         try:
             places.make_private(runs.folder())
+            self._seal = Seal()
             runs.remember_last(workspace, run)
+            self._mark = Mark(run)
         except OSError as error:
             raise RecordError(
                 f"cannot keep a record in {places.state()}: {error.strerror}\n"
                 "nothing runs without one; XDG_STATE_HOME names another place"
             ) from None
-        self.record = Record(runs.record_path(run), create=True, secrets=secrets)
+        try:
+            self.record = Record(runs.record_path(run), create=True, secrets=secrets)
+        except RecordError:
+            self._mark.release(sealed=False)
+            raise
 
     def start(self, command: Iterable[str], backend: str) -> None:
         self.record.write(
@@ -36,12 +53,23 @@ class Journal:
             policy=_without_values(self._policy.model_dump(mode="json")),
             version=sandbox.__version__,
         )
+        if collectors := self._policy.audit.forward:
+            from sandbox.audit.forwarding import Forwarding
+
+            self._forwarding = Forwarding(self.record.path, self._mark.path, collectors)
 
     def end(self, **outcome: object) -> None:
+        if self._ended:
+            return
+        self._ended, sealed = True, False
         try:
-            self.record.write("end", **outcome)
+            self.record.end(self._seal.sign, **outcome, key=self._seal.public)
+            sealed = True
         finally:
             self.record.close()
+            self._mark.release(sealed=sealed)
+            if self._forwarding:
+                self._forwarding.finish()
 
 
 def _user() -> str:
@@ -52,7 +80,11 @@ def _user() -> str:
 
 
 def _without_values(value: object, key: str = "") -> object:
-    """Variables and headers often hold tokens, so only their names are recorded."""
+    """Variables, headers and URLs often hold tokens, so only their names and hosts are recorded."""
+    if isinstance(value, list):
+        return [_without_values(item) for item in value]
+    if key == "url" and isinstance(value, str):
+        return _ORIGIN.sub(r"\1\2", value)
     if not isinstance(value, dict):
         return value
     if key in ("set", "headers") or (key == "env" and not isinstance(value.get("set"), dict)):

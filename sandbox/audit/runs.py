@@ -34,9 +34,17 @@ def find(name: str, workspace: Path) -> str:
         for candidate in (workspace, *workspace.parents):
             last = places.workspace_state(candidate) / "last"
             if last.is_symlink():
-                return os.readlink(last)
-        raise SandboxError(f"nothing has run in {workspace} yet; `sandbox runs` lists the runs of all workspaces")
-    found = sorted(path.stem for path in folder().glob(f"{name}*.jsonl")) if re.fullmatch("[0-9a-f]+", name) else []
+                if not record_path(run := os.readlink(last)).exists():
+                    raise SandboxError(f"the record of the last run in {candidate}, {run}, has been removed")
+                return run
+        raise SandboxError(
+            f"nothing has run in {workspace} yet; `sandbox runs` lists the runs of all workspaces"
+        )
+    found = (
+        sorted(path.stem for path in folder().glob(f"{name}*.jsonl"))
+        if re.fullmatch("[0-9a-f]+", name)
+        else []
+    )
     if not found:
         raise SandboxError(f"there is no run {name!r}; `sandbox runs` lists them")
     if len(found) > 1:

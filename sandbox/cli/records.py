@@ -1,0 +1,33 @@
+"""The arguments that the commands over the record share."""
+
+from collections.abc import Collection
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sandbox.audit import times
+from sandbox.audit.query import Query
+from sandbox.errors import SandboxError
+
+Run = Annotated[
+    str | None,
+    Argument(
+        metavar="[RUN]", help="An id, its start, `last`, or a file or folder of records. Default: all runs."
+    ),
+]
+Since = Annotated[str | None, Option(metavar="TIME", help="From then on: 2h, monday, 2026-03-14.")]
+Until = Annotated[str | None, Option(metavar="TIME", help="Up to and including then.")]
+
+
+def period(since: str | None, until: str | None) -> Query:
+    first = "" if since is None else times.read(since, "--since")
+    last = "" if until is None else times.read(until, "--until", end=True)
+    if last and first > last:
+        raise SandboxError(f"--since ({times.local(first)}) is later than --until ({times.local(last)})")
+    return Query(since=first, until=last)
+
+
+def one_of(option: str, typed: str, choices: Collection[str]) -> str:
+    if (word := typed.strip().lower()) not in choices:
+        raise SandboxError(f"{option} takes one of {', '.join(choices)}; not {typed!r}")
+    return word
