@@ -1,0 +1,120 @@
+"""Makes sockets in a sandbox's network for a process outside it, which keeps its own network.
+
+This file also runs as a script, with the standard library alone:
+    factory.py CONNECTION NAMESPACE    enter the namespace and serve one connection; both are descriptors
+    factory.py PATH                    stay in this network and serve whoever connects to PATH
+
+A request is a packet of words. Its answer is an errno, 0 for success, with the socket if one was made.
+"""
+
+import errno
+import fcntl
+import os
+import socket
+import struct
+import sys
+
+# Resolvers ignore IPv4 on a machine whose only address is 127.0.0.1, so the sandbox has this one too.
+OWN_ADDRESS = "127.77.0.1"
+IP_PKTINFO = 8
+_NS_GET_USERNS = 0xB701
+_LOOPBACK = 1  # The interface's index.
+_NEW_ADDRESS, _NEW_ROUTE = 20, 24
+_SO_ATTACH_FILTER = 26
+# Classic BPF, as (code, jump if true, jump if false, operand). It keeps the reset with which the kernel
+# answers a dial to a closed port, unless that port is on the sandbox's own 127.0.x.x.
+_REFUSED_DIALS = (
+    (0xB1, 0, 0, 0),  # x = the length of the IP header
+    (0x50, 0, 0, 13),  # the TCP flags
+    (0x15, 0, 5, 0x14),  # are RST and ACK
+    (0x40, 0, 0, 4),  # the sequence number
+    (0x15, 0, 3, 0),  # is zero
+    (0x28, 0, 0, 12),  # the first half of the source address
+    (0x15, 1, 0, 0x7F00),  # is not 127.0
+    (0x06, 0, 0, 128),  # keep
+    (0x06, 0, 0, 0),  # drop
+)
+
+
+def enter(namespace: int) -> None:
+    """Join a network namespace, by way of the user namespace that owns it. No privilege is needed."""
+    if sys.platform == "linux":
+        owner = fcntl.ioctl(namespace, _NS_GET_USERNS)
+        if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
+            os.setns(owner, os.CLONE_NEWUSER)
+        os.setns(namespace, os.CLONE_NEWNET)
+
+
+def serve(connection: socket.socket, namespace: int | None = None) -> None:
+    while request := connection.recv(256):
+        try:
+            if namespace is not None:
+                enter(namespace)
+                namespace = None
+            made = _make(*request.decode().split())
+        except OSError as error:
+            connection.send(b"%d" % (error.errno or errno.EINVAL))
+            continue
+        socket.send_fds(connection, [b"0"], [made.fileno()] if made else [])
+        if made:
+            made.close()
+
+
+def _make(kind: str, address: str = OWN_ADDRESS, port: str = "0") -> socket.socket | None:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    packed = socket.inet_pton(family, address)
+    if kind == "listener":
+        return socket.create_server((address, int(port)), family=family, backlog=1024)
+    if kind == "client":
+        return socket.socket(family)
+    if kind == "dns":
+        made = socket.socket(type=socket.SOCK_DGRAM)
+        made.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
+        made.bind(("0.0.0.0", 53))  # This also answers clients that bring their own server's address.
+        return made
+    if kind == "resets":
+        return _watch_resets()
+    if kind == "address":  # With no wait for duplicate detection, in the host's scope.
+        header = struct.pack("BBBBI", family, len(packed) * 8, 2, 254, _LOOPBACK)
+        _configure(_NEW_ADDRESS, header, {1: packed, 2: packed})
+    elif kind == "route":  # Every IPv4 address is local, so a dial to any of them can be seen.
+        header = struct.pack("8BI", family, 0, 0, 0, 254, 3, 254, 2, 0)
+        _configure(_NEW_ROUTE, header, {4: struct.pack("I", _LOOPBACK), 7: packed})
+    return None
+
+
+def _watch_resets() -> socket.socket:
+    from array import array
+
+    program = array("B", b"".join(struct.pack("HBBI", *step) for step in _REFUSED_DIALS))
+    made = socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_TCP)
+    where = struct.pack("HP", len(_REFUSED_DIALS), program.buffer_info()[0])
+    made.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, where)
+    return made
+
+
+def _configure(kind: int, header: bytes, attributes: dict[int, bytes]) -> None:
+    """Make one change through rtnetlink(7)."""
+    if sys.platform == "linux":
+        body = header + b"".join(struct.pack("HH", 4 + len(v), name) + v for name, v in attributes.items())
+        request_acknowledge_create = 0x405
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
+            kernel.send(struct.pack("IHHII", 16 + len(body), kind, request_acknowledge_create, 1, 0) + body)
+            failure = -struct.unpack_from("i", kernel.recv(4096), 16)[0]
+        if failure not in (0, errno.EEXIST):
+            raise OSError(failure, os.strerror(failure))
+
+
+def _listen(path: str) -> None:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(path)
+        listener.listen()
+        with listener.accept()[0] as connection:
+            serve(connection)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 2:
+        _listen(sys.argv[1])
+    else:
+        serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))

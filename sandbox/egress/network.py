@@ -1,0 +1,97 @@
+"""A sandbox's network as seen from outside: the sockets that we hold in it."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from sandbox.egress import children, factory
+from sandbox.errors import SandboxError
+from sandbox.policy import hostnames
+from sandbox.policy.rules import parse_rule
+
+PROXY_PORT = 13128
+# A socket's role: `proxy`, `guarded` (a proxy that wants a credential), `dns`, `resets`, `direct`
+# (stands in for the address that it is bound to) or `published`.
+Sockets = list[tuple[str, socket.socket]]
+_PATIENCE = 30
+
+
+class Network:
+    """The client of a socket factory."""
+
+    def __init__(self, connection: socket.socket, end: Callable[[], None] = lambda: None) -> None:
+        connection.settimeout(_PATIENCE)
+        self._connection, self.end = connection, end
+
+    @classmethod
+    def of_namespace(cls, namespace: int) -> "Network":
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            keep = (theirs.fileno(), namespace)
+            arguments = ["-S", factory.__file__, *map(str, keep)]
+            return cls(ours, children.start(lambda: factory.serve(theirs, namespace), arguments, keep))
+
+    @classmethod
+    def at_path(cls, path: str) -> "Network":
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        connection.connect(path)
+        return cls(connection)
+
+    def make(self, *words: object) -> socket.socket:
+        return socket.socket(fileno=self._request(*words)[0])
+
+    def prepare(self, allow: Iterable[str]) -> Sockets:
+        """Set the network up, and bind all that must be there before the first command runs."""
+        self._request("address")
+        self._request("route")
+        sockets = [("proxy", self.make("listener", "127.0.0.1", PROXY_PORT))]
+        sockets += [("dns", self.make("dns")), ("resets", self.make("resets"))]
+        for address, port in _direct_places(allow):
+            if ":" not in address:
+                sockets.append(("direct", self.make("listener", address, port)))
+                continue
+            with suppress(OSError):  # Without IPv6, the address is still reached by way of the proxy.
+                if address != "::1":
+                    self._request("address", address)
+                sockets.append(("direct", self.make("listener", address, port)))
+        return sockets
+
+    def close(self) -> None:
+        """Let the factory go. `end` then collects its process."""
+        self._connection.close()
+
+    def _request(self, *words: object) -> list[int]:
+        self._connection.send(" ".join(map(str, words)).encode())
+        answer, descriptors, _, _ = socket.recv_fds(self._connection, 16, 1)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if answer != b"0":
+            failure = int(answer or 32)
+            raise OSError(failure, f"{os.strerror(failure)} ({' '.join(map(str, words))})")
+        return descriptors
+
+
+def publish(ports: Iterable[int], address: str = "127.0.0.1") -> Sockets:
+    sockets: Sockets = []
+    for port in dict.fromkeys(ports):
+        try:
+            sockets.append(("published", socket.create_server((address, port), backlog=1024)))
+        except OSError as error:
+            for _, made in sockets:
+                made.close()
+            raise SandboxError(f"cannot publish port {port}: {os.strerror(error.errno or 0)}") from None
+    return sockets
+
+
+def _direct_places(allow: Iterable[str]) -> list[tuple[str, int]]:
+    """The places that rules name by address, which a client dials with no lookup."""
+    places: dict[tuple[str, int], None] = {}
+    for rule in map(parse_rule, allow):
+        if hostnames.canonical(rule.host) == "localhost":
+            addresses = ["127.0.0.1", "::1"]
+        else:
+            addresses = [rule.host] if hostnames.is_address(rule.host) and rule.host != "0.0.0.0" else []
+        places |= dict.fromkeys((address, port) for address in addresses for port in rule.allowed_ports)
+    places.pop(("127.0.0.1", PROXY_PORT), None)
+    return list(places)
