@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from sandbox.errors import SandboxError as SandboxError
     from sandbox.policy.layers import load_policy as load_policy
     from sandbox.policy.models import Policy as Policy
+    from sandbox.review.changes import Changes as Changes
     from sandbox.run.asynchronous import AsyncSandbox as AsyncSandbox
     from sandbox.run.library import Sandbox as Sandbox
     from sandbox.run.process import Process as Process
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "AsyncSandbox": "run.asynchronous",
     "Blocked": "egress.refusals",
+    "Changes": "review.changes",
     "Policy": "policy.models",
     "PolicyError": "errors",
     "Process": "run.process",

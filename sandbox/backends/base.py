@@ -37,6 +37,7 @@ class Context:
     reactor: Reactor
     record: Record
     janitor: Janitor
+    note: Callable[[str, str], None]  # Records what was done about the guard of a path or a flag.
     warn: Callable[[str], None]  # Tells the user at the end of the run.
     abort: Callable[[str], None]  # Ends the run as a failure, because a guard no longer holds.
 

@@ -119,4 +119,7 @@ def _invoke(arguments: list[str], caller: object) -> int:
 
 
 def main() -> NoReturn:
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # A file of ours must never pass for a closed stream.
+        pass
+    os.close(spare)
     sys.exit(run(sys.argv[1:]))

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from sandbox.errors import PolicyError
+from sandbox.cli.status import StatusFile
+from sandbox.errors import PolicyError, SandboxError
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine, find_layers
 from sandbox.policy.models import Policy
@@ -119,8 +120,13 @@ def with_policy[T](command: Callable[..., T]) -> Callable[..., T]:
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
 
     def wrapper(**given: Any) -> T:
-        chosen = _choose(**{name: given.pop(name) for name in shared})
-        return command(chosen=chosen, **given)
+        options = {name: given.pop(name) for name in shared}
+        try:
+            return command(chosen=_choose(**options), **given)
+        except SandboxError as error:
+            if options["status_file"]:
+                StatusFile(options["status_file"]).failed(str(error))
+            raise
 
     wrapper.__doc__ = command.__doc__
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -16,9 +16,9 @@ from sandbox.view.guards import Inventory, bound_sockets, guarded_paths, is_sock
 from sandbox.view.links import Trace, trace
 from sandbox.view.mounts import Access, Mount, Mounts, Role, ancestors, within
 from sandbox.view.survey import Survey
+from sandbox.view.system import system_mounts
 from sandbox.view.toolchains import toolchain_paths
 
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix/store", "/gnu/store")
 _KERNEL = ("/proc", "/dev", "/sys")
 
 
@@ -124,11 +124,8 @@ class _Builder:
                 self.mounts.add(Mount(link, "link", role, "as on the host", target, False))
 
     def add_defaults(self) -> None:
-        for path in _SYSTEM:
-            if os.path.islink(path):
-                self.mounts.add(Mount(path, "link", "system", "as on the host", os.readlink(path), False))
-            elif os.path.isdir(path):
-                self.put(path, "read", "system", "a system folder")
+        for mount in system_mounts():
+            self.mounts.add(mount)
         for path in ("/tmp", "/var/tmp"):
             self.put(os.path.realpath(path), "scratch", "private", "private to this run")
         if self.policy.keep_home:
@@ -160,9 +157,9 @@ class _Builder:
         for path in everything:
             if found.real != "/" or not (path in _KERNEL or path == "/tmp" or os.path.islink(path)):
                 self.put(path, access, role, f"granted by --{'socket' if role == 'socket' else access}")
-        for link in self.mounts.below(found.real):
-            if link.access == "link" and self.mounts.shows(os.path.dirname(link.path)):
-                self.mounts.remove(link.path)
+        for inner in self.mounts.below(found.real):
+            if (inner.access == "link" or inner.role == "system") and self.mounts.shows(os.path.dirname(inner.path)):
+                self.mounts.remove(inner.path)
         self.put_links(found, role)
 
     def add_toolchains(self) -> None:
@@ -237,9 +234,10 @@ class _Builder:
                 continue
             if access == "hide" and mount.role != "private":
                 self.mounts.remove(mount.path)
-            elif mount.access == "write" and not mount.source:
+            elif (mount.access == "write" and not mount.source) or mount.role == "guard":
                 self.put(mount.path, "read", role, why)
-        if self.mounts.writes(path) or (access == "hide" and self.mounts.shows(path)):
+        over = self.mounts.over(path)  # A built-in guard is lifted under review, and this must outlast that.
+        if self.mounts.writes(path) or (over and over.role == "guard") or (access == "hide" and self.mounts.shows(path)):
             if path == self.home.real and access == "hide":
                 self.put(path, "scratch", "private", why)
             else:

@@ -1,0 +1,72 @@
+"""Making sure that mounts land where the plan says, although a sandbox may have laid symlinks in the way."""
+
+import os
+import stat
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+
+from sandbox import places
+from sandbox.backends.bubblewrap.steps import MASKS, mask
+from sandbox.errors import SandboxError
+from sandbox.view.build import View
+from sandbox.view.mounts import Mount, Mounts
+
+
+def prepare(mounts: Mounts) -> None:
+    for mount in mounts:
+        if mount.access in MASKS and not mount.folder:
+            _make_mask(Path(mask(mount.access)), MASKS[mount.access])
+        above = mounts.above(mount.path)
+        if above and above.source and above.access == "write":
+            _clear_way(mount, above)
+
+
+def _make_mask(path: Path, mode: int) -> None:
+    if not path.exists():
+        places.make_private(path.parent)
+        with suppress(FileExistsError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
+
+
+def _clear_way(mount: Mount, above: Mount) -> None:
+    """Before 0.12, bubblewrap follows a symlink when it makes a mount point, and makes it on the host."""
+    path = above.source or ""
+    parts = os.path.relpath(mount.path, above.path).split("/")
+    for depth, part in enumerate(parts, 1):
+        path = f"{path}/{part}"
+        try:
+            mode = os.lstat(path).st_mode
+        except FileNotFoundError:
+            return
+        folder = mount.folder or depth < len(parts)
+        if not stat.S_ISLNK(mode) and stat.S_ISDIR(mode) == folder and (folder or mount.access != "link"):
+            continue
+        if above.role != "private" or stat.S_ISDIR(mode):
+            raise SandboxError(f"{path} is in the way of {mount.path}; remove it")
+        os.unlink(path)
+        return
+
+
+def verify(view: View, overlays: Container[str], pid: int) -> None:
+    """Another sandbox on the same folders could have swapped a path for a symlink while we were starting."""
+    for mount in view.mounts:
+        above = view.mounts.above(mount.path)
+        exposed = mount.role in ("workspace", "grant") or (above and above.access == "write")
+        if exposed and mount.from_host and not mount.source and mount.path not in overlays:
+            try:
+                same = os.path.samestat(_direct_status(mount.path), os.lstat(f"/proc/{pid}/root{mount.path}"))
+            except OSError:
+                same = False
+            if not same:
+                raise SandboxError(f"{mount.path} was replaced while the sandbox was starting; try again")
+
+
+def _direct_status(path: str) -> os.stat_result:
+    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        if os.readlink(f"/proc/self/fd/{descriptor}") != path:
+            raise OSError
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)

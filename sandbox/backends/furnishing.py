@@ -1,0 +1,64 @@
+"""The files and variables that every backend gives a sandbox."""
+
+import grp
+import os
+import pwd
+import re
+from contextlib import suppress
+
+from sandbox.backends.base import Spec
+from sandbox.egress.inside import Inside
+from sandbox.view import environment, git, gitconfig
+from sandbox.view.build import View
+
+FOLDER = "/.sandbox"  # Where our files are, if the backend has a root of its own.
+
+
+def variables(spec: Spec, inside: Inside, folder: str, *, host_tools: bool = True) -> dict[str, str]:
+    """Stand-ins for secrets come last, so that no `keep` lets a real value in beside them."""
+    chosen = environment.chosen_variables(spec.policy.env, spec.environ)
+    ours = {name: value for name, value in inside.variables.items() if name in spec.policy.secrets}
+    if java := [each["JAVA_TOOL_OPTIONS"] for each in (inside.variables, chosen) if "JAVA_TOOL_OPTIONS" in each]:
+        ours["JAVA_TOOL_OPTIONS"] = " ".join(java)
+    return {
+        **(environment.tool_variables(spec.environ) if host_tools else {}),
+        **environment.default_variables(spec.environ, spec.view.home),
+        "GIT_CONFIG_SYSTEM": f"{folder}/gitconfig",
+        "SANDBOX_RUN": spec.run,
+        **{name: value for name, value in chosen.items() if name not in inside.variables},
+        **inside.variables,
+        **spec.policy.env.set,
+        **ours,
+    }
+
+
+def git_files(view: View, folder: str) -> dict[str, bytes]:
+    """The user's name and email, and an ignore list so that `git add -A` passes over hidden dotenv files."""
+    entries = [*view.git_identity.items(), ("safe.directory", "*")]
+    ignored = ""
+    for path in (mount.path for mount in view.mounts if mount.access == "blank"):
+        name = os.path.relpath(path, git.enclosing_checkout(os.path.dirname(path)) or view.workspace)
+        ignored += "/" + re.sub(r"([\\*?\[ ])", r"\\\1", name).replace("\n", "?") + "\n"
+    if ignored:
+        entries.append(("core.excludesFile", f"{folder}/gitignore"))
+    files = {"gitconfig": gitconfig.render(entries), "gitignore": ignored}
+    return {name: os.fsencode(text) for name, text in files.items() if text}
+
+
+def etc_files(view: View, inside: Inside) -> dict[str, bytes]:
+    """An /etc that knows of one user and of our resolver."""
+    uid, gid = os.getuid(), os.getgid()
+    user, group = "user", "user"
+    with suppress(KeyError):
+        user = pwd.getpwuid(uid).pw_name
+    with suppress(KeyError):
+        group = grp.getgrgid(gid).gr_name
+    home = re.sub("[:\n]", "_", view.home)
+    files = {
+        "passwd": f"{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "hosts": inside.hosts,
+        "resolv.conf": inside.resolv_conf,
+    }
+    return {name: os.fsencode(text) for name, text in files.items()}

@@ -1,0 +1,66 @@
+"""`sandbox exec`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from sandbox.cli.options import Chosen, with_policy
+from sandbox.cli.status import StatusFile
+from sandbox.egress import refusals
+from sandbox.errors import FAILED
+from sandbox.run.caller import Caller
+from sandbox.run.foreground import Foreground, Outcome
+from sandbox.run.session import Setup
+from sandbox.text import printable, say
+from sandbox.view import explain
+
+SETTINGS = {"allow_interspersed_args": False}  # Options after the command's name are the command's.
+
+
+@with_policy
+def command(
+    context: typer.Context,
+    argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARG...]", show_default=False)],
+    chosen: Chosen,
+) -> int:
+    """Run a command in a sandbox. Only the workspace is writable, and only allowed hosts can be reached.
+
+    The exit status is the command's own; 124 means a timeout, and 125 that the sandbox failed.
+    """
+    return execute(tuple(argv), chosen, context.obj or Caller())
+
+
+def execute(argv: tuple[str, ...], chosen: Chosen, caller: Caller) -> int:
+    foreground = Foreground(Setup(chosen.policy, chosen.workspace, argv), caller, ask=chosen.ask)
+    session = foreground.session
+    if chosen.dry_run:
+        print(printable(session.describe(), keep="\n"))
+        shown = {"filesystem", "network", "secrets", "limits"}  # The other tables may hold tokens.
+        print(f"policy: {printable(session.policy.model_dump_json(include=shown, exclude_defaults=True))}")
+        return 0
+    status = StatusFile(chosen.status_file) if chosen.status_file else None
+    outcome = foreground.run(argv, exact=status is not None)
+    if not chosen.quiet:
+        for notice in _notices(foreground, outcome):
+            say(notice)
+    for warning in (*session.warnings, *([outcome.error] if outcome.error else [])):
+        say(warning)
+    if status:
+        blocked = [asdict(each) for each in session.blocked]
+        status.write(run=session.run, backend=session.backend, **vars(outcome), blocked=blocked)
+    if session.holding and outcome.status != FAILED:
+        from sandbox.cli.held import conclude
+
+        conclude(session.run, chosen.quiet)
+    return outcome.status
+
+
+def _notices(foreground: Foreground, outcome: Outcome) -> list[str]:
+    session, output = foreground.session, foreground.tail.decode(errors="replace")
+    notices = refusals.summary(session.blocked)
+    if outcome.timed_out:
+        notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")
+    elif outcome.status or explain.mentions_git_config(output):
+        notices += explain.hints(session.view, output)
+    return notices

@@ -1,0 +1,37 @@
+"""`sandbox init`."""
+
+from importlib.resources import files
+from typing import Annotated
+
+import typer
+
+from sandbox import places
+from sandbox.cli.options import Workspace
+from sandbox.errors import SandboxError
+from sandbox.policy.layers import WORKSPACE_FILE, user_file
+from sandbox.text import say
+from sandbox.view.build import real_workspace
+
+
+def command(
+    workspace: Workspace = ".",
+    user: Annotated[bool, typer.Option("--user", help="Write your own config, for every workspace.")] = False,
+    schema: Annotated[bool, typer.Option("--schema", help="Print the config's JSON Schema instead.")] = False,
+) -> None:
+    """Write a starter sandbox.toml, in which every setting is a comment."""
+    if schema:
+        import json
+
+        from sandbox.policy.models import Policy
+
+        print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **Policy.model_json_schema()}, indent=2))
+        return
+    if user:
+        places.make_private(user_file().parent)
+    path = user_file() if user else real_workspace(workspace) / WORKSPACE_FILE
+    try:
+        with open(path, "xb") as file:
+            file.write(files("sandbox.policy").joinpath("starter.toml").read_bytes())
+    except FileExistsError:
+        raise SandboxError(f"{path} already exists, and was left as it is") from None
+    say(f"wrote {path}" + ("" if user else "\nonce you have added a grant to it, run: sandbox trust"))

@@ -1,0 +1,26 @@
+"""`sandbox shell`."""
+
+import typer
+
+from sandbox.cli.exec import execute
+from sandbox.cli.options import Chosen, with_policy
+from sandbox.run.caller import Caller
+
+# The choice is made inside, where an image may have other shells than the host. The fresh home has no
+# start-up file: zsh would ask to make one, and the prompt would not tell that this is a sandbox.
+_START = r"""
+shell=$(command -v "${SHELL:-bash}" || command -v bash || echo /bin/sh)
+case $shell in
+*/zsh) PS1='(sandbox) %~ %# '; [ -e ~/.zshrc ] || : >~/.zshrc ;;
+*/bash) PS1='(sandbox) \w \$ ' ;;
+*) PS1='(sandbox) $ ' ;;
+esac
+export PS1
+exec "$shell"
+"""
+
+
+@with_policy
+def command(context: typer.Context, chosen: Chosen) -> int:
+    """Open your shell in a sandbox."""
+    return execute(("/bin/sh", "-c", _START.strip()), chosen, context.obj or Caller())

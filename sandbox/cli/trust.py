@@ -1,0 +1,52 @@
+"""`sandbox trust`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from sandbox.cli.options import Workspace
+from sandbox.errors import SandboxError
+from sandbox.policy import trust
+from sandbox.policy.files import parse_layer, read_small
+from sandbox.policy.layers import WORKSPACE_FILE, merged, user_layers
+from sandbox.text import printable
+from sandbox.view.build import real_workspace
+
+_OTHER_TOOLS = (".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
+
+
+def command(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[FILE...]", help="Only these files.")] = None,
+    workspace: Workspace = ".",
+    revoke: Annotated[bool, typer.Option("--revoke", help="Take the trust back.")] = False,
+) -> None:
+    """Accept what this workspace's sandbox.toml asks for, exactly as it is now. Any change needs trusting again.
+
+    Without one, or if you name them, this covers .claude/settings.json, .claude/settings.local.json and .mcp.json.
+    """
+    folder, known = real_workspace(workspace), (WORKSPACE_FILE, *_OTHER_TOOLS)
+    named = [os.path.relpath(folder / name, folder) for name in names or ()]
+    if unknown := [name for name in named if name not in known]:
+        raise SandboxError(f"{unknown[0]} is not a file that needs trust; those are {', '.join(known)}")
+    present = [name for name in known if os.path.lexists(folder / name)]
+    if revoke:
+        for name in named or known:
+            trust.revoke(folder / name)
+        print(f"no longer trusted: {', '.join(named or present) or 'anything here'}")
+        return
+    if not (named or present):
+        raise SandboxError(f"there is nothing to trust in {folder}; `sandbox init` writes a {WORKSPACE_FILE}")
+    # Whoever was refused over sandbox.toml has been shown that file alone, and must not accept others unseen.
+    waiting = [name for name in present if not trust.is_trusted(folder / name, read_small(folder / name))]
+    chosen = named or ([WORKSPACE_FILE] if WORKSPACE_FILE in waiting else waiting or present)
+    for path in (folder / name for name in chosen):
+        content = read_small(path)
+        if path.name == WORKSPACE_FILE:
+            lines = trust.widenings(parse_layer(path, content), merged(user_layers()))
+        else:
+            lines = content.decode("utf-8-sig", "replace").splitlines()
+        trust.trust(path, content)
+        print("\n  ".join(map(printable, (f"trusted {path}", *lines))))
+    if others := [name for name in waiting if name not in chosen]:
+        print(f"not trusted yet: {', '.join(others)}; to accept: sandbox trust {' '.join(others)}")

@@ -1,0 +1,135 @@
+"""The thread that a live sandbox belongs to. bubblewrap dies with the thread that started it, so it is our own."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+from sandbox.backends.base import Job
+from sandbox.egress.questions import Answer, Ask
+from sandbox.errors import SandboxError
+from sandbox.run.process import Attachment
+from sandbox.run.reactor import Reactor
+from sandbox.run.session import Session, Setup
+from sandbox.text import say
+
+
+class Keeper:
+    def __init__(self, setup: Setup) -> None:
+        self.session = Session(setup)
+        self._reactor = Reactor()
+        self._attachments: set[Attachment] = set()
+        self._lock = threading.Lock()
+        self._starting = 0
+        self._closing = False
+        self._owner = os.getpid()
+        self._error: BaseException | None = None
+        self._opened = threading.Event()
+        self.session.on_failure = self._stop
+        self._thread = threading.Thread(target=self._live, name=f"sandbox-{self.session.run}", daemon=True)
+        self._thread.start()
+        try:
+            self._opened.wait()
+        except BaseException:
+            self.close()
+            raise
+        if self._error:
+            raise self._error
+        atexit.register(self.close)
+
+    def start(
+        self,
+        argv: tuple[str, ...],
+        cwd: str,
+        env: Mapping[str, str],
+        feed: bytes | str | None,
+        timeout: float | None,
+        most: int,
+        *,
+        record: bool,
+    ) -> Attachment:
+        """With no `feed`, stdin stays open for the caller."""
+        data = feed.encode() if isinstance(feed, str) else feed
+        with self._lock:
+            if self._closing:
+                raise SandboxError(self.session.failure or "this sandbox is closed")
+            self._starting += 1
+        attachment = None
+        try:
+            if record:
+                self.session.journal.record.write("command", argv=argv)
+            attachment = self._spawn(argv, cwd, env, data != b"", most)
+            return attachment
+        finally:
+            self._reactor.soon(lambda: self._started(attachment, timeout, data))
+
+    def close(self) -> None:
+        if os.getpid() == self._owner:  # A fork of our process has no say.
+            atexit.unregister(self.close)
+            self._stop()
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+    def _spawn(self, argv: tuple[str, ...], cwd: str, env: Mapping[str, str], piped: bool, most: int) -> Attachment:
+        with ExitStack() as theirs, ExitStack() as ours:
+
+            def pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
+                reading, writing = os.pipe()
+                reader.callback(os.close, reading)
+                writer.callback(os.close, writing)
+                return reading, writing
+
+            stdin = pipe(theirs, ours) if piped else (None, None)
+            stdout, stderr = pipe(ours, theirs), pipe(ours, theirs)
+            child = self.session.cell.spawn(Job(argv, (stdin[0], stdout[1], stderr[1]), cwd, env))
+            ours.pop_all()
+        return Attachment(self._reactor, child, stdin[1], (stdout[0], stderr[0]), most)
+
+    def _started(self, attachment: Attachment | None, timeout: float | None, feed: bytes | None) -> None:
+        with self._lock:
+            self._starting -= 1
+        if attachment:
+            self._attachments.add(attachment)
+            attachment.on_release = lambda: self._attachments.discard(attachment)
+            attachment.start(timeout, feed)
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._closing = True
+        self._reactor.soon(lambda: None)
+
+    def _live(self) -> None:
+        try:
+            self.session.open(self._reactor)
+        except BaseException as error:
+            self._error = error
+            self._reactor.close()
+            return
+        finally:
+            self._opened.set()
+        try:
+            self._reactor.run_until(lambda: self._closing and not self._starting)
+        except Exception as error:  # The guards are no longer being watched.
+            self.session.failure = f"the run was stopped by an internal error: {error!r}"
+            self._stop()
+        with ExitStack() as afterwards:
+            afterwards.callback(self._reactor.close)
+            for attachment in list(self._attachments):
+                afterwards.callback(attachment.abandon, self.session.failure)
+            self.session.close()
+        for warning in self.session.warnings:
+            say(warning)
+
+
+def in_a_thread(ask: Callable[[str, int], Answer]) -> Ask:
+    """Let a callback take its time. If it raises, the answer is no."""
+
+    def answer(host: str, port: int, reply: Callable[[Answer], None]) -> None:
+        given: Answer = "no"
+        try:
+            given = ask(host, port)
+        finally:
+            reply(given)
+
+    return lambda *question: threading.Thread(target=answer, args=question, daemon=True).start()

@@ -1,0 +1,7 @@
+def main() -> None:
+    import site
+
+    site.main()
+    from sandbox.cli.main import main
+
+    main()
