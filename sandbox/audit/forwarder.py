@@ -19,6 +19,7 @@ from sandbox.audit import collectors, marks
 # Once the run is over, it gives up after this long with nothing delivered, and in any case after LONGEST.
 PATIENCE = 10.0
 LONGEST = 120.0
+_AFTERMATH = 2.0
 _PAUSE = 0.02
 _BATCH = 1 << 18
 
@@ -84,6 +85,10 @@ def main() -> None:
     for follower in followers:
         follower.start()
     marks.wait_for(Path(job["mark"]))
+    if os.path.exists(
+        job["mark"]
+    ):  # The launcher was killed, and the tidying up after it goes on record too.
+        time.sleep(_AFTERMATH)
     over.set()
     ended = time.monotonic()
     while any(each.is_alive() and not each.trouble for each in followers) and time.monotonic() < ended + 0.4:

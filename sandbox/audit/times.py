@@ -48,10 +48,10 @@ class _AmbiguousError(Exception):
 
 
 def _moment(typed: str, end: bool, now: datetime) -> datetime:
-    if re.fullmatch(r"[\d.]{,7}", typed):
-        raise ValueError("a bare number has no unit")
-    if typed.lower() == "now":
+    if re.fullmatch("now|0 ?[smhdw]?", typed.lower()):
         return now
+    if re.fullmatch(r"[\d.]*", typed) and not re.fullmatch(r"(19|20)\d{6}|\d+\.\d+\.\d+", typed):
+        raise ValueError("a bare number has no unit")
     with suppress(ValueError):
         span = units.seconds(re.sub(r"^(last|an?) ", "1 ", typed.lower()).removesuffix("ago"))
         if not typed.isdigit():
@@ -71,6 +71,9 @@ def _moment(typed: str, end: bool, now: datetime) -> datetime:
 def _date(typed: str, day: datetime, end: bool) -> datetime:
     from dateutil import parser
 
+    # The parser would take what is left of a mistyped age, such as 5m3, for a time of day.
+    if re.match(r"[-+]|[\d.]+ ?[hms](?![a-z])", typed.lower()):
+        raise ValueError("it is neither an age nor a date")
     with warnings.catch_warnings(action="error"):  # A time zone that it does not know is only a warning.
         found = parser.parse(typed, default=day)
         if (

@@ -1,0 +1,56 @@
+"""The public keys whose seals count, in hexadecimal as records name them."""
+
+import re
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from sandbox import places
+from sandbox.audit import seal
+from sandbox.errors import SandboxError
+from sandbox.policy.files import read_small
+
+_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
+
+
+def as_pem(key: str) -> str:
+    public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key))
+    return public.public_bytes(
+        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    ).decode()
+
+
+def named(typed: str) -> set[str]:
+    """The keys in a PEM file, or the one that was typed out."""
+    if re.fullmatch("[0-9a-fA-F]{64}", typed.strip()):
+        return {typed.strip().lower()}
+    blocks = _PEM.findall(read_small(Path(typed)).decode("utf-8-sig", "replace"))
+    try:
+        keys = [serialization.load_pem_public_key(block.encode()) for block in blocks]
+    except (ValueError, UnsupportedAlgorithm):
+        keys = []
+    if found := {key.public_bytes_raw().hex() for key in keys if isinstance(key, Ed25519PublicKey)}:
+        return found
+    raise SandboxError(
+        f"{typed} holds no Ed25519 public key as PEM text in UTF-8\n"
+        "`sandbox verify --show-key` prints one, on the machine that made the record"
+    )
+
+
+def vouch(run: str, key: str) -> None:
+    """Accept this key for this one run, which we had another machine carry out for us."""
+    places.replace_file(_vouched(run), key.encode())
+
+
+def own(run: str) -> set[str]:
+    """The keys that count for a run when the user names none."""
+    keys = {seal.Seal().public} if seal.key_path().exists() else set()
+    if re.fullmatch("[0-9a-f]{1,64}", run) and _vouched(run).exists():
+        keys.add(_vouched(run).read_text())
+    return keys
+
+
+def _vouched(run: str) -> Path:
+    return places.state() / "marks" / f"{run}.key"

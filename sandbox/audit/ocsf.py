@@ -1,0 +1,136 @@
+"""Network events as the Open Cybersecurity Schema Framework's HTTP, DNS and Network Activity."""
+
+import re
+from collections.abc import Iterable, Iterator
+from ipaddress import ip_address
+from typing import Any
+
+import sandbox
+from sandbox.audit import times, wording
+from sandbox.audit.reading import Event, seconds, text, texts, whole
+
+VERSION = "1.5.0"
+_METHODS = (
+    "CONNECT",
+    "DELETE",
+    "GET",
+    "HEAD",
+    "OPTIONS",
+    "POST",
+    "PUT",
+    "TRACE",
+    "PATCH",
+)  # Activities 1 to 9.
+_LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+_HOSTNAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*", re.IGNORECASE | re.ASCII)
+_Activity = tuple[
+    int, str, int, str, dict[str, Any]
+]  # The class's id and name, the activity's, and its fields.
+
+
+class Exporter:
+    """Exports one record. Each event says who ran it and where, which only the record's first line knows."""
+
+    def __init__(self) -> None:
+        self._start: Event = {}
+
+    def watch(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[Event, bytes]]:
+        for event, line in events:
+            if event["type"] == "start":
+                self._start = event
+            yield event, line
+
+    def export(self, rows: Iterable[Event]) -> Iterator[dict[str, Any]]:
+        return (self._event(row) for row in rows if row["type"] in ("network", "outcome"))
+
+    def _event(self, row: Event) -> dict[str, Any]:
+        allowed = row.get("verdict") == "allow"
+        succeeded = allowed and not row.get("error")
+        class_uid, class_name, activity_id, activity, own = _activity(row, allowed)
+        event = {
+            "category_uid": 4,
+            "category_name": "Network Activity",
+            "class_uid": class_uid,
+            "class_name": class_name,
+            "activity_id": activity_id,
+            "activity_name": activity,
+            "type_uid": class_uid * 100 + activity_id,
+            "time": times.milliseconds(row["time"]),
+            "severity_id": 1 if allowed else 2,
+            "severity": "Informational" if allowed else "Low",
+            "action_id": 1 if allowed else 2,
+            "action": "Allowed" if allowed else "Denied",
+            "disposition_id": 1 if allowed else 2,
+            "disposition": "Allowed" if allowed else "Blocked",
+            "status_id": 1 if succeeded else 2,
+            "status": "Success" if succeeded else "Failure",
+            "status_detail": text(row.get("error") or row.get("reason")),
+            "message": wording.describe(row),
+            "count": whole(row.get("count")) or None,
+            "duration": round(seconds(row["duration"]) * 1000) if "duration" in row else None,
+            "metadata": {
+                "version": VERSION,
+                "profiles": ["host", "security_control"],
+                "product": {
+                    "name": "sandbox",
+                    "vendor_name": "sandbox-first",
+                    "version": sandbox.__version__,
+                },
+                "uid": f"{row['run']}-{whole(row.get('seq'))}",
+                "correlation_uid": row["run"],
+                "sequence": whole(row.get("seq")),
+                "original_time": row["time"],
+            },
+            "actor": {"user": {"name": text(self._start.get("user"))}, "session": {"uid": row["run"]}},
+            "src_endpoint": _named(text(self._start.get("machine"))) | {"uid": row["run"]},
+            "firewall_rule": {"name": text(row.get("rule"))},
+            "unmapped": {name: row.get(name) for name in ("call", "tunnelled", "fix")}
+            | {"secrets": texts(row.get("secrets")) or None},
+        }
+        return _filled(event | own)
+
+
+def _activity(row: Event, allowed: bool) -> _Activity:
+    host, method = text(row.get("host")), text(row.get("method"))
+    if row.get("protocol") == "dns":
+        # The schema wants a well-formed name, and a lookup is often refused for not being one.
+        name = _named(host).get("hostname", "malformed.invalid")
+        return 4003, "DNS Activity", 1, "Query", {"query": {"hostname": name}}
+    port = port if 0 < (port := whole(row.get("port"))) < 65536 else None
+    own: dict[str, Any] = {
+        "dst_endpoint": {"ip": _ip(text(row.get("address")))} | _named(host) | {"port": port},
+        "connection_info": {"direction_id": 2, "direction": "Outbound", "protocol_name": "tcp"},
+    }
+    if "sent" in row:
+        sent, received = whole(row["sent"]), whole(row.get("received"))
+        own["traffic"] = {"bytes_out": sent, "bytes_in": received, "bytes": sent + received}
+    if not method:
+        activity = (5, "Refuse") if not allowed else (6, "Traffic") if "sent" in row else (1, "Open")
+        return 4001, "Network Activity", *activity, own
+    known = method in _METHODS
+    url = {"hostname": _named(host).get("hostname"), "port": port, "path": text(row.get("path")) or "/"}
+    own["http_request"] = {"http_method": method if known else None, "url": url}
+    own["http_response"] = {"code": whole(row.get("status")) or None}
+    activity = (_METHODS.index(method) + 1, method.title()) if known else (99, method)
+    return 4002, "HTTP Activity", *activity, own
+
+
+def _ip(address: str) -> str | None:
+    try:
+        return str(ip_address(address.strip("[]")))
+    except ValueError:
+        return None
+
+
+def _named(host: str) -> dict[str, str]:
+    if address := _ip(host):
+        return {"ip": address}
+    return (
+        {"hostname": host} if len(host) < 254 and _HOSTNAME.fullmatch(host) else {"name": host or "unknown"}
+    )
+
+
+def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without what is unknown: the schema has no nulls."""
+    inner = ((name, _filled(value) if isinstance(value, dict) else value) for name, value in fields.items())
+    return {name: value for name, value in inner if value not in (None, "", {})}

@@ -1,0 +1,50 @@
+"""`sandbox prune`: remove old records."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from typer import Option
+
+from sandbox.audit import pruning, times
+from sandbox.errors import FAILED, SandboxError
+from sandbox.text import counted, say
+
+
+def command(
+    older_than: Annotated[str, Option(metavar="AGE", help="An age such as 30d, or a date.")],
+    held: Annotated[
+        bool, Option("--held", help="Also remove runs with held changes, which are lost.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the runs and remove nothing.")] = False,
+) -> int:
+    """Remove old runs: their records, conversations, quarantined files and the means to undo an apply.
+
+    Runs that are going on are always kept.
+    """
+    limit = times.read(older_than, "--older-than")
+    if limit > times.stamp(datetime.now(UTC)):
+        raise SandboxError(f"--older-than: {times.local(limit)} is in the future; 0s means every run")
+    removed, kept, status = set(), [], 0
+    for old in pruning.older_than(limit):
+        if old.held is not None and not held:
+            kept.append(old.run)
+            continue
+        try:
+            if dry_run:
+                print(old.run)
+            else:
+                pruning.remove(old)
+            removed.add(old.run)
+        except (SandboxError, OSError) as error:
+            say(f"kept run {old.run}: {error}")
+            status = FAILED
+    if not dry_run:
+        pruning.forget_last(removed)
+    done = "would remove" if dry_run else "removed"
+    say(f"{done} {counted(len(removed), 'run')} from before {times.local(limit)}")
+    if kept:
+        names = ", ".join(kept[:5]) + (", ..." if len(kept) > 5 else "")
+        say(
+            f"kept {counted(len(kept), 'run')} with held changes: {names}\napply or discard them, or add --held"
+        )
+    return status

@@ -1,0 +1,53 @@
+"""`sandbox report`: write the record as one HTML page."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from sandbox.audit import report, sources
+from sandbox.cli.options import Workspace
+from sandbox.cli.records import Run, Since, Until, period
+from sandbox.errors import SandboxError
+from sandbox.text import say
+
+
+def command(
+    output: Annotated[str, Option("-o", "--output", metavar="FILE", help="Where to write it; - for stdout.")],
+    run: Run = None,
+    since: Since = None,
+    until: Until = None,
+    workspace: Workspace = ".",
+) -> None:
+    """Write one self-contained HTML page: a timeline, hosts, refusals, uploads, secrets and tool calls."""
+    span = period(since, until)
+    chosen = sources.in_order(sources.paths(run, Path(workspace)))
+    if not chosen:
+        raise SandboxError("there are no records to report on")
+    one_of_ours = run is not None and sources.is_own(chosen[0].path)
+    history = sources.in_order(sources.paths(None, Path())) if one_of_ours else chosen
+    pieces = report.page(chosen, history, span)
+    if output == "-":
+        sys.stdout.writelines(pieces)
+    else:
+        _save(Path(output), pieces)
+        say(f"wrote {output}")
+
+
+def _save(path: Path, pieces: Iterable[str]) -> None:
+    # A run may have left a link under the very name that its user will choose.
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        raise SandboxError(f"{path} is a link, a folder or a device: name a plain file, or - for stdout")
+    if path.suffix.lower() == ".jsonl":
+        raise SandboxError(f"{path} is named like a record: choose a name that ends in .html")
+    try:
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, prefix=".report-") as draft:
+            draft.writelines(pieces)
+            draft.flush()
+            os.replace(draft.name, path)
+    except OSError as error:
+        raise SandboxError(f"cannot write {path}: {error.strerror}") from None
