@@ -1,0 +1,29 @@
+"""`sandbox apply`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from sandbox.cli import held
+from sandbox.cli.options import Workspace
+from sandbox.errors import SandboxError
+from sandbox.text import counted, say
+
+
+def command(
+    run: held.Run,
+    paths: held.Paths = None,
+    flagged: Annotated[bool, Option("--flagged", help="Apply the flagged changes too.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="In a conflict, take the run's version.")] = False,
+    undo: Annotated[bool, Option("--undo", help="Restore what was there before.")] = False,
+    workspace: Workspace = ".",
+) -> None:
+    """Bring a run's files and commits into the workspace. On a conflict, nothing is applied."""
+    if undo and (flagged or overwrite):
+        raise SandboxError("--undo takes neither --flagged nor --overwrite")
+    changes = held.changes_of(run, workspace)
+    named = held.located(changes, paths)
+    if undo:
+        say(f"took back {counted(len(changes.undo(*named)), 'change')}, now held again")
+    else:
+        held.apply(changes, named, flagged=flagged, overwrite=overwrite)

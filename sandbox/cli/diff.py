@@ -1,0 +1,39 @@
+"""`sandbox diff`."""
+
+import json
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from sandbox.cli import held
+from sandbox.cli.options import Workspace
+from sandbox.errors import SandboxError
+from sandbox.text import printable, say
+
+
+def command(
+    run: held.Run,
+    paths: held.Paths = None,
+    stat: Annotated[bool, Option("--stat", help="Only the summary.")] = False,
+    as_json: Annotated[bool, Option("--json", help="The summary as JSON.")] = False,
+    patch: Annotated[bool, Option("--patch", help="Only a patch, for `git apply`.")] = False,
+    workspace: Workspace = ".",
+) -> None:
+    """Show a run's held changes. Files that the host would run or trust come first."""
+    if stat + as_json + patch > 1:
+        raise SandboxError("choose one of --stat, --json and --patch")
+    changes = held.changes_of(run, workspace)
+    named = held.located(changes, paths)
+    if as_json:
+        print(json.dumps(changes.summary(*named)))
+    elif patch:
+        sys.stdout.buffer.write(changes.patch(*named))
+        summary = changes.summary(*named)
+        if flagged := [printable(file["path"]) for file in summary["files"] if file["flag"]]:
+            say(f"`git apply` holds nothing back, and these are flagged: {', '.join(flagged[:10])}")
+        if summary["refs"] or summary["ignored"]:
+            say("a patch leaves out commits and ignored folders")
+    else:
+        text = changes.diff(*named, stat=stat, colour=held.wants_colour(1))
+        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))

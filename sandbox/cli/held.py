@@ -1,0 +1,109 @@
+"""What the commands over held changes share, and the end of a run under review."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from sandbox.audit import runs
+from sandbox.errors import SandboxError
+from sandbox.review.store import Shelf
+from sandbox.text import counted, printable, say
+
+if TYPE_CHECKING:
+    from sandbox.review.changes import Changes
+
+Run = Annotated[str, Argument(metavar="RUN", help="An id, its start, or `last`.")]
+Paths = Annotated[list[str] | None, Argument(metavar="[PATH]...", help="Only these files and folders.")]
+_MOST_NAMED = 20
+
+
+def changes_of(run: str, workspace: str) -> "Changes":
+    from sandbox.review.changes import Changes
+
+    return Changes(runs.find(run, Path(workspace).expanduser().resolve()))
+
+
+def located(changes: "Changes", paths: list[str] | None) -> list[str]:
+    """As for git, paths start at the current folder. From outside the workspace they start at its top."""
+    shelf = Shelf(changes.run)
+    if paths and shelf.exists() and Path.cwd().is_relative_to(shelf.load().roots[0]):
+        return [path and os.path.abspath(path) for path in paths]
+    return paths or []
+
+
+def wants_colour(descriptor: int) -> bool:
+    return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def apply(changes: "Changes", paths: list[str], *, flagged: bool = False, overwrite: bool = False) -> None:
+    applied = changes.apply(*paths, flagged=flagged, overwrite=overwrite)
+    if applied.paths or not applied.held_back:
+        count = counted(len(applied.paths), "change")
+        say(f"applied {count}; to take that back: sandbox apply --undo {changes.run}")
+    if not applied.held_back:
+        return
+    lines = [printable(f"  {path}: {why}") for path, why in applied.held_back.items()]
+    if not flagged and _can_ask():
+        say("\n".join(["held back:", *lines]))
+        if _ask("apply these too? [y/N] ") in ("y", "yes"):
+            apply(changes, paths, flagged=True, overwrite=overwrite)
+        return
+    if len(lines) > _MOST_NAMED:
+        lines[_MOST_NAMED:] = [f"  and {len(lines) - _MOST_NAMED:,} more"]
+    cure = [] if flagged else [f"to apply one: sandbox apply {changes.run} PATH; or all of them: --flagged"]
+    say("\n".join(["held back:", *lines, *cure]))
+
+
+def conclude(run: str, quiet: bool) -> None:
+    """End a run: on a terminal, ask what to do with its changes; elsewhere, say that they are held."""
+    if quiet or not Shelf(run).exists():
+        return
+    from sandbox.review.changes import Changes
+
+    changes = Changes(run)
+    try:
+        with suppress(KeyboardInterrupt):
+            if changes and _can_ask() and os.isatty(1):
+                _offer(changes)
+        if changes:
+            say(f"changes are held for review: sandbox diff {run}, then apply or discard")
+    except SandboxError as error:
+        say(str(error))
+
+
+def _offer(changes: "Changes") -> None:
+    sys.stderr.write(changes.diff(stat=True, colour=wants_colour(2)))
+    while (answer := _ask("apply / show diff / keep / discard? [a/s/K/d] ")) not in ("", "k", "keep"):
+        if answer in ("s", "show", "diff", "show diff"):
+            sys.stderr.write(changes.diff(colour=wants_colour(2)))
+        elif answer in ("a", "apply"):
+            try:
+                apply(changes, [])
+                return
+            except SandboxError as error:
+                say(str(error))
+        elif answer == "discard" or (answer == "d" and _ask("discard them for good? [y/N] ") in ("y", "yes")):
+            changes.discard()
+            say("discarded")
+            return
+
+
+def _can_ask() -> bool:
+    try:
+        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return os.isatty(0) and os.isatty(2)
+
+
+def _ask(question: str) -> str:
+    import termios
+
+    # A run can make the terminal type, by asking it to report. Only what comes after the question counts.
+    with suppress(termios.error):
+        termios.tcflush(0, termios.TCIFLUSH)
+    print(f"sandbox: {question}", end="", file=sys.stderr, flush=True)
+    return os.read(0, 1024).decode(errors="replace").strip().lower()

@@ -1,0 +1,43 @@
+"""What a held change is, whichever mechanism caught it."""
+
+from typing import Literal, NamedTuple
+
+# A `ref` is a branch, a tag or HEAD, wherever git keeps it. `special` covers sockets, pipes and devices.
+Kind = Literal["file", "folder", "link", "special", "ref"]
+Stage = Literal["held", "applying", "applied", "undoing"]
+
+
+class Entry(NamedTuple):
+    """What is at one path."""
+
+    kind: Kind
+    mode: int = 0
+    size: int = 0
+    value: str = ""  # A link's target, a ref's value, or a file's digest if it has been taken.
+    blob: str = ""  # The name under which a file's content is kept, if it is.
+    written: int = 0
+
+
+class Change(NamedTuple):
+    path: str
+    before: Entry | None
+    after: Entry | None
+    contested: bool = (
+        False  # The path also changed outside during the run, so `before` is not what the run saw.
+    )
+    stage: Stage = "held"
+
+    @property
+    def kinds(self) -> set[Kind]:
+        return {entry.kind for entry in (self.before, self.after) if entry}
+
+    @property
+    def removes_folder(self) -> bool:
+        return is_a("folder", self.before) and not is_a("folder", self.after)
+
+    def reversed(self) -> "Change":
+        return self._replace(before=self.after, after=self.before)
+
+
+def is_a(kind: Kind, entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == kind

@@ -1,0 +1,101 @@
+"""Reading a layer: which paths the run may have changed, and whether the user changed them too."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+from sandbox.review import overlay
+from sandbox.review.census import Counted
+from sandbox.review.copying import read_listing, stamp
+from sandbox.review.tree import Tree
+
+Touched = Iterator[tuple[str, os.stat_result | None]]
+
+
+class Layer(Protocol):
+    def touched(self) -> Touched:
+        """Paths with their status in the layer, or None for those that are gone."""
+
+    def is_contested(self, path: str, outside: os.stat_result | None) -> bool:
+        """Whether the real path, whose status is now `outside`, changed after the run began."""
+
+
+def _listed(files: Tree, folder: str, ended: bool) -> Iterator[tuple[str, os.stat_result]]:
+    for name in files.names(folder):
+        if status := files.status(path := f"{folder}/{name}"):
+            needed = 0o500 if stat.S_ISDIR(status.st_mode) else 0o400 if stat.S_ISREG(status.st_mode) else 0
+            if ended and status.st_mode & needed != needed:  # The run may have closed it to its owner.
+                os.chmod(name, stat.S_IMODE(status.st_mode) | needed, dir_fd=files.folder(folder))
+            yield path, status
+
+
+class OverlayLayer:
+    def __init__(self, root: str, files: Tree, host: Tree, census: str, started: int, ended: bool) -> None:
+        self._root, self._files, self._host, self._started, self._ended = root, files, host, started, ended
+        self._census = Counted(census)
+
+    def touched(self) -> Touched:
+        pending = [(self._root, False)]
+        while pending:
+            folder, opaque = pending.pop()
+            present = dict(_listed(self._files, folder, self._ended))
+            opaque = opaque or (
+                bool(self._files.status(folder)) and overlay.is_opaque(self._files.folder(folder))
+            )
+            for path, status in present.items():
+                yield path, None if overlay.is_whiteout(status) else status
+                if stat.S_ISDIR(status.st_mode):
+                    pending.append((path, opaque))
+                else:
+                    yield from self._all_below(path)
+            for name in self._host.names(folder) if opaque else ():
+                if (path := f"{folder}/{name}") not in present:
+                    yield path, None
+                    yield from self._all_below(path)
+
+    def _all_below(self, top: str) -> Touched:
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            if (status := self._host.status(folder)) and stat.S_ISDIR(status.st_mode):
+                paths = [f"{folder}/{name}" for name in self._host.names(folder)]
+                yield from ((path, None) for path in paths)
+                pending += paths
+
+    def is_contested(self, path: str, outside: os.stat_result | None) -> bool:
+        folder, _, name = path.rpartition("/")
+        names = self._census.names(folder)
+        if outside is None:
+            return names is not None and name in names
+        if stat.S_ISDIR(outside.st_mode):  # Its times move with its content, which is checked by itself.
+            return False
+        if self._started <= outside.st_ctime_ns <= time.time_ns():
+            return True
+        if names is None or names.get(name) == outside.st_ino:
+            return False
+        # Some file systems list another inode than they report, so the listing is compared with a listing.
+        with os.scandir(self._host.folder(folder)) as scan:
+            return names.get(name) != next((entry.inode() for entry in scan if entry.name == name), None)
+
+
+class CopyLayer:
+    def __init__(self, root: str, files: Tree, listing: str, ended: bool) -> None:
+        self._root, self._files, self._ended = root, files, ended
+        self._listing = read_listing(listing)
+
+    def touched(self) -> Touched:
+        missing, pending = dict(self._listing), [self._root]
+        while pending:
+            for path, status in _listed(self._files, pending.pop(), self._ended):
+                copied = missing.pop(path, None)
+                if not copied or copied.copy != stamp(status):
+                    yield path, status
+                if stat.S_ISDIR(status.st_mode):
+                    pending.append(path)
+        yield from ((path, None) for path in missing)
+
+    def is_contested(self, path: str, outside: os.stat_result | None) -> bool:
+        copied = self._listing.get(path)
+        return (copied and copied.original) != (outside and stamp(outside))
