@@ -83,7 +83,7 @@ def _without_values(value: object, key: str = "") -> object:
     """Variables, headers and URLs often hold tokens, so only their names and hosts are recorded."""
     if isinstance(value, list):
         return [_without_values(item) for item in value]
-    if key == "url" and isinstance(value, str):
+    if key.endswith("url") and isinstance(value, str):
         return _ORIGIN.sub(r"\1\2", value)
     if not isinstance(value, dict):
         return value

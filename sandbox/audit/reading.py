@@ -43,7 +43,7 @@ def parse(line: bytes) -> Event | None:
             event = from_json(line, cache_strings="keys")
         except ValueError:
             # The fast parser refuses the lone surrogates that stand for bytes in a file's name.
-            event = json.loads(line)
+            event = json.loads(line.decode("utf-8-sig"))
         version = event["v"]
         if version == VERSION:
             return event if type(event["time"]) is type(event["run"]) is type(event["type"]) is str else None

@@ -57,6 +57,8 @@ def _moment(typed: str, end: bool, now: datetime) -> datetime:
         if not typed.isdigit():
             return now.astimezone() - timedelta(seconds=span)
     day = datetime.combine(now, datetime.max.time() if end else datetime.min.time())
+    if typed.lower() == "this week":
+        return day + timedelta(days=(6 if end else 0) - now.weekday())
     word, _, clock = typed.lower().removeprefix("last ").partition(" ")
     back = {"today": 0, "yesterday": 1}
     for number, name in enumerate(_WEEKDAYS):

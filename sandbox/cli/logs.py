@@ -100,7 +100,7 @@ def _printer(query: Query, format: str) -> Callable[[], Callable[[Events], None]
 
         def show(events: Events) -> None:
             for event, line in lines.choose(events):
-                plain = line.isascii() and b"\r" not in line
+                plain = line.isascii() and b"\r" not in line and b"\x7f" not in line
                 write((line.decode("latin-1") if plain else json.dumps(event, separators=(",", ":"))) + "\n")
 
         return show

@@ -45,6 +45,7 @@ def command(
     if kept:
         names = ", ".join(kept[:5]) + (", ..." if len(kept) > 5 else "")
         say(
-            f"kept {counted(len(kept), 'run')} with held changes: {names}\napply or discard them, or add --held"
+            f"kept {counted(len(kept), 'run')} with held changes: {names}\n"
+            "apply or discard them, or add --held"
         )
     return status

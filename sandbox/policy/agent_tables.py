@@ -1,10 +1,73 @@
 """The config tables that only the agent reads."""
 
-from sandbox.policy.table import Table
+import re
+from typing import Annotated, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from sandbox.policy.extension_tables import ExtensionTables
+from sandbox.policy.table import Size, Table, Text, Variable
 
 # Keys that a workspace's own file may set without `sandbox trust`, because they only take away.
-NARROWING: frozenset[str] = frozenset()
+NARROWING = frozenset({"permissions.deny", "permissions.ask"})
+
+Mode = Literal["auto", "ask", "acceptEdits", "plan"]
+MODES: tuple[Mode, ...] = get_args(Mode)
 
 
-class AgentTables(Table):
+def split_rule(text: str) -> tuple[str, str | None]:
+    """Split `Tool` or `Tool(specifier)`. `Tool(*)` means the same as `Tool`."""
+    match = re.fullmatch(r"([\w*.-]+)\s*(?:\((.*)\))?", text.strip(), re.DOTALL)
+    if not match or len(text) > 8192 or "\0" in text:
+        raise ValueError(f"bad rule {text[:100]!r}: write Tool or Tool(specifier), as in Bash(npm run *)")
+    specifier = (match[2] or "").strip()
+    return match[1], None if specifier in ("", "*") else specifier
+
+
+def _rule(text: str) -> str:
+    split_rule(text)
+    return text.strip()
+
+
+def _mode(value: object) -> object:
+    return {mode.lower(): mode for mode in MODES}.get(re.sub(r"[\s_-]", "", str(value)).lower(), value)
+
+
+def _url(text: str) -> str:
+    if not re.fullmatch(r"(?i)https?://[^\s/@?#]+(/[^\s?#]*)?", text.strip()):
+        raise ValueError("write a URL such as http://localhost:1234/v1, with no password or query")
+    return text.strip().rstrip("/")
+
+
+_Rules = tuple[Annotated[str, AfterValidator(_rule)], ...]
+_Url = Annotated[str, AfterValidator(_url)]
+
+
+class AgentSettings(Table):
+    model: Text | None = Field(None, description="The model's name.")
+    base_url: _Url | None = Field(None, description="A server of the Responses API.")
+    api_key_env: Variable = Field("OPENAI_API_KEY", description="The variable that holds the model's key.")
+    reasoning_effort: Text | None = Field(None, description="Passed to the model, such as 'low' or 'high'.")
+    developer_instructions: Text = Field("", description="Standing instructions for the model.")
+    max_turns: int = Field(200, gt=0, description="How many model calls a task may make.")
+    max_tokens: int | None = Field(None, gt=0, description="How many tokens a task may use, in and out.")
+    context_window: int = Field(128_000, ge=2048, description="The model's context, in tokens.")
+    max_output: Size = Field(30_000, description="How much of one tool's output the model is shown.")
+    retries: int = Field(5, ge=0, le=100, description="How often a failed model call is tried again.")
+    tools: dict[str, bool] = Field({}, description="Switch tools off by name, as in WebFetch = false.")
+    fetch: Literal["direct", "tavily"] = Field("direct", description="How WebFetch gets a page.")
+    tavily_url: _Url = Field("https://api.tavily.com", description="Where Tavily's API is.")
+
+
+class PermissionSettings(Table):
+    mode: Annotated[Mode, BeforeValidator(_mode)] = Field("auto", description="What needs a question.")
+    allow: _Rules = Field((), description="Calls that need no question, such as Bash(npm run *).")
+    ask: _Rules = Field((), description="Calls that always need a question.")
+    deny: _Rules = Field((), description="Calls that are refused. A bare name removes the tool.")
+
+
+class AgentTables(ExtensionTables):
     """The base of `Policy`: each field here is a top-level table of the config."""
+
+    agent: AgentSettings = Field(default_factory=AgentSettings)
+    permissions: PermissionSettings = Field(default_factory=PermissionSettings)

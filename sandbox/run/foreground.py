@@ -56,10 +56,11 @@ class Foreground:
             streams.callback(reactor.close)
             if self._asker:
                 streams.callback(self._asker.close)
-            signals = streams.enter_context(self._caller.signals())
             feed, stdio = self._streams(streams)
             job = Job(argv, stdio, str(session.workspace))
             on_terminal = [os.isatty(each) for each in range(3)]
+            signals = streams.enter_context(ExitStack())  # Let go of first, so Ctrl-C ends a wait for a slow reader.
+            received = signals.enter_context(self._caller.signals())
             session.open(reactor, None if exact or any(on_terminal) else job)
             try:
                 if any(on_terminal):
@@ -68,13 +69,14 @@ class Foreground:
                 streams.callback(self._child.close)
                 for stream in (*self._outputs, *([feed] if feed else [])):
                     stream.start()
-                self._wait(signals)
+                self._wait(received)
             except BaseException as error:
                 session.close(error=str(error) or type(error).__name__)
                 raise
             code = self._code or 0
             outcome = Outcome(code if code >= 0 else None, -code if code < 0 else None, self._timed_out, session.failure)
             session.close(**vars(outcome))
+            signals.close()
         for error in (output.relay.error for output in self._outputs):
             if error and error.errno not in (errno.EPIPE, errno.ECONNRESET):
                 return replace(outcome, error=f"cannot write the command's output: {error.strerror}")

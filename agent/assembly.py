@@ -1,0 +1,195 @@
+"""Putting an agent together: from the options to a `Setup`, and from that to a sandbox with a loop on it."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Self
+
+from agent import prompt
+from agent.budget import Budget, OutOfBudget
+from agent.conversation import Conversation
+from agent.events import Interface, Notice, Outcome
+from agent.extensions import Extensions
+from agent.hookpoints import HookPoints
+from agent.interruption import Interrupt, Interrupted
+from agent.loop import Loop
+from agent.model import Model, ModelError, endpoint
+from agent.permissions import settings
+from agent.permissions.gate import Gate
+from agent.permissions.judging import Permissions
+from agent.permissions.rules import BUILT_IN, tool_name
+from agent.runner import Runner
+from agent.tools.base import Tool
+from agent.tools.catalogue import built_in_tools
+from agent.workbench import Workbench, with_ceiling
+from sandbox.audit import marks, runs
+from sandbox.egress.questions import Ask
+from sandbox.errors import SandboxError
+from sandbox.policy.files import Layer
+from sandbox.policy.layers import combine
+from sandbox.run.session import Setup
+
+if TYPE_CHECKING:
+    from sandbox.cli.options import Chosen
+
+
+def setup_from(
+    chosen: "Chosen", interface: Interface, command: Sequence[str], *, ask: Ask | None = None, resume: str | None = None
+) -> Setup:
+    """Add Claude Code's settings and the saved answers below the config, and hold changes unless told not to."""
+    found = settings.found_layers(chosen.workspace, lambda text: interface.show(Notice(text)))
+    default = Layer("the agent's default", {"filesystem": {"review": True}})
+    policy = combine([default, *(found if chosen.discover else ()), *chosen.layers])
+    earlier = runs.find(resume, chosen.workspace) if resume is not None else None
+    return Setup(policy, chosen.workspace, tuple(command), ask, os.environ, earlier)
+
+
+def offered(tools: Iterable[Tool], bench: Workbench, permissions: Permissions) -> list[Tool]:
+    """Those that are neither switched off nor removed by a bare name in deny."""
+    off = {tool_name(name).lower() for name, on in bench.policy.agent.tools.items() if not on}
+    off |= {"bashoutput", "killshell"} if "bash" in off else set()
+    return [tool for tool in tools if tool.name.lower() not in off and not permissions.removes(tool.name)]
+
+
+class Agent:
+    """One conversation in one live sandbox. The sandbox is opened here, so a broken one costs no model call.
+
+    `send`, `compact` and `closed` block, and take turns. Any thread may call `interrupt.set()` or the `gate`.
+    `layers` are the config's, for extensions to know who set what. `discover` permits reading the user's own files.
+    """
+
+    def __init__(
+        self, setup: Setup, interface: Interface, layers: Sequence[Layer] = (), *, discover: bool = True
+    ) -> None:
+        policy = with_ceiling(setup)
+        url = endpoint(policy.agent, setup.environ)
+        self.interface, self.discover, self.interrupt = interface, discover, Interrupt()
+        self.budget = Budget(policy.agent.max_turns, policy.agent.max_tokens, policy.limits.timeout)
+        self.conversation = _conversation(setup)
+        self._sections: dict[str, str] = {}
+        with ExitStack() as self._cleanup:
+            self.bench = Workbench(setup)
+            self._cleanup.callback(self.bench.close)
+            self.conversation.keep_as(self.bench.run_id)
+            self.gate = Gate(self.bench, interface)
+            self.model = Model(policy.agent, url, self.bench.model_key)
+            self._cleanup.callback(self.model.close)
+            self.extensions = Extensions(self, layers)
+            self._cleanup.callback(self.extensions.close)
+            every = [*built_in_tools(self.bench), *self.extensions.tools()]
+            self.tools = offered(every, self.bench, self.gate.permissions)
+            self.loop = self._loop(self.conversation, self.tools, prompt.INSTRUCTIONS, self.extensions, None)
+            self.runner = self.loop.runner
+            self.runner.seen.update(self.conversation.state.get("seen", {}))
+            for warning in (*settings.warnings(self.gate.permissions), *self._misspelt(every)):
+                interface.show(Notice(warning))
+            self._cleanup = self._cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @property
+    def run_id(self) -> str:
+        return self.bench.run_id
+
+    def send(self, task: str) -> Outcome:
+        """Carry out one task, or one turn of a chat, on a full budget."""
+        self._sections = {
+            "project_instructions": prompt.guides_section(self.bench, users=self.discover),
+            **self.extensions.sections(),
+            "environment": prompt.environment_section(self.bench),
+        }
+        with self._task():
+            return self.loop.run(task)
+
+    def compact(self, focus: str = "") -> Outcome:
+        """Replace the history by a summary now."""
+        if "prompts" not in self.conversation.state:
+            return Outcome("failed", reason="there is nothing to compact yet")
+        try:
+            with self._task():
+                self.loop.compact(focus)
+        except Interrupted:
+            return Outcome("interrupted", reason="interrupted")
+        except (ModelError, OutOfBudget) as error:
+            return Outcome("failed", reason=str(error))
+        return Outcome("finished")
+
+    def tell(self, text: str) -> None:
+        """Let the model know of something that happened between its turns."""
+        self.conversation.remember("notes", [*self.conversation.state.get("notes", ()), text])
+
+    def delegate(self, name: str, instructions: str, task: str, tools: Collection[str]) -> Outcome:
+        """Run the same loop in a fresh context, with those of our tools that are named, on our budget and rules."""
+        chosen = [tool for tool in self.tools if tool.name in tools]
+        return self._loop(Conversation(self.bench.workspace), chosen, instructions, HookPoints(), name).run(task)
+
+    @contextmanager
+    def closed(self) -> Iterator[str]:
+        """Close the sandbox and give its run's id, so that its held changes can be applied or discarded.
+
+        Then a new run opens, with whatever is still held, the rules now in force, and the same conversation.
+        """
+        run = self.run_id
+        self.bench.close()
+        try:
+            yield run
+        finally:
+            self.bench.open(self.gate.settings, run)
+            self.conversation.keep_as(self.run_id)
+            self.tell(RESTARTED)
+
+    @contextmanager
+    def _task(self) -> Iterator[None]:
+        try:
+            with self.budget.task(self.interrupt):
+                yield
+        finally:
+            self.interrupt.clear()
+            if self.runner.seen != self.conversation.state.get("seen", {}):
+                self.conversation.remember("seen", self.runner.seen)
+
+    def _loop(
+        self, conversation: Conversation, tools: list[Tool], instructions: str, hooks: HookPoints, name: str | None
+    ) -> Loop:
+        def sections() -> dict[str, str]:
+            return {
+                "permissions": prompt.permissions_section(self.bench, self.gate.permissions),
+                "developer_instructions": self.bench.policy.agent.developer_instructions.strip(),
+            } | self._sections
+
+        runner = Runner(tools, self.bench, self.gate, self.interface, self.interrupt, self.extensions, name)
+        text = f"{prompt.IDENTITY}\n\n{instructions}"
+        return Loop(self.model, runner, conversation, self.budget, text, sections, hooks)
+
+    def _misspelt(self, tools: list[Tool]) -> Iterator[str]:
+        """A denial that names no tool guards nothing, so one that is close to a name gets a warning."""
+        names = {name.lower(): name for name in (*BUILT_IN, *(tool.name for tool in tools))}
+        permissions = self.gate.permissions
+        used = [rule.tool for rule in (*permissions.deny, *permissions.ask, *permissions.allow)]
+        for name in dict.fromkeys((*used, *map(tool_name, self.bench.policy.agent.tools))):
+            if name.lower() not in names and "*" not in name and not name.startswith("mcp__"):
+                for near in get_close_matches(name.lower(), names, n=1, cutoff=0.75):
+                    yield f"there is no tool {name}, so its setting does nothing; did you mean {names[near]}?"
+
+
+RESTARTED = "The sandbox was restarted: /tmp is empty and background jobs have ended."
+
+
+def _conversation(setup: Setup) -> Conversation:
+    if not setup.resume:
+        return Conversation(str(setup.workspace))
+    conversation = Conversation.load(setup.resume)
+    if marks.is_live(setup.resume):
+        raise SandboxError(f"run {setup.resume} is still going on")
+    if conversation.workspace != str(setup.workspace):
+        raise SandboxError(f"run {setup.resume} belongs to another workspace\nadd: -C {conversation.workspace}")
+    conversation.remember("notes", [*conversation.state.get("notes", ()), RESTARTED])
+    return conversation

@@ -1,0 +1,1 @@
+"""The commands that need the agent, loaded on demand."""

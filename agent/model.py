@@ -1,0 +1,226 @@
+"""One call to a Responses API server: streamed, stateless, interruptible, and tried again when that may help."""
+
+import queue
+import random
+import re
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from agent.budget import Usage
+from agent.conversation import Item
+from agent.interruption import Interrupt, Interrupted
+from sandbox.errors import SandboxError
+from sandbox.policy.agent_tables import AgentSettings
+
+if TYPE_CHECKING:
+    import openai
+
+DEFAULT_MODEL = "gpt-6.2-sol"
+OPENAI_URL = "https://api.openai.com/v1"
+FIRST_DELAY, _LONGEST_DELAY = 0.5, 60.0
+_TOO_LONG = re.compile(r"context[_ ](?:length|size|window)|maximum model length|prompt is too long", re.IGNORECASE)
+_FINAL = ("response.completed", "response.incomplete")
+
+
+class ModelError(Exception):
+    def __init__(self, message: str, *, passing: bool = False, wait: float | None = None) -> None:
+        super().__init__(message)
+        self.passing, self.wait = passing, wait
+
+
+class ContextFull(ModelError):
+    window: int | None = None  # The true size, if the server names it.
+
+
+@dataclass(frozen=True)
+class Reply:
+    items: list[Item]
+    usage: Usage
+    cut_short: str | None  # Why the model was stopped, if it was.
+
+
+def endpoint(settings: AgentSettings, environ: Mapping[str, str]) -> str:
+    """The server's URL, once it is clear that it can be used."""
+    url = settings.base_url or environ.get("OPENAI_BASE_URL", "").strip().rstrip("/") or OPENAI_URL
+    key = environ.get(settings.api_key_env, "").strip()
+    if url == OPENAI_URL and not key:
+        raise SandboxError(
+            f"{settings.api_key_env} is not set\n"
+            "set it, or name a local server, as in: --base-url http://localhost:1234/v1 --model NAME"
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise SandboxError(f"{settings.api_key_env} holds a line break or another character that no key has")
+    return url
+
+
+class Model:
+    def __init__(self, settings: AgentSettings, url: str, key: str) -> None:
+        self.name, self.url = settings.model or DEFAULT_MODEL, url
+        self.window = settings.context_window
+        self._settings, self._key = settings, key
+
+    @cached_property
+    def _client(self) -> "openai.OpenAI":
+        import openai
+
+        timeout = openai.Timeout(600, connect=10)  # A local model may think for minutes before its first byte.
+        return openai.OpenAI(api_key=self._key or "none", base_url=self.url, max_retries=0, timeout=timeout)
+
+    def close(self) -> None:
+        if "_client" in vars(self):
+            self._client.close()
+
+    def respond(
+        self,
+        request: Mapping[str, Any],
+        interrupt: Interrupt,
+        on_text: Callable[[str], None],
+        on_retry: Callable[[str, int, float], None],
+    ) -> Reply:
+        # Nothing is stored on the server, so reasoning must come back in a form that can be sent again.
+        body = {"store": False, "include": ["reasoning.encrypted_content"], **request}
+        if self._settings.reasoning_effort:
+            body["reasoning"] = {"effort": self._settings.reasoning_effort}
+        attempt = 0
+        while True:
+            try:
+                with closing(self._events(body, interrupt)) as events:
+                    return _gather(events, on_text)
+            except Interrupted:
+                raise
+            except Exception as error:
+                problem = self._explain(error)
+            attempt += 1
+            if not problem.passing or attempt > self._settings.retries:
+                raise problem
+            backoff = FIRST_DELAY * 2 ** (attempt - 1) * random.uniform(0.8, 1.2)
+            delay = min(_LONGEST_DELAY, backoff if problem.wait is None else problem.wait)
+            on_retry(str(problem).partition("\n")[0], attempt, delay)
+            interrupt.sleep(delay)
+
+    def _events(self, body: Mapping[str, Any], interrupt: Interrupt) -> Any:
+        """A thread does the reading, so that an interrupt never waits for the server."""
+        import openai
+
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        connection: list[socket.socket] = []
+        abandoned, client = threading.Event(), self._client
+
+        def read() -> None:
+            try:
+                # Plain data both ways: the SDK's typed walk over the input would grow with the conversation.
+                stream = client.post(
+                    "/responses",
+                    body={"model": self.name, "stream": True, **body},
+                    cast_to=object,
+                    stream=True,
+                    stream_cls=openai.Stream[object],
+                )
+                with stream:
+                    if network := stream.response.extensions.get("network_stream"):
+                        connection.append(network.get_extra_info("socket"))
+                    for event in stream:
+                        if abandoned.is_set():
+                            break
+                        inbox.put(event)
+                    connection.clear()
+                inbox.put(None)
+            except Exception as error:
+                inbox.put(error)
+
+        threading.Thread(target=read, name="model", daemon=True).start()
+        try:
+            with interrupt.calling(lambda: inbox.put(Interrupted())):
+                while (event := inbox.get()) is not None:
+                    if isinstance(event, Exception):
+                        raise event
+                    yield event
+        finally:
+            abandoned.set()
+            with suppress(OSError, IndexError, AttributeError):
+                if interrupt.is_set():  # This tells a local server to stop generating.
+                    connection[0].shutdown(socket.SHUT_RDWR)
+
+    def _explain(self, error: Exception) -> ModelError:
+        import openai
+
+        if isinstance(error, openai.APIConnectionError):
+            cause = error.__cause__ or error
+            return ModelError(f"no answer from {self.url}: {cause}\nis a server running there?", passing=True)
+        if isinstance(error, openai.APIStatusError):
+            return self._refusal(error.status_code, error.body, error.response.headers.get("retry-after", ""))
+        if isinstance(error, _StreamFailed | openai.APIError):
+            code = error.body.get("code") if isinstance(error.body, dict) else None
+            status = code if isinstance(code, int) else 400 if "invalid" in str(code) else 500
+            return self._refusal(status, error.body, "")
+        if isinstance(error, ModelError):
+            return error
+        if isinstance(error, ValueError | KeyError | TypeError | AttributeError):
+            return ModelError(f"{self.url} does not answer as the Responses API does: {error!r}")
+        raise error
+
+    def _refusal(self, status: int, body: object, retry_after: str) -> ModelError:
+        details = body if isinstance(body, dict) else {}
+        said = " ".join(str(details.get("message") or body or "").split())[:500]
+        said = said.replace(self._key, "[secret]") if len(self._key) > 8 else said
+        kind = f"{details.get('code')} {details.get('type')}"
+        message = f"{self.url} answered {status}: {said}"
+        if status != 429 and _TOO_LONG.search(f"{kind} {said}"):
+            full = ContextFull(f"{message}\nset agent.context_window to the model's true size, or give it more")
+            full.window = details["n_ctx"] if isinstance(details.get("n_ctx"), int) else None
+            return full
+        if status in (401, 403):
+            return ModelError(f"{message}\ncheck the key in {self._settings.api_key_env}")
+        if status == 404 and "model" in f"{kind} {said}".lower():
+            return ModelError(f"{message}\nname one of its models with --model")
+        if status in (404, 405, 501):
+            return ModelError(
+                f"{message}\nit has no Responses API at {self.url}/responses: check that --base-url ends in /v1, "
+                "and upgrade a server that knows only Chat Completions"
+            )
+        passing = (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in kind
+        wait = float(retry_after) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", retry_after) else None
+        return ModelError(message, passing=passing, wait=wait)
+
+
+class _StreamFailed(Exception):
+    def __init__(self, body: object) -> None:
+        self.body = body
+
+
+def _gather(events: Iterator[Any], on_text: Callable[[str], None]) -> Reply:
+    done: list[Item] = []
+    final = None
+    for event in events:
+        kind = event.get("type")
+        if kind in ("response.output_text.delta", "response.refusal.delta"):
+            on_text(str(event["delta"]))
+        elif kind == "response.output_item.done":
+            done.append(event["item"])
+        elif kind in ("error", "response.failed"):
+            raise _StreamFailed(event if kind == "error" else event["response"].get("error"))
+        elif kind in _FINAL:
+            final = event["response"]
+    if final is None:
+        raise ModelError("the server's stream ended before the response did", passing=True)
+    usage = final.get("usage") or {}
+    counts = usage.get("input_tokens"), (usage.get("input_tokens_details") or {}).get("cached_tokens")
+    reason = (final.get("incomplete_details") or {}).get("reason", "unknown")
+    return Reply(
+        _replayable(final.get("output") or done),
+        Usage(*(int(count or 0) for count in (*counts, usage.get("output_tokens")))),
+        reason if final.get("status") == "incomplete" else None,
+    )
+
+
+def _replayable(items: Sequence[Item]) -> list[Item]:
+    known = ("message", "reasoning", "function_call")
+    kept = [{key: value for key, value in item.items() if value is not None} for item in items if item["type"] in known]
+    while kept and kept[-1]["type"] == "reasoning":  # Servers refuse reasoning that leads to nothing.
+        kept.pop()
+    return kept

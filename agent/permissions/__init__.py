@@ -1,0 +1,1 @@
+"""Which calls run, which need a question and which are refused."""

@@ -1,0 +1,102 @@
+"""The permissions in force: each call is judged, put to the user if need be, and recorded."""
+
+import threading
+from dataclasses import replace
+
+from agent.events import Answer, Interface, Question
+from agent.hookpoints import Ruling
+from agent.permissions import settings
+from agent.permissions.judging import Decision, Permissions, Verdict
+from agent.tools.base import Context, Intent, Refused
+from sandbox.errors import PolicyError
+from sandbox.policy.agent_tables import Mode, PermissionSettings
+from sandbox.policy.ceiling import Ceiling
+from sandbox.policy.models import Policy
+from sandbox.policy.verdicts import Rules, flag
+from agent.workbench import Workbench
+
+
+class Gate:
+    """Its methods may be called from any thread. Those that change something raise PolicyError if they cannot."""
+
+    def __init__(self, bench: Workbench, interface: Interface) -> None:
+        self._bench, self._interface = bench, interface
+        self._asking, self._changing = threading.Lock(), threading.RLock()
+        self._network = Rules(bench.policy.network.allow, bench.policy.network.deny)
+        self.settings: PermissionSettings = bench.policy.permissions
+        self.permissions = Permissions.of(self.settings, bench.workspace)
+
+    def set_mode(self, mode: Mode) -> None:
+        self._change(mode=mode)
+
+    def add(self, kind: Decision, rule: str, *, save: bool = False) -> None:
+        """Add a rule for this run or, with `save`, for all runs in this workspace.
+
+        A Read or Edit denial binds the tools at once, and scripts when the sandbox is next opened.
+        """
+        with self._changing:
+            self._change(**{kind: tuple(dict.fromkeys((*getattr(self.settings, kind), rule.strip())))})
+            if save:
+                settings.save(self._bench.workspace, kind, rule.strip())
+
+    def remove(self, kind: Decision, rule: str) -> None:
+        """Drop a rule for this run, and from those that were saved. The system's ceiling keeps its own."""
+        with self._changing:
+            self._change(**{kind: tuple(each for each in getattr(self.settings, kind) if each != rule.strip())})
+            settings.forget(self._bench.workspace, kind, rule.strip())
+
+    def admit(self, tool: str, intent: Intent, context: Context, ruling: Ruling) -> tuple[str, ...]:
+        """Raise Refused, or give the network rules that the verdict adds for this call."""
+        verdict = self._judge(tool, intent, ruling)
+        if verdict.decision == "ask":
+            with self._asking:
+                context.interrupt.check()
+                verdict = self._judge(tool, intent, ruling)  # An earlier answer may have settled it.
+                if verdict.decision == "ask":
+                    verdict = self._put_to_user(tool, intent, context, verdict)
+        self._bench.record.write(
+            "permission", call=context.call, tool=tool, verdict=verdict.decision, rule=verdict.rule, reason=verdict.reason
+        )
+        if verdict.decision != "allow":
+            raise Refused(verdict.reason)
+        return verdict.opened
+
+    def _judge(self, tool: str, intent: Intent, ruling: Ruling) -> Verdict:
+        if ruling.decision == "deny":
+            return Verdict("deny", ruling.reason or "a hook refused it", "hook")
+        network = self._network.connection(intent.host, intent.port) if intent.host and intent.port else None
+        if network and not network.allowed and network.rule:
+            return Verdict("deny", f"{intent.host} is {network.reason}", str(network.rule))
+        verdict = self.permissions.judge(tool, intent, self._bench.resolve, reachable=bool(network and network.allowed))
+        if ruling.decision == "ask" and verdict.decision == "allow":
+            return replace(verdict, decision="ask", reason=ruling.reason or "a hook asks for it", rule="hook")
+        if ruling.decision == "allow" and verdict.decision == "ask" and not verdict.rule:
+            return replace(verdict, decision="allow", reason=ruling.reason or "a hook allowed it", rule="hook")
+        return verdict
+
+    def _put_to_user(self, tool: str, intent: Intent, context: Context, verdict: Verdict) -> Verdict:
+        choices: tuple[Answer, ...] = ("once", "no")
+        if verdict.wanted:  # A domain is asked about only once, so there the least yes lasts for the run.
+            choices = ("run", "always", "no") if intent.host else ("once", "run", "always", "no")
+        preview = intent.preview() if intent.preview else ""
+        answer = self._interface.ask(
+            Question(context.call, tool, intent.summary, verdict.reason, verdict.wanted, choices, preview, context.agent)
+        )
+        if answer is None:
+            cure = "".join(f" {flag('allowedTools', rule)}" for rule in verdict.wanted)
+            reason = f"it needs approval ({verdict.reason}), and there is no terminal to ask on"
+            return replace(verdict, decision="deny", reason=reason + (cure and f"; the user can pass{cure}"))
+        if answer == "no":
+            return replace(verdict, decision="deny", reason="the user said no")
+        try:
+            for rule in verdict.wanted if answer != "once" else ():
+                self.add("allow", rule, save=answer == "always")
+        except PolicyError as error:
+            return replace(verdict, decision="allow", reason=f"the user said yes, for this call only: {error}")
+        return replace(verdict, decision="allow", reason=f"the user said yes ({answer})")
+
+    def _change(self, **changes: object) -> None:
+        with self._changing:
+            wanted = Policy(permissions=self.settings.model_dump() | changes)
+            chosen = Ceiling.load().apply(wanted, self._bench.setup.workspace).permissions
+            self.permissions, self.settings = Permissions.of(chosen, self._bench.workspace), chosen

@@ -1,0 +1,105 @@
+"""Where permission rules come from besides the config, and how they are compiled into the sandbox's policy."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from agent.permissions.judging import Permissions
+from agent.permissions.rules import EDITORS, READERS, Rule
+from sandbox import places
+from sandbox.errors import PolicyError
+from sandbox.policy import editing, trust
+from sandbox.policy.files import Layer, read_layer, read_small
+from sandbox.policy.layers import merge
+from sandbox.policy.models import Policy
+
+CLAUDE_FILES = (".claude/settings.json", ".claude/settings.local.json")
+_KINDS = ("deny", "ask", "allow")
+_CLAUDE_MODES = {"default": "ask", "dontAsk": "ask", "acceptEdits": "acceptEdits", "plan": "plan", "auto": "auto"}
+Tell = Callable[[str], None]
+
+
+def saved_file(workspace: str | Path) -> Path:
+    """The answers of `always`. They hold for one workspace, and are kept where it cannot reach them."""
+    return places.workspace_state(workspace) / "permissions.toml"
+
+
+def save(workspace: str, kind: str, rule: str) -> None:
+    editing.append(saved_file(workspace), "permissions", kind, rule)
+
+
+def forget(workspace: str, kind: str, rule: str) -> None:
+    path = saved_file(workspace)
+    if path.exists():
+        saved = dict(read_layer(path).tables.get("permissions", {}))
+        saved[kind] = [each for each in saved.get(kind, ()) if each != rule]
+        places.replace_file(path, tomlkit.dumps({"permissions": saved}).encode())
+
+
+def found_layers(workspace: Path, tell: Tell) -> Iterator[Layer]:
+    """Claude Code's settings, the user's and then the workspace's, and the saved answers."""
+    for folder, name in ((places.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES)):
+        if os.path.lexists(folder / name):
+            content = read_small(folder / name)
+            trusted = folder != workspace or trust.is_trusted(folder / name, content)
+            yield _claude_layer(folder / name, content, trusted, tell)
+    if saved_file(workspace).exists():
+        yield read_layer(saved_file(workspace))
+
+
+def _claude_layer(path: Path, content: bytes, trusted: bool, tell: Tell) -> Layer:
+    # A file that cannot be read may hold denials, so it is an error and not a notice.
+    try:
+        given = json.loads(content.decode("utf-8-sig").strip() or "{}").get("permissions") or {}
+        lists = {kind: given.get(kind) or [] for kind in _KINDS}
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"{path} is not valid JSON in UTF-8: {error}\nto run without it: --no-config") from None
+    except AttributeError:
+        raise PolicyError(f"{path}: the file and its permissions must be JSON objects") from None
+    table: dict[str, Any] = {kind: _usable(path, kind, rules, tell) for kind, rules in lists.items()}
+    if mode := _CLAUDE_MODES.get(str(given.get("defaultMode"))):
+        table["mode"] = mode
+    if unused := [key for key in given if key not in _KINDS and not (key == "defaultMode" and mode) and given[key]]:
+        tell(f"{path}: not supported, and passed over: {', '.join(f'permissions.{key}' for key in unused)}")
+    widening = [key for key in ("allow", "mode") if table.get(key) and table[key] != "plan"]
+    if widening and not trusted:
+        tell(f"{path} is not trusted, so only its deny and ask rules count\nto accept the rest: sandbox trust")
+        table = {key: value for key, value in table.items() if key not in widening}
+    return Layer.of(str(path), {"permissions": {key: value for key, value in table.items() if value}})
+
+
+def _usable(path: Path, kind: str, rules: object, tell: Tell) -> list[str]:
+    if not isinstance(rules, list) or not all(isinstance(rule, str) for rule in rules):
+        raise PolicyError(f"{path}: permissions.{kind} must be a list of rules in quotes")
+    usable = []
+    for rule in filter(str.strip, rules):
+        try:
+            usable.append(Rule.parse(rule, "/").text)
+        except PolicyError as error:
+            if kind != "allow":
+                raise PolicyError(f"{path}: {error}") from None
+            tell(f"{path}: passed over a {error}")
+    return usable
+
+
+def compiled(policy: Policy, workspace: Path) -> Policy:
+    """Put the Read and Edit denials into the sandbox's own policy, so that no script gets round them."""
+    denials = [rule for rule in Permissions.of(policy.permissions, str(workspace)).deny if rule.specifier]
+    added = {
+        "hide": tuple(rule.sandbox_glob for rule in denials if rule.tool in READERS),
+        "protect": tuple(rule.sandbox_glob for rule in denials if rule.tool in EDITORS),
+    }
+    return Policy(**merge(policy.model_dump(exclude_unset=True), {"filesystem": added}))
+
+
+def warnings(permissions: Permissions) -> Iterator[str]:
+    for rule in (*permissions.deny, *permissions.ask, *permissions.allow):
+        if rule.looks_absolute:
+            yield (
+                f"{rule.text} starts at the workspace, since it has one leading slash\n"
+                f"for an absolute path write //, as in {rule.tool}(/{rule.specifier})"
+            )

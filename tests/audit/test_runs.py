@@ -1,0 +1,32 @@
+from support.records import Run, cli, objects
+
+from sandbox.cli import runs
+
+
+def test_runs_are_listed_in_order_with_their_ending(world):
+    made = [Run("make", "all tests").end(2), Run().end()]
+    rows = objects("runs")
+    assert [(row["run"], row["exit_code"], row["held"]) for row in rows] == [(made[0].id, 2, None), (made[1].id, 0, None)]
+    line = cli("runs").stdout.splitlines()[1]
+    assert line.startswith(made[0].id)
+    assert line.endswith(f"exit 2  1.5 s     -  {world.work}  make 'all tests'")
+    assert objects("runs", "--until", "1h") == []
+
+
+def test_a_long_list_is_cut_but_never_hides_a_live_run(monkeypatch):
+    monkeypatch.setattr(runs, "_SHOWN", 1)
+    live, _, latest = Run(), Run().end(), Run().end()
+    result = cli("runs")
+    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == [live.id, latest.id]
+    assert "1 older run left out" in result.stderr
+    assert len(cli("runs", "--all").stdout.splitlines()) == 4
+
+
+def test_last_is_the_latest_run_of_this_workspace(world, monkeypatch):
+    ours = Run().end()
+    for folder in (world.work / "inner", world.home / "other"):
+        folder.mkdir()
+    monkeypatch.chdir(world.home / "other")
+    other = Run().end()
+    assert objects("logs", "last")[0]["run"] == other.id
+    assert objects("logs", "last", "-C", world.work / "inner")[0]["run"] == ours.id

@@ -1,0 +1,140 @@
+import json
+import shutil
+
+import pytest
+from support.records import SAMPLE, Run, cli, objects, open_run
+
+from sandbox.audit import chain, keys, seal
+from sandbox.audit.record import line_hash
+
+
+@pytest.fixture
+def run():
+    return Run().fetch("a.example.test").refuse("b.example.test").fetch("c.example.test").end()
+
+
+def verdict(run, lines):
+    run.path.write_bytes(b"".join(lines))
+    return chain.check(run.path)
+
+
+def rechained(lines):
+    prev = "0" * 64
+    for seq, line in enumerate(lines):
+        line = json.dumps(json.loads(line) | {"seq": seq, "prev": prev}, separators=(",", ":")).encode()
+        prev = line_hash(line)
+        yield line + b"\n"
+
+
+def test_an_untouched_record_is_sound(run):
+    result = cli("verify", "last")
+    assert (result.returncode, result.stdout.split(",")[0]) == (0, f"{run.id}  sound: 7 events")
+
+
+def test_any_changed_byte_is_found_on_its_line(run):
+    lines = run.lines()
+    for index, line in enumerate(lines):
+        for at in range(index, len(line) - 1, 3):
+            edited = line[:at] + (b"2" if line[at : at + 1] != b"2" else b"3") + line[at + 1 :]
+            finding = verdict(run, [*lines[:index], edited, *lines[index + 1 :]])
+            assert (finding.status, finding.line) == ("tampered", index + 1), (edited, finding)
+
+
+def test_a_cut_anywhere_is_found(run):
+    content = run.path.read_bytes()
+    for size in [*range(0, len(content), 37), len(content) - 1]:
+        finding = verdict(run, [content[:size]])
+        assert (finding.status, finding.line) == ("tampered", content[:size].count(b"\n") + 1)
+
+
+@pytest.mark.parametrize(
+    ("order", "said"),
+    [
+        ("123456", "1 line removed at line 1"),
+        ("01456", "2 lines removed at line 3"),
+        ("012345", "it was sealed, and has been cut after line 6"),
+        ("0132456", "line 3 is out of order: the line that belongs there is at line 4"),
+        ("01223456", "line 4 repeats the number of line 3"),
+        ("01234565", "line 8 was added after the seal"),
+    ],
+)
+def test_removed_reordered_and_added_lines_are_named(run, order, said):
+    lines = run.lines()
+    verdict(run, [lines[int(digit)] for digit in order])
+    result = cli("verify", run.id[:6])
+    assert result.returncode == 1
+    assert f"tampered: {said}" in result.stdout
+
+
+def test_a_chain_made_anew_does_not_match_the_seal(run):
+    lines = run.lines()
+    assert verdict(run, rechained(lines)).status == "sound"
+    assert "does not match its seal" in verdict(run, rechained(lines[:3] + lines[4:])).detail
+    assert verdict(run, rechained(lines[:3] + lines[4:-1])).status == "tampered"
+
+
+def test_another_runs_sound_record_cannot_stand_in(run):
+    assert verdict(run, Run().end().lines()).status == "tampered"
+
+
+def test_a_record_removed_by_hand_is_missed(run):
+    run.path.unlink()
+    assert "has been removed" in cli("verify").stdout
+
+
+def test_running_and_interrupted_are_told_from_tampered_and_neither_is_sound(world):
+    process, run = open_run(world)
+    assert (objects("verify")[0]["status"], cli("verify").returncode) == ("running", 2)
+    assert objects("runs")[0]["status"] == "running"
+    process.kill()
+    process.wait()
+    assert (objects("verify")[0]["status"], cli("verify").returncode) == ("interrupted", 2)
+    assert objects("runs")[0]["status"] == "interrupted"
+    path = world.state / f"runs/{run}.jsonl"
+    path.write_bytes(path.read_bytes().replace(b"example", b"exemple", 1))
+    assert (objects("verify")[0]["status"], cli("verify").returncode) == ("tampered", 1)
+
+
+def test_another_machine_needs_the_public_key(world, run, monkeypatch):
+    shutil.copytree(run.path.parent, "copied")
+    pem = cli("verify", "--show-key").stdout
+    monkeypatch.setenv("XDG_STATE_HOME", str(world.root / "elsewhere"))
+    assert (objects("verify", "copied")[0]["status"], cli("verify", "copied").returncode) == ("untrusted", 1)
+    wrong = cli("verify", "--show-key").stdout
+    for content, status in [(pem, 0), (wrong, 1), (wrong + pem, 0), ("\ufeff" + pem.replace("\n", "\r\n"), 0)]:
+        (world.work / "key.pem").write_text(content, "utf-8")
+        assert cli("verify", "copied", "--key", "key.pem").returncode == status
+    (world.work / "key.pem").write_text("nonsense")
+    assert "holds no Ed25519 public key" in cli("verify", "copied", "--key", "key.pem").stderr
+
+
+def test_a_record_sealed_again_with_another_key_counts_only_if_we_vouch_for_that_run(run):
+    other, key = Run().end(), seal.Seal().public
+    seal.key_path().unlink()
+    assert chain.check(run.path).status == "untrusted"
+    keys.vouch(run.id, key)
+    assert [chain.check(each.path).status for each in (run, other)] == ["sound", "untrusted"]
+
+
+def test_a_copy_without_its_seal_is_never_sound(world, run):
+    (world.work / "copy.jsonl").write_bytes(b"".join(run.lines()[:-1]))
+    result = cli("verify", "copy.jsonl")
+    assert result.returncode == 2
+    assert "interrupted, or this copy was cut, after line 6" in result.stdout
+
+
+def test_changed_line_endings_are_named_as_the_cause(run):
+    assert "carriage return" in verdict(run, [line.replace(b"\n", b"\r\n") for line in run.lines()]).detail
+
+
+def test_a_record_of_the_first_format_stays_readable_and_sound():
+    assert cli("verify", SAMPLE, "--key", SAMPLE.with_suffix(".pem")).returncode == 0
+    assert len(objects("logs", SAMPLE)) == len(SAMPLE.read_bytes().splitlines())
+
+
+@pytest.mark.parametrize("command", ["verify", "logs", "runs"])
+def test_a_newer_format_is_refused_by_name(run, command):
+    run.path.write_bytes(run.path.read_bytes().replace(b'{"v":1,', b'{"v":2,'))
+    result = cli(command)
+    assert result.returncode == 125
+    assert "format 2" in result.stderr

@@ -1,0 +1,193 @@
+"""Arguments, streams, statuses, signals, limits and terminals, on every backend."""
+
+import json
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+from support.world import COMMAND, Terminal, alive, ok, put, wait_for
+
+
+@pytest.fixture
+def marker():
+    """A number of seconds by which our `sleep` is told from any other."""
+    return f"300.{int.from_bytes(os.urandom(4))}"
+
+
+def test_arguments_arrive_as_given(each):
+    words = ["two words", "", "'\"\\", "$(id)", "a\nb", "--allow", "é"]
+    assert ok(each.run("printf", "<%s>", *words)) == "".join(f"<{word}>" for word in words)
+
+
+@pytest.mark.parametrize(
+    ("argv", "status"),
+    [(["sh", "-c", "exit 3"], 3), (["missing"], 127), (["./plain"], 126), (["sh", "-c", "kill -9 $$"], 137)],
+)
+def test_exit_statuses_are_those_of_a_shell(each, argv, status):
+    put(each.work / "plain", "")
+    assert each.run(*argv).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("script", "outcome"), [("exit 137", (137, None, False)), ("kill -9 $$", (None, 9, False)), ("exit 124", (124, None, False))]
+)
+def test_the_status_file_has_no_ambiguity(each, script, outcome):
+    victim = put(each.home / "victim", "before")
+    each.sh(f"ln -sf {victim} status.json; {script}", ["--status-file", "status.json"])
+    status = json.loads((each.work / "status.json").read_text())
+    assert (status["exit_code"], status["signal"], status["timed_out"]) == outcome
+    assert status["run"] == each.events()[0]["run"] and victim.read_text() == "before"
+
+
+def test_streams_carry_any_bytes_and_stay_apart(each):
+    data = os.urandom(2_000_000)
+    result = each.sh("cat; echo aside >&2", input=data, text=False)
+    assert (result.stdout, result.stderr) == (data, b"aside\n")
+
+
+def test_a_closed_pipe_ends_the_writer(each):
+    process = each.start("yes")
+    process.stdout.close()
+    assert process.wait(30) == 141
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
+def test_signals_reach_the_command(each, name):
+    process = each.start(f"trap 'exit 42' {name}; echo up; while :; do sleep 0.05; done")
+    process.send_signal(signal.Signals[f"SIG{name}"])
+    assert process.wait(30) == 42
+
+
+def test_nothing_outlives_the_command(each, marker):
+    daemon = f"python3 -c 'import os; os.setsid(); os.execvp(\"sleep\", [\"sleep\", \"{marker}\"])'"
+    process = each.start(f"({daemon} &); echo up; read go")
+    wait_for(lambda: alive(marker))
+    process.communicate("\n")
+    assert not alive(marker)
+
+
+def test_nothing_outlives_a_killed_launcher(each, marker):
+    process = each.start(f"trap '' TERM HUP; sleep {marker} & echo up; wait")
+    wait_for(lambda: alive(marker))
+    process.kill()
+    wait_for(lambda: not alive(marker))
+
+
+def test_a_timeout_ends_a_command_that_ignores_signals(each, marker):
+    result = each.sh(f"trap '' TERM; sleep {marker} & wait", ["--timeout", "0.5"])
+    assert result.returncode == 124 and "timed out" in result.stderr and not alive(marker)
+    assert ok(each.run("echo", "quick", flags=["--timeout", "1m"])) == "quick\n"
+
+
+def test_host_processes_are_out_of_reach(each):
+    output = each.attempt(f"kill -0 $$ && echo own; kill -0 {os.getpid()} && echo host")
+    assert "own" in output and "host\n" not in output
+
+
+def test_sockets_and_servers_inside_work(each):
+    source = """
+import asyncio, multiprocessing, socket
+with multiprocessing.get_context("fork").Manager() as manager:
+    assert manager.list([1])[0] == 1
+asyncio.run(asyncio.to_thread(int))
+server = socket.create_server(("127.0.0.1", 0))
+socket.create_connection(("localhost", server.getsockname()[1]))
+"""
+    ok(each.python(source))
+
+
+def holds_or_is_refused(each, flags, small, large):
+    """Only root is sure to have a cgroup. Anybody else may be refused, but never run without the limit."""
+    first = each.python(small, flags)
+    if first.returncode == 125 and (os.getuid() != 0 or each.backend == "seatbelt"):
+        assert flags[0].strip("-") in first.stderr and "allow_weaker" in first.stderr
+    else:
+        ok(first)
+        assert each.python(large, flags).returncode not in (0, 125)
+
+
+def test_the_memory_limit_is_for_the_whole_tree(each):
+    source = """
+import os, time
+for _ in range({}):
+    if not os.fork():
+        block = b"x" * (60 << 20); time.sleep(1); os._exit(0)
+assert not any(os.wait()[1] for _ in range({}))
+"""
+    holds_or_is_refused(each, ["--memory", "150M"], source.format(1, 1), source.format(6, 6))
+
+
+def test_the_process_limit_holds(each):
+    source = "import subprocess; [subprocess.Popen(['sleep', '5']) for _ in range({})]"
+    holds_or_is_refused(each, ["--pids", "20"], source.format(10), source.format(40))
+
+
+def test_the_processor_limit_holds(each):
+    source = """
+import time
+start, used = time.monotonic(), time.process_time()
+while time.process_time() - used < 0.3: pass
+assert time.monotonic() - start {}
+"""
+    holds_or_is_refused(each, ["--cpus", "0.25"], source.format("> 0.9"), source.format("< 0.9"))
+
+
+def test_a_shell_has_job_control(each):
+    terminal = each.terminal("shell", *each.flags)
+    terminal.expect("(sandbox)")
+    terminal.type("sh -c 'echo go$((1+1)); exec sleep 300'\n")
+    terminal.expect("go2")
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    terminal.type("kill -9 %1; sh -c 'echo go$((1+2)); exec sleep 300'\n")
+    terminal.expect("go3")
+    terminal.type("\x03")
+    terminal.expect("(sandbox)")
+    terminal.type("tty; exit 5\n")
+    terminal.expect("/dev/")
+    assert terminal.wait() == 5
+
+
+def test_size_and_ctrl_c_reach_a_program_on_a_terminal(each):
+    script = "trap 'stty size' WINCH; trap 'echo handled; exit 7' INT; stty size; while :; do sleep 0.05; done"
+    terminal = each.terminal(*each.exec_args("sh", "-c", script))
+    terminal.expect("24 80")
+    terminal.resize(31, 97)
+    terminal.expect("31 97")
+    terminal.type("\x03")
+    terminal.expect("handled")
+    assert terminal.wait() == 7
+
+
+def test_ctrl_z_suspends_the_whole_sandbox_and_fg_resumes_it(each, marker):
+    put(each.work / "job", f"sleep {marker} & echo up$((1+1)); read word; echo got $word")
+    terminal = Terminal(each, ["bash", "--norc", "-i"])
+    terminal.type(subprocess.list2cmdline([COMMAND, *each.exec_args("sh", "job")]) + "\n")
+    terminal.expect("up2")
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    terminal.type("echo host$((2+2)); fg\n")
+    terminal.expect("host4")
+    wait_for(lambda: [it for it in alive(marker) if it.status() != psutil.STATUS_STOPPED])
+    terminal.type("it\n")
+    terminal.expect("got it")
+
+
+def test_the_users_terminal_is_restored_and_cannot_be_typed_into(each):
+    import termios
+
+    source = """
+import fcntl, termios, tty
+tty.setraw(0)
+for key in b"injected\\n":
+    try: fcntl.ioctl(0, termios.TIOCSTI, bytes([key]))
+    except OSError: pass
+print("tried")
+"""
+    terminal = each.terminal(*each.exec_args("python3", "-c", source))
+    assert terminal.wait() == 0 and "tried" in terminal.screen
+    assert termios.tcgetattr(terminal.slave)[3] & termios.ICANON
+    terminal.type("mine\n")
+    assert os.read(terminal.slave, 100) == b"mine\n"

@@ -1,0 +1,103 @@
+"""Records made by the real writer without a sandbox, and the commands that read them, run in this process."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from sandbox.audit import runs
+from sandbox.audit.journal import Journal
+from sandbox.cli import main
+from sandbox.policy.models import Policy
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = ROOT / "tests/samples/record-v1.jsonl"
+HOSTILE = (
+    "=1+1</script><img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script>"
+    "<!--\x1b]0;taken\x07\r\n\u202e\udc80;=2+2 [bold]${x}$data"
+)
+
+
+class Run:
+    def __init__(self, *command, policy=None, secrets=()):
+        self.id = runs.new_id()
+        self.journal = Journal(self.id, policy or Policy(), Path.cwd(), secrets)
+        self.path, self.write = self.journal.record.path, self.journal.record.write
+        self._requests = 0
+        self.journal.start(command or ["true"], "bubblewrap")
+
+    def ask(self, host, verdict="allow", **fields):
+        self._requests += 1
+        usual = {"protocol": "http", "port": 443, "method": "GET", "path": "/", "tunnelled": False}
+        reason = "allowed" if verdict == "allow" else "not on the allowlist"
+        usual |= {"rule": host if verdict == "allow" else None, "reason": reason}
+        self.write("network", id=self._requests, verdict=verdict, host=host, **usual | fields)
+        return self._requests
+
+    def answer(self, id, sent=10, received=100, **fields):
+        usual = {"address": "192.0.2.1", "status": 200, "duration": 0.25, "error": None}
+        self.write("outcome", id=id, sent=sent, received=received, **usual | fields)
+
+    def fetch(self, host, sent=10, received=100, **fields):
+        self.answer(self.ask(host, **fields), sent, received)
+        return self
+
+    def refuse(self, host, **fields):
+        self.ask(host, "deny", **{"fix": f"--allow {host}"} | fields)
+        return self
+
+    def end(self, exit_code=0):
+        self.journal.end(exit_code=exit_code, signal=None, timed_out=False, error=None, duration=1.5, quarantined=[])
+        return self
+
+    def lines(self):
+        return self.path.read_bytes().splitlines(keepends=True)
+
+
+def hostile_run():
+    """A run with hostile text in every field of every type of event."""
+    run = Run(HOSTILE)
+    names = ("host", "port", "rule", "reason", "method", "path", "fix", "call", "protocol", "turn", "model")
+    names += ("tool", "summary", "agent", "action", "error", "address", "status", "user", "machine", HOSTILE)
+    fields = dict.fromkeys(names, HOSTILE) | {name: [HOSTILE] for name in ("secrets", "changed", "argv")}
+    for type in ("command", "guard", "model", "tool", "permission", HOSTILE):
+        run.write(type, verdict=HOSTILE, **fields)
+    run.write("network", id=1, verdict="deny", **fields)
+    run.write("network", id=2, verdict="allow", **fields)
+    run.write("outcome", id=2, sent=5, received=5, **fields)
+    run.write("tool_result", **fields)
+    return run.end()
+
+
+def open_run(world, audit=None, events=3):
+    """A launcher in a process of its own, which has written some events and waits to be killed."""
+    script = (
+        "import json, sys; from support.records import Policy, Run\n"
+        "run = Run(policy=Policy(audit=json.loads(sys.argv[1])))\n"
+        "for _ in range(int(sys.argv[2])): run.ask('example.test')\n"
+        "print(run.id, flush=True); sys.stdin.read(); run.end()"
+    )
+    process = subprocess.Popen(
+        [sys.executable, "-c", script, json.dumps(audit or {}), str(events)],
+        env=world.env | {"PYTHONPATH": str(ROOT / "tests")},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    world.cleanup.enter_context(process)
+    world.cleanup.callback(process.kill)
+    return process, process.stdout.readline().strip()
+
+
+def cli(*args):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main.run(list(map(str, args)))
+    assert "Traceback" not in err.getvalue(), err.getvalue()
+    return subprocess.CompletedProcess(args, status, out.getvalue(), err.getvalue())
+
+
+def objects(*args, format="json"):
+    return [json.loads(line) for line in cli(*args, "--format", format).stdout.splitlines()]
