@@ -35,7 +35,12 @@ if TYPE_CHECKING:
 
 
 def setup_from(
-    chosen: "Chosen", interface: Interface, command: Sequence[str], *, ask: Ask | None = None, resume: str | None = None
+    chosen: "Chosen",
+    interface: Interface,
+    command: Sequence[str],
+    *,
+    ask: Ask | None = None,
+    resume: str | None = None,
 ) -> Setup:
     """Add Claude Code's settings and the saved answers below the config, and hold changes unless told not to."""
     found = settings.found_layers(chosen.workspace, lambda text: interface.show(Notice(text)))
@@ -129,7 +134,9 @@ class Agent:
     def delegate(self, name: str, instructions: str, task: str, tools: Collection[str]) -> Outcome:
         """Run the same loop in a fresh context, with those of our tools that are named, on our budget and rules."""
         chosen = [tool for tool in self.tools if tool.name in tools]
-        return self._loop(Conversation(self.bench.workspace), chosen, instructions, HookPoints(), name).run(task)
+        return self._loop(Conversation(self.bench.workspace), chosen, instructions, HookPoints(), name).run(
+            task
+        )
 
     @contextmanager
     def closed(self) -> Iterator[str]:
@@ -157,7 +164,12 @@ class Agent:
                 self.conversation.remember("seen", self.runner.seen)
 
     def _loop(
-        self, conversation: Conversation, tools: list[Tool], instructions: str, hooks: HookPoints, name: str | None
+        self,
+        conversation: Conversation,
+        tools: list[Tool],
+        instructions: str,
+        hooks: HookPoints,
+        name: str | None,
     ) -> Loop:
         def sections() -> dict[str, str]:
             return {
@@ -190,6 +202,8 @@ def _conversation(setup: Setup) -> Conversation:
     if marks.is_live(setup.resume):
         raise SandboxError(f"run {setup.resume} is still going on")
     if conversation.workspace != str(setup.workspace):
-        raise SandboxError(f"run {setup.resume} belongs to another workspace\nadd: -C {conversation.workspace}")
+        raise SandboxError(
+            f"run {setup.resume} belongs to another workspace\nadd: -C {conversation.workspace}"
+        )
     conversation.remember("notes", [*conversation.state.get("notes", ()), RESTARTED])
     return conversation

@@ -64,7 +64,9 @@ class Budget:
             if self.turns - self._turns_before >= self.max_turns:
                 raise OutOfBudget(f"the limit of {counted(self.max_turns, 'turn')} is reached (--max-turns)")
             if self.max_tokens and self.usage.total - self._tokens_before >= self.max_tokens:
-                raise OutOfBudget(f"the limit of {counted(self.max_tokens, 'token')} is reached (--max-tokens)")
+                raise OutOfBudget(
+                    f"the limit of {counted(self.max_tokens, 'token')} is reached (--max-tokens)"
+                )
             self.turns += 1
             return self.turns
 

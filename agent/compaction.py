@@ -27,7 +27,9 @@ def is_due(conversation: Conversation, window: int) -> bool:
     return conversation.state.get("measured", (0, 0))[1] > 0 and estimate(conversation) > THRESHOLD * window
 
 
-def compact(conversation: Conversation, window: int, ask: Callable[[list[Item]], Reply], focus: str = "") -> None:
+def compact(
+    conversation: Conversation, window: int, ask: Callable[[list[Item]], Reply], focus: str = ""
+) -> None:
     history = conversation.items
     while True:
         try:
@@ -44,7 +46,9 @@ def compact(conversation: Conversation, window: int, ask: Callable[[list[Item]],
     if not summary:
         raise ModelError("the model gave no summary, so the conversation is left as it was")
     prompts = capped("\n\n".join(conversation.state.get("prompts", ())), window // 2)
-    note = f"Earlier work was cut to save room. Go on from this summary of it:\n{capped(summary, window // 2)}"
+    note = (
+        f"Earlier work was cut to save room. Go on from this summary of it:\n{capped(summary, window // 2)}"
+    )
     opening = prompt.messages(conversation.state.get("told", {}), opening=True)
     conversation.restart([*opening, message("user", prompts), message("user", note)], measured=(0, 0))
 

@@ -68,7 +68,9 @@ class Conversation:
         with self._lock:
             self._path = stored_at(run)
             try:
-                places.replace_file(self._path, _line(header) + _line({"add": self.items, "state": self.state}))
+                places.replace_file(
+                    self._path, _line(header) + _line({"add": self.items, "state": self.state})
+                )
             except OSError as error:
                 raise self._failure(error) from None
 
@@ -100,7 +102,9 @@ class Conversation:
             self.state.update(entry.get("state", {}))
             if self._path:
                 try:
-                    with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                    with open(
+                        self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)
+                    ) as file:
                         file.write(line)
                 except OSError as error:
                     raise self._failure(error) from None

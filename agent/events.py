@@ -107,7 +107,9 @@ class Outcome:
 
     @property
     def exit_code(self) -> int:
-        return {"finished": 0, "failed": 1, "out_of_budget": 3, "timed_out": 124, "interrupted": 130}[self.status]
+        return {"finished": 0, "failed": 1, "out_of_budget": 3, "timed_out": 124, "interrupted": 130}[
+            self.status
+        ]
 
 
 class Interface(Protocol):

@@ -23,7 +23,9 @@ class HookPoints:
         """Called before the permissions are. Any exception refuses the call."""
         return Ruling()
 
-    def post_tool_use(self, tool: str, arguments: Mapping[str, Any], output: Output, context: Context) -> Output:
+    def post_tool_use(
+        self, tool: str, arguments: Mapping[str, Any], output: Output, context: Context
+    ) -> Output:
         """What the model is shown of a call that ran."""
         return output
 

@@ -44,7 +44,9 @@ class Loop:
             return self._work()
         except Interrupted:
             if self.budget.timed_out:
-                return Outcome("timed_out", reason=f"the limit of {self.budget.max_seconds:g} s is reached (--timeout)")
+                return Outcome(
+                    "timed_out", reason=f"the limit of {self.budget.max_seconds:g} s is reached (--timeout)"
+                )
             return Outcome("interrupted", reason="interrupted")
         except OutOfBudget as error:
             return Outcome("out_of_budget", reason=str(error))
@@ -58,7 +60,9 @@ class Loop:
         prompt.brief(conversation, self._sections())
         prompts = [*conversation.state.get("prompts", ())[-19:], task]
         notes = "\n".join(dict.fromkeys(conversation.state.get("notes", ())))
-        conversation.add([message("user", text) for text in (notes, task, added) if text], prompts=prompts, notes=[])
+        conversation.add(
+            [message("user", text) for text in (notes, task, added) if text], prompts=prompts, notes=[]
+        )
 
     def _work(self) -> Outcome:
         known: set[int] = set()  # Each call so far, with its result.
@@ -71,9 +75,13 @@ class Loop:
                     signature = hash((call.name, _canonical(call.arguments), output.text))
                     stale = stale if signature in known else 0
                     known.add(signature)
-                    self.conversation.add([call_output(call.id, output.text + REPEATED * (stale >= WARN_AFTER))])
+                    self.conversation.add(
+                        [call_output(call.id, output.text + REPEATED * (stale >= WARN_AFTER))]
+                    )
                 if stale >= STOP_AFTER:
-                    return Outcome("failed", reason=f"the model keeps repeating its call to {calls[-1].name[:100]}")
+                    return Outcome(
+                        "failed", reason=f"the model keeps repeating its call to {calls[-1].name[:100]}"
+                    )
                 continue
             answer = _said(reply)
             if reply.cut_short:
@@ -81,7 +89,9 @@ class Loop:
             if not answer:
                 if (stale := stale + 1) > WARN_AFTER:
                     return Outcome("failed", reason="the model's replies are empty")
-                self.conversation.add([message("user", "Your reply was empty. Call a tool, or answer in text.")])
+                self.conversation.add(
+                    [message("user", "Your reply was empty. Call a tool, or answer in text.")]
+                )
             elif objection := self._hooks.stop(answer, continued):
                 continued = True
                 self.conversation.add([message("user", objection)])
@@ -104,13 +114,17 @@ class Loop:
             turn, reply = self._ask(conversation.items)
         calls = [self._as_call(item) for item in reply.items if item["type"] == "function_call"]
         conversation.add(reply.items)
-        conversation.remember("measured", (reply.usage.total or compaction.estimate(conversation), conversation.size))
+        conversation.remember(
+            "measured", (reply.usage.total or compaction.estimate(conversation), conversation.size)
+        )
         return turn, reply, calls
 
     def compact(self, focus: str = "") -> None:
         self._answer_leftovers()
         before = compaction.estimate(self.conversation)
-        compaction.compact(self.conversation, self.model.window, lambda items: self._ask(items, aside=True)[1], focus)
+        compaction.compact(
+            self.conversation, self.model.window, lambda items: self._ask(items, aside=True)[1], focus
+        )
         self._show(Compacted(before, compaction.estimate(self.conversation), self.runner.agent))
 
     def _ask(self, items: list[Item], *, aside: bool = False) -> tuple[int, Reply]:
@@ -118,7 +132,9 @@ class Loop:
         self.runner.interrupt.check()
         turn, began, agent = self.budget.take_turn(), time.monotonic(), self.runner.agent
         reply = self.model.respond(
-            self._fixed | {"input": list(items)} | ({"tool_choice": "none"} if aside and self.runner.tools else {}),
+            self._fixed
+            | {"input": list(items)}
+            | ({"tool_choice": "none"} if aside and self.runner.tools else {}),
             self.runner.interrupt,
             on_text=lambda text: None if aside else self._show(TextDelta(text, agent)),
             on_retry=lambda reason, attempt, delay: self._show(Retrying(reason, attempt, delay, agent)),
@@ -133,11 +149,15 @@ class Loop:
     def _as_call(self, item: Item) -> Call:
         """Also mends the item where a server would refuse to take it back: a reused id, or broken JSON."""
         given = item.get("call_id")
-        item["call_id"] = given if isinstance(given, str) and given and given not in self._calls else _new_id()
+        item["call_id"] = (
+            given if isinstance(given, str) and given and given not in self._calls else _new_id()
+        )
         item["name"] = str(item.get("name", ""))
         self._calls.add(item["call_id"])
         written = item.get("arguments", "")
-        call = Call(item["call_id"], item["name"], written if isinstance(written, str) else json.dumps(written))
+        call = Call(
+            item["call_id"], item["name"], written if isinstance(written, str) else json.dumps(written)
+        )
         try:
             item["arguments"] = call.arguments if parse_arguments(call.arguments) else "{}"
         except ToolError:

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "gpt-6.2-sol"
 OPENAI_URL = "https://api.openai.com/v1"
 FIRST_DELAY, _LONGEST_DELAY = 0.5, 60.0
-_TOO_LONG = re.compile(r"context[_ ](?:length|size|window)|maximum model length|prompt is too long", re.IGNORECASE)
+_TOO_LONG = re.compile(
+    r"context[_ ](?:length|size|window)|maximum model length|prompt is too long", re.IGNORECASE
+)
 _FINAL = ("response.completed", "response.incomplete")
 
 
@@ -68,7 +70,9 @@ class Model:
     def _client(self) -> "openai.OpenAI":
         import openai
 
-        timeout = openai.Timeout(600, connect=10)  # A local model may think for minutes before its first byte.
+        timeout = openai.Timeout(
+            600, connect=10
+        )  # A local model may think for minutes before its first byte.
         return openai.OpenAI(api_key=self._key or "none", base_url=self.url, max_retries=0, timeout=timeout)
 
     def close(self) -> None:
@@ -171,7 +175,9 @@ class Model:
         kind = f"{details.get('code')} {details.get('type')}"
         message = f"{self.url} answered {status}: {said}"
         if status != 429 and _TOO_LONG.search(f"{kind} {said}"):
-            full = ContextFull(f"{message}\nset agent.context_window to the model's true size, or give it more")
+            full = ContextFull(
+                f"{message}\nset agent.context_window to the model's true size, or give it more"
+            )
             full.window = details["n_ctx"] if isinstance(details.get("n_ctx"), int) else None
             return full
         if status in (401, 403):
@@ -220,7 +226,11 @@ def _gather(events: Iterator[Any], on_text: Callable[[str], None]) -> Reply:
 
 def _replayable(items: Sequence[Item]) -> list[Item]:
     known = ("message", "reasoning", "function_call")
-    kept = [{key: value for key, value in item.items() if value is not None} for item in items if item["type"] in known]
+    kept = [
+        {key: value for key, value in item.items() if value is not None}
+        for item in items
+        if item["type"] in known
+    ]
     while kept and kept[-1]["type"] == "reasoning":  # Servers refuse reasoning that leads to nothing.
         kept.pop()
     return kept

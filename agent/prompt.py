@@ -37,7 +37,13 @@ _MODES = {
 def definitions(tools: Iterable[Tool]) -> list[dict[str, Any]]:
     return [
         # Left out, `strict` defaults to true at OpenAI, which makes every optional argument required.
-        {"type": "function", "name": t.name, "description": t.description, "parameters": t.parameters, "strict": False}
+        {
+            "type": "function",
+            "name": t.name,
+            "description": t.description,
+            "parameters": t.parameters,
+            "strict": False,
+        }
         for t in tools
     ]
 
@@ -69,7 +75,9 @@ def permissions_section(bench: Workbench, permissions: Permissions) -> str:
         _listed("Also writable", files.write),
         _listed("Hidden", files.hide),
         _listed("Commands can reach only these hosts", network.allow) or "Commands have no network.",
-        _listed("These variables hold stand-ins that work only with their own hosts", list(bench.policy.secrets)),
+        _listed(
+            "These variables hold stand-ins that work only with their own hosts", list(bench.policy.secrets)
+        ),
         _MODES[permissions.mode],
         _listed("Denied", [rule.text for rule in permissions.deny if rule.specifier]),
         _listed("Always needs approval", [rule.text for rule in permissions.ask]),
@@ -97,7 +105,9 @@ def guides_section(bench: Workbench, *, users: bool) -> str:
     shown = {}
     for name, content in [*([own] if own else []), *reversed(found)]:
         text = content[:room].decode("utf-8-sig", "replace").replace("\r\n", "\n").strip()
-        shown[name] = f"# From {printable(name)}\n{text}" + ("\n[cut: too long]" if len(content) > room else "")
+        shown[name] = f"# From {printable(name)}\n{text}" + (
+            "\n[cut: too long]" if len(content) > room else ""
+        )
         room = max(0, room - len(content))
     return "\n\n".join(shown[name] for name, _ in [*([own] if own else []), *found])
 
@@ -121,7 +131,9 @@ def _guide_in(bench: Workbench, folder: str) -> tuple[str, bytes] | None:
             continue
         except OSError:
             head = 'test -f "$1" && head -c "$2" "$1"'
-            content = bench.box.run(["sh", "-c", head, "sh", path, str(LARGEST_GUIDES + 1)], timeout=30).stdout
+            content = bench.box.run(
+                ["sh", "-c", head, "sh", path, str(LARGEST_GUIDES + 1)], timeout=30
+            ).stdout
         if content.strip():
             return path, content
     return None

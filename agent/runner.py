@@ -79,11 +79,15 @@ class Runner:
         def permit(intent: Intent) -> tuple[str, ...]:
             return self.gate.admit(call.name, intent, context, Ruling())
 
-        context = Context(call.id, turn, self.agent, self.bench, self.interrupt, self.seen, self.limit, permit)
+        context = Context(
+            call.id, turn, self.agent, self.bench, self.interrupt, self.seen, self.limit, permit
+        )
         step = _Step(call.name, context)
         try:
             if call.name not in self.tools:
-                raise ToolError(f"there is no tool {call.name[:100]!r}. The tools are: {', '.join(self.tools)}")
+                raise ToolError(
+                    f"there is no tool {call.name[:100]!r}. The tools are: {', '.join(self.tools)}"
+                )
             step = replace(step, arguments=parse_arguments(call.arguments))
             return replace(step, intent=self.tools[call.name].intent(step.arguments, context))
         except Exception as error:
@@ -131,7 +135,9 @@ def parse_arguments(arguments: str | Mapping[str, Any]) -> Mapping[str, Any]:
     try:
         value = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
-        raise ToolError(f"the arguments are not valid JSON ({error}): {capped(str(arguments), 300)}") from None
+        raise ToolError(
+            f"the arguments are not valid JSON ({error}): {capped(str(arguments), 300)}"
+        ) from None
     if not isinstance(value, Mapping):
         raise ToolError("the arguments must be a JSON object")
     return value

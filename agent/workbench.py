@@ -38,7 +38,9 @@ def confined(setup: Setup, permissions: PermissionSettings | None = None) -> Set
     def is_key(name: str, value: str) -> bool:
         return name not in policy.secrets and any(key in value for key in keys)
 
-    environ = {name: value for name, value in setup.environ.items() if name not in named and not is_key(name, value)}
+    environ = {
+        name: value for name, value in setup.environ.items() if name not in named and not is_key(name, value)
+    }
     variables = {name: value for name, value in policy.env.set.items() if not is_key(name, value)}
     changes = {"env": policy.env.model_copy(update={"set": variables})} if variables != policy.env.set else {}
     policy = policy.model_copy(update=changes | ({"permissions": permissions} if permissions else {}))
@@ -46,7 +48,9 @@ def confined(setup: Setup, permissions: PermissionSettings | None = None) -> Set
 
 
 def known_keys(setup: Setup) -> list[str]:
-    values = (setup.environ.get(name, "").strip() for name in (with_ceiling(setup).agent.api_key_env, TAVILY_KEY))
+    values = (
+        setup.environ.get(name, "").strip() for name in (with_ceiling(setup).agent.api_key_env, TAVILY_KEY)
+    )
     return [value for value in values if len(value) >= _SHORTEST_KEY]
 
 

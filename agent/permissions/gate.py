@@ -8,12 +8,12 @@ from agent.hookpoints import Ruling
 from agent.permissions import settings
 from agent.permissions.judging import Decision, Permissions, Verdict
 from agent.tools.base import Context, Intent, Refused
+from agent.workbench import Workbench
 from sandbox.errors import PolicyError
 from sandbox.policy.agent_tables import Mode, PermissionSettings
 from sandbox.policy.ceiling import Ceiling
 from sandbox.policy.models import Policy
 from sandbox.policy.verdicts import Rules, flag
-from agent.workbench import Workbench
 
 
 class Gate:
@@ -42,7 +42,9 @@ class Gate:
     def remove(self, kind: Decision, rule: str) -> None:
         """Drop a rule for this run, and from those that were saved. The system's ceiling keeps its own."""
         with self._changing:
-            self._change(**{kind: tuple(each for each in getattr(self.settings, kind) if each != rule.strip())})
+            self._change(
+                **{kind: tuple(each for each in getattr(self.settings, kind) if each != rule.strip())}
+            )
             settings.forget(self._bench.workspace, kind, rule.strip())
 
     def admit(self, tool: str, intent: Intent, context: Context, ruling: Ruling) -> tuple[str, ...]:
@@ -55,7 +57,12 @@ class Gate:
                 if verdict.decision == "ask":
                     verdict = self._put_to_user(tool, intent, context, verdict)
         self._bench.record.write(
-            "permission", call=context.call, tool=tool, verdict=verdict.decision, rule=verdict.rule, reason=verdict.reason
+            "permission",
+            call=context.call,
+            tool=tool,
+            verdict=verdict.decision,
+            rule=verdict.rule,
+            reason=verdict.reason,
         )
         if verdict.decision != "allow":
             raise Refused(verdict.reason)
@@ -67,11 +74,15 @@ class Gate:
         network = self._network.connection(intent.host, intent.port) if intent.host and intent.port else None
         if network and not network.allowed and network.rule:
             return Verdict("deny", f"{intent.host} is {network.reason}", str(network.rule))
-        verdict = self.permissions.judge(tool, intent, self._bench.resolve, reachable=bool(network and network.allowed))
+        verdict = self.permissions.judge(
+            tool, intent, self._bench.resolve, reachable=bool(network and network.allowed)
+        )
         if ruling.decision == "ask" and verdict.decision == "allow":
             return replace(verdict, decision="ask", reason=ruling.reason or "a hook asks for it", rule="hook")
         if ruling.decision == "allow" and verdict.decision == "ask" and not verdict.rule:
-            return replace(verdict, decision="allow", reason=ruling.reason or "a hook allowed it", rule="hook")
+            return replace(
+                verdict, decision="allow", reason=ruling.reason or "a hook allowed it", rule="hook"
+            )
         return verdict
 
     def _put_to_user(self, tool: str, intent: Intent, context: Context, verdict: Verdict) -> Verdict:
@@ -80,7 +91,16 @@ class Gate:
             choices = ("run", "always", "no") if intent.host else ("once", "run", "always", "no")
         preview = intent.preview() if intent.preview else ""
         answer = self._interface.ask(
-            Question(context.call, tool, intent.summary, verdict.reason, verdict.wanted, choices, preview, context.agent)
+            Question(
+                context.call,
+                tool,
+                intent.summary,
+                verdict.reason,
+                verdict.wanted,
+                choices,
+                preview,
+                context.agent,
+            )
         )
         if answer is None:
             cure = "".join(f" {flag('allowedTools', rule)}" for rule in verdict.wanted)
@@ -92,7 +112,9 @@ class Gate:
             for rule in verdict.wanted if answer != "once" else ():
                 self.add("allow", rule, save=answer == "always")
         except PolicyError as error:
-            return replace(verdict, decision="allow", reason=f"the user said yes, for this call only: {error}")
+            return replace(
+                verdict, decision="allow", reason=f"the user said yes, for this call only: {error}"
+            )
         return replace(verdict, decision="allow", reason=f"the user said yes ({answer})")
 
     def _change(self, **changes: object) -> None:

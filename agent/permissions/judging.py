@@ -42,7 +42,9 @@ class Permissions:
         def parsed(rules: Iterable[str]) -> tuple[Rule, ...]:
             return tuple(Rule.parse(text, workspace) for text in dict.fromkeys(rules))
 
-        return cls(workspace, settings.mode, parsed(settings.allow), parsed(settings.ask), parsed(settings.deny))
+        return cls(
+            workspace, settings.mode, parsed(settings.allow), parsed(settings.ask), parsed(settings.deny)
+        )
 
     def removes(self, tool: str) -> Rule | None:
         """The bare name in deny that takes a tool away. Ours go with the tools that they stand in for."""
@@ -59,7 +61,9 @@ class Permissions:
         if rule := case.caught_by(self.ask):
             return Verdict("ask", f"the rule {rule.text} asks for it", rule.text, opened=case.named_host)
         if intent.command is not None and (rule := case.unchecked_by((*self.deny, *self.ask))):
-            return Verdict("ask", f"it cannot be checked against {rule.text}: write it more plainly", rule.text)
+            return Verdict(
+                "ask", f"it cannot be checked against {rule.text}: write it more plainly", rule.text
+            )
         if intent.effect in ("read", "internal"):
             return Verdict("allow", "it changes nothing")
         if (self.mode, intent.effect) in (("auto", "edit"), ("auto", "execute"), ("acceptEdits", "edit")):
@@ -108,7 +112,9 @@ class _Case:
             # What may not be read may not be changed either, since an edit shows what it replaces.
             applies = rule.tool in READERS or intent.effect != "read"
             paths = (*intent.paths, *self.written) if applies else ()
-            return any(rule.matches_path(path) or rule.matches_path(self._real[path]) for path in paths if path)
+            return any(
+                rule.matches_path(path) or rule.matches_path(self._real[path]) for path in paths if path
+            )
         if not rule.names(self.tool):
             return False
         if intent.command is not None:
@@ -178,6 +184,8 @@ class _Case:
         if missing := tuple(wanted for wanted, rule in needs.items() if not rule):
             # A `*` in a command would become a wildcard in the rule, and allow more than was shown.
             exact = not any(re.match(r"(?!Edit\().*\*|.{2000}", wanted, re.DOTALL) for wanted in missing)
-            return Verdict("ask", f"no rule allows {', '.join(missing)[:500]}", wanted=missing if exact else ())
+            return Verdict(
+                "ask", f"no rule allows {', '.join(missing)[:500]}", wanted=missing if exact else ()
+            )
         used = ", ".join(dict.fromkeys(rule.text for rule in needs.values() if rule))
         return Verdict("allow", f"allowed by {used}", used)

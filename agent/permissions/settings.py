@@ -19,7 +19,13 @@ from sandbox.policy.models import Policy
 
 CLAUDE_FILES = (".claude/settings.json", ".claude/settings.local.json")
 _KINDS = ("deny", "ask", "allow")
-_CLAUDE_MODES = {"default": "ask", "dontAsk": "ask", "acceptEdits": "acceptEdits", "plan": "plan", "auto": "auto"}
+_CLAUDE_MODES = {
+    "default": "ask",
+    "dontAsk": "ask",
+    "acceptEdits": "acceptEdits",
+    "plan": "plan",
+    "auto": "auto",
+}
 Tell = Callable[[str], None]
 
 
@@ -57,17 +63,23 @@ def _claude_layer(path: Path, content: bytes, trusted: bool, tell: Tell) -> Laye
         given = json.loads(content.decode("utf-8-sig").strip() or "{}").get("permissions") or {}
         lists = {kind: given.get(kind) or [] for kind in _KINDS}
     except (ValueError, RecursionError) as error:
-        raise PolicyError(f"{path} is not valid JSON in UTF-8: {error}\nto run without it: --no-config") from None
+        raise PolicyError(
+            f"{path} is not valid JSON in UTF-8: {error}\nto run without it: --no-config"
+        ) from None
     except AttributeError:
         raise PolicyError(f"{path}: the file and its permissions must be JSON objects") from None
     table: dict[str, Any] = {kind: _usable(path, kind, rules, tell) for kind, rules in lists.items()}
     if mode := _CLAUDE_MODES.get(str(given.get("defaultMode"))):
         table["mode"] = mode
-    if unused := [key for key in given if key not in _KINDS and not (key == "defaultMode" and mode) and given[key]]:
+    if unused := [
+        key for key in given if key not in _KINDS and not (key == "defaultMode" and mode) and given[key]
+    ]:
         tell(f"{path}: not supported, and passed over: {', '.join(f'permissions.{key}' for key in unused)}")
     widening = [key for key in ("allow", "mode") if table.get(key) and table[key] != "plan"]
     if widening and not trusted:
-        tell(f"{path} is not trusted, so only its deny and ask rules count\nto accept the rest: sandbox trust")
+        tell(
+            f"{path} is not trusted, so only its deny and ask rules count\nto accept the rest: sandbox trust"
+        )
         table = {key: value for key, value in table.items() if key not in widening}
     return Layer.of(str(path), {"permissions": {key: value for key, value in table.items() if value}})
 

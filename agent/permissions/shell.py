@@ -24,7 +24,19 @@ _TRANSPARENT = re.compile(
 _WRAPPERS = frozenset(
     {
         *("timeout", "nice", "time", "nohup", "stdbuf", "command", "env", "builtin", "exec", "sudo", "doas"),
-        *("xargs", "find", "setsid", "ionice", "chrt", "taskset", "flock", "watch", "busybox", "strace", "coproc"),
+        *(
+            "xargs",
+            "find",
+            "setsid",
+            "ionice",
+            "chrt",
+            "taskset",
+            "flock",
+            "watch",
+            "busybox",
+            "strace",
+            "coproc",
+        ),
     }
 )
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "ash"})
@@ -38,14 +50,18 @@ _NOT_FILES = ("/dev/null", "/dev/stdout", "/dev/stderr")
 class Part:
     """One simple command."""
 
-    spellings: tuple[str, ...]  # What an allow rule may match. The first is as written, and the last is barest.
+    spellings: tuple[
+        str, ...
+    ]  # What an allow rule may match. The first is as written, and the last is barest.
 
 
 @dataclass
 class Script:
     parts: list[Part] = field(default_factory=list)
     guises: list[str] = field(default_factory=list)  # All that a deny or ask rule may match.
-    writes: list[str | None] = field(default_factory=list)  # Redirections' files; None is one that is computed.
+    writes: list[str | None] = field(
+        default_factory=list
+    )  # Redirections' files; None is one that is computed.
     opaque: bool = False  # It may run something that is not among the parts.
 
 
@@ -110,7 +126,9 @@ def _word(node: Node) -> _Word:
         (value,) = shlex.split(written)
     except ValueError:
         return _Word(written, written, False)
-    return _Word(written, value, not any(e.type == "word" and re.search(r"[*?\[{$]", _text(e)) for e in inner))
+    return _Word(
+        written, value, not any(e.type == "word" and re.search(r"[*?\[{$]", _text(e)) for e in inner)
+    )
 
 
 def _stands_alone(node: Node) -> bool:
@@ -151,7 +169,9 @@ def _count_substitutions(node: Node) -> int:
 def _part(prefixes: list[str], words: list[_Word]) -> Part:
     spellings = [" ".join([*prefixes, *(word.written for word in words)])]
     # Only quotes that change nothing are dropped, so that one word cannot pass for two.
-    plain = (word.value if word.fixed and re.fullmatch(r"[^\s=]+", word.value) else word.written for word in words)
+    plain = (
+        word.value if word.fixed and re.fullmatch(r"[^\s=]+", word.value) else word.written for word in words
+    )
     spellings.append(" ".join([*prefixes, *plain]))
     while len(spellings) < _MOST_WORDS and (wrapper := _TRANSPARENT.match(spellings[-1])):
         spellings.append(spellings[-1][wrapper.end() :])
@@ -172,8 +192,12 @@ def _unmask(words: list[_Word], script: Script, depth: int) -> None:
         if name == "eval":
             code = rest
         elif name in _SHELLS:
-            flag = next((i for i, word in enumerate(rest) if re.fullmatch(r"-[a-z]*c[a-z]*", word.value)), None)
-            code = [] if flag is None else [word for word in rest[flag:] if not word.value.startswith("-")][:1]
+            flag = next(
+                (i for i, word in enumerate(rest) if re.fullmatch(r"-[a-z]*c[a-z]*", word.value)), None
+            )
+            code = (
+                [] if flag is None else [word for word in rest[flag:] if not word.value.startswith("-")][:1]
+            )
             # With neither a file nor -c, a shell runs whatever is piped to it.
             script.opaque |= start == 0 and all(re.fullmatch(r"-[a-z]*", word.value) for word in rest)
         else:

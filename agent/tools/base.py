@@ -117,7 +117,11 @@ class TypedTool[A: Arguments](ABC):
         schema = self.takes.model_json_schema()
         properties = {name: _brief(each) for name, each in schema["properties"].items()}
         definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
-        return {"type": "object", "properties": properties, "required": schema.get("required", [])} | definitions
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": schema.get("required", []),
+        } | definitions
 
     def intent(self, arguments: Mapping[str, Any], context: Context) -> Intent:
         return self.plan(self._checked(arguments), context)
@@ -127,9 +131,13 @@ class TypedTool[A: Arguments](ABC):
 
     def _checked(self, arguments: Mapping[str, Any]) -> A:
         try:
-            return self.takes.model_validate({key: value for key, value in arguments.items() if value is not None})
+            return self.takes.model_validate(
+                {key: value for key, value in arguments.items() if value is not None}
+            )
         except ValidationError as error:
-            problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
+            problems = "; ".join(
+                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]
+            )
             names = ", ".join(self.takes.model_fields) or "no arguments"
             raise ToolError(f"bad arguments ({problems}). {self.name} takes: {names}") from None
 

@@ -45,7 +45,9 @@ class Context:
 @dataclass(frozen=True)
 class Job:
     argv: tuple[str, ...]
-    stdio: tuple[int | None, int | None, int | None]  # Pipes or `terminal`; None is /dev/null. The caller's own.
+    stdio: tuple[
+        int | None, int | None, int | None
+    ]  # Pipes or `terminal`; None is /dev/null. The caller's own.
     cwd: str
     env: Mapping[str, str] = field(default_factory=dict)  # On top of the plan's.
     terminal: int | None = None  # The slave side of `Cell.open_terminal`, to be the controlling terminal.

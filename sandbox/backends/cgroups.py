@@ -32,7 +32,9 @@ def hierarchies(pid: int | str = "self") -> dict[str, Hierarchy]:
             if matches and ".." not in path.split("/") and Path(path).is_relative_to(mount.root):
                 top = Path(mount.path)
                 controllers = names.split(",") if names else _words(top / "cgroup.controllers")
-                found |= dict.fromkeys(controllers, Hierarchy(1 if names else 2, top, top / Path(path).relative_to(mount.root)))
+                found |= dict.fromkeys(
+                    controllers, Hierarchy(1 if names else 2, top, top / Path(path).relative_to(mount.root))
+                )
     return found
 
 
@@ -54,7 +56,11 @@ def settings(controller: str, number: int, version: int) -> dict[str, str]:
         return {"cpu.max": f"{number} {_PERIOD}"} if version == 2 else {"cpu.cfs_quota_us": str(number)}
     if version == 2:
         return {"memory.max": str(number), "memory.swap.max": "0"}
-    return {"memory.limit_in_bytes": str(number), "memory.memsw.limit_in_bytes": str(number), "memory.swappiness": "0"}
+    return {
+        "memory.limit_in_bytes": str(number),
+        "memory.memsw.limit_in_bytes": str(number),
+        "memory.swappiness": "0",
+    }
 
 
 def folders(run: str, numbers: dict[str, int], known: dict[str, Hierarchy]) -> dict[str, Path]:
@@ -117,12 +123,24 @@ class Cgroups:
         if "cpu" in numbers:
             properties.append(["CPUQuotaPerSecUSec", "t", numbers["cpu"] * 1_000_000 // _PERIOD])
         unit = f"sandbox-{run}.scope"
-        manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
+        manager = [
+            "org.freedesktop.systemd1",
+            "/org/freedesktop/systemd1",
+            "org.freedesktop.systemd1.Manager",
+        ]
         call = ["StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", len(properties)]
-        argv = [busctl, "--user", "call", *manager, *map(str, [*call, *(w for p in properties for w in p), 0])]
+        argv = [
+            busctl,
+            "--user",
+            "call",
+            *manager,
+            *map(str, [*call, *(w for p in properties for w in p), 0]),
+        ]
         env = {"XDG_RUNTIME_DIR": os.environ.get("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}")}
         try:
-            subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True)
+            subprocess.run(
+                argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True
+            )
         except (OSError, subprocess.SubprocessError):
             return
         for _ in range(200):
@@ -139,7 +157,10 @@ class Cgroups:
 
     def reached(self) -> Iterator[str]:
         """The controllers whose limit has stopped something."""
-        counters = {"memory": ("oom_kill", "memory.events", "memory.oom_control"), "pids": ("max", "pids.events")}
+        counters = {
+            "memory": ("oom_kill", "memory.events", "memory.oom_control"),
+            "pids": ("max", "pids.events"),
+        }
         for name in self.held.keys() & counters.keys():
             key, *files = counters[name]
             words = [word for file in files for word in _words(self.held[name] / file)]

@@ -18,7 +18,9 @@ def variables(spec: Spec, inside: Inside, folder: str, *, host_tools: bool = Tru
     """Stand-ins for secrets come last, so that no `keep` lets a real value in beside them."""
     chosen = environment.chosen_variables(spec.policy.env, spec.environ)
     ours = {name: value for name, value in inside.variables.items() if name in spec.policy.secrets}
-    if java := [each["JAVA_TOOL_OPTIONS"] for each in (inside.variables, chosen) if "JAVA_TOOL_OPTIONS" in each]:
+    if java := [
+        each["JAVA_TOOL_OPTIONS"] for each in (inside.variables, chosen) if "JAVA_TOOL_OPTIONS" in each
+    ]:
         ours["JAVA_TOOL_OPTIONS"] = " ".join(java)
     return {
         **(environment.tool_variables(spec.environ) if host_tools else {}),

@@ -29,7 +29,11 @@ class Janitor:
             chores = tempfile.TemporaryFile(buffering=0, dir=places.make_private(places.state()))  # noqa: SIM115
             listening, self._lifeline = os.pipe()
             null = os.open(os.devnull, os.O_WRONLY)
-            kept = {name: value for name, value in os.environ.items() if name.startswith(("HOME", "XDG_", "DOCKER_"))}
+            kept = {
+                name: value
+                for name, value in os.environ.items()
+                if name.startswith(("HOME", "XDG_", "DOCKER_"))
+            }
             argv = ["/bin/sh", "-c", _WAIT, "sandbox-janitor", *module_command(__name__)]
             self._pid = spawn(argv, [listening, null, null, chores.fileno()], kept)
             self._chores = chores

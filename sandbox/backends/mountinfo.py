@@ -23,7 +23,9 @@ def read(pid: int | str) -> list[Mounted]:
 
 def _parse(fields: list[bytes]) -> Mounted:
     kind, _, options = fields[fields.index(b"-", 6) + 1 :]
-    return Mounted(_text(fields[3]), _text(fields[4]), fields[5][:2] == b"ro", _text(kind), _text(options).split(","))
+    return Mounted(
+        _text(fields[3]), _text(fields[4]), fields[5][:2] == b"ro", _text(kind), _text(options).split(",")
+    )
 
 
 def _text(field: bytes) -> str:

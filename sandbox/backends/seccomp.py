@@ -48,7 +48,9 @@ GROUPS: dict[str, list[Denial]] = {
     "io_uring": _calls("io_uring_setup io_uring_enter io_uring_register", errno.ENOSYS),
     # vsock ignores network namespaces, and the rest are little-used kernel code.
     "socket families": [
-        Denial("socket", errno.EAFNOSUPPORT, (0, _INT, family)) for family in range(48) if family not in _USUAL_FAMILIES
+        Denial("socket", errno.EAFNOSUPPORT, (0, _INT, family))
+        for family in range(48)
+        if family not in _USUAL_FAMILIES
     ],
     "terminal injection": [Denial("ioctl", when=(1, _INT, request)) for request in (_TIOCSTI, _TIOCLINUX)],
     "machine": _calls("reboot swapon swapoff acct syslog quotactl settimeofday clock_settime iopl ioperm"),
@@ -59,10 +61,14 @@ GROUPS: dict[str, list[Denial]] = {
 def program(architecture: str | None = None) -> bytes:
     """The filter as BPF, for this machine or for `x86_64` or `aarch64`. A call by any other ABI kills."""
     try:
-        ctypes.CDLL("libseccomp.so.2")  # Were it missing, pyseccomp would run compilers from PATH to look for it.
+        ctypes.CDLL(
+            "libseccomp.so.2"
+        )  # Were it missing, pyseccomp would run compilers from PATH to look for it.
         import pyseccomp
     except (OSError, RuntimeError):
-        raise UnavailableError("libseccomp is not installed: install the package libseccomp2 or libseccomp") from None
+        raise UnavailableError(
+            "libseccomp is not installed: install the package libseccomp2 or libseccomp"
+        ) from None
 
     rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
     rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
@@ -73,7 +79,9 @@ def program(architecture: str | None = None) -> bytes:
     for denial in (denial for group in GROUPS.values() for denial in group):
         number = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, denial.syscall)
         if number == -1:
-            raise UnavailableError(f"libseccomp does not know {denial.syscall}: version 2.5.2 or later is needed")
+            raise UnavailableError(
+                f"libseccomp does not know {denial.syscall}: version 2.5.2 or later is needed"
+            )
         test = [pyseccomp.Arg(denial.when[0], pyseccomp.MASKED_EQ, *denial.when[1:])] if denial.when else []
         rules.add_rule(pyseccomp.ERRNO(denial.error), denial.syscall, *test)
     with tempfile.TemporaryFile() as file:

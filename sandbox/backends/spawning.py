@@ -11,14 +11,21 @@ from pathlib import Path
 from sandbox.view.build import View
 
 _USUAL = ("/usr/local/bin", "/usr/bin", "/bin", "/run/current-system/sw/bin")
-_RUN_MODULE = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
+_RUN_MODULE = (
+    "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
+)
 
 
 def find_program(name: str, view: View, environ: Mapping[str, str]) -> str | None:
     """A program on PATH that no sandbox of this workspace can have put there."""
     for folder in (*environ.get("PATH", "").split(":"), *_USUAL):
         path = f"{folder}/{name}"
-        if os.path.isabs(folder) and os.access(path, os.X_OK) and os.path.isfile(path) and not view.is_hostile(path):
+        if (
+            os.path.isabs(folder)
+            and os.access(path, os.X_OK)
+            and os.path.isfile(path)
+            and not view.is_hostile(path)
+        ):
             return os.path.realpath(path)
     return None
 

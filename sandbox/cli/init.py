@@ -24,7 +24,12 @@ def command(
 
         from sandbox.policy.models import Policy
 
-        print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **Policy.model_json_schema()}, indent=2))
+        print(
+            json.dumps(
+                {"$schema": "https://json-schema.org/draft/2020-12/schema", **Policy.model_json_schema()},
+                indent=2,
+            )
+        )
         return
     if user:
         places.make_private(user_file().parent)

@@ -65,7 +65,8 @@ def _show_version(asked: bool) -> None:
 
 def _top(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
     """Run untrusted commands and agents in a sandbox, with allowlisted and recorded network access.
@@ -76,7 +77,9 @@ def _top(
 
 @cache
 def commands() -> Any:
-    app = typer.Typer(cls=_Commands, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+    app = typer.Typer(
+        cls=_Commands, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+    )
     app.callback()(_top)
     return typer.main.get_command(app)
 
@@ -119,7 +122,9 @@ def _invoke(arguments: list[str], caller: object) -> int:
 
 
 def main() -> NoReturn:
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # A file of ours must never pass for a closed stream.
+    while (
+        spare := os.open(os.devnull, os.O_RDWR)
+    ) <= 2:  # A file of ours must never pass for a closed stream.
         pass
     os.close(spare)
     sys.exit(run(sys.argv[1:]))

@@ -52,12 +52,16 @@ def _choose(
     resolve: Annotated[Many, Option(metavar="NAME=ADDRESS", help="Fix a name's address.")] = None,
     upstream_ca: Annotated[str | None, Option(metavar="FILE", help="Also trust these authorities.")] = None,
     socket: Annotated[Many, Option(metavar="PATH", help="Allow a unix socket of the host.")] = None,
-    env: Annotated[Many, Option("-e", "--env", metavar="NAME[=VALUE]", help="Pass or set a variable.")] = None,
+    env: Annotated[
+        Many, Option("-e", "--env", metavar="NAME[=VALUE]", help="Pass or set a variable.")
+    ] = None,
     timeout: Annotated[str | None, Option(metavar="TIME", help="Stop after this long: 90, 5m.")] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="Memory for all processes: 2G.")] = None,
     pids: Annotated[str | None, Option(metavar="N", help="Processes and threads at once.")] = None,
     cpus: Annotated[str | None, Option(metavar="N", help="Processors' worth of time.")] = None,
-    backend: Annotated[str | None, Option(metavar="NAME", help="auto, bubblewrap, seatbelt or docker.")] = None,
+    backend: Annotated[
+        str | None, Option(metavar="NAME", help="auto, bubblewrap, seatbelt or docker.")
+    ] = None,
     image: Annotated[str | None, Option("--image", metavar="IMAGE", help="The image for Docker.")] = None,
     config: Annotated[str | None, Option(metavar="FILE", help="Read this config file too.")] = None,
     no_config: Annotated[bool, Option("--no-config", help="Skip your and the workspace's config.")] = False,

@@ -34,7 +34,9 @@ class StatusFile:
             os.close(self._descriptor)
 
     def failed(self, error: str) -> None:
-        self.write(run=None, backend=None, exit_code=None, signal=None, timed_out=False, error=error, blocked=[])
+        self.write(
+            run=None, backend=None, exit_code=None, signal=None, timed_out=False, error=error, blocked=[]
+        )
 
     def _create(self) -> int:
         with suppress(FileNotFoundError):

@@ -74,6 +74,7 @@ def _detach(keep: Collection[int]) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for standard in range(3):
         os.dup2(null, standard)
-    edges = [2, *sorted(keep), 2**31 - 1]
-    for index in range(len(edges) - 1):
-        os.closerange(edges[index] + 1, edges[index + 1])
+    for number in map(int, os.listdir("/proc/self/fd")):  # Some Pythons close a range one number at a time.
+        if number > 2 and number not in keep:
+            with suppress(OSError):
+                os.close(number)

@@ -13,7 +13,9 @@ _METADATA = frozenset(
     )
 )
 _THIS_NETWORK = ip_network("0.0.0.0/8")
-_CARRY_IPV4 = tuple(map(ip_network, ("64:ff9b::/96", "64:ff9b:1::/48", "::ffff:0:0/96", "::ffff:0:0:0/96", "::/96")))
+_CARRY_IPV4 = tuple(
+    map(ip_network, ("64:ff9b::/96", "64:ff9b:1::/48", "::ffff:0:0/96", "::ffff:0:0:0/96", "::/96"))
+)
 
 
 def reach(text: str) -> Reach:

@@ -19,7 +19,14 @@ from sandbox.policy.rules import parse_rule
 from sandbox.policy.trust import MAXIMA
 
 # These lists are added to the policy's own. Every other list is the most that may be asked for.
-_IMPOSED = ("filesystem.hide", "filesystem.protect", "network.deny", "permissions.deny", "permissions.ask", "audit.")
+_IMPOSED = (
+    "filesystem.hide",
+    "filesystem.protect",
+    "network.deny",
+    "permissions.deny",
+    "permissions.ask",
+    "audit.",
+)
 _PATHS = ("filesystem.read", "filesystem.write", "filesystem.sockets")
 # For these, the value named is the looser one: a ceiling that holds it leaves the choice free.
 _LOOSE = {
@@ -68,7 +75,9 @@ class Ceiling:
                 if key == "filesystem.read":
                     bound += self.layer.tables["filesystem"].get("write", ())
                 for item in value or ():
-                    self._require(any(_within(key, workspace)(item, limit) for limit in bound), key, item, bound)
+                    self._require(
+                        any(_within(key, workspace)(item, limit) for limit in bound), key, item, bound
+                    )
             else:
                 self._require(value <= bound if key in MAXIMA else value == bound, key, value, bound)
         return Policy(**tables)
@@ -80,7 +89,12 @@ class Ceiling:
             for variable, hosts in tables.get("secrets", {}).items():
                 limits = bounds["secrets"].get(variable, ())
                 for host in hosts:
-                    self._require(any(_host_within(host, limit) for limit in limits), f"secrets.{variable}", host, limits)
+                    self._require(
+                        any(_host_within(host, limit) for limit in limits),
+                        f"secrets.{variable}",
+                        host,
+                        limits,
+                    )
         for outer, inner in (("network", "resolve"), ("mcp", None), ("hooks", None), ("tools", None)):
             allowed, chosen = bounds.get(outer), tables.get(outer, {})
             if inner and allowed is not None:

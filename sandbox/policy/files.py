@@ -41,7 +41,9 @@ def settings(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 def read_small(path: Path, largest: int = LARGEST) -> bytes:
     """Read a file that may be hostile: never a device, never waiting on a pipe, never past `largest`."""
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)) as file:
+        with open(
+            path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)
+        ) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise PolicyError(f"{path} is not a regular file")
             content = file.read(largest + 1)

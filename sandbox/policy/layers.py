@@ -18,7 +18,9 @@ def user_file() -> Path:
     return places.config() / "config.toml"
 
 
-def load_policy(workspace: str | os.PathLike[str] = ".", config: str | os.PathLike[str] | None = None) -> Policy:
+def load_policy(
+    workspace: str | os.PathLike[str] = ".", config: str | os.PathLike[str] | None = None
+) -> Policy:
     """Read the config files as the command line does: the user's, the workspace's, then `config`."""
     return combine(find_layers(Path(workspace).resolve(), Path(config) if config else None))
 

@@ -55,10 +55,16 @@ Backend = Annotated[Literal["auto", "bubblewrap", "seatbelt", "docker"], BeforeV
 
 class Filesystem(Table):
     read: tuple[PathText, ...] = Field((), description="More paths to read.")
-    write: tuple[PathText, ...] = Field((), description="More paths to write. Naming a guarded path lifts its guard.")
+    write: tuple[PathText, ...] = Field(
+        (), description="More paths to write. Naming a guarded path lifts its guard."
+    )
     hide: tuple[PathText, ...] = Field((), description="Globs that cannot be read, whatever else is granted.")
-    protect: tuple[PathText, ...] = Field((), description="Globs that stay read-only, whatever else is granted.")
-    sockets: tuple[PathText, ...] = Field((), description="Unix sockets of the host that may be connected to.")
+    protect: tuple[PathText, ...] = Field(
+        (), description="Globs that stay read-only, whatever else is granted."
+    )
+    sockets: tuple[PathText, ...] = Field(
+        (), description="Unix sockets of the host that may be connected to."
+    )
     read_only: bool = Field(False, description="Make the workspace read-only.")
     keep_home: bool = Field(False, description="Keep one private home for this workspace between runs.")
     review: bool | None = Field(None, description="Hold changes for review. Unset, only the agent does.")
@@ -76,21 +82,29 @@ class Network(Table):
     resolve: dict[HostName, Annotated[str, AfterValidator(_address)]] = Field(
         {}, description="Fixed addresses for names. This allows nothing."
     )
-    upstream_ca: PathText | None = Field(None, description="A PEM file of more authorities to trust for origins.")
+    upstream_ca: PathText | None = Field(
+        None, description="A PEM file of more authorities to trust for origins."
+    )
 
 
 class Env(Table):
     keep: tuple[Variable, ...] = Field((), description="The host's variables to pass in; globs work.")
-    set: dict[Variable, Annotated[Text, BeforeValidator(_as_text)]] = Field({}, description="Variables to set.")
+    set: dict[Variable, Annotated[Text, BeforeValidator(_as_text)]] = Field(
+        {}, description="Variables to set."
+    )
 
 
 class Limits(Table):
     timeout: Seconds | None = Field(None, description="How long a command may run, such as 90 or '5m'.")
-    memory: Annotated[Size, AfterValidator(_memory)] | None = Field(None, description="Memory for all processes.")
+    memory: Annotated[Size, AfterValidator(_memory)] | None = Field(
+        None, description="Memory for all processes."
+    )
     pids: int | None = Field(None, gt=0, le=4_000_000, description="How many processes and threads at once.")
     cpus: float | None = Field(None, ge=0.01, le=100_000, description="How many processors' worth of time.")
     upload: Size | None = Field(None, description="How much the run may send, such as '10M'.")
-    allow_weaker: bool = Field(False, description="With no cgroup, accept per-process limits instead of refusing.")
+    allow_weaker: bool = Field(
+        False, description="With no cgroup, accept per-process limits instead of refusing."
+    )
 
 
 class Policy(AgentTables):

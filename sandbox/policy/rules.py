@@ -7,7 +7,15 @@ from functools import lru_cache
 from sandbox.policy import addresses, hostnames, urlpaths
 
 WEB_PORTS = (80, 443)
-SCHEME_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22, "postgres": 5432, "postgresql": 5432}
+SCHEME_PORTS = {
+    "http": 80,
+    "https": 443,
+    "ws": 80,
+    "wss": 443,
+    "ssh": 22,
+    "postgres": 5432,
+    "postgresql": 5432,
+}
 _SHAPE = re.compile(
     r"(?:(?P<methods>[A-Za-z]+(?:\s*,\s*[A-Za-z]+)*)\s+)?"
     r"(?:(?P<scheme>[A-Za-z]+)://)?(?P<authority>[^\s/?#]+)(?P<path>/[^\s?#]*)?(?P<query>[?#]\S*)?"
@@ -57,7 +65,12 @@ class Rule:
         else:
             paths = urlpaths.matches(self.path, inner)
         methods = not self.methods or (bool(other.methods) and set(other.methods) <= set(self.methods))
-        return self.names(other.host) and set(other.allowed_ports) <= set(self.allowed_ports) and methods and paths
+        return (
+            self.names(other.host)
+            and set(other.allowed_ports) <= set(self.allowed_ports)
+            and methods
+            and paths
+        )
 
     def overlaps(self, other: "Rule") -> bool:
         """Whether some host and port fall under both. No port stands for every port."""

@@ -110,13 +110,17 @@ class Rules:
         if not verdict.allowed:
             return verdict
         if denials := self.deny.for_port(host, port):
-            return Verdict(False, f"the deny rule '{denials[0]}' cannot be checked in traffic that is not inspected")
+            return Verdict(
+                False, f"the deny rule '{denials[0]}' cannot be checked in traffic that is not inspected"
+            )
         whole = next((rule for rule in self.allow.for_port(host, port) if rule.whole), None)
         if not whole:
             reason = "only some HTTP requests are allowed, and this traffic cannot be inspected"
             return Verdict(False, reason, fix=flag("allow", host_rule(host, port)))
         if port in WEB_PORTS and not self.tunnels(host, port):
-            return Verdict(False, f"this is not HTTP, which port {port} is kept for", fix=flag("tunnel", Rule(host)))
+            return Verdict(
+                False, f"this is not HTTP, which port {port} is kept for", fix=flag("tunnel", Rule(host))
+            )
         return Verdict(True, _LISTED, whole)
 
     def request(self, host: str, port: int, method: str, path: str) -> Verdict:
@@ -132,11 +136,15 @@ class Rules:
             return Verdict(True, _LISTED, found[0])
         if found[0]:
             reason = "servers read this path in different ways, and not all of them are allowed"
-            return Verdict(False, reason, fix=flag("allow", Rule(host, host_rule(host, port).port, (method,))))
+            return Verdict(
+                False, reason, fix=flag("allow", Rule(host, host_rule(host, port).port, (method,)))
+            )
         wanted = Rule(host, host_rule(host, port).port, (method,), readings[0].replace("*", "%2A"))
         return Verdict(False, "no rule allows this method and path", fix=flag("allow", wanted))
 
-    def address(self, host: str, port: int, address: str, *, fixed: bool = False, own: bool = False) -> Verdict:
+    def address(
+        self, host: str, port: int, address: str, *, fixed: bool = False, own: bool = False
+    ) -> Verdict:
         """May an allowed `host` be dialled at `address`?
 
         `fixed` means that the user chose the address, and `own` that it is one of this machine's.

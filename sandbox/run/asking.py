@@ -26,7 +26,9 @@ class Asker:
         self._reactor, self._caller = reactor, caller
         self._terminal = caller.open_terminal()
         self._waiting = deque[tuple[str, Callable[[Answer], None]]]()
-        self.hush: Callable[[bool], object] = lambda _: None  # Keeps the command from writing over a question.
+        self.hush: Callable[[bool], object] = lambda _: (
+            None
+        )  # Keeps the command from writing over a question.
 
     @property
     def busy(self) -> bool:
@@ -48,7 +50,9 @@ class Asker:
             self._terminal = None
 
     def _show(self, terminal: int) -> None:
-        question = f"\r\nsandbox: allow {printable(self._waiting[0][0])}? [o]nce / this [r]un / [a]lways / [N]o: "
+        question = (
+            f"\r\nsandbox: allow {printable(self._waiting[0][0])}? [o]nce / this [r]un / [a]lways / [N]o: "
+        )
         with suppress(OSError, termios.error):
             termios.tcflush(terminal, termios.TCIFLUSH)  # What was typed before was meant for the command.
             os.write(terminal, question.encode())

@@ -66,7 +66,11 @@ class AsyncSandbox:
 
         def blocking(host: str, port: int) -> Answer:
             answer = ask(host, port) if ask else "no"
-            return asyncio.run_coroutine_threadsafe(awaited(answer), loop).result() if inspect.isawaitable(answer) else answer
+            return (
+                asyncio.run_coroutine_threadsafe(awaited(answer), loop).result()
+                if inspect.isawaitable(answer)
+                else answer
+            )
 
         start = lambda: Sandbox(self._policy, self._workspace, ask=blocking if ask else None)  # noqa: E731
         self._started = await _undone_if_cancelled(start, Sandbox.close)
@@ -94,10 +98,20 @@ class AsyncSandbox:
     ) -> Result[bytes]: ...
     @overload
     async def run(
-        self, argv: Sequence[AnyPath], *, input: bytes | str | None = None, text: Literal[True], **options: Unpack[Options]
+        self,
+        argv: Sequence[AnyPath],
+        *,
+        input: bytes | str | None = None,
+        text: Literal[True],
+        **options: Unpack[Options],
     ) -> Result[str]: ...
     async def run(
-        self, argv: Sequence[AnyPath], *, input: bytes | str | None = None, text: bool = False, **options: Unpack[Options]
+        self,
+        argv: Sequence[AnyPath],
+        *,
+        input: bytes | str | None = None,
+        text: bool = False,
+        **options: Unpack[Options],
     ) -> Result[Any]:
         process = await self._start(argv, text, input or b"", options)
         try:
@@ -111,8 +125,12 @@ class AsyncSandbox:
         self, argv: Sequence[AnyPath], *, text: Literal[False] = False, **options: Unpack[Options]
     ) -> AsyncProcess[bytes]: ...
     @overload
-    async def spawn(self, argv: Sequence[AnyPath], *, text: Literal[True], **options: Unpack[Options]) -> AsyncProcess[str]: ...
-    async def spawn(self, argv: Sequence[AnyPath], *, text: bool = False, **options: Unpack[Options]) -> AsyncProcess[Any]:
+    async def spawn(
+        self, argv: Sequence[AnyPath], *, text: Literal[True], **options: Unpack[Options]
+    ) -> AsyncProcess[str]: ...
+    async def spawn(
+        self, argv: Sequence[AnyPath], *, text: bool = False, **options: Unpack[Options]
+    ) -> AsyncProcess[Any]:
         return await self._start(argv, text, None, options)
 
     async def read_file(self, path: AnyPath, *, max_size: int = MAX_FILE) -> bytes:
@@ -134,7 +152,9 @@ class AsyncSandbox:
     async def _start(
         self, argv: Sequence[AnyPath], text: bool, feed: bytes | str | None, options: Options
     ) -> AsyncProcess[Any]:
-        return AsyncProcess(await _undone_if_cancelled(lambda: self._box._start(argv, text, feed, **options), Process.kill))
+        return AsyncProcess(
+            await _undone_if_cancelled(lambda: self._box._start(argv, text, feed, **options), Process.kill)
+        )
 
 
 async def _undone_if_cancelled[T](make: Callable[[], T], undo: Callable[[T], object]) -> T:

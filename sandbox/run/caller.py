@@ -14,7 +14,9 @@ class Caller:
         """A descriptor that gives a byte for each signal, and ends if the caller is killed."""
         reading, writing = os.pipe()
         os.set_blocking(writing, False)
-        wanted = [number for number in FORWARDED if signal.getsignal(number) != signal.SIG_IGN]  # As under nohup.
+        wanted = [
+            number for number in FORWARDED if signal.getsignal(number) != signal.SIG_IGN
+        ]  # As under nohup.
         before = {number: signal.signal(number, lambda *_: None) for number in wanted}
         signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
         try:

@@ -59,7 +59,9 @@ class Foreground:
             feed, stdio = self._streams(streams)
             job = Job(argv, stdio, str(session.workspace))
             on_terminal = [os.isatty(each) for each in range(3)]
-            signals = streams.enter_context(ExitStack())  # Let go of first, so Ctrl-C ends a wait for a slow reader.
+            signals = streams.enter_context(
+                ExitStack()
+            )  # Let go of first, so Ctrl-C ends a wait for a slow reader.
             received = signals.enter_context(self._caller.signals())
             session.open(reactor, None if exact or any(on_terminal) else job)
             try:
@@ -74,7 +76,9 @@ class Foreground:
                 session.close(error=str(error) or type(error).__name__)
                 raise
             code = self._code or 0
-            outcome = Outcome(code if code >= 0 else None, -code if code < 0 else None, self._timed_out, session.failure)
+            outcome = Outcome(
+                code if code >= 0 else None, -code if code < 0 else None, self._timed_out, session.failure
+            )
             session.close(**vars(outcome))
             signals.close()
         for error in (output.relay.error for output in self._outputs):
@@ -106,7 +110,9 @@ class Foreground:
         cleanup.callback(terminal.close)
         self._terminal = terminal
         terminal.take()
-        stdin, stdout, stderr = (terminal.slave if on else each for on, each in zip(on_terminal, job.stdio, strict=True))
+        stdin, stdout, stderr = (
+            terminal.slave if on else each for on, each in zip(on_terminal, job.stdio, strict=True)
+        )
         return replace(job, stdio=(stdin, stdout, stderr), terminal=terminal.slave)
 
     def _wait(self, signals: int) -> None:

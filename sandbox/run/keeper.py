@@ -71,7 +71,9 @@ class Keeper:
             if threading.current_thread() is not self._thread:
                 self._thread.join()
 
-    def _spawn(self, argv: tuple[str, ...], cwd: str, env: Mapping[str, str], piped: bool, most: int) -> Attachment:
+    def _spawn(
+        self, argv: tuple[str, ...], cwd: str, env: Mapping[str, str], piped: bool, most: int
+    ) -> Attachment:
         with ExitStack() as theirs, ExitStack() as ours:
 
             def pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:

@@ -30,7 +30,11 @@ def messages(left: Leftovers, workspace: str) -> Iterator[str]:
 def after_kill(baseline: dict[str, Any], run: str) -> None:
     """The janitor's sweep. With nobody left to tell, it goes on record."""
     left = sweep(Baseline(**baseline), run)
-    for action, paths in (("quarantined", left.quarantined), ("not quarantined", left.stuck), ("new", left.named)):
+    for action, paths in (
+        ("quarantined", left.quarantined),
+        ("not quarantined", left.stuck),
+        ("new", left.named),
+    ):
         for path in paths:
             record = Record(runs.record_path(run))
             record.write("guard", path=path, action=action)

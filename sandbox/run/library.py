@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 AnyPath = str | os.PathLike[str]
 MAX_OUTPUT = 10 << 20
 MAX_FILE = 100 << 20
-_ERRORS = {os.strerror(number): number for number in errno.errorcode} | {"Directory nonexistent": errno.ENOENT}
+_ERRORS = {os.strerror(number): number for number in errno.errorcode} | {
+    "Directory nonexistent": errno.ENOENT
+}
 _TOOLS = 'PATH=/usr/bin:/bin:$PATH; export LC_ALL=C; [ ! -p "$1" ] && [ ! -c "$1" ] || exit 99; '
 _READ = _TOOLS + 'exec head -c "$2" "$1"'
 _WRITE = _TOOLS + '[ -d "${1%/*}/" ] || mkdir -p "${1%/*}" || exit; exec tee "$1" >/dev/null'
@@ -38,9 +40,15 @@ class Sandbox:
     """
 
     def __init__(
-        self, policy: Policy | None = None, workspace: AnyPath = ".", *, ask: Callable[[str, int], Answer] | None = None
+        self,
+        policy: Policy | None = None,
+        workspace: AnyPath = ".",
+        *,
+        ask: Callable[[str, int], Answer] | None = None,
     ) -> None:
-        self._keeper = Keeper(Setup(policy or Policy(), os.fspath(workspace), ask=in_a_thread(ask) if ask else None))
+        self._keeper = Keeper(
+            Setup(policy or Policy(), os.fspath(workspace), ask=in_a_thread(ask) if ask else None)
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -71,19 +79,35 @@ class Sandbox:
     ) -> Result[bytes]: ...
     @overload
     def run(
-        self, argv: Sequence[AnyPath], *, input: bytes | str | None = None, text: Literal[True], **options: Unpack[Options]
+        self,
+        argv: Sequence[AnyPath],
+        *,
+        input: bytes | str | None = None,
+        text: Literal[True],
+        **options: Unpack[Options],
     ) -> Result[str]: ...
     def run(
-        self, argv: Sequence[AnyPath], *, input: bytes | str | None = None, text: bool = False, **options: Unpack[Options]
+        self,
+        argv: Sequence[AnyPath],
+        *,
+        input: bytes | str | None = None,
+        text: bool = False,
+        **options: Unpack[Options],
     ) -> Result[Any]:
         """Run a command to its end. What it leaves in the background lives on."""
         return _finish(self._start(argv, text, input or b"", **options))
 
     @overload
-    def spawn(self, argv: Sequence[AnyPath], *, text: Literal[False] = False, **options: Unpack[Options]) -> Process[bytes]: ...
+    def spawn(
+        self, argv: Sequence[AnyPath], *, text: Literal[False] = False, **options: Unpack[Options]
+    ) -> Process[bytes]: ...
     @overload
-    def spawn(self, argv: Sequence[AnyPath], *, text: Literal[True], **options: Unpack[Options]) -> Process[str]: ...
-    def spawn(self, argv: Sequence[AnyPath], *, text: bool = False, **options: Unpack[Options]) -> Process[Any]:
+    def spawn(
+        self, argv: Sequence[AnyPath], *, text: Literal[True], **options: Unpack[Options]
+    ) -> Process[str]: ...
+    def spawn(
+        self, argv: Sequence[AnyPath], *, text: bool = False, **options: Unpack[Options]
+    ) -> Process[Any]:
         """Start a command and return at once."""
         return self._start(argv, text, None, **options)
 
@@ -91,7 +115,9 @@ class Sandbox:
         """Read a file as a command would, so that no symlink leads out. Raises OSError as `open` does."""
         content = self._on_file(_READ, path, b"", max_size + 1)
         if len(content) > max_size:
-            raise OSError(errno.EFBIG, f"the file is larger than the limit of {max_size:,} bytes", os.fspath(path))
+            raise OSError(
+                errno.EFBIG, f"the file is larger than the limit of {max_size:,} bytes", os.fspath(path)
+            )
         return content
 
     def write_file(self, path: AnyPath, data: bytes | str) -> None:
@@ -117,11 +143,15 @@ class Sandbox:
             raise PolicyError('a command is a list of words, such as ["ls", "-l"] or ["sh", "-c", "ls | wc"]')
         session, words = self._keeper.session, tuple(map(os.fspath, argv))
         folder = os.path.normpath(os.path.join(session.workspace, cwd or ""))
-        if any("\0" in word for word in (*words, folder, *(env or {}).values())) or any("=" in name for name in env or ()):
+        if any("\0" in word for word in (*words, folder, *(env or {}).values())) or any(
+            "=" in name for name in env or ()
+        ):
             raise PolicyError("a command and its variables cannot hold NUL, nor a variable's name `=`")
         limits = [each for each in (timeout, session.policy.limits.timeout) if each is not None]
         mark = session.sidecar.mark()
-        attachment = self._keeper.start(words, folder, env or {}, feed, min(limits, default=None), max_output, record=True)
+        attachment = self._keeper.start(
+            words, folder, env or {}, feed, min(limits, default=None), max_output, record=True
+        )
         return Process(attachment, text, lambda: session.sidecar.blocked(mark))
 
     def _on_file(self, script: str, path: AnyPath, feed: bytes | str, size: int) -> bytes:
@@ -137,7 +167,9 @@ class Sandbox:
             said = result.stderr.decode(errors="replace").strip()
             if number := _ERRORS.get(said.rpartition(": ")[2]):
                 raise OSError(number, os.strerror(number), os.fspath(path))
-            raise SandboxError(f"cannot use {path} in the sandbox: {said or f'exit status {result.exit_code}'}")
+            raise SandboxError(
+                f"cannot use {path} in the sandbox: {said or f'exit status {result.exit_code}'}"
+            )
         return result.stdout
 
 

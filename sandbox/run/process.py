@@ -96,7 +96,9 @@ class Process[Output: (bytes, str)]:
 class Attachment:
     """A job's pipes and fate, which the reactor's thread looks after."""
 
-    def __init__(self, reactor: Reactor, child: Child, stdin: int | None, outputs: tuple[int, int], most: int) -> None:
+    def __init__(
+        self, reactor: Reactor, child: Child, stdin: int | None, outputs: tuple[int, int], most: int
+    ) -> None:
         self._reactor, self._child, self._stdin = reactor, child, stdin
         self.captures = (Capture(most), Capture(most))
         self._open = dict(zip(outputs, self.captures, strict=True))

@@ -111,7 +111,9 @@ class Session:
                 reasons[name] = str(error)
                 continue
             for other, reason in reasons.items():
-                say(f"using Docker, as {other} cannot work here ({reason.splitlines()[0]}); see `sandbox doctor`")
+                say(
+                    f"using Docker, as {other} cannot work here ({reason.splitlines()[0]}); see `sandbox doctor`"
+                )
             return result
         raise UnavailableError("\n".join(f"{name} cannot work here: {why}" for name, why in reasons.items()))
 
@@ -123,7 +125,9 @@ class Session:
             overlay = overlay and backend.overlays
             self.holding = Holding(self._in_place, self.run, overlay=overlay, resume=self.setup.resume)
             self.view, overlays = self.holding.view, self.holding.overlays
-        return backend.plan(Spec(self.run, self.policy, self.view, overlays, self.setup.environ, self.sidecar))
+        return backend.plan(
+            Spec(self.run, self.policy, self.view, overlays, self.setup.environ, self.sidecar)
+        )
 
     def _launch(self, backend: Backend, context: Context, only: Job | None, *, overlay: bool = True) -> None:
         plan, view = self._plan(backend, overlay=overlay), self.view

@@ -70,7 +70,9 @@ class Terminal:
 
     def resize(self) -> None:
         with suppress(OSError):
-            fcntl.ioctl(self._master, termios.TIOCSWINSZ, fcntl.ioctl(self._outer, termios.TIOCGWINSZ, bytes(8)))
+            fcntl.ioctl(
+                self._master, termios.TIOCSWINSZ, fcntl.ioctl(self._outer, termios.TIOCGWINSZ, bytes(8))
+            )
 
     def close(self) -> None:
         try:

@@ -48,7 +48,9 @@ def real_workspace(workspace: str | os.PathLike[str]) -> Path:
     try:
         real = Path(workspace).expanduser().resolve(strict=True)
     except (OSError, RuntimeError) as error:
-        raise PolicyError(f"cannot use the workspace {workspace}: {getattr(error, 'strerror', error)}") from None
+        raise PolicyError(
+            f"cannot use the workspace {workspace}: {getattr(error, 'strerror', error)}"
+        ) from None
     if not real.is_dir():
         raise PolicyError(f"the workspace {workspace} is not a folder")
     return real
@@ -86,12 +88,16 @@ class _Builder:
         self.add_pins(inventory)
         identity = {key: settings[key] for key in ("user.name", "user.email") if key in settings}
         lifted = tuple(found.real for found in self.writes)
-        return View(self.workspace, self.home.real, self.mounts, surveys, inventory, guarded, lifted, identity)
+        return View(
+            self.workspace, self.home.real, self.mounts, surveys, inventory, guarded, lifted, identity
+        )
 
     def find(self, option: str, written: str) -> Trace:
         found = trace(os.path.join(self.workspace, os.path.expanduser(written)))
         if not os.path.exists(found.real):
-            raise PolicyError(f"--{option} {written}: {found.real} does not exist; create it or correct the path")
+            raise PolicyError(
+                f"--{option} {written}: {found.real} does not exist; create it or correct the path"
+            )
         if any(within(found.real, own.real) for own in self.own):
             raise PolicyError(f"--{option} {written}: the sandbox's own config and records are never granted")
         if within(found.real, "/proc") or found.real == "/dev":
@@ -107,7 +113,9 @@ class _Builder:
                 f"the workspace cannot be {self.workspace}: that would open the whole home folder\n"
                 "change to a project's folder, or name one with -C"
             )
-        if any(within(self.workspace, folder) for folder in ("/proc", "/sys", *(own.real for own in self.own))):
+        if any(
+            within(self.workspace, folder) for folder in ("/proc", "/sys", *(own.real for own in self.own))
+        ):
             raise PolicyError(f"the workspace cannot be {self.workspace}, which no sandbox may see")
         if self.workspace in ("/dev", "/etc", "/usr"):
             raise PolicyError(f"the workspace cannot be the system folder {self.workspace}")
@@ -158,7 +166,9 @@ class _Builder:
             if found.real != "/" or not (path in _KERNEL or path == "/tmp" or os.path.islink(path)):
                 self.put(path, access, role, f"granted by --{'socket' if role == 'socket' else access}")
         for inner in self.mounts.below(found.real):
-            if (inner.access == "link" or inner.role == "system") and self.mounts.shows(os.path.dirname(inner.path)):
+            if (inner.access == "link" or inner.role == "system") and self.mounts.shows(
+                os.path.dirname(inner.path)
+            ):
                 self.mounts.remove(inner.path)
         self.put_links(found, role)
 
@@ -217,13 +227,17 @@ class _Builder:
                 if self.mounts.writes(link):
                     self.restrict(os.path.dirname(link), "read", "floor", "it holds a link to our own files")
             if self.mounts.shows(own.real):
-                with suppress(PermissionError):  # One that is missing could be made from inside, or appear later.
+                with suppress(
+                    PermissionError
+                ):  # One that is missing could be made from inside, or appear later.
                     places.make_private(Path(own.real))
                     self.restrict(own.real, "hide", "floor", "the sandbox's own config and records")
         for path in _installation():
             if self.mounts.writes(path) and os.path.exists(path):
                 if path == self.workspace:
-                    raise PolicyError(f"the workspace {path} is this program's own installation; add --read-only")
+                    raise PolicyError(
+                        f"the workspace {path} is this program's own installation; add --read-only"
+                    )
                 self.restrict(path, "read", "floor", "the sandbox's own installation")
 
     def restrict(self, path: str, access: Access, role: Role, why: str) -> None:
@@ -237,7 +251,11 @@ class _Builder:
             elif (mount.access == "write" and not mount.source) or mount.role == "guard":
                 self.put(mount.path, "read", role, why)
         over = self.mounts.over(path)  # A built-in guard is lifted under review, and this must outlast that.
-        if self.mounts.writes(path) or (over and over.role == "guard") or (access == "hide" and self.mounts.shows(path)):
+        if (
+            self.mounts.writes(path)
+            or (over and over.role == "guard")
+            or (access == "hide" and self.mounts.shows(path))
+        ):
             if path == self.home.real and access == "hide":
                 self.put(path, "scratch", "private", why)
             else:

@@ -80,4 +80,6 @@ def _has_content(index: bytes, file: str) -> bool:
     except PolicyError:
         return False
     blob = b"blob %d\0%b" % (len(content), content)
-    return hashlib.sha1(blob, usedforsecurity=False).digest() in index or hashlib.sha256(blob).digest() in index
+    return (
+        hashlib.sha1(blob, usedforsecurity=False).digest() in index or hashlib.sha256(blob).digest() in index
+    )

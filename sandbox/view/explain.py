@@ -71,7 +71,9 @@ def hints(view: View, output: str) -> list[str]:
             else:
                 continue
             fix = it.fix(writing)
-            found[fix or it.path] = f"{it.path} is {state}: {it.why}" + (f"\nto allow it: {fix}" if fix else "")
+            found[fix or it.path] = f"{it.path} is {state}: {it.why}" + (
+                f"\nto allow it: {fix}" if fix else ""
+            )
     return list(found.values())[:_MOST_HINTS]
 
 
@@ -82,4 +84,6 @@ def mentions_git_config(output: str) -> bool:
 
 def _is_program(path: str) -> bool:
     """An error line often starts with the name of the program that printed it."""
-    return os.path.isfile(path) and os.access(path, os.X_OK) and os.path.basename(os.path.dirname(path)) == "bin"
+    return (
+        os.path.isfile(path) and os.access(path, os.X_OK) and os.path.basename(os.path.dirname(path)) == "bin"
+    )

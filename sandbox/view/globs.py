@@ -49,4 +49,6 @@ def expand(pattern: str, workspace: str) -> Iterator[str]:
                 if matcher.match(folder + entry.name):
                     yield entry.path
                 elif entry.is_dir(follow_symlinks=False) and entry.path not in ("/proc", "/sys", "/dev"):
-                    pending += [f"{folder}{entry.name}/"] if depth is None or folder.count("/") < depth else []
+                    pending += (
+                        [f"{folder}{entry.name}/"] if depth is None or folder.count("/") < depth else []
+                    )

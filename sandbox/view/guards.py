@@ -59,7 +59,9 @@ def take_inventory(roots: list[str], findings: Iterable[Findings]) -> Inventory:
 def guarded_paths(found: Inventory, user_hooks: str | None) -> dict[str, str]:
     """Each path to keep read-only, with the reason. Some may not exist, and some may be symlinks."""
     guarded = dict.fromkeys(found.host_runs, "the host runs or trusts it unasked")
-    guarded |= {path: "it tells git where the repository is" for path in found.dot_gits if not os.path.isdir(path)}
+    guarded |= {
+        path: "it tells git where the repository is" for path in found.dot_gits if not os.path.isdir(path)
+    }
     hook_folders = [f"{directory}/hooks" for directory in found.git_dirs]
     hooks_paths: dict[str, list[str]] = {}
     for directory in found.git_dirs:
@@ -72,7 +74,9 @@ def guarded_paths(found: Inventory, user_hooks: str | None) -> dict[str, str]:
         if own := git.git_dir(dot_git):
             for value in (user_hooks, *hooks_paths.get(own, ()), *hooks_paths.get(git.common_dir(own), ())):
                 if value:
-                    folder = os.path.normpath(os.path.join(os.path.dirname(dot_git), os.path.expanduser(value)))
+                    folder = os.path.normpath(
+                        os.path.join(os.path.dirname(dot_git), os.path.expanduser(value))
+                    )
                     # husky's hooks are stubs in `_` that run the scripts beside that folder.
                     hook_folders += [folder, folder[:-2]] if folder.endswith("/.husky/_") else [folder]
     for folder in hook_folders:

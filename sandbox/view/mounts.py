@@ -8,7 +8,9 @@ from typing import Literal
 # hide: present but unreadable.             blank: an empty, read-only file.        link: a symlink to `source`.
 Access = Literal["read", "write", "scratch", "hide", "blank", "link"]
 # Why an entry is there. `system` and `toolchain` entries carry the host's programs, which a container replaces.
-Role = Literal["system", "toolchain", "private", "workspace", "grant", "socket", "guard", "pin", "hidden", "floor"]
+Role = Literal[
+    "system", "toolchain", "private", "workspace", "grant", "socket", "guard", "pin", "hidden", "floor"
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,9 @@ HOST_RUNS = frozenset(
         *(".mcp.json", ".claude", ".codex", ".cursor", ".gemini", ".agents", ".sandbox"),
     }
 )
-_EXAMPLE_WORDS = frozenset({"example", "examples", "sample", "template", "tmpl", "dist", "defaults", "schema"})
+_EXAMPLE_WORDS = frozenset(
+    {"example", "examples", "sample", "template", "tmpl", "dist", "defaults", "schema"}
+)
 
 
 def is_dotenv(name: str) -> bool:

@@ -90,6 +90,10 @@ def _list(folder: str, status: os.stat_result) -> tuple[_Listing, int]:
                 names.append(name)
             if name not in _NOT_ENTERED:
                 folders.append(name)
-        elif name in _NAMES or is_dotenv(name) or not (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
+        elif (
+            name in _NAMES
+            or is_dotenv(name)
+            or not (entry.is_file(follow_symlinks=False) or entry.is_symlink())
+        ):
             names.append(name)
     return (status.st_ctime_ns, status.st_ino, names, folders), len(entries)

@@ -50,9 +50,13 @@ class _Sweep:
         self.store = places.state() / "quarantine" / run
 
     def run(self, surveys: list[Survey]) -> Leftovers:
-        for _ in range(2 * DEPTH + 8):  # A folder closed with chmod would hide what is in it until it is opened.
+        for _ in range(
+            2 * DEPTH + 8
+        ):  # A folder closed with chmod would hide what is in it until it is opened.
             found = take_inventory(self.before.roots, [survey.look() for survey in surveys])
-            containers = [f"{d}/{name}" for d in found.git_dirs for name in ("", "hooks", "modules", "worktrees")]
+            containers = [
+                f"{d}/{name}" for d in found.git_dirs for name in ("", "hooks", "modules", "worktrees")
+            ]
             if not [folder for folder in (*found.unlisted, *containers) if _open_up(folder.rstrip("/"))]:
                 break
         for path in found.dot_gits:
@@ -92,7 +96,11 @@ class _Sweep:
         """Keep the settings that a fresh clone needs, and take away the rest."""
         text = gitconfig.read_text(path)
         entries, understood = gitconfig.parse(text)
-        kept = [(key, value) for key, value in entries if git.is_harmless(key, value, directory, self.before.roots)]
+        kept = [
+            (key, value)
+            for key, value in entries
+            if git.is_harmless(key, value, directory, self.before.roots)
+        ]
         status = os.lstat(path)
         plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and bool(text or not status.st_size)
         if not (plain and understood and kept == entries) and self.quarantine(path):

@@ -19,7 +19,14 @@ _ETC = re.compile(
 )
 # Their neighbours are private keys, or settings that may hold a password.
 _ETC_PARTS = (
-    *("ssl/certs", "ssl/openssl.cnf", "ssl/cert.pem", "ca-certificates/extracted", "maven/m2.conf", "maven/logging"),
+    *(
+        "ssl/certs",
+        "ssl/openssl.cnf",
+        "ssl/cert.pem",
+        "ca-certificates/extracted",
+        "maven/m2.conf",
+        "maven/logging",
+    ),
     *("pki/ca-trust", "pki/java", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf"),
 )
 

@@ -21,7 +21,15 @@ _MANAGERS = (
     ("HOMEBREW_PREFIX", (), ("Cellar", "bin", "include", "lib", "opt", "sbin", "share")),
 )
 MANAGER_VARIABLES = tuple(variable for variable, _, _ in _MANAGERS)
-HOME_VARIABLES = ("JAVA_HOME", "GOROOT", "DOTNET_ROOT", "MAVEN_HOME", "GRADLE_HOME", "CONDA_PREFIX", "VIRTUAL_ENV")
+HOME_VARIABLES = (
+    "JAVA_HOME",
+    "GOROOT",
+    "DOTNET_ROOT",
+    "MAVEN_HOME",
+    "GRADLE_HOME",
+    "CONDA_PREFIX",
+    "VIRTUAL_ENV",
+)
 # What an installed program finds beside its `bin`. The folder above may be somebody's project.
 _BESIDE_BIN = ("bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "share", "ssl")
 # A file that marks a folder as one whole distribution: a JDK, Go, conda, Maven, .NET.

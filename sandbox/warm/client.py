@@ -46,7 +46,10 @@ def _environ() -> "dict[bytes, bytes]":
 
 
 def _may_be_warm(arguments: list[str]) -> bool:
-    if arguments[:1] not in (["exec"], ["shell"]) or _environ().get(b"SANDBOX_WARM", b"").strip().lower() in wire.OFF:
+    if (
+        arguments[:1] not in (["exec"], ["shell"])
+        or _environ().get(b"SANDBOX_WARM", b"").strip().lower() in wire.OFF
+    ):
         return False
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
     return not any("/dev/fd/" in word or "/proc/self/" in word for word in options)  # Those are ours alone.

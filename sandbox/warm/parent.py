@@ -42,7 +42,9 @@ class Code:
     """Tells whether the installation has changed. Any install or removal touches a folder on the path."""
 
     def __init__(self) -> None:
-        ours = [module for name, module in sys.modules.items() if name.partition(".")[0] in ("sandbox", "proxy")]
+        ours = [
+            module for name, module in sys.modules.items() if name.partition(".")[0] in ("sandbox", "proxy")
+        ]
         folders = [path for path in sys.path if path.endswith("-packages") and os.path.isdir(path)]
         self._paths = [sys.executable, *folders, *(module.__file__ for module in ours if module.__file__)]
         self._stamps = self._read()
@@ -98,7 +100,9 @@ def _serve(listener: socket.socket, slot: socket.socket, code: Code) -> None:
 
     def wait(sockets: list[socket.socket], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while (ready := select.select([*sockets, slot], [], [], max(0, deadline - time.monotonic()))[0]) == [slot]:
+        while (ready := select.select([*sockets, slot], [], [], max(0, deadline - time.monotonic()))[0]) == [
+            slot
+        ]:
             with suppress(OSError), slot.accept()[0] as asker:
                 wire.peer(asker)
                 asker.send(json.dumps([time.monotonic() - born, served]).encode())

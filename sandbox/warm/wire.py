@@ -13,7 +13,16 @@ OFF = (b"0", b"false", b"no", b"off")  # Values of SANDBOX_WARM.
 SLOTS = 6  # The most parents that one user has.
 GREETING = 8  # Random bytes from the worker, with which the request must start.
 STARTED, SUSPEND, EXITED = b"S", b"Z", b"X"  # From the worker. The exit status follows the last.
-_INHERITED = (b"Uid:", b"Gid:", b"Groups:", b"Cap", b"NoNewPrivs:", b"Seccomp:", b"Cpus_allowed:", b"Mems_allowed:")
+_INHERITED = (
+    b"Uid:",
+    b"Gid:",
+    b"Groups:",
+    b"Cap",
+    b"NoNewPrivs:",
+    b"Seccomp:",
+    b"Cpus_allowed:",
+    b"Mems_allowed:",
+)
 FORWARDED = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
     *(signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT),

@@ -30,7 +30,9 @@ def rehearse() -> None:
     combine([Layer.of("", {"network": {"allow": ["example.com"]}})]).model_dump(mode="json")
 
 
-def serve(listener: socket.socket, parent: socket.socket, identity: bytes, is_current: Callable[[], bool]) -> None:
+def serve(
+    listener: socket.socket, parent: socket.socket, identity: bytes, is_current: Callable[[], bool]
+) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not select.select([listener], [], [], 0)[0]:
         rehearse()
@@ -95,7 +97,12 @@ def _receive(
     attached = {kind: memoryview(data).cast("i").tolist() for _, kind, data in extra}
     length = int.from_bytes(header[wire.GREETING :])
     sender = attached.get(socket.SCM_CREDENTIALS, [0])[0]
-    if not (header.startswith(greeting) and sender == client.pid and client.signal(0) and length <= _LARGEST_REQUEST):
+    if not (
+        header.startswith(greeting)
+        and sender == client.pid
+        and client.signal(0)
+        and length <= _LARGEST_REQUEST
+    ):
         raise PermissionError
     request = bytearray()
     while len(request) < length:

@@ -66,12 +66,20 @@ def test_a_summary_adds_up_bytes_and_counted_floods_but_not_lookups(two_runs):
         ["b.example.test", 1000, 1000, 0, 0],
     ]
     assert rows[0]["first_seen"] == objects("logs", "--type", "network")[0]["time"]
-    assert cli("logs", "--summary", "--verdict", "deny").stdout.split("\n")[1].split()[:2] == ["b.example.test", "1,000"]
+    assert cli("logs", "--summary", "--verdict", "deny").stdout.split("\n")[1].split()[:2] == [
+        "b.example.test",
+        "1,000",
+    ]
 
 
 def test_one_command_says_which_tool_call_sent_the_most(two_runs):
     top = objects("logs", "--by", "call")[0]
-    assert (top["run"], top["call"], top["sent"], top["what"]) == (two_runs[1].id, "c1", 40_000_000, "Bash upload")
+    assert (top["run"], top["call"], top["sent"], top["what"]) == (
+        two_runs[1].id,
+        "c1",
+        40_000_000,
+        "Bash upload",
+    )
 
 
 def test_the_table_shows_a_request_with_its_outcome(two_runs):
@@ -87,7 +95,10 @@ def test_bytes_are_not_lost_when_an_outcome_comes_long_after_its_request(monkeyp
         run.fetch("quick.test", 1)
     run.answer(slow, 1000)
     rows = list(csv.DictReader(io.StringIO(cli("logs", "--format", "csv").stdout)))
-    assert [(row["type"], row["sent"]) for row in rows if row["host"] == "slow.test"] == [("network", ""), ("outcome", "1000")]
+    assert [(row["type"], row["sent"]) for row in rows if row["host"] == "slow.test"] == [
+        ("network", ""),
+        ("outcome", "1000"),
+    ]
 
 
 def test_a_folder_of_copies_is_read_with_each_run_once(world, two_runs):
@@ -168,12 +179,17 @@ def test_only_formulas_are_changed():
 
 
 NAMES = (*tables.COLUMNS[4:], "id", "changed", "argv", "command", "exit_code", "key", "prev", "seq", "turn")
-VALUES = st.sampled_from([None, True, -1, 1, 10**400, 1e308, float("nan"), "", "allow", "dns", [[]], {"a": 1}])
+VALUES = st.sampled_from(
+    [None, True, -1, 1, 10**400, 1e308, float("nan"), "", "allow", "dns", [[]], {"a": 1}]
+)
 EVENTS = st.tuples(st.sampled_from(query.TYPES), st.dictionaries(st.sampled_from(NAMES), VALUES, min_size=12))
 
 
 @settings(max_examples=30, suppress_health_check=list(HealthCheck))
-@given(st.lists(EVENTS, min_size=8, max_size=12), st.sampled_from(["", "9999-12-31T23:59:59-23:00", "0001-01-01"]))
+@given(
+    st.lists(EVENTS, min_size=8, max_size=12),
+    st.sampled_from(["", "9999-12-31T23:59:59-23:00", "0001-01-01"]),
+)
 def test_no_value_in_a_copied_record_causes_a_crash(world, events, time):
     lines = [json.dumps({"v": 1, "time": time, "run": "x", "type": type} | fields) for type, fields in events]
     (world.work / "odd.jsonl").write_text("\n".join(lines) + "\n")

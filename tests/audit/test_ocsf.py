@@ -22,7 +22,12 @@ def exported(*args):
 
 
 def test_each_kind_of_traffic_is_valid_in_its_class():
-    run = Run().fetch("a.test", 7, 9, method="PATCH", path="/x").fetch("::1", method="PROPFIND").refuse("b.test")
+    run = (
+        Run()
+        .fetch("a.test", 7, 9, method="PATCH", path="/x")
+        .fetch("::1", method="PROPFIND")
+        .refuse("b.test")
+    )
     run.fetch("c.test", protocol="tls", method=None, path=None, tunnelled=True)
     run.refuse("192.0.2.7", protocol="tcp", method=None, port=22)
     run.refuse("d.test", protocol="dns", method=None, port=None, count=50).end()

@@ -6,7 +6,10 @@ from sandbox.cli import runs
 def test_runs_are_listed_in_order_with_their_ending(world):
     made = [Run("make", "all tests").end(2), Run().end()]
     rows = objects("runs")
-    assert [(row["run"], row["exit_code"], row["held"]) for row in rows] == [(made[0].id, 2, None), (made[1].id, 0, None)]
+    assert [(row["run"], row["exit_code"], row["held"]) for row in rows] == [
+        (made[0].id, 2, None),
+        (made[1].id, 0, None),
+    ]
     line = cli("runs").stdout.splitlines()[1]
     assert line.startswith(made[0].id)
     assert line.endswith(f"exit 2  1.5 s     -  {world.work}  make 'all tests'")

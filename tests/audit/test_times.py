@@ -57,7 +57,9 @@ def test_a_date_that_could_be_two_is_not_guessed(typed):
         times.read(typed, "--since", now=NOW)
 
 
-@pytest.mark.parametrize("typed", ["", "30", "-5d", "2x", "5m3", "2026-02-30", "09:30 XYZ", "9" * 400 + "d", "3 months"])
+@pytest.mark.parametrize(
+    "typed", ["", "30", "-5d", "2x", "5m3", "2026-02-30", "09:30 XYZ", "9" * 400 + "d", "3 months"]
+)
 def test_anything_else_is_refused(typed):
     with pytest.raises(SandboxError, match="not a time"):
         times.read(typed, "--since", now=NOW)

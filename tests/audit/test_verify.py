@@ -101,7 +101,12 @@ def test_another_machine_needs_the_public_key(world, run, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(world.root / "elsewhere"))
     assert (objects("verify", "copied")[0]["status"], cli("verify", "copied").returncode) == ("untrusted", 1)
     wrong = cli("verify", "--show-key").stdout
-    for content, status in [(pem, 0), (wrong, 1), (wrong + pem, 0), ("\ufeff" + pem.replace("\n", "\r\n"), 0)]:
+    for content, status in [
+        (pem, 0),
+        (wrong, 1),
+        (wrong + pem, 0),
+        ("\ufeff" + pem.replace("\n", "\r\n"), 0),
+    ]:
         (world.work / "key.pem").write_text(content, "utf-8")
         assert cli("verify", "copied", "--key", "key.pem").returncode == status
     (world.work / "key.pem").write_text("nonsense")

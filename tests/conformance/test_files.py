@@ -50,7 +50,9 @@ def test_hidden_files_and_folders_cannot_be_read_or_moved_into_view(each):
     put(each.work / "a/b/c/d/e/deep.pem", SECRET)
     put(each.work / "vault/key", SECRET)
     put(each.work / "open.txt", "plain")
-    script = "mv a z; mv vault v; chmod -R 777 .; ln a/b/c/d/e/deep.pem l; cat */b/c/d/e/deep.pem */key l open.txt"
+    script = (
+        "mv a z; mv vault v; chmod -R 777 .; ln a/b/c/d/e/deep.pem l; cat */b/c/d/e/deep.pem */key l open.txt"
+    )
     output = each.attempt(script, ["--hide", "*.pem", "--hide", "vault"])
     assert "plain" in output and SECRET not in output
     assert (each.work / "vault/key").read_text() == SECRET

@@ -20,7 +20,11 @@ def test_a_command_takes_input_folder_and_variables(box, each):
     put(each.work / "sub/script", "cat; pwd; echo $MODE >&2; exit 3", 0o755)
     result = box.run(["./script"], input="é\n", cwd="sub", env={"MODE": "a b"}, text=True)
     assert (result.exit_code, result.stdout, result.stderr) == (3, f"é\n{each.work}/sub\n", "a b\n")
-    assert [box.run(argv).exit_code for argv in (["missing"], ["./sub"], ["sh", "-c", "kill $$"])] == [127, 126, 143]
+    assert [box.run(argv).exit_code for argv in (["missing"], ["./sub"], ["sh", "-c", "kill $$"])] == [
+        127,
+        126,
+        143,
+    ]
     assert box.run(["cat"], input=bytes(3_000_000)).stdout == bytes(3_000_000)
     assert ["missing"] in [event.get("argv") for event in each.events(box.id)]
 
@@ -46,7 +50,9 @@ def test_a_timeout_ends_that_commands_tree_and_no_other(box):
 
 
 def test_a_spawned_command_is_read_signalled_and_waited_for(box):
-    process = box.spawn(["sh", "-c", "trap 'echo bye; exit 9' TERM; echo hello; while :; do sleep 0.05; done"], text=True)
+    process = box.spawn(
+        ["sh", "-c", "trap 'echo bye; exit 9' TERM; echo hello; while :; do sleep 0.05; done"], text=True
+    )
     assert process.read(30) == ("hello\n", "") and process.poll() is None
     with pytest.raises(TimeoutError):
         process.wait(0.05)

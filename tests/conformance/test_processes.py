@@ -31,7 +31,8 @@ def test_exit_statuses_are_those_of_a_shell(each, argv, status):
 
 
 @pytest.mark.parametrize(
-    ("script", "outcome"), [("exit 137", (137, None, False)), ("kill -9 $$", (None, 9, False)), ("exit 124", (124, None, False))]
+    ("script", "outcome"),
+    [("exit 137", (137, None, False)), ("kill -9 $$", (None, 9, False)), ("exit 124", (124, None, False))],
 )
 def test_the_status_file_has_no_ambiguity(each, script, outcome):
     victim = put(each.home / "victim", "before")
@@ -61,7 +62,7 @@ def test_signals_reach_the_command(each, name):
 
 
 def test_nothing_outlives_the_command(each, marker):
-    daemon = f"python3 -c 'import os; os.setsid(); os.execvp(\"sleep\", [\"sleep\", \"{marker}\"])'"
+    daemon = f'python3 -c \'import os; os.setsid(); os.execvp("sleep", ["sleep", "{marker}"])\''
     process = each.start(f"({daemon} &); echo up; read go")
     wait_for(lambda: alive(marker))
     process.communicate("\n")
@@ -151,7 +152,9 @@ def test_a_shell_has_job_control(each):
 
 
 def test_size_and_ctrl_c_reach_a_program_on_a_terminal(each):
-    script = "trap 'stty size' WINCH; trap 'echo handled; exit 7' INT; stty size; while :; do sleep 0.05; done"
+    script = (
+        "trap 'stty size' WINCH; trap 'echo handled; exit 7' INT; stty size; while :; do sleep 0.05; done"
+    )
     terminal = each.terminal(*each.exec_args("sh", "-c", script))
     terminal.expect("24 80")
     terminal.resize(31, 97)

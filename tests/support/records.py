@@ -49,7 +49,9 @@ class Run:
         return self
 
     def end(self, exit_code=0):
-        self.journal.end(exit_code=exit_code, signal=None, timed_out=False, error=None, duration=1.5, quarantined=[])
+        self.journal.end(
+            exit_code=exit_code, signal=None, timed_out=False, error=None, duration=1.5, quarantined=[]
+        )
         return self
 
     def lines(self):

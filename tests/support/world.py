@@ -62,6 +62,7 @@ class World:
             "LANG": "C.UTF-8",
             "TERM": "xterm",
             "SERVICE_TOKEN": SECRET,
+            "SANDBOX_WARM": "0",
         } | {name: os.environ[name] for name in ("DOCKER_HOST", "SANDBOX_WARM") if name in os.environ}
 
     @property
@@ -97,7 +98,9 @@ class World:
         """Start a script, with pipes for its stdio, and return once it has printed a line."""
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         argv = [COMMAND, *self.exec_args("sh", "-c", script, flags=flags)]
-        process = subprocess.Popen(argv, cwd=self.work, env=self.env, text=True, start_new_session=True, **pipes)
+        process = subprocess.Popen(
+            argv, cwd=self.work, env=self.env, text=True, start_new_session=True, **pipes
+        )
         self.cleanup.enter_context(process)
         self.cleanup.callback(process.kill)
         assert select.select([process.stdout], [], [], PATIENCE)[0], "it printed nothing"
@@ -106,7 +109,9 @@ class World:
 
     def host(self, script):
         """Prepare or inspect things from outside."""
-        return ok(subprocess.run(["sh", "-ec", script], cwd=self.work, env=self.env, text=True, capture_output=True))
+        return ok(
+            subprocess.run(["sh", "-ec", script], cwd=self.work, env=self.env, text=True, capture_output=True)
+        )
 
     def repo(self):
         self.host("git init -q -b main; echo one > a.txt; git add -A; git commit -qm first")
@@ -114,7 +119,9 @@ class World:
     def events(self, run="last"):
         """A run's record. This reads the file, which saves starting the command."""
         if run == "last":
-            run = max(self.state.glob("workspaces/*/last"), key=lambda link: link.lstat().st_mtime_ns).readlink()
+            run = max(
+                self.state.glob("workspaces/*/last"), key=lambda link: link.lstat().st_mtime_ns
+            ).readlink()
         return [json.loads(line) for line in (self.state / f"runs/{run}.jsonl").read_text().splitlines()]
 
     def terminal(self, *args):

@@ -53,7 +53,10 @@ class Bubblewrap(Backend):
             *_ISOLATION,
             *root_steps(mounts, spec.overlays, generated),
             *(file_step(f"{FOLDER}/{name}", content) for name, content in ours.items()),
-            *(file_step(f"{FOLDER}/{name}", b"", "to guard a replaced file with", mode) for name, mode in MASKS.items()),
+            *(
+                file_step(f"{FOLDER}/{name}", b"", "to guard a replaced file with", mode)
+                for name, mode in MASKS.items()
+            ),
         )
         variables = furnishing.variables(spec, inside, FOLDER)
         return BubblewrapPlan(self.program, spec, steps, tuple(sealing_steps(mounts)), variables)

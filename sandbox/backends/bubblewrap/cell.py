@@ -42,7 +42,9 @@ class BubblewrapCell(Cell):
             try:
                 self._init = Held(first if start.supervised else int(processes.status(first)[1]))
             except OSError as error:
-                raise UnavailableError(f"cannot hold a process ({error.strerror}): Linux 5.3 or later is needed") from None
+                raise UnavailableError(
+                    f"cannot hold a process ({error.strerror}): Linux 5.3 or later is needed"
+                ) from None
             self._cleanup.callback(self._init.end)
             pid = self._init.pid
             context.janitor.add(processes.end_process, pid, processes.birth(pid))
@@ -51,7 +53,9 @@ class BubblewrapCell(Cell):
                 remounting.protect_devices(pid)
             spec.sidecar.attach_namespace(context.reactor, context.record, pid)
             limiter.apply(
-                list({pid, first}), 2 if start.supervised else 1, lambda name: find_program(name, spec.view, spec.environ)
+                list({pid, first}),
+                2 if start.supervised else 1,
+                lambda name: find_program(name, spec.view, spec.environ),
             )
             watch = Watch(pid, spec.view.mounts, context, lambda fallen: remounting.guard_again(pid, fallen))
             self._cleanup.callback(watch.close)
@@ -99,17 +103,30 @@ class BubblewrapCell(Cell):
                 descriptors = [errors_end, errors_end, errors_end, theirs.fileno(), *start.descriptors]
 
                 def carry(data: bytes | str) -> str:
-                    descriptors.append(processes.memory_file(data) if isinstance(data, bytes) else os.open(data, os.O_RDONLY))
+                    descriptors.append(
+                        processes.memory_file(data) if isinstance(data, bytes) else os.open(data, os.O_RDONLY)
+                    )
                     passed.callback(os.close, descriptors[-1])
                     return str(len(descriptors) - 1)
 
                 words = []
-                for step in (*plan.steps, *start.steps, *plan.last_steps, Step(("--seccomp", DATA), "", seccomp.program())):
+                for step in (
+                    *plan.steps,
+                    *start.steps,
+                    *plan.last_steps,
+                    Step(("--seccomp", DATA), "", seccomp.program()),
+                ):
                     words += step.words
                     if step.data is not None:
                         words[len(words) - len(step.words) + step.words.index(DATA)] = carry(step.data)
                 # Options go by descriptor to keep variables out of `ps`. Its own environment shows in /proc/1/environ.
-                argv = [plan.program, "--args", carry(os.fsencode("\0".join(words) + "\0")), "--", *start.argv]
+                argv = [
+                    plan.program,
+                    "--args",
+                    carry(os.fsencode("\0".join(words) + "\0")),
+                    "--",
+                    *start.argv,
+                ]
                 self._outer = _Outer(spawn(argv, descriptors))
                 self._cleanup.callback(self._outer.end)
             self._control.settimeout(_START_PATIENCE)

@@ -8,7 +8,9 @@ from pathlib import Path
 from sandbox.backends.base import OverlayError
 from sandbox.errors import SandboxError, UnavailableError
 
-_NAMESPACES = re.compile(r"namespace|uid map|gid map|setgroups|loopback: Failed|make / slave|pivot_root|mount tmpfs")
+_NAMESPACES = re.compile(
+    r"namespace|uid map|gid map|setgroups|loopback: Failed|make / slave|pivot_root|mount tmpfs"
+)
 
 
 def diagnose(complaint: str, program: str, settings: Path = Path("/proc/sys")) -> SandboxError:
@@ -38,7 +40,9 @@ def diagnose(complaint: str, program: str, settings: Path = Path("/proc/sys")) -
             "sudo apparmor_parser -r /etc/apparmor.d/bwrap"
         )
     elif setting("kernel/unprivileged_userns_clone") == "0":
-        cure = "user namespaces are switched off; to allow them: sudo sysctl kernel.unprivileged_userns_clone=1"
+        cure = (
+            "user namespaces are switched off; to allow them: sudo sysctl kernel.unprivileged_userns_clone=1"
+        )
     elif setting("user/max_user_namespaces") == "0" or "ENOSPC" in said:
         cure = "no more namespaces are allowed; to raise that: sudo sysctl user.max_user_namespaces=15000"
     elif os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):

@@ -18,7 +18,8 @@ from sandbox.view.build import View
 # A shell drops a variable with an odd name. Others would have it load the workspace's code before "go",
 # or are the shell's own.
 _UNFIT_FOR_SHELL = re.compile(
-    r"LD_|GCONV_|GLIBC_|BASH|(?:SHELLOPTS|ENV|IFS|PS\d|OPTIND|PPID|E?UID|RANDOM|LINENO|LOCPATH)$|\d|.*\W", re.A | re.S
+    r"LD_|GCONV_|GLIBC_|BASH|(?:SHELLOPTS|ENV|IFS|PS\d|OPTIND|PPID|E?UID|RANDOM|LINENO|LOCPATH)$|\d|.*\W",
+    re.A | re.S,
 )
 _LONGEST_COMMAND = 1000  # Words. They count against bubblewrap's limit on arguments.
 
@@ -33,7 +34,12 @@ class Entry:
 
 def choose(job: Job | None, variables: Mapping[str, str], view: View) -> Entry:
     """One plain command needs only a shell, which starts much sooner than the supervisor."""
-    if job is None or job.terminal is not None or len(job.argv) > _LONGEST_COMMAND or job.argv[0].startswith("-"):
+    if (
+        job is None
+        or job.terminal is not None
+        or len(job.argv) > _LONGEST_COMMAND
+        or job.argv[0].startswith("-")
+    ):
         return _supervisor(view)
     variables = {**variables, **job.env}
     if any(map(_UNFIT_FOR_SHELL.match, variables)):
@@ -52,7 +58,9 @@ def _supervisor(view: View) -> Entry:
     over = view.mounts.over(prefix)
     if not (over and over.role == "system" and over.path != "/opt") and Path(python).is_relative_to(prefix):
         inner = f"{FOLDER}/runtime"
-        steps.append(Step(("--ro-bind", python, f"{inner}/bin/python", "--ro-bind", f"{prefix}/lib", f"{inner}/lib")))
+        steps.append(
+            Step(("--ro-bind", python, f"{inner}/bin/python", "--ro-bind", f"{prefix}/lib", f"{inner}/lib"))
+        )
         if sys.platlibdir != "lib":
             steps.append(Step(("--ro-bind", f"{prefix}/{sys.platlibdir}", f"{inner}/{sys.platlibdir}")))
         steps.append(Step(("--setenv", "LD_LIBRARY_PATH", f"{inner}/lib")))

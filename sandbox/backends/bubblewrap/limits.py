@@ -48,9 +48,13 @@ class Limiter:
         for name in self._cgroups.reached():
             if name == "memory":
                 size = show_size(self._limits.memory or 0)
-                self._context.warn(f"a process was killed at the memory limit of {size}\nto allow more: --memory")
+                self._context.warn(
+                    f"a process was killed at the memory limit of {size}\nto allow more: --memory"
+                )
             else:
-                self._context.warn(f"the limit of {self._limits.pids} processes was reached\nto allow more: --pids")
+                self._context.warn(
+                    f"the limit of {self._limits.pids} processes was reached\nto allow more: --pids"
+                )
         cgroups.remove(self._made)
 
     def _without_cgroup(self, name: str, number: int, pids: list[int]) -> None:

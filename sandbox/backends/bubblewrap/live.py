@@ -98,7 +98,9 @@ class _Supervised(Child):
             return -signal.SIGKILL
         kind, code, free = MESSAGE.unpack(data)
         self.stopped = kind == STOPPED
-        if kind != EXITED or self._killed:  # After a kill, only the end of the channel says that all are gone.
+        if (
+            kind != EXITED or self._killed
+        ):  # After a kill, only the end of the channel says that all are gone.
             return None
         self._free = bool(free)
         return max(-signal.NSIG, min(int(code), 255))

@@ -36,7 +36,9 @@ def protect_devices(pid: int) -> None:
     thread.start()
     thread.join()
     if not done and not guard_again(pid, changes):
-        raise SandboxError("cannot make the device nodes read-only, which is needed for root; run as another user")
+        raise SandboxError(
+            "cannot make the device nodes read-only, which is needed for root; run as another user"
+        )
 
 
 def guard_again(pid: int, changes: Sequence[Change]) -> bool:
@@ -88,7 +90,9 @@ def _cover(access: str, path: str) -> None:
     os.close(descriptor)
 
 
-def _mount(source: str, target: str, flags: int, kind: bytes | None = None, options: bytes | None = None) -> None:
+def _mount(
+    source: str, target: str, flags: int, kind: bytes | None = None, options: bytes | None = None
+) -> None:
     if _libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), target)
 

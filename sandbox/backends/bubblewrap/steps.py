@@ -34,7 +34,9 @@ def file_step(path: str, data: bytes | str, why: str = "", mode: int = 0o444) ->
     return Step(("--perms", f"{mode:04o}", "--file", DATA, path), why, data)
 
 
-def root_steps(mounts: Mounts, overlays: Mapping[str, tuple[str, str]], generated: Mapping[str, bytes]) -> Iterator[Step]:
+def root_steps(
+    mounts: Mounts, overlays: Mapping[str, tuple[str, str]], generated: Mapping[str, bytes]
+) -> Iterator[Step]:
     if len(mounts) > MOST_MOUNTS:
         raise PolicyError(
             f"this policy needs {len(mounts):,} mounts, and the limit is {MOST_MOUNTS:,}\n"
@@ -61,7 +63,9 @@ def sealing_steps(mounts: Mounts) -> Iterator[Step]:
             yield Step(("--remount-ro", mount.path))
     yield Step(("--remount-ro", "/"))
     if os.getuid() == 0:
-        yield Step(("--remount-ro", "/proc"), "root owns the kernel's files here, and needs no capability for them")
+        yield Step(
+            ("--remount-ro", "/proc"), "root owns the kernel's files here, and needs no capability for them"
+        )
 
 
 def _step(mount: Mount, mounts: Mounts, overlays: Mapping[str, tuple[str, str]]) -> Step:

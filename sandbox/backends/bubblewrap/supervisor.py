@@ -23,7 +23,10 @@ else:
 
 MESSAGE = _struct.Struct("=cii")  # In both directions: a letter and two numbers.
 NEW, KILL = b"N", b"K"  # To us, with a worker's number.
-JOB, SIGNAL = b"J", b"S"  # To a worker: with the job's length; with the signal and whether it is for the group.
+JOB, SIGNAL = (
+    b"J",
+    b"S",
+)  # To a worker: with the job's length; with the signal and whether it is for the group.
 EXITED, STOPPED = b"X", b"Z"  # From a worker: with the status and whether it can take another job.
 CONTROL = 3
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
@@ -100,7 +103,9 @@ def supervise() -> None:
     control = _socket.socket(fileno=CONTROL)
     waiting, woken = _watch(control)
     workers: dict[int, tuple[int, int]] = {}
-    ended: list[int] = []  # We hold a dead worker's channel until its tree is gone, which is how the host knows.
+    ended: list[
+        int
+    ] = []  # We hold a dead worker's channel until its tree is gone, which is how the host knows.
     control.send(b"\n")
     while True:
         for descriptor, _ in waiting.poll(1 if ended else None):
@@ -203,7 +208,9 @@ def _start(
 def _spawn(argv: list[bytes], env: dict[bytes, bytes], stdio: list[int], terminal: int | None) -> int:
     if terminal is None:
         actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)]
-        return os.posix_spawnp(argv[0], argv, env, file_actions=actions, setpgroup=0, setsigmask=(), setsigdef=_RESET)
+        return os.posix_spawnp(
+            argv[0], argv, env, file_actions=actions, setpgroup=0, setsigmask=(), setsigdef=_RESET
+        )
     # We lead the session, since the kernel ignores Ctrl-Z for a group with no parent in its session.
     if os.getsid(0) != os.getpid():
         os.setsid()
