@@ -1,1 +1,1 @@
-"""The sidecar: the only way out of a sandbox. It always runs as a process of its own."""
+"""The sidecar: the only way out of a sandbox. It is always a process of its own."""

@@ -1,0 +1,3 @@
+from proxy.main import serve
+
+serve(0, 1)

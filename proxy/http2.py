@@ -1,0 +1,244 @@
+"""HTTP/2 on a wire. A window opens only as fast as the other side of the proxy takes the data."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+from h2.settings import SettingCodes, Settings
+from mitmproxy.http import Headers, Request, Response
+from mitmproxy.net.http.status_codes import RESPONSES
+
+from proxy import limits, streams
+from proxy.wire import Wire
+
+PREFACE = b"PRI * HTTP/2.0"
+_STREAM_WINDOW, _CONNECTION_WINDOW = 2 << 20, 16 << 20
+Fields = Iterable[tuple[bytes, bytes]]
+
+
+class Connection:
+    """With `serve` it faces a client, and calls that for each request. Otherwise it faces an origin."""
+
+    def __init__(self, wire: Wire, serve: Callable[["Stream"], None] | None = None) -> None:
+        self.wire, self._serve = wire, serve
+        self.h2 = H2Connection(H2Configuration(client_side=serve is None))
+        wanted = {
+            SettingCodes.ENABLE_PUSH: 0,
+            SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
+            SettingCodes.MAX_HEADER_LIST_SIZE: limits.HEAD,
+            SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
+            SettingCodes.MAX_FRAME_SIZE: limits.PIECE,
+        }
+        self.h2.local_settings = Settings(client=serve is None, initial_values=wanted)
+        self.h2.max_inbound_frame_size = limits.PIECE
+        self.h2.initiate_connection()
+        self.h2.increment_flow_control_window(_CONNECTION_WINDOW)
+        self.streams: dict[int, Stream] = {}
+        self.open = True
+        self._writing = asyncio.Lock()
+        self._pending = asyncio.Event()
+        self._unsent = memoryview(b"")
+
+    def has_room(self) -> bool:
+        return self.open and len(self.streams) < self.h2.remote_settings.max_concurrent_streams
+
+    async def run(self) -> None:
+        writer = asyncio.create_task(self._write_pending())
+        try:
+            await self.flush()
+            while data := await self.wire.read():
+                for event in self.h2.receive_data(data):
+                    self._handle(event)
+                # A client that sends pings and never reads must not make our answers pile up. An origin
+                # is always read, or two sides that both write could wait for each other.
+                await self.flush() if self._serve else self.flush_soon()
+        except H2Error:
+            with suppress(OSError):
+                await self.flush()
+        except OSError:
+            pass
+        finally:
+            self.open = False
+            writer.cancel()
+            for stream in list(self.streams.values()):
+                stream.fail()
+
+    async def flush(self) -> None:
+        async with self._writing:
+            # The rest is kept here, so that a stream that is cancelled never leaves half a frame.
+            while unsent := self._unsent or memoryview(self.h2.data_to_send()):
+                self._unsent = unsent
+                self._unsent = unsent[await self.wire.write_some(unsent) :]
+
+    def flush_soon(self) -> None:
+        self._pending.set()
+
+    async def _write_pending(self) -> None:
+        with suppress(OSError):
+            while await self._pending.wait():
+                self._pending.clear()
+                await self.flush()
+
+    def _handle(self, event: events.Event) -> None:
+        stream = self.streams.get(getattr(event, "stream_id", 0))
+        if isinstance(event, events.RequestReceived) and self._serve:
+            stream = Stream(self, event.stream_id)
+            stream.arrived(event.headers, ended=bool(event.stream_ended))
+            self._serve(stream)
+        elif isinstance(event, events.ConnectionTerminated):
+            self.open = False
+            for number, each in list(self.streams.items()):
+                if not self._serve and number > (event.last_stream_id or 0):
+                    each.fail()
+        elif stream:
+            stream.handle(event)
+        elif isinstance(event, events.DataReceived):
+            self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+        elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+            for each in self.streams.values():
+                each.changed.set()
+
+
+class Stream:
+    request: Request
+
+    def __init__(self, connection: Connection, number: int = 0) -> None:
+        self._connection, self._h2 = connection, connection.h2
+        self._number = number or self._h2.get_next_available_stream_id()
+        connection.streams[self._number] = self
+        self.trailers: Headers | None = None
+        self.answered = False
+        self.changed = asyncio.Event()
+        self.on_failure: Callable[[], object] = lambda: None
+        self._heads: deque[Fields] = deque()
+        self._data = bytearray()
+        self._unacknowledged = 0
+        self._ended = self._failed = self._sent_all = False
+
+    @property
+    def more(self) -> bool:
+        return bool(self._data or self.trailers) or not self._ended
+
+    def arrived(self, head: Fields, ended: bool) -> None:
+        self._heads.append(head)
+        self._ended = ended
+
+    def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._data += event.data
+            self._unacknowledged += event.flow_controlled_length
+        elif isinstance(event, events.ResponseReceived | events.InformationalResponseReceived):
+            self._heads.append(event.headers)
+        elif isinstance(event, events.TrailersReceived):
+            self.trailers = Headers(event.headers)
+        elif isinstance(event, events.StreamEnded):
+            self._ended = True
+        elif isinstance(event, events.StreamReset):
+            self.fail()
+        self.changed.set()
+
+    def fail(self) -> None:
+        self._failed = True
+        self.changed.set()
+        self.on_failure()
+
+    def read_request(self) -> None:
+        """Raises ValueError."""
+        special, headers = _parted(self._heads.popleft())
+        method, scheme, authority, path = (
+            special.get(name, b"") for name in (b":method", b":scheme", b":authority", b":path")
+        )
+        self.request = Request(
+            "", 0, method, scheme, authority, path, b"HTTP/2.0", headers, None, None, time.time(), None
+        )
+        streams.check(self.request)
+
+    async def respond(self, response: Response, more: bool) -> None:
+        self.answered = response.status_code >= 200
+        self._send_head(
+            [(b":status", b"%d" % response.status_code)], response.headers, self.answered and not more
+        )
+
+    async def ask(self, request: Request, more: bool) -> None:
+        data, headers = request.data, request.headers
+        special = {b":method": data.method, b":scheme": data.scheme, b":path": data.path}
+        special[b":authority"] = headers["host"].encode()
+        kept = Headers([field for field in headers.fields if field[0].lower() != b"host"])
+        self._send_head(special.items(), kept, not more)
+
+    async def response(self) -> Response:
+        await self._until(lambda: self._heads)
+        special, headers = _parted(self._heads.popleft())
+        status = int(special[b":status"])
+        reason = RESPONSES.get(status, "").encode()
+        streams.check(
+            response := Response(b"HTTP/2.0", status, reason, headers, None, None, time.time(), None)
+        )
+        return response
+
+    async def receive(self) -> bytes:
+        while not self._data and not self._ended:
+            self._acknowledge()  # Padding uses the window too.
+            await self._until(lambda: self._unacknowledged or self._ended)
+        data, self._data = bytes(self._data), bytearray()
+        self._acknowledge()
+        return data
+
+    async def send(self, data: bytes) -> None:
+        while data:
+            await self._until(lambda: not self._failed and self._window() > 0)
+            size, step = min(len(data), self._window()), self._h2.max_outbound_frame_size
+            for start in range(0, size, step):
+                self._h2.send_data(self._number, data[start : min(start + step, size)])
+            data = data[size:]
+            await self._connection.flush() if size > 4096 else self._connection.flush_soon()
+
+    async def end(self, trailers: Headers | None) -> None:
+        if trailers:
+            self._send_head((), trailers, True)
+        else:
+            self._h2.end_stream(self._number)
+            self._sent_all = True
+            self._connection.flush_soon()
+
+    def close(self) -> None:
+        del self._connection.streams[self._number]
+        with suppress(H2Error):
+            self._acknowledge()
+            if not (self._ended and self._sent_all):
+                code = ErrorCodes.NO_ERROR if self._sent_all and self.answered else ErrorCodes.CANCEL
+                self._h2.reset_stream(self._number, code)
+                self._connection.flush_soon()
+
+    def _window(self) -> int:
+        return self._h2.local_flow_control_window(self._number)
+
+    def _send_head(self, special: Fields, headers: Headers, last: bool) -> None:
+        self._h2.send_headers(self._number, [*special, *headers.fields], end_stream=last)
+        self._sent_all = last
+        self._connection.flush_soon()
+
+    def _acknowledge(self) -> None:
+        if self._unacknowledged:
+            self._h2.acknowledge_received_data(self._unacknowledged, self._number)
+            self._unacknowledged = 0
+            self._connection.flush_soon()
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            if self._failed:
+                raise EOFError
+            self.changed.clear()
+            await self.changed.wait()
+
+
+def _parted(fields: Fields) -> tuple[dict[bytes, bytes], Headers]:
+    special = {name: value for name, value in fields if name.startswith(b":")}
+    return special, Headers([(name, value) for name, value in fields if name not in special])

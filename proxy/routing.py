@@ -1,0 +1,129 @@
+"""What becomes of a connection to an allowed host: it is inspected, or else carried unread if the rules permit."""
+
+import asyncio
+import re
+import ssl
+from contextlib import closing
+
+from proxy import dialling, http2, inspecting, judging, limits, tls
+from proxy.gate import FailedError, Gate, Visitor
+from proxy.ledger import Attempt, Outcome
+from proxy.origins import Place
+from proxy.relay import relay
+from proxy.wire import Wire
+from sandbox.policy.rules import WEB_PORTS, Rule
+from sandbox.policy.verdicts import Verdict, flag, host_rule
+
+# In some protocols the server speaks first. A client that is silent this long may be waiting for that.
+_SILENCE_SECONDS = 0.2
+_HTTP = re.compile(rb"[A-Za-z_-]{1,32} (?:[^ \r\n]+ HTTP/\d\.\d\r?\n|(?:/|https?://)[^ \r\n]{4096})")
+_PERHAPS_HTTP = re.compile(rb"[A-Z]{1,32}(?: (?:[/*h][^ \r\n]*(?: [HTP/0-9.]*\r?)?)?)?|\x16")
+
+
+class Route:
+    def __init__(self, gate: Gate, visitor: Visitor, wire: Wire, host: str, port: int) -> None:
+        self._gate, self._visitor, self._wire, self._host, self._port = gate, visitor, wire, host, port
+        self._attempt = Attempt("tcp", host, port, call=visitor.call)
+
+    async def follow(self) -> None:
+        """Raises FailedError for a refusal that the client's protocol has no words for."""
+        unread = self._visitor.rules.stream(self._host, self._port)
+        if unread.allowed and self._port not in WEB_PORTS and not await self._speaks():
+            if await self._carry(self._attempt, unread, unless_client_speaks=True):
+                return
+        kind = await self._kind()
+        if kind == "tls":
+            await self._tls(unread)
+        elif kind == "other":
+            await self._carry(self._attempt, unread)
+        else:
+            await self._inspect("http", kind == "h2")
+
+    async def _speaks(self) -> bool:
+        try:
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                return bool(await self._wire.peek())
+        except TimeoutError:
+            return False
+
+    async def _kind(self) -> str:
+        async with asyncio.timeout(limits.GREETING_SECONDS):
+            data = await self._wire.peek()
+        try:
+            async with asyncio.timeout(1):
+                while not _HTTP.match(data) and _PERHAPS_HTTP.fullmatch(data):
+                    data = await self._wire.peek(len(data))
+        except TimeoutError:
+            pass
+        if data.startswith(tls.HANDSHAKE):
+            return "tls"
+        return "h2" if data.startswith(http2.PREFACE) else "http" if _HTTP.match(data) else "other"
+
+    async def _tls(self, unread: Verdict) -> None:
+        gate, wire, attempt = self._gate, self._wire, self._attempt._replace(protocol="tls")
+        try:
+            async with asyncio.timeout(limits.GREETING_SECONDS):
+                hello = await tls.peek_hello(wire)
+        except ValueError:
+            raise gate.refuse(attempt, Verdict(False, "the TLS handshake is malformed")) from None
+        if hello.name and not judging.agrees(hello.name, self._host):
+            raise gate.refuse(
+                attempt, Verdict(False, "the TLS handshake names another host than its connection")
+            )
+        if self._visitor.rules.tunnels(self._host, self._port):
+            await self._carry(attempt, unread)
+            return
+        tunnel = flag("tunnel", host_rule(self._host, self._port) if self._port != 443 else Rule(self._host))
+        not_http = Verdict(False, "this is not HTTP, so it cannot be inspected", fix=tunnel)
+        if hello.protocols and not {b"h2", b"http/1.1", b"http/1.0"} & set(hello.protocols):
+            raise gate.refuse(attempt, not_http)
+        assert gate.settings.authority
+        try:
+            async with asyncio.timeout(limits.GREETING_SECONDS):
+                protocol = await wire.start_tls(tls.facing_client(gate.settings.authority, self._host))
+        except ssl.SSLError as error:
+            if "ALERT" not in (error.reason or "") and "BAD_RECORD_MAC" not in (error.reason or ""):
+                raise
+            reason = "the client does not accept the sandbox's certificate, so it cannot be inspected"
+            raise gate.refuse(attempt, Verdict(False, reason, fix=tunnel)) from None
+        if not protocol and await wire.fill() and not re.match(rb"\s*[A-Za-z]", wire.buffer):
+            raise gate.refuse(attempt, not_http)
+        await self._inspect("https", protocol == "h2")
+
+    async def _inspect(self, scheme: str, is_http2: bool) -> None:
+        serve = inspecting.serve_http2 if is_http2 else inspecting.serve_http1
+        await serve(self._gate, self._visitor, self._wire, Place(scheme, self._host, self._port))
+
+    async def _carry(self, attempt: Attempt, verdict: Verdict, unless_client_speaks: bool = False) -> bool:
+        """False if nothing was carried, because the client turned out to speak something that we read."""
+        gate = self._gate
+        outcome = await gate.enter(attempt, verdict, tunnelled=True)
+        with gate.ledger.following(outcome):
+            try:
+                line = await dialling.dial(gate, self._visitor, attempt)
+            except FailedError as failure:
+                outcome.error = str(failure).partition("\n")[0]
+                if failure.status == 502:  # The client sees only a closed connection.
+                    gate.ledger.report(attempt, Verdict(False, outcome.error))
+                raise
+            with closing(line.wire):
+                outcome.address = line.address
+                if unless_client_speaks and await self._client_is_first(line.wire):
+                    if await self._kind() != "other":
+                        return False
+                await self._relay(attempt, line.wire, outcome)
+        return True
+
+    async def _client_is_first(self, origin: Wire) -> bool:
+        waits = [asyncio.create_task(each.ready()) for each in (self._wire, origin)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            return waits[0].done()
+        finally:
+            for wait in waits:
+                wait.cancel()
+
+    async def _relay(self, attempt: Attempt, origin: Wire, outcome: Outcome) -> None:
+        if not await relay(self._wire, origin, outcome, self._gate.may_upload):
+            outcome.error = "the upload limit was reached"
+            raise self._gate.refuse(attempt, self._gate.over_budget())
