@@ -143,8 +143,8 @@ class Front:
     async def _publish(self, visitor: Wire) -> None:
         port = visitor.socket.getsockname()[1]
         for address in ("127.0.0.1", "::1"):
-            with closing(Wire(self._network.make("client", address))) as server:
-                with suppress(ConnectionRefusedError):
-                    await self._loop.sock_connect(server.socket, (address, port))
-                    await relay(server, visitor, Outcome(0), lambda _: True)
-                    return
+            server = Wire(self._network.make("client", address))
+            with closing(server), suppress(ConnectionRefusedError):
+                await self._loop.sock_connect(server.socket, (address, port))
+                await relay(server, visitor, Outcome(0), lambda _: True)
+                return

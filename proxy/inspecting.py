@@ -17,7 +17,7 @@ _LINGER_SECONDS = 2
 
 async def serve_http1(gate: Gate, visitor: Visitor, wire: Wire, place: Place | None) -> None:
     """With no `place`, the client takes us for its proxy and each request names its own."""
-    with closing(Origins(gate, visitor, http2=False)) as origins:
+    with closing(Origins(gate, visitor, multiplexed=False)) as origins:
         while True:
             try:
                 client = http1.ClientStream(wire, await http1.read_head(wire))
@@ -49,7 +49,7 @@ async def serve_http2(gate: Gate, visitor: Visitor, wire: Wire, place: Place) ->
         # Later, so that a request which is withdrawn at once is still judged and recorded.
         client.on_failure = lambda: asyncio.get_running_loop().call_soon(task.cancel)
 
-    with closing(Origins(gate, visitor, http2=True)) as origins:
+    with closing(Origins(gate, visitor, multiplexed=True)) as origins:
         await http2.Connection(wire, start).run()
 
 

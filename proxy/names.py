@@ -95,9 +95,9 @@ class Names:
             return None
         if name.endswith(".arpa") or hostnames.is_address(name):
             return None
-        if name.rpartition(".")[2] == "localhost" or name == os.uname().nodename.lower():
-            if not gate.rules.allow.for_host(name) or name == "localhost":
-                return "127.0.0.1"
+        own = name.endswith(".localhost") or name == os.uname().nodename.lower()
+        if name == "localhost" or (own and not gate.rules.allow.for_host(name)):
+            return "127.0.0.1"
         verdict = gate.rules.lookup(name)
         if not verdict.allowed and not (gate.settings.asks and verdict.reason == UNLISTED):
             if question.type == types.A or name != self._last_refused:  # One lookup is several queries.

@@ -26,9 +26,9 @@ class Lease(NamedTuple):
 
 
 class Origins:
-    def __init__(self, gate: Gate, visitor: Visitor, http2: bool) -> None:
+    def __init__(self, gate: Gate, visitor: Visitor, multiplexed: bool) -> None:
         self._gate, self._visitor = gate, visitor
-        self._http2 = http2  # Until the origin has declined it. Such a client has only one place.
+        self._http2 = multiplexed  # Until the origin has declined it. Such a client has only one place.
         self._idle: list[tuple[Place, Line]] = []
         self._shared: dict[http2.Connection, tuple[Line, asyncio.Task[None]]] = {}
         self._dialling = asyncio.Lock()

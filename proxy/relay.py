@@ -38,7 +38,7 @@ async def relay(client: Wire, origin: Wire, outcome: Outcome, may_upload: Callab
 
         def run() -> None:
             _carry(*ends, count)
-            loop.call_soon_threadsafe(lambda: done.done() or done.set_result(None))
+            loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(None))
 
         threading.Thread(target=run, daemon=True).start()
         return done

@@ -28,9 +28,9 @@ class Route:
     async def follow(self) -> None:
         """Raises FailedError for a refusal that the client's protocol has no words for."""
         unread = self._visitor.rules.stream(self._host, self._port)
-        if unread.allowed and self._port not in WEB_PORTS and not await self._speaks():
-            if await self._carry(self._attempt, unread, unless_client_speaks=True):
-                return
+        silent = unread.allowed and self._port not in WEB_PORTS and not await self._speaks()
+        if silent and await self._carry(self._attempt, unread, unless_client_speaks=True):
+            return
         kind = await self._kind()
         if kind == "tls":
             await self._tls(unread)
@@ -108,9 +108,9 @@ class Route:
                 raise
             with closing(line.wire):
                 outcome.address = line.address
-                if unless_client_speaks and await self._client_is_first(line.wire):
-                    if await self._kind() != "other":
-                        return False
+                spoke = unless_client_speaks and await self._client_is_first(line.wire)
+                if spoke and await self._kind() != "other":
+                    return False
                 await self._relay(attempt, line.wire, outcome)
         return True
 

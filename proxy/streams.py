@@ -18,8 +18,11 @@ _BREAK = re.compile(rb"[\r\n\0]")
 
 
 class Stream(Protocol):
-    more: bool  # Whether some of the incoming body is still to be received.
     trailers: Headers | None
+
+    @property
+    def more(self) -> bool:
+        """Whether some of the incoming body is still to be received."""
 
     async def receive(self) -> bytes:
         """A piece of the body, or nothing at its end."""

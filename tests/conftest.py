@@ -16,6 +16,12 @@ NATIVE = "seatbelt" if sys.platform == "darwin" else "bubblewrap"
 BACKENDS = os.environ.get("TEST_BACKENDS", NATIVE).split(",")
 
 
+def pytest_generate_tests(metafunc):
+    if "each" in metafunc.fixturenames:
+        lacking = [name for mark in metafunc.definition.iter_markers("not_on") for name in mark.args]
+        metafunc.parametrize("each", [name for name in BACKENDS if name not in lacking], indirect=True)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("macos") and sys.platform != "darwin":
@@ -39,7 +45,7 @@ def world(monkeypatch):
     shutil.rmtree(world.root, ignore_errors=True)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture
 def each(request):
     """A world for each backend."""
     settings = {"backend": request.param}

@@ -23,7 +23,7 @@ class Hierarchy:
 
 def hierarchies(pid: int | str = "self") -> dict[str, Hierarchy]:
     """The hierarchy that holds each controller."""
-    found = {}
+    found: dict[str, Hierarchy] = {}
     mounts = [mount for mount in mountinfo.read("self") if mount.kind.startswith("cgroup")]
     for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
         _, names, path = line.split(":", 2)
@@ -115,7 +115,10 @@ class Cgroups:
         """A login session may not make cgroups, but its user's systemd will. Only what we then see counts."""
         import subprocess
 
-        properties = [["PIDs", "au", len(pids), *pids], ["CollectMode", "s", "inactive-or-failed"]]
+        properties: list[list[object]] = [
+            ["PIDs", "au", len(pids), *pids],
+            ["CollectMode", "s", "inactive-or-failed"],
+        ]
         if "memory" in numbers:
             properties += [["MemoryMax", "t", numbers["memory"]], ["MemorySwapMax", "t", 0]]
         if "pids" in numbers:

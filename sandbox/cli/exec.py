@@ -52,7 +52,7 @@ def execute(argv: tuple[str, ...], chosen: Chosen, caller: Caller) -> int:
     if session.holding and outcome.status != FAILED:
         from sandbox.cli.held import conclude
 
-        conclude(session.run, chosen.quiet)
+        conclude(session.run, chosen.quiet, may_ask=caller.in_foreground(0))
     return outcome.status
 
 

@@ -58,7 +58,7 @@ def apply(changes: "Changes", paths: list[str], *, flagged: bool = False, overwr
     say("\n".join(["held back:", *lines, *cure]))
 
 
-def conclude(run: str, quiet: bool) -> None:
+def conclude(run: str, quiet: bool, *, may_ask: bool = True) -> None:
     """End a run: on a terminal, ask what to do with its changes; elsewhere, say that they are held."""
     if quiet or not Shelf(run).exists():
         return
@@ -67,7 +67,7 @@ def conclude(run: str, quiet: bool) -> None:
     changes = Changes(run)
     try:
         with suppress(KeyboardInterrupt):
-            if changes and _can_ask() and os.isatty(1):
+            if changes and may_ask and _can_ask() and os.isatty(1):
                 _offer(changes)
         if changes:
             say(f"changes are held for review: sandbox diff {run}, then apply or discard")

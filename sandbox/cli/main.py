@@ -50,7 +50,8 @@ class _Commands(TyperGroup):
 
     def __init__(self, **settings: Any) -> None:
         listed = [TyperCommand(name, short_help=text) for name, (_, text) in COMMANDS.items()]
-        super().__init__(**settings | {"commands": listed})
+        settings["commands"] = listed
+        super().__init__(**settings)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)

@@ -6,6 +6,7 @@ from ipaddress import ip_address
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from sandbox.egress.settings import Authority
 from sandbox.policy import hostnames
@@ -37,7 +38,7 @@ def issue(authority: Authority, host: str) -> tuple[str, str]:
     certificate = (
         _draft(_name(host[-64:]), issuer, key)
         .add_extension(x509.SubjectAlternativeName([subject]), critical=False)
-        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False)
         .sign(signer, hashes.SHA256())
     )

@@ -59,9 +59,8 @@ class Foreground:
             feed, stdio = self._streams(streams)
             job = Job(argv, stdio, str(session.workspace))
             on_terminal = [os.isatty(each) for each in range(3)]
-            signals = streams.enter_context(
-                ExitStack()
-            )  # Let go of first, so Ctrl-C ends a wait for a slow reader.
+            # These are let go of first, so that Ctrl-C ends a wait for a slow reader.
+            signals = streams.enter_context(ExitStack())
             received = signals.enter_context(self._caller.signals())
             session.open(reactor, None if exact or any(on_terminal) else job)
             try:
@@ -69,8 +68,10 @@ class Foreground:
                     job = self._with_terminal(job, on_terminal, streams)
                 self._child: Child = session.cell.spawn(job)
                 streams.callback(self._child.close)
-                for stream in (*self._outputs, *([feed] if feed else [])):
-                    stream.start()
+                for output in self._outputs:
+                    output.start()
+                if feed:
+                    feed.start()
                 self._wait(received)
             except BaseException as error:
                 session.close(error=str(error) or type(error).__name__)
@@ -81,9 +82,9 @@ class Foreground:
             )
             session.close(**vars(outcome))
             signals.close()
-        for error in (output.relay.error for output in self._outputs):
-            if error and error.errno not in (errno.EPIPE, errno.ECONNRESET):
-                return replace(outcome, error=f"cannot write the command's output: {error.strerror}")
+        for failure in (output.relay.error for output in self._outputs):
+            if failure and failure.errno not in (errno.EPIPE, errno.ECONNRESET):
+                return replace(outcome, error=f"cannot write the command's output: {failure.strerror}")
         return outcome
 
     def _streams(self, cleanup: ExitStack) -> tuple[Input | None, tuple[int | None, int | None, int | None]]:

@@ -20,7 +20,8 @@ def messages(left: Leftovers, workspace: str) -> Iterator[str]:
 
     if left.quarantined:
         where = os.path.dirname(next(iter(left.quarantined.values())))
-        yield f"quarantined new git metadata that could run a program: {listing(list(left.quarantined))}\nit is in {where}"
+        names = listing(list(left.quarantined))
+        yield f"quarantined new git metadata that could run a program: {names}\nit is in {where}"
     if left.stuck:
         yield f"could not quarantine {listing(left.stuck)}\nremove that before you use git there"
     if left.named:

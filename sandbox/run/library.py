@@ -141,7 +141,7 @@ class Sandbox:
     ) -> Process[Any]:
         if isinstance(argv, str | bytes) or not argv:
             raise PolicyError('a command is a list of words, such as ["ls", "-l"] or ["sh", "-c", "ls | wc"]')
-        session, words = self._keeper.session, tuple(map(os.fspath, argv))
+        session, words = self._keeper.session, tuple(os.fspath(word) for word in argv)
         folder = os.path.normpath(os.path.join(session.workspace, cwd or ""))
         if any("\0" in word for word in (*words, folder, *(env or {}).values())) or any(
             "=" in name for name in env or ()

@@ -86,7 +86,9 @@ class _Builder:
         self.add_denials()
         self.add_floor()
         self.add_pins(inventory)
-        identity = {key: settings[key] for key in ("user.name", "user.email") if key in settings}
+        identity: dict[str, str] = {
+            key: settings[key] for key in ("user.name", "user.email") if key in settings
+        }
         lifted = tuple(found.real for found in self.writes)
         return View(
             self.workspace, self.home.real, self.mounts, surveys, inventory, guarded, lifted, identity
@@ -153,6 +155,9 @@ class _Builder:
             self.hostile.append(shared)
         for found in self.writes:
             self.grant(found, "write")
+        for found in self.writes:  # A mount point cannot be replaced, which is how git and editors save.
+            if os.path.isfile(found.real) and self.mounts.writes(os.path.dirname(found.real)):
+                self.mounts.remove(found.real)
 
     def grant(self, found: Trace, access: Access, role: Role = "grant") -> None:
         for link, _ in found.links:
@@ -265,7 +270,7 @@ class _Builder:
         """A mount point cannot be renamed, so no guarded path can be swapped by moving a folder above it."""
         kept = [mount.path for mount in self.mounts if mount.access != "link"]
         folders = [path for path in inventory.git_dirs if not os.path.islink(path)]
-        for path in {*folders, *(folder for path in (*kept, *folders) for folder in ancestors(path))}:
+        for path in {*folders, *(folder for each in (*kept, *folders) for folder in ancestors(each))}:
             if not self.mounts.at(path) and self.mounts.writes(path):
                 self.put(path, "write", "pin", "it holds a guarded path, so it cannot be renamed")
 
@@ -273,5 +278,7 @@ class _Builder:
 def _installation() -> Iterable[str]:
     """All that the next run will execute on the host."""
     packages = Path(__file__).resolve().parents[2]
-    ours = [packages / name for name in ("sandbox", "proxy", "agent", "images")]
-    return {os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, places.CEILING.parent, *ours)}
+    ours = [f"{packages}/{name}" for name in ("sandbox", "proxy", "agent", "images")]
+    return {
+        os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, str(places.CEILING.parent), *ours)
+    }

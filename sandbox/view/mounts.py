@@ -63,7 +63,7 @@ class Mounts:
         self._by_path[mount.path] = mount
 
     def remove(self, path: str) -> None:
-        del self._by_path[path]
+        self._by_path.pop(path, None)
 
     def at(self, path: str) -> Mount | None:
         return self._by_path.get(path)

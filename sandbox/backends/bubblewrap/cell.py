@@ -109,7 +109,7 @@ class BubblewrapCell(Cell):
                     passed.callback(os.close, descriptors[-1])
                     return str(len(descriptors) - 1)
 
-                words = []
+                words: list[str] = []
                 for step in (
                     *plan.steps,
                     *start.steps,

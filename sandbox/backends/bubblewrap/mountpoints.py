@@ -53,13 +53,20 @@ def verify(view: View, overlays: Container[str], pid: int) -> None:
     for mount in view.mounts:
         above = view.mounts.above(mount.path)
         exposed = mount.role in ("workspace", "grant") or (above and above.access == "write")
-        if exposed and mount.from_host and not mount.source and mount.path not in overlays:
-            try:
-                same = os.path.samestat(_direct_status(mount.path), os.lstat(f"/proc/{pid}/root{mount.path}"))
-            except OSError:
-                same = False
-            if not same:
-                raise SandboxError(f"{mount.path} was replaced while the sandbox was starting; try again")
+        if exposed and not mount.source and mount.path not in overlays and not _has_landed(mount, pid):
+            raise SandboxError(f"{mount.path} was replaced while the sandbox was starting; try again")
+
+
+def _has_landed(mount: Mount, pid: int) -> bool:
+    try:
+        inside = os.lstat(f"/proc/{pid}/root{mount.path}")
+        if mount.access in MASKS and not mount.folder:
+            return os.path.samestat(inside, os.stat(mask(mount.access)))
+        if mount.access == "hide":
+            return inside.st_dev != os.lstat(f"/proc/{pid}/root{os.path.dirname(mount.path)}").st_dev
+        return not mount.from_host or os.path.samestat(inside, _direct_status(mount.path))
+    except OSError:
+        return False
 
 
 def _direct_status(path: str) -> os.stat_result:

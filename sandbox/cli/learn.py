@@ -1,0 +1,32 @@
+"""`sandbox learn`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import tomlkit
+from typer import Argument
+
+from sandbox.audit import runs
+from sandbox.audit.reading import Reader
+from sandbox.cli.options import Workspace
+from sandbox.policy.learning import needed
+from sandbox.text import say
+
+
+def command(
+    run: Annotated[str, Argument(metavar="[RUN]", help="An id, its start, or `last`.")] = "last",
+    workspace: Workspace = ".",
+) -> None:
+    """Print the smallest config that would allow what a run asked for. It applies nothing.
+
+    The sandbox chose these hosts, so read them before you keep them.
+    """
+    run = runs.find(run, Path(workspace).expanduser().resolve())
+    events = (event for event, _ in Reader(runs.record_path(run)).events() if event["type"] == "network")
+    lists = {key: rules for key, rules in needed(events).items() if rules}
+    if not lists:
+        say(f"run {run} asked for nothing that a rule could allow")
+        return
+    table = {key: tomlkit.item(rules).multiline(len(rules) > 1) for key, rules in lists.items()}
+    print(tomlkit.dumps({"network": table}), end="", flush=True)
+    say("put the rules that you want into sandbox.toml, then run: sandbox trust")

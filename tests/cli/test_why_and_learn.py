@@ -1,0 +1,60 @@
+import tomllib
+
+import pytest
+from support.origins import Origin
+from support.world import ok, put
+
+
+def test_the_messages_lead_from_a_blocked_request_to_a_working_config(world):
+    origin = Origin(world)
+    command = ("curl", "-fsS", origin.url)
+    assert world.run(*command, flags=origin.unlisted).returncode
+    learnt = world.cli("learn")
+    assert "sandbox.toml" in learnt.stderr and not list(world.work.iterdir())
+    put(world.work / "sandbox.toml", learnt.stdout)
+    assert "sandbox trust" in world.run(*command, flags=origin.unlisted).stderr
+    ok(world.cli("trust"))
+    assert ok(world.run(*command, flags=origin.unlisted)) == "hello"
+
+
+def test_learn_gives_the_fewest_rules_and_none_that_a_denial_refused(world):
+    origin = Origin(world)
+    script = f"curl -s {origin.url}/a {origin.url}/b http://b.test/1 https://b.test/2 http://denied.test"
+    world.sh(
+        script,
+        [
+            *origin.unlisted,
+            "--allow",
+            f"*.test:{origin.port}",
+            "--allow",
+            "unused.test",
+            "--deny",
+            "denied.test",
+        ],
+    )
+    assert tomllib.loads(ok(world.cli("learn", "last"))) == {"network": {"allow": ["b.test", origin.place]}}
+
+
+@pytest.mark.parametrize(
+    ("target", "status", "words"),
+    [
+        ("https://example.com/a?b", 0, ["allowed", "allow example.com", "config.toml"]),
+        ("EXAMPLE.com", 0, ["allowed"]),
+        ("POST https://example.com/admin/x", 1, ["deny example.com/admin/**", "the command line"]),
+        ("https://example.com/a/..%2fadmin/x", 1, ["refused"]),
+        ("example.com:22", 1, ["not on the allowlist", "--allow example.com:22"]),
+        ("a.txt", 0, ["writable", "the workspace"]),
+        (".git/config", 0, ["read-only", "--write", "built in"]),
+        ("~/.ssh/id_ed25519", 1, ["hidden", "--read"]),
+        ("key.pem", 1, ["hide *.pem", "config.toml"]),
+    ],
+)
+def test_why_gives_the_verdict_the_rule_and_its_layer(world, target, status, words):
+    world.repo()
+    put(world.work / "key.pem", "")
+    put(
+        world.home / ".config/sandbox/config.toml",
+        'network.allow = ["example.com"]\nfilesystem.hide = ["*.pem"]',
+    )
+    result = world.cli("why", "--deny", "example.com/admin/**", target)
+    assert result.returncode == status and all(word in result.stdout for word in words), result

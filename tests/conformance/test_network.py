@@ -1,0 +1,120 @@
+"""The allowlist and its record, on every backend."""
+
+import json
+import socket
+import urllib.request
+
+import pytest
+from support.origins import Origin, free_port, network_events, reach, tcp_server
+from support.world import SECRET, ok, wait_for
+
+from sandbox import Policy, Sandbox
+
+
+def test_an_allowed_request_arrives_and_is_on_record_with_its_outcome(each):
+    origin = Origin(each)
+    url = f"{origin.url}/echo?token=in-the-query"
+    seen = json.loads(
+        ok(each.run("curl", "-sS", "-d", "the body", "-H", "X-A: a-value", url, flags=origin.flags))
+    )
+    assert (seen["body"], seen["headers"]["x-a"]) == ("the body", "a-value")
+    [request] = network_events(each, protocol="http")
+    wanted = {
+        "verdict": "allow",
+        "host": origin.name,
+        "method": "POST",
+        "path": "/echo",
+        "rule": origin.place,
+    }
+    assert wanted.items() <= request.items()
+    [outcome] = [event for event in each.events() if event["type"] == "outcome"]
+    assert (outcome["id"], outcome["status"], outcome["error"]) == (request["id"], 200, None)
+    assert outcome["sent"] > len("the body") and outcome["received"] > 100
+    assert not any(text in json.dumps(each.events()[1:]) for text in ("in-the-query", "the body", "a-value"))
+
+
+@pytest.mark.parametrize("tls", [True, False])
+def test_an_unlisted_host_gets_nothing_and_the_summary_names_the_flag(each, tls):
+    origin = Origin(each, tls=tls)
+    result = each.run("curl", "-sS", origin.url, flags=origin.unlisted)
+    assert f"to allow it: --allow {origin.place}" in result.stderr
+    assert origin.connections == 0
+    assert network_events(each, verdict="deny", host=origin.name, port=origin.port)
+    assert ok(each.run("curl", "-sS", origin.url, flags=origin.flags)) == "hello"
+
+
+def test_the_hosts_own_ports_are_closed_unless_named(each):
+    origin = Origin(each, tls=False)
+    script = (
+        f"curl -sSm5 http://localhost:{origin.port}; curl -sSm5 --noproxy '' http://127.0.0.1:{origin.port}"
+    )
+    each.attempt(script, ["--allow", "*"])
+    assert origin.connections == 0
+    assert each.attempt(script, ["--allow", f"localhost:{origin.port}"]).count("hello") == 2
+
+
+def test_a_secret_reaches_only_its_host_and_never_the_sandbox(each):
+    ours, other = Origin(each), Origin(each, "other.test")
+    curl = 'curl -sSi -H "Authorization: Bearer $SERVICE_TOKEN"'
+    script = f"env; cat /proc/*/environ; {curl} {ours.url}/echo {other.url}/echo"
+    output = each.attempt(script, [*ours.flags, *other.flags, "--secret", f"SERVICE_TOKEN@{ours.name}"])
+    assert ours.requests[0]["headers"]["authorization"] == f"Bearer {SECRET}"
+    assert SECRET not in output + json.dumps([other.requests[0], each.events()])
+    assert [event.get("secrets") for event in network_events(each, protocol="http")] == [
+        ["SERVICE_TOKEN"],
+        None,
+    ]
+
+
+def test_a_published_port_is_on_the_hosts_loopback_and_opens_nothing_else(each):
+    port, local = free_port(), Origin(each, tls=False)
+    script = f"echo started; curl -sm2 localhost:{local.port} > out; exec python3 -m http.server -b 127.0.0.1 {port}"
+    each.start(script, ["--publish", port])
+
+    def listing():
+        try:
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}", timeout=5).read()
+        except OSError:
+            return None
+
+    assert b"out" in wait_for(listing)
+    assert local.connections == 0
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.2", port))
+
+
+@pytest.mark.not_on("seatbelt")
+def test_a_client_that_ignores_the_proxy_obeys_the_same_rules(each):
+    origin, other = Origin(each), Origin(each, "other.test")
+    script = f"curl -sS --noproxy '*' {origin.url} {other.url} https://{origin.name}:{other.port}"
+    result = each.sh(script, [*origin.flags, *other.unlisted])
+    assert (result.stdout, other.connections) == ("hello", 0)
+    assert network_events(each, protocol="http", verdict="allow", method="GET")
+    assert network_events(each, protocol="dns", verdict="deny", host=other.name)
+    assert network_events(each, protocol="tcp", verdict="deny", host=origin.name, port=other.port)
+    assert f"--allow {other.name}" in result.stderr
+
+
+@pytest.mark.not_on("seatbelt")
+def test_plain_tcp_works_where_the_server_speaks_first(each):
+    def greet(connection):
+        connection.sendall(b"220 ready\n")
+        connection.sendall(connection.makefile("rb").read().upper())
+
+    port = tcp_server(each, greet).port
+    source = f"""import socket
+with socket.create_connection(("origin.test", {port})) as s:
+    print(s.recv(99)); s.sendall(b"\\0quit"); s.shutdown(socket.SHUT_WR); print(s.recv(99))"""
+    assert ok(each.python(source, reach(each, port))) == "b'220 ready\\n'\nb'\\x00QUIT'\n"
+    assert network_events(each, protocol="tcp", verdict="allow", tunnelled=True)
+
+
+def test_a_live_sandbox_reports_each_commands_own_refusals(each):
+    origin = Origin(each)
+    with Sandbox(Policy(network=origin.network, **each.settings)) as box:
+        refused = box.run(["curl", "-s", "https://other.test", "https://other.test"])
+        allowed = box.run(["curl", "-s", origin.url])
+    assert [(b.host, b.port, b.count, b.fix) for b in refused.blocked] == [
+        ("other.test", 443, 2, "--allow other.test")
+    ]
+    assert (allowed.stdout, allowed.blocked) == (b"hello", ())
