@@ -34,6 +34,15 @@ def own_folders() -> set[Path]:
     return {config(), state(), *(home() / default / "sandbox" for default in _DEFAULTS.values())}
 
 
+def import_root() -> str:
+    """What an isolated Python may need on its path to find us.
+
+    Never a checkout, which its environment already knows of: a sandbox may be able to add modules there.
+    """
+    root = Path(__file__).resolve().parents[1]
+    return os.devnull if (root / "pyproject.toml").exists() else str(root)
+
+
 def workspace_state(workspace: str | Path) -> Path:
     """Where we keep what we know about one workspace, outside it."""
     return state() / "workspaces" / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:32]

@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
+from sandbox import places
 from sandbox.view.build import View
 
 _USUAL = ("/usr/local/bin", "/usr/bin", "/bin", "/run/current-system/sw/bin")
@@ -32,7 +32,7 @@ def find_program(name: str, view: View, environ: Mapping[str, str]) -> str | Non
 
 def module_command(module: str) -> list[str]:
     """Run one of our modules in an interpreter that ignores the current folder and PYTHONPATH."""
-    return [sys.executable, "-I", "-X", "utf8", "-c", _RUN_MODULE, str(Path(__file__).parents[2]), module]
+    return [sys.executable, "-I", "-X", "utf8", "-c", _RUN_MODULE, places.import_root(), module]
 
 
 def spawn(argv: Sequence[str], descriptors: Sequence[int], env: Mapping[str, str] | None = None) -> int:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
+from sandbox import places
 from sandbox.egress import children
 from sandbox.egress.channel import Channel, Message
 
@@ -34,7 +34,7 @@ def start_child(keep: Collection[int]) -> Started:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         serve, control = preloaded, theirs.fileno()
-        arguments = ["-c", _BOOT, str(Path(__file__).resolve().parents[2]), str(control)]
+        arguments = ["-c", _BOOT, places.import_root(), str(control)]
         end = children.start(
             (lambda: serve(control, control)) if serve else None, arguments, [control, *keep]
         )

@@ -279,6 +279,8 @@ def _installation() -> Iterable[str]:
     """All that the next run will execute on the host."""
     packages = Path(__file__).resolve().parents[2]
     ours = [f"{packages}/{name}" for name in ("sandbox", "proxy", "agent", "images")]
+    if (packages / "pyproject.toml").exists():  # A checkout, which is started by its scripts.
+        ours += [f"{packages}/{name}" for name in ("scripts", "bin", "pyproject.toml", ".tools")]
     return {
         os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, str(places.CEILING.parent), *ours)
     }

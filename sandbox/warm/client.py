@@ -158,5 +158,7 @@ def _become_parent(listener: int) -> None:
     for number in map(int, os.listdir("/proc/self/fd")):
         if number > 2:
             os.closerange(number, number + 1)
+    from sandbox.places import import_root
+
     code = "import sys; sys.path.append(sys.argv[1]); from sandbox.warm.parent import main; main()"
-    os.execve(sys.executable, [sys.executable, "-I", "-X", "utf8", "-c", code, _ROOT], {})
+    os.execve(sys.executable, [sys.executable, "-I", "-X", "utf8", "-c", code, import_root()], {})

@@ -75,8 +75,18 @@ def test_an_exempt_host_is_dialled_directly(world, company, site):
 
 @pytest.mark.parametrize(
     ("listed", "exempt"),
-    [("*", 1), ("example.com", 1), (".Example.com", 1), ("*.example.com", 1), ("a.example.com:443", 1)]
-    + [("", 0), ("ample.com", 0), ("a.example.com:80", 0), ("10.0.0.0/8", 0), ("b.a.example.com", 0)],
+    [
+        ("*", 1),
+        ("example.com", 1),
+        (".Example.com", 1),
+        ("*.example.com", 1),
+        ("a.example.com:443", 1),
+        ("", 0),
+        ("ample.com", 0),
+        ("a.example.com:80", 0),
+        ("10.0.0.0/8", 0),
+        ("b.a.example.com", 0),
+    ],
 )
 def test_no_proxy_is_read_as_other_tools_read_it(listed, exempt):
     assert is_exempt(listed, "a.example.com", 443) == bool(exempt)

@@ -1,0 +1,34 @@
+"""python -m bench [--quick] [AREA...]: prints a Markdown table of medians and their ratios."""
+
+import argparse
+import tempfile
+from contextlib import closing
+from importlib import import_module
+from pathlib import Path
+
+from bench.stage import Stage
+
+AREAS = ("startup", "traffic", "scale", "docker", "review", "agent", "audit", "batch")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench")
+    parser.add_argument("areas", nargs="*", metavar="AREA", help=", ".join(AREAS))
+    parser.add_argument(
+        "--quick", action="store_true", help="few rounds and small inputs, to see that it runs"
+    )
+    parser.add_argument("--codex", help="Codex's native binary, if it is not on PATH")
+    given = parser.parse_args()
+    if unknown := set(given.areas) - set(AREAS):
+        parser.error(f"there is no area {unknown.pop()}")
+    print("| measure | ours | against | | ratio | target |\n|---|---|---|---|---|---|")
+    for area in given.areas or AREAS:
+        with (
+            tempfile.TemporaryDirectory(prefix="sandbox-bench-", dir="/var/tmp") as scratch,
+            closing(Stage(Path(scratch), given.quick, given.codex)) as stage,
+        ):
+            for row in import_module(f"bench.{area}").measure(stage):
+                print(row, flush=True)
+
+
+main()

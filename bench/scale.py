@@ -1,0 +1,55 @@
+"""Many sandboxes, many requests and many rules."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import psutil
+
+from bench.rows import Row
+from bench.stage import Stage, milliseconds
+from bench.traffic import CURL
+from sandbox import Policy, Sandbox
+
+
+def _mebibytes() -> float:
+    """The proportional set size of this process with all below it."""
+    own = psutil.Process()
+    return float(sum(each.memory_full_info().pss for each in (own, *own.children(recursive=True))) / 2**20)
+
+
+def measure(stage: Stage) -> Iterator[Row]:
+    count = stage.size(100, 4)
+    Sandbox(workspace=stage.work).close()
+    with ExitStack() as boxes:
+        before = _mebibytes()
+        starts = [
+            milliseconds(lambda: boxes.enter_context(Sandbox(workspace=stage.work)).run(["true"]))
+            for _ in range(count)
+        ]
+        yield Row(
+            f"each of {count} live sandboxes", (_mebibytes() - before) / count, "the budget", 25, "MiB", 1
+        )
+        tenth = max(1, count // 10)
+        first, last = statistics.median(starts[:tenth]), statistics.median(starts[-tenth:])
+        yield Row("starting the last tenth of them", last, "the first tenth", first, "ms", 1.1)
+
+    few = stage.size(1000, 10)
+    base = _requests(stage, few, few)
+    for name, figures in (
+        ("requests", _requests(stage, few * 10, few)),
+        ("rules", _requests(stage, few, few * 10)),
+    ):
+        yield Row(f"a request, with {few * 10:,} {name}", figures[0], f"{few:,}", base[0], "ms", 1.3)
+        yield Row(f"the proxy, with {few * 10:,} {name}", figures[1], f"{few:,}", base[1], "MiB", 1.3)
+
+
+def _requests(stage: Stage, count: int, rules: int) -> tuple[float, float]:
+    """Half of the rules are other hosts, and half are other paths of the origin."""
+    allow = [f"{stage.origin}/{n}/**" if n % 2 else f"h{n}.example.com" for n in range(rules)]
+    policy = Policy(network={"allow": [*allow, f"{stage.origin}/small"], "upstream_ca": "ca.pem"})
+    with Sandbox(policy, stage.work) as box:
+        command = [*CURL, "--http1.1", "-w", "%{time_total}\n", f"{stage.origin}/small?[1-{count}]"]
+        seconds = statistics.median(map(float, box.run(command).stdout.split()))
+        [proxy] = [each for each in psutil.Process().children() if "proxy.main" in " ".join(each.cmdline())]
+        return seconds * 1000, proxy.memory_info().rss / 2**20

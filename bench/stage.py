@@ -1,0 +1,143 @@
+"""What every measurement stands on: a scratch home, a local nginx, the peers, and interleaved timing."""
+
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+from sandbox.egress import authority
+
+SANDBOX = str(Path(sys.executable).with_name("sandbox"))
+Argv = Sequence[object]
+_CODEX_CONFIG = """check_for_update_on_startup = false
+default_permissions = ":workspace"
+analytics.enabled = false
+feedback.enabled = false
+[permissions.net]
+extends = ":workspace"
+network.enabled = true
+network.domains."127.0.0.1" = "allow"
+"""
+
+
+class Stage:
+    def __init__(self, root: Path, quick: bool, codex: str | None = None) -> None:
+        self.root, self.quick, self.cleanup = root, quick, ExitStack()
+        self.home, self.work = root / "home", root / "home/project"
+        self.work.mkdir(parents=True)
+        self.codex = codex or shutil.which("codex")
+        (self.home / ".codex").mkdir()
+        (self.home / ".codex/config.toml").write_text(_CODEX_CONFIG)
+        self.cleanup.callback(os.environ.update, dict(os.environ))
+        kept = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
+        os.environ.clear()
+        os.environ.update(kept, HOME=str(self.home), PATH="/usr/local/bin:/usr/bin:/bin", LANG="C.UTF-8")
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+    def size(self, full: int, quick: int) -> int:
+        return quick if self.quick else full
+
+    def run(self, argv: Argv, cwd: Path | None = None, **env: str) -> str:
+        words = list(map(str, argv))
+        done = subprocess.run(
+            words,
+            cwd=cwd or self.work,
+            env=os.environ | env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise RuntimeError(f"{words} failed: {done.stderr[-2000:]}")
+        return done.stdout
+
+    def timed(self, argv: Argv, cwd: Path | None = None, **env: str) -> Callable[[], float]:
+        return lambda: milliseconds(lambda: self.run(argv, cwd, **env))
+
+    def medians(
+        self, trials: Mapping[str, Callable[[], float]], rounds: int, pause: float = 0
+    ) -> dict[str, float]:
+        """Each round takes the trials in turn, so that a slow moment falls on all alike. The first is dropped."""
+        seen: dict[str, list[float]] = {name: [] for name in trials}
+        for _ in range(1 + self.size(rounds, 1)):
+            for name, trial in trials.items():
+                time.sleep(pause)
+                seen[name].append(trial())
+        return {name: statistics.median(values[1:]) for name, values in seen.items()}
+
+    def warm_up(self) -> None:
+        from sandbox.warm import control
+
+        self.run([SANDBOX, "exec", "--", "true"])
+        deadline = time.monotonic() + 30
+        while not control.parents() and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    def codex_command(self, *argv: object, network: bool = False) -> Argv:
+        profile = ["--enable", "network_proxy", "-P", "net"] if network else ["-P", ":workspace"]
+        return [self.codex, "sandbox", *profile, "--", *argv]
+
+    def serve(self, argv: Argv, port: int) -> None:
+        null = subprocess.DEVNULL
+        process = subprocess.Popen(list(map(str, argv)), stdin=null, stdout=null)
+        self.cleanup.callback(process.wait)
+        self.cleanup.callback(process.terminate)
+        while process.poll() is None:
+            with socket.socket() as probe:
+                if not probe.connect_ex(("127.0.0.1", port)):
+                    return
+            time.sleep(0.05)
+        raise RuntimeError(f"{argv[0]} did not start")
+
+    @cached_property
+    def origin(self) -> str:
+        """The URL of an HTTP/1.1 server with /small and /large. `ca.pem` in the workspace vouches for it."""
+        signer, port, site = authority.create("bench"), free_port(), self.root / "site"
+        site.mkdir()
+        (self.work / "ca.pem").write_text(signer.certificate)
+        (site / "tls.pem").write_text("".join(authority.issue(signer, "127.0.0.1")))
+        (site / "small").write_bytes(bytes(100))
+        (site / "large").write_bytes(bytes(self.size(256, 8) << 20))
+        temporary = "".join(
+            f"{kind}_temp_path {site};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        (site / "conf").write_text(f"""daemon off; master_process off; pid {site}/pid; events {{}}
+            http {{ access_log off; {temporary} keepalive_requests 1000000; server {{ root {site};
+                listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3;
+                ssl_certificate {site}/tls.pem; ssl_certificate_key {site}/tls.pem; }} }}""")
+        self.serve(["/usr/sbin/nginx", "-e", "/dev/null", "-c", site / "conf"], port)
+        return f"https://127.0.0.1:{port}"
+
+    def online(self, tunnelled: bool, *more: object) -> Argv:
+        """Our command line up to the command, with the origin allowed."""
+        way = ["--tunnel", "127.0.0.1"] if tunnelled else ["--upstream-ca", "ca.pem"]
+        return [SANDBOX, "exec", "--allow", self.origin, *way, *more, "--"]
+
+    def crowded(self) -> Path:
+        """A workspace of 50,000 files: 25 in each of 2,000 folders, three levels deep."""
+        for number in range(self.size(2000, 20)):
+            folder = self.home / f"crowded/{number // 200}/{number // 20 % 10}/{number % 20}"
+            folder.mkdir(parents=True)
+            for name in range(25):
+                (folder / f"{name}.py").write_text(f"x = {name}\n")
+        return self.home / "crowded"
+
+
+def milliseconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return (time.perf_counter() - began) * 1000
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
