@@ -43,6 +43,8 @@ async def relay(client: Wire, origin: Wire, outcome: Outcome, may_upload: Callab
         threading.Thread(target=run, daemon=True).start()
         return done
 
+    client.socket.setblocking(True)
+    origin.socket.setblocking(True)
     try:
         await asyncio.gather(start(client, origin, sending), start(origin, client, receiving))
     finally:
@@ -52,8 +54,6 @@ async def relay(client: Wire, origin: Wire, outcome: Outcome, may_upload: Callab
 
 def _carry(source: socket.socket, sink: socket.socket, count: Callable[[int], bool]) -> None:
     with source, sink:
-        source.setblocking(True)
-        sink.setblocking(True)
         try:
             _copy(source, sink, count)
             sink.shutdown(socket.SHUT_WR)
