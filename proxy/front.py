@@ -63,7 +63,7 @@ class Front:
     @cached_property
     def _network(self) -> network.Network:
         if self._namespace is not None:
-            return network.Network.of_namespace(self._namespace)
+            return network.Network.start().enter(self._namespace)
         assert self._gate.settings.placement.factory
         return network.Network.at_path(self._gate.settings.placement.factory)
 

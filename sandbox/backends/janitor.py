@@ -16,30 +16,37 @@ from typing import IO
 from sandbox import places
 from sandbox.backends.spawning import module_command, reap, spawn
 
+_KEPT = ("HOME", "XDG_", "DOCKER_")
 _WAIT = 'read -r word || exec "$@" <&3'
 
 
 class Janitor:
     def __init__(self) -> None:
         self._chores: IO[bytes] | None = None
+        self._unwritten = b""
 
     def add(self, chore: Callable[..., object], *arguments: object) -> None:
         """`chore` is a module's function, and its arguments are JSON data."""
+        self.note(chore, *arguments)
+        self.start()
+
+    def note(self, chore: Callable[..., object], *arguments: object) -> None:
+        """A chore that does not matter until a command has run, before which `start` must be called."""
+        self._unwritten += json.dumps([chore.__module__, chore.__name__, arguments]).encode() + b"\n"
+
+    def start(self) -> None:
         if not self._chores:
             chores = tempfile.TemporaryFile(buffering=0, dir=places.make_private(places.state()))  # noqa: SIM115
             listening, self._lifeline = os.pipe()
             null = os.open(os.devnull, os.O_WRONLY)
-            kept = {
-                name: value
-                for name, value in os.environ.items()
-                if name.startswith(("HOME", "XDG_", "DOCKER_"))
-            }
+            kept = {name: os.environ[name] for name in os.environ if name.startswith(_KEPT)}
             argv = ["/bin/sh", "-c", _WAIT, "sandbox-janitor", *module_command(__name__)]
             self._pid = spawn(argv, [listening, null, null, chores.fileno()], kept)
             self._chores = chores
             os.close(listening)
             os.close(null)
-        self._chores.write(json.dumps([chore.__module__, chore.__name__, arguments]).encode() + b"\n")
+        self._chores.write(self._unwritten)
+        self._unwritten = b""
 
     def dismiss(self) -> None:
         """The launcher has done the chores itself."""

@@ -1,5 +1,6 @@
 """The table of commands, each loaded on demand, and the one place where errors become messages."""
 
+import gc
 import os
 import signal
 import sys
@@ -123,9 +124,10 @@ def _invoke(arguments: list[str], caller: object) -> int:
 
 
 def main() -> NoReturn:
-    while (
-        spare := os.open(os.devnull, os.O_RDWR)
-    ) <= 2:  # A file of ours must never pass for a closed stream.
+    # A file of ours must never pass for a closed stream.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # Or the interpreter looks through every object once more as it ends.
+    sys.exit(status)

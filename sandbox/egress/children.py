@@ -1,5 +1,6 @@
 """Starting a process of our own that holds only the descriptors it is given, and no terminal."""
 
+import atexit
 import gc
 import os
 import signal
@@ -7,6 +8,8 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+
+_dying: list[int] = []
 
 
 def start(
@@ -25,11 +28,19 @@ def start(
 
     def end() -> None:
         with suppress(ChildProcessError):
-            if not os.waitpid(pid, os.WNOHANG)[0]:
+            if pid not in _dying and not os.waitpid(pid, os.WNOHANG)[0]:
                 os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+                _dying.append(pid)
 
     return end
+
+
+@atexit.register
+def collect() -> None:
+    """A large fork takes milliseconds to give up its memory, so we wait for it only when all else is done."""
+    while _dying:
+        with suppress(ChildProcessError):
+            os.waitpid(_dying.pop(), 0)
 
 
 def _spawn(arguments: Sequence[str], keep: Collection[int]) -> Callable[[], None]:

@@ -1,10 +1,10 @@
 """Makes sockets in a sandbox's network for a process outside it, which keeps its own network.
 
 This file also runs as a script, with the standard library alone:
-    factory.py CONNECTION NAMESPACE    enter the namespace and serve one connection; both are descriptors
-    factory.py PATH                    stay in this network and serve whoever connects to PATH
+    factory.py DESCRIPTOR    serve that connection
+    factory.py PATH          serve whoever connects to PATH
 
-A request is a packet of words. Its answer is an errno, 0 for success, with the socket if one was made.
+A request is a packet of words, which may bring a namespace to enter first. Its answer is an errno, 0 for success, with the socket if one was made.
 """
 
 import errno
@@ -45,12 +45,14 @@ def enter(namespace: int) -> None:
         os.setns(namespace, os.CLONE_NEWNET)
 
 
-def serve(connection: socket.socket, namespace: int | None = None) -> None:
-    while request := connection.recv(256):
+def serve(connection: socket.socket) -> None:
+    while True:
+        request, namespaces, _, _ = socket.recv_fds(connection, 256, 1)
+        if not request:
+            return
         try:
-            if namespace is not None:
+            for namespace in namespaces:
                 enter(namespace)
-                namespace = None
             made = _make(*request.decode().split())
         except OSError as error:
             connection.send(b"%d" % (error.errno or errno.EINVAL))
@@ -114,7 +116,7 @@ def _listen(path: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        _listen(sys.argv[1])
+    if sys.argv[1].isdigit():
+        serve(socket.socket(fileno=int(sys.argv[1])))
     else:
-        serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
+        _listen(sys.argv[1])

@@ -15,6 +15,7 @@ PROXY_PORT = 13128
 # (stands in for the address that it is bound to) or `published`.
 Sockets = list[tuple[str, socket.socket]]
 _PATIENCE = 30
+spares: list["Network"] = []  # Started ahead of need, by a process that has time to spare.
 
 
 class Network:
@@ -22,21 +23,28 @@ class Network:
 
     def __init__(self, connection: socket.socket, end: Callable[[], None] = lambda: None) -> None:
         connection.settimeout(_PATIENCE)
-        self._connection, self.end = connection, end
+        self._connection, self._end = connection, end
 
     @classmethod
-    def of_namespace(cls, namespace: int) -> "Network":
+    def start(cls) -> "Network":
+        """A factory of our own. It is of no use until it has entered a namespace."""
+        if spares:
+            return spares.pop()
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
-            keep = (theirs.fileno(), namespace)
+            keep = (theirs.fileno(),)
             arguments = ["-S", factory.__file__, *map(str, keep)]
-            return cls(ours, children.start(lambda: factory.serve(theirs, namespace), arguments, keep))
+            return cls(ours, children.start(lambda: factory.serve(theirs), arguments, keep))
 
     @classmethod
     def at_path(cls, path: str) -> "Network":
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         connection.connect(path)
         return cls(connection)
+
+    def enter(self, namespace: int) -> "Network":
+        self._request("enter", descriptors=[namespace])
+        return self
 
     def make(self, *words: object) -> socket.socket:
         return socket.socket(fileno=self._request(*words)[0])
@@ -58,11 +66,11 @@ class Network:
         return sockets
 
     def close(self) -> None:
-        """Let the factory go. `end` then collects its process."""
         self._connection.close()
+        self._end()
 
-    def _request(self, *words: object) -> list[int]:
-        self._connection.send(" ".join(map(str, words)).encode())
+    def _request(self, *words: object, descriptors: list[int] | None = None) -> list[int]:
+        socket.send_fds(self._connection, [" ".join(map(str, words)).encode()], descriptors or [])
         answer, descriptors, _, _ = socket.recv_fds(self._connection, 16, 1)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)

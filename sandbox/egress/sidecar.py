@@ -46,7 +46,7 @@ class Sidecar:
         self._sockets: network.Sockets = []
         self._namespace: int | None = None
         self._link: link.Link | None = None
-        self._end_factory: Callable[[], None] = lambda: None
+        self._factory: network.Network | None = None
         self._attached = False
         self._lock = threading.RLock()
         self._blocked: list[Blocked] = []
@@ -59,6 +59,11 @@ class Sidecar:
             self._authority()
         return inside.describe(self._settings, self._proxy_url, os.fspath(folder))
 
+    def expect_namespace(self) -> network.Network:
+        """Start the helper that `attach_namespace` needs. That takes a while, and may overlap other work."""
+        self._factory = self._factory or network.Network.start()
+        return self._factory
+
     def attach_namespace(self, reactor: Reactor, record: Record, pid: int) -> None:
         """Listen in the network namespace of `pid`, which must not have run a command yet."""
         self._sockets = network.publish(self._settings.publish)
@@ -67,15 +72,10 @@ class Sidecar:
             self._namespace = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
             if os.path.samestat(os.fstat(self._namespace), os.stat("/proc/self/ns/net")):
                 raise SandboxError("the sandbox has the host's own network, so nothing was run")
-            made = network.Network.of_namespace(self._namespace)
-            self._end_factory = made.end
-            try:
-                self._sockets += made.prepare(self._settings.allow)
-            finally:
-                made.close()
+            self._sockets += self.expect_namespace().enter(self._namespace).prepare(self._settings.allow)
         except OSError as error:
             raise SandboxError(f"cannot set up the sandbox's network: {error.strerror or error}") from None
-        reactor.later(0.1, made.end)  # Waiting for its exit now would only delay the command.
+        reactor.later(0.1, self._end_factory)  # Its exit would take a processor from the command's start.
         self._watch()
 
     def attach_port(self, reactor: Reactor, record: Record) -> int:
@@ -152,6 +152,11 @@ class Sidecar:
                 self._link.close()
                 self._link = None
             self._end_factory()
+
+    def _end_factory(self) -> None:
+        if self._factory:
+            self._factory.close()
+            self._factory = None
 
     def _authority(self) -> Authority:
         with self._lock:

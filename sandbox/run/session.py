@@ -137,11 +137,12 @@ class Session:
                     self.holding.prepare()
                     undo.callback(self.holding.finish)
                 before = sweep.baseline(view.roots, view.lifted, view.inventory, view.guarded)
-                context.janitor.add(leftovers.after_kill, vars(before), self.run)
+                context.janitor.note(leftovers.after_kill, vars(before), self.run)
                 self.cell = plan.launch(context, only)
                 undo.callback(self._sweep, before)
                 undo.callback(self.cell.close)
                 undo.callback(self._collect_refusals)
+                context.janitor.start()
                 self._cleanup.enter_context(undo.pop_all())
         except OverlayError:
             if not overlay:

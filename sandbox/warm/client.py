@@ -36,6 +36,9 @@ def main() -> None:
         import site
 
         site.main()
+    import gc
+
+    gc.set_threshold(200_000)  # Imports make many objects and no garbage.
     from sandbox.cli.main import main
 
     main()

@@ -75,6 +75,8 @@ def _take_slot() -> socket.socket | None:
 
 
 def _preload() -> None:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
     from sandbox.backends import seccomp
     from sandbox.warm import worker
 
@@ -83,7 +85,9 @@ def _preload() -> None:
     import_module("proxy.preload").preload()
     with suppress(Exception):  # A run will say what is wrong.
         seccomp.program()
+    worker.rehearse("--allow", "example.com")
     worker.rehearse()
+    Ed25519PrivateKey.generate().sign(b"")
     gc.collect()
     gc.freeze()  # A collection in a fork would copy every page.
 

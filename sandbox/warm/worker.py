@@ -14,28 +14,26 @@ from contextlib import contextmanager, suppress
 from sandbox.backends import processes
 from sandbox.backends.processes import Held
 from sandbox.cli import main as cli
-from sandbox.policy.files import Layer
-from sandbox.policy.layers import combine
+from sandbox.egress import children, network
 from sandbox.run.caller import Caller
 from sandbox.warm import wire
 
 _LARGEST_REQUEST = 16 << 20
 
 
-def rehearse() -> None:
-    """Go through what every run does first. In the parent this builds parsers; in a fork it copies their pages."""
-    cli.commands()
-    for name, arguments in (("exec", ["--allow", "example.com", "--", "true"]), ("shell", [])):
-        cli.load(name).make_context(name, arguments).close()
-    combine([Layer.of("", {"network": {"allow": ["example.com"]}})]).model_dump(mode="json")
+def rehearse(*options: str) -> None:
+    """Plan a run that never starts. In the parent this builds parsers; in a fork it copies their pages."""
+    folder = os.path.dirname(__file__)
+    cli.run(["exec", "--dry-run", "--no-config", "--backend=bubblewrap", "--read-only", "-C", folder, *options, "true"])
 
 
 def serve(
     listener: socket.socket, parent: socket.socket, identity: bytes, is_current: Callable[[], bool]
 ) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if not select.select([listener], [], [], 0)[0]:
-        rehearse()
+    for prepare in (lambda: network.spares.append(network.Network.start()), rehearse):
+        if not select.select([listener], [], [], 0)[0]:
+            prepare()
     while parent not in select.select([listener, parent], [], [])[0]:
         try:
             connection = listener.accept()[0]
@@ -53,14 +51,17 @@ def serve(
                 listener.close()
                 with suppress(OSError):
                     parent.send(wire.STARTED)
-                _run(connection, client)
+                status = _run(connection, client)
+                connection.send(wire.EXITED + bytes([status & 0xFF]))
+                parent.close()
+                children.collect()
                 return
         client.close()
         if listener.fileno() < 0:
             return
 
 
-def _run(connection: socket.socket, client: Held) -> None:
+def _run(connection: socket.socket, client: Held) -> int:
     descriptors, (arguments, environ, umask, ignored) = _receive(connection, client)
     for standard in range(3):
         os.dup2(descriptors[standard], standard)
@@ -83,7 +84,7 @@ def _run(connection: socket.socket, client: Held) -> None:
     with suppress(OSError):
         sys.stdout.flush()
     os.closerange(0, 3)  # Whoever reads the client's output waits for every copy of it to be closed.
-    connection.send(wire.EXITED + bytes([status & 0xFF]))
+    return status
 
 
 def _receive(

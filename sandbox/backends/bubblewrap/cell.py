@@ -38,7 +38,7 @@ class BubblewrapCell(Cell):
             limiter = Limiter(spec.policy.limits, spec.run, context)
             self._cleanup.callback(limiter.close)
             mountpoints.prepare(spec.view.mounts)
-            first = self._start(plan, start)
+            first = self._start(plan, start, context)
             try:
                 self._init = Held(first if start.supervised else int(processes.status(first)[1]))
             except OSError as error:
@@ -89,7 +89,7 @@ class BubblewrapCell(Cell):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _start(self, plan: "BubblewrapPlan", start: entry.Entry) -> int:
+    def _start(self, plan: "BubblewrapPlan", start: entry.Entry, context: Context) -> int:
         """Start bubblewrap, and give the pid of the process inside that says it is ready."""
         self._control, theirs = socket.socketpair()
         self._cleanup.enter_context(self._control)
@@ -129,6 +129,8 @@ class BubblewrapCell(Cell):
                 ]
                 self._outer = _Outer(spawn(argv, descriptors))
                 self._cleanup.callback(self._outer.end)
+            plan.spec.sidecar.expect_namespace()  # These two fit into the time that bubblewrap takes.
+            context.janitor.start()
             self._control.settimeout(_START_PATIENCE)
             try:
                 ready, extra, _, _ = self._control.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
