@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from support import images
 from support.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -50,9 +51,8 @@ def each(request):
     """A world for each backend."""
     settings = {"backend": request.param}
     if request.param == "docker":
-        from support.images import test_image
-
-        settings["image"] = test_image()
+        settings["image"] = images.built("workspace")
+        images.built("proxy")
     world = request.getfixturevalue("world")
     world.backend, world.settings = request.param, settings
     world.flags = [word for name, value in settings.items() for word in (f"--{name}", value)]

@@ -94,6 +94,10 @@ class Cell(ABC):
     def close(self) -> None:
         """End every process, wait for that, and release everything. It may be called twice."""
 
+    def place(self, path: str) -> str:
+        """The name inside of a path of the view. They differ only where there are no mounts."""
+        return path
+
     def open_terminal(self) -> tuple[int, int]:
         """The master and slave sides of a new terminal for a job."""
         return os.openpty()

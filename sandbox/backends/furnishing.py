@@ -4,8 +4,11 @@ import grp
 import os
 import pwd
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
+from sandbox import places
 from sandbox.backends.base import Spec
 from sandbox.egress.inside import Inside
 from sandbox.view import environment, git, gitconfig
@@ -47,9 +50,8 @@ def git_files(view: View, folder: str) -> dict[str, bytes]:
     return {name: os.fsencode(text) for name, text in files.items() if text}
 
 
-def etc_files(view: View, inside: Inside) -> dict[str, bytes]:
+def etc_files(view: View, inside: Inside, uid: int, gid: int) -> dict[str, bytes]:
     """An /etc that knows of one user and of our resolver."""
-    uid, gid = os.getuid(), os.getgid()
     user, group = "user", "user"
     with suppress(KeyError):
         user = pwd.getpwuid(uid).pw_name
@@ -64,3 +66,15 @@ def etc_files(view: View, inside: Inside) -> dict[str, bytes]:
         "resolv.conf": inside.resolv_conf,
     }
     return {name: os.fsencode(text) for name, text in files.items()}
+
+
+def run_folder(run: str) -> Path:
+    """Where these files lie on the host, for a backend that cannot be handed them."""
+    return places.state() / "live" / run
+
+
+def write_files(folder: str, files: Mapping[str, bytes]) -> None:
+    places.make_private(Path(folder)).chmod(0o755)  # The folders above it keep others out.
+    for name, content in files.items():
+        Path(folder, name).write_bytes(content)
+        Path(folder, name).chmod(0o444)

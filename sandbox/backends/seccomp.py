@@ -25,7 +25,7 @@ _INT = 0xFFFFFFFF
 _NEW_NAMESPACES = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
 _NEW_TIME_NAMESPACE = 0x80
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
-_USUAL_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6 and netlink, which the network namespace confines.
+USUAL_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6 and netlink, which the network namespace confines.
 
 GROUPS: dict[str, list[Denial]] = {
     "namespaces": [
@@ -50,7 +50,7 @@ GROUPS: dict[str, list[Denial]] = {
     "socket families": [
         Denial("socket", errno.EAFNOSUPPORT, (0, _INT, family))
         for family in range(48)
-        if family not in _USUAL_FAMILIES
+        if family not in USUAL_FAMILIES
     ],
     "terminal injection": [Denial("ioctl", when=(1, _INT, request)) for request in (_TIOCSTI, _TIOCLINUX)],
     "machine": _calls("reboot swapon swapoff acct syslog quotactl settimeofday clock_settime iopl ioperm"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sandbox.backends import mountinfo
 from sandbox.backends.base import Context
-from sandbox.view.guards import bound_sockets, is_socket
+from sandbox.view.guards import is_socket, recent_sockets
 from sandbox.view.mounts import Mounts
 
 _INTERVAL = 0.25  # Seconds. A rename on the host, or a new socket, raises no event.
@@ -20,16 +20,7 @@ class Watch:
     ) -> None:
         self._pid, self._mounts, self._context, self._mend = pid, mounts, context, mend
         self._granted = {mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"}
-        self._guards: dict[str, str] = {
-            mount.path: mount.access
-            for mount in mounts
-            if mount.access in ("read", "write", "hide", "blank")
-            and (above := mounts.above(mount.path))
-            and above.from_host
-            and (mount.access != above.access or mount.role == "pin")
-            and (mount.access != "write" or mount.role == "pin")
-            and mount.path not in self._granted
-        }
+        self._guards: dict[str, str] = {mount.path: mount.access for mount in mounts.guards()}
         self._missing = False
         self._rounds = 0
         self._table = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
@@ -48,7 +39,7 @@ class Watch:
         self._rounds += 1
         self._cancel = self._context.reactor.later(_INTERVAL, self._tick)
         if self._rounds % 4 == 0:
-            new = {path for path in bound_sockets() - self._granted if self._mounts.shows(path)}
+            new = {path for path in recent_sockets() - self._granted if self._mounts.shows(path)}
             self._guards |= dict.fromkeys(new, "hide")
         if self._guards and (self._missing or self._rounds % 4 == 0):
             self._check()

@@ -4,7 +4,8 @@ This file also runs as a script, with the standard library alone:
     factory.py DESCRIPTOR    serve that connection
     factory.py PATH          serve whoever connects to PATH
 
-A request is a packet of words, which may bring a namespace to enter first. Its answer is an errno, 0 for success, with the socket if one was made.
+A request is a packet of words, which may bring a namespace to enter first. Its answer
+is an errno, 0 for success, with the socket if one was made.
 """
 
 import errno
@@ -109,6 +110,7 @@ def _configure(kind: int, header: bytes, attributes: dict[int, bytes]) -> None:
 
 def _listen(path: str) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        os.umask(0)  # Only the proxy, which is another user, shares this folder.
         listener.bind(path)
         listener.listen()
         with listener.accept()[0] as connection:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -39,7 +40,11 @@ class Network:
     @classmethod
     def at_path(cls, path: str) -> "Network":
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        connection.connect(path)
+        deadline = time.monotonic() + _PATIENCE
+        while connection.connect_ex(path):  # It is in a container that may still be starting.
+            if time.monotonic() > deadline:
+                raise TimeoutError("the helper that makes its sockets did not start")
+            time.sleep(0.01)
         return cls(connection)
 
     def enter(self, namespace: int) -> "Network":

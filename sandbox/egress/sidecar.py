@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sandbox.audit.record import Record, RecordError
-from sandbox.egress import host, inside, link, network
+from sandbox.egress import host, inside, link, network, trust
 from sandbox.egress.channel import Message, readable
 from sandbox.egress.questions import Ask, put_question
 from sandbox.egress.refusals import ANY_HOST, Blocked, added_up
@@ -52,6 +52,10 @@ class Sidecar:
         self._blocked: list[Blocked] = []
         self._failure: Blocked | None = None
         self._calls: list[str] = []
+
+    @property
+    def has_ways_out(self) -> bool:
+        return bool(self._settings.allow or self._settings.publish or self._ask)
 
     def inside(self, folder: str | os.PathLike[str]) -> inside.Inside:
         """What the sandbox needs, given the folder in which it will see the files."""
@@ -99,7 +103,9 @@ class Sidecar:
         It is listening when this returns, and its events are written here.
         """
         self._reactor, self._record, self._attached = reactor, record, True
-        self._settings = replace(self._settings, placement=placement)
+        self._settings = replace(
+            self._settings, placement=placement, trusted=self._settings.trusted + trust.system_certificates()
+        )
         self._adopt(started)
         self._call("sync")
         if self._failure:

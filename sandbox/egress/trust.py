@@ -39,6 +39,10 @@ def system_bundle() -> str:
     return found
 
 
+def system_certificates() -> str:
+    return read_certificates(Path(system_bundle()))
+
+
 def named_by_host(environ: Mapping[str, str]) -> str:
     """What the host's variables add to the system's authorities.
 

@@ -158,7 +158,7 @@ class Sandbox:
         workspace = str(self._keeper.session.workspace)
         if "\0" in (target := os.path.join(workspace, path)):
             raise OSError(errno.EINVAL, "a path cannot hold NUL")
-        argv = ("/bin/sh", "-c", script, "sandbox", target, str(size))
+        argv = ("/bin/sh", "-c", script, "sandbox", self._keeper.session.cell.place(target), str(size))
         attachment = self._keeper.start(argv, "/", {}, feed, 300, size + 4096, record=False)
         result: Result[bytes] = _finish(Process(attachment, False, list))
         if result.exit_code == 99:

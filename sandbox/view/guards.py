@@ -2,9 +2,11 @@
 
 import os
 import stat
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from sandbox.view import git, gitconfig
 from sandbox.view.mounts import within
@@ -101,3 +103,13 @@ def bound_sockets() -> set[str]:
     except OSError:
         return set()
     return {real for name in names if is_socket(real := os.path.realpath(os.fsdecode(name)))}
+
+
+def recent_sockets() -> set[str]:
+    """The same as of half a second ago at most, so that many live sandboxes share one look."""
+    return _sockets_at(int(time.monotonic() * 2))
+
+
+@lru_cache(maxsize=1)
+def _sockets_at(_: int) -> set[str]:
+    return bound_sockets()

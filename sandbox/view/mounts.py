@@ -78,6 +78,17 @@ class Mounts:
     def below(self, path: str) -> list[Mount]:
         return [mount for mount in self._by_path.values() if mount.path != path and within(mount.path, path)]
 
+    def guards(self) -> list[Mount]:
+        """The mounts that restrict part of a host folder, and fall off if the host replaces that part."""
+        return [
+            mount
+            for mount in self
+            if (above := self.above(mount.path))
+            and above.from_host
+            and (mount.role == "pin" or mount.access in {"read", "hide", "blank"} - {above.access})
+            and (mount.role, mount.access) != ("socket", "read")
+        ]
+
     def shows(self, path: str) -> bool:
         """Whether the host's own `path` is seen inside."""
         mount = self.over(path)

@@ -20,7 +20,7 @@ _IDLE, _IDLE_IF_UNUSED = 600, 120  # Seconds.
 _FORK_DELAY = 0.1  # A fork at once would take a processor from the run that has just begun.
 _PRELOADED = (
     *("sandbox.backends.bubblewrap.backend", "sandbox.egress.authority", "sandbox.review.holding"),
-    *("sandbox.cli.held", "psutil", "wcmatch.glob"),
+    *("sandbox.backends.docker.backend", "sandbox.cli.held", "psutil", "wcmatch.glob"),
 )
 
 

@@ -15,6 +15,7 @@ from sandbox.backends import processes
 from sandbox.backends.processes import Held
 from sandbox.cli import main as cli
 from sandbox.egress import children, network
+from sandbox.egress.channel import readable
 from sandbox.run.caller import Caller
 from sandbox.warm import wire
 
@@ -24,16 +25,29 @@ _LARGEST_REQUEST = 16 << 20
 def rehearse(*options: str) -> None:
     """Plan a run that never starts. In the parent this builds parsers; in a fork it copies their pages."""
     folder = os.path.dirname(__file__)
-    cli.run(["exec", "--dry-run", "--no-config", "--backend=bubblewrap", "--read-only", "-C", folder, *options, "true"])
+    cli.run(
+        [
+            "exec",
+            "--dry-run",
+            "--no-config",
+            "--backend=bubblewrap",
+            "--read-only",
+            "-C",
+            folder,
+            *options,
+            "true",
+        ]
+    )
 
 
 def serve(
     listener: socket.socket, parent: socket.socket, identity: bytes, is_current: Callable[[], bool]
 ) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for prepare in (lambda: network.spares.append(network.Network.start()), rehearse):
-        if not select.select([listener], [], [], 0)[0]:
-            prepare()
+    if not readable([listener.fileno()]):
+        network.spares.append(network.Network.start())
+    if not readable([listener.fileno()]):
+        rehearse()
     while parent not in select.select([listener, parent], [], [])[0]:
         try:
             connection = listener.accept()[0]

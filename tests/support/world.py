@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import psutil
+from support import images
 
 COMMAND = str(Path(sys.executable).with_name("sandbox"))
 SECRET = "fake-secret-5d1c08"
@@ -63,6 +64,7 @@ class World:
             "TERM": "xterm",
             "SERVICE_TOKEN": SECRET,
             "SANDBOX_WARM": "0",
+            **images.BASES,
         } | {name: os.environ[name] for name in ("DOCKER_HOST", "SANDBOX_WARM") if name in os.environ}
 
     @property

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from sandbox.backends import furnishing, seccomp
+from sandbox.backends import furnishing, masks, seccomp
 from sandbox.backends.base import Backend, Cell, Context, Job, Plan, Spec
 from sandbox.backends.bubblewrap.cell import BubblewrapCell
-from sandbox.backends.bubblewrap.steps import MASKS, Step, file_step, root_steps, sealing_steps
+from sandbox.backends.bubblewrap.steps import Step, file_step, root_steps, sealing_steps
 from sandbox.backends.furnishing import FOLDER
 from sandbox.backends.spawning import find_program
 from sandbox.errors import UnavailableError
@@ -45,7 +45,10 @@ class Bubblewrap(Backend):
     def plan(self, spec: Spec) -> "BubblewrapPlan":
         inside, mounts = spec.sidecar.inside(FOLDER), spec.view.mounts
         ours = {**inside.files, **furnishing.git_files(spec.view, FOLDER)}
-        generated = {f"/etc/{name}": data for name, data in furnishing.etc_files(spec.view, inside).items()}
+        generated = {
+            f"/etc/{name}": data
+            for name, data in furnishing.etc_files(spec.view, inside, os.getuid(), os.getgid()).items()
+        }
         generated["/etc/gitconfig"] = ours["gitconfig"]
         if bundle := inside.files.get(os.path.basename(inside.variables.get("SSL_CERT_FILE", ""))):
             generated |= dict.fromkeys(filter(os.path.exists, _BUNDLES), bundle)
@@ -55,7 +58,7 @@ class Bubblewrap(Backend):
             *(file_step(f"{FOLDER}/{name}", content) for name, content in ours.items()),
             *(
                 file_step(f"{FOLDER}/{name}", b"", "to guard a replaced file with", mode)
-                for name, mode in MASKS.items()
+                for name, mode in masks.MODES.items()
             ),
         )
         variables = furnishing.variables(spec, inside, FOLDER)

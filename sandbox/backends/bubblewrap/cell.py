@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from sandbox.backends import processes, seccomp
+from sandbox.backends import masks, mountpoints, processes, seccomp
 from sandbox.backends.base import Cell, Child, Context, Job
-from sandbox.backends.bubblewrap import entry, mountpoints, remounting
+from sandbox.backends.bubblewrap import entry, remounting
 from sandbox.backends.bubblewrap.diagnosis import diagnose
 from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.live import Workers
@@ -37,7 +37,8 @@ class BubblewrapCell(Cell):
             self._cleanup = undo
             limiter = Limiter(spec.policy.limits, spec.run, context)
             self._cleanup.callback(limiter.close)
-            mountpoints.prepare(spec.view.mounts)
+            masks.make(spec.view.mounts)
+            mountpoints.clear_ways(spec.view.mounts)
             first = self._start(plan, start, context)
             try:
                 self._init = Held(first if start.supervised else int(processes.status(first)[1]))

@@ -5,12 +5,11 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from sandbox import places
+from sandbox.backends import masks
 from sandbox.errors import PolicyError
 from sandbox.view.mounts import Mount, Mounts, within
 
 MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments, and time that grows with the square of the mounts.
-MASKS = {"blank": 0o444, "hide": 0o000}
 DATA = "FD"  # Stands for the descriptor that will carry a step's data.
 
 
@@ -22,11 +21,6 @@ class Step:
 
     def __str__(self) -> str:
         return shlex.join(self.words) + (f"  # {self.why}" if self.why else "")
-
-
-def mask(access: str) -> str:
-    """An empty file to mount over another. /dev/null would do, but git refuses to work beside a device."""
-    return str(places.state() / "masks" / access)
 
 
 def file_step(path: str, data: bytes | str, why: str = "", mode: int = 0o444) -> Step:
@@ -79,8 +73,8 @@ def _step(mount: Mount, mounts: Mounts, overlays: Mapping[str, tuple[str, str]])
         words = ("--perms", "1777" if path.endswith("/tmp") else "0700", "--tmpfs", path)
     elif mount.access == "hide" and mount.folder:
         words = ("--perms", "0111" if mounts.below(path) else "0000", "--tmpfs", path)
-    elif mount.access in MASKS:
-        words = ("--ro-bind", mask(mount.access), path)
+    elif mount.access in masks.MODES:
+        words = ("--ro-bind", masks.path(mount.access), path)
     elif mount.role == "system" and not mount.folder and not mounts.above(path):
         return file_step(path, source, mount.why)
     elif mount.access == "write":

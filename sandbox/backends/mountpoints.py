@@ -3,30 +3,18 @@
 import os
 import stat
 from collections.abc import Container
-from contextlib import suppress
-from pathlib import Path
 
-from sandbox import places
-from sandbox.backends.bubblewrap.steps import MASKS, mask
+from sandbox.backends import masks
 from sandbox.errors import SandboxError
 from sandbox.view.build import View
 from sandbox.view.mounts import Mount, Mounts
 
 
-def prepare(mounts: Mounts) -> None:
+def clear_ways(mounts: Mounts) -> None:
     for mount in mounts:
-        if mount.access in MASKS and not mount.folder:
-            _make_mask(Path(mask(mount.access)), MASKS[mount.access])
         above = mounts.above(mount.path)
         if above and above.source and above.access == "write":
             _clear_way(mount, above)
-
-
-def _make_mask(path: Path, mode: int) -> None:
-    if not path.exists():
-        places.make_private(path.parent)
-        with suppress(FileExistsError):
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
 
 
 def _clear_way(mount: Mount, above: Mount) -> None:
@@ -60,8 +48,8 @@ def verify(view: View, overlays: Container[str], pid: int) -> None:
 def _has_landed(mount: Mount, pid: int) -> bool:
     try:
         inside = os.lstat(f"/proc/{pid}/root{mount.path}")
-        if mount.access in MASKS and not mount.folder:
-            return os.path.samestat(inside, os.stat(mask(mount.access)))
+        if mount.access in masks.MODES and not mount.folder:
+            return os.path.samestat(inside, os.stat(masks.path(mount.access)))
         if mount.access == "hide":
             return inside.st_dev != os.lstat(f"/proc/{pid}/root{os.path.dirname(mount.path)}").st_dev
         return not mount.from_host or os.path.samestat(inside, _direct_status(mount.path))

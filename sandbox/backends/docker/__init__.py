@@ -1,0 +1,1 @@
+"""The fallback: a container for the workspace, and one for the proxy."""

@@ -1,0 +1,101 @@
+"""A running container. Its first process is a shell that waits for our end of a stream to close."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from docker.errors import DockerException
+
+from sandbox.backends import furnishing, masks, mountpoints
+from sandbox.backends.base import Cell, Child, Context, Job
+from sandbox.backends.docker import companions, images, syscalls
+from sandbox.backends.docker.engine import explained, frames, remove_run
+from sandbox.backends.docker.jobs import Container, Exec
+from sandbox.backends.docker.vigil import Vigil
+from sandbox.errors import SandboxError
+
+if TYPE_CHECKING:
+    from sandbox.backends.docker.backend import DockerPlan
+
+_KEEPER = "65533:65533"  # Not the commands' user, so that none of them can end or trace it.
+
+
+class DockerCell(Cell):
+    def __init__(self, plan: "DockerPlan", context: Context) -> None:
+        spec, engine = plan.spec, plan.engine
+        named = spec.policy.image
+        image = images.fetch(engine, named) if named else images.ours(engine, "workspace", spec.environ)
+        with ExitStack() as undo, explained("start the sandbox"):
+            folder = str(furnishing.run_folder(spec.run))
+            context.janitor.note(shutil.rmtree, folder)
+            context.janitor.add(remove_run, engine.path, spec.run)
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            furnishing.write_files(folder, plan.files)
+            masks.make(spec.view.mounts)
+            mountpoints.clear_ways(spec.view.mounts)
+            vigil = Vigil(spec.view.mounts, context, sockets=engine.native)
+            undo.callback(vigil.close)
+            config = {"Image": image, "User": _KEEPER, "WorkingDir": "/"}
+            host = plan.host | {"SecurityOpt": [f"seccomp={syscalls.profile()}"]}
+            try:
+                name = engine.create(
+                    spec.run, config | {"Entrypoint": ["/bin/sh", "-c", "echo; read _"]}, host
+                )
+            except SandboxError:
+                remove_run(engine.path, spec.run)
+                raise
+            undo.callback(engine.remove, name)
+            lifeline = undo.enter_context(engine.attach(name))
+            engine.api.start(name)
+            stream, said = next(frames(lifeline), (2, b"it ended at once"))
+            if stream != 1:
+                raise SandboxError(
+                    f"the image {image} needs a /bin/sh: {said.decode(errors='replace').strip()}"
+                )
+            self._container = Container(engine, name, plan.user, plan.variables, context)
+            self._connect(plan, context, name, undo)
+            vigil.check()
+            self._cleanup = undo.pop_all()
+
+    def spawn(self, job: Job) -> Child:
+        with explained("start a command"):
+            return Exec(self._container, job)
+
+    def freeze(self) -> Callable[[], None]:
+        api, name = self._container.engine.api, self._container.name
+        with explained("pause the sandbox"):
+            api.pause(name)
+
+        def thaw() -> None:
+            with suppress(DockerException):
+                api.unpause(name)
+
+        return thaw
+
+    def close(self) -> None:
+        with explained("remove the sandbox"):
+            self._cleanup.close()
+
+    def _connect(self, plan: "DockerPlan", context: Context, name: str, undo: ExitStack) -> None:
+        spec, engine = plan.spec, plan.engine
+        pid = engine.api.inspect_container(name)["State"]["Pid"]
+        reachable = engine.native and _is_within_reach(pid, name)
+        if reachable:
+            mountpoints.verify(spec.view, (), pid)
+        if reachable and not spec.sidecar.has_ways_out:
+            # There are only refusals to record, which is not worth two more containers.
+            spec.sidecar.attach_namespace(context.reactor, context.record, pid)
+        else:
+            companions.start(engine, spec, context, name, undo)
+
+
+def _is_within_reach(pid: int, container: str) -> bool:
+    """Whether that pid means the container's process here too, and we may enter its namespaces."""
+    try:
+        os.stat(f"/proc/{pid}/ns/net")
+        with open(f"/proc/{pid}/cgroup") as groups:
+            return container in groups.read()
+    except OSError:
+        return False

@@ -1,0 +1,84 @@
+"""Our two images, built at first use. A tag is the hash of what went in, so an upgrade builds afresh."""
+
+import hashlib
+import io
+import sys
+import tarfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from docker.errors import NotFound
+
+from sandbox.backends.docker.engine import Engine, explained
+from sandbox.errors import SandboxError
+from sandbox.text import printable, say
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+_RECIPES = _PACKAGE / "images"
+_PROXY_CODE = (
+    *("proxy/*.py", "sandbox/*.py", "sandbox/egress/*.py", "sandbox/policy/*.py"),
+    *("sandbox/audit/__init__.py", "sandbox/audit/record.py"),
+)
+
+
+def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
+    """`kind` is `workspace` or `proxy`."""
+    files = {"Dockerfile": (_RECIPES / kind / "Dockerfile").read_bytes()}
+    for pattern in _PROXY_CODE if kind == "proxy" else ():
+        paths = sorted(_PACKAGE.parent.glob(pattern))
+        files |= {str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in paths}
+    variable = f"SANDBOX_{kind.upper()}_BASE"
+    arguments = {"BASE": environ[variable]} if environ.get(variable) else {}
+    tag = f"sandbox-{kind}:{hashlib.sha256(repr((files, arguments)).encode()).hexdigest()[:12]}"
+    if _exists(engine, tag):
+        return tag
+    say(f"building the {kind} image, which happens once")
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    context.seek(0)
+    network = "host" if engine.native and not engine.rootless else None
+    with explained(f"build the {kind} image"):
+        steps = engine.api.build(
+            fileobj=context,
+            custom_context=True,
+            tag=tag,
+            buildargs=arguments,
+            network_mode=network,
+            forcerm=True,
+            rm=True,
+            decode=True,
+        )
+        _follow(steps, f"cannot build the {kind} image", f"{variable} names another image to start from")
+    return tag
+
+
+def fetch(engine: Engine, name: str) -> str:
+    if not _exists(engine, name):
+        say(f"pulling the image {name}")
+        with explained(f"pull {name}"):
+            _follow(engine.api.pull(name, stream=True, decode=True), f"cannot pull {name}", "check its name")
+    return name
+
+
+def _exists(engine: Engine, name: str) -> bool:
+    with explained(f"look for the image {name}"):
+        try:
+            return bool(engine.api.inspect_image(name))
+        except NotFound:
+            return False
+
+
+def _follow(steps: Iterable[dict[str, Any]], failure: str, cure: str) -> None:
+    recent: list[str] = []
+    for step in steps:
+        if "error" in step:
+            raise SandboxError("\n".join([f"{failure}: {step['error']}", *recent, cure]))
+        line = str(step.get("stream", "")).strip()
+        recent = [*recent, line[:200]][-3:] if line else recent
+        if line.startswith("Step ") or step.get("status") == "Pull complete":
+            print(f"         {printable(line[:100] or 'got a layer')}", file=sys.stderr, flush=True)

@@ -1,0 +1,83 @@
+"""The container's seccomp profile.
+
+A profile replaces Docker's own and cannot be stacked on it. So this one allows only calls that Docker
+allows to a container with no capabilities, and takes our own denials away from those.
+"""
+
+import errno
+import json
+from collections.abc import Iterator
+from functools import cache
+
+from sandbox.backends import seccomp
+
+_ORDINARY = {
+    "files": """access chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat faccessat2
+        fadvise64 fallocate fchdir fchmod fchmodat fchown fchownat fcntl fdatasync flock fstat fstatfs fsync ftruncate
+        futimesat getcwd getdents getdents64 ioctl lchown link linkat lseek lstat mkdir mkdirat mknod mknodat
+        newfstatat open openat openat2 pipe pipe2 pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead
+        readlink readlinkat readv rename renameat renameat2 rmdir sendfile splice stat statfs statx symlink symlinkat
+        sync sync_file_range syncfs tee truncate umask unlink unlinkat utime utimensat utimes vmsplice write writev""",
+    "attributes": """fgetxattr flistxattr fremovexattr fsetxattr getxattr lgetxattr listxattr llistxattr lremovexattr
+        lsetxattr removexattr setxattr""",
+    "waiting": """epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2 futex
+        futex_waitv inotify_add_watch inotify_init inotify_init1 inotify_rm_watch io_cancel io_destroy io_getevents
+        io_pgetevents io_setup io_submit pause poll ppoll pselect6 select""",
+    "memory": """brk madvise membarrier memfd_create mincore mlock mlock2 mlockall mmap mprotect mremap msync munlock
+        munlockall munmap pkey_alloc pkey_free pkey_mprotect""",
+    "processes": """arch_prctl capget capset clone execve execveat exit exit_group fork get_robust_list getcpu getpgid
+        getpgrp getpid getppid getpriority getrandom getrlimit getrusage getsid gettid ioprio_get ioprio_set
+        landlock_add_rule landlock_create_ruleset landlock_restrict_self pidfd_open prctl prlimit64 process_vm_readv
+        process_vm_writev ptrace restart_syscall rseq sched_get_priority_max sched_get_priority_min sched_getaffinity
+        sched_getattr sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity sched_setattr
+        sched_setparam sched_setscheduler sched_yield seccomp set_robust_list set_tid_address setpgid setpriority
+        setrlimit setsid sysinfo uname vfork wait4 waitid""",
+    "users": """getegid geteuid getgid getgroups getresgid getresuid getuid setfsgid setfsuid setgid setgroups
+        setregid setresgid setresuid setreuid setuid""",
+    "signals": """kill pidfd_send_signal rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn
+        rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo sigaltstack signalfd signalfd4 tgkill tkill""",
+    "time": """adjtimex alarm clock_adjtime clock_getres clock_gettime clock_nanosleep getitimer gettimeofday nanosleep
+        setitimer time timer_create timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
+        timerfd_gettime timerfd_settime times""",
+    "sockets": """accept accept4 bind connect getpeername getsockname getsockopt listen recvfrom recvmmsg recvmsg
+        sendmmsg sendmsg sendto setsockopt shutdown socket socketpair""",
+    "messages": """mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv msgsnd
+        semctl semget semop semtimedop shmat shmctl shmdt shmget""",
+}
+_PERSONALITIES = (0, 0xFFFFFFFF)  # Plain Linux, and asking which is in force.
+
+
+@cache
+def profile() -> str:
+    denials = [denial for group in seccomp.GROUPS.values() for denial in group]
+    names = {name for group in _ORDINARY.values() for name in group.split()}
+    absent = sorted({each.syscall for each in denials if each.error == errno.ENOSYS})
+    rules: list[dict[str, object]] = [
+        {"names": sorted(names - {each.syscall for each in denials}), "action": "SCMP_ACT_ALLOW"},
+        {"names": absent, "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS},
+        *(_allow_if("personality", 0, 0xFFFFFFFF, value) for value in _PERSONALITIES),
+    ]
+    for name in sorted(names & {each.syscall for each in denials}):
+        tests = [each.when for each in denials if each.syscall == name and each.when]
+        if name == "clone":
+            rules.append(_allow_if(name, 0, sum(flag for _, flag, _ in tests), 0))
+        elif name == "socket":
+            rules += [_allow_if(name, 0, 0xFFFFFFFF, family) for family in seccomp.USUAL_FAMILIES]
+        elif tests:
+            rules += [_allow_if(name, tests[0][0], *test) for test in all_but({value for *_, value in tests})]
+    return json.dumps({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules})
+
+
+def all_but(values: set[int], bit: int = 31, mask: int = 0, prefix: int = 0) -> Iterator[tuple[int, int]]:
+    """Masks and values that together match every other 32-bit number. A rule cannot say "neither"."""
+    if not values:
+        yield mask, prefix
+    elif bit >= 0:
+        for side in (0, 1 << bit):
+            rest = {value for value in values if value & (1 << bit) == side}
+            yield from all_but(rest, bit - 1, mask | 1 << bit, prefix | side)
+
+
+def _allow_if(name: str, argument: int, mask: int, value: int) -> dict[str, object]:
+    test = {"index": argument, "value": mask, "valueTwo": value, "op": "SCMP_CMP_MASKED_EQ"}
+    return {"names": [name], "action": "SCMP_ACT_ALLOW", "args": [test]}
