@@ -36,7 +36,7 @@ class Stage:
         (self.home / ".codex").mkdir()
         (self.home / ".codex/config.toml").write_text(_CODEX_CONFIG)
         self.cleanup.callback(os.environ.update, dict(os.environ))
-        kept = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
+        kept = {name: value for name, value in os.environ.items() if name.startswith(("DOCKER_", "SANDBOX_"))}
         os.environ.clear()
         os.environ.update(kept, HOME=str(self.home), PATH="/usr/local/bin:/usr/bin:/bin", LANG="C.UTF-8")
 

@@ -29,6 +29,7 @@ def test_a_command_takes_input_folder_and_variables(box, each):
     assert ["missing"] in [event.get("argv") for event in each.events(box.id)]
 
 
+@pytest.mark.not_on("seatbelt")
 def test_temporary_files_and_servers_persist_and_commands_overlap(box):
     serve = 'cd "${TMPDIR:-/tmp}"; echo kept > note; mkfifo door; (while :; do echo noise; cat note > door; done) &'
     assert box.run(["sh", "-c", serve]).exit_code == 0

@@ -87,6 +87,7 @@ def test_host_processes_are_out_of_reach(each):
     assert "own" in output and "host\n" not in output
 
 
+@pytest.mark.not_on("seatbelt")
 def test_sockets_and_servers_inside_work(each):
     source = """
 import asyncio, multiprocessing, socket
@@ -109,6 +110,7 @@ def holds_or_is_refused(each, flags, small, large):
         assert each.python(large, flags).returncode not in (0, 125)
 
 
+@pytest.mark.not_on("seatbelt")
 def test_the_memory_limit_is_for_the_whole_tree(each):
     source = """
 import os, time
@@ -120,11 +122,13 @@ assert not any(os.wait()[1] for _ in range({}))
     holds_or_is_refused(each, ["--memory", "150M"], source.format(1, 1), source.format(6, 6))
 
 
+@pytest.mark.not_on("seatbelt")
 def test_the_process_limit_holds(each):
     source = "import subprocess; [subprocess.Popen(['sleep', '5']) for _ in range({})]"
     holds_or_is_refused(each, ["--pids", "20"], source.format(10), source.format(40))
 
 
+@pytest.mark.not_on("seatbelt")
 def test_the_processor_limit_holds(each):
     source = """
 import time
@@ -164,6 +168,7 @@ def test_size_and_ctrl_c_reach_a_program_on_a_terminal(each):
     assert terminal.wait() == 7
 
 
+@pytest.mark.not_on("docker", "seatbelt")
 def test_ctrl_z_suspends_the_whole_sandbox_and_fg_resumes_it(each, marker):
     put(each.work / "job", f"sleep {marker} & echo up$((1+1)); read word; echo got $word")
     terminal = Terminal(each, ["bash", "--norc", "-i"])

@@ -22,15 +22,27 @@ _PROXY_CODE = (
 )
 
 
-def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
-    """`kind` is `workspace` or `proxy`."""
+def _recipe(kind: str, environ: Mapping[str, str]) -> tuple[str, dict[str, bytes], dict[str, str]]:
+    """The tag, the files and the build's arguments. `kind` is `workspace` or `proxy`."""
     files = {"Dockerfile": (_RECIPES / kind / "Dockerfile").read_bytes()}
     for pattern in _PROXY_CODE if kind == "proxy" else ():
         paths = sorted(_PACKAGE.parent.glob(pattern))
         files |= {str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in paths}
-    variable = f"SANDBOX_{kind.upper()}_BASE"
-    arguments = {"BASE": environ[variable]} if environ.get(variable) else {}
-    tag = f"sandbox-{kind}:{hashlib.sha256(repr((files, arguments)).encode()).hexdigest()[:12]}"
+    arguments = {"BASE": base} if (base := environ.get(_variable(kind))) else {}
+    digest = hashlib.sha256(repr((files, arguments)).encode()).hexdigest()
+    return f"sandbox-{kind}:{digest[:12]}", files, arguments
+
+
+def _variable(kind: str) -> str:
+    return f"SANDBOX_{kind.upper()}_BASE"
+
+
+def is_built(engine: Engine, kind: str, environ: Mapping[str, str]) -> bool:
+    return _exists(engine, _recipe(kind, environ)[0])
+
+
+def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
+    tag, files, arguments = _recipe(kind, environ)
     if _exists(engine, tag):
         return tag
     say(f"building the {kind} image, which happens once")
@@ -53,7 +65,9 @@ def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
             rm=True,
             decode=True,
         )
-        _follow(steps, f"cannot build the {kind} image", f"{variable} names another image to start from")
+        _follow(
+            steps, f"cannot build the {kind} image", f"{_variable(kind)} names another image to start from"
+        )
     return tag
 
 

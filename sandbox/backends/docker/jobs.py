@@ -11,6 +11,7 @@ import tty
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from docker.errors import DockerException
 
@@ -18,7 +19,10 @@ from sandbox.backends.base import Child, Context, Job
 from sandbox.backends.docker.engine import Engine, frames, own
 
 # The first line of output is the pid, written before anything of the command's runs.
-_START = 'echo $$; cd "$1" || exit 126; shift; exec "$@"'
+# An engine that was started in the background hands down an ignored SIGINT, which only `env` can undo.
+_START = """echo $$; cd "$1" || exit 126; shift
+env --default-signal true 2>/dev/null && set -- env --default-signal /bin/sh -c 'exec "$@"' sandbox "$@"
+exec "$@" """
 # A job's tree is its session, and whatever still has its mark in the environment.
 _END_TREE = """leader=$1 mark=$2
 for round in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20; do
@@ -69,15 +73,17 @@ class Stream:
         self.pieces = self._raw() if terminal else frames(connection)
 
     def pid(self) -> int:
-        line = b""
+        line, early = b"", []
         while b"\n" not in line:
             kind, data = next(self.pieces, (1, b"it ended at once\n"))
             if kind == 1:
                 line += data
+            else:
+                early.append((kind, data))
         number, _, rest = line.partition(b"\n")
         if not number.strip().isdigit():
             raise OSError(line.decode(errors="replace").strip())
-        self.early = rest
+        self.pieces = chain(early, [(1, rest)], self.pieces)
         return int(number)
 
     def status(self, patience: float = float("inf")) -> int | None:
@@ -176,7 +182,6 @@ class Exec(Child):
         try:
             with suppress(DockerException, OSError), held:
                 try:
-                    _write(stdio[1], stream.early)
                     for kind, data in stream.pieces:
                         if not _write(stdio[min(kind, 2)], data) and signal.SIGPIPE not in self._sent:
                             self.signal(signal.SIGPIPE, group=True)

@@ -1,0 +1,1 @@
+"""macOS: a Seatbelt profile around each command."""

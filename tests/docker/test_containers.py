@@ -1,0 +1,122 @@
+"""What only the Docker backend has to hold."""
+
+import json
+import os
+import socket
+import subprocess
+import uuid
+
+import docker
+import pytest
+from support import images
+from support.origins import Origin, network_events
+from support.world import ok, put, wait_for
+
+os.environ["TESTCONTAINERS_RYUK_DISABLED"] = "true"
+from testcontainers.core.container import DockerContainer
+
+from sandbox import Policy, Sandbox
+from sandbox.backends.docker import cell
+from sandbox.backends.docker.syscalls import all_but
+
+
+@pytest.fixture
+def world(world):
+    images.built("workspace"), images.built("proxy")
+    world.flags = ["--backend", "docker"]
+    return world
+
+
+def containers(run):
+    return docker.from_env().containers.list(
+        all=True, filters={"label": f"sandbox.run={run}"}, ignore_removed=True
+    )
+
+
+def test_the_container_has_only_loopback_and_cannot_reach_a_neighbour(world):
+    server = DockerContainer(images.built("workspace")).with_command("python3 -m http.server 8000")
+    address = (
+        world.cleanup.enter_context(server).get_docker_client().bridge_ip(server.get_wrapped_container().id)
+    )
+    wait_for(lambda: server.exec(f"curl -s {address}:8000").exit_code == 0)
+    script = f"ls /sys/class/net; curl -sm5 --noproxy '*' {address}:8000; curl -sm5 {address}:8000"
+    output = world.attempt(script, ["--allow", "*"])
+    assert output.startswith("lo\n") and "Directory listing" not in output
+    assert [event["protocol"] for event in network_events(world, verdict="deny", host=address)] == [
+        "tcp",
+        "http",
+    ]
+    assert "Directory listing" in world.attempt(script, ["--allow", f"{address}:8000"])
+
+
+def test_nothing_is_left_after_an_end_or_a_kill(world):
+    client = docker.from_env()
+    others = client.volumes.list(), client.networks.list()
+    for kill in (False, True):
+        process = world.start("echo; read _", ["--allow", "example.com"])
+        run = world.events()[0]["run"]
+        assert len(containers(run)) == 3
+        process.kill() if kill else process.communicate("\n")
+        wait_for(lambda run=run: not containers(run) and not list(world.state.glob("live/*")))
+    assert (client.volumes.list(), client.networks.list()) == others
+
+
+def test_an_image_needs_no_python_and_its_entry_point_is_not_run(world):
+    tag = f"sandbox-test-{uuid.uuid4().hex}"
+    recipe = f'FROM {images.BASES["SANDBOX_WORKSPACE_BASE"]}\nENTRYPOINT ["false"]\nUSER daemon\nENV OWN=kept'
+    subprocess.run(
+        ["docker", "build", "-qt", tag, "-"], input=recipe, text=True, check=True, capture_output=True
+    )
+    world.cleanup.callback(subprocess.run, ["docker", "rmi", tag], capture_output=True)
+    assert (
+        world.attempt("command -v python3; echo $OWN $(id -u)", ["--image", tag]) == f"kept {os.getuid()}\n"
+    )
+
+
+def test_refusals_are_recorded_where_the_namespace_is_out_of_reach(world, monkeypatch):
+    """As for a user in the docker group, or with Docker in a virtual machine."""
+    monkeypatch.setattr(cell, "_is_within_reach", lambda *_: False)
+    origin = Origin(world)
+    with Sandbox(Policy(backend="docker")) as box:
+        assert len(containers(box.id)) == 3
+        assert box.run(["curl", "-s", origin.url]).blocked[0].host == origin.name
+
+
+def test_a_terminal_keeps_a_redirected_stream_apart(world):
+    from support.world import COMMAND, Terminal
+
+    inner = "test -t 0 && test -t 1 && echo on a terminal; echo apart >&2"
+    terminal = Terminal(
+        world, ["/bin/sh", "-c", '"$@" 2> ../errors', "-", COMMAND, *world.exec_args("sh", "-c", inner)]
+    )
+    terminal.expect("on a terminal")
+    assert terminal.wait() == 0 and (world.home / "errors").read_text() == "apart\n"
+
+
+def test_auto_falls_back_with_a_notice_and_never_runs_unconfined(world):
+    world.flags = []
+    put(
+        world.home / ".local/bin/bwrap",
+        "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2",
+        0o755,
+    )
+    result = world.run("test", "-e", "/.dockerenv")
+    assert result.returncode == 0 and result.stderr.startswith("sandbox: using Docker")
+    assert world.events()[0]["backend"] == "docker"
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(world.root / "docker.sock"))
+    world.env["DOCKER_HOST"] = f"unix://{world.root}/docker.sock"
+    result = world.run("touch", "ran")
+    assert result.returncode == 125 and "uid map" in result.stderr and "is not running" in result.stderr
+    assert not (world.work / "ran").exists()
+
+
+def test_doctor_tries_the_guards(world):
+    [found] = json.loads(ok(world.cli("doctor", "--json", "--backend", "docker")))["backends"]
+    assert found["works"] and len(found["guards"]) == 7 and set(found["limits"].values()) == {None}
+
+
+def test_masks_cover_every_number_but_the_given_ones():
+    tests = list(all_but({0x5412, 0x541C}))
+    for number in (*range(0x5400, 0x5430), 0, 0x80005412, 0xFFFFFFFF):
+        assert sum(number & mask == value for mask, value in tests) == (number not in (0x5412, 0x541C))

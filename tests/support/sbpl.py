@@ -1,0 +1,87 @@
+"""A small evaluator for the part of Seatbelt's language that we write. It knows no other word, on purpose."""
+
+import re
+from fnmatch import fnmatchcase
+
+_TOKEN = re.compile(r';[^\n]*|#?"[^"]*"|[()]|[^\s()]+')
+# Each of these appears in profiles that Apple, Chromium or Codex ship.
+OPERATIONS = set(
+    [
+        "default",
+        "process-exec",
+        "process-fork",
+        "process-info*",
+        "signal",
+        "sysctl-read",
+        "sysctl-write",
+        "mach-lookup",
+        "ipc-posix-sem",
+        "ipc-posix-shm*",
+        "pseudo-tty",
+        "file-read*",
+        "file-read-metadata",
+        "file-write*",
+        "file-write-data",
+        "file-write-unlink",
+        "file-ioctl",
+        "file-map-executable",
+        "network-outbound",
+        "network-inbound",
+        "network-bind",
+        "system-socket",
+    ]
+)
+
+
+def parse(text):
+    stack = [[]]
+    for token in _TOKEN.findall(text):
+        if token == "(":
+            stack.append([])
+        elif token == ")":
+            stack[-2].append(stack.pop())
+        elif token[0] != ";":
+            stack[-1].append(token.lstrip("#").strip('"'))
+    [forms] = stack
+    return forms
+
+
+class Evaluator:
+    def __init__(self, command):
+        """`command` is the argument list for sandbox-exec."""
+        self.parameters = dict(word[2:].split("=", 1) for word in command if word.startswith("-D"))
+        version, *self.rules = parse(command[command.index("-p") + 1])
+        assert version == ["version", "1"]
+
+    def allows(self, operation, subject=""):
+        verdict = None
+        for action, *rest in self.rules:
+            names = [word for word in rest if isinstance(word, str)]
+            assert action in ("allow", "deny") and set(names) <= OPERATIONS, names
+            matched = [self._matches(each, subject) for each in rest if isinstance(each, list)]
+            if any(name == "default" or fnmatchcase(operation, name) for name in names) and any(
+                matched or [True]
+            ):
+                verdict = action == "allow"
+        return verdict
+
+    def _matches(self, form, subject):
+        kind, *values = form
+        if kind == "require-all":
+            return all(self._matches(each, subject) for each in values)
+        if kind in ("local", "remote"):
+            protocol, where = values
+            return (
+                self._matches(where, subject)
+                if protocol == "unix-socket"
+                else subject == f"{protocol} {where}"
+            )
+        values = [self.parameters[each[1]] if isinstance(each, list) else each for each in values]
+        if kind == "subpath":
+            return any(f"{subject}/".startswith(f"{each}/") for each in values)
+        if kind == "regex":
+            return any(re.search(each, subject) for each in values)
+        if kind in ("sysctl-name-prefix", "ipc-posix-name-prefix"):
+            return subject.startswith(tuple(values))
+        assert kind in ("literal", "global-name", "sysctl-name", "target", "extension", "socket-domain"), kind
+        return subject in values
