@@ -12,7 +12,7 @@ _START = r"""
 shell=$(command -v "${SHELL:-bash}" || command -v bash || echo /bin/sh)
 case $shell in
 */zsh) PS1='(sandbox) %~ %# '; [ -e ~/.zshrc ] || : >~/.zshrc ;;
-*/bash) PS1='(sandbox) \w \$ ' ;;
+*/bash) PS1='(sandbox) \w \$ '; [ -e ~/.bashrc ] || echo "PS1='$PS1'" >~/.bashrc ;;
 *) PS1='(sandbox) $ ' ;;
 esac
 export PS1

@@ -44,7 +44,7 @@ def _copy_around_holes(source: int, target: int, size: int) -> None:
 
 
 def _copy_range(source: int, target: int, start: int, end: int) -> None:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and hasattr(os, "copy_file_range"):  # Not every build of Python has it.
         # The kernel makes this a reflink where it can. Between file systems it may refuse.
         with suppress(OSError):
             while start < end and (count := os.copy_file_range(source, target, end - start, start, start)):

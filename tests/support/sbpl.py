@@ -5,32 +5,12 @@ from fnmatch import fnmatchcase
 
 _TOKEN = re.compile(r';[^\n]*|#?"[^"]*"|[()]|[^\s()]+')
 # Each of these appears in profiles that Apple, Chromium or Codex ship.
-OPERATIONS = set(
-    [
-        "default",
-        "process-exec",
-        "process-fork",
-        "process-info*",
-        "signal",
-        "sysctl-read",
-        "sysctl-write",
-        "mach-lookup",
-        "ipc-posix-sem",
-        "ipc-posix-shm*",
-        "pseudo-tty",
-        "file-read*",
-        "file-read-metadata",
-        "file-write*",
-        "file-write-data",
-        "file-write-unlink",
-        "file-ioctl",
-        "file-map-executable",
-        "network-outbound",
-        "network-inbound",
-        "network-bind",
-        "system-socket",
-    ]
-)
+OPERATIONS = {
+    *("default", "process-exec", "process-fork", "process-info*", "signal", "sysctl-read", "sysctl-write"),
+    *("mach-lookup", "ipc-posix-sem", "ipc-posix-shm*", "pseudo-tty", "file-read*", "file-read-metadata"),
+    *("file-write*", "file-write-data", "file-write-unlink", "file-ioctl", "file-map-executable"),
+    *("network-outbound", "network-inbound", "network-bind", "system-socket"),
+}
 
 
 def parse(text):

@@ -1,0 +1,110 @@
+import json
+import tomllib
+
+import jsonschema
+import pytest
+from support.origins import Origin
+from support.world import ok, put
+
+from sandbox import Policy, PolicyError, Sandbox, load_policy, places
+
+
+def user_config(world, text):
+    return put(world.home / ".config/sandbox/config.toml", text)
+
+
+def test_later_layers_win_and_lists_add_up(world):
+    user_config(world, 'network = {allow = ["a.test"], deny = ["x.test"]}\nlimits.timeout = "5m"')
+    put(world.work / "sandbox.toml", 'network.deny = ["y.test"]\nlimits.timeout = 60')
+    policy = load_policy(
+        config=put(world.root / "more.toml", 'network.allow = ["b.test"]\nlimits.timeout = 7')
+    )
+    assert (policy.network.allow, policy.network.deny) == (("a.test", "b.test"), ("x.test", "y.test"))
+    assert policy.limits.timeout == 7
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b'[network]\nalow = ["a.test"]', ["c.toml", "network.alow", "allow"]),
+        (b"[network\n", ["c.toml", "TOML"]),
+        (b'limits.memory = "lots"', ["limits.memory"]),
+        ("version = 1".encode("utf-16"), ["UTF-8"]),
+        (b"version = 2", ["version"]),
+        (b"#" * 2_000_000, ["limit"]),
+        (None, ["c.toml", "No such file"]),
+    ],
+    ids=range(7),
+)
+def test_a_bad_config_file_is_explained_and_nothing_runs(world, content, words):
+    if content:
+        (world.root / "c.toml").write_bytes(content)
+    result = world.run("touch", "ran", flags=["--config", world.root / "c.toml"])
+    assert result.returncode == 125 and all(word in result.stderr for word in words), result.stderr
+    assert "Traceback" not in result.stderr and not (world.work / "ran").exists()
+
+
+def test_a_file_as_people_save_it_means_the_same(world):
+    messy = put(
+        world.root / "c.toml",
+        '\ufeff\r\nbackend = " Auto"\r\n\r\n[network]\r\n allow = [" Example.com "] # é\r\n',
+    )
+    assert load_policy(config=messy) == Policy(network={"allow": ["example.com"]})
+
+
+@pytest.mark.parametrize(
+    "widening", ['filesystem.read = ["~"]', 'agent.base_url = "http://a.test"', 'env.keep = ["*"]']
+)
+def test_a_workspaces_file_widens_nothing_until_that_content_is_trusted(world, widening):
+    config = put(world.work / "sandbox.toml", widening)
+    result = world.run("true")
+    assert result.returncode == 125 and widening.split()[0] in result.stderr
+    ok(world.run("true", flags=["--no-config"]))
+    ok(world.cli("trust"))
+    ok(world.run("true"))
+    put(config, widening + "\n# changed")
+    assert world.run("true").returncode == 125
+
+
+def test_the_starter_config_needs_no_trust_and_fits_the_schema(world):
+    ok(world.cli("init"))
+    ok(world.run("true"))
+    assert world.cli("init").returncode == 125
+    schema = json.loads(ok(world.cli("init", "--schema")))
+    jsonschema.validate(tomllib.loads((world.work / "sandbox.toml").read_text()), schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"network": {"alow": []}}, schema)
+
+
+@pytest.fixture
+def ceiling(world, monkeypatch):
+    monkeypatch.setattr(places, "CEILING", world.root / "etc/policy.toml")
+    return lambda text: put(places.CEILING, text)
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"network": {"allow": ["*"]}},
+        {"network": {"allow": ["a.example.com:22"]}},
+        {"filesystem": {"write": ["~"]}},
+        {"limits": {"timeout": 61}},
+    ],
+)
+def test_nothing_exceeds_the_ceiling(ceiling, tables):
+    ceiling('network.allow = ["*.example.com"]\nfilesystem.write = []\nlimits.timeout = 60')
+    Sandbox(Policy(network={"allow": ["GET a.example.com/x"]}, limits={"timeout": 5})).close()
+    with pytest.raises(PolicyError, match="ceiling"):
+        Sandbox(Policy(**tables))
+
+
+def test_the_ceiling_imposes_its_denials_and_bounds_answers(world, ceiling):
+    origin, asked = Origin(world), []
+    put(world.work / "key.pem", "hidden")
+    ceiling('network.allow = ["example.com"]\nfilesystem.hide = ["*.pem"]')
+    with Sandbox(
+        Policy(network=origin.network | {"allow": []}), ask=lambda *p: asked.append(p) or "run"
+    ) as box:
+        assert box.run(["cat", "key.pem"]).stdout == b""
+        assert "system's policy" in box.run(["curl", "-s", origin.url]).blocked[0].reason
+    assert (asked, origin.connections) == ([], 0)
