@@ -10,7 +10,8 @@ from agent import prompt
 from agent.budget import Budget, OutOfBudget
 from agent.conversation import Conversation
 from agent.events import Interface, Notice, Outcome
-from agent.extensions import Extensions
+from agent.extensions import claude
+from agent.extensions.bundle import Extensions
 from agent.hookpoints import HookPoints
 from agent.interruption import Interrupt, Interrupted
 from agent.loop import Loop
@@ -45,7 +46,8 @@ def setup_from(
     """Add Claude Code's settings and the saved answers below the config, and hold changes unless told not to."""
     found = settings.found_layers(chosen.workspace, lambda text: interface.show(Notice(text)))
     default = Layer("the agent's default", {"filesystem": {"review": True}})
-    policy = combine([default, *(found if chosen.discover else ()), *chosen.layers])
+    extras = claude.found_layers(chosen.workspace, lambda text: interface.show(Notice(text)))
+    policy = combine([default, *((*found, *extras) if chosen.discover else ()), *chosen.layers])
     earlier = runs.find(resume, chosen.workspace) if resume is not None else None
     return Setup(policy, chosen.workspace, tuple(command), ask, os.environ, earlier)
 
@@ -108,7 +110,6 @@ class Agent:
         """Carry out one task, or one turn of a chat, on a full budget."""
         self._sections = {
             "project_instructions": prompt.guides_section(self.bench, users=self.discover),
-            **self.extensions.sections(),
             "environment": prompt.environment_section(self.bench),
         }
         with self._task():
@@ -134,9 +135,8 @@ class Agent:
     def delegate(self, name: str, instructions: str, task: str, tools: Collection[str]) -> Outcome:
         """Run the same loop in a fresh context, with those of our tools that are named, on our budget and rules."""
         chosen = [tool for tool in self.tools if tool.name in tools]
-        return self._loop(Conversation(self.bench.workspace), chosen, instructions, HookPoints(), name).run(
-            task
-        )
+        loop = self._loop(Conversation(self.bench.workspace), chosen, instructions, HookPoints(), name)
+        return loop.run(task)
 
     @contextmanager
     def closed(self) -> Iterator[str]:

@@ -12,7 +12,8 @@ THRESHOLD = 0.8  # Of the context. The rest is room for the summary.
 _BYTES_A_TOKEN = 3  # On the low side, as it is for code and JSON.
 REQUEST = (
     "Your context is nearly full and will be replaced by what you write now. Call no tools. Summarise for yourself: "
-    "the task and its constraints, what is done, what you learnt (with exact paths, names and errors), and what is left."
+    "the task and its constraints, what is done, what you learnt (with exact paths, names and errors), "
+    "and what is left."
 )
 
 

@@ -70,9 +70,7 @@ class Model:
     def _client(self) -> "openai.OpenAI":
         import openai
 
-        timeout = openai.Timeout(
-            600, connect=10
-        )  # A local model may think for minutes before its first byte.
+        timeout = openai.Timeout(600, connect=10)  # A local model may be silent for minutes.
         return openai.OpenAI(api_key=self._key or "none", base_url=self.url, max_retries=0, timeout=timeout)
 
     def close(self) -> None:

@@ -93,8 +93,11 @@ def _listed(label: str, items: Iterable[str], most: int = 20) -> str:
 
 
 def environment_section(bench: Workbench) -> str:
-    system = "Linux" if bench.box.session.policy.backend == "docker" else os.uname().sysname
-    return f"Workspace: {printable(bench.workspace)}\nSystem: {system}\nDate: {datetime.date.today()}"
+    system = "Linux" if bench.box.session.backend == "docker" else os.uname().sysname
+    copied = " (commands start in a copy, so give them relative paths)" * (
+        bench.place(bench.workspace) != bench.workspace
+    )
+    return f"Workspace: {printable(bench.workspace)}{copied}\nSystem: {system}\nDate: {datetime.date.today()}"
 
 
 def guides_section(bench: Workbench, *, users: bool) -> str:

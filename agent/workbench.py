@@ -1,7 +1,9 @@
 """The live sandbox in which every tool acts, and the keys that are kept out of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from agent.interruption import Interrupt, Interrupted
 from agent.permissions.settings import compiled
@@ -13,6 +15,7 @@ from sandbox.policy.models import Policy
 from sandbox.run.library import Live
 from sandbox.run.process import Result
 from sandbox.run.session import Setup
+from sandbox.view.mounts import within
 
 TAVILY_KEY = "TAVILY_API_KEY"
 _SHORTEST_KEY = 12  # Local servers take any word as a key, and "x" is no secret wherever it appears.
@@ -25,7 +28,7 @@ printf %s "$(readlink -f -- "${p:-/}")$rest"
 
 
 def with_ceiling(setup: Setup) -> Policy:
-    return Ceiling.load().apply(setup.policy, setup.workspace)
+    return Ceiling.load().apply(setup.policy, Path(setup.workspace))
 
 
 def confined(setup: Setup, permissions: PermissionSettings | None = None) -> Setup:
@@ -44,7 +47,7 @@ def confined(setup: Setup, permissions: PermissionSettings | None = None) -> Set
     variables = {name: value for name, value in policy.env.set.items() if not is_key(name, value)}
     changes = {"env": policy.env.model_copy(update={"set": variables})} if variables != policy.env.set else {}
     policy = policy.model_copy(update=changes | ({"permissions": permissions} if permissions else {}))
-    return replace(setup, policy=compiled(policy, setup.workspace), environ=environ)
+    return replace(setup, policy=compiled(policy, Path(setup.workspace)), environ=environ)
 
 
 def known_keys(setup: Setup) -> list[str]:
@@ -89,12 +92,18 @@ class Workbench:
         return text
 
     def run(
-        self, argv: Sequence[str], interrupt: Interrupt, *, timeout: float | None = 60, input: bytes = b""
-    ) -> Result:
+        self,
+        argv: Sequence[str],
+        interrupt: Interrupt,
+        *,
+        timeout: float | None = 60,
+        input: bytes = b"",
+        env: Mapping[str, str] | None = None,
+    ) -> Result[bytes]:
         """Run a command inside. An interrupt ends its whole tree, and raises Interrupted."""
-        process = self.box.spawn(argv, timeout=timeout, max_output=_LARGEST_OUTPUT)
+        process = self.box.spawn(argv, timeout=timeout, env=env, max_output=_LARGEST_OUTPUT)
         with interrupt.calling(process.kill):
-            if input:
+            with suppress(BrokenPipeError):  # A command need not read its input.
                 process.write(input)
             process.close_stdin()
             result = process.wait()
@@ -104,6 +113,13 @@ class Workbench:
 
     def resolve(self, path: str) -> str:
         """Where `path` leads inside, through any symlinks. It need not exist."""
-        result = self.box.run(["sh", "-c", _RESOLVE, "sh", path], timeout=30)
+        result = self.box.run(["sh", "-c", _RESOLVE, "sh", self.place(path)], timeout=30)
         real = result.stdout.decode(errors="surrogateescape")
+        inner = self.place(self.workspace)
+        if within(real, inner):
+            return self.workspace + real[len(inner) :]
         return "/" + real.lstrip("/") if real else path
+
+    def place(self, path: str) -> str:
+        """How a command must name `path`."""
+        return self.box.session.cell.place(path)

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 from agent.events import Answer, Interface, Question
 from agent.hookpoints import Ruling
@@ -120,5 +121,5 @@ class Gate:
     def _change(self, **changes: object) -> None:
         with self._changing:
             wanted = Policy(permissions=self.settings.model_dump() | changes)
-            chosen = Ceiling.load().apply(wanted, self._bench.setup.workspace).permissions
+            chosen = Ceiling.load().apply(wanted, Path(self._bench.workspace)).permissions
             self.permissions, self.settings = Permissions.of(chosen, self._bench.workspace), chosen

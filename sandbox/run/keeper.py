@@ -21,6 +21,7 @@ class Keeper:
         self._reactor = Reactor()
         self._attachments: set[Attachment] = set()
         self._lock = threading.Lock()
+        self.outcome: dict[str, object] = {}  # For the record's last event.
         self._starting = 0
         self._closing = False
         self._owner = os.getpid()
@@ -119,7 +120,7 @@ class Keeper:
             afterwards.callback(self._reactor.close)
             for attachment in list(self._attachments):
                 afterwards.callback(attachment.abandon, self.session.failure)
-            self.session.close()
+            self.session.close(**self.outcome)
         for warning in self.session.warnings:
             say(warning)
 

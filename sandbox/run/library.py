@@ -183,6 +183,9 @@ class Live(Sandbox):
     def session(self) -> Session:
         return self._keeper.session
 
+    def ending(self, **outcome: object) -> None:
+        self._keeper.outcome = outcome
+
 
 def _finish[Output: (bytes, str)](process: Process[Output]) -> Result[Output]:
     try:

@@ -11,7 +11,7 @@ from sandbox.view.mounts import within
 _MANAGERS = (
     ("PYENV_ROOT", (".pyenv",), ("bin", "libexec", "plugins", "pyenv.d", "shims", "version", "versions")),
     ("RBENV_ROOT", (".rbenv",), ("bin", "libexec", "plugins", "rbenv.d", "shims", "version", "versions")),
-    ("RUSTUP_HOME", (".rustup",), ("settings.toml", "toolchains")),
+    ("RUSTUP_HOME", (".rustup",), ("settings.toml", "toolchains", "update-hashes")),
     ("NVM_DIR", (".nvm",), ("alias", "nvm.sh", "versions")),
     ("SDKMAN_DIR", (".sdkman",), ("candidates",)),
     ("ASDF_DATA_DIR", (".asdf",), ("bin", "installs", "lib", "plugins", "shims")),

@@ -33,7 +33,7 @@ def random_script(seed, steps):
         "ln -sfT b {a}",
         "rm -rf {a}; mkdir {a}",
         "ln -T {a} {b}x; rm {b}x",
-        ": > {a}",
+        "true > {a}",
     ]
 
     def path():

@@ -45,13 +45,10 @@ def test_what_the_host_would_run_comes_first_and_is_held_back(held):
         "sandbox.toml",
     ]
     flagged += [".git/hooks/pre-commit", ".git/commondir", "sub/.git/config"]
-    script = "".join(f'mkdir -p "$(dirname {name})"; echo x > {name}; ' for name in flagged)
-    ok(
-        held.sh(
-            script
-            + "echo x > plain; echo x > setuid; chmod u+s setuid; ln -s /etc out; echo '[x]' >> .git/config"
-        )
+    script = "git config core.pager x; " + "".join(
+        f'mkdir -p "$(dirname {name})"; echo x > {name}; ' for name in flagged
     )
+    ok(held.sh(script + "echo x > plain; echo x > setuid; chmod u+s setuid; ln -s /etc out"))
     config, flagged = (held.work / ".git/config").read_text(), [*flagged, "setuid", "out"]
     stat = ok(held.cli("diff", "last", "--stat"))
     assert all(stat.index(name) < stat.index("plain") for name in flagged), stat
@@ -77,8 +74,9 @@ def test_ignored_bulk_is_one_line_unless_the_run_itself_ignored_it(held):
 def test_nothing_in_a_diff_reaches_the_terminal_or_runs_on_the_host(held):
     held.repo()
     ran = held.root / "ran"
-    script = rf"""printf '\033]0;x\a\r\342\200\256\n' > "$(printf 'a\033[2J')"; git add -A; git commit -qm "$(printf '\033[2J')"
-        git config core.fsmonitor 'touch {ran}'; git config diff.external 'touch {ran}'; git config core.pager 'touch {ran}'"""
+    script = rf"""odd=$(printf '\033[2J'); printf '\033]0;x\a\r\342\200\256\n' > "a$odd"
+        git add -A; git commit -qm "$odd"
+        for key in core.fsmonitor diff.external core.pager; do git config $key 'touch {ran}'; done"""
     ok(held.sh(script))
     shown = held.cli("diff", "last", text=False).stdout.decode() + held.cli("apply", "last").stderr
     held.host("git status; git log -p")

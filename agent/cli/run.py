@@ -1,0 +1,98 @@
+"""`sandbox run`."""
+
+import os
+import signal
+import sys
+import threading
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from agent.assembly import Agent, setup_from
+from agent.cli import options
+from agent.cli.console import Console
+from agent.workbench import confined
+from sandbox.cli.held import conclude
+from sandbox.cli.options import Chosen, with_policy
+from sandbox.cli.status import StatusFile
+from sandbox.egress import refusals
+from sandbox.errors import PolicyError
+from sandbox.run.keeper import in_a_thread
+from sandbox.run.session import Session
+from sandbox.text import printable, say
+
+_LONGEST_TASK = 4 << 20
+
+
+@with_policy
+def command(
+    task: Annotated[list[str], Argument(metavar="TASK", help="What to do, or - to read it from stdin.")],
+    chosen: Chosen,
+    model: options.Model = None,
+    base_url: options.BaseUrl = None,
+    resume: options.Resume = None,
+    mode: options.Mode = None,
+    allowed: options.Allowed = None,
+    disallowed: options.Disallowed = None,
+    max_turns: options.MaxTurns = None,
+    max_tokens: options.MaxTokens = None,
+    as_json: Annotated[bool, Option("--json", help="Print events as JSON Lines.")] = False,
+) -> int:
+    """Have the agent carry out a task. Its changes are held for review unless you pass --in-place.
+
+    The exit status is 0 if it finished, 1 if it failed, 3 out of turns or tokens, and 124 out of time.
+    """
+    text = (
+        sys.stdin.buffer.read(_LONGEST_TASK + 1).decode("utf-8-sig", "replace")
+        if task == ["-"]
+        else " ".join(task)
+    )
+    if not text.strip() or len(text) > _LONGEST_TASK:
+        raise PolicyError(f"the task is empty, or over the limit of {_LONGEST_TASK >> 20} MiB")
+    chosen = options.with_flags(
+        chosen,
+        mode,
+        allowed,
+        disallowed,
+        model=model,
+        base_url=base_url,
+        max_turns=max_turns,
+        max_tokens=max_tokens,
+    )
+    console = Console(as_json=as_json, quiet=chosen.quiet)
+    ask = in_a_thread(console.ask_about_host) if chosen.ask else None
+    setup = setup_from(chosen, console, ("run", text[:2000]), ask=ask, resume=resume)
+    if chosen.dry_run:
+        print(printable(Session(confined(setup)).describe(), keep="\n"))
+        return 0
+    status = StatusFile(chosen.status_file) if chosen.status_file else None
+    with Agent(setup, console, chosen.layers, discover=chosen.discover) as agent:
+        console.stopped = agent.interrupt.is_set
+        stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        # A handler may run while this thread holds one of the locks that an interrupt takes.
+        before = {
+            n: signal.signal(n, lambda *_: threading.Thread(target=agent.interrupt.set).start())
+            for n in stops
+        }
+        try:
+            outcome = agent.send(text)
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        agent.bench.box.ending(exit_code=outcome.exit_code, timed_out=outcome.status == "timed_out")
+    run, session = agent.run_id, agent.bench.box.session
+    if as_json:
+        console.emit("result", run=run, **vars(outcome), turns=agent.budget.turns, **vars(agent.budget.usage))
+    elif outcome.answer:
+        print(printable(outcome.answer, keep="\n\t") if os.isatty(1) else outcome.answer, flush=True)
+    for notice in () if chosen.quiet else refusals.summary(session.blocked):
+        say(notice)
+    if outcome.reason:
+        say(f"{outcome.reason}\nto go on: sandbox run --resume {run} TASK")
+    if status:
+        ending = {"exit_code": outcome.exit_code, "signal": None, "timed_out": outcome.status == "timed_out"}
+        blocked = [asdict(each) for each in session.blocked]
+        status.write(run=run, backend=session.backend, **ending, error=session.failure, blocked=blocked)
+    conclude(run, chosen.quiet, may_ask=not as_json)
+    return outcome.exit_code

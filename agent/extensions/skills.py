@@ -1,0 +1,57 @@
+"""Skills, in the Agent Skills format. The prompt has their names and descriptions, and a tool loads a body."""
+
+import os
+
+from agent.extensions import documents
+from agent.extensions.documents import Document
+from agent.permissions.settings import Tell
+from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
+from agent.workbench import Workbench
+from sandbox import places
+
+FOLDERS = (".claude/skills", ".agents/skills")
+_KNOWN = (
+    "name",
+    "description",
+    "license",
+    "compatibility",
+    "metadata",
+    "version",
+    "disable-model-invocation",
+)
+
+
+def find(bench: Workbench, users: bool, tell: Tell) -> dict[str, Document]:
+    """Of two with one name, the user's own wins."""
+    roots = [bench.workspace, *([str(places.home())] if users else [])]
+    files = documents.inside(bench, [f"{root}/{name}" for root in roots for name in FOLDERS], "/SKILL.md")
+    found = {}
+    for skill in documents.parsed(files, tell):
+        skill.tell_unused(_KNOWN, tell)
+        if skill.text("disable-model-invocation").lower() != "true":
+            found[skill.text("name")[:64] or os.path.basename(os.path.dirname(skill.path))] = skill
+    return dict(sorted(found.items()))
+
+
+class _SkillArguments(Arguments):
+    skill: str
+
+
+class LoadSkill(TypedTool[_SkillArguments]):
+    name, takes = "Skill", _SkillArguments
+
+    def __init__(self, skills: dict[str, Document]) -> None:
+        self._skills = skills
+        listing = "".join(f"\n- {name}: {skill.text('description')[:1024]}" for name, skill in skills.items())
+        self.description = (
+            f"Load a skill's instructions before doing a task that it fits. The skills:{listing}"
+        )
+
+    def plan(self, arguments: _SkillArguments, context: Context) -> Intent:
+        if arguments.skill not in self._skills:
+            raise ToolError(f"there is no such skill. The skills are: {', '.join(self._skills)}")
+        return Intent("read", arguments.skill, subject=arguments.skill)
+
+    def act(self, arguments: _SkillArguments, context: Context) -> Output:
+        skill = self._skills[arguments.skill]
+        return Output(f"This skill's files are in {os.path.dirname(skill.path)}\n\n{skill.body}")

@@ -1,0 +1,105 @@
+"""The `Agent` tool: the same loop in a fresh context, on the parent's budget and under its rules."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from agent.extensions import documents
+from agent.permissions.rules import Rule, split_list
+from agent.permissions.settings import Tell
+from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
+from agent.workbench import Workbench
+from sandbox import places
+from sandbox.errors import PolicyError
+from sandbox.policy.files import read_small
+
+if TYPE_CHECKING:
+    from agent.assembly import Agent
+
+_FOLDERS = (".claude/agents", ".sandbox/agents")
+_ONLY_LOOK = frozenset({"Read", "Grep", "Glob", "WebFetch", "WebSearch", "Skill", "TaskList", "TaskGet"})
+_ENDING = "Your last message is all that the agent who called you will see, so make it complete."
+
+
+@dataclass(frozen=True)
+class Subagent:
+    description: str
+    instructions: str
+    tools: tuple[Rule, ...] | None  # None is all of the parent's.
+    disallowed: tuple[Rule, ...] = ()
+
+    def may_use(self, tool: str) -> bool:
+        kin = (tool, "Edit", "Write") if tool == "ApplyPatch" else (tool,)
+        if tool == "Agent" or any(rule.names(name) for rule in self.disallowed for name in kin):
+            return False
+        return self.tools is None or any(rule.names(tool) and not rule.specifier for rule in self.tools)
+
+
+def find(bench: Workbench, users: bool, tell: Tell) -> dict[str, Subagent]:
+    readers = tuple(Rule.parse(name, "/") for name in ("Read", "Grep", "Glob"))
+    instructions = "Find the answer in the workspace's files. Give exact paths and line numbers."
+    found = {"explorer": Subagent("searches and reads code, and changes nothing", instructions, readers)}
+    workspaces = documents.inside(bench, [f"{bench.workspace}/{name}" for name in _FOLDERS], ".md")
+    for document in documents.parsed(chain(_users() if users else (), workspaces), tell):
+        document.tell_unused(("name", "description", "tools", "disallowedtools"), tell)
+        try:
+            tools, disallowed = (_rules(document.fields.get(field)) for field in ("tools", "disallowedtools"))
+        except PolicyError as error:
+            tell(f"{document.path} is passed over: {error}")
+            continue
+        if partial := [rule.text for rule in (*(tools or ()), *(disallowed or ())) if rule.specifier]:
+            tell(
+                f"{document.path}: a subagent has a tool whole or not at all, so it has none for {partial[0]}"
+            )
+        name = document.text("name")[:64] or document.path.rpartition("/")[2].removesuffix(".md")
+        found[name] = Subagent(document.text("description")[:1024], document.body, tools, disallowed or ())
+    return dict(sorted(found.items()))
+
+
+def _users() -> Iterator[tuple[str, bytes]]:
+    for folder in (places.home() / _FOLDERS[0], places.config() / "agents"):
+        yield from ((str(path), read_small(path)) for path in sorted(folder.glob("*.md")))
+
+
+def _rules(value: object) -> tuple[Rule, ...] | None:
+    if value is None or value == "":
+        return None
+    words = split_list(value) if isinstance(value, str) else value
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise PolicyError("its tools must be a list of names")
+    return tuple(Rule.parse(word, "/") for word in words)
+
+
+class _AgentArguments(Arguments):
+    subagent_type: str
+    prompt: str = Field(min_length=1, description="The whole task: it sees nothing else.")
+
+
+class Delegate(TypedTool[_AgentArguments]):
+    name, takes = "Agent", _AgentArguments
+
+    def __init__(self, agent: "Agent", subagents: dict[str, Subagent]) -> None:
+        self._agent, self._subagents = agent, subagents
+        listing = "".join(f"\n- {name}: {each.description}" for name, each in subagents.items())
+        self.description = f"Hand a task to a subagent and get its answer. The types:{listing}"
+
+    def plan(self, arguments: _AgentArguments, context: Context) -> Intent:
+        # Readers run side by side, and any other runs alone. Each of its calls is judged as the parent's are.
+        reads = _ONLY_LOOK.issuperset(self._tools(name := arguments.subagent_type))
+        return Intent("read" if reads else "internal", f"{name}: {arguments.prompt[:200]}", subject=name)
+
+    def act(self, arguments: _AgentArguments, context: Context) -> Output:
+        name = arguments.subagent_type
+        instructions = f"{self._subagents[name].instructions}\n\n{_ENDING}"
+        outcome = self._agent.delegate(name, instructions, arguments.prompt, self._tools(name))
+        if outcome.status != "finished":
+            raise ToolError(f"the subagent did not finish: {outcome.reason}")
+        return Output(outcome.answer)
+
+    def _tools(self, name: str) -> list[str]:
+        if name not in self._subagents:
+            raise ToolError(f"there is no such subagent. The types are: {', '.join(self._subagents)}")
+        return [tool.name for tool in self._agent.tools if self._subagents[name].may_use(tool.name)]

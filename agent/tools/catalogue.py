@@ -1,0 +1,16 @@
+"""The built-in tools, in the order in which the model is told of them."""
+
+from agent.tools import files, patch, search, shell, web
+from agent.tools.base import Tool
+from agent.workbench import Workbench
+
+
+def local_tools() -> list[Tool]:
+    jobs = shell.Jobs()
+    editing: list[Tool] = [files.Edit(), files.Write(), patch.ApplyPatch()]
+    running: list[Tool] = [shell.Bash(jobs), shell.BashOutput(jobs), shell.KillShell(jobs)]
+    return [search.Glob(), search.Grep(), files.Read(), *editing, *running]
+
+
+def built_in_tools(bench: Workbench) -> list[Tool]:
+    return [*local_tools(), web.WebFetch(), *([web.WebSearch()] if bench.tavily_key else [])]

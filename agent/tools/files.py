@@ -1,0 +1,114 @@
+"""Read, Write and Edit."""
+
+import re
+
+from pydantic import Field
+
+from agent.tools import textfiles
+from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
+from agent.tools.textfiles import Text
+
+_LONGEST_LINE = 2000
+
+
+class _FileArguments(Arguments):
+    file_path: str
+
+
+class _ReadArguments(_FileArguments):
+    offset: int = Field(1, ge=0, description="The first line.")
+    limit: int = Field(2000, gt=0, description="How many lines.")
+
+
+class Read(TypedTool[_ReadArguments]):
+    name, takes, description = "Read", _ReadArguments, "Read a text file, with line numbers."
+
+    def plan(self, arguments: _ReadArguments, context: Context) -> Intent:
+        path = context.path(arguments.file_path)
+        return Intent("read", context.short(path), (path,))
+
+    def act(self, arguments: _ReadArguments, context: Context) -> Output:
+        path = context.path(arguments.file_path)
+        if (content := textfiles.load(path, context)) is None:
+            raise ToolError(f"{context.short(path)} does not exist, or is outside the sandbox")
+        lines, first = textfiles.lines_of(Text.of(content).body), max(arguments.offset, 1)
+        textfiles.note_seen(path, content, context)
+        if first > len(lines):
+            return Output(f"(the file has {len(lines)} lines)" if lines else "(the file is empty)")
+        shown, room = list[str](), context.limit - 80
+        for number, line in enumerate(lines[first - 1 : first - 1 + arguments.limit], first):
+            line = line.rstrip("\r\n").encode(errors="surrogateescape").decode(errors="replace")
+            row = f"{number}\t{line[:_LONGEST_LINE]}{' [line cut]' * (len(line) > _LONGEST_LINE)}"
+            if (room := room - len(row) - 1) < 0 and shown:
+                break
+            shown.append(row)
+        if (following := first + len(shown)) <= len(lines):
+            shown.append(f"[{len(lines)} lines in all; go on with offset={following}]")
+        return Output("\n".join(shown))
+
+
+class _Changing[A: _FileArguments](TypedTool[A]):
+    def changed(self, arguments: A, before: bytes | None) -> bytes:
+        raise NotImplementedError
+
+    def plan(self, arguments: A, context: Context) -> Intent:
+        path = context.path(arguments.file_path)
+        name = context.short(path)
+        return Intent(
+            "edit", name, (path,), preview=lambda: textfiles.diff(name, *self._both(arguments, context))
+        )
+
+    def act(self, arguments: A, context: Context) -> Output:
+        path = context.path(arguments.file_path)
+        name, (before, after) = context.short(path), self._both(arguments, context)
+        textfiles.store(path, after, context)
+        verb = "created" if before is None else "changed"
+        return Output(f"{verb} {name}", changed=(name,), diff=textfiles.diff(name, before, after))
+
+    def _both(self, arguments: A, context: Context) -> tuple[bytes | None, bytes]:
+        path = context.path(arguments.file_path)
+        if before := textfiles.load(path, context):
+            textfiles.require_seen(path, before, context)
+        return before, self.changed(arguments, before)
+
+
+class _WriteArguments(_FileArguments):
+    content: str
+
+
+class Write(_Changing[_WriteArguments]):
+    name, takes = "Write", _WriteArguments
+    description = "Create a file, or replace one that you have read. For a small change use Edit."
+
+    def changed(self, arguments: _WriteArguments, before: bytes | None) -> bytes:
+        return Text.of(before or b"").saved(arguments.content)
+
+
+class _EditArguments(_FileArguments):
+    old_string: str = Field(min_length=1)
+    new_string: str
+    replace_all: bool = False
+
+
+class Edit(_Changing[_EditArguments]):
+    name, takes = "Edit", _EditArguments
+    description = (
+        "Replace exact text in a file that you have read. old_string must be unique, unless replace_all."
+    )
+
+    def changed(self, arguments: _EditArguments, before: bytes | None) -> bytes:
+        if before is None:
+            raise ToolError("the file does not exist: create it with Write")
+        if arguments.old_string == arguments.new_string:
+            raise ToolError("old_string and new_string are the same")
+        text = Text.of(before)
+        old, new = (each.replace("\r\n", "\n") for each in (arguments.old_string, arguments.new_string))
+        pattern = re.compile(r"\r?\n".join(map(re.escape, old.split("\n"))))  # A file may mix its line ends.
+        found = len(pattern.findall(text.body))
+        if not found:
+            raise ToolError("old_string is not in the file: copy it exactly, without the line numbers")
+        if found > 1 and not arguments.replace_all:
+            raise ToolError(f"old_string is there {found} times: add lines around it, or set replace_all")
+        return text.saved(
+            pattern.sub(lambda m: new.replace("\n", "\r\n") if "\r\n" in m[0] else new, text.body)
+        )

@@ -1,0 +1,105 @@
+"""Glob and Grep. The walking is done inside, where no symlink leads out."""
+
+import os
+import re
+from typing import Literal
+
+from pydantic import Field
+from wcmatch import glob
+
+from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
+
+_MOST_FILES = 100
+_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
+_FIND = 'cd "$1" && { find . $3 -name .git -prune -o ! -type d -name "$2" -print0 2>/dev/null; true; }'
+# GNU's stat, then BSD's.
+_TIMES = """cd "$1" || exit
+if stat -c %Y . >/dev/null 2>&1; then xargs -0 stat -c '%.9Y %n'; else xargs -0 stat -f '%Fm %N'; fi"""
+_MODES = {"files_with_matches": "-l", "content": "-n", "count": "-c"}
+
+
+class _GlobArguments(Arguments):
+    pattern: str = Field(min_length=1, max_length=1000, description="Such as **/*.py")
+    path: str = "."
+
+
+class Glob(TypedTool[_GlobArguments]):
+    name, takes = "Glob", _GlobArguments
+    description = "Find files by name, ignored ones too, newest first. Use this, not find or ls."
+
+    def plan(self, arguments: _GlobArguments, context: Context) -> Intent:
+        return Intent("read", arguments.pattern, (_split(arguments, context)[0],))
+
+    def act(self, arguments: _GlobArguments, context: Context) -> Output:
+        (folder, pattern), bench = _split(arguments, context), context.bench
+        last = pattern.rpartition("/")[2]
+        depth = "" if "**" in pattern else f"-maxdepth {pattern.count('/') + 1}"
+        argv = ["sh", "-c", _FIND, "sh", bench.place(folder), "*" if "{" in pattern else last, depth]
+        found = bench.run(argv, context.interrupt)
+        if found.exit_code:
+            raise ToolError(
+                "the search timed out" if found.timed_out else f"there is no folder {context.short(folder)}"
+            )
+        matches = glob.compile(pattern, flags=_FLAGS).match
+        names = [name for name in found.stdout.split(b"\0") if name and matches(os.fsdecode(name[2:]))]
+        if not names:
+            return Output("no files match")
+        timed = bench.run(
+            ["sh", "-c", _TIMES, "sh", bench.place(folder)], context.interrupt, input=b"\0".join(names)
+        )
+        times = {name: float(time) for time, name in re.findall(rb"(?m)^(\d+\.?\d*) (.*)$", timed.stdout)}
+        names.sort(key=lambda name: (-times.get(name, 0), name))
+        lines = [
+            context.short(os.path.join(folder, name[2:].decode(errors="replace")))
+            for name in names[:_MOST_FILES]
+        ]
+        if len(names) > _MOST_FILES or found.truncated:
+            lines.append(
+                f"[cut at {len(lines)} of {len(names)}{' or more' * found.truncated}: narrow the pattern]"
+            )
+        return Output("\n".join(lines))
+
+
+def _split(arguments: _GlobArguments, context: Context) -> tuple[str, str]:
+    """The deepest folder that the pattern fixes, and the rest of it."""
+    *folders, last = arguments.pattern.split("/")
+    fixed = next((n for n, name in enumerate(folders) if glob.is_magic(name, flags=_FLAGS)), len(folders))
+    start = "/".join([*folders[:fixed], ""]) if fixed else "."
+    folder = start if start.startswith("~/") else os.path.join(context.path(arguments.path), start)
+    return context.path(folder), "/".join([*folders[fixed:], last or "*"])
+
+
+class _GrepArguments(Arguments):
+    pattern: str = Field(min_length=1, max_length=10_000, description="A regular expression.")
+    path: str = "."
+    glob: str | None = Field(None, description="Only these files, such as *.py")
+    output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches"
+
+
+class Grep(TypedTool[_GrepArguments]):
+    name, takes = "Grep", _GrepArguments
+    description = "Search inside files with ripgrep, skipping ignored ones. Use this, not grep."
+
+    def plan(self, arguments: _GrepArguments, context: Context) -> Intent:
+        return Intent("read", arguments.pattern, (context.path(arguments.path),))
+
+    def act(self, arguments: _GrepArguments, context: Context) -> Output:
+        name = context.short(context.path(arguments.path))
+        argv = ["rg", "--no-config", "--hidden", "--no-require-git", "--no-heading", "-H", "--color=never"]
+        argv += ["--max-columns=500", "--max-columns-preview", _MODES[arguments.output_mode]]
+        argv += [*([f"--glob={arguments.glob}"] if arguments.glob else []), "--glob=!.git"]
+        result = context.bench.run([*argv, f"--regexp={arguments.pattern}", "--", name], context.interrupt)
+        if result.exit_code == 127:
+            raise ToolError("ripgrep (rg) is not installed in the sandbox: use grep with Bash")
+        # ripgrep works in parallel. A stable order lets a repeated call be noticed.
+        lines = sorted(
+            result.stdout.decode(errors="replace").split("\n")[:-1], key=lambda line: line.partition(":")[0]
+        )
+        errors = [
+            line
+            for line in result.stderr.decode(errors="replace").splitlines()
+            if "(os error 13)" not in line
+        ]
+        if not lines and (result.timed_out or (errors and result.exit_code > 1)):
+            raise ToolError("\n".join(errors) or "the search timed out")
+        return Output("\n".join(line.removeprefix("./") for line in lines) or "no matches")

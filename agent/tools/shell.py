@@ -1,0 +1,126 @@
+"""Commands, in the foreground and the background."""
+
+from itertools import count
+
+from pydantic import Field
+
+from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool, capped
+from sandbox.egress import refusals
+from sandbox.run.process import Process, Result
+from sandbox.view import explain
+
+_SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$1"'
+_LONGEST_SECONDS, _LONGEST_COMMAND = 3600, 100_000
+_MOST_JOBS = 32
+
+
+def describe(result: Result[bytes], context: Context) -> Output:
+    """The status and the refusals come first, where no cut can reach them."""
+    stdout, stderr = (data.decode(errors="replace").rstrip("\n") for data in (result.stdout, result.stderr))
+    notes = refusals.summary(result.blocked)
+    if result.exit_code and not result.timed_out:
+        notes += explain.hints(context.bench.box.session.view, stderr[-8192:])
+    lines = [
+        f"exit code {result.exit_code}{' (timed out)' * result.timed_out}",
+        *(f"sandbox: {n}" for n in notes),
+    ]
+    room = max(100, context.limit - len("\n".join(lines)) - 120)
+    shares = max(room // 2, room - len(stderr)), max(room // 2, room - len(stdout))
+    for name, text, share in zip(("stdout", "stderr"), (stdout, stderr), shares, strict=True):
+        lines += [f"{name}:", capped(text, share)] if text else []
+    return Output("\n".join(lines), ok=result.exit_code == 0)
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._jobs: dict[str, Process[bytes]] = {}
+        self._numbers = count(1)
+
+    def start(self, argv: list[str], context: Context) -> str:
+        if sum(job.poll() is None for job in self._jobs.values()) >= _MOST_JOBS:
+            raise ToolError(f"{_MOST_JOBS} jobs are running: stop one with KillShell")
+        name = f"job{next(self._numbers)}"
+        self._jobs[name] = context.bench.box.spawn(argv, max_output=1 << 20)
+        self._jobs[name].close_stdin()
+        return name
+
+    def get(self, name: str) -> Process[bytes]:
+        if name not in self._jobs:
+            raise ToolError(f"there is no job {name[:50]!r}. The jobs are: {', '.join(self._jobs) or 'none'}")
+        return self._jobs[name]
+
+    def finish(self, name: str) -> Result[bytes]:
+        result = self.get(name).wait()
+        self._jobs.pop(name, None)
+        return result
+
+
+class _BashArguments(Arguments):
+    command: str = Field(min_length=1, max_length=_LONGEST_COMMAND)
+    timeout: float = Field(120, gt=0, description="Seconds, 120 by default.")
+    run_in_background: bool = False
+
+
+class Bash(TypedTool[_BashArguments]):
+    name, takes = "Bash", _BashArguments
+    description = (
+        "Run a shell command, such as tests, builds or git. Each call starts in the workspace. "
+        "To find, read or change files use Glob, Grep, Read and Edit instead."
+    )
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+
+    def plan(self, arguments: _BashArguments, context: Context) -> Intent:
+        return Intent("execute", arguments.command, command=arguments.command)
+
+    def act(self, arguments: _BashArguments, context: Context) -> Output:
+        argv = ["/bin/sh", "-c", _SHELL, "sh", arguments.command]
+        if arguments.run_in_background:
+            return Output(
+                f"started {self._jobs.start(argv, context)}; BashOutput reads it and KillShell stops it"
+            )
+        timeout = min(arguments.timeout, _LONGEST_SECONDS)
+        return describe(context.bench.run(argv, context.interrupt, timeout=timeout), context)
+
+
+class _JobArguments(Arguments):
+    id: str
+
+
+class _WaitArguments(_JobArguments):
+    wait: float = Field(0, ge=0, description="Seconds to wait for its end.")
+
+
+class BashOutput(TypedTool[_WaitArguments]):
+    name, takes, description = "BashOutput", _WaitArguments, "Get a background job's new output."
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+
+    def plan(self, arguments: _WaitArguments, context: Context) -> Intent:
+        return Intent("internal", arguments.id)
+
+    def act(self, arguments: _WaitArguments, context: Context) -> Output:
+        job = self._jobs.get(arguments.id)
+        for _ in range(int(min(arguments.wait, _LONGEST_SECONDS) * 20)):
+            if job.poll() is not None:
+                break
+            context.interrupt.sleep(0.05)
+        if job.poll() is not None:
+            return describe(self._jobs.finish(arguments.id), context)
+        return Output("still running\n" + describe(Result(0, *job.read()), context).text.partition("\n")[2])
+
+
+class KillShell(TypedTool[_JobArguments]):
+    name, takes, description = "KillShell", _JobArguments, "Stop a background job."
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+
+    def plan(self, arguments: _JobArguments, context: Context) -> Intent:
+        return Intent("internal", arguments.id)
+
+    def act(self, arguments: _JobArguments, context: Context) -> Output:
+        self._jobs.get(arguments.id).kill()
+        return Output("stopped; " + describe(self._jobs.finish(arguments.id), context).text)

@@ -1,0 +1,125 @@
+"""WebFetch and WebSearch. They use a door in the run's proxy, whose further rules no command has."""
+
+import ssl
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import httpx2
+from pydantic import Field
+
+from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
+from sandbox.policy import hostnames
+from sandbox.policy.rules import SCHEME_PORTS
+
+_LARGEST, _PATIENCE, _MOST_REDIRECTS = 5 << 20, 60, 10
+
+
+def place_of(url: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or "@" in parts.netloc or "\\" in parts.netloc:
+            raise ValueError("write http://HOST/PATH or https://HOST/PATH, with no password")
+        return hostnames.normalise(parts.hostname or ""), parts.port or SCHEME_PORTS[parts.scheme]
+    except ValueError as error:
+        raise ToolError(f"bad URL: {error}") from None
+
+
+@contextmanager
+def _client(context: Context, opened: Sequence[str]) -> Iterator[httpx2.Client]:
+    with context.bench.box.session.sidecar.door(opened, context.call) as door:
+        trust = ssl.create_default_context(cadata=door.ca_pem)
+        try:
+            with httpx2.Client(proxy=door.proxy_url, verify=trust, trust_env=False, timeout=30) as client:
+                yield client
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            context.interrupt.check()
+            raise ToolError(f"the request failed: {error}") from None
+
+
+def _body(response: httpx2.Response, context: Context) -> bytes:
+    body, deadline = b"", time.monotonic() + _PATIENCE
+    for piece in response.iter_bytes():
+        context.interrupt.check()
+        if len(body := body + piece) > _LARGEST or time.monotonic() > deadline:
+            break
+    return body[:_LARGEST]
+
+
+def _tavily(action: str, request: Mapping[str, Any], context: Context) -> list[dict[str, Any]]:
+    bench = context.bench
+    if not bench.tavily_key:
+        raise ToolError("TAVILY_API_KEY is not set")
+    url = f"{bench.policy.agent.tavily_url}/{action}"
+    with _client(context, [hostnames.join_authority(*place_of(url))]) as client:
+        response = client.post(url, json=request, headers={"Authorization": f"Bearer {bench.tavily_key}"})
+    if response.status_code != 200:
+        raise ToolError(f"Tavily answered {response.status_code}: {bench.concealed(response.text)[:300]}")
+    return list(response.json()["results"])
+
+
+class _FetchArguments(Arguments):
+    url: str = Field(max_length=4000)
+
+
+class WebFetch(TypedTool[_FetchArguments]):
+    name, takes, description = "WebFetch", _FetchArguments, "Get a web page as text."
+
+    def plan(self, arguments: _FetchArguments, context: Context) -> Intent:
+        return _fetching(arguments.url)
+
+    def act(self, arguments: _FetchArguments, context: Context) -> Output:
+        url, opened = arguments.url, context.opened
+        if context.bench.policy.agent.fetch == "tavily":
+            if not (results := _tavily("extract", {"urls": [url]}, context)):
+                raise ToolError("Tavily could not get that page")
+            return Output(str(results[0]["raw_content"]))
+        for _ in range(_MOST_REDIRECTS):
+            with _client(context, opened) as client, client.stream("GET", url) as response:
+                if not response.has_redirect_location:
+                    text = _readable(response, _body(response, context))
+                    return Output(
+                        text if response.is_success else f"HTTP {response.status_code}\n{text}",
+                        response.is_success,
+                    )
+                url = urljoin(url, response.headers["location"])
+            opened = context.permit(_fetching(url))
+        raise ToolError("too many redirects")
+
+
+def _fetching(url: str) -> Intent:
+    host, port = place_of(url)
+    return Intent("fetch", url, host=host, port=port)
+
+
+def _readable(response: httpx2.Response, body: bytes) -> str:
+    kind = response.headers.get("content-type", "").lower()
+    if "html" in kind:
+        import trafilatura
+
+        page = body.decode(response.encoding or "utf-8", "replace") if "charset" in kind else body
+        text = trafilatura.extract(page, output_format="markdown", include_links=True, favor_recall=True)
+        return text or trafilatura.html2txt(page)
+    if b"\0" in body[:8192] or "pdf" in kind:
+        raise ToolError(f"this is not text ({kind[:100]})")
+    return body.decode(response.encoding or "utf-8", "replace")
+
+
+class _SearchArguments(Arguments):
+    query: str = Field(min_length=1, max_length=400)
+
+
+class WebSearch(TypedTool[_SearchArguments]):
+    name, takes, description = "WebSearch", _SearchArguments, "Search the web."
+
+    def plan(self, arguments: _SearchArguments, context: Context) -> Intent:
+        return Intent("search", arguments.query)
+
+    def act(self, arguments: _SearchArguments, context: Context) -> Output:
+        results = _tavily("search", {"query": arguments.query, "max_results": 6}, context)
+        return Output(
+            "\n\n".join(f"{r.get('title')}\n{r.get('url')}\n{r.get('content')}" for r in results)
+            or "no results"
+        )
