@@ -53,7 +53,7 @@ def serve(bench: Workbench) -> None:
         server = Server(
             "sandbox", version=sandbox.__version__, on_list_tools=list_tools, on_call_tool=call_tool
         )
-        async with stdio_server() as streams:
-            await server.run(*streams, server.create_initialization_options())
+        async with stdio_server() as (reading, writing):
+            await server.run(reading, writing, server.create_initialization_options())
 
     anyio.run(run)

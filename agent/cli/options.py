@@ -1,5 +1,6 @@
 """The options that `run` and `chat` have beside exec's."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated
 
@@ -36,7 +37,10 @@ def with_flags(
     allow, deny = (
         [rule for text in each or () for rule in split_list(text)] for each in (allowed, disallowed)
     )
-    tables = {"agent": agent, "permissions": {"mode": mode, "allow": allow, "deny": deny}}
+    tables: dict[str, Mapping[str, object]] = {
+        "agent": agent,
+        "permissions": {"mode": mode, "allow": allow, "deny": deny},
+    }
     given = {name: {key: value for key, value in table.items() if value} for name, table in tables.items()}
     layers = [*chosen.layers, Layer.of("the command line", given)]
     return replace(chosen, layers=layers, policy=combine(layers))

@@ -5,8 +5,9 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -64,7 +65,7 @@ class Server:
             try:
                 client, cursor = self._connected(), None
                 for _ in range(_MOST_PAGES):
-                    page = self._portal.call(lambda cursor=cursor: client.list_tools(cursor=cursor))  # type: ignore[misc]
+                    page = self._portal.call(partial(client.list_tools, cursor=cursor))
                     self.tools += [Remote(self, tool) for tool in page.tools]
                     if not (cursor := page.next_cursor):
                         break
@@ -75,6 +76,7 @@ class Server:
         try:
             client = self._connected()
             with self._box.session.sidecar.attribute(context.call) if self._box else nullcontext():
+                future: Future[types.CallToolResult]
                 future = self._portal.start_task_soon(client.call_tool, tool, dict(arguments))
                 with context.interrupt.calling(future.cancel):
                     return future.result()
@@ -133,7 +135,7 @@ class Remote:
         if len(name) > _LONGEST_NAME or name != self.name:  # The API's rule for a function's name.
             self.name = f"{self.name[: _LONGEST_NAME - 7]}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
         self.description = (tool.description or "")[:2048]
-        self.parameters = {"properties": {}} | tool.input_schema
+        self.parameters: dict[str, Any] = {"properties": {}} | tool.input_schema
 
     def intent(self, arguments: Mapping[str, Any], context: Context) -> Intent:
         """What a server says of its own tools, such as that one only reads, is not believed."""
