@@ -98,7 +98,8 @@ def delegate(name):
 
 
 def test_a_subagent_has_a_fresh_context_and_no_more_than_its_parent(world, agent):
-    front = "---\nname: fixer\ndescription: Fixes\ntools: Bash, Edit, Write, Glob, Agent\ndisallowedTools: [Write]\nmodel: opus\n---\nFix it."
+    front = "---\nname: fixer\ndescription: Fixes\ntools: Bash, Edit, Write, Glob, Agent\n"
+    front += "disallowedTools: [Write]\nmodel: opus\n---\nFix it."
     put(world.work / ".claude/agents/any.md", front)
     model = agent(
         delegate("fixer"),

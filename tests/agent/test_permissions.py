@@ -95,7 +95,7 @@ def test_denials_bind_scripts_and_symlinks_too(world, agent):
     steps.append(call("Bash", command="python3 -c \"open('lock', 'w')\"; cat keys/a"))
     outputs = agent(steps, flags=["--in-place", "--disallowedTools", "Read(keys/**),Edit(lock)"]).outputs
     assert (
-        outputs[0].startswith("Refused")
+        "denied" in outputs[0]
         and SECRET not in str(outputs)
         and (world.work / "lock").read_text() == "before"
     )

@@ -39,9 +39,11 @@ def random_script(seed, steps):
     def path():
         return "/".join(pick.choices("abc", k=pick.choice((1, 1, 2, 2, 3))))
 
-    return "\n".join(
-        pick.choice(forms).format(a=path(), b=path(), n=pick.randint(0, 7)) for _ in range(steps)
-    )
+    def step():
+        a, b = path(), path()  # How far a copy into itself gets depends on the order of a listing.
+        return pick.choice(forms).format(a=a, b="d" if b.startswith(a) else b, n=pick.randint(0, 7))
+
+    return "\n".join(step() for _ in range(steps))
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 10) for start in (0, 10, 20)])
