@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from agent import prompt
 from agent.budget import Budget, OutOfBudget
 from agent.conversation import Conversation
-from agent.events import Interface, Notice, Outcome
+from agent.events import Interface, Notice, Outcome, Unattended
 from agent.extensions import claude
 from agent.extensions.bundle import Extensions
 from agent.hookpoints import HookPoints
@@ -29,6 +29,7 @@ from sandbox.egress.questions import Ask
 from sandbox.errors import SandboxError
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine
+from sandbox.run.library import Live
 from sandbox.run.session import Setup
 
 if TYPE_CHECKING:
@@ -190,6 +191,15 @@ class Agent:
             if name.lower() not in names and "*" not in name and not name.startswith("mcp__"):
                 for near in get_close_matches(name.lower(), names, n=1, cutoff=0.75):
                     yield f"there is no tool {name}, so its setting does nothing; did you mean {names[near]}?"
+
+
+def unattended(setup: Setup, task: str) -> tuple[Live, dict[str, object]]:
+    """Carry out one task of a batch. Gives its sandbox, which has been closed, and the result's fields."""
+    with Agent(setup, Unattended(), discover=False) as agent:
+        outcome = agent.send(task)
+        ending = {"exit_code": outcome.exit_code, "timed_out": outcome.status == "timed_out"}
+        agent.bench.box.ending(**ending)
+    return agent.bench.box, {**ending, "stdout": outcome.answer, "stderr": outcome.reason}
 
 
 RESTARTED = "The sandbox was restarted: /tmp is empty and background jobs have ended."

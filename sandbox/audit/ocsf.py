@@ -9,7 +9,7 @@ import sandbox
 from sandbox.audit import times, wording
 from sandbox.audit.reading import Event, seconds, text, texts, whole
 
-VERSION = "1.5.0"
+VERSION = "1.6.0"
 _METHODS = (
     "CONNECT",
     "DELETE",

@@ -39,7 +39,7 @@ def start(
 def collect() -> None:
     """A large fork takes milliseconds to give up its memory, so we wait for it only when all else is done."""
     while _dying:
-        with suppress(ChildProcessError):
+        with suppress(ChildProcessError, IndexError):
             os.waitpid(_dying.pop(), 0)
 
 

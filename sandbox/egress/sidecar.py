@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sandbox.audit.record import Record, RecordError
-from sandbox.egress import host, inside, link, network, trust
+from sandbox.egress import children, host, inside, link, network, trust
 from sandbox.egress.channel import Message, readable
 from sandbox.egress.questions import Ask, put_question
 from sandbox.egress.refusals import ANY_HOST, Blocked, added_up
@@ -80,6 +80,7 @@ class Sidecar:
         except OSError as error:
             raise SandboxError(f"cannot set up the sandbox's network: {error.strerror or error}") from None
         reactor.later(0.1, self._end_factory)  # Its exit would take a processor from the command's start.
+        reactor.later(0.11, children.collect)
         self._watch()
 
     def attach_port(self, reactor: Reactor, record: Record) -> int:

@@ -88,7 +88,8 @@ def test_both_patch_formats_apply_whole_or_not_at_all(world, agent):
     unified = (
         "--- a/a.txt\n+++ b/a.txt\n@@ -1 +1 @@\n-one\n+two\n--- /dev/null\n+++ b/{}\n@@ -0,0 +1 @@\n+new\n"
     )
-    codex = "*** Begin Patch\n*** Update File: b\n*** Move to: c\n@@ def g():\n-  pass\n+  return\n*** Delete File: a.txt\n"
+    codex = "*** Begin Patch\n*** Update File: b\n*** Move to: c\n@@ def g():\n-  pass\n+  return\n"
+    codex += "*** Delete File: a.txt\n"
     patches = [
         unified.format(".git/hooks/x"),
         unified.format("x") + "--- a/b\n+++ b/b\n@@\n-absent\n",

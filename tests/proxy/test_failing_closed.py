@@ -4,11 +4,11 @@ import asyncio
 import socket
 from contextlib import asynccontextmanager
 
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mitmproxy import dns
+from support.world import proxy_of
 
 from proxy import dialling, judging, tls
 from proxy.front import Front
@@ -71,7 +71,7 @@ def test_a_request_is_on_record_before_its_origin_is_dialled(world, origin):
 def test_nothing_gets_out_once_the_proxy_is_dead(world, origin):
     again = f"curl -sm9 {origin.url}; curl -sm9 --noproxy '*' {origin.url}"
     process = world.start(f"curl -s {origin.url}; echo; read _; {again}", origin.flags)
-    [proxy] = [each for each in psutil.Process(process.pid).children() if "proxy.main" in str(each.cmdline())]
+    proxy = proxy_of(process)
     proxy.kill()
     output, errors = process.communicate("\n")
     assert (output, origin.connections) == ("", 1) and "the proxy failed" in errors

@@ -9,10 +9,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import psutil
 import pytest
 from support.origins import credentials, network_events, nginx, reach, tcp_server
-from support.world import ok, put, wait_for
+from support.world import ok, proxy_of, put, wait_for
 from websockets.sync.server import serve
 
 OUR_PYTHON = ["--read", sys.prefix, "--read", sys.base_prefix]
@@ -98,7 +97,7 @@ def test_a_huge_download_to_a_slow_reader_keeps_the_proxy_small(world, origin, v
     script = f"curl -sS --http{version} '{origin.url}/bytes?mib={mib}' | (echo; sleep 2; wc -c); read _"
     process = world.start(script, origin.flags)
     assert int(process.stdout.readline()) == mib << 20
-    [proxy] = [each for each in psutil.Process(process.pid).children() if "proxy.main" in str(each.cmdline())]
+    proxy = proxy_of(process)
     with open(f"/proc/{proxy.pid}/status") as status:
         assert next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) < 150 << 10
 

@@ -47,6 +47,12 @@ def alive(marker):
     return [each for each in psutil.process_iter(["cmdline"]) if marker in (each.info["cmdline"] or ())]
 
 
+def proxy_of(launcher):
+    every = psutil.process_iter(["ppid", "cmdline"])
+    [proxy] = [p for p in every if p.info["ppid"] == launcher.pid and "proxy.main" in str(p.info["cmdline"])]
+    return proxy
+
+
 class World:
     def __init__(self, root):
         self.root, self.cleanup = root, contextlib.ExitStack()

@@ -1,0 +1,1 @@
+"""Many tasks, each in its own sandbox."""

@@ -1,0 +1,86 @@
+"""What a batch has to do and has done, in a database, so that a kill loses nothing and memory stays flat."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sandbox import places
+from sandbox.batch import tasks
+from sandbox.batch.tasks import Task
+from sandbox.errors import PolicyError, SandboxError
+from sandbox.policy.models import Policy
+
+VERSION = 1
+_MOST_SHOWN = 20
+Outcome = dict[str, Any]
+
+
+class Progress:
+    """The same file, workspace and policy make the same batch. A line that is edited is a new task."""
+
+    def __init__(self, file: Path, root: Path, policy: Policy, *, afresh: bool) -> None:
+        chosen = json.dumps(policy.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        name = hashlib.sha256(ascii((str(file.resolve()), str(root), chosen)).encode()).hexdigest()[:32]
+        path = places.make_private(places.state() / "batches") / f"{name}.sqlite"
+        self._db = db = sqlite3.connect(path, timeout=0, isolation_level=None)
+        try:
+            db.executescript(
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+            )
+            if db.execute("PRAGMA user_version").fetchone()[0] > VERSION:
+                raise SandboxError(f"{path} was written by a newer release: upgrade it")
+            db.executescript(f"""PRAGMA user_version = {VERSION};
+                CREATE TABLE IF NOT EXISTS done (task TEXT PRIMARY KEY, result TEXT NOT NULL);
+                CREATE TEMP TABLE listed (line INTEGER PRIMARY KEY, id TEXT UNIQUE, task TEXT)""")
+        except sqlite3.Error as error:
+            busy = error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+            raise SandboxError(
+                "this batch is already running" if busy else f"cannot use {path}: {error}"
+            ) from None
+        self._load(file, root, policy)
+        if afresh:
+            db.execute("DELETE FROM done")
+        self.total: int = db.execute("SELECT count(*) FROM listed").fetchone()[0]
+
+    def finished(self) -> Iterator[Outcome]:
+        rows = self._db.execute("SELECT result FROM listed JOIN done USING (task) ORDER BY line")
+        return (json.loads(result) for (result,) in rows)
+
+    def unfinished(self) -> Iterator[Task]:
+        query = "SELECT line, task FROM listed WHERE line > ? AND task NOT IN (SELECT task FROM done) ORDER BY line"
+        row: tuple[int, str] | None = (0, "")
+        while row and (row := self._db.execute(f"{query} LIMIT 1", row[:1]).fetchone()):
+            yield Task.model_validate_json(row[1])
+
+    def finish(self, task: Task, result: Outcome) -> None:
+        try:
+            self._db.execute("INSERT INTO done VALUES (?, ?)", (_text(task), json.dumps(result)))
+        except sqlite3.Error as error:
+            raise SandboxError(f"cannot save the batch's progress: {error}") from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _load(self, file: Path, root: Path, policy: Policy) -> None:
+        problems = []
+        for number, task in tasks.read(file):
+            try:
+                if isinstance(task, str):
+                    raise PolicyError(task)
+                task.folder(root, policy), task.policy(root, policy)
+                self._db.execute("INSERT INTO listed VALUES (?, ?, ?)", (number, str(task.id), _text(task)))
+            except sqlite3.IntegrityError:
+                problems.append(f"line {number}: an earlier line has the same id")
+            except ValueError as error:
+                problems.append(f"line {number}: {error}")
+            if len(problems) >= _MOST_SHOWN:
+                break
+        if problems:
+            raise PolicyError("\n".join([f"nothing was run, as {file} has bad lines:", *problems]))
+
+
+def _text(task: Task) -> str:
+    return task.model_dump_json(exclude_defaults=True)

@@ -1,0 +1,86 @@
+"""`sandbox batch`."""
+
+import json
+import os
+from collections import Counter
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from rich import progress as bars
+from rich.console import Console
+from typer import Argument, Option
+
+from sandbox.batch import local
+from sandbox.batch.progress import Outcome, Progress
+from sandbox.cli.options import Chosen, with_policy
+from sandbox.errors import FAILED, PolicyError, SandboxError
+from sandbox.policy.files import Layer
+from sandbox.policy.layers import combine
+from sandbox.text import counted, say
+
+_IN_FLIGHT_ON_RAY = 256
+
+
+@with_policy
+def command(
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="JSON Lines, each with an id and a command or a task.")
+    ],
+    chosen: Chosen,
+    jobs: Annotated[
+        int | None, Option("-j", "--jobs", min=1, max=10_000, metavar="N", help="Tasks at once.")
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    again: Annotated[bool, Option("--again", help="Also run the tasks that have finished before.")] = False,
+    model: Annotated[str | None, Option(metavar="NAME", help="The model, for the agent's tasks.")] = None,
+    base_url: Annotated[str | None, Option(metavar="URL", help="A server of the Responses API.")] = None,
+) -> int:
+    """Run many tasks, each in its own sandbox, and print one JSON result a line.
+
+    Changes are held for review unless you pass --in-place. Run it again to do only what is unfinished.
+    The exit status is 0 if every task's is, 125 if a sandbox failed, and otherwise 1.
+    """
+    agent = {key: value for key, value in {"model": model, "base_url": base_url}.items() if value}
+    held = Layer("the batch's default", {"filesystem": {"review": True}})
+    policy = combine([held, *chosen.layers, Layer.of("the command line", {"agent": agent})])
+    if chosen.ask or chosen.status_file or policy.network.publish:
+        raise PolicyError("a batch takes none of --ask, --status-file and --publish")
+    if ray and not find_spec("ray"):
+        raise SandboxError("--ray needs Ray: install sandbox-first[ray]")
+    tally = Counter[str]()
+
+    def report(outcome: Outcome) -> None:
+        tally["not run" if outcome["error"] else "failed" if outcome["exit_code"] else "succeeded"] += 1
+        print(json.dumps(outcome), flush=True)
+
+    with closing(Progress(file, chosen.workspace, policy, afresh=again and not chosen.dry_run)) as progress:
+        if chosen.dry_run:
+            print(f"{counted(progress.total, 'task')}, {sum(1 for _ in progress.unfinished()):,} to do")
+            return 0
+        for outcome in progress.finished():
+            report(outcome)
+        if (earlier := tally.total()) and not chosen.quiet:
+            say(f"{counted(earlier, 'task')} had finished before; --again runs all afresh")
+        if ray:
+            from sandbox.batch import cluster
+
+            results = cluster.run(
+                progress.unfinished(), policy, chosen.workspace, jobs or _IN_FLIGHT_ON_RAY, ray
+            )
+        else:
+            results = local.run(progress.unfinished(), policy, chosen.workspace, jobs or os.cpu_count() or 1)
+        columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
+        hidden = chosen.quiet or not os.isatty(2)
+        console = Console(stderr=True, soft_wrap=True)
+        with bars.Progress(*columns, console=console, disable=hidden, redirect_stdout=os.isatty(1)) as bar:
+            row = bar.add_task("", total=progress.total, completed=earlier)
+            for task, outcome in results:
+                if not outcome["error"]:
+                    progress.finish(task, outcome)
+                report(outcome)
+                bar.advance(row)
+    if not chosen.quiet:
+        say(", ".join(f"{count:,} {word}" for word, count in tally.items()) or "the file has no tasks")
+    return FAILED if tally["not run"] else int(bool(tally["failed"]))

@@ -1,0 +1,1 @@
+"""Sandboxes for other people's frameworks."""

@@ -1,0 +1,50 @@
+import json
+import subprocess
+
+from jsonschema import Draft202012Validator
+from support.origins import Origin
+from support.records import ROOT, SAMPLE
+from support.scripted import Model, call
+from support.world import COMMAND, ok
+
+SCHEMA = json.loads((ROOT / "docs/record.schema.json").read_text())
+
+
+def test_real_records_and_the_sample_fit_the_schema(world):
+    origin, tunnelled = Origin(world), Origin(world, "pinned.test")
+    script = f'curl -H "A: $SERVICE_TOKEN" --noproxy "*" {origin.url} {tunnelled.url} https://no.test; curl http://no.test'
+    flags = [
+        *origin.flags,
+        *tunnelled.flags,
+        "--tunnel",
+        "pinned.test",
+        "--secret",
+        "SERVICE_TOKEN@origin.test",
+    ]
+    ok(Model(world, call("Bash", command=script)).run(*flags))
+    events = world.events()
+    for event in (*events, *map(json.loads, SAMPLE.read_text().splitlines())):
+        Draft202012Validator(SCHEMA).validate(event)
+    assert {event["type"] for event in events} == set(SCHEMA["properties"]["type"]["enum"]) - {"guard"}
+
+
+def test_on_a_full_disk_requests_are_refused(world):
+    origin = Origin(world)
+    world.state.mkdir(parents=True)
+    inner = f"curl -s '{origin.url}/[1-400]' | tail -1"
+    small = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=64k x "$0" && "$@"; cat "$0"/runs/*',
+    ]
+    done = subprocess.run(
+        [*small, world.state, COMMAND, *world.exec_args("sh", "-c", inner, flags=origin.flags)],
+        env=world.env,
+        capture_output=True,
+        text=True,
+    )
+    assert "cannot be put on record" in done.stdout and 0 < len(origin.paths) < 400, done.stderr
+    assert all(f'"path":"{path}"' in done.stdout for path in origin.paths)

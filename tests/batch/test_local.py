@@ -1,0 +1,86 @@
+import json
+import subprocess
+
+import pytest
+from support.origins import Origin
+from support.scripted import Model, call
+from support.world import COMMAND, SECRET, ok, put, wait_for
+
+
+def tasks(world, *lines):
+    return put(world.root / "tasks.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+
+
+def sh(name, script, **more):
+    return {"id": name, "command": ["sh", "-c", script], **more}
+
+
+def results(done):
+    return {each["id"]: each for each in map(json.loads, done.stdout.splitlines())}
+
+
+def test_each_task_has_its_own_sandbox_record_and_held_changes(world):
+    origin, model = Origin(world), Model(world, call("Write", file_path="b", content="x"), "the answer")
+    put(world.work / "sub/vault/key", SECRET)
+    file = tasks(
+        world,
+        sh("a", f"echo x > a; curl -s {origin.url}"),
+        sh("narrow", f"curl -s {origin.url}", network={"allow": []}),
+        sh(3, "pwd; cat vault/key; sleep 99", workspace="sub", limits={"timeout": 1}),
+        {"id": "agent", "task": "do it"},
+    )
+    done = world.cli("batch", file, *origin.flags, *model.flags, "--hide", "sub/vault", "-j", 2)
+    found = results(done)
+    assert done.returncode == 1 and {name: each["stdout"] for name, each in found.items()} == {
+        "a": "hello",
+        "narrow": "",
+        3: f"{world.work}/sub\n",
+        "agent": "the answer",
+    }
+    assert found["narrow"]["blocked"][0]["host"] == origin.name and found[3]["exit_code"] == 124
+    assert [path.name for path in world.work.iterdir()] == ["sub"] and found["agent"]["held"]
+    ok(world.cli("apply", found["a"]["run"]))
+    assert (world.work / "a").exists() and len(ok(world.cli("verify")).splitlines()) >= 4
+
+
+def test_after_a_kill_only_what_is_unfinished_is_done(world):
+    file = tasks(
+        world, *(sh(n, f"test {n} != 2 || test -e go || sleep 99; echo {n} >> log") for n in range(4))
+    )
+    argv = [COMMAND, "batch", file, "--in-place", "-j1"]
+    with subprocess.Popen(argv, env=world.env, stdout=subprocess.PIPE) as process:
+        first = [json.loads(process.stdout.readline()) for _ in range(2)]
+        wait_for(lambda: len(list(world.state.glob("runs/*"))) == 3)
+        assert "already running" in world.cli(*argv[1:]).stderr
+        process.kill()
+    put(world.work / "go", "")
+    assert list(results(world.cli(*argv[1:])).values())[:2] == first
+    assert (world.work / "log").read_text().split() == ["0", "1", "2", "3"]
+    ok(world.cli(*argv[1:], "--again"))
+    assert len((world.work / "log").read_text().split()) == 8
+
+
+@pytest.mark.parametrize(
+    ("line", "word"),
+    [
+        ("{broken", "JSON"),
+        ('{"id": "first", "command": ["true"]}', "same id"),
+        ('{"id": "b", "command": "true"}', "command"),
+        ('{"id": "b", "comand": ["true"]}', "command"),
+        ('{"id": "b", "task": "t", "network": {"allow": ["*"]}}', "more than the batch"),
+        ('{"id": "b", "task": "t", "limits": {"timeout": 61}}', "more than the batch"),
+        ('{"id": "b", "task": "t", "limits": {"allow_weaker": true}}', "more than the batch"),
+        ('{"id": "b", "task": "t", "filesystem": {"read": ["~"]}}', "filesystem.read"),
+        ('{"id": "b", "task": "t", "workspace": "../.ssh"}', "outside"),
+    ],
+)
+def test_a_bad_or_widening_line_is_reported_by_number_before_anything_starts(world, line, word):
+    file = put(world.root / "tasks.jsonl", f'\ufeff{{"id": "first", "command": ["true"]}}\r\n\r\n{line}\r\n')
+    done = world.cli("batch", file, "--allow", "example.com", "--timeout", 60)
+    assert (
+        done.returncode == 125
+        and "line 3" in done.stderr
+        and word in done.stderr
+        and "line 1" not in done.stderr
+    )
+    assert not list(world.state.glob("runs/*"))
