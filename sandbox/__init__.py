@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sandbox.policy.layers import load_policy as load_policy
     from sandbox.policy.models import Policy as Policy
     from sandbox.review.changes import Changes as Changes
+    from sandbox.run.asynchronous import AsyncProcess as AsyncProcess
     from sandbox.run.asynchronous import AsyncSandbox as AsyncSandbox
     from sandbox.run.library import Sandbox as Sandbox
     from sandbox.run.process import Process as Process
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "AsyncProcess": "run.asynchronous",
     "AsyncSandbox": "run.asynchronous",
     "Blocked": "egress.refusals",
     "Changes": "review.changes",

@@ -1,5 +1,6 @@
 """Workers on a Ray cluster, which schedules the tasks and runs one again if its node dies."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -34,7 +35,7 @@ def run(
         )
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
-        ray.init(address, log_to_driver=False, logging_level="error")
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise SandboxError(f"cannot join the Ray cluster at {address}: {error}") from None
     remote = ray.remote(max_retries=5, scheduling_strategy="SPREAD")(on_node)

@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, StrictInt, ValidationError, model_validator
+from wcmatch import glob
 
 from sandbox.errors import PolicyError
 from sandbox.policy.layers import merge
@@ -15,6 +15,7 @@ from sandbox.policy.models import Limits, Policy, RuleText
 from sandbox.policy.problems import describe
 from sandbox.policy.rules import parse_rule
 from sandbox.policy.table import PathText, Table, Text
+from sandbox.view import globs
 
 LONGEST_LINE = 1 << 20
 
@@ -53,8 +54,16 @@ class Task(Table):
             )
         if not folder.is_dir():
             raise PolicyError(f"the workspace {folder} is not a folder")
+        steps = [
+            str(each) for each in (folder, *folder.parents) if each != root and each.is_relative_to(root)
+        ]
         for pattern in (*batch.filesystem.hide, *batch.filesystem.protect):
-            if any(fnmatchcase(name, pattern.removeprefix("**/")) for name in folder.relative_to(root).parts):
+            base, rest = globs.split(pattern, str(root))
+            wanted = os.path.normpath(f"{glob.escape(os.path.realpath(base))}/{rest}")
+            if any(
+                glob.globmatch(step, wanted, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE)
+                for step in steps
+            ):
                 raise PolicyError(
                     f"the workspace {folder} lies in {pattern}, which the batch hides or protects"
                 )

@@ -72,11 +72,13 @@ def test_after_a_kill_only_what_is_unfinished_is_done(world):
         ('{"id": "b", "task": "t", "limits": {"allow_weaker": true}}', "more than the batch"),
         ('{"id": "b", "task": "t", "filesystem": {"read": ["~"]}}', "filesystem.read"),
         ('{"id": "b", "task": "t", "workspace": "../.ssh"}', "outside"),
+        ('{"id": "b", "task": "t", "workspace": "a/vault/inner"}', "hides"),
     ],
 )
 def test_a_bad_or_widening_line_is_reported_by_number_before_anything_starts(world, line, word):
     file = put(world.root / "tasks.jsonl", f'\ufeff{{"id": "first", "command": ["true"]}}\r\n\r\n{line}\r\n')
-    done = world.cli("batch", file, "--allow", "example.com", "--timeout", 60)
+    (world.work / "a/vault/inner").mkdir(parents=True)
+    done = world.cli("batch", file, "--allow", "example.com", "--timeout", 60, "--hide", "a/vault")
     assert (
         done.returncode == 125
         and "line 3" in done.stderr
