@@ -16,9 +16,10 @@ def test_each_task_has_one_result_although_a_node_dies_and_all_comes_back(world)
         for n in range(8)
     )
     file = put(world.root / "tasks.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
-    apart = ["unshare", "--map-current-user", "--keep-caps", "--net", "--pid", "--mount-proc", "--kill-child"]
-    driver = [sys.executable, Path(__file__).parents[1] / "support/ray_cluster.py", COMMAND, file]
+    apart = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    driver = [sys.executable, "-m", "support.ray_cluster", COMMAND, file]
     env = world.env | {
+        "PYTHONPATH": str(Path(__file__).parents[1]),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_TMPDIR": str(world.root),
         "TMPDIR": str(world.root),

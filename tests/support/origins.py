@@ -1,11 +1,13 @@
 """Servers on loopback that stand for the internet, and remember all that reaches them."""
 
+import fcntl
 import gzip
 import http.server
 import json
 import socket
 import socketserver
 import ssl
+import struct
 import subprocess
 import threading
 import time
@@ -32,6 +34,12 @@ def credentials(world, name=NAME):
 
 def trust_flags(world):
     return ["--upstream-ca", put(world.root / "tls/ca.pem", signer().certificate)]
+
+
+def raise_loopback():
+    """In a new network namespace."""
+    with socket.socket() as probe:
+        fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running.
 
 
 def free_port():
@@ -63,8 +71,8 @@ def daemon(world, argv, port, **options):
 class Server(socketserver.ThreadingTCPServer):
     daemon_threads, request_queue_size = True, 256
 
-    def __init__(self, world, handler):
-        super().__init__(("127.0.0.1", 0), handler)
+    def __init__(self, world, handler, port=0):
+        super().__init__(("127.0.0.1", port), handler)
         self.world, self.port, self.connections = world, self.server_address[1], 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         world.cleanup.callback(self.server_close)
@@ -86,13 +94,13 @@ def tcp_server(world, serve):
 class Origin(Server):
     """Echoes each request as JSON. `routes` maps a path to a function of the handler."""
 
-    def __init__(self, world, name=NAME, tls=True, folder=None):
+    def __init__(self, world, name=NAME, tls=True, folder=None, port=0):
         self.name, self.requests, self.folder, self.context = name, [], folder, None
         self.routes = {"/echo": _echo, "/bytes": _bytes}
         if tls:
             self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             self.context.load_cert_chain(*credentials(world, name))
-        super().__init__(world, _Handler)
+        super().__init__(world, _Handler, port)
         self.place = f"{name}:{self.port}"
         self.url = f"{'https' if tls else 'http'}://{self.place}"
         self.flags, self.unlisted = (reach(world, self.port, name, allow) for allow in (True, False))

@@ -1,16 +1,13 @@
 """Runs a batch on two worker nodes, and kills one half-way. It is started in a network with only loopback."""
 
-import fcntl
 import json
-import socket
-import struct
 import subprocess
 import sys
 
 from ray.cluster_utils import Cluster
+from support.origins import raise_loopback
 
-with socket.socket() as probe:
-    fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running.
+raise_loopback()
 common = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20, "include_dashboard": False}
 quick = {
     "health_check_period_ms": 500,

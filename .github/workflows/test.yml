@@ -1,0 +1,35 @@
+name: test
+on: [push, pull_request]
+permissions:
+  contents: read
+jobs:
+  linux:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    env:
+      SANDBOX_WORKSPACE_BASE: debian:stable-slim
+      SANDBOX_PROXY_BASE: python:3.13-slim
+      TEST_BACKENDS: bubblewrap,docker
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - name: Allow user namespaces on this runner
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - name: Install a bubblewrap with overlays
+        run: |
+          "$CONDA/bin/conda" create -qyp "$RUNNER_TEMP/bwrap" --override-channels -c conda-forge bubblewrap
+          sudo ln -s "$RUNNER_TEMP/bwrap/bin/bwrap" /usr/local/bin/bwrap
+      - run: docker pull "$SANDBOX_WORKSPACE_BASE"
+      - run: sudo -E env "PATH=$PATH" scripts/test
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: scripts/sandbox doctor --backend seatbelt
+      - run: scripts/test tests/conformance tests/seatbelt tests/policy

@@ -1,0 +1,138 @@
+"""What later releases must keep: the public names, and every stored format."""
+
+import dataclasses
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.origins import Origin
+from support.records import ROOT, cli
+from support.scripted import Model
+from support.toolchains import HOST
+from support.world import COMMAND, ok, put
+
+import sandbox
+from sandbox.cli import main
+
+SAMPLES = ROOT / "tests/samples"
+
+
+def keys(schema, node, prefix):
+    for option in (node, *node.get("anyOf", ())):
+        option = schema["$defs"][option["$ref"].split("/")[-1]] if "$ref" in option else option
+        for name, inner in option.get("properties", {}).items():
+            yield f"config {prefix}{name}"
+            yield from keys(schema, inner, f"{prefix}{name}.")
+        for inner in (option.get("items"), option.get("additionalProperties")):
+            yield from keys(schema, inner, f"{prefix}*.") if isinstance(inner, dict) else ()
+
+
+def surface():
+    for name in main.COMMANDS:
+        options = (option for each in main.load(name).params for option in (*each.opts, *each.secondary_opts))
+        yield from (f"command {name} {option}".strip() for option in ("", *options) if option[:1] in "-")
+    schema = sandbox.Policy.model_json_schema()
+    yield from keys(schema, schema, "")
+    for name in sandbox.__all__:
+        thing = getattr(sandbox, name)
+        yield f"library {name}"
+        members = {"": thing} | ({} if name in ("Policy", "load_policy") else vars(thing))
+        fields = (
+            [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        )
+        for member in (*fields, *(each for each in members if each[:1] != "_" or each == "__init__")):
+            yield f"library {name} {member}".strip()
+            if inspect.isfunction(function := members.get(member)):
+                yield from (
+                    f"library {name} {member} {each}"
+                    for each in inspect.signature(function).parameters
+                    if each != "self"
+                )
+
+
+def test_the_public_surface_is_the_listed_one():
+    assert set(surface()) == set((SAMPLES / "surface.txt").read_text().splitlines())
+
+
+def test_held_changes_and_a_conversation_of_the_first_format_open(world):
+    run = json.loads((SAMPLES / "record-v1.jsonl").read_text().splitlines()[0])["run"]
+    shutil.copytree(SAMPLES / "held-v1", world.state / "held" / run)
+    for sample, place in {
+        "held-v1/held.json": f"held/{run}/held.json",
+        "record-v1.jsonl": f"runs/{run}.jsonl",
+        "conversation-v1.jsonl": f"conversations/{run}/conversation.jsonl",
+    }.items():
+        put(
+            world.state / place,
+            (SAMPLES / sample).read_text().replace("/tmp/sample/home/project", str(world.work)),
+        )
+    put(world.work / "a.txt", "one\n")
+    model = Model(world)
+    ok(model.run("--resume", run))
+    ok(world.cli("apply", "last"))
+    assert len(model.outputs) == 4 and [(world.work / name).read_text() for name in ("a.txt", "b.txt")] == [
+        "two\n",
+        "new\n",
+    ]
+
+
+def test_a_config_of_the_first_format_opens(world):
+    policy = sandbox.load_policy(config=SAMPLES / "config-v1.toml")
+    assert policy.limits.memory == 2 << 30 and policy.mcp and policy.hooks.PreToolUse and policy.audit.forward
+
+
+@pytest.mark.parametrize("name", main.COMMANDS)
+def test_every_command_has_help(world, name):
+    assert ok(cli(name, "--help")).startswith(f"Usage: sandbox {name}")
+
+
+def test_completion_and_a_closed_pipe(world):
+    asking = {"_SANDBOX_COMPLETE": "complete_bash", "COMP_WORDS": "sandbox exec --allo", "COMP_CWORD": "2"}
+    assert ok(world.cli(env=world.env | asking)).split() == ["--allow"]
+    assert world.host(f"{COMMAND} init --schema 2>&1 | head -c1") == "{"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_outside_the_checkout_and_does_the_main_job(world, source):
+    """The libraries are borrowed from this environment, which saves fetching them again."""
+
+    def uv(*arguments):
+        ok(
+            subprocess.run(
+                [sys.executable, "-m", "uv", "-q", *arguments], env=HOST, capture_output=True, text=True
+            )
+        )
+
+    copy, venv = world.root / "copy", world.root / "venv"
+    shutil.copytree(
+        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    )
+    if source == "wheel":
+        uv("build", "--wheel", copy)
+    else:
+        world.host(f"cd {copy}; git init -q; git add -A; git commit -qm copy")
+    uv("venv", "-p", sys.executable, venv)
+    uv(
+        "pip",
+        "install",
+        "-p",
+        venv,
+        "--no-deps",
+        *(copy.glob("dist/*.whl") if source == "wheel" else [f"git+file://{copy}"]),
+    )
+    shutil.rmtree(copy)
+    [site] = venv.glob("lib/*/site-packages")
+    put(site / "borrowed.pth", next(path for path in sys.path if path.endswith("site-packages")))
+    origin = Origin(world)
+    argv = [venv / "bin/sandbox", *world.exec_args("curl", "-sS", origin.url, flags=origin.flags)]
+    assert ok(subprocess.run(argv, env=world.env, capture_output=True, text=True)) == "hello"
+    data = (
+        "sandbox/images/proxy/Dockerfile",
+        "sandbox/backends/seatbelt/base.sbpl",
+        "sandbox/audit/page/page.js",
+        "agent/chat/chat.tcss",
+    )
+    assert all((site / name).is_file() for name in data)

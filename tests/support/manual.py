@@ -1,0 +1,35 @@
+"""Runs a page's blocks in order, as root of a network with only loopback, where we are example.com."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from support import origins
+from support.scripted import Model
+from support.world import COMMAND, World, put
+
+
+def blocks(page, *kinds):
+    return [
+        (kind, text)
+        for kind, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text())
+        if kind in kinds
+    ]
+
+
+if __name__ == "__main__":
+    origins.raise_loopback()
+    world = World(Path(sys.argv[2]))
+    model, site = Model(world), origins.Origin(world, "example.com", port=443)
+    config = (
+        f'network = {{resolve."example.com" = "127.0.0.1", upstream_ca = "{site.network["upstream_ca"]}"}}'
+    )
+    put(world.home / ".config/sandbox/config.toml", f'{config}\nagent.base_url = "{model.url}"')
+    env = world.env | {
+        "PATH": f"{world.env['PATH']}:{Path(COMMAND).parent}",
+        "DOCKER_HOST": "unix:///nowhere",
+    }
+    for kind, text in blocks(Path(sys.argv[1]), "sh", "python"):
+        argv = ["bash", "-exc", text] if kind == "sh" else [sys.executable, "-c", text]
+        subprocess.run(argv, cwd=world.work, env=env, stdin=subprocess.DEVNULL, check=True)
