@@ -21,7 +21,7 @@ def command(
     workspace: Workspace = ".",
     revoke: Annotated[bool, typer.Option("--revoke", help="Take the trust back.")] = False,
 ) -> None:
-    """Accept what this workspace's sandbox.toml asks for, exactly as it is now. Any change needs trusting again.
+    """Accept what this workspace's sandbox.toml asks for, exactly as it is now.
 
     Without one, or if you name them, this covers .claude/settings.json, .claude/settings.local.json and .mcp.json.
     """

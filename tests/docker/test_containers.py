@@ -82,6 +82,12 @@ def test_refusals_are_recorded_where_the_namespace_is_out_of_reach(world, monkey
         assert box.run(["curl", "-s", origin.url]).blocked[0].host == origin.name
 
 
+def test_root_can_do_without_the_proxys_image(world):
+    origin, world.env["SANDBOX_PROXY_BASE"] = Origin(world), "Not an image"
+    result = world.run("curl", "-s", origin.url, flags=origin.flags)
+    assert result.stdout == "hello" and "the proxy ran on the host" in result.stderr
+
+
 def test_a_terminal_keeps_a_redirected_stream_apart(world):
     from support.world import COMMAND, Terminal
 

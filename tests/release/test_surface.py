@@ -43,7 +43,10 @@ def surface():
         fields = (
             [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
         )
-        for member in (*fields, *(each for each in members if each[:1] != "_" or each == "__init__")):
+        for member in (
+            *fields,
+            *(each for each in members if each[:1] != "_" or (each == "__init__" and "Process" not in name)),
+        ):
             yield f"library {name} {member}".strip()
             if inspect.isfunction(function := members.get(member)):
                 yield from (

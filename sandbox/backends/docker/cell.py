@@ -84,11 +84,20 @@ class DockerCell(Cell):
         reachable = engine.native and _is_within_reach(pid, name)
         if reachable:
             mountpoints.verify(spec.view, (), pid)
-        if reachable and not spec.sidecar.has_ways_out:
-            # There are only refusals to record, which is not worth two more containers.
-            spec.sidecar.attach_namespace(context.reactor, context.record, pid)
-        else:
-            companions.start(engine, spec, context, name, undo)
+        # With only refusals to record, two more containers are not worth their time.
+        if not reachable or spec.sidecar.has_ways_out:
+            try:
+                image = images.ours(engine, "proxy", spec.environ)
+            except SandboxError as error:
+                if not reachable:
+                    raise
+                context.warn(
+                    f"the proxy ran on the host, with the same rules, and not in a container: {error}"
+                )
+            else:
+                companions.start(engine, image, spec, context, name, undo)
+                return
+        spec.sidecar.attach_namespace(context.reactor, context.record, pid)
 
 
 def _is_within_reach(pid: int, container: str) -> bool:

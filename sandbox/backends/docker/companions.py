@@ -12,7 +12,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from sandbox.backends.base import Context, Spec
-from sandbox.backends.docker import images
 from sandbox.backends.docker.engine import Engine, frames
 from sandbox.egress.link import Started
 from sandbox.egress.settings import Placement
@@ -22,8 +21,7 @@ _DOOR = 13129
 _HOST = "host.docker.internal"
 
 
-def start(engine: Engine, spec: Spec, context: Context, workspace: str, undo: ExitStack) -> None:
-    image = images.ours(engine, "proxy", spec.environ)
+def start(engine: Engine, image: str, spec: Spec, context: Context, workspace: str, undo: ExitStack) -> None:
     shares_network = engine.native and not engine.rootless
     placement = Placement(_MEETING) if shares_network else Placement(_MEETING, "0.0.0.0", _DOOR, _HOST)
     config: dict[str, Any] = {"Image": image, "User": "65534:65534", "Entrypoint": ["python3", "-m", "proxy"]}

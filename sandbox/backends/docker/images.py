@@ -29,8 +29,8 @@ def _recipe(kind: str, environ: Mapping[str, str]) -> tuple[str, dict[str, bytes
         paths = sorted(_PACKAGE.parent.glob(pattern))
         files |= {str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in paths}
     arguments = {"BASE": base} if (base := environ.get(_variable(kind))) else {}
-    digest = hashlib.sha256(repr((files, arguments)).encode()).hexdigest()
-    return f"sandbox-{kind}:{digest[:12]}", files, arguments
+    digests = (hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (files, arguments) if part)
+    return f"sandbox-{kind}:{'-'.join(digests)}", files, arguments
 
 
 def _variable(kind: str) -> str:
@@ -68,6 +68,9 @@ def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
         _follow(
             steps, f"cannot build the {kind} image", f"{_variable(kind)} names another image to start from"
         )
+        # It also serves later runs that name no base.
+        repository, _, plain = _recipe(kind, {})[0].partition(":")
+        engine.api.tag(tag, repository, plain)
     return tag
 
 
