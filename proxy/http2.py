@@ -12,6 +12,7 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
+from hyperframe.frame import Frame, GoAwayFrame
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.net.http.status_codes import RESPONSES
 
@@ -19,8 +20,18 @@ from proxy import limits, streams
 from proxy.wire import Wire
 
 PREFACE = b"PRI * HTTP/2.0"
-_STREAM_WINDOW, _CONNECTION_WINDOW = 2 << 20, 16 << 20
+# For a stream and for a connection. An origin is far away, so it needs more in flight than a client does.
+_WINDOWS_OF_CLIENTS, _WINDOWS_OF_ORIGINS = (256 << 10, 2 << 20), (2 << 20, 16 << 20)
 Fields = Iterable[tuple[bytes, bytes]]
+
+
+class _Patient(H2Connection):
+    """The library takes GOAWAY for the end. A server sends it ahead of the responses that it still owes."""
+
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
+        event = events.ConnectionTerminated()
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
 
 
 class Connection:
@@ -28,18 +39,19 @@ class Connection:
 
     def __init__(self, wire: Wire, serve: Callable[["Stream"], None] | None = None) -> None:
         self.wire, self._serve = wire, serve
-        self.h2 = H2Connection(H2Configuration(client_side=serve is None))
+        stream_window, window = _WINDOWS_OF_CLIENTS if serve else _WINDOWS_OF_ORIGINS
+        self.h2 = _Patient(H2Configuration(client_side=serve is None))
         wanted = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: limits.HEAD,
-            SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
+            SettingCodes.INITIAL_WINDOW_SIZE: stream_window,
             SettingCodes.MAX_FRAME_SIZE: limits.PIECE,
         }
         self.h2.local_settings = Settings(client=serve is None, initial_values=wanted)
         self.h2.max_inbound_frame_size = limits.PIECE
         self.h2.initiate_connection()
-        self.h2.increment_flow_control_window(_CONNECTION_WINDOW)
+        self.h2.increment_flow_control_window(window)
         self.streams: dict[int, Stream] = {}
         self.open = True
         self._writing = asyncio.Lock()

@@ -39,7 +39,7 @@ class Wire:
 
     async def peek(self, known: int = 0) -> bytes:
         """What has arrived, once that is more than `known` bytes. It stays there for the next reader."""
-        while True:
+        for tries in range(1, 100):  # About ten seconds.
             data = await self._patiently(lambda: self.socket.recv(limits.HEAD, socket.MSG_PEEK))
             if len(data) > known:
                 return data
@@ -47,7 +47,8 @@ class Wire:
                 raise EOFError
             if known >= limits.HEAD:
                 raise TooLongError
-            await asyncio.sleep(0.005)  # The socket stays readable, so there is no event to wait for.
+            await asyncio.sleep(0.002 * tries)  # The socket stays readable, so there is no event to wait for.
+        raise TimeoutError
 
     async def take(self, count: int) -> bytes:
         """Exactly this much, with no reading ahead."""

@@ -77,6 +77,14 @@ class Session:
                 self._with_backend(lambda backend: self._launch(backend, context, only))
             finally:
                 self.journal.start(self.setup.command, self.backend)
+            if (
+                os.getuid() == 0
+                and self.workspace.stat().st_uid
+                and not self.workspace.stat().st_mode & 0o002
+            ):
+                self.warn(
+                    "the workspace is another user's, and root has no special rights inside; run as that user"
+                )
             early, self._early = self._early, None
             for path, action in early or ():
                 self.journal.record.write("guard", path=path, action=action)

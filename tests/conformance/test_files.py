@@ -1,5 +1,6 @@
 """What a sandbox sees of the host's files and environment, on every backend."""
 
+import fcntl
 import os
 import socket
 
@@ -104,7 +105,8 @@ def test_a_file_given_as_a_stream_cannot_be_reopened(each):
 
 def test_inherited_descriptors_are_closed(each):
     with (each.home / ".ssh/id_ed25519").open() as key:
-        number = key.fileno()
+        number = fcntl.fcntl(key, fcntl.F_DUPFD, 150)  # A low one would be overwritten anyway.
+        each.cleanup.callback(os.close, number)
         assert "Bad file" in each.python(f"import os; print(os.read({number}, 99))", pass_fds=[number]).stderr
 
 

@@ -36,7 +36,7 @@ def test_http2_is_carried_end_to_end_and_outlasts_the_origins_connections(world)
     port, data = nginx(world), os.urandom(20_000_000)
     (world.work / "data").write_bytes(data)
     url = f"https://origin.test:{port}"
-    script = f"curl -sS '{url}/protocol?[1-400]'; curl -sSZ '{url}/protocol?[1-400]'"
+    script = f"curl -sS -XPOST '{url}/protocol?[1-400]'; curl -sSZ '{url}/protocol?[1-400]'"
     script += f"; curl -sS -T data {url}/put; curl -sS {url}/put | sha256sum"
     output = ok(world.sh(script, reach(world, port)))
     assert output.count("HTTP/2.0") == 800 and hashlib.sha256(data).hexdigest() in output
