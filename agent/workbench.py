@@ -113,8 +113,9 @@ class Workbench:
 
     def resolve(self, path: str) -> str:
         """Where `path` leads inside, through any symlinks. It need not exist."""
-        result = self.box.run(["sh", "-c", _RESOLVE, "sh", self.place(path)], timeout=30)
-        real = result.stdout.decode(errors="surrogateescape")
+        real = self.box.inquire(["sh", "-c", _RESOLVE, "sh", self.place(path)]).decode(
+            errors="surrogateescape"
+        )
         inner = self.place(self.workspace)
         if within(real, inner):
             return self.workspace + real[len(inner) :]

@@ -163,12 +163,15 @@ def ours() -> list[psutil.Process]:
     return found
 
 
-def _holdings() -> dict[str, int]:
-    docker = ["docker", "ps", "-aq", "--filter", "label=sandbox.run"]
+def _holdings() -> dict[str, set[str]]:
+    docker = "docker ps -aq --filter label=sandbox.run"
+    points = {line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()}
     return {
-        "mounts": len(Path("/proc/self/mountinfo").read_text().splitlines()),
-        "cgroups": sum("sandbox" in os.path.basename(folder) for folder, _, _ in os.walk("/sys/fs/cgroup")),
-        "containers": len(subprocess.getoutput(" ".join(docker)).split()) if shutil.which("docker") else 0,
+        "mounts": points - {"/run/docker/netns/default"},  # The engine makes this one once, for itself.
+        "cgroups": {
+            folder for folder, _, _ in os.walk("/sys/fs/cgroup") if "sandbox" in os.path.basename(folder)
+        },
+        "containers": set(subprocess.getoutput(docker).split()) if shutil.which("docker") else set(),
     }
 
 
@@ -203,7 +206,9 @@ def main() -> int:
                 break
             time.sleep(0.5)
         counts = soak.requests_astray() | {"leftover processes": len(ours()), "leftover descriptors": leaked}
-        counts |= {f"leftover {name}": count - before[name] for name, count in _holdings().items()}
+        for name, held in _holdings().items():
+            counts[f"leftover {name}"] = len(held - before[name])
+            sys.stderr.writelines(f"left: {each}\n" for each in held - before[name])
         counts |= {name: soak.seen[name] for name in ("hung", "tracebacks")}
         for process in ours():
             print("left:", process.cmdline(), file=sys.stderr)

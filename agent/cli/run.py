@@ -49,7 +49,9 @@ def command(
         else " ".join(task)
     )
     if not text.strip() or len(text) > _LONGEST_TASK:
-        raise PolicyError(f"the task is empty, or over the limit of {_LONGEST_TASK >> 20} MiB")
+        raise PolicyError(
+            f"the task is {f'over the limit of {_LONGEST_TASK >> 20} MiB' if text.strip() else 'empty'}"
+        )
     chosen = options.with_flags(
         chosen,
         mode,

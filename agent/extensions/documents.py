@@ -58,7 +58,7 @@ def parse(path: str, content: bytes) -> Document:
 def inside(bench: Workbench, folders: Sequence[str], ending: str) -> Iterator[tuple[str, bytes]]:
     """Each `FOLDER/*ENDING`, read in the sandbox, where one that is a symlink to a key leads nowhere."""
     argv = ["sh", "-c", _CAT, "sh", ending, str(LARGEST + 1), *map(bench.place, folders)]
-    parts = bench.box.run(argv, timeout=30, env={"LC_ALL": "C"}).stdout.split(b"\0")[: 2 * _MOST]
+    parts = bench.box.inquire(argv).split(b"\0")[: 2 * _MOST]
     yield from zip((path.decode(errors="replace") for path in parts[::2]), parts[1::2], strict=False)
 
 

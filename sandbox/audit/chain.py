@@ -52,7 +52,7 @@ def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
         return _unsealed(path, count, bool(reader.rest), live=live, was_sealed=was_sealed)
     if reader.rest:
         return _tampered(count + 1, "was added after the seal")
-    if last["key"] not in (keys.own(last["run"]) if trusted is None else trusted):
+    if last["key"] not in (keys.own() if trusted is None else trusted):
         cure = (
             "if it is another machine's, pass that with --key" if trusted is None else "--key names another"
         )

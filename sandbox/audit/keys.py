@@ -7,7 +7,6 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from sandbox import places
 from sandbox.audit import seal
 from sandbox.errors import SandboxError
 from sandbox.policy.files import read_small
@@ -39,18 +38,6 @@ def named(typed: str) -> set[str]:
     )
 
 
-def vouch(run: str, key: str) -> None:
-    """Accept this key for this one run, which we had another machine carry out for us."""
-    places.replace_file(_vouched(run), key.encode())
-
-
-def own(run: str) -> set[str]:
-    """The keys that count for a run when the user names none."""
-    keys = {seal.Seal().public} if seal.key_path().exists() else set()
-    if re.fullmatch("[0-9a-f]{1,64}", run) and _vouched(run).exists():
-        keys.add(_vouched(run).read_text())
-    return keys
-
-
-def _vouched(run: str) -> Path:
-    return places.state() / "marks" / f"{run}.key"
+def own() -> set[str]:
+    """The key that counts when the user names none."""
+    return {seal.Seal().public} if seal.key_path().exists() else set()

@@ -119,6 +119,6 @@ def read(path: Path) -> Iterator[tuple[int, Task | str]]:
                     f"{path}, line {number}: it is not UTF-8 text; save the file as UTF-8"
                 ) from None
             except ValidationError as error:
-                yield number, describe(error, Task)
+                yield number, describe(error, Task).replace("a table", "a JSON object")
             except (ValueError, RecursionError) as error:
                 yield number, f"it is not JSON ({getattr(error, 'msg', 'too deep')}); write one object a line"

@@ -2,8 +2,10 @@
 
 import json
 import os
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -70,7 +72,7 @@ def command(
 
 def _examine(name: str, image: str | None, may_build: bool) -> Examination:
     it, settings = Examination(name), {"backend": name, "image": image if name == "docker" else None}
-    with closing(Trial()) as trial:
+    with closing(Trial()) as trial, _recording_in(trial.root / "state"):
         try:
             if name == "docker" and not may_build and not _has_images(image):
                 it.problem = (
@@ -94,6 +96,17 @@ def _examine(name: str, image: str | None, may_build: bool) -> Examination:
             except SandboxError as error:
                 it.limits[limit] = str(error)
     return it
+
+
+@contextmanager
+def _recording_in(folder: Path) -> Iterator[None]:
+    """Trials stay out of the user's records."""
+    before = os.environ.get("XDG_STATE_HOME", "")
+    os.environ["XDG_STATE_HOME"] = str(folder)
+    try:
+        yield
+    finally:
+        os.environ["XDG_STATE_HOME"] = before
 
 
 def _has_images(image: str | None) -> bool:

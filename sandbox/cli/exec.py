@@ -63,4 +63,11 @@ def _notices(foreground: Foreground, outcome: Outcome) -> list[str]:
         notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")
     elif outcome.status or explain.mentions_git_config(output):
         notices += explain.hints(session.view, output)
+        argv, network = session.setup.command, session.policy.network
+        if not network.publish and not any(
+            "localhost" in rule or "127.0.0.1" in rule for rule in network.allow
+        ):
+            notices += explain.host_ports(f"{' '.join(argv)}\n{output}")
+        if outcome.status == 127 and " " in argv[0]:
+            notices.append("a command is a list of words; for a line of shell, write: -- sh -c 'LINE'")
     return notices

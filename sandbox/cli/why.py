@@ -72,7 +72,7 @@ def _network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bool, list
 def _path(text: str, policy: Policy, layers: list[Layer], chosen: Chosen) -> tuple[bool, list[str]]:
     it = explain.standing(build_view(policy.filesystem, chosen.workspace, os.environ), text)
     state = "writable" if it.writable else "read-only" if it.readable else "hidden"
-    lines = [f"{state}: {it.path}", it.why]
+    lines = [f"{state}: {it.path}", it.why + "; it does not exist" * (not os.path.lexists(it.path))]
     found = [
         f"rule: {key} {value}, from {layer.source}"
         for layer in layers

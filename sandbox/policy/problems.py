@@ -10,6 +10,7 @@ _EXPECTED = {
     "tuple_type": 'it must be a list, as in ["a", "b"]',
     "dict_type": "it must be a table",
     "model_type": "it must be a table",
+    "int_parsing": "it must be one whole number",
     "string_type": "it must be text, in quotes",
 }
 
@@ -35,7 +36,7 @@ def _suggestion(model: type[BaseModel], parts: Sequence[str]) -> str:
             here = next(_models(here.model_fields[table].annotation), here)
     wanted = name.lower().replace("-", "_")
     if wanted not in here.model_fields:
-        for table, field in model.model_fields.items():
+        for table, field in reversed(model.model_fields.items()):  # The core's tables are the last.
             if any(wanted in inner.model_fields for inner in _models(field.annotation)):
                 return f"; did you mean {table}.{wanted}?"
     if nearest := get_close_matches(wanted, here.model_fields, n=1, cutoff=0.5):

@@ -46,6 +46,8 @@ class Sandbox:
         *,
         ask: Callable[[str, int], Answer] | None = None,
     ) -> None:
+        if not isinstance(policy, Policy | None):
+            raise PolicyError("give a Policy, as in Sandbox(Policy(network={...}), workspace)")
         self._keeper = Keeper(
             Setup(policy or Policy(), os.fspath(workspace), ask=in_a_thread(ask) if ask else None)
         )
@@ -138,7 +140,17 @@ class Sandbox:
         cwd: AnyPath | None = None,
         env: Mapping[str, str] | None = None,
         max_output: int = MAX_OUTPUT,
+        record: bool = True,
     ) -> Process[Any]:
+        # The sandbox's own thread uses these, and a failure there would end it.
+        if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
+            raise PolicyError(f"timeout must be a number of seconds, not {timeout!r}")
+        if not (isinstance(max_output, int) and max_output >= 0):
+            raise PolicyError(f"max_output must be a number of bytes, not {max_output!r}")
+        if not isinstance(feed, bytes | str | None) or not all(
+            isinstance(v, str) for v in (env or {}).values()
+        ):
+            raise PolicyError("input must be bytes or text, and each variable's value must be text")
         if isinstance(argv, str | bytes) or not argv:
             raise PolicyError('a command is a list of words, such as ["ls", "-l"] or ["sh", "-c", "ls | wc"]')
         session, words = self._keeper.session, tuple(os.fspath(word) for word in argv)
@@ -150,7 +162,7 @@ class Sandbox:
         limits = [each for each in (timeout, session.policy.limits.timeout) if each is not None]
         mark = session.sidecar.mark()
         attachment = self._keeper.start(
-            words, folder, env or {}, feed, min(limits, default=None), max_output, record=True
+            words, folder, env or {}, feed, min(limits, default=None), max_output, record=record
         )
         return Process(attachment, text, lambda: session.sidecar.blocked(mark))
 
@@ -182,6 +194,12 @@ class Live(Sandbox):
     @property
     def session(self) -> Session:
         return self._keeper.session
+
+    def inquire(self, argv: Sequence[str]) -> bytes:
+        """The output of a look of our own, which is not one of the run's commands."""
+        return bytes(
+            _finish(self._start(argv, False, b"", timeout=30, env={"LC_ALL": "C"}, record=False)).stdout
+        )
 
     def ending(self, **outcome: object) -> None:
         self._keeper.outcome = outcome

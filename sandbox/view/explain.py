@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sandbox import places
@@ -16,6 +17,7 @@ _FAILURE = re.compile(
 )
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LOOPBACK = re.compile(r"(?:localhost|127\.0\.0\.1|::1)\W{0,4}(?:port\W{0,2})?(\d{2,5})\b")
 _MOST_HINTS = 3
 
 
@@ -37,7 +39,9 @@ class Standing:
             return f"--socket {shlex.quote(self.path)}"
         target = mount.path if mount and mount.role == "guard" else self.path
         existing = next(path for path in (target, *ancestors(target)) if os.path.exists(path))
-        return None if existing == "/" else f"--{'write' if writing else 'read'} {shlex.quote(existing)}"
+        if within(str(places.home()), existing) or (existing != target and not writing):
+            return None  # The path does not exist, and nobody should open all of home for it.
+        return f"--{'write' if writing else 'read'} {shlex.quote(existing)}"
 
 
 def standing(view: View, path: str) -> Standing:
@@ -87,3 +91,18 @@ def _is_program(path: str) -> bool:
     return (
         os.path.isfile(path) and os.access(path, os.X_OK) and os.path.basename(os.path.dirname(path)) == "bin"
     )
+
+
+def host_ports(text: str) -> list[str]:
+    """A dial to the sandbox's own loopback never reaches us, so a failed command's words are all that there is."""
+    named = {int(port) for port in _LOOPBACK.findall(text)}
+    if not named:
+        return []
+    import psutil
+
+    with suppress(psutil.Error):
+        named &= {each.laddr.port for each in psutil.net_connections("tcp") if each.laddr and not each.raddr}
+    return [
+        f"localhost:{port} is the sandbox's own port, and not the host's\nto reach the host's: --allow localhost:{port}"
+        for port in sorted(named)[:_MOST_HINTS]
+    ]

@@ -58,3 +58,17 @@ def test_why_gives_the_verdict_the_rule_and_its_layer(world, target, status, wor
     )
     result = world.cli("why", "--deny", "example.com/admin/**", target)
     assert result.returncode == status and all(word in result.stdout for word in words), result
+
+
+def test_no_hint_opens_all_of_home_for_a_path_that_is_missing(world):
+    assert "--read" not in world.cli("why", "~/.aws/credentials").stdout
+
+
+def test_a_failed_dial_to_the_hosts_port_is_explained(world):
+    port = Origin(world, tls=False).port
+    assert f"--allow localhost:{port}" in world.run("curl", "-s", f"localhost:{port}").stderr
+
+
+def test_doctor_leaves_no_records(world):
+    assert "bubblewrap: works" in ok(world.cli("doctor", "--backend", "bubblewrap"))
+    assert not list(world.state.glob("runs/*"))

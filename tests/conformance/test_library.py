@@ -61,6 +61,13 @@ def test_a_spawned_command_is_read_signalled_and_waited_for(box):
     assert (process.wait().exit_code, process.wait().stdout) == (9, "bye\n")
 
 
+@pytest.mark.parametrize("wrong", [{"timeout": "1m"}, {"max_output": "1M"}, {"env": {"A": 1}}, {"input": 1}])
+def test_a_wrong_argument_is_refused_and_the_sandbox_lives_on(box, wrong):
+    with pytest.raises(ValueError, match="must be"):
+        box.run(["true"], **wrong)
+    assert box.run(["true"]).exit_code == 0
+
+
 def test_endless_output_is_capped_and_marked(box):
     result = box.run(["sh", "-c", "echo first; yes | head -c 20000000; echo last"], max_output=1000)
     assert result.truncated and len(result.stdout) < 1100 and b"bytes cut]" in result.stdout

@@ -27,6 +27,7 @@ def test_later_layers_win_and_lists_add_up(world):
     ("content", "words"),
     [
         (b'[network]\nalow = ["a.test"]', ["c.toml", "network.alow", "allow"]),
+        (b'allow = ["a.test"]', ["network.allow"]),
         (b"[network\n", ["c.toml", "TOML"]),
         (b'limits.memory = "lots"', ["limits.memory"]),
         ("version = 1".encode("utf-16"), ["UTF-8"]),
@@ -34,7 +35,7 @@ def test_later_layers_win_and_lists_add_up(world):
         (b"#" * 2_000_000, ["limit"]),
         (None, ["c.toml", "No such file"]),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_config_file_is_explained_and_nothing_runs(world, content, words):
     if content:
