@@ -41,7 +41,8 @@ def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
         if last.get("type") == "end" and _is_signed(last, last_line):
             return _tampered(count + 1, "was added after the seal")
         event = _event(line, path)
-        if not event or event.get("seq") != count or event.get("prev") != prev or line.endswith(b"\r"):
+        resaved = line.endswith(b"\r") or line.startswith(BOM_UTF8)
+        if not event or event.get("seq") != count or event.get("prev") != prev or resaved:
             return _explain(event, line, count + 1, prev, lines, path)
         count, prev, last, last_line = count + 1, line_hash(line), event, line
     if last and _edited(last, last_line):
