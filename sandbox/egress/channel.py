@@ -36,8 +36,8 @@ class Channel:
             if not data or len(self._partial) > _LONGEST:
                 raise EOFError
             *lines, self._partial = (self._partial + data).split(b"\n")
-            return [json.loads(line) for line in lines]
-        except (OSError, ValueError):
+            return [{"op": message["op"], **message} for message in map(json.loads, lines)]
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
             raise EOFError from None
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.records import Run, cli, hostile_run, objects, open_run
+from support.records import SAMPLE, Run, cli, hostile_run, objects, open_run
 from support.world import COMMAND, ok
 
 from sandbox.audit import query, tables
@@ -221,3 +221,39 @@ def test_following_everything_takes_up_new_runs(world):
     assert next(types) == "network"
     Run().write("guard", path="a", action="new")
     assert next(types) == "guard"
+
+
+def test_no_damage_to_a_record_crashes_a_reader(world):
+    events = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
+    values = (
+        st.none()
+        | st.booleans()
+        | st.integers()
+        | st.floats()
+        | st.text(max_size=3)
+        | st.just([{}])
+        | st.just({})
+    )
+    readers = [
+        ("logs",),
+        ("logs", "--summary"),
+        ("logs", "--format=ocsf"),
+        ("logs", "--format=csv"),
+        ("verify",),
+        ("report", "-o-"),
+    ]
+
+    @settings(max_examples=40)
+    @given(
+        st.lists(
+            st.tuples(st.sampled_from(sorted({key for event in events for key in event} - {"v"})), values),
+            max_size=3,
+        )
+    )
+    def check(edits):
+        (path := world.root / "r.jsonl").write_text(
+            "".join(json.dumps(event | dict(edits)) + "\n" for event in events)
+        )
+        assert all(cli(*reader, path).returncode in (0, 1, 2, 125) for reader in readers)
+
+    check()

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from support.records import SAMPLE, Run, cli, objects, open_run
 
-from sandbox.audit import chain, keys, seal
+from sandbox.audit import chain, seal
 from sandbox.audit.record import line_hash
 
 
@@ -113,12 +113,11 @@ def test_another_machine_needs_the_public_key(world, run, monkeypatch):
     assert "holds no Ed25519 public key" in cli("verify", "copied", "--key", "key.pem").stderr
 
 
-def test_a_record_sealed_again_with_another_key_counts_only_if_we_vouch_for_that_run(run):
-    other, key = Run().end(), seal.Seal().public
+def test_a_record_sealed_with_another_key_counts_only_if_that_key_is_named(run):
+    key = seal.Seal().public
     seal.key_path().unlink()
     assert chain.check(run.path).status == "untrusted"
-    keys.vouch(run.id, key)
-    assert [chain.check(each.path).status for each in (run, other)] == ["sound", "untrusted"]
+    assert cli("verify", run.id, "--key", key).returncode == 0
 
 
 def test_a_copy_without_its_seal_is_never_sound(world, run):

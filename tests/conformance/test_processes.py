@@ -138,7 +138,7 @@ start, used = time.monotonic(), time.process_time()
 while time.process_time() - used < 0.3: pass
 assert time.monotonic() - start {}
 """
-    holds_or_is_refused(each, ["--cpus", "0.25"], source.format("> 0.9"), source.format("> 0"))
+    holds_or_is_refused(each, ["--cpus", "0.25"], source.format("> 0.9"), source.format("< 0.9"))
 
 
 def test_a_shell_has_job_control(each):
