@@ -1,6 +1,9 @@
 """Many sandboxes, many requests and many rules."""
 
 import statistics
+import subprocess
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -14,8 +17,14 @@ from sandbox import Policy, Sandbox
 
 def _mebibytes() -> float:
     """The proportional set size of this process with all below it."""
+    time.sleep(0.5)  # For a new sandbox's helper to end.
     own = psutil.Process()
     return float(sum(each.memory_full_info().pss for each in (own, *own.children(recursive=True))) / 2**20)
+
+
+def _start(workspace: str) -> float:
+    with ExitStack() as held:
+        return milliseconds(lambda: held.enter_context(Sandbox(workspace=workspace)).run(["true"]))
 
 
 def measure(stage: Stage) -> Iterator[Row]:
@@ -23,16 +32,26 @@ def measure(stage: Stage) -> Iterator[Row]:
     Sandbox(workspace=stage.work).close()
     with ExitStack() as boxes:
         before = _mebibytes()
-        starts = [
-            milliseconds(lambda: boxes.enter_context(Sandbox(workspace=stage.work)).run(["true"]))
-            for _ in range(count)
-        ]
+        for _ in range(count - 1):
+            boxes.enter_context(Sandbox(workspace=stage.work)).run(["true"])
         yield Row(
-            f"each of {count} live sandboxes", (_mebibytes() - before) / count, "the budget", 25, "MiB", 1
+            f"each of {count} live sandboxes",
+            (_mebibytes() - before) / (count - 1),
+            "the budget",
+            25,
+            "MiB",
+            1,
         )
-        tenth = max(1, count // 10)
-        first, last = statistics.median(starts[:tenth]), statistics.median(starts[-tenth:])
-        yield Row("starting the last tenth of them", last, "the first tenth", first, "ms", 1.1)
+        pipe, argv = subprocess.PIPE, [sys.executable, "-um", "bench.scale", str(stage.work)]
+        other = boxes.enter_context(subprocess.Popen(argv, stdin=pipe, stdout=pipe, text=True))
+
+        def alone() -> float:
+            assert other.stdin and other.stdout
+            print(file=other.stdin, flush=True)
+            return float(other.stdout.readline())
+
+        ms = stage.medians({"among": lambda: _start(str(stage.work)), "alone": alone}, 21)
+        yield Row(f"starting the {count}th", ms["among"], "a program's first", ms["alone"], "ms", 1.1)
 
     few = stage.size(1000, 10)
     base = _requests(stage, few, few)
@@ -53,3 +72,8 @@ def _requests(stage: Stage, count: int, rules: int) -> tuple[float, float]:
         seconds = statistics.median(map(float, box.run(command).stdout.split()))
         [proxy] = [each for each in psutil.Process().children() if "proxy.main" in " ".join(each.cmdline())]
         return seconds * 1000, proxy.memory_info().rss / 2**20
+
+
+if __name__ == "__main__":
+    for _ in sys.stdin:
+        print(_start(sys.argv[1]))

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from sandbox import places
 from sandbox.view.build import View
@@ -44,10 +44,7 @@ def spawn(argv: Sequence[str], descriptors: Sequence[int], env: Mapping[str, str
                 source = fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, len(descriptors))
                 copies.callback(os.close, source)
             actions.append((os.POSIX_SPAWN_DUP2, source, target))
-        for number in map(int, os.listdir("/dev/fd")):
-            with suppress(OSError):
-                if number >= len(descriptors) and os.get_inheritable(number):
-                    actions.append((os.POSIX_SPAWN_CLOSE, number))
+        actions += _closing(len(descriptors))
         return os.posix_spawn(
             argv[0],
             list(argv),
@@ -57,6 +54,19 @@ def spawn(argv: Sequence[str], descriptors: Sequence[int], env: Mapping[str, str
             setsigmask=(),
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
         )
+
+
+def _closing(first: int) -> list[tuple[int, ...]]:
+    if close_from := getattr(os, "POSIX_SPAWN_CLOSEFROM", None):  # Python 3.13, if built with glibc 2.34.
+        return [(close_from, first)]
+    actions: list[tuple[int, ...]] = []
+    for number in map(int, os.listdir("/dev/fd")):
+        try:  # A hundred live sandboxes make this a long list, for which `suppress` is slow.
+            if number >= first and os.get_inheritable(number):
+                actions.append((os.POSIX_SPAWN_CLOSE, number))
+        except OSError:
+            pass
+    return actions
 
 
 def reap(pid: int) -> int:

@@ -9,7 +9,7 @@ from sandbox.backends.base import Context
 from sandbox.view.guards import is_socket, recent_sockets
 from sandbox.view.mounts import Mounts
 
-_INTERVAL = 0.25  # Seconds. A rename on the host, or a new socket, raises no event.
+_INTERVAL = 1.0  # Seconds. A rename on the host, or a new socket, raises no event.
 
 
 class Watch:
@@ -22,7 +22,6 @@ class Watch:
         self._granted = {mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"}
         self._guards: dict[str, str] = {mount.path: mount.access for mount in mounts.guards()}
         self._missing = False
-        self._rounds = 0
         self._table = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
         self._changes = select.epoll()
         self._changes.register(self._table, select.EPOLLPRI)
@@ -36,15 +35,17 @@ class Watch:
         os.close(self._table)
 
     def _tick(self) -> None:
-        self._rounds += 1
-        self._cancel = self._context.reactor.later(_INTERVAL, self._tick)
-        if self._rounds % 4 == 0:
-            new = {path for path in recent_sockets() - self._granted if self._mounts.shows(path)}
-            self._guards |= dict.fromkeys(new, "hide")
-        if self._guards and (self._missing or self._rounds % 4 == 0):
-            self._check()
+        new = {path for path in recent_sockets() - self._granted if self._mounts.shows(path)}
+        self._guards |= dict.fromkeys(new, "hide")
+        self._check()
 
     def _check(self) -> None:
+        if self._guards:
+            self._mend_fallen()
+        self._cancel()
+        self._cancel = self._context.reactor.later(_INTERVAL / 4 if self._missing else _INTERVAL, self._tick)
+
+    def _mend_fallen(self) -> None:
         try:
             mounted = {each.path for each in mountinfo.read(self._pid)}
         except OSError:  # The sandbox has ended.

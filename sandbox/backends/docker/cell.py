@@ -19,6 +19,8 @@ from sandbox.errors import SandboxError
 if TYPE_CHECKING:
     from sandbox.backends.docker.backend import DockerPlan
 
+# It prints the first route, of which there must be none.
+_WAIT = '{ read -r _; read -r route; } < /proc/net/route; echo "$route"; read -r _'
 _KEEPER = "65533:65533"  # Not the commands' user, so that none of them can end or trace it.
 
 
@@ -37,12 +39,11 @@ class DockerCell(Cell):
             mountpoints.clear_ways(spec.view.mounts)
             vigil = Vigil(spec.view.mounts, context, sockets=engine.native)
             undo.callback(vigil.close)
-            config = {"Image": image, "User": _KEEPER, "WorkingDir": "/"}
+            # It still gets a network of its own, and the engine skips half of its start-up work.
+            config = {"Image": image, "User": _KEEPER, "WorkingDir": "/", "NetworkDisabled": True}
             host = plan.host | {"SecurityOpt": [f"seccomp={syscalls.profile()}"]}
             try:
-                name = engine.create(
-                    spec.run, config | {"Entrypoint": ["/bin/sh", "-c", "echo; read _"]}, host
-                )
+                name = engine.create(spec.run, config | {"Entrypoint": ["/bin/sh", "-c", _WAIT]}, host)
             except SandboxError:
                 remove_run(engine.path, spec.run)
                 raise
@@ -54,6 +55,8 @@ class DockerCell(Cell):
                 raise SandboxError(
                     f"the image {image} needs a /bin/sh: {said.decode(errors='replace').strip()}"
                 )
+            if said != b"\n":
+                raise SandboxError("Docker gave the sandbox a route to a network, so nothing was run")
             self._container = Container(engine, name, plan.user, plan.variables, context)
             self._connect(plan, context, name, undo)
             vigil.check()
