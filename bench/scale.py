@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 
@@ -54,24 +55,31 @@ def measure(stage: Stage) -> Iterator[Row]:
         yield Row(f"starting the {count}th", ms["among"], "a program's first", ms["alone"], "ms", 1.1)
 
     few = stage.size(1000, 10)
-    base = _requests(stage, few, few)
-    for name, figures in (
-        ("requests", _requests(stage, few * 10, few)),
-        ("rules", _requests(stage, few, few * 10)),
-    ):
-        yield Row(f"a request, with {few * 10:,} {name}", figures[0], f"{few:,}", base[0], "ms", 1.3)
-        yield Row(f"the proxy, with {few * 10:,} {name}", figures[1], f"{few:,}", base[1], "MiB", 1.3)
+    cases = {"base": (few, few), "requests": (few * 10, few), "rules": (few, few * 10)}
+    with ExitStack() as boxes:
+        used = {name: _used(stage, boxes, *sizes) for name, sizes in cases.items()}
+        ms = stage.medians(
+            {name: partial(_requests, stage, box, few // 5) for name, (box, _) in used.items()}, 15
+        )
+    for name in ("requests", "rules"):
+        yield Row(f"a request, with {few * 10:,} {name}", ms[name], f"{few:,}", ms["base"], "ms", 1.3)
+        yield Row(
+            f"the proxy, with {few * 10:,} {name}", used[name][1], f"{few:,}", used["base"][1], "MiB", 1.3
+        )
 
 
-def _requests(stage: Stage, count: int, rules: int) -> tuple[float, float]:
-    """Half of the rules are other hosts, and half are other paths of the origin."""
+def _used(stage: Stage, boxes: ExitStack, requests: int, rules: int) -> tuple[Sandbox, float]:
+    """A sandbox that has made this many requests, and its proxy's size. Half of the rules are the origin's."""
     allow = [f"{stage.origin}/{n}/**" if n % 2 else f"h{n}.example.com" for n in range(rules)]
     policy = Policy(network={"allow": [*allow, f"{stage.origin}/small"], "upstream_ca": "ca.pem"})
-    with Sandbox(policy, stage.work) as box:
-        command = [*CURL, "--http1.1", "-w", "%{time_total}\n", f"{stage.origin}/small?[1-{count}]"]
-        seconds = statistics.median(map(float, box.run(command).stdout.split()))
-        [proxy] = [each for each in psutil.Process().children() if "proxy.main" in " ".join(each.cmdline())]
-        return seconds * 1000, proxy.memory_info().rss / 2**20
+    _requests(stage, box := boxes.enter_context(Sandbox(policy, stage.work)), requests)
+    proxies = [each for each in psutil.Process().children() if "proxy.main" in " ".join(each.cmdline())]
+    return box, max(proxies, key=psutil.Process.create_time).memory_info().rss / 2**20
+
+
+def _requests(stage: Stage, box: Sandbox, count: int) -> float:
+    command = [*CURL, "--http1.1", "-w", "%{time_total}\n", f"{stage.origin}/small?[1-{count}]"]
+    return statistics.median(map(float, box.run(command).stdout.split())) * 1000
 
 
 if __name__ == "__main__":
