@@ -51,14 +51,14 @@ def test_the_container_has_only_loopback_and_cannot_reach_a_neighbour(world):
 
 def test_nothing_is_left_after_an_end_or_a_kill(world):
     client = docker.from_env()
-    others = client.volumes.list(), client.networks.list()
+    others = set(client.volumes.list()), set(client.networks.list())
     for kill in (False, True):
         process = world.start("echo; read _", ["--allow", "example.com"])
         run = world.events()[0]["run"]
         assert len(containers(run)) == 3
         process.kill() if kill else process.communicate("\n")
         wait_for(lambda run=run: not containers(run) and not list(world.state.glob("live/*")))
-    assert (client.volumes.list(), client.networks.list()) == others
+    assert (set(client.volumes.list()), set(client.networks.list())) == others
 
 
 def test_an_image_needs_no_python_and_its_entry_point_is_not_run(world):
