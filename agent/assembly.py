@@ -197,9 +197,8 @@ def unattended(setup: Setup, task: str) -> tuple[Live, dict[str, object]]:
     """Carry out one task of a batch. Gives its sandbox, which has been closed, and the result's fields."""
     with Agent(setup, Unattended(), discover=False) as agent:
         outcome = agent.send(task)
-        ending = {"exit_code": outcome.exit_code, "timed_out": outcome.status == "timed_out"}
-        agent.bench.box.ending(**ending)
-    return agent.bench.box, {**ending, "stdout": outcome.answer, "stderr": outcome.reason}
+        agent.bench.box.ending(**outcome.ending)
+    return agent.bench.box, {**outcome.ending, "stdout": outcome.answer, "stderr": outcome.reason}
 
 
 RESTARTED = "The sandbox was restarted: /tmp is empty and background jobs have ended."

@@ -106,6 +106,11 @@ class Outcome:
     reason: str = ""
 
     @property
+    def ending(self) -> dict[str, object]:
+        """As the record, a status file and a batch's result give it."""
+        return {"exit_code": self.exit_code, "timed_out": self.status == "timed_out"}
+
+    @property
     def exit_code(self) -> int:
         return {"finished": 0, "failed": 1, "out_of_budget": 3, "timed_out": 124, "interrupted": 130}[
             self.status

@@ -13,11 +13,10 @@ from agent.assembly import offered
 from agent.events import Unattended
 from agent.interruption import Interrupt
 from agent.permissions.gate import Gate
+from agent.permissions.rules import EDITORS, READERS
 from agent.runner import Call, Runner
 from agent.tools.catalogue import local_tools
 from agent.workbench import Workbench
-
-_READERS = ("Read", "Glob", "Grep")
 
 
 def serve(bench: Workbench) -> None:
@@ -32,7 +31,7 @@ def serve(bench: Workbench) -> None:
                 name=tool.name,
                 description=tool.description,
                 input_schema=dict(tool.parameters),
-                annotations=types.ToolAnnotations(read_only_hint=tool.name in _READERS),
+                annotations=types.ToolAnnotations(read_only_hint=tool.name in READERS),
             )
             for tool in tools
         ]
@@ -43,7 +42,7 @@ def serve(bench: Workbench) -> None:
         runner.seen = seen
         call = Call(f"call_{os.urandom(8).hex()}", request.name, request.arguments or {})
         try:
-            async with editing if request.name in ("Edit", "Write", "ApplyPatch") else anyio.Lock():
+            async with editing if request.name in EDITORS else anyio.Lock():
                 output = await anyio.to_thread.run_sync(runner.call, call, abandon_on_cancel=True)
         finally:
             runner.interrupt.set()  # This ends the command of a call that the client has cancelled.

@@ -11,7 +11,7 @@ from proxy.ledger import Attempt, Outcome
 from proxy.origins import Place
 from proxy.relay import relay
 from proxy.wire import Wire
-from sandbox.policy.rules import WEB_PORTS, Rule
+from sandbox.policy.rules import WEB_PORTS
 from sandbox.policy.verdicts import Verdict, flag, host_rule
 
 # In some protocols the server speaks first. A client that is silent this long may be waiting for that.
@@ -73,7 +73,7 @@ class Route:
         if self._visitor.rules.tunnels(self._host, self._port):
             await self._carry(attempt, unread)
             return
-        tunnel = flag("tunnel", host_rule(self._host, self._port) if self._port != 443 else Rule(self._host))
+        tunnel = flag("tunnel", host_rule(self._host, self._port))
         not_http = Verdict(False, "this is not HTTP, so it cannot be inspected", fix=tunnel)
         if hello.protocols and not {b"h2", b"http/1.1", b"http/1.0"} & set(hello.protocols):
             raise gate.refuse(attempt, not_http)

@@ -82,7 +82,7 @@ def command(
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-        agent.bench.box.ending(exit_code=outcome.exit_code, timed_out=outcome.status == "timed_out")
+        agent.bench.box.ending(**outcome.ending)
     run, session = agent.run_id, agent.bench.box.session
     if as_json:
         console.emit("result", run=run, **vars(outcome), turns=agent.budget.turns, **vars(agent.budget.usage))
@@ -93,7 +93,7 @@ def command(
     if outcome.reason:
         say(f"{outcome.reason}\nto go on: sandbox run --resume {run} TASK")
     if status:
-        ending = {"exit_code": outcome.exit_code, "signal": None, "timed_out": outcome.status == "timed_out"}
+        ending = outcome.ending | {"signal": None}
         blocked = [asdict(each) for each in session.blocked]
         status.write(run=run, backend=session.backend, **ending, error=session.failure, blocked=blocked)
     conclude(run, chosen.quiet, may_ask=not as_json)

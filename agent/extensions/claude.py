@@ -56,10 +56,11 @@ def found_layers(workspace: Path, tell: Tell) -> Iterator[Layer]:
         else:
             yield Layer.of(str(path), tables)
     own = [path.parent for name in skills.FOLDERS for path in sorted(home.glob(f"{name}/*/SKILL.md"))]
+    ceiling = Ceiling.load()
     for path in (*own, *home.glob(".claude/hooks")):
         with suppress(PolicyError):  # What the ceiling does not let in is not found.
             layer = Layer.of("your skills and hooks", {"filesystem": {"read": [path]}})
-            Ceiling.load().apply(combine([layer]), workspace)
+            ceiling.apply(combine([layer]), workspace)
             yield layer
 
 

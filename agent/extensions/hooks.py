@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from agent.events import Notice
 from agent.hookpoints import HookPoints, Ruling
-from agent.tools import patchformats
+from agent.permissions.rules import stands_for
+from agent.tools import patchformats, shell
 from agent.tools.base import Context, Output, Refused
 from sandbox.errors import PolicyError
 from sandbox.policy.extension_tables import Hook
@@ -21,8 +22,6 @@ from sandbox.policy.layers import user_file
 
 if TYPE_CHECKING:
     from agent.assembly import Agent
-
-_SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$1"'
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class Hooks(HookPoints):
         self, event: str, tool: str, arguments: Mapping[str, Any], context: Context, **more: object
     ) -> Iterator[_Reply]:
         # A hook that guards files by `file_path` must not be got round by way of a patch.
-        names = (tool, "Edit", "Write") if tool == "ApplyPatch" else (tool,)
+        names = stands_for(tool)
         for hook in getattr(self._hooks, event):
             if hook.matcher in ("", "*") or any(re.fullmatch(hook.matcher, name) for name in names):
                 for given in _inputs(tool, arguments, context):
@@ -102,7 +101,7 @@ class Hooks(HookPoints):
         folder = bench.workspace if hook.host else bench.place(bench.workspace)
         common = {"session_id": bench.run_id, "cwd": folder, "permission_mode": agent.gate.permissions.mode}
         message = json.dumps(common | {"hook_event_name": event} | fields).encode()
-        argv, env = ["/bin/sh", "-c", _SHELL, "sh", hook.command], {"CLAUDE_PROJECT_DIR": folder}
+        argv, env = shell.argv_for(hook.command), {"CLAUDE_PROJECT_DIR": folder}
         if hook.host:
             code, stdout, stderr = _on_host(hook, message, {**bench.setup.environ, **env})
         else:
@@ -121,9 +120,7 @@ class Hooks(HookPoints):
 def _inputs(tool: str, arguments: Mapping[str, Any], context: Context) -> list[Mapping[str, Any]]:
     """Hooks expect `file_path` to be absolute."""
     if tool == "ApplyPatch":
-        names = [
-            name for each in patchformats.parse(arguments["patch"]) for name in (each.old, each.new) if name
-        ]
+        names = patchformats.file_names(arguments["patch"])
     elif tool in ("Read", "Write", "Edit"):
         names = [arguments["file_path"]]
     else:

@@ -61,16 +61,15 @@ class Server:
         self._held, self._errors, self._run = ExitStack(), bytearray(), ""
 
     def list_tools(self) -> None:
-        with suppress(ToolError):
-            try:
-                client, cursor = self._connected(), None
-                for _ in range(_MOST_PAGES):
-                    page = self._portal.call(partial(client.list_tools, cursor=cursor))
-                    self.tools += [Remote(self, tool) for tool in page.tools]
-                    if not (cursor := page.next_cursor):
-                        break
-            except Exception as error:
-                raise self._failed(error) from None
+        try:
+            client, cursor = self._connected(), None
+            for _ in range(_MOST_PAGES):
+                page = self._portal.call(partial(client.list_tools, cursor=cursor))
+                self.tools += [Remote(self, tool) for tool in page.tools]
+                if not (cursor := page.next_cursor):
+                    break
+        except Exception as error:
+            self._failed(error)
 
     def call(self, tool: str, arguments: Mapping[str, Any], context: Context) -> types.CallToolResult:
         try:

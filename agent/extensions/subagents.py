@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from agent.extensions import documents
-from agent.permissions.rules import Rule, split_list
+from agent.permissions.rules import READERS, Rule, split_list, stands_for
 from agent.permissions.settings import Tell
 from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
 from agent.workbench import Workbench
@@ -32,14 +32,13 @@ class Subagent:
     disallowed: tuple[Rule, ...] = ()
 
     def may_use(self, tool: str) -> bool:
-        kin = (tool, "Edit", "Write") if tool == "ApplyPatch" else (tool,)
-        if tool == "Agent" or any(rule.names(name) for rule in self.disallowed for name in kin):
+        if tool == "Agent" or any(rule.names(name) for rule in self.disallowed for name in stands_for(tool)):
             return False
         return self.tools is None or any(rule.names(tool) and not rule.specifier for rule in self.tools)
 
 
 def find(bench: Workbench, users: bool, tell: Tell) -> dict[str, Subagent]:
-    readers = tuple(Rule.parse(name, "/") for name in ("Read", "Grep", "Glob"))
+    readers = tuple(Rule.parse(name, "/") for name in READERS)
     instructions = "Find the answer in the workspace's files. Give exact paths and line numbers."
     found = {"explorer": Subagent("searches and reads code, and changes nothing", instructions, readers)}
     workspaces = documents.inside(bench, [f"{bench.workspace}/{name}" for name in _FOLDERS], ".md")

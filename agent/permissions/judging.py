@@ -10,7 +10,7 @@ from typing import Literal
 from wcmatch import glob
 
 from agent.permissions import shell
-from agent.permissions.rules import EDITORS, JOBS, READERS, Rule
+from agent.permissions.rules import EDITORS, JOBS, READERS, Rule, stands_for
 from agent.tools.base import Intent
 from sandbox.policy import hostnames
 from sandbox.policy.agent_tables import Mode, PermissionSettings
@@ -48,7 +48,7 @@ class Permissions:
 
     def removes(self, tool: str) -> Rule | None:
         """The bare name in deny that takes a tool away. Ours go with the tools that they stand in for."""
-        kin = (tool, "Edit", "Write") if tool == "ApplyPatch" else (tool, "Bash") if tool in JOBS else (tool,)
+        kin = (tool, "Bash") if tool in JOBS else stands_for(tool)
         return next((rule for rule in self.deny if not rule.specifier and any(map(rule.names, kin))), None)
 
     def judge(self, tool: str, intent: Intent, resolve: Resolve = str, *, reachable: bool = False) -> Verdict:

@@ -29,6 +29,11 @@ def tool_name(written: str) -> str:
     return _NAMES.get(written.lower(), written)
 
 
+def stands_for(tool: str) -> tuple[str, ...]:
+    """The names under which a tool is denied or hooked. Rules written for Claude Code know no ApplyPatch."""
+    return (tool, "Edit", "Write") if tool == "ApplyPatch" else (tool,)
+
+
 @dataclass(frozen=True)
 class Rule:
     text: str

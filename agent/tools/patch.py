@@ -20,9 +20,7 @@ class ApplyPatch(TypedTool[_PatchArguments]):
     description = "Change several files at once, all or none, with a unified diff or a *** Begin Patch block."
 
     def plan(self, arguments: _PatchArguments, context: Context) -> Intent:
-        names = (
-            name for each in patchformats.parse(arguments.patch) for name in (each.old, each.new) if name
-        )
+        names = patchformats.file_names(arguments.patch)
         paths = tuple(dict.fromkeys(map(context.path, names)))
         summary = ", ".join(map(context.short, paths))
         return Intent(

@@ -44,6 +44,10 @@ def parse(text: str) -> list[FilePatch]:
     return files
 
 
+def file_names(text: str) -> list[str]:
+    return [name for each in parse(text) for name in (each.old, each.new) if name]
+
+
 def _codex(lines: list[str]) -> Iterator[FilePatch]:
     patch = None
     for line in lines:

@@ -14,6 +14,10 @@ _LONGEST_SECONDS, _LONGEST_COMMAND = 3600, 100_000
 _MOST_JOBS = 32
 
 
+def argv_for(command: str) -> list[str]:
+    return ["/bin/sh", "-c", _SHELL, "sh", command]
+
+
 def describe(result: Result[bytes], context: Context) -> Output:
     """The status and the refusals come first, where no cut can reach them."""
     stdout, stderr = (data.decode(errors="replace").rstrip("\n") for data in (result.stdout, result.stderr))
@@ -75,7 +79,7 @@ class Bash(TypedTool[_BashArguments]):
         return Intent("execute", arguments.command, command=arguments.command)
 
     def act(self, arguments: _BashArguments, context: Context) -> Output:
-        argv = ["/bin/sh", "-c", _SHELL, "sh", arguments.command]
+        argv = argv_for(arguments.command)
         if arguments.run_in_background:
             return Output(
                 f"started {self._jobs.start(argv, context)}; BashOutput reads it and KillShell stops it"
