@@ -43,15 +43,11 @@ def command(
 
     The exit status is 0 if it finished, 1 if it failed, 3 out of turns or tokens, and 124 out of time.
     """
-    text = (
-        sys.stdin.buffer.read(_LONGEST_TASK + 1).decode("utf-8-sig", "replace")
-        if task == ["-"]
-        else " ".join(task)
-    )
-    if not text.strip() or len(text) > _LONGEST_TASK:
-        raise PolicyError(
-            f"the task is {f'over the limit of {_LONGEST_TASK >> 20} MiB' if text.strip() else 'empty'}"
-        )
+    given = sys.stdin.buffer.read(_LONGEST_TASK + 1) if task == ["-"] else os.fsencode(" ".join(task))
+    if len(given) > _LONGEST_TASK:
+        raise PolicyError(f"the task is over the limit of {_LONGEST_TASK >> 20} MiB")
+    if not (text := given.decode("utf-8-sig", "replace")).strip():
+        raise PolicyError("the task is empty")
     chosen = options.with_flags(
         chosen,
         mode,

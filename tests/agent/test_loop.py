@@ -173,3 +173,9 @@ def test_a_stopped_run_resumes_with_its_history_and_held_changes(world, number):
     assert ok(model.run("--resume", "last", task="second task")) == "done\n"
     assert "first task" in json.dumps(model.requests[-1]) and model.outputs[-1] == "1\theld"
     assert len(model.outputs) == 3 and not (world.work / "a").exists()
+
+
+def test_a_task_over_the_limit_is_refused_and_not_cut(world):
+    model = Model(world)
+    result = model.run(task="-", input="é" * (3 << 20))
+    assert result.returncode == 125 and "over the limit" in result.stderr and model.requests == []
