@@ -1,11 +1,14 @@
 """What later releases must keep: the public names, and every stored format."""
 
 import dataclasses
+import hashlib
 import inspect
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from support.origins import Origin
@@ -80,6 +83,23 @@ def test_held_changes_and_a_conversation_of_the_first_format_open(world):
         "two\n",
         "new\n",
     ]
+
+
+def test_trust_of_the_first_format_holds(world):
+    config = put(world.work / "sandbox.toml", 'env.keep = ["*"]')
+    name = hashlib.sha256(bytes(config)).hexdigest()
+    put(world.state / f"trust/{name}.json", (SAMPLES / "trust-v1.json").read_text())
+    assert sandbox.load_policy().env.keep == ("*",)
+
+
+def test_a_batchs_progress_of_the_first_format_opens(world):
+    file = put(world.root / "tasks.jsonl", '{"id": "a", "command": ["false"]}')
+    ok(world.cli("batch", file, "--dry-run"))
+    [path] = world.state.glob("batches/*.sqlite")
+    path.unlink()
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript((SAMPLES / "batch-v1.sql").read_text())
+    assert json.loads(ok(world.cli("batch", file)))["run"] == "c9ceef437876"
 
 
 def test_a_config_of_the_first_format_opens(world):
