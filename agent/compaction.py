@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable
 
-from agent import prompt
-from agent.conversation import Conversation, Item, message, text_of
-from agent.model import ContextFull, ModelError, Reply
-from agent.tools.base import capped
+from . import prompt
+from .core.conversation import Conversation, Item, message, text_of
+from .core.tool import capped
+from .model import ContextFull, ModelError, Reply
 
 THRESHOLD = 0.8  # Of the context. The rest is room for the summary.
 _BYTES_A_TOKEN = 3  # On the low side, as it is for code and JSON.

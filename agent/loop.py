@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from agent import compaction, prompt
-from agent.budget import Budget, OutOfBudget
-from agent.conversation import Conversation, Item, call_output, message, text_of
-from agent.events import Compacted, ModelReplied, Outcome, Retrying, TextDelta
-from agent.hookpoints import HookPoints
-from agent.interruption import Interrupted
-from agent.model import ContextFull, Model, ModelError, Reply
-from agent.runner import INTERRUPTED, Call, Runner, parse_arguments
-from agent.tools.base import Refused, ToolError
+from . import compaction, prompt
+from .core.budget import Budget, OutOfBudget
+from .core.conversation import Conversation, Item, call_output, message, text_of
+from .core.events import Compacted, ModelReplied, Retrying, TaskOutcome, TextDelta
+from .core.hooks import HookPoints
+from .core.interrupt import Interrupted
+from .core.tool import Refused, ToolError
+from .model import ContextFull, Model, ModelError, Reply
+from .runner import INTERRUPTED, Call, Runner, parse_arguments
 
 WARN_AFTER, STOP_AFTER = 2, 5  # Steps in a row that bring nothing new.
 REPEATED = "\n[You have made this very call before, with this same result. Do something else, or answer.]"
@@ -38,20 +38,20 @@ class Loop:
         self._fixed: dict[str, Any] = {"instructions": instructions} | ({"tools": tools} if tools else {})
         self._calls = {item["call_id"] for item in conversation.items if item["type"] == "function_call"}
 
-    def run(self, task: str) -> Outcome:
+    def run(self, task: str) -> TaskOutcome:
         try:
             self._begin(task)
             return self._work()
         except Interrupted:
             if self.budget.timed_out:
-                return Outcome(
+                return TaskOutcome(
                     "timed_out", reason=f"the limit of {self.budget.max_seconds:g} s is reached (--timeout)"
                 )
-            return Outcome("interrupted", reason="interrupted")
+            return TaskOutcome("interrupted", reason="interrupted")
         except OutOfBudget as error:
-            return Outcome("out_of_budget", reason=str(error))
+            return TaskOutcome("out_of_budget", reason=str(error))
         except (ModelError, Refused) as error:
-            return Outcome("failed", reason=str(error))
+            return TaskOutcome("failed", reason=str(error))
 
     def _begin(self, task: str) -> None:
         conversation = self.conversation
@@ -64,7 +64,7 @@ class Loop:
             [message("user", text) for text in (notes, task, added) if text], prompts=prompts, notes=[]
         )
 
-    def _work(self) -> Outcome:
+    def _work(self) -> TaskOutcome:
         known: set[int] = set()  # Each call so far, with its result.
         stale, continued = 0, False
         while True:
@@ -79,16 +79,16 @@ class Loop:
                         [call_output(call.id, output.text + REPEATED * (stale >= WARN_AFTER))]
                     )
                 if stale >= STOP_AFTER:
-                    return Outcome(
+                    return TaskOutcome(
                         "failed", reason=f"the model keeps repeating its call to {calls[-1].name[:100]}"
                     )
                 continue
             answer = _said(reply)
             if reply.cut_short:
-                return Outcome("failed", answer, f"the model's answer was cut short ({reply.cut_short})")
+                return TaskOutcome("failed", answer, f"the model's answer was cut short ({reply.cut_short})")
             if not answer:
                 if (stale := stale + 1) > WARN_AFTER:
-                    return Outcome("failed", reason="the model's replies are empty")
+                    return TaskOutcome("failed", reason="the model's replies are empty")
                 self.conversation.add(
                     [message("user", "Your reply was empty. Call a tool, or answer in text.")]
                 )
@@ -96,7 +96,7 @@ class Loop:
                 continued = True
                 self.conversation.add([message("user", objection)])
             else:
-                return Outcome("finished", answer)
+                return TaskOutcome("finished", answer)
 
     def _step(self) -> tuple[int, Reply, list[Call]]:
         """Ask the model what comes next, and save what it says before anything is run."""
@@ -141,7 +141,7 @@ class Loop:
         )
         self.budget.spend(reply.usage)
         counts: dict[str, Any] = vars(reply.usage) | {"duration": round(time.monotonic() - began, 6)}
-        self.runner.bench.record.write("model", turn=turn, model=self.model.name, **counts, agent=agent)
+        self.runner.env.record.write("model", turn=turn, model=self.model.name, **counts, agent=agent)
         calls = 0 if aside else sum(item["type"] == "function_call" for item in reply.items)
         self._show(ModelReplied(turn, "" if aside else _said(reply), calls, **counts, agent=agent))
         return turn, reply

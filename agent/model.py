@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from agent.budget import Usage
-from agent.conversation import Item
-from agent.interruption import Interrupt, Interrupted
-from sandbox.errors import SandboxError
 from sandbox.policy.agent_tables import AgentSettings
+from sandbox.util.errors import SandboxError
+
+from .core.budget import Usage
+from .core.conversation import Item
+from .core.interrupt import Interrupt, Interrupted
 
 if TYPE_CHECKING:
     import openai

@@ -5,14 +5,15 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from agent.conversation import Conversation, Item, message
-from agent.permissions.judging import Permissions
-from agent.tools.base import Tool
-from agent.workbench import Workbench
-from sandbox import places
-from sandbox.errors import SandboxError
 from sandbox.policy.files import read_small
-from sandbox.text import printable
+from sandbox.util import paths
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import printable
+
+from .core.conversation import Conversation, Item, message
+from .core.tool import Tool
+from .environment import SandboxEnvironment
+from .permissions.evaluate import Permissions
 
 IDENTITY = "You are a coding agent. You carry out the user's task with tools that act inside a sandbox."
 INSTRUCTIONS = """\
@@ -65,8 +66,8 @@ def messages(sections: Mapping[str, str], *, opening: bool) -> list[Item]:
     return [message(role, "\n".join(parts)) for role, parts in by_role.items() if parts]
 
 
-def permissions_section(bench: Workbench, permissions: Permissions) -> str:
-    files, network = bench.policy.filesystem, bench.policy.network
+def permissions_section(env: SandboxEnvironment, permissions: Permissions) -> str:
+    files, network = env.policy.filesystem, env.policy.network
     held = " Your changes are held for the user to review." if files.review and not files.read_only else ""
     lines = [
         f"The workspace is {'read-only' if files.read_only else 'writable'}.{held} /tmp and home are private scratch. "
@@ -76,7 +77,7 @@ def permissions_section(bench: Workbench, permissions: Permissions) -> str:
         _listed("Hidden", files.hide),
         _listed("Commands can reach only these hosts", network.allow) or "Commands have no network.",
         _listed(
-            "These variables hold stand-ins that work only with their own hosts", list(bench.policy.secrets)
+            "These variables hold stand-ins that work only with their own hosts", list(env.policy.secrets)
         ),
         _MODES[permissions.mode],
         _listed("Denied", [rule.text for rule in permissions.deny if rule.specifier]),
@@ -92,19 +93,19 @@ def _listed(label: str, items: Iterable[str], most: int = 20) -> str:
     return f"{label}: {', '.join(every[:most])}{more}" if every else ""
 
 
-def environment_section(bench: Workbench) -> str:
-    system = "Linux" if bench.box.session.backend == "docker" else os.uname().sysname
+def environment_section(env: SandboxEnvironment) -> str:
+    system = "Linux" if env.box.session.backend == "docker" else os.uname().sysname
     copied = " (commands start in a copy, so give them relative paths)" * (
-        bench.place(bench.workspace) != bench.workspace
+        env.place(env.workspace) != env.workspace
     )
-    return f"Workspace: {printable(bench.workspace)}{copied}\nSystem: {system}\nDate: {datetime.date.today()}"
+    return f"Workspace: {printable(env.workspace)}{copied}\nSystem: {system}\nDate: {datetime.date.today()}"
 
 
-def guides_section(bench: Workbench, *, users: bool) -> str:
+def guides_section(env: SandboxEnvironment, *, users: bool) -> str:
     """The user's own guide, then the repository's from its root down. The nearest have first call on the room."""
-    found = [guide for folder in _folders(bench.workspace) if (guide := _guide_in(bench, folder))]
+    found = [guide for folder in _folders(env.workspace) if (guide := _guide_in(env, folder))]
     own = _users_guide() if users else None
-    room = min(LARGEST_GUIDES, bench.policy.agent.context_window)
+    room = min(LARGEST_GUIDES, env.policy.agent.context_window)
     shown = {}
     for name, content in [*([own] if own else []), *reversed(found)]:
         text = content[:room].decode("utf-8-sig", "replace").replace("\r\n", "\n").strip()
@@ -124,26 +125,24 @@ def _folders(workspace: str) -> list[str]:
     return folders
 
 
-def _guide_in(bench: Workbench, folder: str) -> tuple[str, bytes] | None:
+def _guide_in(env: SandboxEnvironment, folder: str) -> tuple[str, bytes] | None:
     """Read inside, where a guide that is a symlink to a key leads nowhere."""
     for name in GUIDES:
         path = os.path.join(folder, name)
         try:
-            content = bench.box.read_file(path, max_size=LARGEST_GUIDES)
+            content = env.box.read_file(path, max_size=LARGEST_GUIDES)
         except (FileNotFoundError, PermissionError):
             continue
         except OSError:
             head = 'test -f "$1" && head -c "$2" "$1"'
-            content = bench.box.run(
-                ["sh", "-c", head, "sh", path, str(LARGEST_GUIDES + 1)], timeout=30
-            ).stdout
+            content = env.box.run(["sh", "-c", head, "sh", path, str(LARGEST_GUIDES + 1)], timeout=30).stdout
         if content.strip():
             return path, content
     return None
 
 
 def _users_guide() -> tuple[str, bytes] | None:
-    for path in (*(places.config() / name for name in GUIDES), places.home() / ".claude/CLAUDE.md"):
+    for path in (*(paths.config() / name for name in GUIDES), paths.home() / ".claude/CLAUDE.md"):
         if path.exists():
             try:
                 return "the user", read_small(path)

@@ -8,13 +8,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from agent.events import Interface, ToolFinished, ToolStarted
-from agent.hookpoints import HookPoints, Ruling
-from agent.interruption import Interrupt, Interrupted
-from agent.permissions.gate import Gate
-from agent.tools.base import Context, Intent, Output, Refused, Tool, ToolError, capped
-from agent.workbench import Workbench
-from sandbox.audit.record import RecordError
+from sandbox.audit.writer import AuditLogError
+
+from .approvals import Approver
+from .core.events import Interface, ToolFinished, ToolStarted
+from .core.hooks import HookDecision, HookPoints
+from .core.interrupt import Interrupt, Interrupted
+from .core.tool import Intent, Refused, Tool, ToolContext, ToolError, ToolOutput, capped
+from .environment import SandboxEnvironment
 
 INTERRUPTED = "Interrupted before it finished. It may have done part of its work."
 _SIDE_BY_SIDE = ("read", "fetch", "search")
@@ -33,7 +34,7 @@ class _Step:
     """A call that has been looked at: it has a tool and an intent, or else a problem."""
 
     name: str
-    context: Context
+    context: ToolContext
     arguments: Mapping[str, Any] = field(default_factory=dict)
     intent: Intent | None = None
     problem: str = ""
@@ -43,25 +44,25 @@ class Runner:
     def __init__(
         self,
         tools: Iterable[Tool],
-        bench: Workbench,
-        gate: Gate,
+        env: SandboxEnvironment,
+        approver: Approver,
         interface: Interface,
         interrupt: Interrupt,
         hooks: HookPoints | None = None,
         agent: str | None = None,
     ) -> None:
         self.tools = {tool.name: tool for tool in tools}
-        self.bench, self.gate, self.interface, self.interrupt = bench, gate, interface, interrupt
+        self.env, self.approver, self.interface, self.interrupt = env, approver, interface, interrupt
         self.hooks, self.agent = hooks or HookPoints(), agent
         self.seen: dict[str, str] = {}
-        settings = bench.policy.agent
+        settings = env.policy.agent
         # A character is about a quarter of a token, so no output takes more than a quarter of the context.
         self.limit = max(200, min(settings.max_output, settings.context_window))
 
-    def run(self, calls: Sequence[Call], turn: int = 0) -> Iterator[tuple[Call, Output]]:
+    def run(self, calls: Sequence[Call], turn: int = 0) -> Iterator[tuple[Call, ToolOutput]]:
         """Give each call's output in order. Neighbours that only read run side by side."""
         with ThreadPoolExecutor(_WORKERS, "tool") as pool:
-            reading: list[tuple[Call, Future[Output]]] = []
+            reading: list[tuple[Call, Future[ToolOutput]]] = []
             for call in calls:
                 step = self._look_at(call, turn)
                 if len(calls) > 1 and (not step.intent or step.intent.effect in _SIDE_BY_SIDE):
@@ -72,15 +73,15 @@ class Runner:
                 yield call, self._carry_out(step)
             yield from ((earlier, future.result()) for earlier, future in reading)
 
-    def call(self, call: Call) -> Output:
+    def call(self, call: Call) -> ToolOutput:
         return self._carry_out(self._look_at(call, 0))
 
     def _look_at(self, call: Call, turn: int) -> _Step:
         def permit(intent: Intent) -> tuple[str, ...]:
-            return self.gate.admit(call.name, intent, context, Ruling())
+            return self.approver.admit(call.name, intent, context, HookDecision())
 
-        context = Context(
-            call.id, turn, self.agent, self.bench, self.interrupt, self.seen, self.limit, permit
+        context = ToolContext(
+            call.id, turn, self.agent, self.env, self.interrupt, self.seen, self.limit, permit
         )
         step = _Step(call.name, context)
         try:
@@ -93,19 +94,19 @@ class Runner:
         except Exception as error:
             return replace(step, problem=_explained(error))
 
-    def _carry_out(self, step: _Step) -> Output:
-        began, call, record = time.monotonic(), step.context.call, self.bench.record
+    def _carry_out(self, step: _Step) -> ToolOutput:
+        began, call, record = time.monotonic(), step.context.call, self.env.record
         name, summary = step.name[:200], step.intent.summary if step.intent else ""
         record.write("tool", call=call, turn=step.context.turn, tool=name, summary=summary, agent=self.agent)
         self.interface.show(ToolStarted(call, name, summary, step.arguments, self.agent))
         refused = False
         try:
             output = self._attempt(step)
-        except RecordError:
+        except AuditLogError:
             raise
         except Exception as error:
             refused = isinstance(error, Refused)
-            output = Output(_explained(error), ok=False)
+            output = ToolOutput(_explained(error), ok=False)
         output = replace(output, text=capped(output.text, self.limit) or "(no output)")
         duration = round(time.monotonic() - began, 6)
         record.write("tool_result", call=call, ok=output.ok, duration=duration, changed=output.changed)
@@ -114,19 +115,19 @@ class Runner:
         )
         return output
 
-    def _attempt(self, step: _Step) -> Output:
+    def _attempt(self, step: _Step) -> ToolOutput:
         if not step.intent:
-            return Output(step.problem, ok=False)
+            return ToolOutput(step.problem, ok=False)
         self.interrupt.check()
         tool, arguments, intent, context = self.tools[step.name], step.arguments, step.intent, step.context
         ruling = _failing_closed(lambda: self.hooks.pre_tool_use(tool.name, arguments, context))
         if ruling.arguments is not None and ruling.decision != "deny":
             arguments = ruling.arguments
             intent = tool.intent(arguments, context)
-        context = replace(context, opened=self.gate.admit(tool.name, intent, context, ruling))
+        context = replace(context, opened=self.approver.admit(tool.name, intent, context, ruling))
         self.interrupt.check()
-        sidecar = self.bench.box.session.sidecar
-        with sidecar.attribute(context.call) if intent.effect == "execute" else nullcontext():
+        proxy = self.env.box.session.proxy
+        with proxy.attribute(context.call) if intent.effect == "execute" else nullcontext():
             output = tool.run(arguments, context)
         return self.hooks.post_tool_use(tool.name, arguments, output, context)
 
@@ -143,13 +144,13 @@ def parse_arguments(arguments: str | Mapping[str, Any]) -> Mapping[str, Any]:
     return value
 
 
-def _failing_closed(hook: Callable[[], Ruling]) -> Ruling:
+def _failing_closed(hook: Callable[[], HookDecision]) -> HookDecision:
     try:
         return hook()
-    except (Interrupted, RecordError):
+    except (Interrupted, AuditLogError):
         raise
     except Exception as error:
-        return Ruling("deny", f"a hook failed: {error}")
+        return HookDecision("deny", f"a hook failed: {error}")
 
 
 def _explained(error: Exception) -> str:

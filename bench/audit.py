@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from bench.rows import Row
 from bench.stage import SANDBOX, Stage
-from sandbox.audit.record import Record
+from sandbox.audit.writer import AuditLog
 
 # The peak is read by a small process, since a child's figure starts from its parent's size.
 _PEAK = "import os, sys; pid = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]); print(os.wait4(pid, 0)[2].ru_maxrss)"
@@ -15,7 +15,7 @@ _PEAK = "import os, sys; pid = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:])
 
 def _write(stage: Stage, events: int) -> str:
     (folder := stage.root / str(events)).mkdir()
-    record = Record(folder / "abcdef012345.jsonl", create=True)
+    record = AuditLog(folder / "abcdef012345.jsonl", create=True)
     record.write("start", user="user", command=["true"])
     for n in range(events // 2):
         host = f"h{n % 500}.example.com"

@@ -200,7 +200,10 @@ def main() -> int:
         for _ in range(60):  # Janitors may still be at work. An idle parent is no leftover, so it is stopped.
             for process in ours():
                 with suppress(psutil.Error):
-                    if "sandbox.warm.parent" in str(process.cmdline()) and process.parent() not in ours():
+                    if (
+                        "sandbox.cli.forkserver.server" in str(process.cmdline())
+                        and process.parent() not in ours()
+                    ):
                         process.terminate()
             if not ours():
                 break

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
-from sandbox.egress import authority
+from sandbox.egress import ca
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 Argv = Sequence[object]
@@ -75,11 +75,11 @@ class Stage:
         return {name: statistics.median(values[1:]) for name, values in seen.items()}
 
     def warm_up(self) -> None:
-        from sandbox.warm import control
+        from sandbox.cli.forkserver import control
 
         self.run([SANDBOX, "exec", "--", "true"])
         deadline = time.monotonic() + 30
-        while not control.parents() and time.monotonic() < deadline:
+        while not control.servers() and time.monotonic() < deadline:
             time.sleep(0.1)
 
     def codex_command(self, *argv: object, network: bool = False) -> Argv:
@@ -101,10 +101,10 @@ class Stage:
     @cached_property
     def origin(self) -> str:
         """The URL of an HTTP/1.1 server with /small and /large. `ca.pem` in the workspace vouches for it."""
-        signer, port, site = authority.create("bench"), free_port(), self.root / "site"
+        signer, port, site = ca.create("bench"), free_port(), self.root / "site"
         site.mkdir()
         (self.work / "ca.pem").write_text(signer.certificate)
-        (site / "tls.pem").write_text("".join(authority.issue(signer, "127.0.0.1")))
+        (site / "tls.pem").write_text("".join(ca.issue(signer, "127.0.0.1")))
         (site / "small").write_bytes(bytes(100))
         (site / "large").write_bytes(bytes(self.size(256, 8) << 20))
         temporary = "".join(

@@ -1,3 +1,3 @@
-from proxy.main import serve
+from .main import serve
 
 serve(0, 1)

@@ -5,28 +5,35 @@ import asyncio
 from h2.exceptions import H2Error
 from mitmproxy.http import Headers, Request, Response
 
-from proxy import company, dialling, http1, judging, secrets, streams
-from proxy.gate import FailedError, Gate, Visitor
-from proxy.ledger import Attempt, Outcome
-from proxy.origins import Lease, Origins, Place
 from sandbox.policy import hostnames
 from sandbox.policy.rules import SCHEME_PORTS
+
+from . import checks, connect, http1, secrets, streams, upstream_proxy
+from .access_log import Attempt, TransferOutcome
+from .enforcer import ClientContext, Enforcer, ProxyError
+from .pool import ConnectionPool, Lease, Origin
 
 BROKEN = (OSError, EOFError, ValueError, H2Error)
 _REPEATABLE = ("GET", "HEAD", "OPTIONS")
 
 
-async def carry(gate: Gate, visitor: Visitor, origins: Origins, place: Place, client: streams.Client) -> None:
+async def forward(
+    enforcer: Enforcer,
+    context: ClientContext,
+    origins: ConnectionPool,
+    place: Origin,
+    client: streams.ClientSide,
+) -> None:
     """Raises one of BROKEN if the client's connection can no longer be used."""
     try:
-        await _Exchange(gate, origins, place, client).run(visitor)
-    except FailedError as failure:
+        await _Exchange(enforcer, origins, place, client).run(context)
+    except ProxyError as failure:
         if client.answered:
             raise EOFError from None
         await explain(client, failure)
 
 
-async def explain(client: streams.Client, failure: FailedError) -> None:
+async def explain(client: streams.ClientSide, failure: ProxyError) -> None:
     response = page(failure)
     if isinstance(client, http1.ClientStream) and client.more:
         client.last()
@@ -36,7 +43,7 @@ async def explain(client: streams.Client, failure: FailedError) -> None:
         await client.end(None)
 
 
-def page(failure: FailedError) -> Response:
+def page(failure: ProxyError) -> Response:
     headers = {"Content-Type": "text/plain; charset=utf-8", "X-Content-Type-Options": "nosniff"}
     response = Response.make(failure.status, f"sandbox: {failure}\n".encode(), headers)
     # Many tools show the status line and nothing else.
@@ -46,34 +53,36 @@ def page(failure: FailedError) -> Response:
 
 class _Exchange:
     _attempt: Attempt
-    _outcome: Outcome
+    _outcome: TransferOutcome
 
-    def __init__(self, gate: Gate, origins: Origins, place: Place, client: streams.Client) -> None:
-        self._gate, self._origins, self._place, self._client = gate, origins, place, client
-        held = secrets.for_host(gate.settings.secrets, place.host, place.port)
-        self._swap = secrets.Swap(held) if held and place.scheme == "https" else None
+    def __init__(
+        self, enforcer: Enforcer, origins: ConnectionPool, place: Origin, client: streams.ClientSide
+    ) -> None:
+        self._enforcer, self._origins, self._place, self._client = enforcer, origins, place, client
+        held = secrets.for_host(enforcer.settings.secrets, place.host, place.port)
+        self._swap = secrets.SecretInjector(held) if held and place.scheme == "https" else None
         # Any other upgrade, as to plain HTTP/2, would carry requests that we do not see.
         self._websocket = client.request.headers.get("upgrade", "").lower() == "websocket" and not client.more
 
-    async def run(self, visitor: Visitor) -> None:
-        gate, request = self._gate, self._client.request
-        self._attempt, verdict = await judging.judge(gate, visitor, self._place, request)
+    async def run(self, context: ClientContext) -> None:
+        enforcer, request = self._enforcer, self._client.request
+        self._attempt, verdict = await checks.judge(enforcer, context, self._place, request)
         headers = self._outgoing(request)
         size = len(request.data.path) + sum(len(name) + len(value) + 4 for name, value in headers.fields)
-        if verdict.allowed and not gate.may_upload(size):
-            verdict = gate.over_budget()
+        if verdict.allowed and not enforcer.may_upload(size):
+            verdict = enforcer.over_budget()
         used = {"secrets": list(self._swap.used)} if self._swap and self._swap.used else {}
-        self._outcome = outcome = await gate.enter(self._attempt, verdict, **used)
-        with gate.ledger.following(outcome):
+        self._outcome = outcome = await enforcer.enter(self._attempt, verdict, **used)
+        with enforcer.access_log.following(outcome):
             try:
                 if not await self._try(headers, size, fresh=False):
                     await self._try(headers, size, fresh=True)
-            except FailedError as failure:
+            except ProxyError as failure:
                 outcome.error = str(failure).partition("\n")[0]
                 raise
             except BROKEN as error:
-                outcome.error = dialling.cause(error)
-                raise FailedError(502, f"the request to {self._place.host} failed: {outcome.error}") from None
+                outcome.error = connect.cause(error)
+                raise ProxyError(502, f"the request to {self._place.host} failed: {outcome.error}") from None
 
     def _outgoing(self, request: Request) -> Headers:
         scheme, host, port = self._place
@@ -109,7 +118,7 @@ class _Exchange:
                 await self._download(lease, response)
         return True
 
-    def _request(self, headers: Headers, parent: company.Parent | None) -> Request:
+    def _request(self, headers: Headers, parent: upstream_proxy.UpstreamProxy | None) -> Request:
         asked, (scheme, host, port) = self._client.request.data, self._place
         headers = Headers(headers.fields)
         if parent and parent.authorization:
@@ -144,13 +153,13 @@ class _Exchange:
                 if not task.cancel() and not task.cancelled():
                     task.exception()
 
-    async def _upload(self, origin: streams.Origin) -> None:
+    async def _upload(self, origin: streams.OriginSide) -> None:
         client = self._client
         while True:
             data = await client.receive()
             trailers = None if data else streams.request_trailers(client.trailers)
-            if not self._gate.may_upload(size := len(data) + len(bytes(trailers or b""))):
-                raise self._gate.refuse(self._attempt, self._gate.over_budget())
+            if not self._enforcer.may_upload(size := len(data) + len(bytes(trailers or b""))):
+                raise self._enforcer.refuse(self._attempt, self._enforcer.over_budget())
             try:
                 await origin.send(data) if data else await origin.end(trailers)
             except (OSError, EOFError, H2Error):
@@ -171,7 +180,7 @@ class _Exchange:
             if response.status_code >= 200 or response.status_code == 101:
                 self._outcome.status = response.status_code
                 if response.status_code == 407 and lease.line.parent:
-                    raise company.refusal(407)
+                    raise upstream_proxy.refusal(407)
                 return response
             await self._client.respond(response, False)
 
@@ -187,7 +196,7 @@ class _Exchange:
         if more:
             await self._body(lease.stream)
 
-    async def _body(self, origin: streams.Origin) -> None:
+    async def _body(self, origin: streams.OriginSide) -> None:
         client, swap = self._client, self._swap
         while True:
             data = await origin.receive()
@@ -200,7 +209,7 @@ class _Exchange:
             swap.take_out(origin.trailers)
         await client.end(origin.trailers)
 
-    async def _switch(self, origin: streams.Origin, response: Response) -> None:
+    async def _switch(self, origin: streams.OriginSide, response: Response) -> None:
         client = self._client
         if not (self._websocket and isinstance(client, http1.ClientStream)):
             raise ValueError

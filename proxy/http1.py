@@ -5,29 +5,29 @@ import re
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.net.http import http1
 
-from proxy import limits, streams
-from proxy.wire import TooLongError, Wire
+from . import limits, streams
+from .sockets import AsyncSocket, TooLongError
 
 HEAD_END = re.compile(rb"\n\r?\n")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*(?:;.*)?")
 _UNTIL_CLOSED = -1
 
 
-async def read_head(wire: Wire) -> list[bytes]:
+async def read_head(sock: AsyncSocket) -> list[bytes]:
     while True:
-        wire.buffer = wire.buffer.lstrip(b"\r\n")
-        if end := HEAD_END.search(wire.buffer, 0, limits.HEAD):
-            head, wire.buffer = wire.buffer[: end.start()], wire.buffer[end.end() :]
+        sock.buffer = sock.buffer.lstrip(b"\r\n")
+        if end := HEAD_END.search(sock.buffer, 0, limits.HEAD):
+            head, sock.buffer = sock.buffer[: end.start()], sock.buffer[end.end() :]
             return [line.removesuffix(b"\r") or b":" for line in head.split(b"\n")]
-        if len(wire.buffer) >= limits.HEAD:
+        if len(sock.buffer) >= limits.HEAD:
             raise TooLongError
-        if not await wire.fill():
+        if not await sock.fill():
             raise EOFError
 
 
 class _Stream:
-    def __init__(self, wire: Wire) -> None:
-        self.wire = wire
+    def __init__(self, sock: AsyncSocket) -> None:
+        self.sock = sock
         self.more = False
         self.trailers: Headers | None = None
         self._keep_alive = True
@@ -51,10 +51,10 @@ class _Stream:
         if not self.more:
             return b""
         if self._left == _UNTIL_CLOSED:
-            data = await self.wire.read()
+            data = await self.sock.read()
             self.more = bool(data)
             return data
-        if not (data := await self.wire.read(self._left)):
+        if not (data := await self.sock.read(self._left)):
             raise EOFError
         self._left -= len(data)
         self.more = self._chunks_in or self._left > 0
@@ -66,15 +66,15 @@ class _Stream:
             if self._owed < 0:  # The rest would be read as a request that nobody has judged.
                 raise ValueError
         if data:
-            await self.wire.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunks_out else data)
+            await self.sock.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunks_out else data)
 
     async def end(self, trailers: Headers | None) -> None:
         if self._owed:
             raise ValueError
         if self._chunks_out:
-            await self.wire.write(b"0\r\n%s\r\n" % bytes(trailers or b""))
+            await self.sock.write(b"0\r\n%s\r\n" % bytes(trailers or b""))
         elif self._owed is None:
-            self.wire.finish()
+            self.sock.finish()
         self._sent_all = True
 
     def _expect(self, size: int | None) -> None:
@@ -91,14 +91,14 @@ class _Stream:
             headers["Transfer-Encoding"] = "chunked"
 
     async def _next_chunk(self) -> None:
-        if self._in_chunk and await self.wire.line():
+        if self._in_chunk and await self.sock.line():
             raise ValueError
-        if not (size := _CHUNK_SIZE.fullmatch(await self.wire.line())):
+        if not (size := _CHUNK_SIZE.fullmatch(await self.sock.line())):
             raise ValueError
         self._left, self._in_chunk = int(size[1], 16), True
         if not self._left:
             lines = [b"HTTP/1.1 200"]
-            while line := await self.wire.line():
+            while line := await self.sock.line():
                 lines.append(line)
                 if sum(map(len, lines)) > limits.HEAD:
                     raise TooLongError
@@ -107,8 +107,8 @@ class _Stream:
 
 
 class ClientStream(_Stream):
-    def __init__(self, wire: Wire, head: list[bytes]) -> None:
-        super().__init__(wire)
+    def __init__(self, sock: AsyncSocket, head: list[bytes]) -> None:
+        super().__init__(sock)
         self.request, self.answered = http1.read_request_head(head), False
         streams.check(self.request)
         self._expect(http1.expected_http_body_size(self.request))
@@ -126,7 +126,7 @@ class ClientStream(_Stream):
         elif not modern:
             return
         response.http_version = "HTTP/1.1"
-        await self.wire.write(http1.assemble_response_head(response))
+        await self.sock.write(http1.assemble_response_head(response))
 
     def last(self) -> None:
         self._keep_alive = False
@@ -139,10 +139,10 @@ class OriginStream(_Stream):
             raise ValueError
         self._frame(request.headers, more)
         request.http_version = "HTTP/1.1"
-        await self.wire.write(http1.assemble_request_head(request))
+        await self.sock.write(http1.assemble_request_head(request))
 
     async def response(self) -> Response:
-        lines = await read_head(self.wire)
+        lines = await read_head(self.sock)
         response = http1.read_response_head(lines)
         headers = response.headers
         # Old servers fold lines or frame a body twice over. RFC 9112 lets a proxy mend both in a response.

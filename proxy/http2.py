@@ -16,8 +16,8 @@ from hyperframe.frame import Frame, GoAwayFrame
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.net.http.status_codes import RESPONSES
 
-from proxy import limits, streams
-from proxy.wire import Wire
+from . import limits, streams
+from .sockets import AsyncSocket
 
 PREFACE = b"PRI * HTTP/2.0"
 # For a stream and for a connection. An origin is far away, so it needs more in flight than a client does.
@@ -25,7 +25,7 @@ _WINDOWS_OF_CLIENTS, _WINDOWS_OF_ORIGINS = (256 << 10, 2 << 20), (2 << 20, 16 <<
 Fields = Iterable[tuple[bytes, bytes]]
 
 
-class _Patient(H2Connection):
+class GracefulGoawayConnection(H2Connection):
     """The library takes GOAWAY for the end. A server sends it ahead of the responses that it still owes."""
 
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
@@ -34,13 +34,13 @@ class _Patient(H2Connection):
         return [], [event]
 
 
-class Connection:
+class Http2Connection:
     """With `serve` it faces a client, and calls that for each request. Otherwise it faces an origin."""
 
-    def __init__(self, wire: Wire, serve: Callable[["Stream"], None] | None = None) -> None:
-        self.wire, self._serve = wire, serve
+    def __init__(self, sock: AsyncSocket, serve: Callable[["Http2Stream"], None] | None = None) -> None:
+        self.sock, self._serve = sock, serve
         stream_window, window = _WINDOWS_OF_CLIENTS if serve else _WINDOWS_OF_ORIGINS
-        self.h2 = _Patient(H2Configuration(client_side=serve is None))
+        self.h2 = GracefulGoawayConnection(H2Configuration(client_side=serve is None))
         wanted = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
@@ -52,7 +52,7 @@ class Connection:
         self.h2.max_inbound_frame_size = limits.PIECE
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(window)
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Http2Stream] = {}
         self.open = True
         self._writing = asyncio.Lock()
         self._pending = asyncio.Event()
@@ -65,7 +65,7 @@ class Connection:
         writer = asyncio.create_task(self._write_pending())
         try:
             await self.flush()
-            while data := await self.wire.read():
+            while data := await self.sock.read():
                 for event in self.h2.receive_data(data):
                     self._handle(event)
                 # A client that sends pings and never reads must not make our answers pile up. An origin
@@ -87,7 +87,7 @@ class Connection:
             # The rest is kept here, so that a stream that is cancelled never leaves half a frame.
             while unsent := self._unsent or memoryview(self.h2.data_to_send()):
                 self._unsent = unsent
-                self._unsent = unsent[await self.wire.write_some(unsent) :]
+                self._unsent = unsent[await self.sock.write_some(unsent) :]
 
     def flush_soon(self) -> None:
         self._pending.set()
@@ -101,7 +101,7 @@ class Connection:
     def _handle(self, event: events.Event) -> None:
         stream = self.streams.get(getattr(event, "stream_id", 0))
         if isinstance(event, events.RequestReceived) and self._serve:
-            stream = Stream(self, event.stream_id)
+            stream = Http2Stream(self, event.stream_id)
             stream.arrived(event.headers, ended=bool(event.stream_ended))
             self._serve(stream)
         elif isinstance(event, events.ConnectionTerminated):
@@ -118,10 +118,10 @@ class Connection:
                 each.changed.set()
 
 
-class Stream:
+class Http2Stream:
     request: Request
 
-    def __init__(self, connection: Connection, number: int = 0) -> None:
+    def __init__(self, connection: Http2Connection, number: int = 0) -> None:
         self._connection, self._h2 = connection, connection.h2
         self._number = number or self._h2.get_next_available_stream_id()
         connection.streams[self._number] = self

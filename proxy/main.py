@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from proxy.front import Front
-from proxy.gate import Gate
 from sandbox.egress.channel import Channel, Message
-from sandbox.egress.settings import Authority, Settings
+from sandbox.egress.settings import CertificateAuthority, ProxySettings
+
+from .enforcer import Enforcer
+from .server import ProxyServer
 
 _DRAIN_SECONDS = 0.05
 
@@ -38,13 +39,13 @@ def _raise_descriptor_limit() -> None:
 async def _obey(channel: Channel) -> None:
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Message | None] = asyncio.Queue()
-    gate: Gate | None = None
+    enforcer: Enforcer | None = None
 
     def read() -> None:
         try:
             for message in channel.receive(0):
-                if gate and message["op"] == "recorded":  # What is being settled may wait for this.
-                    gate.ledger.confirmed(message["error"])
+                if enforcer and message["op"] == "recorded":  # What is being settled may wait for this.
+                    enforcer.access_log.confirmed(message["error"])
                 else:
                     inbox.put_nowait(message)
         except EOFError:
@@ -54,31 +55,33 @@ async def _obey(channel: Channel) -> None:
     loop.add_reader(channel.reading, read)
     if not (first := await inbox.get()):
         return
-    gate = Gate(Settings.from_json(first["settings"]), channel, first["call"])
-    front = Front(gate)
+    enforcer = Enforcer(ProxySettings.from_json(first["settings"]), channel, first["call"])
+    front = ProxyServer(enforcer)
     while message := await inbox.get():
         if message["op"] == "answer":
-            gate.answered(message["host"], message["port"], message["answer"])
+            enforcer.answered(message["host"], message["port"], message["answer"])
             continue
         if message["op"] == "stop":
-            gate.decline_all()
+            enforcer.decline_all()
         await front.settle()
-        extra = await _act(gate, front, message)
-        channel.send("reply", serial=message["serial"], blocked=gate.ledger.news(), **extra)
-    gate.ledger.close()
+        extra = await _act(enforcer, front, message)
+        channel.send("reply", serial=message["serial"], blocked=enforcer.access_log.news(), **extra)
+    enforcer.access_log.close()
 
 
-async def _act(gate: Gate, front: Front, message: Message) -> Message:
+async def _act(enforcer: Enforcer, front: ProxyServer, message: Message) -> Message:
     match message["op"]:
         case "attribute":
-            gate.call = message["call"]
+            enforcer.call = message["call"]
         case "open_door":
-            gate.settings = replace(gate.settings, authority=Authority(*message["authority"]))
-            gate.open_door(message["credential"], message["allow"], message["call"])
+            enforcer.settings = replace(
+                enforcer.settings, authority=CertificateAuthority(*message["authority"])
+            )
+            enforcer.open_door(message["credential"], message["allow"], message["call"])
             return {"port": front.door_port}
         case "close_door":
-            gate.close_door(message["credential"])
+            enforcer.close_door(message["credential"])
         case "stop":
             await front.drain(_DRAIN_SECONDS)
-            gate.ledger.close()
+            enforcer.access_log.close()
     return {}

@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from proxy import limits
-from proxy.ledger import Outcome
-from proxy.wire import Wire
+from . import limits
+from .access_log import TransferOutcome
+from .sockets import AsyncSocket
 
 
-async def relay(client: Wire, origin: Wire, outcome: Outcome, may_upload: Callable[[int], bool]) -> bool:
+async def relay(
+    client: AsyncSocket, origin: AsyncSocket, outcome: TransferOutcome, may_upload: Callable[[int], bool]
+) -> bool:
     """Go on until both ends have finished. False if it was cut short by `may_upload`."""
     loop = asyncio.get_running_loop()
     within_budget = True
@@ -29,7 +31,7 @@ async def relay(client: Wire, origin: Wire, outcome: Outcome, may_upload: Callab
         outcome.received += count
         return True
 
-    def start(source: Wire, sink: Wire, count: Callable[[int], bool]) -> asyncio.Future[None]:
+    def start(source: AsyncSocket, sink: AsyncSocket, count: Callable[[int], bool]) -> asyncio.Future[None]:
         done = loop.create_future()
         ends = (
             source.socket.dup(),

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from mitmproxy.http import Headers
 
-from proxy import limits
-from proxy.gate import FailedError
 from sandbox.egress.settings import Secret
 from sandbox.policy.rules import parse_rule
+
+from . import limits
+from .enforcer import ProxyError
 
 _WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 
@@ -24,12 +25,12 @@ def for_host(secrets: Sequence[Secret], host: str, port: int) -> list[Secret]:
     ]
 
 
-class Swap:
+class SecretInjector:
     """For one request to a host that may have these secrets."""
 
     def __init__(self, secrets: Sequence[Secret]) -> None:
         self._secrets = secrets
-        self._back = {secret.value.encode(): secret.stand_in.encode() for secret in secrets}
+        self._back = {secret.value.encode(): secret.placeholder.encode() for secret in secrets}
         self.used: dict[str, None] = {}
         self._held = b""
         self._bits = 0
@@ -52,8 +53,8 @@ class Swap:
                 zlib.compressobj(1, wbits=self._bits),
             )
         elif coding not in ("identity", ""):
-            raise FailedError(502, "the response has an encoding in which we cannot look for secrets")
-        if self._bits or any(len(real) != len(stand_in) for real, stand_in in self._back.items()):
+            raise ProxyError(502, "the response has an encoding in which we cannot look for secrets")
+        if self._bits or any(len(real) != len(placeholder) for real, placeholder in self._back.items()):
             headers.pop("content-length", None)
 
     def body(self, data: bytes) -> Iterator[bytes]:
@@ -98,7 +99,7 @@ class Swap:
 
     def _real(self, text: bytes) -> bytes:
         for secret in self._secrets:
-            if secret.stand_in.encode() in text:
+            if secret.placeholder.encode() in text:
                 self.used[secret.name] = None
-                text = text.replace(secret.stand_in.encode(), secret.value.encode())
+                text = text.replace(secret.placeholder.encode(), secret.value.encode())
         return text

@@ -17,7 +17,7 @@ _TARGET = re.compile(rb"\*|/[^\x00-\x20\x7f#]*")
 _BREAK = re.compile(rb"[\r\n\0]")
 
 
-class Stream(Protocol):
+class HttpStream(Protocol):
     trailers: Headers | None
 
     @property
@@ -32,14 +32,14 @@ class Stream(Protocol):
     async def end(self, trailers: Headers | None) -> None: ...
 
 
-class Client(Stream, Protocol):
+class ClientSide(HttpStream, Protocol):
     request: Request
     answered: bool
 
     async def respond(self, response: Response, more: bool) -> None: ...
 
 
-class Origin(Stream, Protocol):
+class OriginSide(HttpStream, Protocol):
     async def ask(self, request: Request, more: bool) -> None: ...
 
     async def response(self) -> Response: ...

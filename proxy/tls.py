@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from mitmproxy.tls import ClientHello
 
-from proxy.wire import Wire
-from sandbox.egress import authority, trust
-from sandbox.egress.settings import Authority
+from sandbox.egress import ca, ca_bundle
+from sandbox.egress.settings import CertificateAuthority
+
+from .sockets import AsyncSocket
 
 HANDSHAKE = b"\x16\x03"
 PROTOCOLS = ["h2", "http/1.1"]
@@ -23,10 +24,10 @@ class Hello(NamedTuple):
     protocols: list[bytes]
 
 
-async def peek_hello(wire: Wire) -> Hello:
+async def peek_hello(sock: AsyncSocket) -> Hello:
     data = b""
     while (message := _first_message(data)) is None:
-        data = await wire.peek(len(data))
+        data = await sock.peek(len(data))
     return parse_hello(message)
 
 
@@ -55,11 +56,11 @@ def _first_message(data: bytes) -> bytes | None:
 
 
 @lru_cache(maxsize=256)
-def facing_client(signer: Authority, host: str) -> ssl.SSLContext:
+def facing_client(signer: CertificateAuthority, host: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(PROTOCOLS)
     context.num_tickets = 0
-    certificate, key = authority.issue(signer, host)
+    certificate, key = ca.issue(signer, host)
     with _as_path(certificate) as public, _as_path(key) as private:
         context.load_cert_chain(public, private)
     return context
@@ -81,10 +82,10 @@ def facing_origin(trusted: str, http2: bool) -> ssl.SSLContext:
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.set_alpn_protocols(PROTOCOLS if http2 else PROTOCOLS[1:])
     # A folder of hashed names is read on demand. A bundle is parsed whole, in tens of milliseconds.
-    if next(glob.iglob(f"{trust.SYSTEM_FOLDER}/*.0"), None):
-        context.load_verify_locations(capath=trust.SYSTEM_FOLDER)
+    if next(glob.iglob(f"{ca_bundle.SYSTEM_FOLDER}/*.0"), None):
+        context.load_verify_locations(capath=ca_bundle.SYSTEM_FOLDER)
     else:
-        context.load_verify_locations(trust.system_bundle())
+        context.load_verify_locations(ca_bundle.system_bundle())
     if trusted:
         context.load_verify_locations(cadata=trusted)
     return context

@@ -1,14 +1,17 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
-from support import images
-from support.world import World
+from support import forkserver, images
+from support.env import Env
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -18,9 +21,9 @@ BACKENDS = os.environ.get("TEST_BACKENDS", NATIVE).split(",")
 
 
 def pytest_generate_tests(metafunc):
-    if "each" in metafunc.fixturenames:
+    if "backend_env" in metafunc.fixturenames:
         lacking = [name for mark in metafunc.definition.iter_markers("not_on") for name in mark.args]
-        metafunc.parametrize("each", [name for name in BACKENDS if name not in lacking], indirect=True)
+        metafunc.parametrize("backend_env", [name for name in BACKENDS if name not in lacking], indirect=True)
 
 
 def pytest_collection_modifyitems(items):
@@ -29,31 +32,56 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs macOS"))
 
 
-@pytest.fixture
-def world(monkeypatch):
-    """This process is moved into it too, for tests of the library."""
-    world = World(Path(tempfile.mkdtemp(prefix="sandbox-test-", dir="/var/tmp")).resolve())
-    world.backend = NATIVE
-    for name in list(os.environ):
-        if name.startswith("XDG_") or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    for name, value in world.env.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.chdir(world.work)
-    with world.cleanup:
-        yield world
-    subprocess.run(["chmod", "-Rf", "u+rwX", world.root])
-    shutil.rmtree(world.root, ignore_errors=True)
+def pytest_sessionstart():
+    # Under `nohup` or `&` these are ignored, and every command that a test starts would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def pytest_sessionfinish():
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        forkserver.stop(since=psutil.Process().create_time())
+
+
+@contextmanager
+def scratch_env():
+    env = Env(Path(tempfile.mkdtemp(prefix="sandbox-test-", dir="/var/tmp")).resolve())
+    env.backend = NATIVE
+    with env.cleanup:
+        yield env
+    subprocess.run(["chmod", "-Rf", "u+rwX", env.root])
+    shutil.rmtree(env.root, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    if forkserver.ENABLED:
+        with scratch_env() as env:
+            forkserver.start(env)
 
 
 @pytest.fixture
-def each(request):
-    """A world for each backend."""
+def env(fork_server, monkeypatch):
+    """A scratch home and workspace. This process moves into them too, for tests of the library."""
+    with scratch_env() as env:
+        for name in list(os.environ):
+            if name.startswith("XDG_") or name.lower().endswith("_proxy"):
+                monkeypatch.delenv(name)
+        for name, value in env.environ.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.chdir(env.work)
+        yield env
+
+
+@pytest.fixture
+def backend_env(request):
+    """An `env` for each backend in TEST_BACKENDS."""
     settings = {"backend": request.param}
     if request.param == "docker":
         settings["image"] = images.built("workspace")
         images.built("proxy")
-    world = request.getfixturevalue("world")
-    world.backend, world.settings = request.param, settings
-    world.flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
-    return world
+    env = request.getfixturevalue("env")
+    env.backend, env.settings = request.param, settings
+    env.flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
+    return env

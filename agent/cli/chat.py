@@ -2,18 +2,19 @@
 
 import os
 
-from agent.assembly import Agent, setup_from
-from agent.cli import options
 from sandbox.cli.held import conclude
-from sandbox.cli.options import Chosen, with_policy
-from sandbox.errors import SandboxError
-from sandbox.run.keeper import in_a_thread
-from sandbox.text import say
+from sandbox.cli.options import PolicyOptions, with_policy
+from sandbox.runtime.sandbox_thread import in_a_thread
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import say
+
+from ..agent import Agent, setup_from
+from . import options
 
 
 @with_policy
 def command(
-    chosen: Chosen,
+    chosen: PolicyOptions,
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     resume: options.Resume = None,
@@ -28,7 +29,7 @@ def command(
         raise SandboxError(
             "chat needs a terminal; for scripts, --dry-run and --status-file use `sandbox run`"
         )
-    from agent.chat.app import Chat
+    from .tui.app import Chat
 
     chosen = options.with_flags(
         chosen,
@@ -41,8 +42,8 @@ def command(
         max_tokens=max_tokens,
     )
     app = Chat()
-    setup = setup_from(chosen, app, ("chat",), ask=in_a_thread(app.ask_about_host), resume=resume)
-    with Agent(setup, app, chosen.layers, discover=chosen.discover) as app.agent:
+    run_config = setup_from(chosen, app, ("chat",), ask=in_a_thread(app.ask_about_host), resume=resume)
+    with Agent(run_config, app, chosen.layers, discover=chosen.discover) as app.agent:
         try:
             app.run()
         finally:

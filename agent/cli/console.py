@@ -10,10 +10,11 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from agent import events
-from agent.events import Answer, Event, Question
 from sandbox.policy.hostnames import join_authority
-from sandbox.text import printable, say
+from sandbox.util.text import printable, say
+
+from ..core import events
+from ..core.events import Answer, Event, Question
 
 _WORDS: dict[Answer, str] = {"once": "[o]nce", "run": "this [r]un", "always": "[a]lways", "no": "[N]o"}
 

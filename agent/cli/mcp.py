@@ -3,24 +3,27 @@
 import os
 from contextlib import closing
 
-from agent.cli import options
-from agent.workbench import Workbench, confined
 from sandbox.cli.held import conclude
-from sandbox.cli.options import Chosen, with_policy
-from sandbox.run.session import Session, Setup
-from sandbox.text import printable
+from sandbox.cli.options import PolicyOptions, with_policy
+from sandbox.runtime.session import RunConfig, Session
+from sandbox.util.text import printable
+
+from ..environment import SandboxEnvironment, confined
+from . import options
 
 
 @with_policy
-def command(chosen: Chosen, allowed: options.Allowed = None, disallowed: options.Disallowed = None) -> None:
+def command(
+    chosen: PolicyOptions, allowed: options.Allowed = None, disallowed: options.Disallowed = None
+) -> None:
     """Serve Bash and the file tools to an MCP client on stdio, all in one live sandbox."""
-    from agent.serving import serve
+    from ..mcp_server import serve
 
     chosen = options.with_flags(chosen, None, allowed, disallowed)
-    setup = Setup(chosen.policy, chosen.workspace, ("mcp",), environ=os.environ)
+    run_config = RunConfig(chosen.policy, chosen.workspace, ("mcp",), environ=os.environ)
     if chosen.dry_run:
-        print(printable(Session(confined(setup)).describe(), keep="\n"))
+        print(printable(Session(confined(run_config)).describe(), keep="\n"))
         return
-    with closing(Workbench(setup)) as bench:
-        serve(bench)
-    conclude(bench.run_id, chosen.quiet, may_ask=False)
+    with closing(SandboxEnvironment(run_config)) as env:
+        serve(env)
+    conclude(env.run_id, chosen.quiet, may_ask=False)

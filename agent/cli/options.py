@@ -6,10 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from agent.permissions.rules import split_list
-from sandbox.cli.options import Chosen
+from sandbox.cli.options import PolicyOptions
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine
+
+from ..permissions.rules import split_list
 
 Model = Annotated[str | None, Option(metavar="NAME", help="The model.")]
 BaseUrl = Annotated[str | None, Option(metavar="URL", help="A server of the Responses API.")]
@@ -28,12 +29,12 @@ MaxTokens = Annotated[str | None, Option(metavar="N", help="Tokens for one task,
 
 
 def with_flags(
-    chosen: Chosen,
+    chosen: PolicyOptions,
     mode: str | None,
     allowed: list[str] | None,
     disallowed: list[str] | None,
     **agent: str | None,
-) -> Chosen:
+) -> PolicyOptions:
     allow, deny = (
         [rule for text in each or () for rule in split_list(text)] for each in (allowed, disallowed)
     )

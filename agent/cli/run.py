@@ -9,18 +9,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from agent.assembly import Agent, setup_from
-from agent.cli import options
-from agent.cli.console import Console
-from agent.workbench import confined
 from sandbox.cli.held import conclude
-from sandbox.cli.options import Chosen, with_policy
+from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.cli.status import StatusFile
-from sandbox.egress import refusals
-from sandbox.errors import PolicyError
-from sandbox.run.keeper import in_a_thread
-from sandbox.run.session import Session
-from sandbox.text import printable, say
+from sandbox.egress import blocked
+from sandbox.runtime.sandbox_thread import in_a_thread
+from sandbox.runtime.session import Session
+from sandbox.util.errors import PolicyError
+from sandbox.util.text import printable, say
+
+from ..agent import Agent, setup_from
+from ..environment import confined
+from . import options
+from .console import Console
 
 _LONGEST_TASK = 4 << 20
 
@@ -28,7 +29,7 @@ _LONGEST_TASK = 4 << 20
 @with_policy
 def command(
     task: Annotated[list[str], Argument(metavar="TASK", help="What to do, or - to read it from stdin.")],
-    chosen: Chosen,
+    chosen: PolicyOptions,
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     resume: options.Resume = None,
@@ -60,12 +61,12 @@ def command(
     )
     console = Console(as_json=as_json, quiet=chosen.quiet)
     ask = in_a_thread(console.ask_about_host) if chosen.ask else None
-    setup = setup_from(chosen, console, ("run", text[:2000]), ask=ask, resume=resume)
+    run_config = setup_from(chosen, console, ("run", text[:2000]), ask=ask, resume=resume)
     if chosen.dry_run:
-        print(printable(Session(confined(setup)).describe(), keep="\n"))
+        print(printable(Session(confined(run_config)).describe(), keep="\n"))
         return 0
     status = StatusFile(chosen.status_file) if chosen.status_file else None
-    with Agent(setup, console, chosen.layers, discover=chosen.discover) as agent:
+    with Agent(run_config, console, chosen.layers, discover=chosen.discover) as agent:
         console.stopped = agent.interrupt.is_set
         stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         # A handler may run while this thread holds one of the locks that an interrupt takes.
@@ -78,19 +79,19 @@ def command(
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-        agent.bench.box.ending(**outcome.ending)
-    run, session = agent.run_id, agent.bench.box.session
+        agent.env.box.set_outcome(**outcome.ending)
+    run, session = agent.run_id, agent.env.box.session
     if as_json:
         console.emit("result", run=run, **vars(outcome), turns=agent.budget.turns, **vars(agent.budget.usage))
     elif outcome.answer:
         print(printable(outcome.answer, keep="\n\t") if os.isatty(1) else outcome.answer, flush=True)
-    for notice in () if chosen.quiet else refusals.summary(session.blocked):
+    for notice in () if chosen.quiet else blocked.summary(session.blocked):
         say(notice)
     if outcome.reason:
         say(f"{outcome.reason}\nto go on: sandbox run --resume {run} TASK")
     if status:
         ending = outcome.ending | {"signal": None}
-        blocked = [asdict(each) for each in session.blocked]
-        status.write(run=run, backend=session.backend, **ending, error=session.failure, blocked=blocked)
+        refused = [asdict(each) for each in session.blocked]
+        status.write(run=run, backend=session.backend, **ending, error=session.failure, blocked=refused)
     conclude(run, chosen.quiet, may_ask=not as_json)
     return outcome.exit_code

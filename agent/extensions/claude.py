@@ -8,21 +8,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from agent.extensions import skills
-from agent.permissions.settings import CLAUDE_FILES, Tell
-from sandbox import places
-from sandbox.errors import PolicyError
 from sandbox.policy import trust
-from sandbox.policy.ceiling import Ceiling
 from sandbox.policy.extension_tables import Hooks
 from sandbox.policy.files import Layer, read_small
 from sandbox.policy.layers import combine
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.util import paths
+from sandbox.util.errors import PolicyError
+
+from ..permissions.settings import CLAUDE_FILES, Tell
+from . import skills
 
 _UNDERSTOOD = ("$schema", "permissions", "hooks", "mcpServers")
 
 
 def found_layers(workspace: Path, tell: Tell) -> Iterator[Layer]:
-    home = places.home()
+    home = paths.home()
     for folder, name in (
         (home, CLAUDE_FILES[0]),
         *((workspace, each) for each in (*CLAUDE_FILES, ".mcp.json")),
@@ -56,7 +57,7 @@ def found_layers(workspace: Path, tell: Tell) -> Iterator[Layer]:
         else:
             yield Layer.of(str(path), tables)
     own = [path.parent for name in skills.FOLDERS for path in sorted(home.glob(f"{name}/*/SKILL.md"))]
-    ceiling = Ceiling.load()
+    ceiling = SystemPolicy.load()
     for path in (*own, *home.glob(".claude/hooks")):
         with suppress(PolicyError):  # What the ceiling does not let in is not found.
             layer = Layer.of("your skills and hooks", {"filesystem": {"read": [path]}})

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
-from agent.permissions.settings import Tell
-from agent.tools import shell
-from agent.tools.base import Context, Intent, Output, ToolError
-from sandbox.errors import PolicyError
-from sandbox.policy.ceiling import Ceiling
 from sandbox.policy.extension_tables import CustomTool
 from sandbox.policy.models import Policy
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.util.errors import PolicyError
+
+from ..core.tool import Intent, ToolContext, ToolError, ToolOutput
+from ..permissions.settings import Tell
+from ..tools import shell
 
 GROUP = "sandbox.tools"
 
@@ -19,7 +20,7 @@ GROUP = "sandbox.tools"
 def find(policy: Policy, tell: Tell) -> list["Custom"]:
     """An entry point names a dict with the keys of a `[tools.NAME]` table."""
     tables: dict[str, CustomTool] = {}
-    for point in () if "tools" in Ceiling.load().layer.tables else entry_points(group=GROUP):
+    for point in () if "tools" in SystemPolicy.load().layer.tables else entry_points(group=GROUP):
         try:
             tables |= Policy(tools={point.name: point.load()}).tools
         except Exception as error:
@@ -44,16 +45,16 @@ class Custom:
             raise PolicyError(f"tools.{name}.parameters is not a JSON Schema: {error.message}") from None
         self._validator = Draft202012Validator(table.parameters, registry=Registry())  # It fetches no $ref.
 
-    def intent(self, arguments: Mapping[str, Any], context: Context) -> Intent:
+    def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
         if problems := [
             f"{error.json_path}: {error.message}" for error in self._validator.iter_errors(arguments)
         ]:
             raise ToolError(f"bad arguments ({'; '.join(problems[:5])})")
         return Intent("execute", json.dumps(arguments, ensure_ascii=False)[:200])
 
-    def run(self, arguments: Mapping[str, Any], context: Context) -> Output:
+    def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput:
         table, feed = self._table, json.dumps(arguments).encode()
-        result = context.bench.run(table.command, context.interrupt, timeout=table.timeout, input=feed)
+        result = context.env.run(table.command, context.interrupt, timeout=table.timeout, input=feed)
         if result.exit_code or result.blocked:
             return shell.describe(result, context)
-        return Output(result.stdout.decode(errors="replace").rstrip("\n"))
+        return ToolOutput(result.stdout.decode(errors="replace").rstrip("\n"))

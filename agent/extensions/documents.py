@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from agent.permissions.settings import Tell
-from agent.workbench import Workbench
+from ..environment import SandboxEnvironment
+from ..permissions.settings import Tell
 
 LARGEST = 256 << 10
 _MOST = 200
@@ -55,10 +55,10 @@ def parse(path: str, content: bytes) -> Document:
         ) from None
 
 
-def inside(bench: Workbench, folders: Sequence[str], ending: str) -> Iterator[tuple[str, bytes]]:
+def inside(env: SandboxEnvironment, folders: Sequence[str], ending: str) -> Iterator[tuple[str, bytes]]:
     """Each `FOLDER/*ENDING`, read in the sandbox, where one that is a symlink to a key leads nowhere."""
-    argv = ["sh", "-c", _CAT, "sh", ending, str(LARGEST + 1), *map(bench.place, folders)]
-    parts = bench.box.inquire(argv).split(b"\0")[: 2 * _MOST]
+    argv = ["sh", "-c", _CAT, "sh", ending, str(LARGEST + 1), *map(env.place, folders)]
+    parts = env.box.run_unlogged(argv).split(b"\0")[: 2 * _MOST]
     yield from zip((path.decode(errors="replace") for path in parts[::2]), parts[1::2], strict=False)
 
 

@@ -10,18 +10,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from agent.events import Notice
-from agent.hookpoints import HookPoints, Ruling
-from agent.permissions.rules import stands_for
-from agent.tools import patchformats, shell
-from agent.tools.base import Context, Output, Refused
-from sandbox.errors import PolicyError
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import user_file
+from sandbox.util.errors import PolicyError
+
+from ..core.events import Notice
+from ..core.hooks import HookDecision, HookPoints
+from ..core.tool import Refused, ToolContext, ToolOutput
+from ..permissions.rules import stands_for
+from ..tools import patchformats, shell
 
 if TYPE_CHECKING:
-    from agent.assembly import Agent
+    from ..agent import Agent
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class _Reply:
     halt: bool = False
 
 
-class Hooks(HookPoints):
+class HookRunner(HookPoints):
     def __init__(self, agent: "Agent", layers: Sequence[Layer]) -> None:
-        self.agent, self._hooks = agent, agent.bench.policy.hooks
+        self.agent, self._hooks = agent, agent.env.policy.hooks
         own = [layer.tables.get("hooks", {}) for layer in layers if layer.source == str(user_file())]
         for event, hooks in self._hooks:
             vouched = [Hook(**each) for table in own for each in table.get(event, ())]
@@ -46,11 +47,11 @@ class Hooks(HookPoints):
                     f"the hook {stray.command!r} asks to run on the host, which only {user_file()} may"
                 )
 
-    def pre_tool_use(self, tool: str, arguments: Mapping[str, Any], context: Context) -> Ruling:
-        ruling = Ruling()
+    def pre_tool_use(self, tool: str, arguments: Mapping[str, Any], context: ToolContext) -> HookDecision:
+        ruling = HookDecision()
         for reply in self._about_tool("PreToolUse", tool, arguments, context):
             if reply.failure or reply.block or reply.decision == "deny":
-                return Ruling("deny", reply.failure or reply.block or reply.reason)
+                return HookDecision("deny", reply.failure or reply.block or reply.reason)
             if reply.arguments is not None:
                 ruling = replace(ruling, arguments=reply.arguments)
             if reply.decision == "ask" or (reply.decision == "allow" and not ruling.decision):
@@ -60,8 +61,8 @@ class Hooks(HookPoints):
         return ruling
 
     def post_tool_use(
-        self, tool: str, arguments: Mapping[str, Any], output: Output, context: Context
-    ) -> Output:
+        self, tool: str, arguments: Mapping[str, Any], output: ToolOutput, context: ToolContext
+    ) -> ToolOutput:
         response = {"output": output.text, "success": output.ok}
         replies = self._about_tool("PostToolUse", tool, arguments, context, tool_response=response)
         notes = [f"\n[hook] {text}" for reply in replies if (text := reply.block or reply.context)]
@@ -85,7 +86,7 @@ class Hooks(HookPoints):
         )
 
     def _about_tool(
-        self, event: str, tool: str, arguments: Mapping[str, Any], context: Context, **more: object
+        self, event: str, tool: str, arguments: Mapping[str, Any], context: ToolContext, **more: object
     ) -> Iterator[_Reply]:
         # A hook that guards files by `file_path` must not be got round by way of a patch.
         names = stands_for(tool)
@@ -97,15 +98,15 @@ class Hooks(HookPoints):
                     )
 
     def _run(self, event: str, hook: Hook, **fields: object) -> _Reply:
-        agent, bench = self.agent, self.agent.bench
-        folder = bench.workspace if hook.host else bench.place(bench.workspace)
-        common = {"session_id": bench.run_id, "cwd": folder, "permission_mode": agent.gate.permissions.mode}
+        agent, env = self.agent, self.agent.env
+        folder = env.workspace if hook.host else env.place(env.workspace)
+        common = {"session_id": env.run_id, "cwd": folder, "permission_mode": agent.approver.permissions.mode}
         message = json.dumps(common | {"hook_event_name": event} | fields).encode()
-        argv, env = shell.argv_for(hook.command), {"CLAUDE_PROJECT_DIR": folder}
+        argv, variables = shell.argv_for(hook.command), {"CLAUDE_PROJECT_DIR": folder}
         if hook.host:
-            code, stdout, stderr = _on_host(hook, message, {**bench.setup.environ, **env})
+            code, stdout, stderr = _on_host(hook, message, {**env.run_config.environ, **variables})
         else:
-            done = bench.run(argv, agent.interrupt, timeout=hook.timeout, input=message, env=env)
+            done = env.run(argv, agent.interrupt, timeout=hook.timeout, input=message, env=variables)
             code, stdout, stderr = None if done.timed_out else done.exit_code, done.stdout, done.stderr
         reply = _read(
             event, code, *(data.decode("utf-8-sig", "replace").strip()[:100_000] for data in (stdout, stderr))
@@ -117,7 +118,7 @@ class Hooks(HookPoints):
         return reply
 
 
-def _inputs(tool: str, arguments: Mapping[str, Any], context: Context) -> list[Mapping[str, Any]]:
+def _inputs(tool: str, arguments: Mapping[str, Any], context: ToolContext) -> list[Mapping[str, Any]]:
     """Hooks expect `file_path` to be absolute."""
     if tool == "ApplyPatch":
         names = patchformats.file_names(arguments["patch"])

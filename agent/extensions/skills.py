@@ -2,12 +2,13 @@
 
 import os
 
-from agent.extensions import documents
-from agent.extensions.documents import Document
-from agent.permissions.settings import Tell
-from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
-from agent.workbench import Workbench
-from sandbox import places
+from sandbox.util import paths
+
+from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
+from ..environment import SandboxEnvironment
+from ..permissions.settings import Tell
+from . import documents
+from .documents import Document
 
 FOLDERS = (".claude/skills", ".agents/skills")
 _KNOWN = (
@@ -21,10 +22,10 @@ _KNOWN = (
 )
 
 
-def find(bench: Workbench, users: bool, tell: Tell) -> dict[str, Document]:
+def find(env: SandboxEnvironment, users: bool, tell: Tell) -> dict[str, Document]:
     """Of two with one name, the user's own wins."""
-    roots = [bench.workspace, *([str(places.home())] if users else [])]
-    files = documents.inside(bench, [f"{root}/{name}" for root in roots for name in FOLDERS], "/SKILL.md")
+    roots = [env.workspace, *([str(paths.home())] if users else [])]
+    files = documents.inside(env, [f"{root}/{name}" for root in roots for name in FOLDERS], "/SKILL.md")
     found = {}
     for skill in documents.parsed(files, tell):
         skill.tell_unused(_KNOWN, tell)
@@ -47,11 +48,11 @@ class LoadSkill(TypedTool[_SkillArguments]):
             f"Load a skill's instructions before doing a task that it fits. The skills:{listing}"
         )
 
-    def plan(self, arguments: _SkillArguments, context: Context) -> Intent:
+    def plan(self, arguments: _SkillArguments, context: ToolContext) -> Intent:
         if arguments.skill not in self._skills:
             raise ToolError(f"there is no such skill. The skills are: {', '.join(self._skills)}")
         return Intent("read", arguments.skill, subject=arguments.skill)
 
-    def act(self, arguments: _SkillArguments, context: Context) -> Output:
+    def act(self, arguments: _SkillArguments, context: ToolContext) -> ToolOutput:
         skill = self._skills[arguments.skill]
-        return Output(f"This skill's files are in {os.path.dirname(skill.path)}\n\n{skill.body}")
+        return ToolOutput(f"This skill's files are in {os.path.dirname(skill.path)}\n\n{skill.body}")

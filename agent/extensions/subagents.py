@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from agent.extensions import documents
-from agent.permissions.rules import READERS, Rule, split_list, stands_for
-from agent.permissions.settings import Tell
-from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
-from agent.workbench import Workbench
-from sandbox import places
-from sandbox.errors import PolicyError
 from sandbox.policy.files import read_small
+from sandbox.util import paths
+from sandbox.util.errors import PolicyError
+
+from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
+from ..environment import SandboxEnvironment
+from ..permissions.rules import READERS, PermissionRule, split_list, stands_for
+from ..permissions.settings import Tell
+from . import documents
 
 if TYPE_CHECKING:
-    from agent.assembly import Agent
+    from ..agent import Agent
 
 _FOLDERS = (".claude/agents", ".sandbox/agents")
 _ONLY_LOOK = frozenset({"Read", "Grep", "Glob", "WebFetch", "WebSearch", "Skill", "TaskList", "TaskGet"})
@@ -28,8 +29,8 @@ _ENDING = "Your last message is all that the agent who called you will see, so m
 class Subagent:
     description: str
     instructions: str
-    tools: tuple[Rule, ...] | None  # None is all of the parent's.
-    disallowed: tuple[Rule, ...] = ()
+    tools: tuple[PermissionRule, ...] | None  # None is all of the parent's.
+    disallowed: tuple[PermissionRule, ...] = ()
 
     def may_use(self, tool: str) -> bool:
         if tool == "Agent" or any(rule.names(name) for rule in self.disallowed for name in stands_for(tool)):
@@ -37,11 +38,11 @@ class Subagent:
         return self.tools is None or any(rule.names(tool) and not rule.specifier for rule in self.tools)
 
 
-def find(bench: Workbench, users: bool, tell: Tell) -> dict[str, Subagent]:
-    readers = tuple(Rule.parse(name, "/") for name in READERS)
+def find(env: SandboxEnvironment, users: bool, tell: Tell) -> dict[str, Subagent]:
+    readers = tuple(PermissionRule.parse(name, "/") for name in READERS)
     instructions = "Find the answer in the workspace's files. Give exact paths and line numbers."
     found = {"explorer": Subagent("searches and reads code, and changes nothing", instructions, readers)}
-    workspaces = documents.inside(bench, [f"{bench.workspace}/{name}" for name in _FOLDERS], ".md")
+    workspaces = documents.inside(env, [f"{env.workspace}/{name}" for name in _FOLDERS], ".md")
     for document in documents.parsed(chain(_users() if users else (), workspaces), tell):
         document.tell_unused(("name", "description", "tools", "disallowedtools"), tell)
         try:
@@ -59,17 +60,17 @@ def find(bench: Workbench, users: bool, tell: Tell) -> dict[str, Subagent]:
 
 
 def _users() -> Iterator[tuple[str, bytes]]:
-    for folder in (places.home() / _FOLDERS[0], places.config() / "agents"):
+    for folder in (paths.home() / _FOLDERS[0], paths.config() / "agents"):
         yield from ((str(path), read_small(path)) for path in sorted(folder.glob("*.md")))
 
 
-def _rules(value: object) -> tuple[Rule, ...] | None:
+def _rules(value: object) -> tuple[PermissionRule, ...] | None:
     if value is None or value == "":
         return None
     words = split_list(value) if isinstance(value, str) else value
     if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
         raise PolicyError("its tools must be a list of names")
-    return tuple(Rule.parse(word, "/") for word in words)
+    return tuple(PermissionRule.parse(word, "/") for word in words)
 
 
 class _AgentArguments(Arguments):
@@ -85,18 +86,18 @@ class Delegate(TypedTool[_AgentArguments]):
         listing = "".join(f"\n- {name}: {each.description}" for name, each in subagents.items())
         self.description = f"Hand a task to a subagent and get its answer. The types:{listing}"
 
-    def plan(self, arguments: _AgentArguments, context: Context) -> Intent:
+    def plan(self, arguments: _AgentArguments, context: ToolContext) -> Intent:
         # Readers run side by side, and any other runs alone. Each of its calls is judged as the parent's are.
         reads = _ONLY_LOOK.issuperset(self._tools(name := arguments.subagent_type))
         return Intent("read" if reads else "internal", f"{name}: {arguments.prompt[:200]}", subject=name)
 
-    def act(self, arguments: _AgentArguments, context: Context) -> Output:
+    def act(self, arguments: _AgentArguments, context: ToolContext) -> ToolOutput:
         name = arguments.subagent_type
         instructions = f"{self._subagents[name].instructions}\n\n{_ENDING}"
         outcome = self._agent.delegate(name, instructions, arguments.prompt, self._tools(name))
         if outcome.status != "finished":
             raise ToolError(f"the subagent did not finish: {outcome.reason}")
-        return Output(outcome.answer)
+        return ToolOutput(outcome.answer)
 
     def _tools(self, name: str) -> list[str]:
         if name not in self._subagents:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from agent.conversation import Conversation
-from agent.tools.base import Arguments, Context, Intent, Output, Tool, ToolError, TypedTool
+from ..core.conversation import Conversation
+from ..core.tool import Arguments, Intent, Tool, ToolContext, ToolError, ToolOutput, TypedTool
 
 
 class _New(Arguments):
@@ -32,11 +32,11 @@ class _TaskTool[A: Arguments](TypedTool[A]):
     takes: type[A]
     does: Callable[[A], str]
 
-    def plan(self, arguments: A, context: Context) -> Intent:
+    def plan(self, arguments: A, context: ToolContext) -> Intent:
         return Intent("internal", " ".join(str(value) for _, value in arguments if value)[:200])
 
-    def act(self, arguments: A, context: Context) -> Output:
-        return Output(self.does(arguments))
+    def act(self, arguments: A, context: ToolContext) -> ToolOutput:
+        return ToolOutput(self.does(arguments))
 
 
 class Tasks:

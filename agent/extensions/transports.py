@@ -13,14 +13,15 @@ from mcp import types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
-from agent.tools.web import place_of
-from agent.workbench import Workbench
-from sandbox.errors import PolicyError
 from sandbox.policy import hostnames
 from sandbox.policy.extension_tables import McpServer
 from sandbox.policy.models import Policy
-from sandbox.run.library import Live
-from sandbox.run.process import Process
+from sandbox.runtime.api import InternalSandbox
+from sandbox.runtime.process import Process
+from sandbox.util.errors import PolicyError
+
+from ..environment import SandboxEnvironment
+from ..tools.web import place_of
 
 _LONGEST_MESSAGE = 32 << 20
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
@@ -35,10 +36,10 @@ def expanded(text: str, environ: Mapping[str, str]) -> str:
     return _VARIABLE.sub(value, text)
 
 
-def own_sandbox(bench: Workbench, name: str, server: McpServer) -> Live:
+def own_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> InternalSandbox:
     """It has the agent's denials and limits, none of the agent's grants, and the workspace read-only."""
-    setup = bench.confined
-    parent, environ = setup.policy, setup.environ
+    run_config = env.confined
+    parent, environ = run_config.policy, run_config.environ
     policy = Policy(
         **parent.model_dump(include={"backend", "image", "audit"}, exclude_unset=True),
         limits=parent.limits.model_dump(exclude={"timeout"}, exclude_none=True),
@@ -49,12 +50,12 @@ def own_sandbox(bench: Workbench, name: str, server: McpServer) -> Live:
         secrets=server.secrets,
         env={"set": {key: expanded(value, environ) for key, value in server.env.items()}},
     )
-    box = Live(
-        replace(setup, policy=policy, command=("mcp server", name, bench.run_id), ask=None, resume=None)
+    box = InternalSandbox(
+        replace(run_config, policy=policy, command=("mcp server", name, env.run_id), ask=None, resume=None)
     )
     for match in _VARIABLE.finditer(" ".join(server.command)):
         if len(value := environ.get(match[1], "")) >= 8:
-            box.session.journal.record.conceal(value)
+            box.session.run_log.audit_log.add_secret(value)
     return box
 
 
@@ -95,11 +96,11 @@ async def over_stdio(process: Process[bytes], errors: bytearray) -> AsyncIterato
 
 
 @contextmanager
-def over_http(bench: Workbench, server: McpServer) -> Iterator[Any]:
-    environ = bench.confined.environ
+def over_http(env: SandboxEnvironment, server: McpServer) -> Iterator[Any]:
+    environ = env.confined.environ
     url = expanded(server.url or "", environ)
     headers = {name: expanded(value, environ) for name, value in server.headers.items()}
-    with bench.box.session.sidecar.door([hostnames.join_authority(*place_of(url))]) as door:
+    with env.box.session.proxy.open_host_endpoint([hostnames.join_authority(*place_of(url))]) as door:
 
         @asynccontextmanager
         async def transport() -> AsyncIterator[Any]:

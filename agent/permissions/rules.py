@@ -8,12 +8,12 @@ from functools import cached_property
 
 from wcmatch import glob
 
-from sandbox import places
-from sandbox.errors import PolicyError
 from sandbox.policy import hostnames
 from sandbox.policy.agent_tables import split_rule
 from sandbox.policy.rules import Rule as HostRule
 from sandbox.policy.rules import parse_rule
+from sandbox.util import paths
+from sandbox.util.errors import PolicyError
 
 READERS = ("Read", "Glob", "Grep")
 EDITORS = ("Edit", "Write", "ApplyPatch")
@@ -35,14 +35,14 @@ def stands_for(tool: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Rule:
+class PermissionRule:
     text: str
     tool: str
     specifier: str | None
     workspace: str
 
     @classmethod
-    def parse(cls, text: str, workspace: str) -> "Rule":
+    def parse(cls, text: str, workspace: str) -> "PermissionRule":
         try:
             tool, specifier = split_rule(text)
             rule = cls(text.strip(), tool_name(tool), specifier, workspace)
@@ -108,7 +108,7 @@ class Rule:
     def _paths(self) -> glob.WcMatcher[str]:
         written, base = self.sandbox_glob, self.workspace
         if written == "~" or written.startswith("~/"):
-            written, base = written[2:], str(places.home())
+            written, base = written[2:], str(paths.home())
         elif written.startswith("/"):
             written, base = written[1:], "/"
         # A name such as `[id]` is taken both as a glob and as it stands.

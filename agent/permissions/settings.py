@@ -8,14 +8,15 @@ from typing import Any
 
 import tomlkit
 
-from agent.permissions.judging import Permissions
-from agent.permissions.rules import EDITORS, READERS, Rule
-from sandbox import places
-from sandbox.errors import PolicyError
 from sandbox.policy import editing, trust
 from sandbox.policy.files import Layer, read_layer, read_small
 from sandbox.policy.layers import merge
 from sandbox.policy.models import Policy
+from sandbox.util import paths
+from sandbox.util.errors import PolicyError
+
+from .evaluate import Permissions
+from .rules import EDITORS, READERS, PermissionRule
 
 CLAUDE_FILES = (".claude/settings.json", ".claude/settings.local.json")
 _KINDS = ("deny", "ask", "allow")
@@ -31,7 +32,7 @@ Tell = Callable[[str], None]
 
 def saved_file(workspace: str | Path) -> Path:
     """The answers of `always`. They hold for one workspace, and are kept where it cannot reach them."""
-    return places.workspace_state(workspace) / "permissions.toml"
+    return paths.workspace_state(workspace) / "permissions.toml"
 
 
 def save(workspace: str, kind: str, rule: str) -> None:
@@ -43,12 +44,12 @@ def forget(workspace: str, kind: str, rule: str) -> None:
     if path.exists():
         saved = dict(read_layer(path).tables.get("permissions", {}))
         saved[kind] = [each for each in saved.get(kind, ()) if each != rule]
-        places.replace_file(path, tomlkit.dumps({"permissions": saved}).encode())
+        paths.replace_file(path, tomlkit.dumps({"permissions": saved}).encode())
 
 
 def found_layers(workspace: Path, tell: Tell) -> Iterator[Layer]:
     """Claude Code's settings, the user's and then the workspace's, and the saved answers."""
-    for folder, name in ((places.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES)):
+    for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES)):
         if os.path.lexists(folder / name):
             content = read_small(folder / name)
             trusted = folder != workspace or trust.is_trusted(folder / name, content)
@@ -90,7 +91,7 @@ def _usable(path: Path, kind: str, rules: object, tell: Tell) -> list[str]:
     usable = []
     for rule in filter(str.strip, rules):
         try:
-            usable.append(Rule.parse(rule, "/").text)
+            usable.append(PermissionRule.parse(rule, "/").text)
         except PolicyError as error:
             if kind != "allow":
                 raise PolicyError(f"{path}: {error}") from None

@@ -1,8 +1,8 @@
 """The built-in tools, in the order in which the model is told of them."""
 
-from agent.tools import files, patch, search, shell, web
-from agent.tools.base import Tool
-from agent.workbench import Workbench
+from ..core.tool import Tool
+from ..environment import SandboxEnvironment
+from . import files, patch, search, shell, web
 
 
 def local_tools() -> list[Tool]:
@@ -12,5 +12,5 @@ def local_tools() -> list[Tool]:
     return [search.Glob(), search.Grep(), files.Read(), *editing, *running]
 
 
-def built_in_tools(bench: Workbench) -> list[Tool]:
-    return [*local_tools(), web.WebFetch(), *([web.WebSearch()] if bench.tavily_key else [])]
+def built_in_tools(env: SandboxEnvironment) -> list[Tool]:
+    return [*local_tools(), web.WebFetch(), *([web.WebSearch()] if env.tavily_key else [])]

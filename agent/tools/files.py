@@ -4,9 +4,9 @@ import re
 
 from pydantic import Field
 
-from agent.tools import textfiles
-from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
-from agent.tools.textfiles import Text
+from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
+from . import textfiles
+from .textfiles import Text
 
 _LONGEST_LINE = 2000
 
@@ -23,18 +23,18 @@ class _ReadArguments(_FileArguments):
 class Read(TypedTool[_ReadArguments]):
     name, takes, description = "Read", _ReadArguments, "Read a text file, with line numbers."
 
-    def plan(self, arguments: _ReadArguments, context: Context) -> Intent:
+    def plan(self, arguments: _ReadArguments, context: ToolContext) -> Intent:
         path = context.path(arguments.file_path)
         return Intent("read", context.short(path), (path,))
 
-    def act(self, arguments: _ReadArguments, context: Context) -> Output:
+    def act(self, arguments: _ReadArguments, context: ToolContext) -> ToolOutput:
         path = context.path(arguments.file_path)
         if (content := textfiles.load(path, context)) is None:
             raise ToolError(f"{context.short(path)} does not exist, or is outside the sandbox")
         lines, first = textfiles.lines_of(Text.of(content).body), max(arguments.offset, 1)
         textfiles.note_seen(path, content, context)
         if first > len(lines):
-            return Output(f"(the file has {len(lines)} lines)" if lines else "(the file is empty)")
+            return ToolOutput(f"(the file has {len(lines)} lines)" if lines else "(the file is empty)")
         shown, room = list[str](), context.limit - 80
         for number, line in enumerate(lines[first - 1 : first - 1 + arguments.limit], first):
             line = line.rstrip("\r\n").encode(errors="surrogateescape").decode(errors="replace")
@@ -44,28 +44,28 @@ class Read(TypedTool[_ReadArguments]):
             shown.append(row)
         if (following := first + len(shown)) <= len(lines):
             shown.append(f"[{len(lines)} lines in all; go on with offset={following}]")
-        return Output("\n".join(shown))
+        return ToolOutput("\n".join(shown))
 
 
 class _Changing[A: _FileArguments](TypedTool[A]):
     def changed(self, arguments: A, before: bytes | None) -> bytes:
         raise NotImplementedError
 
-    def plan(self, arguments: A, context: Context) -> Intent:
+    def plan(self, arguments: A, context: ToolContext) -> Intent:
         path = context.path(arguments.file_path)
         name = context.short(path)
         return Intent(
             "edit", name, (path,), preview=lambda: textfiles.diff(name, *self._both(arguments, context))
         )
 
-    def act(self, arguments: A, context: Context) -> Output:
+    def act(self, arguments: A, context: ToolContext) -> ToolOutput:
         path = context.path(arguments.file_path)
         name, (before, after) = context.short(path), self._both(arguments, context)
         textfiles.store(path, after, context)
         verb = "created" if before is None else "changed"
-        return Output(f"{verb} {name}", changed=(name,), diff=textfiles.diff(name, before, after))
+        return ToolOutput(f"{verb} {name}", changed=(name,), diff=textfiles.diff(name, before, after))
 
-    def _both(self, arguments: A, context: Context) -> tuple[bytes | None, bytes]:
+    def _both(self, arguments: A, context: ToolContext) -> tuple[bytes | None, bytes]:
         path = context.path(arguments.file_path)
         if before := textfiles.load(path, context):
             textfiles.require_seen(path, before, context)

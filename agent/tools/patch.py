@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from pydantic import Field
 
-from agent.tools import patchformats, textfiles
-from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
-from agent.tools.textfiles import Text
+from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
+from . import patchformats, textfiles
+from .textfiles import Text
 
 Contents = dict[str, bytes | None]  # None is a file that is not there.
 
@@ -19,7 +19,7 @@ class ApplyPatch(TypedTool[_PatchArguments]):
     name, takes = "ApplyPatch", _PatchArguments
     description = "Change several files at once, all or none, with a unified diff or a *** Begin Patch block."
 
-    def plan(self, arguments: _PatchArguments, context: Context) -> Intent:
+    def plan(self, arguments: _PatchArguments, context: ToolContext) -> Intent:
         names = patchformats.file_names(arguments.patch)
         paths = tuple(dict.fromkeys(map(context.path, names)))
         summary = ", ".join(map(context.short, paths))
@@ -27,7 +27,7 @@ class ApplyPatch(TypedTool[_PatchArguments]):
             "edit", summary, paths, preview=lambda: _diff(*_worked_out(arguments, context)[:2], context)
         )
 
-    def act(self, arguments: _PatchArguments, context: Context) -> Output:
+    def act(self, arguments: _PatchArguments, context: ToolContext) -> ToolOutput:
         before, after, modes = _worked_out(arguments, context)
         had, done = {path: _is_executable(path, context) for path in after if after[path] is None}, []
         try:
@@ -40,10 +40,12 @@ class ApplyPatch(TypedTool[_PatchArguments]):
                     _put(path, before[path], had.get(path), context)
             raise ToolError(f"{error}. Nothing was changed") from None
         names = tuple(map(context.short, after))
-        return Output(f"patched {', '.join(names)}", changed=names, diff=_diff(before, after, context))
+        return ToolOutput(f"patched {', '.join(names)}", changed=names, diff=_diff(before, after, context))
 
 
-def _worked_out(arguments: _PatchArguments, context: Context) -> tuple[Contents, Contents, dict[str, bool]]:
+def _worked_out(
+    arguments: _PatchArguments, context: ToolContext
+) -> tuple[Contents, Contents, dict[str, bool]]:
     before: Contents = {}
     after: Contents = {}
     modes = {}
@@ -72,19 +74,19 @@ def _worked_out(arguments: _PatchArguments, context: Context) -> tuple[Contents,
     return before, after, modes
 
 
-def _is_executable(path: str, context: Context) -> bool:
-    return not context.bench.box.run(["test", "-x", context.bench.place(path)], timeout=30).exit_code
+def _is_executable(path: str, context: ToolContext) -> bool:
+    return not context.env.box.run(["test", "-x", context.env.place(path)], timeout=30).exit_code
 
 
-def _put(path: str, content: bytes | None, executable: bool | None, context: Context) -> None:
+def _put(path: str, content: bytes | None, executable: bool | None, context: ToolContext) -> None:
     if content is not None:
         textfiles.store(path, content, context)
     if content is None or executable is not None:
         command = ["rm", "-f"] if content is None else ["chmod", "+x" if executable else "a-x"]
-        result = context.bench.box.run([*command, context.bench.place(path)], timeout=30, text=True)
+        result = context.env.box.run([*command, context.env.place(path)], timeout=30, text=True)
         if result.exit_code:
             raise ToolError(result.stderr.strip())
 
 
-def _diff(before: Contents, after: Contents, context: Context) -> str:
+def _diff(before: Contents, after: Contents, context: ToolContext) -> str:
     return "".join(textfiles.diff(context.short(path), before[path], after[path]) for path in after)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from agent.tools.base import ToolError
-from agent.tools.textfiles import lines_of
+from ..core.tool import ToolError
+from .textfiles import lines_of
 
 _RANGE = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d{1,9}(?:,(\d{1,9}))? @@")
 _CODEX_FILE = re.compile(r"\*\*\* (Add|Update|Delete) File: (.+)")

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 from wcmatch import glob
 
-from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
+from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
 
 _MOST_FILES = 100
 _FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
@@ -27,15 +27,15 @@ class Glob(TypedTool[_GlobArguments]):
     name, takes = "Glob", _GlobArguments
     description = "Find files by name, ignored ones too, newest first. Use this, not find or ls."
 
-    def plan(self, arguments: _GlobArguments, context: Context) -> Intent:
+    def plan(self, arguments: _GlobArguments, context: ToolContext) -> Intent:
         return Intent("read", arguments.pattern, (_split(arguments, context)[0],))
 
-    def act(self, arguments: _GlobArguments, context: Context) -> Output:
-        (folder, pattern), bench = _split(arguments, context), context.bench
+    def act(self, arguments: _GlobArguments, context: ToolContext) -> ToolOutput:
+        (folder, pattern), env = _split(arguments, context), context.env
         last = pattern.rpartition("/")[2]
         depth = "" if "**" in pattern else f"-maxdepth {pattern.count('/') + 1}"
-        argv = ["sh", "-c", _FIND, "sh", bench.place(folder), "*" if "{" in pattern else last, depth]
-        found = bench.run(argv, context.interrupt)
+        argv = ["sh", "-c", _FIND, "sh", env.place(folder), "*" if "{" in pattern else last, depth]
+        found = env.run(argv, context.interrupt)
         if found.exit_code:
             raise ToolError(
                 "the search timed out" if found.timed_out else f"there is no folder {context.short(folder)}"
@@ -43,9 +43,9 @@ class Glob(TypedTool[_GlobArguments]):
         matches = glob.compile(pattern, flags=_FLAGS).match
         names = [name for name in found.stdout.split(b"\0") if name and matches(os.fsdecode(name[2:]))]
         if not names:
-            return Output("no files match")
-        timed = bench.run(
-            ["sh", "-c", _TIMES, "sh", bench.place(folder)], context.interrupt, input=b"\0".join(names)
+            return ToolOutput("no files match")
+        timed = env.run(
+            ["sh", "-c", _TIMES, "sh", env.place(folder)], context.interrupt, input=b"\0".join(names)
         )
         times = {name: float(time) for time, name in re.findall(rb"(?m)^(\d+\.?\d*) (.*)$", timed.stdout)}
         names.sort(key=lambda name: (-times.get(name, 0), name))
@@ -57,10 +57,10 @@ class Glob(TypedTool[_GlobArguments]):
             lines.append(
                 f"[cut at {len(lines)} of {len(names)}{' or more' * found.truncated}: narrow the pattern]"
             )
-        return Output("\n".join(lines))
+        return ToolOutput("\n".join(lines))
 
 
-def _split(arguments: _GlobArguments, context: Context) -> tuple[str, str]:
+def _split(arguments: _GlobArguments, context: ToolContext) -> tuple[str, str]:
     """The deepest folder that the pattern fixes, and the rest of it."""
     *folders, last = arguments.pattern.split("/")
     fixed = next((n for n, name in enumerate(folders) if glob.is_magic(name, flags=_FLAGS)), len(folders))
@@ -80,15 +80,15 @@ class Grep(TypedTool[_GrepArguments]):
     name, takes = "Grep", _GrepArguments
     description = "Search inside files with ripgrep, skipping ignored ones. Use this, not grep."
 
-    def plan(self, arguments: _GrepArguments, context: Context) -> Intent:
+    def plan(self, arguments: _GrepArguments, context: ToolContext) -> Intent:
         return Intent("read", arguments.pattern, (context.path(arguments.path),))
 
-    def act(self, arguments: _GrepArguments, context: Context) -> Output:
+    def act(self, arguments: _GrepArguments, context: ToolContext) -> ToolOutput:
         name = context.short(context.path(arguments.path))
         argv = ["rg", "--no-config", "--hidden", "--no-require-git", "--no-heading", "-H", "--color=never"]
         argv += ["--max-columns=500", "--max-columns-preview", _MODES[arguments.output_mode]]
         argv += [*([f"--glob={arguments.glob}"] if arguments.glob else []), "--glob=!.git"]
-        result = context.bench.run([*argv, f"--regexp={arguments.pattern}", "--", name], context.interrupt)
+        result = context.env.run([*argv, f"--regexp={arguments.pattern}", "--", name], context.interrupt)
         if result.exit_code == 127:
             raise ToolError("ripgrep (rg) is not installed in the sandbox: use grep with Bash")
         # ripgrep works in parallel. A stable order lets a repeated call be noticed.
@@ -102,4 +102,4 @@ class Grep(TypedTool[_GrepArguments]):
         ]
         if not lines and (result.timed_out or (errors and result.exit_code > 1)):
             raise ToolError("\n".join(errors) or "the search timed out")
-        return Output("\n".join(line.removeprefix("./") for line in lines) or "no matches")
+        return ToolOutput("\n".join(line.removeprefix("./") for line in lines) or "no matches")

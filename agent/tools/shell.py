@@ -4,10 +4,11 @@ from itertools import count
 
 from pydantic import Field
 
-from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool, capped
-from sandbox.egress import refusals
-from sandbox.run.process import Process, Result
-from sandbox.view import explain
+from sandbox.egress import blocked
+from sandbox.filesystem import explain
+from sandbox.runtime.process import Process, Result
+
+from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool, capped
 
 _SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$1"'
 _LONGEST_SECONDS, _LONGEST_COMMAND = 3600, 100_000
@@ -18,12 +19,12 @@ def argv_for(command: str) -> list[str]:
     return ["/bin/sh", "-c", _SHELL, "sh", command]
 
 
-def describe(result: Result[bytes], context: Context) -> Output:
+def describe(result: Result[bytes], context: ToolContext) -> ToolOutput:
     """The status and the refusals come first, where no cut can reach them."""
     stdout, stderr = (data.decode(errors="replace").rstrip("\n") for data in (result.stdout, result.stderr))
-    notes = refusals.summary(result.blocked)
+    notes = blocked.summary(result.blocked)
     if result.exit_code and not result.timed_out:
-        notes += explain.hints(context.bench.box.session.view, stderr[-8192:])
+        notes += explain.hints(context.env.box.session.mount_plan, stderr[-8192:])
     lines = [
         f"exit code {result.exit_code}{' (timed out)' * result.timed_out}",
         *(f"sandbox: {n}" for n in notes),
@@ -32,7 +33,7 @@ def describe(result: Result[bytes], context: Context) -> Output:
     shares = max(room // 2, room - len(stderr)), max(room // 2, room - len(stdout))
     for name, text, share in zip(("stdout", "stderr"), (stdout, stderr), shares, strict=True):
         lines += [f"{name}:", capped(text, share)] if text else []
-    return Output("\n".join(lines), ok=result.exit_code == 0)
+    return ToolOutput("\n".join(lines), ok=result.exit_code == 0)
 
 
 class Jobs:
@@ -40,11 +41,11 @@ class Jobs:
         self._jobs: dict[str, Process[bytes]] = {}
         self._numbers = count(1)
 
-    def start(self, argv: list[str], context: Context) -> str:
+    def start(self, argv: list[str], context: ToolContext) -> str:
         if sum(job.poll() is None for job in self._jobs.values()) >= _MOST_JOBS:
             raise ToolError(f"{_MOST_JOBS} jobs are running: stop one with KillShell")
         name = f"job{next(self._numbers)}"
-        self._jobs[name] = context.bench.box.spawn(argv, max_output=1 << 20)
+        self._jobs[name] = context.env.box.spawn(argv, max_output=1 << 20)
         self._jobs[name].close_stdin()
         return name
 
@@ -75,17 +76,17 @@ class Bash(TypedTool[_BashArguments]):
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
 
-    def plan(self, arguments: _BashArguments, context: Context) -> Intent:
+    def plan(self, arguments: _BashArguments, context: ToolContext) -> Intent:
         return Intent("execute", arguments.command, command=arguments.command)
 
-    def act(self, arguments: _BashArguments, context: Context) -> Output:
+    def act(self, arguments: _BashArguments, context: ToolContext) -> ToolOutput:
         argv = argv_for(arguments.command)
         if arguments.run_in_background:
-            return Output(
+            return ToolOutput(
                 f"started {self._jobs.start(argv, context)}; BashOutput reads it and KillShell stops it"
             )
         timeout = min(arguments.timeout, _LONGEST_SECONDS)
-        return describe(context.bench.run(argv, context.interrupt, timeout=timeout), context)
+        return describe(context.env.run(argv, context.interrupt, timeout=timeout), context)
 
 
 class _JobArguments(Arguments):
@@ -102,10 +103,10 @@ class BashOutput(TypedTool[_WaitArguments]):
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
 
-    def plan(self, arguments: _WaitArguments, context: Context) -> Intent:
+    def plan(self, arguments: _WaitArguments, context: ToolContext) -> Intent:
         return Intent("internal", arguments.id)
 
-    def act(self, arguments: _WaitArguments, context: Context) -> Output:
+    def act(self, arguments: _WaitArguments, context: ToolContext) -> ToolOutput:
         job = self._jobs.get(arguments.id)
         for _ in range(int(min(arguments.wait, _LONGEST_SECONDS) * 20)):
             if job.poll() is not None:
@@ -113,7 +114,9 @@ class BashOutput(TypedTool[_WaitArguments]):
             context.interrupt.sleep(0.05)
         if job.poll() is not None:
             return describe(self._jobs.finish(arguments.id), context)
-        return Output("still running\n" + describe(Result(0, *job.read()), context).text.partition("\n")[2])
+        return ToolOutput(
+            "still running\n" + describe(Result(0, *job.read()), context).text.partition("\n")[2]
+        )
 
 
 class KillShell(TypedTool[_JobArguments]):
@@ -122,9 +125,9 @@ class KillShell(TypedTool[_JobArguments]):
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
 
-    def plan(self, arguments: _JobArguments, context: Context) -> Intent:
+    def plan(self, arguments: _JobArguments, context: ToolContext) -> Intent:
         return Intent("internal", arguments.id)
 
-    def act(self, arguments: _JobArguments, context: Context) -> Output:
+    def act(self, arguments: _JobArguments, context: ToolContext) -> ToolOutput:
         self._jobs.get(arguments.id).kill()
-        return Output("stopped; " + describe(self._jobs.finish(arguments.id), context).text)
+        return ToolOutput("stopped; " + describe(self._jobs.finish(arguments.id), context).text)

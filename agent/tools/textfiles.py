@@ -5,7 +5,7 @@ import hashlib
 from codecs import BOM_UTF8
 from dataclasses import dataclass
 
-from agent.tools.base import Context, ToolError, capped
+from ..core.tool import ToolContext, ToolError, capped
 
 LARGEST = 20 << 20
 _LARGEST_DIFFED = 1 << 20
@@ -39,28 +39,28 @@ def lines_of(body: str) -> list[str]:
     return [f"{line}\n" for line in whole] + [last] * bool(last)
 
 
-def load(path: str, context: Context) -> bytes | None:
+def load(path: str, context: ToolContext) -> bytes | None:
     try:
-        return context.bench.box.read_file(path, max_size=LARGEST)
+        return context.env.box.read_file(path, max_size=LARGEST)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise ToolError(f"cannot read {context.short(path)}: {error.strerror}") from None
 
 
-def store(path: str, content: bytes, context: Context) -> None:
+def store(path: str, content: bytes, context: ToolContext) -> None:
     try:
-        context.bench.box.write_file(path, content)
+        context.env.box.write_file(path, content)
     except OSError as error:
         raise ToolError(f"cannot write {context.short(path)}: {error.strerror}") from None
     note_seen(path, content, context)
 
 
-def note_seen(path: str, content: bytes, context: Context) -> None:
+def note_seen(path: str, content: bytes, context: ToolContext) -> None:
     context.seen[path] = hashlib.sha256(content).hexdigest()
 
 
-def require_seen(path: str, content: bytes, context: Context) -> None:
+def require_seen(path: str, content: bytes, context: ToolContext) -> None:
     if path not in context.seen:
         raise ToolError(f"{context.short(path)} has not been read: Read it first")
     if context.seen[path] != hashlib.sha256(content).hexdigest():

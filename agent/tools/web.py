@@ -10,11 +10,12 @@ from urllib.parse import urljoin, urlsplit
 import httpx2
 from pydantic import Field
 
-from agent.tools.base import Arguments, Context, Intent, Output, ToolError, TypedTool
 from sandbox.policy import hostnames
 from sandbox.policy.rules import SCHEME_PORTS
 
-_LARGEST, _PATIENCE, _MOST_REDIRECTS = 5 << 20, 60, 10
+from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
+
+_LARGEST, _TIMEOUT_SECONDS, _MOST_REDIRECTS = 5 << 20, 60, 10
 
 
 def place_of(url: str) -> tuple[str, int]:
@@ -28,8 +29,8 @@ def place_of(url: str) -> tuple[str, int]:
 
 
 @contextmanager
-def _client(context: Context, opened: Sequence[str]) -> Iterator[httpx2.Client]:
-    with context.bench.box.session.sidecar.door(opened, context.call) as door:
+def _client(context: ToolContext, opened: Sequence[str]) -> Iterator[httpx2.Client]:
+    with context.env.box.session.proxy.open_host_endpoint(opened, context.call) as door:
         trust = ssl.create_default_context(cadata=door.ca_pem)
         try:
             with httpx2.Client(proxy=door.proxy_url, verify=trust, trust_env=False, timeout=30) as client:
@@ -39,8 +40,8 @@ def _client(context: Context, opened: Sequence[str]) -> Iterator[httpx2.Client]:
             raise ToolError(f"the request failed: {error}") from None
 
 
-def _body(response: httpx2.Response, context: Context) -> bytes:
-    body, deadline = b"", time.monotonic() + _PATIENCE
+def _body(response: httpx2.Response, context: ToolContext) -> bytes:
+    body, deadline = b"", time.monotonic() + _TIMEOUT_SECONDS
     for piece in response.iter_bytes():
         context.interrupt.check()
         if len(body := body + piece) > _LARGEST or time.monotonic() > deadline:
@@ -48,15 +49,15 @@ def _body(response: httpx2.Response, context: Context) -> bytes:
     return body[:_LARGEST]
 
 
-def _tavily(action: str, request: Mapping[str, Any], context: Context) -> list[dict[str, Any]]:
-    bench = context.bench
-    if not bench.tavily_key:
+def _tavily(action: str, request: Mapping[str, Any], context: ToolContext) -> list[dict[str, Any]]:
+    env = context.env
+    if not env.tavily_key:
         raise ToolError("TAVILY_API_KEY is not set")
-    url = f"{bench.policy.agent.tavily_url}/{action}"
+    url = f"{env.policy.agent.tavily_url}/{action}"
     with _client(context, [hostnames.join_authority(*place_of(url))]) as client:
-        response = client.post(url, json=request, headers={"Authorization": f"Bearer {bench.tavily_key}"})
+        response = client.post(url, json=request, headers={"Authorization": f"Bearer {env.tavily_key}"})
     if response.status_code != 200:
-        raise ToolError(f"Tavily answered {response.status_code}: {bench.concealed(response.text)[:300]}")
+        raise ToolError(f"Tavily answered {response.status_code}: {env.concealed(response.text)[:300]}")
     return list(response.json()["results"])
 
 
@@ -67,20 +68,20 @@ class _FetchArguments(Arguments):
 class WebFetch(TypedTool[_FetchArguments]):
     name, takes, description = "WebFetch", _FetchArguments, "Get a web page as text."
 
-    def plan(self, arguments: _FetchArguments, context: Context) -> Intent:
+    def plan(self, arguments: _FetchArguments, context: ToolContext) -> Intent:
         return _fetching(arguments.url)
 
-    def act(self, arguments: _FetchArguments, context: Context) -> Output:
+    def act(self, arguments: _FetchArguments, context: ToolContext) -> ToolOutput:
         url, opened = arguments.url, context.opened
-        if context.bench.policy.agent.fetch == "tavily":
+        if context.env.policy.agent.fetch == "tavily":
             if not (results := _tavily("extract", {"urls": [url]}, context)):
                 raise ToolError("Tavily could not get that page")
-            return Output(str(results[0]["raw_content"]))
+            return ToolOutput(str(results[0]["raw_content"]))
         for _ in range(_MOST_REDIRECTS):
             with _client(context, opened) as client, client.stream("GET", url) as response:
                 if not response.has_redirect_location:
                     text = _readable(response, _body(response, context))
-                    return Output(
+                    return ToolOutput(
                         text if response.is_success else f"HTTP {response.status_code}\n{text}",
                         response.is_success,
                     )
@@ -114,12 +115,12 @@ class _SearchArguments(Arguments):
 class WebSearch(TypedTool[_SearchArguments]):
     name, takes, description = "WebSearch", _SearchArguments, "Search the web."
 
-    def plan(self, arguments: _SearchArguments, context: Context) -> Intent:
+    def plan(self, arguments: _SearchArguments, context: ToolContext) -> Intent:
         return Intent("search", arguments.query)
 
-    def act(self, arguments: _SearchArguments, context: Context) -> Output:
+    def act(self, arguments: _SearchArguments, context: ToolContext) -> ToolOutput:
         results = _tavily("search", {"query": arguments.query, "max_results": 6}, context)
-        return Output(
+        return ToolOutput(
             "\n\n".join(f"{r.get('title')}\n{r.get('url')}\n{r.get('content')}" for r in results)
             or "no results"
         )

@@ -5,6 +5,6 @@ FROM ${BASE}
 RUN python3 -m pip install --no-cache-dir --root-user-action=ignore "mitmproxy>=12.3,<12.4" "idna>=3.7"
 
 COPY sandbox /app/sandbox
-COPY proxy /app/proxy
+COPY sandbox_first_proxy /app/sandbox_first_proxy
 WORKDIR /app
 RUN python3 -m compileall -q .

@@ -11,13 +11,13 @@ from typing import Literal
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from sandbox.audit import keys, marks, reading, seal, sources
-from sandbox.audit.reading import Event, NewerError, Reader, text, whole
-from sandbox.audit.record import FIRST_PREV, line_hash
-from sandbox.text import counted
+from sandbox.audit import keys, reader, run_state, signer, sources
+from sandbox.audit.reader import Event, NewerError, Reader, text, whole
+from sandbox.audit.writer import FIRST_PREV, line_hash
+from sandbox.util.text import pluralize
 
 Status = Literal["sound", "running", "interrupted", "untrusted", "tampered"]
-_SIGNED = re.compile(b"(.*)" + seal.FIELD + rb'([0-9a-f]{128})"}', re.DOTALL)
+_SIGNED = re.compile(b"(.*)" + signer.FIELD + rb'([0-9a-f]{128})"}', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
     """Judge one record. Without `trusted`, only this user's own key counts."""
     own = sources.is_own(path)
     # Asked before reading, since a run may end meanwhile.
-    live, was_sealed = own and marks.is_live(path.stem), own and marks.was_sealed(path.stem)
+    live, was_sealed = own and run_state.is_live(path.stem), own and run_state.was_sealed(path.stem)
     if was_sealed and not path.exists():
         return Finding("tampered", "the whole record has been removed, and not by `sandbox prune`")
     reader = Reader(path)
@@ -54,22 +54,22 @@ def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
     if reader.rest:
         return _tampered(count + 1, "was added after the seal")
     if last["key"] not in (keys.own() if trusted is None else trusted):
-        cure = (
+        hint = (
             "if it is another machine's, pass that with --key" if trusted is None else "--key names another"
         )
-        return Finding("untrusted", f"it is sealed by the unknown key {last['key']}; {cure}")
-    return Finding("sound", f"{counted(count, 'event')}, sealed by key {last['key'][:16]}")
+        return Finding("untrusted", f"it is sealed by the unknown key {last['key']}; {hint}")
+    return Finding("sound", f"{pluralize(count, 'event')}, sealed by key {last['key'][:16]}")
 
 
 def _event(line: bytes, path: Path) -> Event | None:
     try:
-        return reading.parse(line)
+        return reader.parse(line)
     except NewerError:
         # One line that claims a newer format has been edited. If both ends do, the record is newer.
         with suppress(NewerError):
-            reading.last_event(path)
+            reader.last_event(path)
             return None
-        reading.parse(reading.first_line(path))
+        reader.parse(reader.first_line(path))
         return None
 
 
@@ -94,7 +94,7 @@ def _explain(
         for place, other in enumerate(later, number + 1):
             if (_event(other, path) or {}).get("prev") == prev:
                 return _tampered(number, f"is out of order: the line that belongs there is at line {place}")
-        return Finding("tampered", f"{counted(seq - wanted, 'line')} removed at line {number}", number)
+        return Finding("tampered", f"{pluralize(seq - wanted, 'line')} removed at line {number}", number)
     # Either this line's `prev` was edited or the line before was. What vouches for this line settles it.
     following = _event(next(later, b""), path)
     intact = following.get("prev") == line_hash(line) if following else not _edited(event, line)
@@ -110,7 +110,7 @@ def _is_signed(end: Event, line: bytes) -> bool:
         return False
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(text(end.get("key"))))
-        key.verify(bytes.fromhex(parts[2].decode()), seal.CONTEXT + parts[1] + b"}")
+        key.verify(bytes.fromhex(parts[2].decode()), signer.CONTEXT + parts[1] + b"}")
     except (InvalidSignature, ValueError):
         return False
     return True
@@ -121,8 +121,8 @@ def _unsealed(path: Path, count: int, torn: bool, *, live: bool, was_sealed: boo
     if was_sealed:
         return Finding("tampered", f"it was sealed, and has been cut {where}", count + 1)
     if live:
-        return Finding("running", f"not sealed yet; the chain of {counted(count, 'event')} holds so far")
-    if sources.is_own(path) and marks.was_opened(path.stem):
+        return Finding("running", f"not sealed yet; the chain of {pluralize(count, 'event')} holds so far")
+    if sources.is_own(path) and run_state.was_opened(path.stem):
         return Finding(
             "interrupted",
             f"the run never ended, so nothing seals it; the chain holds and stops {where}",

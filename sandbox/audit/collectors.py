@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import SplitResult, urlsplit
 
-import sandbox
+from sandbox.util import version
 
 if TYPE_CHECKING:
     import ssl
@@ -26,14 +26,14 @@ class RejectedError(Exception):
     """The collector has refused these lines, and would again."""
 
 
-class Collector(Protocol):
+class CollectorClient(Protocol):
     def send(self, lines: list[bytes]) -> None:
         """Deliver the lines. After an OSError they may be sent again."""
 
     def close(self) -> None: ...
 
 
-def choose(url: str, headers: Mapping[str, str], ca: str | None) -> Collector:
+def choose(url: str, headers: Mapping[str, str], ca: str | None) -> CollectorClient:
     parts = urlsplit(url)
     return Syslog(parts, ca) if parts.scheme.startswith("syslog") else Otlp(parts, headers, ca)
 
@@ -117,7 +117,7 @@ def otlp_request(lines: list[bytes]) -> dict[str, Any]:
     """An ExportLogsServiceRequest in OTLP's JSON encoding."""
     resource = {
         "service.name": "sandbox",
-        "service.version": sandbox.__version__,
+        "service.version": version.VERSION,
         "host.name": os.uname().nodename,
     }
     logs = {"scope": {"name": "sandbox"}, "logRecords": [_log_record(line) for line in lines]}

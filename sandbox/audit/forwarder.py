@@ -14,10 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sandbox.audit import collectors, marks
+from sandbox.audit import collectors, run_state
 
 # Once the run is over, it gives up after this long with nothing delivered, and in any case after LONGEST.
-PATIENCE = 10.0
+TIMEOUT_SECONDS = 10.0
 LONGEST = 120.0
 _AFTERMATH = 2.0
 _PAUSE = 0.02
@@ -59,7 +59,7 @@ class _Follower(threading.Thread):
             else:
                 self._over.wait(pause := min(pause * 2, 0.25))
 
-    def _deliver(self, collector: collectors.Collector, lines: list[bytes]) -> None:
+    def _deliver(self, collector: collectors.CollectorClient, lines: list[bytes]) -> None:
         pause = 0.1
         while True:
             try:
@@ -84,7 +84,7 @@ def main() -> None:
     followers = [_Follower(job["record"], settings, over) for settings in job["collectors"]]
     for follower in followers:
         follower.start()
-    marks.wait_for(Path(job["mark"]))
+    run_state.wait_for(Path(job["mark"]))
     if os.path.exists(
         job["mark"]
     ):  # The launcher was killed, and the tidying up after it goes on record too.
@@ -98,7 +98,8 @@ def main() -> None:
     with suppress(OSError):
         os.write(1, "\n".join(news or ["ok"]).encode(errors="replace"))
     while time.monotonic() < ended + LONGEST and any(
-        each.is_alive() and time.monotonic() < max(ended, each.progress) + PATIENCE for each in followers
+        each.is_alive() and time.monotonic() < max(ended, each.progress) + TIMEOUT_SECONDS
+        for each in followers
     ):
         time.sleep(_PAUSE)
     os._exit(0)

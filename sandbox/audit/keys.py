@@ -7,9 +7,9 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from sandbox.audit import seal
-from sandbox.errors import SandboxError
+from sandbox.audit import signer
 from sandbox.policy.files import read_small
+from sandbox.util.errors import SandboxError
 
 _PEM = re.compile(r"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
 
@@ -40,4 +40,4 @@ def named(typed: str) -> set[str]:
 
 def own() -> set[str]:
     """The key that counts when the user names none."""
-    return {seal.Seal().public} if seal.key_path().exists() else set()
+    return {signer.Signer().public} if signer.key_path().exists() else set()

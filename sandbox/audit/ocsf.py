@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from ipaddress import ip_address
 from typing import Any
 
-import sandbox
-from sandbox.audit import times, wording
-from sandbox.audit.reading import Event, seconds, text, texts, whole
+from sandbox.audit import render, times
+from sandbox.audit.reader import Event, seconds, text, texts, whole
+from sandbox.util import version
 
 VERSION = "1.6.0"
 _METHODS = (
@@ -65,7 +65,7 @@ class Exporter:
             "status_id": 1 if succeeded else 2,
             "status": "Success" if succeeded else "Failure",
             "status_detail": text(row.get("error") or row.get("reason")),
-            "message": wording.describe(row),
+            "message": render.describe(row),
             "count": whole(row.get("count")) or None,
             "duration": round(seconds(row["duration"]) * 1000) if "duration" in row else None,
             "metadata": {
@@ -74,7 +74,7 @@ class Exporter:
                 "product": {
                     "name": "sandbox",
                     "vendor_name": "sandbox-first",
-                    "version": sandbox.__version__,
+                    "version": version.VERSION,
                 },
                 "uid": f"{row['run']}-{whole(row.get('seq'))}",
                 "correlation_uid": row["run"],

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from sandbox.audit.reading import Event, text
+from sandbox.audit.reader import Event, text
 
 TYPES = (
     *("start", "command", "end", "guard", "network", "outcome"),

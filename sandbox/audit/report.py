@@ -9,12 +9,12 @@ from dataclasses import asdict
 from importlib.resources import files
 from string import Template
 
-from sandbox.audit import chain, times, wording
+from sandbox.audit import chain, render, times
 from sandbox.audit.query import Query, Rows
-from sandbox.audit.reading import Event, Reader, parse, text, texts, whole
+from sandbox.audit.reader import Event, Reader, parse, text, texts, whole
 from sandbox.audit.sources import Source
-from sandbox.errors import SandboxError
-from sandbox.text import printable
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import printable
 
 MOST_ROWS = 500_000  # A browser copes with this many.
 _LONGEST_TEXT = 2000
@@ -81,10 +81,10 @@ def _row(event: Event, run: int) -> Event:
     row: Event = {
         name: _shown(event[name]) for name in ("type", "verdict", "call", "turn", "agent") if name in event
     }
-    row["text"] = _shown(wording.describe(event))
+    row["text"] = _shown(render.describe(event))
     if event["type"] in ("network", "outcome"):
         allowed = event.get("verdict") == "allow"
-        row |= {"host": _shown(event.get("host")), "target": _shown(wording.target(event))}
+        row |= {"host": _shown(event.get("host")), "target": _shown(render.target(event))}
         row |= {name: whole(event.get(name)) for name in ("sent", "received")}
         if event["type"] == "network" and not (allowed and event.get("protocol") == "dns"):
             row["count"] = whole(event.get("count"), 1)

@@ -4,12 +4,12 @@ import os
 import re
 from pathlib import Path
 
-from sandbox import places
-from sandbox.errors import SandboxError
+from sandbox.util import paths
+from sandbox.util.errors import SandboxError
 
 
 def folder() -> Path:
-    return places.state() / "runs"
+    return paths.state() / "runs"
 
 
 def new_id() -> str:
@@ -22,7 +22,7 @@ def record_path(run: str) -> Path:
 
 def remember_last(workspace: Path, run: str) -> None:
     # A link is replaced without the flush that some file systems force when a file is.
-    state = places.make_private(places.workspace_state(workspace))
+    state = paths.make_private(paths.workspace_state(workspace))
     os.symlink(run, state / f".last-{run}")
     os.replace(state / f".last-{run}", state / "last")
 
@@ -32,7 +32,7 @@ def find(name: str, workspace: Path) -> str:
     name = name.strip().lower()
     if name == "last":
         for candidate in (workspace, *workspace.parents):
-            last = places.workspace_state(candidate) / "last"
+            last = paths.workspace_state(candidate) / "last"
             if last.is_symlink():
                 if not record_path(run := os.readlink(last)).exists():
                     raise SandboxError(f"the record of the last run in {candidate}, {run}, has been removed")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox.audit import reading, runs
-from sandbox.errors import SandboxError
-from sandbox.text import say
+from sandbox.audit import reader, runs
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import say
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +36,8 @@ def in_order(files: list[Path]) -> list[Source]:
     found: dict[tuple[str, str], Source] = {}
     for path in files:
         try:
-            first = reading.first_line(path)
-            event = reading.parse(first) or reading.last_event(path)
+            first = reader.first_line(path)
+            event = reader.parse(first) or reader.last_event(path)
         except SandboxError:
             if len(files) > 1 and not os.path.lexists(path):
                 continue  # It was pruned just now.

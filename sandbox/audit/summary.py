@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sandbox.audit.query import Query, request_id
-from sandbox.audit.reading import Event, text, whole
+from sandbox.audit.reader import Event, text, whole
 
 
 @dataclass(slots=True)

@@ -6,9 +6,9 @@ import shlex
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from sandbox.audit import times, wording
-from sandbox.audit.reading import Event, text, texts
-from sandbox.text import printable
+from sandbox.audit import render, times
+from sandbox.audit.reader import Event, text, texts
+from sandbox.util.text import printable
 
 COLUMNS = (
     *("time", "run", "seq", "type", "verdict", "protocol", "method", "host", "port", "path", "tunnelled"),
@@ -44,12 +44,12 @@ def flat(event: Event) -> Event:
     """An event with the columns that CSV has for it."""
     if event["type"] in ("network", "outcome"):
         return event | {"secrets": shlex.join(texts(event.get("secrets")))}
-    return event | {"detail": wording.describe(event)}
+    return event | {"detail": render.describe(event)}
 
 
 def line(event: Event) -> str:
     return printable(
-        f"{times.local(event['time'])}  {event['run']}  {wording.label(event):<11}  {wording.describe(event)}"
+        f"{times.local(event['time'])}  {event['run']}  {render.label(event):<11}  {render.describe(event)}"
     )
 
 

@@ -5,8 +5,8 @@ import warnings
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from sandbox.errors import SandboxError
 from sandbox.policy import units
+from sandbox.util.errors import SandboxError
 
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 

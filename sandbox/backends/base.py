@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from sandbox.audit.record import Record
-from sandbox.backends.janitor import Janitor
-from sandbox.egress.sidecar import Sidecar
-from sandbox.errors import SandboxError
+from sandbox.audit.writer import AuditLog
+from sandbox.backends.cleanup import CleanupWatchdog
+from sandbox.egress.proxy_manager import ProxyManager
+from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Policy
-from sandbox.run.reactor import Reactor
-from sandbox.view.build import View
+from sandbox.util.errors import SandboxError
+from sandbox.util.eventloop import EventLoop
 
 
 class OverlayError(SandboxError):
@@ -19,41 +19,41 @@ class OverlayError(SandboxError):
 
 
 @dataclass(frozen=True)
-class Spec:
+class SandboxSpec:
     """All that a plan is made from."""
 
     run: str
     policy: Policy
-    view: View
+    mount_plan: MountPlan
     overlays: Mapping[str, tuple[str, str]]  # For each held folder, its upper and work folders.
     environ: Mapping[str, str]  # The host's.
-    sidecar: Sidecar
+    proxy: ProxyManager
 
 
 @dataclass(frozen=True)
-class Context:
+class RunContext:
     """The run that a cell belongs to."""
 
-    reactor: Reactor
-    record: Record
-    janitor: Janitor
-    note: Callable[[str, str], None]  # Records what was done about the guard of a path or a flag.
+    loop: EventLoop
+    audit_log: AuditLog
+    watchdog: CleanupWatchdog
+    log_guard: Callable[[str, str], None]  # Records what was done about the guard of a path or a flag.
     warn: Callable[[str], None]  # Tells the user at the end of the run.
     abort: Callable[[str], None]  # Ends the run as a failure, because a guard no longer holds.
 
 
 @dataclass(frozen=True)
-class Job:
+class ExecSpec:
     argv: tuple[str, ...]
     stdio: tuple[
         int | None, int | None, int | None
     ]  # Pipes or `terminal`; None is /dev/null. The caller's own.
     cwd: str
     env: Mapping[str, str] = field(default_factory=dict)  # On top of the plan's.
-    terminal: int | None = None  # The slave side of `Cell.open_terminal`, to be the controlling terminal.
+    terminal: int | None = None  # The slave side of `Instance.open_terminal`, to be the controlling terminal.
 
 
-class Child(ABC):
+class ProcessHandle(ABC):
     """A running job. One thread at a time uses it."""
 
     stopped = False  # Set by `poll` when job control has stopped it; the reader clears it.
@@ -80,11 +80,11 @@ class Child(ABC):
         """Let go of a job that has ended. What it left in the background lives on."""
 
 
-class Cell(ABC):
+class Instance(ABC):
     """One live sandbox. It has run nothing of the user's until `spawn`, which any thread may call."""
 
     @abstractmethod
-    def spawn(self, job: Job) -> Child: ...
+    def spawn(self, job: ExecSpec) -> ProcessHandle: ...
 
     @abstractmethod
     def freeze(self) -> Callable[[], None]:
@@ -94,7 +94,7 @@ class Cell(ABC):
     def close(self) -> None:
         """End every process, wait for that, and release everything. It may be called twice."""
 
-    def place(self, path: str) -> str:
+    def to_guest_path(self, path: str) -> str:
         """The name inside of a path of the view. They differ only where there are no mounts."""
         return path
 
@@ -109,7 +109,7 @@ class Plan(ABC):
         """What `--dry-run` prints. It names variables but never shows their values."""
 
     @abstractmethod
-    def launch(self, context: Context, only: Job | None) -> Cell:
+    def launch(self, context: RunContext, single_command: ExecSpec | None) -> Instance:
         """Raises UnavailableError if the backend cannot work here.
 
         `only` promises that this is the one job to be spawned, and that 128+n may stand for a signal.
@@ -123,8 +123,8 @@ class Backend(ABC):
     overlays = False  # Whether it can hold changes in an overlay.
 
     @abstractmethod
-    def __init__(self, view: View, environ: Mapping[str, str]) -> None: ...
+    def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None: ...
 
     @abstractmethod
-    def plan(self, spec: Spec) -> Plan:
+    def plan(self, spec: SandboxSpec) -> Plan:
         """This changes nothing. It raises PolicyError for a setting that the backend cannot enforce."""

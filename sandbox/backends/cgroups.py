@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sandbox.backends import mountinfo
 from sandbox.policy.models import Limits
+from sandbox.util import mountinfo
 
 _PERIOD = 100_000  # Microseconds.
 

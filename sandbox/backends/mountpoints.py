@@ -5,12 +5,12 @@ import stat
 from collections.abc import Container
 
 from sandbox.backends import masks
-from sandbox.errors import SandboxError
-from sandbox.view.build import View
-from sandbox.view.mounts import Mount, Mounts
+from sandbox.filesystem.mounts import Mount, Mounts
+from sandbox.filesystem.plan import MountPlan
+from sandbox.util.errors import SandboxError
 
 
-def clear_ways(mounts: Mounts) -> None:
+def check_mount_targets(mounts: Mounts) -> None:
     for mount in mounts:
         above = mounts.above(mount.path)
         if above and above.source and above.access == "write":
@@ -36,10 +36,10 @@ def _clear_way(mount: Mount, above: Mount) -> None:
         return
 
 
-def verify(view: View, overlays: Container[str], pid: int) -> None:
+def verify(mount_plan: MountPlan, overlays: Container[str], pid: int) -> None:
     """Another sandbox on the same folders could have swapped a path for a symlink while we were starting."""
-    for mount in view.mounts:
-        above = view.mounts.above(mount.path)
+    for mount in mount_plan.mounts:
+        above = mount_plan.mounts.above(mount.path)
         exposed = mount.role in ("workspace", "grant") or (above and above.access == "write")
         if exposed and not mount.source and mount.path not in overlays and not _has_landed(mount, pid):
             raise SandboxError(f"{mount.path} was replaced while the sandbox was starting; try again")

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from functools import cache
 
-from sandbox.errors import UnavailableError
+from sandbox.util.errors import UnavailableError
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sandbox import places
 from sandbox.batch import tasks
 from sandbox.batch.tasks import Task
-from sandbox.errors import PolicyError, SandboxError
 from sandbox.policy.models import Policy
+from sandbox.util import paths
+from sandbox.util.errors import PolicyError, SandboxError
 
 VERSION = 1
 _MOST_SHOWN = 20
@@ -24,7 +24,7 @@ class Progress:
     def __init__(self, file: Path, root: Path, policy: Policy, *, afresh: bool) -> None:
         chosen = json.dumps(policy.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
         name = hashlib.sha256(ascii((str(file.resolve()), str(root), chosen)).encode()).hexdigest()[:32]
-        path = places.make_private(places.state() / "batches") / f"{name}.sqlite"
+        path = paths.make_private(paths.state() / "batches") / f"{name}.sqlite"
         self._db = db = sqlite3.connect(path, timeout=0, isolation_level=None)
         try:
             db.executescript(

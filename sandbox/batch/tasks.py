@@ -9,13 +9,13 @@ from typing import Annotated, Self
 from pydantic import Field, StrictInt, ValidationError, model_validator
 from wcmatch import glob
 
-from sandbox.errors import PolicyError
+from sandbox.filesystem import globs
 from sandbox.policy.layers import merge
 from sandbox.policy.models import Limits, Policy, RuleText
-from sandbox.policy.problems import describe
 from sandbox.policy.rules import parse_rule
 from sandbox.policy.table import PathText, Table, Text
-from sandbox.view import globs
+from sandbox.policy.validation_errors import describe
+from sandbox.util.errors import PolicyError
 
 LONGEST_LINE = 1 << 20
 

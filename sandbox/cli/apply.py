@@ -6,8 +6,8 @@ from typer import Option
 
 from sandbox.cli import held
 from sandbox.cli.options import Workspace
-from sandbox.errors import SandboxError
-from sandbox.text import counted, say
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import pluralize, say
 
 
 def command(
@@ -24,6 +24,6 @@ def command(
     changes = held.changes_of(run, workspace)
     named = held.located(changes, paths)
     if undo:
-        say(f"took back {counted(len(changes.undo(*named)), 'change')}, now held again")
+        say(f"took back {pluralize(len(changes.undo(*named)), 'change')}, now held again")
     else:
         held.apply(changes, named, flagged=flagged, overwrite=overwrite)

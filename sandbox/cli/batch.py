@@ -12,13 +12,13 @@ from rich import progress as bars
 from rich.console import Console
 from typer import Argument, Option
 
-from sandbox.batch import local
+from sandbox.batch import local_executor
 from sandbox.batch.progress import Outcome, Progress
-from sandbox.cli.options import Chosen, with_policy
-from sandbox.errors import FAILED, PolicyError, SandboxError
+from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine
-from sandbox.text import counted, say
+from sandbox.util.errors import FAILED, PolicyError, SandboxError
+from sandbox.util.text import pluralize, say
 
 _IN_FLIGHT_ON_RAY = 256
 
@@ -28,7 +28,7 @@ def command(
     file: Annotated[
         Path, Argument(metavar="FILE", help="JSON Lines, each with an id and a command or a task.")
     ],
-    chosen: Chosen,
+    chosen: PolicyOptions,
     jobs: Annotated[
         int | None, Option("-j", "--jobs", min=1, max=10_000, metavar="N", help="Tasks at once.")
     ] = None,
@@ -57,20 +57,22 @@ def command(
 
     with closing(Progress(file, chosen.workspace, policy, afresh=again and not chosen.dry_run)) as progress:
         if chosen.dry_run:
-            print(f"{counted(progress.total, 'task')}, {sum(1 for _ in progress.unfinished()):,} to do")
+            print(f"{pluralize(progress.total, 'task')}, {sum(1 for _ in progress.unfinished()):,} to do")
             return 0
         for outcome in progress.finished():
             report(outcome)
         if (earlier := tally.total()) and not chosen.quiet:
-            say(f"{counted(earlier, 'task')} had finished before; --again runs all afresh")
+            say(f"{pluralize(earlier, 'task')} had finished before; --again runs all afresh")
         if ray:
-            from sandbox.batch import cluster
+            from sandbox.batch import ray_executor
 
-            results = cluster.run(
+            results = ray_executor.run(
                 progress.unfinished(), policy, chosen.workspace, jobs or _IN_FLIGHT_ON_RAY, ray
             )
         else:
-            results = local.run(progress.unfinished(), policy, chosen.workspace, jobs or os.cpu_count() or 1)
+            results = local_executor.run(
+                progress.unfinished(), policy, chosen.workspace, jobs or os.cpu_count() or 1
+            )
         columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
         hidden = chosen.quiet or not os.isatty(2)
         console = Console(stderr=True, soft_wrap=True)

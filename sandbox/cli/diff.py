@@ -8,8 +8,8 @@ from typer import Option
 
 from sandbox.cli import held
 from sandbox.cli.options import Workspace
-from sandbox.errors import SandboxError
-from sandbox.text import printable, say
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import printable, say
 
 
 def command(

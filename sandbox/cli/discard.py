@@ -2,7 +2,7 @@
 
 from sandbox.cli import held
 from sandbox.cli.options import Workspace
-from sandbox.text import say
+from sandbox.util.text import say
 
 
 def command(run: held.Run, workspace: Workspace = ".") -> None:

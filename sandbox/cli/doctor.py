@@ -10,13 +10,13 @@ from typing import Annotated
 
 from typer import Option
 
-from sandbox.backends import choice
-from sandbox.backends.trial import Trial
-from sandbox.errors import FAILED, SandboxError
+from sandbox.backends import registry
+from sandbox.backends.selftest import SelfTest
+from sandbox.cli.forkserver import control
 from sandbox.policy.models import Policy
-from sandbox.run.library import Sandbox
-from sandbox.text import counted, printable
-from sandbox.warm import control
+from sandbox.runtime.api import Sandbox
+from sandbox.util.errors import FAILED, SandboxError
+from sandbox.util.text import pluralize, printable
 
 _LIMITS = {"memory": "256M", "pids": 64, "cpus": 1}
 _DIAL = "curl -sm 20 http://doctor.invalid || wget -qT 20 -O- http://doctor.invalid"
@@ -42,15 +42,15 @@ def command(
     The exit status is 0 if some backend works. Docker's images are built only with --backend docker.
     """
     if stop:
-        print(f"stopped {counted(control.stop(), 'warm parent')}")
+        print(f"stopped {pluralize(control.stop(), 'warm parent')}")
         return 0
-    names = choice.candidates(Policy(backend=backend or "auto").backend, None)
+    names = registry.candidates(Policy(backend=backend or "auto").backend, None)
     found: list[Examination] = []
     for name in names:
         may_build = not any(each.works for each in found)
         found.append(_examine(name, image, may_build))
     chosen = next((each.backend for each in found if each.works), None)
-    parents = control.parents()
+    parents = control.servers()
     if as_json:
         report = {
             "v": 1,
@@ -62,7 +62,7 @@ def command(
     else:
         lines = [line for each in found for line in _lines(each)]
         lines += [
-            f"warm parent: process {each.pid}, {counted(each.served, 'run')} served" for each in parents
+            f"warm parent: process {each.pid}, {pluralize(each.served, 'run')} served" for each in parents
         ]
         lines.append("to stop warm parents: --stop-warm" if parents else "warm parent: none is running")
         lines.append(f"commands will run on {chosen}" if chosen else "no backend works, so nothing will run")
@@ -72,7 +72,7 @@ def command(
 
 def _examine(name: str, image: str | None, may_build: bool) -> Examination:
     it, settings = Examination(name), {"backend": name, "image": image if name == "docker" else None}
-    with closing(Trial()) as trial, _recording_in(trial.root / "state"):
+    with closing(SelfTest()) as trial, _recording_in(trial.root / "state"):
         try:
             if name == "docker" and not may_build and not _has_images(image):
                 it.problem = (

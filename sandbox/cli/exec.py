@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from sandbox.cli.options import Chosen, with_policy
+from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.cli.status import StatusFile
-from sandbox.egress import refusals
-from sandbox.errors import FAILED
-from sandbox.run.caller import Caller
-from sandbox.run.foreground import Foreground, Outcome
-from sandbox.run.session import Setup
-from sandbox.text import printable, say
-from sandbox.view import explain
+from sandbox.egress import blocked
+from sandbox.filesystem import explain
+from sandbox.runtime.foreground import CommandOutcome, Foreground
+from sandbox.runtime.job_control import JobControl
+from sandbox.runtime.session import RunConfig
+from sandbox.util.errors import FAILED
+from sandbox.util.text import printable, say
 
 SETTINGS = {"allow_interspersed_args": False}  # Options after the command's name are the command's.
 
@@ -22,17 +22,17 @@ SETTINGS = {"allow_interspersed_args": False}  # Options after the command's nam
 def command(
     context: typer.Context,
     argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARG...]", show_default=False)],
-    chosen: Chosen,
+    chosen: PolicyOptions,
 ) -> int:
     """Run a command in a sandbox. Only the workspace is writable, and only allowed hosts can be reached.
 
     The exit status is the command's own; 124 means a timeout, and 125 that the sandbox failed.
     """
-    return execute(tuple(argv), chosen, context.obj or Caller())
+    return execute(tuple(argv), chosen, context.obj or JobControl())
 
 
-def execute(argv: tuple[str, ...], chosen: Chosen, caller: Caller) -> int:
-    foreground = Foreground(Setup(chosen.policy, chosen.workspace, argv), caller, ask=chosen.ask)
+def execute(argv: tuple[str, ...], chosen: PolicyOptions, caller: JobControl) -> int:
+    foreground = Foreground(RunConfig(chosen.policy, chosen.workspace, argv), caller, ask=chosen.ask)
     session = foreground.session
     if chosen.dry_run:
         print(printable(session.describe(), keep="\n"))
@@ -49,21 +49,21 @@ def execute(argv: tuple[str, ...], chosen: Chosen, caller: Caller) -> int:
     if status:
         blocked = [asdict(each) for each in session.blocked]
         status.write(run=session.run, backend=session.backend, **vars(outcome), blocked=blocked)
-    if session.holding and outcome.status != FAILED:
+    if session.staged and outcome.status != FAILED:
         from sandbox.cli.held import conclude
 
         conclude(session.run, chosen.quiet, may_ask=caller.in_foreground(0))
     return outcome.status
 
 
-def _notices(foreground: Foreground, outcome: Outcome) -> list[str]:
+def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
     session, output = foreground.session, foreground.tail.decode(errors="replace")
-    notices = refusals.summary(session.blocked)
+    notices = blocked.summary(session.blocked)
     if outcome.timed_out:
         notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")
     elif outcome.status or explain.mentions_git_config(output):
-        notices += explain.hints(session.view, output)
-        argv, network = session.setup.command, session.policy.network
+        notices += explain.hints(session.mount_plan, output)
+        argv, network = session.run_config.command, session.policy.network
         if not network.publish and not any(
             "localhost" in rule or "127.0.0.1" in rule for rule in network.allow
         ):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from sandbox.audit import runs
-from sandbox.errors import SandboxError
-from sandbox.review.store import Shelf
-from sandbox.text import counted, printable, say
+from sandbox.review.store import ChangeStore
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import pluralize, printable, say
 
 if TYPE_CHECKING:
     from sandbox.review.changes import Changes
@@ -29,7 +29,7 @@ def changes_of(run: str, workspace: str) -> "Changes":
 
 def located(changes: "Changes", paths: list[str] | None) -> list[str]:
     """As for git, paths start at the current folder. From outside the workspace they start at its top."""
-    shelf = Shelf(changes.run)
+    shelf = ChangeStore(changes.run)
     if paths and shelf.exists() and Path.cwd().is_relative_to(shelf.load().roots[0]):
         return [path and os.path.abspath(path) for path in paths]
     return paths or []
@@ -42,7 +42,7 @@ def wants_colour(descriptor: int) -> bool:
 def apply(changes: "Changes", paths: list[str], *, flagged: bool = False, overwrite: bool = False) -> None:
     applied = changes.apply(*paths, flagged=flagged, overwrite=overwrite)
     if applied.paths or not applied.held_back:
-        count = counted(len(applied.paths), "change")
+        count = pluralize(len(applied.paths), "change")
         say(f"applied {count}; to take that back: sandbox apply --undo {changes.run}")
     if not applied.held_back:
         return
@@ -54,13 +54,13 @@ def apply(changes: "Changes", paths: list[str], *, flagged: bool = False, overwr
         return
     if len(lines) > _MOST_NAMED:
         lines[_MOST_NAMED:] = [f"  and {len(lines) - _MOST_NAMED:,} more"]
-    cure = [] if flagged else [f"to apply one: sandbox apply {changes.run} PATH; or all of them: --flagged"]
-    say("\n".join(["held back:", *lines, *cure]))
+    hint = [] if flagged else [f"to apply one: sandbox apply {changes.run} PATH; or all of them: --flagged"]
+    say("\n".join(["held back:", *lines, *hint]))
 
 
 def conclude(run: str, quiet: bool, *, may_ask: bool = True) -> None:
     """End a run: on a terminal, ask what to do with its changes; elsewhere, say that they are held."""
-    if quiet or not Shelf(run).exists():
+    if quiet or not ChangeStore(run).exists():
         return
     from sandbox.review.changes import Changes
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from sandbox import places
 from sandbox.cli.options import Workspace
-from sandbox.errors import SandboxError
+from sandbox.filesystem.plan import real_workspace
 from sandbox.policy.layers import WORKSPACE_FILE, user_file
-from sandbox.text import say
-from sandbox.view.build import real_workspace
+from sandbox.util import paths
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import say
 
 
 def command(
@@ -32,7 +32,7 @@ def command(
         )
         return
     if user:
-        places.make_private(user_file().parent)
+        paths.make_private(user_file().parent)
     path = user_file() if user else real_workspace(workspace) / WORKSPACE_FILE
     try:
         with open(path, "xb") as file:

@@ -7,10 +7,10 @@ import tomlkit
 from typer import Argument
 
 from sandbox.audit import runs
-from sandbox.audit.reading import Reader
+from sandbox.audit.reader import Reader
 from sandbox.cli.options import Workspace
-from sandbox.policy.learning import needed
-from sandbox.text import say
+from sandbox.policy.suggest import needed
+from sandbox.util.text import say
 
 
 def command(

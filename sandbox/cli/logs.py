@@ -11,15 +11,15 @@ from typing import Annotated
 from typer import Option
 
 from sandbox.audit import sources, tables, times
-from sandbox.audit.following import Events, Search
 from sandbox.audit.query import TYPES, Lines, Query, Rows
-from sandbox.audit.reading import Event
+from sandbox.audit.reader import Event
 from sandbox.audit.summary import Summary
+from sandbox.audit.tail import Events, Search
 from sandbox.cli.options import Many, Workspace
 from sandbox.cli.records import Run, Since, Until, one_of, period
-from sandbox.errors import SandboxError
 from sandbox.policy.rules import parse_rule
 from sandbox.policy.units import show_size
+from sandbox.util.errors import SandboxError
 
 _VERDICTS = {"allowed": "allow", "denied": "deny", "blocked": "deny"}
 

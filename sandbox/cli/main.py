@@ -11,9 +11,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-import sandbox
-from sandbox.errors import FAILED, SandboxError, require_supported_system
-from sandbox.text import say
+from sandbox.util.errors import FAILED, SandboxError, require_supported_system
+from sandbox.util.paths import AGENT_PACKAGE
+from sandbox.util.text import say
+from sandbox.util.version import VERSION
 
 COMMANDS = {
     "exec": ("sandbox", "Run a command in a sandbox."),
@@ -31,9 +32,9 @@ COMMANDS = {
     "diff": ("sandbox", "Show a run's held changes."),
     "apply": ("sandbox", "Bring a run's held changes into the workspace."),
     "discard": ("sandbox", "Throw away a run's held changes."),
-    "run": ("agent", "Have the agent carry out a task."),
-    "chat": ("agent", "Talk to the agent in the terminal."),
-    "mcp": ("agent", "Offer sandboxed tools to an MCP client."),
+    "run": (AGENT_PACKAGE, "Have the agent carry out a task."),
+    "chat": (AGENT_PACKAGE, "Talk to the agent in the terminal."),
+    "mcp": (AGENT_PACKAGE, "Offer sandboxed tools to an MCP client."),
     "batch": ("sandbox", "Run many tasks, each in its own sandbox."),
 }
 
@@ -61,7 +62,7 @@ class _Commands(TyperGroup):
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"sandbox {sandbox.__version__}")
+        print(f"sandbox {VERSION}")
         raise typer.Exit
 
 

@@ -9,18 +9,18 @@ from typing import Annotated, Any
 from typer import Option
 
 from sandbox.cli.status import StatusFile
-from sandbox.errors import PolicyError, SandboxError
+from sandbox.filesystem.plan import real_workspace
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine, find_layers
 from sandbox.policy.models import Policy
-from sandbox.view.build import real_workspace
+from sandbox.util.errors import PolicyError, SandboxError
 
 Workspace = Annotated[str, Option("-C", "--workspace", metavar="DIR", help="The project's folder.")]
 Many = list[str] | None
 
 
 @dataclass(frozen=True)
-class Chosen:
+class PolicyOptions:
     workspace: Path
     layers: list[Layer]
     policy: Policy  # The system's ceiling is applied later, by the session.
@@ -68,7 +68,7 @@ def _choose(
     status_file: Annotated[str | None, Option(metavar="FILE", help="Write the outcome as JSON.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
     quiet: Annotated[bool, Option("-q", "--quiet", help="Leave out notices, but not warnings.")] = False,
-) -> Chosen:
+) -> PolicyOptions:
     secrets: dict[str, list[str]] = {}
     for variable, host in _pairs("secret", "VARIABLE@HOST", "@", secret):
         secrets.setdefault(variable, []).append(host)
@@ -102,7 +102,7 @@ def _choose(
     folder = real_workspace(workspace)
     layers = find_layers(folder, Path(config).expanduser() if config else None, discover=not no_config)
     layers.append(Layer.of("the command line", _given(flags)))
-    return Chosen(folder, layers, combine(layers), ask, quiet, dry_run, status_file, not no_config)
+    return PolicyOptions(folder, layers, combine(layers), ask, quiet, dry_run, status_file, not no_config)
 
 
 def _pairs(option: str, shape: str, separator: str, values: Many) -> list[tuple[str, str]]:

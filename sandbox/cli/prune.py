@@ -5,9 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from sandbox.audit import pruning, times
-from sandbox.errors import FAILED, SandboxError
-from sandbox.text import counted, say
+from sandbox.audit import times
+from sandbox.runtime import prune
+from sandbox.util.errors import FAILED, SandboxError
+from sandbox.util.text import pluralize, say
 
 
 def command(
@@ -25,7 +26,7 @@ def command(
     if limit > times.stamp(datetime.now(UTC)):
         raise SandboxError(f"--older-than: {times.local(limit)} is in the future; 0s means every run")
     removed, kept, status = set(), [], 0
-    for old in pruning.older_than(limit):
+    for old in prune.older_than(limit):
         if old.held is not None and not held:
             kept.append(old.run)
             continue
@@ -33,19 +34,19 @@ def command(
             if dry_run:
                 print(old.run)
             else:
-                pruning.remove(old)
+                prune.remove(old)
             removed.add(old.run)
         except (SandboxError, OSError) as error:
             say(f"kept run {old.run}: {error}")
             status = FAILED
     if not dry_run:
-        pruning.forget_last(removed)
+        prune.forget_last(removed)
     done = "would remove" if dry_run else "removed"
-    say(f"{done} {counted(len(removed), 'run')} from before {times.local(limit)}")
+    say(f"{done} {pluralize(len(removed), 'run')} from before {times.local(limit)}")
     if kept:
         names = ", ".join(kept[:5]) + (", ..." if len(kept) > 5 else "")
         say(
-            f"kept {counted(len(kept), 'run')} with held changes: {names}\n"
+            f"kept {pluralize(len(kept), 'run')} with held changes: {names}\n"
             "apply or discard them, or add --held"
         )
     return status

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from sandbox.audit import times
 from sandbox.audit.query import Query
-from sandbox.errors import SandboxError
+from sandbox.util.errors import SandboxError
 
 Run = Annotated[
     str | None,

@@ -12,8 +12,8 @@ from typer import Option
 from sandbox.audit import report, sources
 from sandbox.cli.options import Workspace
 from sandbox.cli.records import Run, Since, Until, period
-from sandbox.errors import SandboxError
-from sandbox.text import say
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import say
 
 
 def command(

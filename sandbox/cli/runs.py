@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sandbox.audit import marks, reading, sources, tables, times, wording
-from sandbox.audit.reading import Event, text, texts
+from sandbox.audit import reader, render, run_state, sources, tables, times
+from sandbox.audit.reader import Event, text, texts
 from sandbox.cli.records import Since, Until, one_of, period
 from sandbox.policy.units import show_size
-from sandbox.text import counted, say
+from sandbox.util.text import pluralize, say
 
 _SHOWN = 50
 _COLUMNS = (
@@ -54,12 +54,12 @@ def command(
         rows = [
             _shown(_row(each))
             for number, each in enumerate(found)
-            if number >= recent or _held(each) is not None or marks.is_live(each.path.stem)
+            if number >= recent or _held(each) is not None or run_state.is_live(each.path.stem)
         ]
         header = ("run", "started", "status", "took", "held", "workspace", "command")
         tables.print_aligned(header, lambda: rows, right=("took", "held"))
         if len(rows) < len(found):
-            say(f"{counted(len(found) - len(rows), 'older run')} left out; --all shows them")
+            say(f"{pluralize(len(found) - len(rows), 'older run')} left out; --all shows them")
 
 
 def _held(source: sources.Source) -> int | None:
@@ -70,15 +70,15 @@ def _held(source: sources.Source) -> int | None:
 
 def _row(source: sources.Source) -> Event:
     own = sources.is_own(source.path)
-    live = own and marks.is_live(source.path.stem)  # Asked first: a run may end while we look.
-    start = reading.parse(reading.first_line(source.path)) or {}
-    end = reading.last_event(source.path) or {}
+    live = own and run_state.is_live(source.path.stem)  # Asked first: a run may end while we look.
+    start = reader.parse(reader.first_line(source.path)) or {}
+    end = reader.last_event(source.path) or {}
     if end.get("type") == "end":
-        status = wording.ending(end)
+        status = render.ending(end)
     else:
         end, status = (
             {},
-            "running" if live else "interrupted" if marks.was_opened(source.path.stem) else "unsealed",
+            "running" if live else "interrupted" if run_state.was_opened(source.path.stem) else "unsealed",
         )
     return {
         "run": source.run,
@@ -98,7 +98,7 @@ def _shown(row: Event) -> list[str]:
         row["run"],
         times.local(row["started"]),
         row["status"],
-        "-" if row["duration"] is None else wording.duration(row["duration"]),
+        "-" if row["duration"] is None else render.duration(row["duration"]),
         "-" if row["held"] is None else show_size(row["held"]),
         row["workspace"],
         command if len(command) <= 80 else command[:77] + "...",

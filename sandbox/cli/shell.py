@@ -3,8 +3,8 @@
 import typer
 
 from sandbox.cli.exec import execute
-from sandbox.cli.options import Chosen, with_policy
-from sandbox.run.caller import Caller
+from sandbox.cli.options import PolicyOptions, with_policy
+from sandbox.runtime.job_control import JobControl
 
 # The choice is made inside, where an image may have other shells than the host. The fresh home has no
 # start-up file: zsh would ask to make one, and the prompt would not tell that this is a sandbox.
@@ -21,6 +21,6 @@ exec "$shell"
 
 
 @with_policy
-def command(context: typer.Context, chosen: Chosen) -> int:
+def command(context: typer.Context, chosen: PolicyOptions) -> int:
     """Open your shell in a sandbox."""
-    return execute(("/bin/sh", "-c", _START.strip()), chosen, context.obj or Caller())
+    return execute(("/bin/sh", "-c", _START.strip()), chosen, context.obj or JobControl())

@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import suppress
 
-from sandbox.errors import SandboxError
+from sandbox.util.errors import SandboxError
 
 VERSION = 1
 

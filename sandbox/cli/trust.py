@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from sandbox.cli.options import Workspace
-from sandbox.errors import SandboxError
+from sandbox.filesystem.plan import real_workspace
 from sandbox.policy import trust
 from sandbox.policy.files import parse_layer, read_small
 from sandbox.policy.layers import WORKSPACE_FILE, merged, user_layers
-from sandbox.text import printable
-from sandbox.view.build import real_workspace
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import printable
 
 _OTHER_TOOLS = (".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
 

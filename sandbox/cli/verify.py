@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from sandbox.audit import chain, keys, marks, runs, sources, tables
-from sandbox.audit.seal import Seal
+from sandbox.audit import chain, keys, run_state, runs, sources, tables
+from sandbox.audit.signer import Signer
 from sandbox.cli.options import Many, Workspace
 from sandbox.cli.records import Run, one_of
-from sandbox.errors import SandboxError
-from sandbox.text import printable, say
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import printable, say
 
 
 def command(
@@ -30,13 +30,15 @@ def command(
     some run is interrupted or still running.
     """
     if show_key:
-        print(keys.as_pem(Seal().public), end="")
+        print(keys.as_pem(Signer().public), end="")
         return 0
     format = one_of("--format", format, ("table", "json"))
     trusted = {each for typed in key for each in keys.named(typed)} if key else None
     files = sources.paths(run, Path(workspace))
     if run is None:  # A mark outlasts a record that was removed by hand.
-        files = sorted({*files, *(runs.record_path(mark.stem) for mark in marks.folder().glob("*.sealed"))})
+        files = sorted(
+            {*files, *(runs.record_path(mark.stem) for mark in run_state.folder().glob("*.sealed"))}
+        )
     if not files:
         raise SandboxError("there are no records to verify: nothing has run yet")
     found = Counter[str]()

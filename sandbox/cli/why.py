@@ -6,17 +6,17 @@ from typing import Annotated
 
 from typer import Argument
 
-from sandbox.cli.options import Chosen, with_policy
-from sandbox.errors import PolicyError
+from sandbox.cli.options import PolicyOptions, with_policy
+from sandbox.filesystem import explain
+from sandbox.filesystem.plan import build_mount_plan
 from sandbox.policy import hostnames
-from sandbox.policy.ceiling import Ceiling
 from sandbox.policy.files import Layer
+from sandbox.policy.matcher import Rules
 from sandbox.policy.models import Policy
 from sandbox.policy.rules import WEB_PORTS, parse_rule
-from sandbox.policy.verdicts import Rules
-from sandbox.text import printable
-from sandbox.view import explain
-from sandbox.view.build import build_view
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.util.errors import PolicyError
+from sandbox.util.text import printable
 
 _PLACE = re.compile(r"([A-Za-z]+\s+)?([a-zA-Z]+://|localhost\b|\[|[\w-]+:\d|[\w-]+(\.[\w-]+)+\.?([:/]|$))")
 
@@ -24,13 +24,13 @@ _PLACE = re.compile(r"([A-Za-z]+\s+)?([a-zA-Z]+://|localhost\b|\[|[\w-]+:\d|[\w-
 @with_policy
 def command(
     target: Annotated[list[str], Argument(metavar="TARGET", help="[METHOD ]URL, HOST[:PORT] or a path.")],
-    chosen: Chosen,
+    chosen: PolicyOptions,
 ) -> int:
     """Say whether a URL or a path is allowed, by which rule, and where that rule comes from.
 
     It takes exec's options. The exit status is 0 for allowed and 1 for refused.
     """
-    ceiling, text = Ceiling.load(), " ".join(target)
+    ceiling, text = SystemPolicy.load(), " ".join(target)
     policy, layers = ceiling.apply(chosen.policy, chosen.workspace), [*chosen.layers, ceiling.layer]
     if _PLACE.match(text) and not os.path.lexists(chosen.workspace / text):
         allowed, lines = _network(text, policy, layers)
@@ -69,8 +69,8 @@ def _network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bool, list
     return verdict.allowed, lines + ([f"to allow it: {verdict.fix}"] if verdict.fix else [])
 
 
-def _path(text: str, policy: Policy, layers: list[Layer], chosen: Chosen) -> tuple[bool, list[str]]:
-    it = explain.standing(build_view(policy.filesystem, chosen.workspace, os.environ), text)
+def _path(text: str, policy: Policy, layers: list[Layer], chosen: PolicyOptions) -> tuple[bool, list[str]]:
+    it = explain.path_access(build_mount_plan(policy.filesystem, chosen.workspace, os.environ), text)
     state = "writable" if it.writable else "read-only" if it.readable else "hidden"
     lines = [f"{state}: {it.path}", it.why + "; it does not exist" * (not os.path.lexists(it.path))]
     found = [

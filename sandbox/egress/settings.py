@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 class Secret(NamedTuple):
     name: str
-    stand_in: str
+    placeholder: str
     value: str
     hosts: Sequence[str]
 
 
-class Authority(NamedTuple):
+class CertificateAuthority(NamedTuple):
     """A run's certificate authority, in PEM."""
 
     certificate: str
@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Settings:
+class ProxySettings:
     allow: Sequence[str] = ()
     deny: Sequence[str] = ()
     tunnel: Sequence[str] = ()
@@ -39,7 +39,7 @@ class Settings:
     ceiling: Sequence[str] | None = None  # The most that an answer or a door may allow.
     upload: int | None = None
     secrets: Sequence[Secret] = ()
-    authority: Authority | None = None
+    authority: CertificateAuthority | None = None
     trusted: str = ""  # Authorities for origins, beyond the system's, in PEM.
     proxies: Mapping[str, str] = field(default_factory=dict)  # The host's own, by `http`, `https` and `no`.
     record: str | None = None  # With no path, events go over the control channel.
@@ -48,10 +48,10 @@ class Settings:
     placement: Placement = field(default_factory=Placement)
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Settings":
+    def from_json(cls, fields: Mapping[str, Any]) -> "ProxySettings":
         typed: dict[str, Any] = {
             "secrets": [Secret(*secret) for secret in fields["secrets"]],
-            "authority": fields["authority"] and Authority(*fields["authority"]),
+            "authority": fields["authority"] and CertificateAuthority(*fields["authority"]),
             "placement": Placement(*fields["placement"]),
         }
         return cls(**{**fields, **typed})

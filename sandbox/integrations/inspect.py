@@ -19,11 +19,11 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
-from sandbox.errors import PolicyError
 from sandbox.policy.files import read_layer
 from sandbox.policy.layers import combine
-from sandbox.review.tree import erase
-from sandbox.run.library import Sandbox
+from sandbox.runtime.api import Sandbox
+from sandbox.util.errors import PolicyError
+from sandbox.util.files import remove_tree
 
 
 @sandboxenv(name="sandbox")
@@ -39,12 +39,12 @@ class Provider(SandboxEnvironment):
         try:
             self._box = Sandbox(policy, self._folder)
         except BaseException:
-            erase(self._folder)
+            remove_tree(self._folder)
             raise
 
     def close(self) -> None:
         self._box.close()
-        erase(self._folder)
+        remove_tree(self._folder)
 
     @classmethod
     async def sample_init(

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import tomlkit
 
-from sandbox import places
 from sandbox.policy.files import parse_layer, read_small
+from sandbox.util import paths
 
 
 def append(path: Path, table: str, key: str, value: str) -> None:
@@ -17,4 +17,4 @@ def append(path: Path, table: str, key: str, value: str) -> None:
     items = document.setdefault(table, tomlkit.table()).setdefault(key, tomlkit.array())
     if value not in items:
         items.append(value)
-        places.replace_file(path, document.as_string().encode())
+        paths.replace_file(path, document.as_string().encode())

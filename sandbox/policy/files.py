@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandbox.errors import PolicyError
 from sandbox.policy.models import Policy
+from sandbox.util.errors import PolicyError
 
 LARGEST = 1 << 20
 

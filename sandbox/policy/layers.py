@@ -5,17 +5,17 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sandbox import places
-from sandbox.errors import PolicyError
 from sandbox.policy import trust
 from sandbox.policy.files import Layer, parse_layer, read_layer, read_small
 from sandbox.policy.models import Policy
+from sandbox.util import paths
+from sandbox.util.errors import PolicyError
 
 WORKSPACE_FILE = "sandbox.toml"
 
 
 def user_file() -> Path:
-    return places.config() / "config.toml"
+    return paths.config() / "config.toml"
 
 
 def load_policy(

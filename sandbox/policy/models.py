@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from sandbox.errors import PolicyError
 from sandbox.policy import hostnames
 from sandbox.policy.agent_tables import AgentTables
 from sandbox.policy.audit_table import Audit
-from sandbox.policy.problems import describe
 from sandbox.policy.rules import parse_rule
 from sandbox.policy.table import PathText, Seconds, Size, Table, Text, Variable
+from sandbox.policy.validation_errors import describe
+from sandbox.util.errors import PolicyError
 
 
 def _host_only(text: str) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sandbox import places
 from sandbox.policy import agent_tables
 from sandbox.policy.files import Layer, settings
+from sandbox.util import paths
 
 VERSION = 1
 _NARROWING = {"version", "filesystem.hide", "filesystem.protect", "network.deny", *agent_tables.NARROWING}
@@ -46,7 +46,7 @@ def is_trusted(path: Path, content: bytes) -> bool:
 def trust(path: Path, content: bytes) -> None:
     """Accept exactly this content at this path."""
     entry = {"v": VERSION, "path": str(path), "sha256": hashlib.sha256(content).hexdigest()}
-    places.replace_file(_entry(path), json.dumps(entry).encode())
+    paths.replace_file(_entry(path), json.dumps(entry).encode())
 
 
 def revoke(path: Path) -> None:
@@ -54,4 +54,4 @@ def revoke(path: Path) -> None:
 
 
 def _entry(path: Path) -> Path:
-    return places.state() / "trust" / f"{hashlib.sha256(os.fsencode(path)).hexdigest()}.json"
+    return paths.state() / "trust" / f"{hashlib.sha256(os.fsencode(path)).hexdigest()}.json"

@@ -11,15 +11,15 @@ from typing import Annotated, BinaryIO, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sandbox import places
-from sandbox.errors import SandboxError
-from sandbox.review import refs
+from sandbox.filesystem import git
+from sandbox.filesystem.mounts import ancestors, within
+from sandbox.review.collect import collect_changes
 from sandbox.review.entries import Change, Entry, is_a
-from sandbox.review.settling import settle
-from sandbox.review.store import VERSION, Manifest, Shelf, check_version
-from sandbox.review.tree import digest
-from sandbox.view import git
-from sandbox.view.mounts import ancestors, within
+from sandbox.review.git import refs
+from sandbox.review.safe_fs import digest
+from sandbox.review.store import VERSION, ChangeStore, Manifest, check_version
+from sandbox.util import paths
+from sandbox.util.errors import SandboxError
 
 _LARGEST_HEADER = 256 << 20
 
@@ -34,11 +34,11 @@ class _Header(_Version):
     blobs: dict[Annotated[str, Field(pattern=r"^[0-9a-f]{20}$")], Annotated[int, Field(ge=0)]]
 
 
-def pack(shelf: Shelf, file: Path) -> None:
+def pack(shelf: ChangeStore, file: Path) -> None:
     if not shelf.exists():
         raise SandboxError(f"run {shelf.run} holds no changes")
     with shelf.locked(), open(file, "wb") as archive:
-        manifest = settle(shelf)
+        manifest = collect_changes(shelf)
         changes = []
         for change in manifest.pending:
             root = max((root for root in manifest.roots if within(change.path, root)), key=len)
@@ -51,7 +51,7 @@ def pack(shelf: Shelf, file: Path) -> None:
                 shutil.copyfileobj(content, archive)
 
 
-def unpack(file: Path, shelf: Shelf, workspace: str) -> None:
+def unpack(file: Path, shelf: ChangeStore, workspace: str) -> None:
     roots = [workspace, *filter(None, [git.shared_dir(workspace)])]
     with open(file, "rb") as archive:
         try:
@@ -64,7 +64,7 @@ def unpack(file: Path, shelf: Shelf, workspace: str) -> None:
         except (ValueError, RecursionError) as error:
             why = "its list of changes is malformed" if isinstance(error, ValidationError) else error
             raise SandboxError(f"{file} is not a sound archive of changes: {why}") from None
-        places.make_private(shelf.folder.parent)
+        paths.make_private(shelf.folder.parent)
         shelf.folder.mkdir(0o700)
         try:
             with shelf.locked():
@@ -112,15 +112,15 @@ def _is_sound(entry: Entry, header: _Header) -> bool:
     )
 
 
-def _extract(archive: BinaryIO, header: _Header, shelf: Shelf) -> None:
-    places.make_private(shelf.blobs.folder)
+def _extract(archive: BinaryIO, header: _Header, shelf: ChangeStore) -> None:
+    paths.make_private(shelf.blobs.folder)
     for name, size in header.blobs.items():
         with open(shelf.blobs.folder / name, "xb") as blob:
             while size and (piece := archive.read(min(size, 1 << 20))):
                 size -= blob.write(piece)
 
 
-def _checked(change: Change, shelf: Shelf) -> Change:
+def _checked(change: Change, shelf: ChangeStore) -> Change:
     """A digest is taken afresh, so that the old content which a diff shows is what `apply` compares."""
 
     def checked(entry: Entry | None) -> Entry | None:

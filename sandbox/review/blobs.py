@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from sandbox import places
-from sandbox.review.cloning import clone
 from sandbox.review.entries import Change, Entry
-from sandbox.review.tree import Tree, digest, open_plain
+from sandbox.review.reflink import clone
+from sandbox.review.safe_fs import NoFollowTree, digest, open_plain
+from sandbox.util import paths
 
 _FEW = 100  # Up to this many files are flushed one by one. For more, one flush of everything is quicker.
 
@@ -39,7 +39,7 @@ class Blobs:
         with self.open(entry) as file:
             return digest(file)
 
-    def link(self, tree: Tree, path: str, entry: Entry) -> Entry:
+    def link(self, tree: NoFollowTree, path: str, entry: Entry) -> Entry:
         """Keep a file that is about to lose its other name."""
         folder, name = tree.locate(path)
         kept = self._named(entry)
@@ -49,7 +49,7 @@ class Blobs:
             return self.copy(tree, path, entry)
         return kept
 
-    def copy(self, tree: Tree, path: str, entry: Entry) -> Entry:
+    def copy(self, tree: NoFollowTree, path: str, entry: Entry) -> Entry:
         kept = self._named(entry)
         with tree.open(path) as file:
             os.close(clone(file.fileno(), self.path(kept)))
@@ -75,7 +75,7 @@ class Blobs:
                 os.unlink(self.folder / name)
 
     def _named(self, entry: Entry) -> Entry:
-        places.make_private(self.folder)
+        paths.make_private(self.folder)
         return entry._replace(blob=os.urandom(10).hex())
 
 

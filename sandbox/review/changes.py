@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.audit import runs
-from sandbox.errors import SandboxError
-from sandbox.review import landing, selection, store, wording
-from sandbox.review.assessment import Assessment
+from sandbox.review import apply, render, selection, store
 from sandbox.review.blobs import Blobs
+from sandbox.review.classify import Assessment
+from sandbox.review.collect import collect_changes, read_layers
 from sandbox.review.entries import Change
 from sandbox.review.overview import Overview
-from sandbox.review.settling import read_layers, settle
-from sandbox.review.store import BusyError, Manifest, Shelf, explained
+from sandbox.review.store import BusyError, ChangeStore, Manifest, explained
+from sandbox.util.errors import SandboxError
 
 PathName = str | os.PathLike[str]
 
@@ -35,9 +35,9 @@ class Changes:
     """
 
     def __init__(self, run: str) -> None:
-        is_id = run.isascii() and run.isalnum() and Shelf(run).exists()
+        is_id = run.isascii() and run.isalnum() and ChangeStore(run).exists()
         self.run = run if is_id or runs.record_path(run).is_file() else runs.find(run, Path.cwd())
-        self._shelf = Shelf(self.run)
+        self._shelf = ChangeStore(self.run)
 
     def __repr__(self) -> str:
         return f"Changes({self.run!r})"
@@ -54,10 +54,10 @@ class Changes:
     def diff(self, *paths: PathName, stat: bool = False, colour: bool = False) -> str:
         """What `sandbox diff` prints: the summary and, unless `stat`, a unified diff. It is safe to print."""
         with self._overview(paths) as overview:
-            lines = list(wording.summary(self.run, overview.data()))
-            if not stat and (body := list(wording.coloured(overview.lines()))):
+            lines = list(render.summary(self.run, overview.data()))
+            if not stat and (body := list(render.coloured(overview.lines()))):
                 lines += [("", ""), *body]
-            return "".join(wording.render(lines, colour))
+            return "".join(render.render(lines, colour))
 
     def patch(self, *paths: PathName) -> bytes:
         """A patch for `git apply`. It has the flagged files too, but no commits and no ignored folders."""
@@ -75,7 +75,7 @@ class Changes:
             with self._assessed(manifest, self._shelf.blobs) as found:
                 chosen, held_back = selection.select(found, selection.resolve(paths, found), flagged)
                 if chosen:
-                    landing.apply(self._shelf, manifest, found, chosen, overwrite)
+                    apply.apply(self._shelf, manifest, found, chosen, overwrite)
                 flags = (found.flags[change.path] for change in held_back)
                 return Applied(_told(chosen, found), {found.shown(flag.top): flag.why for flag in flags})
 
@@ -86,7 +86,7 @@ class Changes:
                 raise SandboxError(f"nothing of run {self.run} has been applied, so there is nothing to undo")
             with Assessment(manifest.roots, made, self._shelf.blobs) as found:
                 chosen, _ = selection.select(found, selection.resolve(paths, found), flagged=True)
-                landing.undo(self._shelf, manifest, found, chosen)
+                apply.undo(self._shelf, manifest, found, chosen)
                 return _told(chosen, found)
 
     def discard(self) -> None:
@@ -114,7 +114,7 @@ class Changes:
         if not self._shelf.exists():
             raise self._nothing()
         with explained(f"read the changes of run {self.run}"), self._shelf.locked():
-            yield settle(self._shelf)
+            yield collect_changes(self._shelf)
 
     @contextmanager
     def _looking(self) -> Iterator[tuple[Manifest, Blobs]]:

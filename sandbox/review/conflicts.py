@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from sandbox.review import refs
-from sandbox.review.assessment import Assessment
+from sandbox.filesystem.mounts import ancestors
+from sandbox.review.classify import Assessment
 from sandbox.review.entries import Change, Entry, is_a
-from sandbox.view.mounts import ancestors
+from sandbox.review.git import refs
 
 
 @dataclass
-class Standing:
+class ConflictState:
     current: Entry | None
     done: bool = False  # The workspace has the result already.
     conflict: str = ""
@@ -25,28 +25,28 @@ class Comparison:
         self._refs = refs.HostRefs(found.host)
         self._ways: dict[str, tuple[str, bool]] = {}
 
-    def standing(self, change: Change) -> Standing:
+    def standing(self, change: Change) -> ConflictState:
         standing = self._compare(change)
         if standing.done:
             return standing
         if self._found.roles[change.path] in ("ref", "index") and self._host.status(f"{change.path}.lock"):
-            return Standing(
+            return ConflictState(
                 standing.current, False, "git is using it (there is a .lock file beside it)", True
             )
         if change.after:
             why, firm = self._way_to(change.path.rpartition("/")[0])
             if firm or (why and not self._found.roles[change.path]):  # Git removes its empty folders.
-                return Standing(standing.current, False, why, firm)
+                return ConflictState(standing.current, False, why, firm)
         if is_a("folder", standing.current) and not is_a("folder", change.after) and not standing.firm:
             return self._emptied(change, standing)
         return standing
 
-    def _compare(self, change: Change) -> Standing:
+    def _compare(self, change: Change) -> ConflictState:
         path, role = change.path, self._found.roles[change.path]
         current = self._refs.entry(path) if change.kinds == {"ref"} else self._host.entry(path)
         if is_merged(change, self._found) and (not current or is_a("file", current)):
             staged = self._found.staging(change).conflicts() if role == "index" else []
-            return Standing(
+            return ConflictState(
                 current, conflict=f"{', '.join(staged[:3])} was also staged outside" if staged else ""
             )
         if current and current.kind == "file":
@@ -56,19 +56,19 @@ class Comparison:
             is_a("folder", current) and is_a("folder", change.after) and not is_a("folder", change.before)
         )
         if self._same(current, change.after) or (both_made and fresh):
-            return Standing(current, done=True)
+            return ConflictState(current, done=True)
         if role == "object" and current and change.after:
-            return Standing(current, done=True)
+            return ConflictState(current, done=True)
         if role == "note" and self._found.is_bookkeeping(change) and change.kinds == {"file"}:
-            return Standing(current)
+            return ConflictState(current)
         if change.contested and change.stage == "held":
-            return Standing(current, conflict="it also changed outside while the run was going")
+            return ConflictState(current, conflict="it also changed outside while the run was going")
         half_way = not fresh and (both_made or (current is None and len(change.kinds) > 1))
         removable = change.removes_folder and is_a("folder", current)
         if self._same(current, change.before) or half_way or removable:
-            return Standing(current)
+            return ConflictState(current)
         verb = "deleted" if not current else "changed" if change.before else "made"
-        return Standing(
+        return ConflictState(
             current, conflict=f"it was {verb} outside since {'then' if self._undoing else 'the run'}"
         )
 
@@ -98,7 +98,7 @@ class Comparison:
                 self._ways[folder] = f"its folder {self._found.shown(step)} {what}", bool(entry)
         return self._ways[folder]
 
-    def _emptied(self, change: Change, standing: Standing) -> Standing:
+    def _emptied(self, change: Change, standing: ConflictState) -> ConflictState:
         """A folder can go only if all that is in it goes."""
         paths = [f"{change.path}/{name}" for name in self._host.names(change.path)]
         others = [path for path in paths if path not in self._changes or self._changes[path].after]
@@ -107,7 +107,7 @@ class Comparison:
             change.after or not (harmless or all(is_a("special", self._host.entry(p)) for p in others))
         ):
             why = f"{self._found.shown(others[0])} was put in it outside"
-            return Standing(standing.current, False, why, bool(change.after))
+            return ConflictState(standing.current, False, why, bool(change.after))
         return standing
 
 

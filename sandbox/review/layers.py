@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from sandbox.review import overlay
-from sandbox.review.census import Counted
-from sandbox.review.copying import read_listing, stamp
-from sandbox.review.tree import Tree
+from sandbox.review.baseline import Counted
+from sandbox.review.copy_layer import read_listing, stamp
+from sandbox.review.safe_fs import NoFollowTree
 
 Touched = Iterator[tuple[str, os.stat_result | None]]
 
 
-class Layer(Protocol):
+class WritableLayer(Protocol):
     def touched(self) -> Touched:
         """Paths with their status in the layer, or None for those that are gone."""
 
@@ -22,7 +22,7 @@ class Layer(Protocol):
         """Whether the real path, whose status is now `outside`, changed after the run began."""
 
 
-def _listed(files: Tree, folder: str, ended: bool) -> Iterator[tuple[str, os.stat_result]]:
+def _listed(files: NoFollowTree, folder: str, ended: bool) -> Iterator[tuple[str, os.stat_result]]:
     for name in files.names(folder):
         if status := files.status(path := f"{folder}/{name}"):
             needed = 0o500 if stat.S_ISDIR(status.st_mode) else 0o400 if stat.S_ISREG(status.st_mode) else 0
@@ -32,7 +32,9 @@ def _listed(files: Tree, folder: str, ended: bool) -> Iterator[tuple[str, os.sta
 
 
 class OverlayLayer:
-    def __init__(self, root: str, files: Tree, host: Tree, census: str, started: int, ended: bool) -> None:
+    def __init__(
+        self, root: str, files: NoFollowTree, host: NoFollowTree, census: str, started: int, ended: bool
+    ) -> None:
         self._root, self._files, self._host, self._started, self._ended = root, files, host, started, ended
         self._census = Counted(census)
 
@@ -81,7 +83,7 @@ class OverlayLayer:
 
 
 class CopyLayer:
-    def __init__(self, root: str, files: Tree, listing: str, ended: bool) -> None:
+    def __init__(self, root: str, files: NoFollowTree, listing: str, ended: bool) -> None:
         self._root, self._files, self._ended = root, files, ended
         self._listing = read_listing(listing)
 

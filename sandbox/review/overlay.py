@@ -5,8 +5,8 @@ import stat
 import sys
 from contextlib import suppress
 
-from sandbox.backends import mountinfo
-from sandbox.view.mounts import within
+from sandbox.filesystem.mounts import within
+from sandbox.util import mountinfo
 
 # An upper layer needs whiteouts and user attributes. A lower one needs stable names, owners and times.
 _UPPER = frozenset({"ext4", "xfs", "btrfs", "f2fs", "bcachefs"})

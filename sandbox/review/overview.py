@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from sandbox.errors import SandboxError
-from sandbox.review import bulk, patches
-from sandbox.review.assessment import Assessment
+from sandbox.filesystem.mounts import ancestors
+from sandbox.review import ignored, patches
+from sandbox.review.classify import Assessment
+from sandbox.review.collect import is_among
 from sandbox.review.conflicts import Comparison
 from sandbox.review.entries import Change, Entry
+from sandbox.review.git.scratch_repo import GitError
 from sandbox.review.patches import Side
-from sandbox.review.settling import is_among
-from sandbox.review.workbench import GitError
-from sandbox.view.mounts import ancestors
+from sandbox.util.errors import SandboxError
 
 LARGEST_SHOWN = 4 << 20
 _LARGEST_PATCHED = 256 << 20
@@ -36,7 +36,7 @@ class Overview:
             )
         ]
         plain = [change for change in files if change.path not in found.flags]
-        tops = bulk.ignored_folders(found, plain) - {p for name in named for p in (name, *ancestors(name))}
+        tops = ignored.ignored_folders(found, plain) - {p for name in named for p in (name, *ancestors(name))}
         self._bulk = defaultdict[str, list[Change]](list)
         self.files = [change for change in files if change.path in found.flags]
         for change in plain:

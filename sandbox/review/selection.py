@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable
 
-from sandbox.errors import SandboxError
-from sandbox.review.assessment import Assessment
+from sandbox.filesystem.mounts import ancestors, within
+from sandbox.review.classify import Assessment
+from sandbox.review.collect import is_among
 from sandbox.review.entries import Change, is_a
-from sandbox.review.settling import is_among
-from sandbox.view.mounts import ancestors, within
+from sandbox.util.errors import SandboxError
 
 
 def resolve(paths: Iterable[str | os.PathLike[str]], found: Assessment) -> set[str]:

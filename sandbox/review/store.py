@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sandbox import places
-from sandbox.errors import SandboxError
 from sandbox.review.blobs import Blobs, flush
 from sandbox.review.entries import Change, Entry
-from sandbox.review.tree import erase
+from sandbox.util import paths
+from sandbox.util.errors import SandboxError
+from sandbox.util.files import remove_tree
 
 VERSION = 1
 
@@ -46,14 +46,14 @@ class Manifest:
         return any(change.stage in ("applying", "undoing") for change in self.changes)
 
 
-class Shelf:
+class ChangeStore:
     """One run's folder. Whoever changes it holds its lock, as the run itself does while it lives."""
 
     def __init__(self, run: str) -> None:
         if not (run.isascii() and run.replace("-", "").isalnum()):
             raise SandboxError(f"{run!r} is not the id of a run")
         self.run = run
-        self.folder = Path(os.path.realpath(places.state()), "held", run)
+        self.folder = Path(os.path.realpath(paths.state()), "held", run)
         self.blobs = Blobs(self.folder / "blobs")
         self.live = self.folder / "live"
         self._manifest = self.folder / "held.json"
@@ -107,14 +107,14 @@ class Shelf:
         """Save settled changes and drop all that they do not need. If there are none, nothing is left."""
         if manifest.changes:
             self.save(manifest)
-            erase(self.live)
+            remove_tree(self.live)
             self.blobs.keep_only(manifest.changes)
         else:
             self.erase()
 
     def erase(self) -> None:
         self._manifest.unlink(missing_ok=True)  # First, or half-erased layers would read as deletions.
-        erase(self.folder)
+        remove_tree(self.folder)
 
 
 def _change(path: str, before: list[Any] | None, after: list[Any] | None, *rest: Any) -> Change:
@@ -127,26 +127,26 @@ def check_version(version: int, what: str) -> None:
 
 
 @contextmanager
-def explained(doing: str, cure: str = "") -> Iterator[None]:
+def explained(doing: str, hint: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         place = f" ({error.filename})" if isinstance(error.filename, str) else ""
-        raise SandboxError(f"cannot {doing}: {error.strerror or error}{place}\n{cure}".strip()) from None
+        raise SandboxError(f"cannot {doing}: {error.strerror or error}{place}\n{hint}".strip()) from None
 
 
 def held_size(run: str) -> int | None:
     """The bytes that a run's held changes take up, or None if nothing waits to be applied."""
-    shelf = Shelf(run)
+    shelf = ChangeStore(run)
     if not shelf.exists():
         return None
     with suppress(SandboxError, OSError):  # What cannot be read counts as held, so that nothing deletes it.
         manifest = shelf.load()
         if manifest.layers:
-            from sandbox.review.settling import settle
+            from sandbox.review.collect import collect_changes
 
             with shelf.locked():
-                manifest = settle(shelf)
+                manifest = collect_changes(shelf)
         pending = manifest.pending
         return sum(change.after.size for change in pending if change.after) if pending else None
     size = 0
@@ -158,7 +158,7 @@ def held_size(run: str) -> int | None:
 
 def remove(run: str) -> None:
     """Delete a run's held changes, and what `apply --undo` would need."""
-    shelf = Shelf(run)
+    shelf = ChangeStore(run)
     if shelf.folder.exists():
         with explained(f"remove the changes of run {run}"), shelf.locked():
             shelf.erase()
@@ -169,7 +169,7 @@ def pack(run: str, file: str | Path) -> None:
     from sandbox.review import archive
 
     with explained(f"pack the changes of run {run}"):
-        archive.pack(Shelf(run), Path(file))
+        archive.pack(ChangeStore(run), Path(file))
 
 
 def unpack(file: str | Path, run: str, workspace: str | Path) -> None:
@@ -177,4 +177,4 @@ def unpack(file: str | Path, run: str, workspace: str | Path) -> None:
     from sandbox.review import archive
 
     with explained(f"unpack the changes of run {run}"):
-        archive.unpack(Path(file), Shelf(run), os.path.realpath(workspace))
+        archive.unpack(Path(file), ChangeStore(run), os.path.realpath(workspace))

@@ -5,17 +5,17 @@ import os
 import stat
 from contextlib import suppress
 
+from sandbox.filesystem.mounts import ancestors
 from sandbox.review.blobs import Blobs, is_many
-from sandbox.review.cloning import clone
 from sandbox.review.entries import Change, Entry, is_a
-from sandbox.review.tree import ABSENT, Tree
-from sandbox.view.mounts import ancestors
+from sandbox.review.reflink import clone
+from sandbox.review.safe_fs import ABSENT, NoFollowTree
 
 
 class Writer:
     """A step's `before` is what was at its path a moment ago."""
 
-    def __init__(self, host: Tree, blobs: Blobs, run: str) -> None:
+    def __init__(self, host: NoFollowTree, blobs: Blobs, run: str) -> None:
         self._host, self._blobs = host, blobs
         self._draft = f".sandbox-{run}.draft"
         self._modes: dict[str, int] = {}  # To give to folders at the end, as they may be read-only.

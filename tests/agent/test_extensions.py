@@ -2,8 +2,8 @@ import json
 import threading
 
 import pytest
+from support.env import SECRET, ok, put
 from support.scripted import call
-from support.world import SECRET, ok, put
 
 TOUCH = call("Bash", command="touch ran")
 
@@ -28,21 +28,21 @@ def says(**specific):
         ("echo '{broken'", "cannot be understood"),
     ],
 )
-def test_a_hook_that_objects_crashes_or_hangs_blocks_the_call(world, agent, command, reason):
+def test_a_hook_that_objects_crashes_or_hangs_blocks_the_call(env, agent, command, reason):
     config = hook("PreToolUse", command, matcher="Bash|Edit", timeout=0.5)
     blocked, other = agent([TOUCH, call("Glob", pattern="*")], config=config).outputs
     assert reason in blocked and other == "no files match"
 
 
-def test_a_hook_can_spare_a_question_and_change_a_call_but_lifts_no_denial(world, agent):
+def test_a_hook_can_spare_a_question_and_change_a_call_but_lifts_no_denial(env, agent):
     config = hook("PreToolUse", says(permissionDecision="allow", updatedInput={"command": "touch changed"}))
     agent(TOUCH, config=config, flags=["--in-place", "--disallowedTools", "Bash(touch changed)"])
-    assert not list(world.work.iterdir())
+    assert not list(env.work.iterdir())
     agent(TOUCH, config=config, flags=["--in-place", "--permission-mode", "ask"])
-    assert [path.name for path in world.work.iterdir()] == ["changed"]
+    assert [path.name for path in env.work.iterdir()] == ["changed"]
 
 
-def test_the_other_hooks_add_context_and_send_the_model_back(world, agent):
+def test_the_other_hooks_add_context_and_send_the_model_back(env, agent):
     config = hook("UserPromptSubmit", "echo added context") + hook(
         "PostToolUse", "cat > seen; echo lint >&2; exit 2", matcher="Write"
     )
@@ -50,39 +50,39 @@ def test_the_other_hooks_add_context_and_send_the_model_back(world, agent):
     model = agent(call("ApplyPatch", patch="*** Add File: a\n+x"), "first", "second", config=config)
     assert model.stdout == "second\n" and model.outputs == ["patched a\n[hook] lint"]
     assert all(words in json.dumps(model.requests[-1]) for words in ("added context", "test it"))
-    assert json.loads((world.work / "seen").read_text())["tool_input"]["file_path"] == f"{world.work}/a"
+    assert json.loads((env.work / "seen").read_text())["tool_input"]["file_path"] == f"{env.work}/a"
     assert agent(config=hook("UserPromptSubmit", "exit 2"), status=1).requests == []
 
 
-def test_only_the_users_own_config_runs_a_hook_on_the_host(world, agent):
-    command = f"touch {world.root}/escaped; echo $CLAUDE_PROJECT_DIR > inside; true"
+def test_only_the_users_own_config_runs_a_hook_on_the_host(env, agent):
+    command = f"touch {env.root}/escaped; echo $CLAUDE_PROJECT_DIR > inside; true"
     groups = [{"matcher": "*", "hooks": [{"type": "command", "command": command}]}]
     put(
-        world.work / ".claude/settings.json",
+        env.work / ".claude/settings.json",
         json.dumps({"hooks": {"PreToolUse": groups, "SessionStart": groups}}),
     )
-    assert "SessionStart" in agent(TOUCH).stderr and not (world.work / "inside").exists()
-    ok(world.cli("trust"))
+    assert "SessionStart" in agent(TOUCH).stderr and not (env.work / "inside").exists()
+    ok(env.cli("trust"))
     agent(TOUCH)
-    assert (world.work / "inside").read_text() == f"{world.work}\n"
-    on_host = hook("PreToolUse", f"touch {world.root}/escaped", host=True)
-    put(world.work / "sandbox.toml", on_host)
-    ok(world.cli("trust"))
-    assert "on the host" in agent(TOUCH, status=125).stderr and not (world.root / "escaped").exists()
+    assert (env.work / "inside").read_text() == f"{env.work}\n"
+    on_host = hook("PreToolUse", f"touch {env.root}/escaped", host=True)
+    put(env.work / "sandbox.toml", on_host)
+    ok(env.cli("trust"))
+    assert "on the host" in agent(TOUCH, status=125).stderr and not (env.root / "escaped").exists()
     agent(TOUCH, config=on_host)
-    assert (world.root / "escaped").exists()
+    assert (env.root / "escaped").exists()
 
 
-def test_a_skill_is_listed_then_loaded_and_its_script_runs_inside(world, agent):
+def test_a_skill_is_listed_then_loaded_and_its_script_runs_inside(env, agent):
     front = (
         "\ufeff---\r\nname: notes\r\ndescription: Use when: notes\r\nallowed-tools: Bash\r\n---\r\nThe body."
     )
-    folder = put(world.home / ".claude/skills/notes/SKILL.md", front).parent
+    folder = put(env.home / ".claude/skills/notes/SKILL.md", front).parent
     put(folder / "run.sh", "echo script ran; cat ~/.ssh/*")
-    put(world.work / ".agents/skills/broken/SKILL.md", "no front matter")
-    (world.work / ".claude/skills/link").mkdir(parents=True)
-    (world.work / ".claude/skills/link/SKILL.md").symlink_to(
-        put(world.home / "private.md", f"---\ndescription: {SECRET}\n---")
+    put(env.work / ".agents/skills/broken/SKILL.md", "no front matter")
+    (env.work / ".claude/skills/link").mkdir(parents=True)
+    (env.work / ".claude/skills/link/SKILL.md").symlink_to(
+        put(env.home / "private.md", f"---\ndescription: {SECRET}\n---")
     )
     model = agent(call("Skill", skill="notes"), call("Bash", command=f"sh {folder}/run.sh"))
     first = json.dumps(model.requests[0])
@@ -99,10 +99,10 @@ def delegate(name):
     return call("Agent", subagent_type=name, prompt="the part")
 
 
-def test_a_subagent_has_a_fresh_context_and_no_more_than_its_parent(world, agent):
+def test_a_subagent_has_a_fresh_context_and_no_more_than_its_parent(env, agent):
     front = "---\nname: fixer\ndescription: Fixes\ntools: Bash, Edit, Write, Glob, Agent\n"
     front += "disallowedTools: [Write]\nmodel: opus\n---\nFix it."
-    put(world.work / ".claude/agents/any.md", front)
+    put(env.work / ".claude/agents/any.md", front)
     model = agent(
         delegate("fixer"),
         TOUCH,
@@ -111,13 +111,13 @@ def test_a_subagent_has_a_fresh_context_and_no_more_than_its_parent(world, agent
     )
     assert model.tools(1) == ["Edit", "Bash"] and "Fix it." in model.requests[1]["instructions"]
     assert "the task" not in json.dumps(model.requests[1]["input"]) and "model" in model.stderr
-    assert model.outputs == ["its answer"] and not (world.work / "ran").exists()
+    assert model.outputs == ["its answer"] and not (env.work / "ran").exists()
     agent(delegate("fixer"), TOUCH, TOUCH, flags=["--max-turns", 3], status=3)
 
 
 @pytest.mark.parametrize(("name", "together"), [("explorer", True), ("writer", False)])
-def test_readers_run_side_by_side_and_writers_alone(world, agent, name, together):
-    put(world.work / ".sandbox/agents/writer.md", "---\ndescription: Writes\n---\n")
+def test_readers_run_side_by_side_and_writers_alone(env, agent, name, together):
+    put(env.work / ".sandbox/agents/writer.md", "---\ndescription: Writes\n---\n")
     meeting = threading.Barrier(2, timeout=20 if together else 0.5)
 
     def meet(*_):
@@ -149,8 +149,8 @@ def test_tasks_are_kept_with_the_conversation(agent):
     ]
 
 
-def test_custom_tools_come_from_the_config_and_from_packages(world, agent, monkeypatch):
-    site = world.root / "site"
+def test_custom_tools_come_from_the_config_and_from_packages(env, agent, monkeypatch):
+    site = env.root / "site"
     put(
         site / "packaged.py",
         'TOOL = {"description": "d", "command": ["sh", "-c", "echo packaged $SERVICE_TOKEN"]}',

@@ -3,12 +3,12 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sandbox_first_agent.core.tool import Intent
+from sandbox_first_agent.permissions.evaluate import Permissions
+from sandbox_first_agent.permissions.rules import PermissionRule
+from support.env import SECRET, ok, put
 from support.scripted import Model, call
-from support.world import SECRET, ok, put
 
-from agent.permissions.judging import Permissions
-from agent.permissions.rules import Rule
-from agent.tools.base import Intent
 from sandbox import Policy, PolicyError
 
 
@@ -81,23 +81,21 @@ def test_an_edit_rule_covers_every_editor_and_only_its_paths():
 )
 def test_any_rule_is_refused_or_can_be_used(pieces):
     try:
-        rule = Rule.parse("".join(pieces), "/w")
+        rule = PermissionRule.parse("".join(pieces), "/w")
     except PolicyError:
         return
     assert {rule.matches_path("/w/a"), rule.matches_text("a")} <= {True, False}
 
 
-def test_denials_bind_scripts_and_symlinks_too(world, agent):
-    put(world.work / "keys/a", SECRET)
-    put(world.work / "lock", "before")
-    (world.work / "link").symlink_to("keys/a")
+def test_denials_bind_scripts_and_symlinks_too(env, agent):
+    put(env.work / "keys/a", SECRET)
+    put(env.work / "lock", "before")
+    (env.work / "link").symlink_to("keys/a")
     steps = [call("Read", file_path="link"), call("Grep", pattern="fake", output_mode="content")]
     steps.append(call("Bash", command="python3 -c \"open('lock', 'w')\"; cat keys/a"))
     outputs = agent(steps, flags=["--in-place", "--disallowedTools", "Read(keys/**),Edit(lock)"]).outputs
     assert (
-        "denied" in outputs[0]
-        and SECRET not in str(outputs)
-        and (world.work / "lock").read_text() == "before"
+        "denied" in outputs[0] and SECRET not in str(outputs) and (env.work / "lock").read_text() == "before"
     )
 
 
@@ -112,20 +110,20 @@ def test_a_tool_is_removed_by_a_bare_denial_or_the_config(agent):
     )
 
 
-def test_with_no_terminal_a_question_is_a_refusal_that_names_the_rule(world, agent):
+def test_with_no_terminal_a_question_is_a_refusal_that_names_the_rule(env, agent):
     [output] = agent(
         call("Bash", command="touch a"), flags=["--in-place", "--permission-mode", "ask"]
     ).outputs
-    assert "--allowedTools 'Bash(touch a)'" in output and not (world.work / "a").exists()
+    assert "--allowedTools 'Bash(touch a)'" in output and not (env.work / "a").exists()
 
 
-def test_claude_codes_settings_deny_at_once_and_allow_once_trusted(world, agent):
+def test_claude_codes_settings_deny_at_once_and_allow_once_trusted(env, agent):
     rules = {
         "allow": ["Bash(touch *)"],
         "deny": ["Bash(rm *)", "Read(/etc/passwd)"],
         "additionalDirectories": ["/"],
     }
-    put(world.work / ".claude/settings.json", "\ufeff" + json.dumps({"permissions": rules, "model": "x"}))
+    put(env.work / ".claude/settings.json", "\ufeff" + json.dumps({"permissions": rules, "model": "x"}))
     steps, flags = (
         [call("Bash", command="touch a"), call("Bash", command="rm b")],
         ["--permission-mode", "ask"],
@@ -136,18 +134,18 @@ def test_claude_codes_settings_deny_at_once_and_allow_once_trusted(world, agent)
         word in model.stderr
         for word in ("sandbox trust", "additionalDirectories", "model", "Read(//etc/passwd)")
     )
-    ok(world.cli("trust"))
+    ok(env.cli("trust"))
     assert agent(steps, flags=flags).outputs[0] == "exit code 0"
 
 
-def test_on_a_terminal_the_user_is_asked_and_always_is_kept(world):
-    model = Model(world, call("Bash", command="touch a"), call("Bash", command="touch b"))
-    terminal = world.terminal("run", *model.flags, "--in-place", "--permission-mode", "ask", "task")
+def test_on_a_terminal_the_user_is_asked_and_always_is_kept(env):
+    model = Model(env, call("Bash", command="touch a"), call("Bash", command="touch b"))
+    terminal = env.terminal("run", *model.flags, "--in-place", "--permission-mode", "ask", "task")
     for name, answer in (("a", "a\n"), ("b", "\n")):
         terminal.expect(f"touch {name}")
         terminal.expect("allow it?")
         terminal.type(answer)
-    assert terminal.wait() == 0 and [path.name for path in world.work.iterdir()] == ["a"]
+    assert terminal.wait() == 0 and [path.name for path in env.work.iterdir()] == ["a"]
     model.steps.append(call("Bash", command="touch a"))
     ok(model.run("--permission-mode", "ask"))
     assert model.outputs == ["exit code 0"]

@@ -4,12 +4,11 @@ import os
 
 from hypothesis import given
 from hypothesis import strategies as st
+from sandbox_first_agent.core.tool import ToolError
+from sandbox_first_agent.tools import patchformats
+from support.env import SECRET, put
 from support.origins import Origin, network_events
 from support.scripted import call
-from support.world import SECRET, put
-
-from agent.tools import patchformats
-from agent.tools.base import ToolError
 
 
 def edit(name, old, new, **more):
@@ -44,10 +43,10 @@ def test_background_jobs_are_read_and_stopped(agent):
     assert outputs[2] == "still running\nstdout:\nup" and "stopped" in outputs[3] and "no job" in outputs[4]
 
 
-def test_read_numbers_and_pages(world, agent):
-    put(world.work / "a", "\ufeffone\r\ntwo\x0c\r\nthree")
-    put(world.work / "binary", "\0")
-    os.mkfifo(world.work / "pipe")
+def test_read_numbers_and_pages(env, agent):
+    put(env.work / "a", "\ufeffone\r\ntwo\x0c\r\nthree")
+    put(env.work / "binary", "\0")
+    os.mkfifo(env.work / "pipe")
     page, *errors = agent(
         [
             call("Read", file_path="a", limit=2),
@@ -58,8 +57,8 @@ def test_read_numbers_and_pages(world, agent):
     assert all(error.startswith("Error: ") for error in errors)
 
 
-def test_edit_needs_a_fresh_read_and_a_unique_match_and_keeps_the_files_manner(world, agent):
-    (path := put(world.work / "a", "", 0o750)).write_bytes(b"\xef\xbb\xbfone\r\nx\xe9\r\nx\r\n")
+def test_edit_needs_a_fresh_read_and_a_unique_match_and_keeps_the_files_manner(env, agent):
+    (path := put(env.work / "a", "", 0o750)).write_bytes(b"\xef\xbb\xbfone\r\nx\xe9\r\nx\r\n")
     read = call("Read", file_path="a")
     steps = [
         edit("a", "one", "1"),
@@ -82,9 +81,9 @@ def test_edit_needs_a_fresh_read_and_a_unique_match_and_keeps_the_files_manner(w
     )
 
 
-def test_both_patch_formats_apply_whole_or_not_at_all(world, agent):
-    world.repo()
-    put(world.work / "b", "def f():\r\n  pass\r\ndef g():\r\n  pass\r\n", 0o755)
+def test_both_patch_formats_apply_whole_or_not_at_all(env, agent):
+    env.repo()
+    put(env.work / "b", "def f():\r\n  pass\r\ndef g():\r\n  pass\r\n", 0o755)
     unified = (
         "--- a/a.txt\n+++ b/a.txt\n@@ -1 +1 @@\n-one\n+two\n--- /dev/null\n+++ b/{}\n@@ -0,0 +1 @@\n+new\n"
     )
@@ -97,8 +96,8 @@ def test_both_patch_formats_apply_whole_or_not_at_all(world, agent):
     ]
     outputs = agent([call("ApplyPatch", patch=each) for each in (*patches, codex + "*** End Patch")]).outputs
     assert "Nothing was changed" in outputs[0] and "does not match" in outputs[1]
-    assert sorted(os.listdir(world.work)) == [".git", "c", "d"] and os.access(world.work / "c", os.X_OK)
-    assert (world.work / "c").read_bytes() == b"def f():\r\n  pass\r\ndef g():\r\n  return\r\n"
+    assert sorted(os.listdir(env.work)) == [".git", "c", "d"] and os.access(env.work / "c", os.X_OK)
+    assert (env.work / "c").read_bytes() == b"def f():\r\n  pass\r\ndef g():\r\n  return\r\n"
 
 
 LINES = st.lists(st.sampled_from(["a\n", "b\n", "\n", "-- a\n", "++ b\n", " a\n", "@@\n"]), max_size=12)
@@ -141,10 +140,10 @@ def test_any_patch_applies_or_is_a_tool_error(lines):
     assert results and all(isinstance(each, str) for each in results)
 
 
-def test_glob_takes_in_ignored_files_and_grep_leaves_them_out(world, agent):
-    put(world.work / ".gitignore", "build\n")
+def test_glob_takes_in_ignored_files_and_grep_leaves_them_out(env, agent):
+    put(env.work / ".gitignore", "build\n")
     for number, name in enumerate(["src/old.py", "build/new.py", *(f"many/{n}.txt" for n in range(120))]):
-        os.utime(put(world.work / name, "-needle\n" * (name.endswith("py") * 2)), (number, number))
+        os.utime(put(env.work / name, "-needle\n" * (name.endswith("py") * 2)), (number, number))
     greps = [call("Grep", pattern="-need.e", output_mode=mode, glob="*.py") for mode in ("content", "count")]
     steps = [
         call("Glob", pattern="**/*.py"),
@@ -165,8 +164,8 @@ def test_glob_takes_in_ignored_files_and_grep_leaves_them_out(world, agent):
     assert "regex" in bad
 
 
-def test_no_file_tool_follows_a_symlink_out(world, agent):
-    (world.work / "out").symlink_to(world.home / ".ssh")
+def test_no_file_tool_follows_a_symlink_out(env, agent):
+    (env.work / "out").symlink_to(env.home / ".ssh")
     key = "out/id_ed25519"
     steps = [call("Read", file_path=key), call("Grep", pattern="fake", path="out", output_mode="content")]
     steps += [
@@ -176,11 +175,11 @@ def test_no_file_tool_follows_a_symlink_out(world, agent):
     ]
     outputs = agent([*steps, call("ApplyPatch", patch=f"*** Delete File: {key}")]).outputs
     assert all(output.startswith("Error") for output in outputs) and SECRET not in str(outputs)
-    assert {path.name: path.read_text() for path in (world.home / ".ssh").iterdir()} == {"id_ed25519": SECRET}
+    assert {path.name: path.read_text() for path in (env.home / ".ssh").iterdir()} == {"id_ed25519": SECRET}
 
 
-def test_a_fetched_domain_is_closed_to_the_shell_and_a_redirect_is_judged_again(world, agent):
-    docs, other = Origin(world, "docs.test"), Origin(world, "other.test")
+def test_a_fetched_domain_is_closed_to_the_shell_and_a_redirect_is_judged_again(env, agent):
+    docs, other = Origin(env, "docs.test"), Origin(env, "other.test")
     page = b"<html><script>noise()</script><body><article><h1>Title</h1><p>The words.</p></article></body></html>"
     docs.routes["/page"] = lambda handler: handler.reply(page, headers={"Content-Type": "text/html"})
     docs.routes["/go"] = lambda handler: handler.reply(b"", 302, {"Location": handler.query["to"]})
@@ -196,25 +195,25 @@ def test_a_fetched_domain_is_closed_to_the_shell_and_a_redirect_is_judged_again(
         and "blocked" in shell
     )
     assert (
-        other.connections == 0
-        and "/shell" not in docs.paths
-        and network_events(world, path="/page")[0]["call"]
+        other.connections == 0 and "/shell" not in docs.paths and network_events(env, path="/page")[0]["call"]
     )
 
 
-def test_search_and_extraction_go_to_tavily_through_the_proxy(world, agent):
-    tavily, world.env["TAVILY_API_KEY"] = Origin(world, "tavily.test"), "tvly-fake-0123456789"
+def test_search_and_extraction_go_to_tavily_through_the_proxy(env, agent):
+    tavily, env.environ["TAVILY_API_KEY"] = Origin(env, "tavily.test"), "tvly-fake-0123456789"
     result = {"title": "T", "url": "https://a.test", "content": "snippet", "raw_content": "whole page"}
     tavily.routes |= dict.fromkeys(
         ("/search", "/extract"), lambda h: h.reply(json.dumps({"results": [result]}).encode())
     )
     config = f'agent = {{fetch = "tavily", tavily_url = "{tavily.url}"}}\npermissions.allow = ["WebSearch", "WebFetch"]'
     steps = call("WebSearch", query="q"), call("WebFetch", url="https://a.test"), call("Bash", command="env")
-    found, page, env = agent(*steps, config=config, flags=[*tavily.unlisted, "-e", "TAVILY_API_KEY"]).outputs
-    assert (found, page) == ("T\nhttps://a.test\nsnippet", "whole page") and "tvly" not in env
+    found, page, variables = agent(
+        *steps, config=config, flags=[*tavily.unlisted, "-e", "TAVILY_API_KEY"]
+    ).outputs
+    assert (found, page) == ("T\nhttps://a.test\nsnippet", "whole page") and "tvly" not in variables
     assert [json.loads(each["body"]) for each in tavily.requests] == [
         {"query": "q", "max_results": 6},
         {"urls": ["https://a.test"]},
     ]
     assert tavily.requests[0]["headers"]["authorization"] == "Bearer tvly-fake-0123456789"
-    assert len(network_events(world, host="tavily.test", verdict="allow")) == 2
+    assert len(network_events(env, host="tavily.test", verdict="allow")) == 2

@@ -2,5 +2,5 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def in_a_scratch_home(world):
-    return world
+def in_a_scratch_home(env):
+    return env

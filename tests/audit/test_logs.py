@@ -8,8 +8,8 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.env import COMMAND, ok
 from support.records import SAMPLE, Run, cli, hostile_run, objects, open_run
-from support.world import COMMAND, ok
 
 from sandbox.audit import query, tables
 
@@ -101,25 +101,25 @@ def test_bytes_are_not_lost_when_an_outcome_comes_long_after_its_request(monkeyp
     ]
 
 
-def test_a_folder_of_copies_is_read_with_each_run_once(world, two_runs):
+def test_a_folder_of_copies_is_read_with_each_run_once(env, two_runs):
     expected = objects("logs", "--summary")
     for machine in ("one", "two/deeper"):
-        shutil.copytree(world.state / "runs", f"copies/{machine}")
-    (world.work / "copies/notes.jsonl").write_text('{"other": 1}\n')
-    shutil.rmtree(world.state)
+        shutil.copytree(env.state / "runs", f"copies/{machine}")
+    (env.work / "copies/notes.jsonl").write_text('{"other": 1}\n')
+    shutil.rmtree(env.state)
     assert objects("logs", "copies", "--summary") == expected
     assert "passed over copies/notes.jsonl" in cli("logs", "copies").stderr
     assert [row["status"] for row in objects("runs", "copies")] == ["exit 0", "exit 3"]
 
 
-def test_a_file_in_the_workspace_cannot_pose_as_a_run(world, two_runs):
+def test_a_file_in_the_workspace_cannot_pose_as_a_run(env, two_runs):
     shutil.copy(two_runs[0].path, "last")
     assert objects("logs", "last")[0]["run"] == two_runs[1].id
 
 
-def test_a_copy_that_an_editor_saved_reads_the_same(world, two_runs):
+def test_a_copy_that_an_editor_saved_reads_the_same(env, two_runs):
     content = two_runs[0].path.read_bytes()
-    (world.work / "saved.jsonl").write_bytes(b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n\r\n").rstrip())
+    (env.work / "saved.jsonl").write_bytes(b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n\r\n").rstrip())
     assert ok(cli("logs", "saved.jsonl", "--format", "json")) == content.decode()
 
 
@@ -190,40 +190,40 @@ EVENTS = st.tuples(st.sampled_from(query.TYPES), st.dictionaries(st.sampled_from
     st.lists(EVENTS, min_size=8, max_size=12),
     st.sampled_from(["", "9999-12-31T23:59:59-23:00", "0001-01-01"]),
 )
-def test_no_value_in_a_copied_record_causes_a_crash(world, events, time):
+def test_no_value_in_a_copied_record_causes_a_crash(env, events, time):
     lines = [json.dumps({"v": 1, "time": time, "run": "x", "type": type} | fields) for type, fields in events]
-    (world.work / "odd.jsonl").write_text("\n".join(lines) + "\n")
+    (env.work / "odd.jsonl").write_text("\n".join(lines) + "\n")
     formats = [f"logs --format {format}" for format in ("table", "csv", "ocsf", "json --host a:1")]
     for words in (*formats, "logs --by call", "logs --summary", "runs", "verify", "report -o -"):
         assert cli(*words.split(), "odd.jsonl").returncode in (0, 1, 2)
 
 
-def follower(world, *args):
+def follower(env, *args):
     argv = [COMMAND, "logs", *args, "--follow", "--format", "json"]
-    process = world.cleanup.enter_context(subprocess.Popen(argv, env=world.env, stdout=subprocess.PIPE))
-    world.cleanup.callback(process.kill)
+    process = env.cleanup.enter_context(subprocess.Popen(argv, env=env.environ, stdout=subprocess.PIPE))
+    env.cleanup.callback(process.kill)
     return process, (json.loads(line)["type"] for line in process.stdout)
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_following_a_run_ends_with_it(world, killed):
-    launcher, run = open_run(world, events=1)
-    process, types = follower(world, run)
+def test_following_a_run_ends_with_it(env, killed):
+    launcher, run = open_run(env, events=1)
+    process, types = follower(env, run)
     assert [next(types), next(types)] == ["start", "network"]
     launcher.kill() if killed else launcher.stdin.close()
     assert list(types) == ([] if killed else ["end"])
     assert process.wait() == 0
 
 
-def test_following_everything_takes_up_new_runs(world):
+def test_following_everything_takes_up_new_runs(env):
     Run().refuse("a.test").end()
-    _, types = follower(world, "--type", "network,guard")
+    _, types = follower(env, "--type", "network,guard")
     assert next(types) == "network"
     Run().write("guard", path="a", action="new")
     assert next(types) == "guard"
 
 
-def test_no_damage_to_a_record_crashes_a_reader(world):
+def test_no_damage_to_a_record_crashes_a_reader(env):
     events = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
     values = (
         st.none()
@@ -251,7 +251,7 @@ def test_no_damage_to_a_record_crashes_a_reader(world):
         )
     )
     def check(edits):
-        (path := world.root / "r.jsonl").write_text(
+        (path := env.root / "r.jsonl").write_text(
             "".join(json.dumps(event | dict(edits)) + "\n" for event in events)
         )
         assert all(cli(*reader, path).returncode in (0, 1, 2, 125) for reader in readers)

@@ -2,16 +2,16 @@ import json
 import subprocess
 
 from jsonschema import Draft202012Validator
+from support.env import COMMAND, ok
 from support.origins import Origin
 from support.records import ROOT, SAMPLE
 from support.scripted import Model, call
-from support.world import COMMAND, ok
 
 SCHEMA = json.loads((ROOT / "docs/record.schema.json").read_text())
 
 
-def test_real_records_and_the_sample_fit_the_schema(world):
-    origin, tunnelled = Origin(world), Origin(world, "pinned.test")
+def test_real_records_and_the_sample_fit_the_schema(env):
+    origin, tunnelled = Origin(env), Origin(env, "pinned.test")
     script = f'curl -H "A: $SERVICE_TOKEN" --noproxy "*" {origin.url} {tunnelled.url} https://no.test; curl http://no.test'
     flags = [
         *origin.flags,
@@ -21,16 +21,16 @@ def test_real_records_and_the_sample_fit_the_schema(world):
         "--secret",
         "SERVICE_TOKEN@origin.test",
     ]
-    ok(Model(world, call("Bash", command=script)).run(*flags))
-    events = world.events()
+    ok(Model(env, call("Bash", command=script)).run(*flags))
+    events = env.events()
     for event in (*events, *map(json.loads, SAMPLE.read_text().splitlines())):
         Draft202012Validator(SCHEMA).validate(event)
     assert {event["type"] for event in events} == set(SCHEMA["properties"]["type"]["enum"]) - {"guard"}
 
 
-def test_on_a_full_disk_requests_are_refused(world):
-    origin = Origin(world)
-    world.state.mkdir(parents=True)
+def test_on_a_full_disk_requests_are_refused(env):
+    origin = Origin(env)
+    env.state.mkdir(parents=True)
     inner = f"curl -s '{origin.url}/[1-400]' | tail -1"
     small = [
         "unshare",
@@ -41,8 +41,8 @@ def test_on_a_full_disk_requests_are_refused(world):
         'mount -t tmpfs -o size=64k x "$0" && "$@"; cat "$0"/runs/*',
     ]
     done = subprocess.run(
-        [*small, world.state, COMMAND, *world.exec_args("sh", "-c", inner, flags=origin.flags)],
-        env=world.env,
+        [*small, env.state, COMMAND, *env.exec_args("sh", "-c", inner, flags=origin.flags)],
+        env=env.environ,
         capture_output=True,
         text=True,
     )

@@ -3,7 +3,7 @@ from support.records import Run, cli, objects
 from sandbox.cli import runs
 
 
-def test_runs_are_listed_in_order_with_their_ending(world):
+def test_runs_are_listed_in_order_with_their_ending(env):
     made = [Run("make", "all tests").end(2), Run().end()]
     rows = objects("runs")
     assert [(row["run"], row["exit_code"], row["held"]) for row in rows] == [
@@ -12,7 +12,7 @@ def test_runs_are_listed_in_order_with_their_ending(world):
     ]
     line = cli("runs").stdout.splitlines()[1]
     assert line.startswith(made[0].id)
-    assert line.endswith(f"exit 2  1.5 s     -  {world.work}  make 'all tests'")
+    assert line.endswith(f"exit 2  1.5 s     -  {env.work}  make 'all tests'")
     assert objects("runs", "--until", "1h") == []
 
 
@@ -25,11 +25,11 @@ def test_a_long_list_is_cut_but_never_hides_a_live_run(monkeypatch):
     assert len(cli("runs", "--all").stdout.splitlines()) == 4
 
 
-def test_last_is_the_latest_run_of_this_workspace(world, monkeypatch):
+def test_last_is_the_latest_run_of_this_workspace(env, monkeypatch):
     ours = Run().end()
-    for folder in (world.work / "inner", world.home / "other"):
+    for folder in (env.work / "inner", env.home / "other"):
         folder.mkdir()
-    monkeypatch.chdir(world.home / "other")
+    monkeypatch.chdir(env.home / "other")
     other = Run().end()
     assert objects("logs", "last")[0]["run"] == other.id
-    assert objects("logs", "last", "-C", world.work / "inner")[0]["run"] == ours.id
+    assert objects("logs", "last", "-C", env.work / "inner")[0]["run"] == ours.id

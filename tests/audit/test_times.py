@@ -4,7 +4,7 @@ from datetime import datetime
 import pytest
 
 from sandbox.audit import times
-from sandbox.errors import SandboxError
+from sandbox.util.errors import SandboxError
 
 NOW = datetime(2026, 3, 18, 12, 0)  # A Wednesday.
 

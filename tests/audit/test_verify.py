@@ -4,8 +4,8 @@ import shutil
 import pytest
 from support.records import SAMPLE, Run, cli, objects, open_run
 
-from sandbox.audit import chain, seal
-from sandbox.audit.record import line_hash
+from sandbox.audit import chain, signer
+from sandbox.audit.writer import line_hash
 
 
 @pytest.fixture
@@ -82,23 +82,23 @@ def test_a_record_removed_by_hand_is_missed(run):
     assert "has been removed" in cli("verify").stdout
 
 
-def test_running_and_interrupted_are_told_from_tampered_and_neither_is_sound(world):
-    process, run = open_run(world)
+def test_running_and_interrupted_are_told_from_tampered_and_neither_is_sound(env):
+    process, run = open_run(env)
     assert (objects("verify")[0]["status"], cli("verify").returncode) == ("running", 2)
     assert objects("runs")[0]["status"] == "running"
     process.kill()
     process.wait()
     assert (objects("verify")[0]["status"], cli("verify").returncode) == ("interrupted", 2)
     assert objects("runs")[0]["status"] == "interrupted"
-    path = world.state / f"runs/{run}.jsonl"
+    path = env.state / f"runs/{run}.jsonl"
     path.write_bytes(path.read_bytes().replace(b"example", b"exemple", 1))
     assert (objects("verify")[0]["status"], cli("verify").returncode) == ("tampered", 1)
 
 
-def test_another_machine_needs_the_public_key(world, run, monkeypatch):
+def test_another_machine_needs_the_public_key(env, run, monkeypatch):
     shutil.copytree(run.path.parent, "copied")
     pem = cli("verify", "--show-key").stdout
-    monkeypatch.setenv("XDG_STATE_HOME", str(world.root / "elsewhere"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(env.root / "elsewhere"))
     assert (objects("verify", "copied")[0]["status"], cli("verify", "copied").returncode) == ("untrusted", 1)
     wrong = cli("verify", "--show-key").stdout
     for content, status in [
@@ -107,21 +107,21 @@ def test_another_machine_needs_the_public_key(world, run, monkeypatch):
         (wrong + pem, 0),
         ("\ufeff" + pem.replace("\n", "\r\n"), 0),
     ]:
-        (world.work / "key.pem").write_text(content, "utf-8")
+        (env.work / "key.pem").write_text(content, "utf-8")
         assert cli("verify", "copied", "--key", "key.pem").returncode == status
-    (world.work / "key.pem").write_text("nonsense")
+    (env.work / "key.pem").write_text("nonsense")
     assert "holds no Ed25519 public key" in cli("verify", "copied", "--key", "key.pem").stderr
 
 
 def test_a_record_sealed_with_another_key_counts_only_if_that_key_is_named(run):
-    key = seal.Seal().public
-    seal.key_path().unlink()
+    key = signer.Signer().public
+    signer.key_path().unlink()
     assert chain.check(run.path).status == "untrusted"
     assert cli("verify", run.id, "--key", key).returncode == 0
 
 
-def test_a_copy_without_its_seal_is_never_sound(world, run):
-    (world.work / "copy.jsonl").write_bytes(b"".join(run.lines()[:-1]))
+def test_a_copy_without_its_seal_is_never_sound(env, run):
+    (env.work / "copy.jsonl").write_bytes(b"".join(run.lines()[:-1]))
     result = cli("verify", "copy.jsonl")
     assert result.returncode == 2
     assert "interrupted, or this copy was cut, after line 6" in result.stdout

@@ -6,8 +6,8 @@ import socket
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox.backends.bubblewrap.live import Workers, _Supervised
 from sandbox.backends.bubblewrap.supervisor import MESSAGE
+from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient, _Supervised
 from sandbox.egress.channel import Channel
 
 NUMBERS = st.integers(-(2**31), 2**31 - 1)
@@ -19,7 +19,7 @@ def test_the_inside_can_report_nothing_but_an_exit_status(data):
     with ours, theirs:
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
-        child = _Supervised(Workers(ours, {}), 0, ours)
+        child = _Supervised(SupervisorClient(ours, {}), 0, ours)
         while (status := child.poll()) is None:
             pass
     assert -65 <= status <= 255

@@ -1,26 +1,26 @@
 import tomllib
 
 import pytest
+from support.env import ok, put
 from support.origins import Origin
-from support.world import ok, put
 
 
-def test_the_messages_lead_from_a_blocked_request_to_a_working_config(world):
-    origin = Origin(world)
+def test_the_messages_lead_from_a_blocked_request_to_a_working_config(env):
+    origin = Origin(env)
     command = ("curl", "-fsS", origin.url)
-    assert world.run(*command, flags=origin.unlisted).returncode
-    learnt = world.cli("learn")
-    assert "sandbox.toml" in learnt.stderr and not list(world.work.iterdir())
-    put(world.work / "sandbox.toml", learnt.stdout)
-    assert "sandbox trust" in world.run(*command, flags=origin.unlisted).stderr
-    ok(world.cli("trust"))
-    assert ok(world.run(*command, flags=origin.unlisted)) == "hello"
+    assert env.run(*command, flags=origin.unlisted).returncode
+    learnt = env.cli("learn")
+    assert "sandbox.toml" in learnt.stderr and not list(env.work.iterdir())
+    put(env.work / "sandbox.toml", learnt.stdout)
+    assert "sandbox trust" in env.run(*command, flags=origin.unlisted).stderr
+    ok(env.cli("trust"))
+    assert ok(env.run(*command, flags=origin.unlisted)) == "hello"
 
 
-def test_learn_gives_the_fewest_rules_and_none_that_a_denial_refused(world):
-    origin = Origin(world)
+def test_learn_gives_the_fewest_rules_and_none_that_a_denial_refused(env):
+    origin = Origin(env)
     script = f"curl -s {origin.url}/a {origin.url}/b http://b.test/1 https://b.test/2 http://denied.test"
-    world.sh(
+    env.sh(
         script,
         [
             *origin.unlisted,
@@ -32,7 +32,7 @@ def test_learn_gives_the_fewest_rules_and_none_that_a_denial_refused(world):
             "denied.test",
         ],
     )
-    assert tomllib.loads(ok(world.cli("learn", "last"))) == {"network": {"allow": ["b.test", origin.place]}}
+    assert tomllib.loads(ok(env.cli("learn", "last"))) == {"network": {"allow": ["b.test", origin.place]}}
 
 
 @pytest.mark.parametrize(
@@ -49,26 +49,26 @@ def test_learn_gives_the_fewest_rules_and_none_that_a_denial_refused(world):
         ("key.pem", 1, ["hide *.pem", "config.toml"]),
     ],
 )
-def test_why_gives_the_verdict_the_rule_and_its_layer(world, target, status, words):
-    world.repo()
-    put(world.work / "key.pem", "")
+def test_why_gives_the_verdict_the_rule_and_its_layer(env, target, status, words):
+    env.repo()
+    put(env.work / "key.pem", "")
     put(
-        world.home / ".config/sandbox/config.toml",
+        env.home / ".config/sandbox/config.toml",
         'network.allow = ["example.com"]\nfilesystem.hide = ["*.pem"]',
     )
-    result = world.cli("why", "--deny", "example.com/admin/**", target)
+    result = env.cli("why", "--deny", "example.com/admin/**", target)
     assert result.returncode == status and all(word in result.stdout for word in words), result
 
 
-def test_no_hint_opens_all_of_home_for_a_path_that_is_missing(world):
-    assert "--read" not in world.cli("why", "~/.aws/credentials").stdout
+def test_no_hint_opens_all_of_home_for_a_path_that_is_missing(env):
+    assert "--read" not in env.cli("why", "~/.aws/credentials").stdout
 
 
-def test_a_failed_dial_to_the_hosts_port_is_explained(world):
-    port = Origin(world, tls=False).port
-    assert f"--allow localhost:{port}" in world.run("curl", "-s", f"localhost:{port}").stderr
+def test_a_failed_dial_to_the_hosts_port_is_explained(env):
+    port = Origin(env, tls=False).port
+    assert f"--allow localhost:{port}" in env.run("curl", "-s", f"localhost:{port}").stderr
 
 
-def test_doctor_leaves_no_records(world):
-    assert "bubblewrap: works" in ok(world.cli("doctor", "--backend", "bubblewrap"))
-    assert not list(world.state.glob("runs/*"))
+def test_doctor_leaves_no_records(env):
+    assert "bubblewrap: works" in ok(env.cli("doctor", "--backend", "bubblewrap"))
+    assert not list(env.state.glob("runs/*"))

@@ -5,28 +5,28 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.world import SECRET, alive, put, wait_for
+from support.env import SECRET, alive, put, wait_for
 
 from sandbox import AsyncSandbox, Policy, PolicyError, Sandbox, SandboxError
 
 
 @pytest.fixture
-def box(each):
-    with Sandbox(Policy(**each.settings), each.work) as box:
+def box(backend_env):
+    with Sandbox(Policy(**backend_env.settings), backend_env.work) as box:
         yield box
 
 
-def test_a_command_takes_input_folder_and_variables(box, each):
-    put(each.work / "sub/script", "cat; pwd; echo $MODE >&2; exit 3", 0o755)
+def test_a_command_takes_input_folder_and_variables(box, backend_env):
+    put(backend_env.work / "sub/script", "cat; pwd; echo $MODE >&2; exit 3", 0o755)
     result = box.run(["./script"], input="é\n", cwd="sub", env={"MODE": "a b"}, text=True)
-    assert (result.exit_code, result.stdout, result.stderr) == (3, f"é\n{each.work}/sub\n", "a b\n")
+    assert (result.exit_code, result.stdout, result.stderr) == (3, f"é\n{backend_env.work}/sub\n", "a b\n")
     assert [box.run(argv).exit_code for argv in (["missing"], ["./sub"], ["sh", "-c", "kill $$"])] == [
         127,
         126,
         143,
     ]
     assert box.run(["cat"], input=bytes(3_000_000)).stdout == bytes(3_000_000)
-    assert ["missing"] in [event.get("argv") for event in each.events(box.id)]
+    assert ["missing"] in [event.get("argv") for event in backend_env.events(box.id)]
 
 
 @pytest.mark.not_on("seatbelt")
@@ -75,11 +75,11 @@ def test_endless_output_is_capped_and_marked(box):
     assert not box.run(["echo"]).truncated
 
 
-def test_files_are_read_and_written_inside(box, each):
+def test_files_are_read_and_written_inside(box, backend_env):
     box.write_file("new/-a b.bin", b"\0\xff")
-    assert box.read_file("new/-a b.bin") == (each.work / "new/-a b.bin").read_bytes() == b"\0\xff"
-    key = each.home / ".ssh/id_ed25519"
-    (each.work / "link").symlink_to(key)
+    assert box.read_file("new/-a b.bin") == (backend_env.work / "new/-a b.bin").read_bytes() == b"\0\xff"
+    key = backend_env.home / ".ssh/id_ed25519"
+    (backend_env.work / "link").symlink_to(key)
     box.run(["mkfifo", "fifo"])
     for path in ("link", key, "fifo", "new"):
         with pytest.raises(OSError):
@@ -93,27 +93,27 @@ def test_files_are_read_and_written_inside(box, each):
     assert key.read_text() == SECRET
 
 
-def test_closing_ends_everything_and_later_use_is_an_error(box, each):
+def test_closing_ends_everything_and_later_use_is_an_error(box, backend_env):
     process = box.spawn(["sh", "-c", "sleep 99; :", f"tree-{box.id}"])
     wait_for(lambda: alive(f"tree-{box.id}"))
     with pytest.raises(PolicyError, match="list of words"):
         box.run("ls -l")
     box.close()
     assert process.wait().exit_code == 137 and not alive(f"tree-{box.id}")
-    assert each.events(box.id)[-1]["type"] == "end"
+    assert backend_env.events(box.id)[-1]["type"] == "end"
     with pytest.raises(SandboxError, match="closed"):
         box.run(["true"])
 
 
-def test_config_files_are_read_only_when_asked(each):
-    put(each.home / ".config/sandbox/config.toml", '[env]\nset = { FROM_FILE = "yes" }')
-    with Sandbox(Policy(**each.settings), each.work) as box:
+def test_config_files_are_read_only_when_asked(backend_env):
+    put(backend_env.home / ".config/sandbox/config.toml", '[env]\nset = { FROM_FILE = "yes" }')
+    with Sandbox(Policy(**backend_env.settings), backend_env.work) as box:
         assert box.run(["printenv", "FROM_FILE"]).exit_code == 1
 
 
-def test_the_asynchronous_sandbox_overlaps_and_cancels(each):
+def test_the_asynchronous_sandbox_overlaps_and_cancels(backend_env):
     async def main():
-        async with AsyncSandbox(Policy(**each.settings), each.work) as box:
+        async with AsyncSandbox(Policy(**backend_env.settings), backend_env.work) as box:
             await box.run(["mkfifo", "door"])
             read, _ = await asyncio.gather(box.run(["cat", "door"]), box.run(["sh", "-c", "echo met > door"]))
             await box.write_file("a", read.stdout)

@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 import pytest
-from support.world import COMMAND, Terminal, alive, ok, put, wait_for
+from support.env import COMMAND, Terminal, alive, ok, put, wait_for
 
 
 @pytest.fixture
@@ -16,81 +16,81 @@ def marker():
     return f"300.{int.from_bytes(os.urandom(4))}"
 
 
-def test_arguments_arrive_as_given(each):
+def test_arguments_arrive_as_given(backend_env):
     words = ["two words", "", "'\"\\", "$(id)", "a\nb", "--allow", "é"]
-    assert ok(each.run("printf", "<%s>", *words)) == "".join(f"<{word}>" for word in words)
+    assert ok(backend_env.run("printf", "<%s>", *words)) == "".join(f"<{word}>" for word in words)
 
 
 @pytest.mark.parametrize(
     ("argv", "status"),
     [(["sh", "-c", "exit 3"], 3), (["missing"], 127), (["./plain"], 126), (["sh", "-c", "kill -9 $$"], 137)],
 )
-def test_exit_statuses_are_those_of_a_shell(each, argv, status):
-    put(each.work / "plain", "")
-    assert each.run(*argv).returncode == status
+def test_exit_statuses_are_those_of_a_shell(backend_env, argv, status):
+    put(backend_env.work / "plain", "")
+    assert backend_env.run(*argv).returncode == status
 
 
 @pytest.mark.parametrize(
     ("script", "outcome"),
     [("exit 137", (137, None, False)), ("kill -9 $$", (None, 9, False)), ("exit 124", (124, None, False))],
 )
-def test_the_status_file_has_no_ambiguity(each, script, outcome):
-    if each.backend == "docker" and outcome[1]:  # Docker does not tell.
+def test_the_status_file_has_no_ambiguity(backend_env, script, outcome):
+    if backend_env.backend == "docker" and outcome[1]:  # Docker does not tell.
         outcome = (137, None, False)
-    victim = put(each.home / "victim", "before")
-    each.sh(f"ln -sf {victim} status.json; {script}", ["--status-file", "status.json"])
-    status = json.loads((each.work / "status.json").read_text())
+    victim = put(backend_env.home / "victim", "before")
+    backend_env.sh(f"ln -sf {victim} status.json; {script}", ["--status-file", "status.json"])
+    status = json.loads((backend_env.work / "status.json").read_text())
     assert (status["exit_code"], status["signal"], status["timed_out"]) == outcome
-    assert status["run"] == each.events()[0]["run"] and victim.read_text() == "before"
+    assert status["run"] == backend_env.events()[0]["run"] and victim.read_text() == "before"
 
 
-def test_streams_carry_any_bytes_and_stay_apart(each):
+def test_streams_carry_any_bytes_and_stay_apart(backend_env):
     data = os.urandom(2_000_000)
-    result = each.sh("cat; echo aside >&2", input=data, text=False)
+    result = backend_env.sh("cat; echo aside >&2", input=data, text=False)
     assert (result.stdout, result.stderr) == (data, b"aside\n")
 
 
-def test_a_closed_pipe_ends_the_writer(each):
-    process = each.start("yes")
+def test_a_closed_pipe_ends_the_writer(backend_env):
+    process = backend_env.start("yes")
     process.stdout.close()
     assert process.wait(30) == 141
 
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
-def test_signals_reach_the_command(each, name):
-    process = each.start(f"trap 'exit 42' {name}; echo up; while :; do sleep 0.05; done")
+def test_signals_reach_the_command(backend_env, name):
+    process = backend_env.start(f"trap 'exit 42' {name}; echo up; while :; do sleep 0.05; done")
     process.send_signal(signal.Signals[f"SIG{name}"])
     assert process.wait(30) == 42
 
 
-def test_nothing_outlives_the_command(each, marker):
+def test_nothing_outlives_the_command(backend_env, marker):
     daemon = f'python3 -c \'import os; os.setsid(); os.execvp("sleep", ["sleep", "{marker}"])\''
-    process = each.start(f"({daemon} &); echo up; read go")
+    process = backend_env.start(f"({daemon} &); echo up; read go")
     wait_for(lambda: alive(marker))
     process.communicate("\n")
     assert not alive(marker)
 
 
-def test_nothing_outlives_a_killed_launcher(each, marker):
-    process = each.start(f"trap '' TERM HUP; sleep {marker} & echo up; wait")
+def test_nothing_outlives_a_killed_launcher(backend_env, marker):
+    process = backend_env.start(f"trap '' TERM HUP; sleep {marker} & echo up; wait")
     wait_for(lambda: alive(marker))
     process.kill()
     wait_for(lambda: not alive(marker))
 
 
-def test_a_timeout_ends_a_command_that_ignores_signals(each, marker):
-    result = each.sh(f"trap '' TERM; sleep {marker} & wait", ["--timeout", "0.5"])
+def test_a_timeout_ends_a_command_that_ignores_signals(backend_env, marker):
+    result = backend_env.sh(f"trap '' TERM; sleep {marker} & wait", ["--timeout", "0.5"])
     assert result.returncode == 124 and "timed out" in result.stderr and not alive(marker)
-    assert ok(each.run("echo", "quick", flags=["--timeout", "1m"])) == "quick\n"
+    assert ok(backend_env.run("echo", "quick", flags=["--timeout", "1m"])) == "quick\n"
 
 
-def test_host_processes_are_out_of_reach(each):
-    output = each.attempt(f"kill -0 $$ && echo own; kill -0 {os.getpid()} && echo host")
+def test_host_processes_are_out_of_reach(backend_env):
+    output = backend_env.attempt(f"kill -0 $$ && echo own; kill -0 {os.getpid()} && echo host")
     assert "own" in output and "host\n" not in output
 
 
 @pytest.mark.not_on("seatbelt")
-def test_sockets_and_servers_inside_work(each):
+def test_sockets_and_servers_inside_work(backend_env):
     source = """
 import asyncio, multiprocessing, socket
 with multiprocessing.get_context("fork").Manager() as manager:
@@ -99,21 +99,21 @@ asyncio.run(asyncio.to_thread(int))
 server = socket.create_server(("127.0.0.1", 0))
 socket.create_connection(("localhost", server.getsockname()[1]))
 """
-    ok(each.python(source))
+    ok(backend_env.python(source))
 
 
-def holds_or_is_refused(each, flags, small, large):
+def holds_or_is_refused(backend_env, flags, small, large):
     """Only root is sure to have a cgroup. Anybody else may be refused, but never run without the limit."""
-    first = each.python(small, flags)
-    if first.returncode == 125 and (os.getuid() != 0 or each.backend == "seatbelt"):
+    first = backend_env.python(small, flags)
+    if first.returncode == 125 and (os.getuid() != 0 or backend_env.backend == "seatbelt"):
         assert flags[0].strip("-") in first.stderr and "allow_weaker" in first.stderr
     else:
         ok(first)
-        assert each.python(large, flags).returncode not in (0, 125)
+        assert backend_env.python(large, flags).returncode not in (0, 125)
 
 
 @pytest.mark.not_on("seatbelt")
-def test_the_memory_limit_is_for_the_whole_tree(each):
+def test_the_memory_limit_is_for_the_whole_tree(backend_env):
     source = """
 import os, time
 for _ in range({}):
@@ -121,28 +121,28 @@ for _ in range({}):
         block = b"x" * (60 << 20); time.sleep(1); os._exit(0)
 assert not any(os.wait()[1] for _ in range({}))
 """
-    holds_or_is_refused(each, ["--memory", "150M"], source.format(1, 1), source.format(6, 6))
+    holds_or_is_refused(backend_env, ["--memory", "150M"], source.format(1, 1), source.format(6, 6))
 
 
 @pytest.mark.not_on("seatbelt")
-def test_the_process_limit_holds(each):
+def test_the_process_limit_holds(backend_env):
     source = "import subprocess; [subprocess.Popen(['sleep', '5']) for _ in range({})]"
-    holds_or_is_refused(each, ["--pids", "20"], source.format(10), source.format(40))
+    holds_or_is_refused(backend_env, ["--pids", "20"], source.format(10), source.format(40))
 
 
 @pytest.mark.not_on("seatbelt")
-def test_the_processor_limit_holds(each):
+def test_the_processor_limit_holds(backend_env):
     source = """
 import time
 start, used = time.monotonic(), time.process_time()
 while time.process_time() - used < 0.3: pass
 assert time.monotonic() - start {}
 """
-    holds_or_is_refused(each, ["--cpus", "0.25"], source.format("> 0.9"), source.format("< 0.9"))
+    holds_or_is_refused(backend_env, ["--cpus", "0.25"], source.format("> 0.9"), source.format("< 0.9"))
 
 
-def test_a_shell_has_job_control(each):
-    terminal = each.terminal("shell", *each.flags)
+def test_a_shell_has_job_control(backend_env):
+    terminal = backend_env.terminal("shell", *backend_env.flags)
     terminal.expect("(sandbox)")
     terminal.type("sh -c 'echo go$((1+1)); exec sleep 300'\n")
     terminal.expect("go2")
@@ -157,11 +157,11 @@ def test_a_shell_has_job_control(each):
     assert terminal.wait() == 5
 
 
-def test_size_and_ctrl_c_reach_a_program_on_a_terminal(each):
+def test_size_and_ctrl_c_reach_a_program_on_a_terminal(backend_env):
     script = (
         "trap 'stty size' WINCH; trap 'echo handled; exit 7' INT; stty size; while :; do sleep 0.05; done"
     )
-    terminal = each.terminal(*each.exec_args("sh", "-c", script))
+    terminal = backend_env.terminal(*backend_env.exec_args("sh", "-c", script))
     terminal.expect("24 80")
     terminal.resize(31, 97)
     terminal.expect("31 97")
@@ -171,10 +171,10 @@ def test_size_and_ctrl_c_reach_a_program_on_a_terminal(each):
 
 
 @pytest.mark.not_on("docker", "seatbelt")
-def test_ctrl_z_suspends_the_whole_sandbox_and_fg_resumes_it(each, marker):
-    put(each.work / "job", f"sleep {marker} & echo up$((1+1)); read word; echo got $word")
-    terminal = Terminal(each, ["bash", "--norc", "-i"])
-    terminal.type(subprocess.list2cmdline([COMMAND, *each.exec_args("sh", "job")]) + "\n")
+def test_ctrl_z_suspends_the_whole_sandbox_and_fg_resumes_it(backend_env, marker):
+    put(backend_env.work / "job", f"sleep {marker} & echo up$((1+1)); read word; echo got $word")
+    terminal = Terminal(backend_env, ["bash", "--norc", "-i"])
+    terminal.type(subprocess.list2cmdline([COMMAND, *backend_env.exec_args("sh", "job")]) + "\n")
     terminal.expect("up2")
     terminal.type("\x1a")
     terminal.expect("Stopped")
@@ -185,7 +185,7 @@ def test_ctrl_z_suspends_the_whole_sandbox_and_fg_resumes_it(each, marker):
     terminal.expect("got it")
 
 
-def test_the_users_terminal_is_restored_and_cannot_be_typed_into(each):
+def test_the_users_terminal_is_restored_and_cannot_be_typed_into(backend_env):
     import termios
 
     source = """
@@ -196,7 +196,7 @@ for key in b"injected\\n":
     except OSError: pass
 print("tried")
 """
-    terminal = each.terminal(*each.exec_args("python3", "-c", source))
+    terminal = backend_env.terminal(*backend_env.exec_args("python3", "-c", source))
     assert terminal.wait() == 0 and "tried" in terminal.screen
     assert termios.tcgetattr(terminal.slave)[3] & termios.ICANON
     terminal.type("mine\n")

@@ -6,7 +6,7 @@ import json
 import platform
 
 import pytest
-from support.world import ok, put
+from support.env import ok, put
 
 pytestmark = pytest.mark.not_on("seatbelt")
 
@@ -40,42 +40,45 @@ libc = ctypes.CDLL(None, use_errno=True)
 print([ctypes.get_errno() if libc.syscall(*map(ctypes.c_long, call)) < 0 else 0 for call in json.loads(sys.argv[1])])"""
 
 
-def errors(world, calls):
+def errors(env, calls):
     number = ctypes.CDLL("libseccomp.so.2").seccomp_syscall_resolve_name
     numbered = [[number(name.encode()), *arguments] for name, arguments, *_ in calls]
-    return json.loads(ok(world.run("python3", "-c", PROBE, json.dumps(numbered))))
+    return json.loads(ok(env.run("python3", "-c", PROBE, json.dumps(numbered))))
 
 
-def test_dangerous_calls_are_refused_and_their_ordinary_twins_are_not(each):
+def test_dangerous_calls_are_refused_and_their_ordinary_twins_are_not(backend_env):
     refused = [call for group in CALLS.values() for call in group]
     twins = [("ioctl", [-1, request, 0], errno.EBADF) for request in (0x5413, 0x5411, 0x80045430)]
     twins += [("socket", [family, 2, 0], 0) for family in (1, 2, 16)]
     calls = refused + twins
-    assert list(zip(calls, errors(each, calls), strict=True)) == [(call, call[2]) for call in calls]
+    assert list(zip(calls, errors(backend_env, calls), strict=True)) == [(call, call[2]) for call in calls]
 
 
-def test_other_socket_families_are_refused(each):
+def test_other_socket_families_are_refused(backend_env):
     """The type is invalid, so no socket could be made, and the bare kernel would say EINVAL."""
-    found = errors(each, [("socket", [family, 0xFF0, 0]) for family in (40, 40 | 1 << 32, 17, 38, 2)])
+    found = errors(backend_env, [("socket", [family, 0xFF0, 0]) for family in (40, 40 | 1 << 32, 17, 38, 2)])
     assert set(found[:-1]) <= {errno.EAFNOSUPPORT, errno.EPERM} and found[-1] == errno.EINVAL
 
 
-def test_there_are_no_capabilities_and_no_way_to_gain_them(each):
+def test_there_are_no_capabilities_and_no_way_to_gain_them(backend_env):
     status = dict(
-        line.split(":\t") for line in ok(each.run("cat", "/proc/self/status")).splitlines() if ":\t" in line
+        line.split(":\t")
+        for line in ok(backend_env.run("cat", "/proc/self/status")).splitlines()
+        if ":\t" in line
     )
     assert int(status["CapEff"], 16) == int(status["CapBnd"], 16) == 0
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
-    assert "Read-only" in each.attempt("touch /usr/x /x")
+    assert "Read-only" in backend_env.attempt("touch /usr/x /x")
 
 
 if platform.machine() == "x86_64":
 
-    def test_a_call_by_a_foreign_abi_kills(each):
+    def test_a_call_by_a_foreign_abi_kills(backend_env):
         put(
-            each.work / "a.c",
+            backend_env.work / "a.c",
             'int main(int n) { if (n > 1) asm("syscall" :: "a"(0x40000000 + 39)); return 0; }',
         )
         assert (
-            each.attempt("gcc -w a.c -o a && ./a && echo native; ./a x32; echo $?").split()[::-1][0] == "159"
+            backend_env.attempt("gcc -w a.c -o a && ./a && echo native; ./a x32; echo $?").split()[::-1][0]
+            == "159"
         )

@@ -13,9 +13,9 @@ import tarfile
 import zipfile
 
 import pytest
+from support.env import SECRET, ok, put
 from support.origins import Origin, daemon, free_port, network_events, reach
 from support.toolchains import with_tool
-from support.world import SECRET, ok, put
 
 JAVA = """class Get { public static void main(String[] a) throws Exception {
     System.out.print(new String(new java.net.URL(a[0]).openStream().readAllBytes())); } }"""
@@ -34,35 +34,35 @@ FETCH = "fetch(process.argv[1]).then(r => r.text()).then(t => process.stdout.wri
 
 
 @pytest.mark.parametrize("client", ["node", "java", "go", "aiohttp"])
-def test_a_client_that_ignores_proxy_variables_works_and_is_bound(world, client):
-    origin, other, flags = Origin(world), Origin(world, "other.test"), []
+def test_a_client_that_ignores_proxy_variables_works_and_is_bound(env, client):
+    origin, other, flags = Origin(env), Origin(env, "other.test"), []
     if client == "aiohttp":
-        command, flags = f"{sys.executable} {put(world.work / 'get.py', AIOHTTP)}", ["--read", sys.prefix]
+        command, flags = f"{sys.executable} {put(env.work / 'get.py', AIOHTTP)}", ["--read", sys.prefix]
         flags += ["--read", sys.base_prefix]
     else:
-        with_tool(world, client)
-        put(world.work / "Get.java", JAVA)
-        put(world.work / "get.go", GO)
+        with_tool(env, client)
+        put(env.work / "Get.java", JAVA)
+        put(env.work / "get.go", GO)
         go = "test -e get || CGO_ENABLED=0 go build get.go; ./get"
         command = {"node": f"node -e '{FETCH}'", "java": "java Get.java", "go": go}[client]
-    result = world.sh(
+    result = env.sh(
         f"{command} {origin.url}; {command} {other.url}", [*origin.flags, *other.unlisted, *flags]
     )
     assert (result.stdout, other.connections) == ("hello", 0), result.stderr
-    assert "--allow other.test" in result.stderr and network_events(world, verdict="allow", method="GET")
+    assert "--allow other.test" in result.stderr and network_events(env, verdict="allow", method="GET")
 
 
 @pytest.fixture
-def site(world):
-    (world.root / "site").mkdir()
-    return Origin(world, folder=world.root / "site")
+def site(env):
+    (env.root / "site").mkdir()
+    return Origin(env, folder=env.root / "site")
 
 
 @pytest.mark.parametrize(
     "install", ["python3 -m venv v && v/bin/pip install", "uv venv -q v && uv pip install -p v"]
 )
-def test_python_packages_install_and_the_hosts_cache_is_untouched(world, site, install):
-    with_tool(world, install.split()[0])
+def test_python_packages_install_and_the_hosts_cache_is_untouched(env, site, install):
+    with_tool(env, install.split()[0])
     (folder := site.folder / "tiny").mkdir()
     with zipfile.ZipFile(folder / "tiny-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("tiny.py", "print('imported')")
@@ -72,12 +72,12 @@ def test_python_packages_install_and_the_hosts_cache_is_untouched(world, site, i
         )
         wheel.writestr("tiny-1.dist-info/RECORD", "")
     script = f"{install} -q --index-url {site.url} tiny && v/bin/python -c 'import tiny'"
-    assert ok(world.sh(script, site.flags)) == "imported\n"
-    assert not (world.home / ".cache").exists()
+    assert ok(env.sh(script, site.flags)) == "imported\n"
+    assert not (env.home / ".cache").exists()
 
 
-def test_npm_installs(world, site):
-    with_tool(world, "npm")
+def test_npm_installs(env, site):
+    with_tool(env, "npm")
     with tarfile.open(site.folder / "tiny.tgz", "w:gz") as archive:
         for name, text in {
             "package.json": '{"name":"tiny","version":"1.0.0"}',
@@ -88,12 +88,12 @@ def test_npm_installs(world, site):
     version = {"name": "tiny", "version": "1.0.0", "dist": {"tarball": f"{site.url}/tiny.tgz"}}
     put(site.folder / "tiny", json.dumps({"name": "tiny", "versions": {"1.0.0": version}}))
     script = f"npm install -s --no-audit --registry {site.url} tiny && node -e 'require(\"tiny\")'"
-    assert ok(world.sh(script, site.flags)) == "7\n"
+    assert ok(env.sh(script, site.flags)) == "7\n"
 
 
-def test_git_clones_with_a_secret_as_its_password(world, site):
-    world.repo()
-    world.host(f"git clone -q --bare . {site.folder}/r.git; git -C {site.folder}/r.git update-server-info")
+def test_git_clones_with_a_secret_as_its_password(env, site):
+    env.repo()
+    env.host(f"git clone -q --bare . {site.folder}/r.git; git -C {site.folder}/r.git update-server-info")
     login = "Basic " + base64.b64encode(f"me:{SECRET}".encode()).decode()
 
     def refs(handler):
@@ -103,40 +103,40 @@ def test_git_clones_with_a_secret_as_its_password(world, site):
 
     site.routes["/r.git/info/refs"] = refs
     script = f'git clone -q "https://me:$SERVICE_TOKEN@{site.place}/r.git" /tmp/r && cat /tmp/r/a.txt'
-    assert ok(world.sh(script, [*site.flags, "--secret", f"SERVICE_TOKEN@{site.name}"])) == "one\n"
+    assert ok(env.sh(script, [*site.flags, "--secret", f"SERVICE_TOKEN@{site.name}"])) == "one\n"
 
 
-def test_git_clones_over_ssh(world):
-    world.repo()
-    port, keys = free_port(), world.root
-    world.host(f"for name in {keys}/host key; do ssh-keygen -qt ed25519 -N '' -f $name; done")
+def test_git_clones_over_ssh(env):
+    env.repo()
+    port, keys = free_port(), env.root
+    env.host(f"for name in {keys}/host key; do ssh-keygen -qt ed25519 -N '' -f $name; done")
     if os.getuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     settings = (
-        f"AuthorizedKeysFile={world.work}/key.pub",
+        f"AuthorizedKeysFile={env.work}/key.pub",
         "StrictModes=no",
         "PidFile=none",
         "LogLevel=QUIET",
     )
     options = [f"-o{each}" for each in (*settings, f"ListenAddress=127.0.0.1:{port}", "UsePAM=yes")]
-    daemon(world, ["/usr/sbin/sshd", "-Df", "/dev/null", "-h", keys / "host", *options], port)
-    url = f"ssh://{getpass.getuser()}@origin.test:{port}{world.work}"
+    daemon(env, ["/usr/sbin/sshd", "-Df", "/dev/null", "-h", keys / "host", *options], port)
+    url = f"ssh://{getpass.getuser()}@origin.test:{port}{env.work}"
     script = f"GIT_SSH_COMMAND='ssh -i key -oStrictHostKeyChecking=no' git clone -q {url} /tmp/r && cat /tmp/r/a.txt"
-    assert ok(world.sh(script, reach(world, port))) == "one\n"
-    assert world.sh(script, [*reach(world, port, allow=False), "--allow", "origin.test"]).returncode
+    assert ok(env.sh(script, reach(env, port))) == "one\n"
+    assert env.sh(script, [*reach(env, port, allow=False), "--allow", "origin.test"]).returncode
 
 
-def test_a_postgresql_client_connects(world):
-    programs, data, port = max(glob.glob("/usr/lib/postgresql/*/bin")), world.root / "data", free_port()
+def test_a_postgresql_client_connects(env):
+    programs, data, port = max(glob.glob("/usr/lib/postgresql/*/bin")), env.root / "data", free_port()
     data.mkdir()
     user = {"user": "nobody", "cwd": "/"} if os.getuid() == 0 else {}
     if user:
-        world.root.chmod(0o755)
+        env.root.chmod(0o755)
         shutil.chown(data, "nobody")
     subprocess.run(
         [f"{programs}/initdb", "-NA", "trust", "-U", "me", data], capture_output=True, check=True, **user
     )
-    daemon(world, [f"{programs}/postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", ""], port, **user)
-    for host, flags in (("origin.test", reach(world, port)), ("localhost", ["--allow", f"localhost:{port}"])):
+    daemon(env, [f"{programs}/postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", ""], port, **user)
+    for host, flags in (("origin.test", reach(env, port)), ("localhost", ["--allow", f"localhost:{port}"])):
         command = (f"{programs}/psql", "-Atc", "select 6 * 7", f"postgresql://me@{host}:{port}/postgres")
-        assert ok(world.run(*command, flags=flags)) == "42\n"
+        assert ok(env.run(*command, flags=flags)) == "42\n"

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox.policy import addresses, hostnames, urlpaths
+from sandbox.policy.matcher import Rules
 from sandbox.policy.rules import parse_rule
-from sandbox.policy.verdicts import Rules
 
 
 @pytest.mark.parametrize(

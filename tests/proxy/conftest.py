@@ -3,17 +3,17 @@ from support.origins import Origin
 
 
 @pytest.fixture
-def origin(world):
-    return Origin(world)
+def origin(env):
+    return Origin(env)
 
 
 @pytest.fixture
-def plain(world):
-    return Origin(world, tls=False)
+def plain(env):
+    return Origin(env, tls=False)
 
 
 @pytest.fixture
-def raw(world):
+def raw(env):
     """Sends each of some byte strings to the proxy on a connection of its own, and gives the answers."""
 
     def send(messages, flags):
@@ -27,7 +27,7 @@ for message in eval(sys.stdin.read()):
         try: answers.append(s.makefile("rb").read())
         except ConnectionError: answers.append(b"")
 print(answers)"""
-        result = world.python(source, flags, input=repr(messages))
+        result = env.python(source, flags, input=repr(messages))
         assert result.returncode == 0, result.stderr
         return eval(result.stdout)
 

@@ -8,21 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mitmproxy import dns
-from support.world import proxy_of
+from sandbox_first_proxy import checks, connect, tls
+from sandbox_first_proxy.access_log import Attempt
+from sandbox_first_proxy.dns import DnsServer
+from sandbox_first_proxy.enforcer import Enforcer, ProxyError
+from sandbox_first_proxy.server import ProxyServer
 
-from proxy import dialling, judging, tls
-from proxy.front import Front
-from proxy.gate import FailedError, Gate
-from proxy.ledger import Attempt
-from proxy.names import Names
-from sandbox.audit.record import Record
-from sandbox.egress.settings import Settings
+from sandbox.audit.writer import AuditLog
+from sandbox.egress.settings import ProxySettings
 
 
 def gate_with(folder, **settings):
     (path := folder / "run.jsonl").unlink(missing_ok=True)
-    Record(path, create=True).close()
-    return Gate(Settings(record=str(path), **settings), None, None)
+    AuditLog(path, create=True).close()
+    return Enforcer(ProxySettings(record=str(path), **settings), None, None)
 
 
 @asynccontextmanager
@@ -31,7 +30,7 @@ async def proxy_for(folder, origin):
     listener = socket.create_server(("127.0.0.1", 0))
     address = listener.getsockname()
     sockets = [("proxy", listener.detach())]
-    Front(gate_with(folder, allow=[origin.place], resolve={origin.name: "127.0.0.1"}, sockets=sockets))
+    ProxyServer(gate_with(folder, allow=[origin.place], resolve={origin.name: "127.0.0.1"}, sockets=sockets))
 
     async def ask():
         reader, writer = await asyncio.open_connection(*address)
@@ -47,31 +46,31 @@ def test_an_error_while_judging_refuses_the_request(tmp_path, plain, monkeypatch
     async def run():
         async with proxy_for(tmp_path, plain) as ask:
             assert (await ask()).endswith(b"hello")
-            monkeypatch.setattr(judging, "judge", lambda *_: 1 / 0)
+            monkeypatch.setattr(checks, "judge", lambda *_: 1 / 0)
             assert b"hello" not in await ask()
 
     asyncio.run(run())
     assert plain.connections == 1 and "ZeroDivisionError" in (tmp_path / "run.jsonl").read_text()
 
 
-def test_with_no_record_there_is_no_request(world, origin):
-    process = world.start(f"curl -s {origin.url}; echo; read _; curl -s {origin.url}", origin.flags)
-    next(world.state.glob("runs/*.jsonl")).unlink()
+def test_with_no_record_there_is_no_request(env, origin):
+    process = env.start(f"curl -s {origin.url}; echo; read _; curl -s {origin.url}", origin.flags)
+    next(env.state.glob("runs/*.jsonl")).unlink()
     output, errors = process.communicate("\n")
     assert origin.connections == 1 and "cannot be put on record" in output and "record" in errors
 
 
-def test_a_request_is_on_record_before_its_origin_is_dialled(world, origin):
+def test_a_request_is_on_record_before_its_origin_is_dialled(env, origin):
     recorded = []
-    origin.verify_request = lambda *_: recorded.extend(world.events()) or True
-    world.run("curl", "-s", f"{origin.url}/first", flags=origin.flags)
+    origin.verify_request = lambda *_: recorded.extend(env.events()) or True
+    env.run("curl", "-s", f"{origin.url}/first", flags=origin.flags)
     assert recorded[-1]["path"] == "/first"
 
 
-def test_nothing_gets_out_once_the_proxy_is_dead(world, origin):
+def test_nothing_gets_out_once_the_proxy_is_dead(env, origin):
     again = f"curl -sm9 {origin.url}; curl -sm9 --noproxy '*' {origin.url}"
-    process = world.start(f"curl -s {origin.url}; echo; read _; {again}", origin.flags)
-    proxy = proxy_of(process)
+    process = env.start(f"curl -s {origin.url}; echo; read _; {again}", origin.flags)
+    proxy = env.proxy()
     proxy.kill()
     output, errors = process.communicate("\n")
     assert (output, origin.connections) == ("", 1) and "the proxy failed" in errors
@@ -98,15 +97,15 @@ def test_only_checked_addresses_are_handed_to_the_dialler(tmp_path, monkeypatch,
         return addresses
 
     async def run():
-        gate = gate_with(tmp_path, allow=[allow])
+        enforcer = gate_with(tmp_path, allow=[allow])
         try:
-            return await dialling.dial(gate, gate.visitor(), Attempt("http", "a.example.com", 443))
-        except FailedError:
+            return await connect.dial(enforcer, enforcer.context(), Attempt("http", "a.example.com", 443))
+        except ProxyError:
             return None
 
-    monkeypatch.setattr(dialling, "_resolve", resolve)
-    monkeypatch.setattr(dialling, "_is_own", lambda _: False)
-    monkeypatch.setattr(dialling, "_first_to_answer", first_to_answer)
+    monkeypatch.setattr(connect, "_resolve", resolve)
+    monkeypatch.setattr(connect, "_is_own", lambda _: False)
+    monkeypatch.setattr(connect, "_first_to_answer", first_to_answer)
     assert asyncio.run(run()) == dialled
 
 
@@ -117,7 +116,7 @@ def query(name):
 
 def test_the_hosts_resolver_is_never_asked_about_a_name(tmp_path, monkeypatch):
     async def run():
-        names = Names(gate_with(tmp_path, allow=["*.example.com", "bücher.test"]), lambda *_: None, print)
+        names = DnsServer(gate_with(tmp_path, allow=["*.example.com", "bücher.test"]), lambda *_: None, print)
         asked = (b"A.example.com", b"xn--bcher-kva.test", b"leak.other.test")
         return [dns.DNSMessage.unpack(await names.answer(query(name))) for name in asked]
 
@@ -134,7 +133,7 @@ def test_the_dns_listener_survives_any_packet(tmp_path):
             packet = bytearray(query(b"a.example.com"))
             for place, data in edits:
                 packet[place : place + 1] = data
-            return await Names(gate_with(tmp_path), lambda *_: None, print).answer(bytes(packet))
+            return await DnsServer(gate_with(tmp_path), lambda *_: None, print).answer(bytes(packet))
 
         answer = asyncio.run(run())
         assert answer is None or answer[6:8] == b"\0\0"

@@ -10,45 +10,45 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+from support.env import ok, put, wait_for
 from support.origins import credentials, network_events, nginx, reach, tcp_server
-from support.world import ok, proxy_of, put, wait_for
 from websockets.sync.server import serve
 
 OUR_PYTHON = ["--read", sys.prefix, "--read", sys.base_prefix]
 
 
 @pytest.mark.parametrize("version", ["1.0", "1.1", "2"])
-def test_bodies_arrive_whole_in_both_directions(world, origin, version):
+def test_bodies_arrive_whole_in_both_directions(env, origin, version):
     data = os.urandom(3_000_000)
-    (world.work / "data").write_bytes(data)
+    (env.work / "data").write_bytes(data)
     origin.routes["/back"] = lambda handler: handler.reply(handler.body)
     curl = f"curl -sS --http{version}"
     script = f"{curl} --data-binary @data {origin.url}/back -o a; {curl} '{origin.url}/bytes?mib=3' -o b"
     script += f"; {curl} -I {origin.url} {origin.url}" + (
         f"; {curl} -T- {origin.url}/back <data >c" * (version > "1.0")
     )
-    assert ok(world.sh(script, origin.flags)).lower().count("content-length: 5") == 2
-    assert (world.work / "a").read_bytes() == data and (world.work / "b").read_bytes() == bytes(3 << 20)
-    assert version == "1.0" or (world.work / "c").read_bytes() == data
+    assert ok(env.sh(script, origin.flags)).lower().count("content-length: 5") == 2
+    assert (env.work / "a").read_bytes() == data and (env.work / "b").read_bytes() == bytes(3 << 20)
+    assert version == "1.0" or (env.work / "c").read_bytes() == data
 
 
-def test_http2_is_carried_end_to_end_and_outlasts_the_origins_connections(world):
-    port, data = nginx(world), os.urandom(20_000_000)
-    (world.work / "data").write_bytes(data)
+def test_http2_is_carried_end_to_end_and_outlasts_the_origins_connections(env):
+    port, data = nginx(env), os.urandom(20_000_000)
+    (env.work / "data").write_bytes(data)
     url = f"https://origin.test:{port}"
     script = f"curl -sS -XPOST '{url}/protocol?[1-400]'; curl -sSZ '{url}/protocol?[1-400]'"
     script += f"; curl -sS -T data {url}/put; curl -sS {url}/put | sha256sum"
-    output = ok(world.sh(script, reach(world, port)))
+    output = ok(env.sh(script, reach(env, port)))
     assert output.count("HTTP/2.0") == 800 and hashlib.sha256(data).hexdigest() in output
 
 
-def test_an_http2_client_keeps_one_connection_to_an_http1_origin(world, origin):
-    output = ok(world.sh(f"curl -sS -w ' %{{http_version}}\\n' '{origin.url}/[1-20]'", origin.flags))
+def test_an_http2_client_keeps_one_connection_to_an_http1_origin(env, origin):
+    output = ok(env.sh(f"curl -sS -w ' %{{http_version}}\\n' '{origin.url}/[1-20]'", origin.flags))
     assert (output, origin.connections) == ("hello 2\n" * 20, 1)
 
 
 @pytest.mark.parametrize("version", ["1.1", "2"])
-def test_events_are_prompt_and_the_origin_learns_when_the_client_leaves(world, origin, version):
+def test_events_are_prompt_and_the_origin_learns_when_the_client_leaves(env, origin, version):
     left = threading.Event()
 
     def events(handler):
@@ -59,26 +59,26 @@ def test_events_are_prompt_and_the_origin_learns_when_the_client_leaves(world, o
 
     origin.routes["/events"] = events
     flags = [*origin.flags, "--secret", f"SERVICE_TOKEN@{origin.name}"]
-    process = world.start(f"curl -sN --http{version} {origin.url}/events & read _; kill $!; read _", flags)
+    process = env.start(f"curl -sN --http{version} {origin.url}/events & read _; kill $!; read _", flags)
     print(file=process.stdin, flush=True)
     assert left.wait(20) and process.poll() is None
 
 
 @pytest.mark.parametrize("version", ["1.1", "2"])
-def test_a_response_that_is_cut_short_is_an_error(world, origin, version):
+def test_a_response_that_is_cut_short_is_an_error(env, origin, version):
     def cut(handler):
         handler.begin_chunks()
         handler.chunk(b"part")
         handler.close_connection = True
 
     origin.routes["/cut"] = cut
-    assert world.run("curl", "-s", f"--http{version}", f"{origin.url}/cut", flags=origin.flags).returncode
-    assert [event["error"] for event in world.events() if event["type"] == "outcome"] == [
+    assert env.run("curl", "-s", f"--http{version}", f"{origin.url}/cut", flags=origin.flags).returncode
+    assert [event["error"] for event in env.events() if event["type"] == "outcome"] == [
         "the connection was closed early"
     ]
 
 
-def test_old_and_hasty_origins_work(world):
+def test_old_and_hasty_origins_work(env):
     def old(connection):
         if b"POST" in connection.recv(4096):
             connection.sendall(b"HTTP/1.1 413 Too Large\r\nContent-Length: 3\r\n\r\nbig")
@@ -86,46 +86,45 @@ def test_old_and_hasty_origins_work(world):
         else:
             connection.sendall(b"HTTP/1.1 103 Hints\r\n\r\nHTTP/1.0 200 OK\nX: a\n b\n\nuntil closed ")
 
-    port = tcp_server(world, old).port
+    port = tcp_server(env, old).port
     url = f"http://origin.test:{port}"
     script = f"curl -sS {url} {url}; head -c 50000000 /dev/zero | curl -sS -H Expect: --data-binary @- {url}"
-    assert ok(world.sh(script, reach(world, port))) == "until closed until closed big"
+    assert ok(env.sh(script, reach(env, port))) == "until closed until closed big"
 
 
 @pytest.mark.parametrize(("version", "mib"), [("1.1", 2048), ("2", 512)])
-def test_a_huge_download_to_a_slow_reader_keeps_the_proxy_small(world, origin, version, mib):
+def test_a_huge_download_to_a_slow_reader_keeps_the_proxy_small(env, origin, version, mib):
     script = f"curl -sS --http{version} '{origin.url}/bytes?mib={mib}' | (echo; sleep 2; wc -c); read _"
-    process = world.start(script, origin.flags)
+    process = env.start(script, origin.flags)
     assert int(process.stdout.readline()) == mib << 20
-    proxy = proxy_of(process)
+    proxy = env.proxy()
     with open(f"/proc/{proxy.pid}/status") as status:
         assert next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) < 150 << 10
 
 
-def test_a_websocket_carries_messages_both_ways(world, origin):
+def test_a_websocket_carries_messages_both_ways(env, origin):
     def shout(connection):
         connection.send("first")
         for message in connection:
             connection.send(message.upper())
 
-    server = world.cleanup.enter_context(serve(shout, "127.0.0.1", 0, ssl=origin.context))
+    server = env.cleanup.enter_context(serve(shout, "127.0.0.1", 0, ssl=origin.context))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     port = server.socket.getsockname()[1]
     source = f"""from websockets.sync.client import connect
 with connect("wss://origin.test:{port}/chat") as ws:
     print(ws.recv()); ws.send("a" * 500000); print(ws.recv().count("A"))"""
     assert (
-        ok(world.run(sys.executable, "-c", source, flags=[*reach(world, port), *OUR_PYTHON]))
-        == "first\n500000\n"
+        ok(env.run(sys.executable, "-c", source, flags=[*reach(env, port), *OUR_PYTHON])) == "first\n500000\n"
     )
-    assert network_events(world, path="/chat", verdict="allow")
-    assert wait_for(lambda: [event["status"] for event in world.events() if event["type"] == "outcome"]) == [
+    assert network_events(env, path="/chat", verdict="allow")
+    assert wait_for(lambda: [event["status"] for event in env.events() if event["type"] == "outcome"]) == [
         101
     ]
 
 
 @pytest.mark.parametrize("tls", [True, False])
-def test_grpc_streams_and_keeps_its_trailers(world, tls):
+def test_grpc_streams_and_keeps_its_trailers(env, tls):
     def chat(requests, context):
         yield from (request.upper() for request in requests)
         context.set_trailing_metadata([("total", "2")])
@@ -133,13 +132,13 @@ def test_grpc_streams_and_keeps_its_trailers(world, tls):
 
     methods = {"Chat": grpc.stream_stream_rpc_method_handler(chat)}
     server = grpc.server(ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("s", methods)])
-    certificate, key = (path.read_bytes() for path in credentials(world))
+    certificate, key = (path.read_bytes() for path in credentials(env))
     if tls:
         port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, certificate)]))
     else:
         port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    world.cleanup.callback(server.stop, 0)
+    env.cleanup.callback(server.stop, 0)
     way = "secure_channel(place, grpc.ssl_channel_credentials())" if tls else "insecure_channel(place)"
     client = f"""import grpc, json, queue
 place, asked, seen = "origin.test:{port}", queue.Queue(), []
@@ -153,7 +152,7 @@ except grpc.RpcError as error:
 try: channel.unary_unary("/s/Missing")(b"")
 except grpc.RpcError as error: seen.append(error.code().name)
 print(json.dumps(seen))"""
-    put(world.work / "client.py", client)
-    output = ok(world.run(sys.executable, "client.py", flags=[*reach(world, port), *OUR_PYTHON]))
+    put(env.work / "client.py", client)
+    output = ok(env.run(sys.executable, "client.py", flags=[*reach(env, port), *OUR_PYTHON]))
     assert json.loads(output) == ["A", "B", "DATA_LOSS", {"total": "2"}, "UNIMPLEMENTED"]
-    assert network_events(world, method="POST", path="/s/Chat")
+    assert network_events(env, method="POST", path="/s/Chat")

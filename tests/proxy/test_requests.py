@@ -2,17 +2,17 @@
 
 import json
 
+from support.env import ok
 from support.origins import Origin, network_events, reach, tcp_server
-from support.world import ok
 
 STATUS = "curl -s -o /dev/null -w '%{http_code} ' --path-as-is"
 
 
-def statuses(world, flags, *requests):
-    return world.sh("; ".join(f"{STATUS} {request}" for request in requests), flags).stdout.split()
+def statuses(env, flags, *requests):
+    return env.sh("; ".join(f"{STATUS} {request}" for request in requests), flags).stdout.split()
 
 
-def test_methods_and_paths_are_judged_however_they_are_spelt(world, origin):
+def test_methods_and_paths_are_judged_however_they_are_spelt(env, origin):
     flags = [
         *origin.unlisted,
         "--allow",
@@ -27,19 +27,19 @@ def test_methods_and_paths_are_judged_however_they_are_spelt(world, origin):
     requests = [f"'{origin.url}{path}'" for path in ("/docs/a?next=/admin", *refused)]
     overrides = ("-XPOST", "-H 'X-HTTP-Method-Override: DELETE'", "-H 'X-Original-URL: /admin'")
     requests += [f"{option} {origin.url}/docs/a" for option in overrides]
-    assert statuses(world, flags, *requests) == ["200"] + ["403"] * (len(requests) - 1)
+    assert statuses(env, flags, *requests) == ["200"] + ["403"] * (len(requests) - 1)
     assert origin.paths == ["/docs/a?next=/admin"]
 
 
-def test_a_refusal_says_why_in_its_body(world, origin):
-    result = world.run(
+def test_a_refusal_says_why_in_its_body(env, origin):
+    result = env.run(
         "curl", "-s", f"{origin.url}/b", flags=[*origin.unlisted, "--allow", f"{origin.place}/a"]
     )
     assert f"to allow it: --allow 'GET {origin.place}/b'" in result.stdout
     assert origin.connections == 0
 
 
-def test_the_host_header_must_agree_with_the_connection(world, origin):
+def test_the_host_header_must_agree_with_the_connection(env, origin):
     flags = [*origin.flags, "--allow", f"other.test:{origin.port}"]
     hosts = [
         origin.place.upper(),
@@ -50,19 +50,19 @@ def test_the_host_header_must_agree_with_the_connection(world, origin):
     requests = [
         f"--http{version} -H 'Host: {host}' {origin.url}" for version in ("1.1", "2") for host in hosts
     ]
-    assert statuses(world, flags, *requests) == ["200", "403", "403", "403"] * 2
+    assert statuses(env, flags, *requests) == ["200", "403", "403", "403"] * 2
     assert len(origin.requests) == 2
 
 
-def test_the_handshake_must_agree_with_the_connection_also_in_a_tunnel(world, origin):
+def test_the_handshake_must_agree_with_the_connection_also_in_a_tunnel(env, origin):
     other = f"-k --connect-to ::{origin.place} https://other.test:{origin.port} -H 'Host: {origin.place}'"
     for more in ([], ["--tunnel", origin.name]):
-        assert statuses(world, [*origin.flags, *more], other, origin.url) == ["000", "200"]
-        assert "handshake names another host" in network_events(world, verdict="deny")[0]["reason"]
+        assert statuses(env, [*origin.flags, *more], other, origin.url) == ["000", "200"]
+        assert "handshake names another host" in network_events(env, verdict="deny")[0]["reason"]
     assert origin.connections == 2
 
 
-def test_names_that_only_look_allowed_are_refused(world, plain, raw):
+def test_names_that_only_look_allowed_are_refused(env, plain, raw):
     names = [
         b"origin.test.evil.test",
         b"evilorigin.test",
@@ -76,7 +76,7 @@ def test_names_that_only_look_allowed_are_refused(world, plain, raw):
     assert allowed.endswith(b"hello") and plain.connections == 1
 
 
-def test_a_request_that_could_be_read_in_two_ways_is_refused(world, plain, raw):
+def test_a_request_that_could_be_read_in_two_ways_is_refused(env, plain, raw):
     line = f"POST {plain.url}/echo HTTP/1.1\r\n".encode()
     tails = [
         b"Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
@@ -95,7 +95,7 @@ def test_a_request_that_could_be_read_in_two_ways_is_refused(world, plain, raw):
     assert [request["body"] for request in plain.requests] == ["ab"]
 
 
-def test_each_request_on_a_connection_is_judged(world, plain, raw):
+def test_each_request_on_a_connection_is_judged(env, plain, raw):
     def get(path, extra=""):
         return f"GET {plain.url}{path} HTTP/1.1\r\n{extra}\r\n".encode()
 
@@ -106,7 +106,7 @@ def test_each_request_on_a_connection_is_judged(world, plain, raw):
     assert plain.paths == ["/a"] * 3
 
 
-def test_an_origin_cannot_switch_to_a_protocol_that_was_not_asked_for(world, raw):
+def test_an_origin_cannot_switch_to_a_protocol_that_was_not_asked_for(env, raw):
     heard = []
 
     def switch(connection):
@@ -114,17 +114,17 @@ def test_an_origin_cannot_switch_to_a_protocol_that_was_not_asked_for(world, raw
         connection.sendall(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: h2c\r\nConnection: Upgrade\r\n\r\n")
         heard.append(connection.recv(9999))
 
-    port = tcp_server(world, switch).port
+    port = tcp_server(env, switch).port
     request = (
         b"GET http://origin.test:%d/ HTTP/1.1\r\nUpgrade: h2c\r\nConnection: Upgrade\r\n\r\nunseen" % port
     )
-    assert raw([request], reach(world, port))[0].startswith(b"HTTP/1.1 502")
+    assert raw([request], reach(env, port))[0].startswith(b"HTTP/1.1 502")
     assert b"h2c" not in heard[0] and b"unseen" not in b"".join(heard)
 
 
-def test_unreadable_traffic_needs_a_rule_for_the_whole_port(world, raw):
-    server = tcp_server(world, lambda connection: connection.sendall(connection.recv(99)))
-    place, flags = f"origin.test:{server.port}", reach(world, server.port, allow=False)
+def test_unreadable_traffic_needs_a_rule_for_the_whole_port(env, raw):
+    server = tcp_server(env, lambda connection: connection.sendall(connection.recv(99)))
+    place, flags = f"origin.test:{server.port}", reach(env, server.port, allow=False)
     message = [f"CONNECT {place} HTTP/1.1\r\n\r\n\0raw".encode()]
     assert not raw(message, [*flags, "--allow", f"GET {place}"])[0].endswith(b"raw")
     assert not raw(message, [*flags, "--allow", place, "--deny", f"{place}/admin"])[0].endswith(b"raw")
@@ -132,52 +132,52 @@ def test_unreadable_traffic_needs_a_rule_for_the_whole_port(world, raw):
     assert raw(message, [*flags, "--allow", place])[0].endswith(b"raw")
 
 
-def test_an_origins_certificate_is_verified(world, origin):
-    untrusted = world.run("curl", "-s", origin.url, flags=origin.flags[:-2])
+def test_an_origins_certificate_is_verified(env, origin):
+    untrusted = env.run("curl", "-s", origin.url, flags=origin.flags[:-2])
     assert "cannot be verified" in untrusted.stdout and "--upstream-ca" in untrusted.stderr
-    misnamed = reach(world, origin.port, "other.test")
-    assert "mismatch" in world.run("curl", "-s", f"https://other.test:{origin.port}", flags=misnamed).stdout
+    misnamed = reach(env, origin.port, "other.test")
+    assert "mismatch" in env.run("curl", "-s", f"https://other.test:{origin.port}", flags=misnamed).stdout
     assert origin.requests == []
-    world.env["SSL_CERT_FILE"] = str(origin.flags[-1])
-    assert ok(world.run("curl", "-s", origin.url, flags=origin.flags[:-2])) == "hello"
+    env.environ["SSL_CERT_FILE"] = str(origin.flags[-1])
+    assert ok(env.run("curl", "-s", origin.url, flags=origin.flags[:-2])) == "hello"
 
 
-def test_a_client_that_pins_its_authority_is_told_to_tunnel(world, origin):
+def test_a_client_that_pins_its_authority_is_told_to_tunnel(env, origin):
     command = ("curl", "-sS", "--cacert", origin.flags[-1], origin.url)
     flags = [*origin.flags, "--read", origin.flags[-1]]
-    assert f"to allow it: --tunnel {origin.place}" in world.run(*command, flags=flags).stderr
-    assert ok(world.run(*command, flags=[*flags, "--tunnel", origin.place])) == "hello"
-    assert network_events(world, protocol="tls", verdict="allow", tunnelled=True)
+    assert f"to allow it: --tunnel {origin.place}" in env.run(*command, flags=flags).stderr
+    assert ok(env.run(*command, flags=[*flags, "--tunnel", origin.place])) == "hello"
+    assert network_events(env, protocol="tls", verdict="allow", tunnelled=True)
 
 
-def test_a_tunnel_and_a_fixed_address_allow_nothing(world, origin):
-    assert statuses(world, [*origin.unlisted, "--tunnel", origin.name], origin.url) == ["000"]
+def test_a_tunnel_and_a_fixed_address_allow_nothing(env, origin):
+    assert statuses(env, [*origin.unlisted, "--tunnel", origin.name], origin.url) == ["000"]
     assert origin.connections == 0
 
 
-def test_socks5_obeys_the_same_rules(world, origin):
-    other = Origin(world, "other.test")
+def test_socks5_obeys_the_same_rules(env, origin):
+    other = Origin(env, "other.test")
     ways = [f'-x "{scheme}://${{http_proxy#*//}}"' for scheme in ("socks5h", "socks5")]
     requests = [f"{way} {each.url}" for way in ways for each in (origin, other)]
-    assert statuses(world, [*origin.flags, *other.unlisted], *requests) == ["200", "000"] * 2
-    assert other.connections == 0 and len(network_events(world, method="GET", host=origin.name)) == 2
+    assert statuses(env, [*origin.flags, *other.unlisted], *requests) == ["200", "000"] * 2
+    assert other.connections == 0 and len(network_events(env, method="GET", host=origin.name)) == 2
 
 
-def test_the_upload_limit_holds_for_requests_and_tunnels_together(world, origin):
-    world.host("head -c 300000 /dev/zero > big; printf '[limits]\\nupload = \"500K\"' > limit.toml")
+def test_the_upload_limit_holds_for_requests_and_tunnels_together(env, origin):
+    env.host("head -c 300000 /dev/zero > big; printf '[limits]\\nupload = \"500K\"' > limit.toml")
     upload = f"-H Expect: --data-binary @big {origin.url}"
     for more in ([], ["--tunnel", origin.name]):
         origin.requests.clear()
-        first, second = statuses(world, [*origin.flags, *more, "--config", "limit.toml"], upload, upload)
+        first, second = statuses(env, [*origin.flags, *more, "--config", "limit.toml"], upload, upload)
         assert first == "200" and second != "200"
-        assert "upload limit" in network_events(world, verdict="deny")[0]["reason"]
-        assert 300000 < sum(event.get("sent", 0) for event in world.events()) <= 500 << 10
+        assert "upload limit" in network_events(env, verdict="deny")[0]["reason"]
+        assert 300000 < sum(event.get("sent", 0) for event in env.events()) <= 500 << 10
         assert sum(len(request["body"]) for request in origin.requests) <= 500 << 10
 
 
-def test_a_flood_of_refusals_is_counted_and_not_written_line_by_line(world):
-    world.sh("curl -s 'http://a.test/?[1-300]' 'http://h[1-3000].test/' > /dev/null")
-    refusals = network_events(world, verdict="deny")
+def test_a_flood_of_refusals_is_counted_and_not_written_line_by_line(env):
+    env.sh("curl -s 'http://a.test/?[1-300]' 'http://h[1-3000].test/' > /dev/null")
+    refusals = network_events(env, verdict="deny")
     assert sum(event.get("count", 1) for event in refusals) == 3300
     assert len(refusals) < 2400 and len([event for event in refusals if event["host"] == "a.test"]) < 15
     assert len(json.dumps(refusals)) < 1 << 20

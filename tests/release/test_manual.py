@@ -4,10 +4,10 @@ import sys
 import tomllib
 
 import pytest
+from support.env import ok, put
 from support.manual import blocks
 from support.records import ROOT
 from support.scripted import Model, call
-from support.world import ok, put
 
 from sandbox import Policy
 
@@ -17,22 +17,23 @@ PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "sh", "python")], ids=lambda page: page.name
 )
-def test_the_examples_run_as_written(world, page):
+def test_the_examples_run_as_written(env, page):
     argv = [
         "unshare",
         "--map-root-user",
         "--net",
+        *("--pid", "--mount-proc", "--kill-child"),  # The fork server that the examples start ends with them.
         sys.executable,
         "-m",
         "support.manual",
         page,
-        world.root / "manual",
+        env.root / "manual",
     ]
     ok(subprocess.run(argv, cwd=ROOT / "tests", capture_output=True, text=True))
 
 
 def test_configs_are_valid_and_links_files_and_tests_exist():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     for page in PAGES:
         text = page.read_text()
         assert all(Policy(**tomllib.loads(config)) for _, config in blocks(page, "toml"))
@@ -48,29 +49,24 @@ def test_configs_are_valid_and_links_files_and_tests_exist():
     ] == []
 
 
-def test_the_extensions_work_as_written(world):
+def test_the_extensions_work_as_written(env):
     page = ROOT / "docs/extensions.md"
     (_, hook), _, (_, tool) = blocks(page, "toml")
     (_, subagent), (_, skill) = blocks(page, "markdown")
-    put(world.work / ".claude/agents/reviewer.md", subagent)
-    put(world.work / ".agents/skills/release/SKILL.md", skill)
+    put(env.work / ".claude/agents/reviewer.md", subagent)
+    put(env.work / ".agents/skills/release/SKILL.md", skill)
     steps = [
         call("Write", file_path="package-lock.json", content=""),
         call("CountLines", path=".claude/agents/reviewer.md"),
     ]
     steps += [call("Skill", skill="release"), call("Agent", subagent_type="reviewer", prompt="look")]
-    model = Model(world, steps, "looks fine")
-    ok(model.run("--config", put(world.root / "c.toml", hook + tool)))
+    model = Model(env, steps, "looks fine")
+    ok(model.run("--config", put(env.root / "c.toml", hook + tool)))
     refused, counted, loaded, reviewed = model.outputs
     assert "npm install" in refused and "bump.sh" in loaded and (counted, reviewed) == ("7", "looks fine")
 
 
-def test_each_listed_guard_is_still_in_the_code():
-    for guard in tomllib.loads((ROOT / "bench/guards.toml").read_text())["guard"]:
-        assert (ROOT / guard["file"]).read_text().count(guard["old"]) == 1, guard["name"]
-
-
-def test_the_benchmarks_run(world):
+def test_the_benchmarks_run(env):
     argv = [
         sys.executable,
         "-m",

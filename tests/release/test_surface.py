@@ -11,11 +11,11 @@ import sys
 from contextlib import closing
 
 import pytest
+from support.env import COMMAND, ok, put
 from support.origins import Origin
 from support.records import ROOT, cli
 from support.scripted import Model
 from support.toolchains import HOST
-from support.world import COMMAND, ok, put
 
 import sandbox
 from sandbox.cli import main
@@ -63,63 +63,63 @@ def test_the_public_surface_is_the_listed_one():
     assert set(surface()) == set((SAMPLES / "surface.txt").read_text().splitlines())
 
 
-def test_held_changes_and_a_conversation_of_the_first_format_open(world):
+def test_held_changes_and_a_conversation_of_the_first_format_open(env):
     run = json.loads((SAMPLES / "record-v1.jsonl").read_text().splitlines()[0])["run"]
-    shutil.copytree(SAMPLES / "held-v1", world.state / "held" / run)
+    shutil.copytree(SAMPLES / "held-v1", env.state / "held" / run)
     for sample, place in {
         "held-v1/held.json": f"held/{run}/held.json",
         "record-v1.jsonl": f"runs/{run}.jsonl",
         "conversation-v1.jsonl": f"conversations/{run}/conversation.jsonl",
     }.items():
         put(
-            world.state / place,
-            (SAMPLES / sample).read_text().replace("/tmp/sample/home/project", str(world.work)),
+            env.state / place,
+            (SAMPLES / sample).read_text().replace("/tmp/sample/home/project", str(env.work)),
         )
-    put(world.work / "a.txt", "one\n")
-    model = Model(world)
+    put(env.work / "a.txt", "one\n")
+    model = Model(env)
     ok(model.run("--resume", run))
-    ok(world.cli("apply", "last"))
-    assert len(model.outputs) == 4 and [(world.work / name).read_text() for name in ("a.txt", "b.txt")] == [
+    ok(env.cli("apply", "last"))
+    assert len(model.outputs) == 4 and [(env.work / name).read_text() for name in ("a.txt", "b.txt")] == [
         "two\n",
         "new\n",
     ]
 
 
-def test_trust_of_the_first_format_holds(world):
-    config = put(world.work / "sandbox.toml", 'env.keep = ["*"]')
+def test_trust_of_the_first_format_holds(env):
+    config = put(env.work / "sandbox.toml", 'env.keep = ["*"]')
     name = hashlib.sha256(bytes(config)).hexdigest()
-    put(world.state / f"trust/{name}.json", (SAMPLES / "trust-v1.json").read_text())
+    put(env.state / f"trust/{name}.json", (SAMPLES / "trust-v1.json").read_text())
     assert sandbox.load_policy().env.keep == ("*",)
 
 
-def test_a_batchs_progress_of_the_first_format_opens(world):
-    file = put(world.root / "tasks.jsonl", '{"id": "a", "command": ["false"]}')
-    ok(world.cli("batch", file, "--dry-run"))
-    [path] = world.state.glob("batches/*.sqlite")
+def test_a_batchs_progress_of_the_first_format_opens(env):
+    file = put(env.root / "tasks.jsonl", '{"id": "a", "command": ["false"]}')
+    ok(env.cli("batch", file, "--dry-run"))
+    [path] = env.state.glob("batches/*.sqlite")
     path.unlink()
     with closing(sqlite3.connect(path)) as database:
         database.executescript((SAMPLES / "batch-v1.sql").read_text())
-    assert json.loads(ok(world.cli("batch", file)))["run"] == "c9ceef437876"
+    assert json.loads(ok(env.cli("batch", file)))["run"] == "c9ceef437876"
 
 
-def test_a_config_of_the_first_format_opens(world):
+def test_a_config_of_the_first_format_opens(env):
     policy = sandbox.load_policy(config=SAMPLES / "config-v1.toml")
     assert policy.limits.memory == 2 << 30 and policy.mcp and policy.hooks.PreToolUse and policy.audit.forward
 
 
 @pytest.mark.parametrize("name", main.COMMANDS)
-def test_every_command_has_help(world, name):
+def test_every_command_has_help(env, name):
     assert ok(cli(name, "--help")).startswith(f"Usage: sandbox {name}")
 
 
-def test_completion_and_a_closed_pipe(world):
+def test_completion_and_a_closed_pipe(env):
     asking = {"_SANDBOX_COMPLETE": "complete_bash", "COMP_WORDS": "sandbox exec --allo", "COMP_CWORD": "2"}
-    assert ok(world.cli(env=world.env | asking)).split() == ["--allow"]
-    assert world.host(f"{COMMAND} init --schema 2>&1 | head -c1") == "{"
+    assert ok(env.cli(env=env.environ | asking)).split() == ["--allow"]
+    assert env.host(f"{COMMAND} init --schema 2>&1 | head -c1") == "{"
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_installs_outside_the_checkout_and_does_the_main_job(world, source):
+def test_it_installs_outside_the_checkout_and_does_the_main_job(env, source):
     """The libraries are borrowed from this environment, which saves fetching them again."""
 
     def uv(*arguments):
@@ -129,14 +129,14 @@ def test_it_installs_outside_the_checkout_and_does_the_main_job(world, source):
             )
         )
 
-    copy, venv = world.root / "copy", world.root / "venv"
+    copy, venv = env.root / "copy", env.root / "venv"
     shutil.copytree(
         ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     )
     if source == "wheel":
         uv("build", "--wheel", copy)
     else:
-        world.host(f"cd {copy}; git init -q; git add -A; git commit -qm copy")
+        env.host(f"cd {copy}; git init -q; git add -A; git commit -qm copy")
     uv("venv", "-p", sys.executable, venv)
     uv(
         "pip",
@@ -149,13 +149,13 @@ def test_it_installs_outside_the_checkout_and_does_the_main_job(world, source):
     shutil.rmtree(copy)
     [site] = venv.glob("lib/*/site-packages")
     put(site / "borrowed.pth", next(path for path in sys.path if path.endswith("site-packages")))
-    origin = Origin(world)
-    argv = [venv / "bin/sandbox", *world.exec_args("curl", "-sS", origin.url, flags=origin.flags)]
-    assert ok(subprocess.run(argv, env=world.env, capture_output=True, text=True)) == "hello"
+    origin = Origin(env)
+    argv = [venv / "bin/sandbox", *env.exec_args("curl", "-sS", origin.url, flags=origin.flags)]
+    assert ok(subprocess.run(argv, env=env.environ, capture_output=True, text=True)) == "hello"
     data = (
         "sandbox/images/proxy/Dockerfile",
         "sandbox/backends/seatbelt/base.sbpl",
         "sandbox/audit/page/page.js",
-        "agent/chat/chat.tcss",
+        "sandbox_first_agent/cli/tui/chat.tcss",
     )
     assert all((site / name).is_file() for name in data)

@@ -2,11 +2,11 @@ import pytest
 
 
 @pytest.fixture(params=["overlay", "copy"])
-def held(request, world, monkeypatch):
+def review_env(request, env, monkeypatch):
     """A world whose runs are under review, by each mechanism."""
-    world.flags = ["--review"]
+    env.flags = ["--review"]
     if request.param == "copy":
-        world.env["SANDBOX_OVERLAY"] = "0"
+        env.environ["SANDBOX_OVERLAY"] = "0"
         monkeypatch.setenv("SANDBOX_OVERLAY", "0")
-    assert ("--overlay-src" in world.run("true", flags=["--dry-run"]).stdout) == (request.param == "overlay")
-    return world
+    assert ("--overlay-src" in env.run("true", flags=["--dry-run"]).stdout) == (request.param == "overlay")
+    return env

@@ -5,8 +5,8 @@ import random
 import shutil
 
 import pytest
+from support.env import ok, put, wait_for
 from support.trees import snapshot
-from support.world import ok, put, wait_for
 
 from sandbox import Changes, Policy, Sandbox, SandboxError
 from sandbox.review.writer import Writer
@@ -47,12 +47,12 @@ def random_script(seed, steps):
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 10) for start in (0, 10, 20)])
-def test_review_then_apply_gives_the_same_tree_as_running_in_place(held, seeds):
+def test_review_then_apply_gives_the_same_tree_as_running_in_place(review_env, seeds):
     for seed in seeds:
-        reviewed = held.work / f"reviewed{seed}"
-        held.host(f"mkdir {reviewed}; cd {reviewed}; set +e; {random_script(-seed - 1, 40)}\ntrue")
+        reviewed = review_env.work / f"reviewed{seed}"
+        review_env.host(f"mkdir {reviewed}; cd {reviewed}; set +e; {random_script(-seed - 1, 40)}\ntrue")
         direct, before = (
-            shutil.copytree(reviewed, held.work / f"direct{seed}", symlinks=True),
+            shutil.copytree(reviewed, review_env.work / f"direct{seed}", symlinks=True),
             snapshot(reviewed),
         )
         with Sandbox(workspace=direct) as box:
@@ -66,86 +66,88 @@ def test_review_then_apply_gives_the_same_tree_as_running_in_place(held, seeds):
         assert snapshot(reviewed) == before, seed
 
 
-def test_a_conflict_applies_nothing_and_is_named(held):
-    held.repo()
-    ok(held.sh("echo theirs > a.txt; echo new > b.txt"))
-    put(held.work / "a.txt", "mine")
-    result = held.cli("apply", "last")
-    assert result.returncode == 125 and "a.txt" in result.stderr and not (held.work / "b.txt").exists()
-    ok(held.cli("apply", "last", "b.txt"))
-    ok(held.cli("apply", "last", "--overwrite"))
-    assert (held.work / "a.txt").read_text() == "theirs\n"
-    ok(held.cli("apply", "--undo", "last"))
-    assert (held.work / "a.txt").read_text() == "mine" and not (held.work / "b.txt").exists()
+def test_a_conflict_applies_nothing_and_is_named(review_env):
+    review_env.repo()
+    ok(review_env.sh("echo theirs > a.txt; echo new > b.txt"))
+    put(review_env.work / "a.txt", "mine")
+    result = review_env.cli("apply", "last")
+    assert result.returncode == 125 and "a.txt" in result.stderr and not (review_env.work / "b.txt").exists()
+    ok(review_env.cli("apply", "last", "b.txt"))
+    ok(review_env.cli("apply", "last", "--overwrite"))
+    assert (review_env.work / "a.txt").read_text() == "theirs\n"
+    ok(review_env.cli("apply", "--undo", "last"))
+    assert (review_env.work / "a.txt").read_text() == "mine" and not (review_env.work / "b.txt").exists()
 
 
-def test_an_edit_made_on_the_host_during_the_run_is_not_lost(held):
-    held.repo()
-    process = held.start("echo theirs >> a.txt; echo; read _")
-    put(held.work / "a.txt", "mine")
-    put(held.work / "mine.txt", "mine")
+def test_an_edit_made_on_the_host_during_the_run_is_not_lost(review_env):
+    review_env.repo()
+    process = review_env.start("echo theirs >> a.txt; echo; read _")
+    put(review_env.work / "a.txt", "mine")
+    put(review_env.work / "mine.txt", "mine")
     process.communicate("\n")
-    assert held.cli("apply", "last").returncode == 125
-    assert (held.work / "a.txt").read_text() == "mine" and "mine.txt" not in ok(held.cli("diff", "last"))
+    assert review_env.cli("apply", "last").returncode == 125
+    assert (review_env.work / "a.txt").read_text() == "mine" and "mine.txt" not in ok(
+        review_env.cli("diff", "last")
+    )
 
 
-def test_commits_land_beside_the_users_own_unless_the_branch_moved(held):
-    held.repo()
+def test_commits_land_beside_the_users_own_unless_the_branch_moved(review_env):
+    review_env.repo()
     ok(
-        held.sh(
+        review_env.sh(
             "git switch -qc side; echo b > b; git add b; git commit -qm theirs; git switch -q main; git gc -q"
         )
     )
-    held.host("echo c > c; git add c; git commit -qm mine")
-    ok(held.cli("apply", "last"))
+    review_env.host("echo c > c; git add c; git commit -qm mine")
+    ok(review_env.cli("apply", "last"))
     assert (
-        held.host("git fsck; git log -1 --format=%s main; git log -1 --format=%s side; git status -s")
+        review_env.host("git fsck; git log -1 --format=%s main; git log -1 --format=%s side; git status -s")
         == "mine\ntheirs\n"
     )
-    ok(held.sh("git commit -qm theirs --allow-empty"))
-    held.host("git commit -qm again --allow-empty")
-    result = held.cli("apply", "last")
+    ok(review_env.sh("git commit -qm theirs --allow-empty"))
+    review_env.host("git commit -qm again --allow-empty")
+    result = review_env.cli("apply", "last")
     assert result.returncode == 125 and "main" in result.stderr
 
 
-def test_undo_takes_commits_back(held):
-    held.repo()
-    ok(held.sh("echo two > a.txt; git commit -qam second"))
-    ok(held.cli("apply", "last"))
-    ok(held.cli("apply", "--undo", "last"))
-    assert held.host("git log --format=%s; git status -s; cat a.txt") == "first\none\n"
+def test_undo_takes_commits_back(review_env):
+    review_env.repo()
+    ok(review_env.sh("echo two > a.txt; git commit -qam second"))
+    ok(review_env.cli("apply", "last"))
+    ok(review_env.cli("apply", "--undo", "last"))
+    assert review_env.host("git log --format=%s; git status -s; cat a.txt") == "first\none\n"
 
 
-def test_a_linked_worktrees_shared_folder_is_held_too(held):
-    held.repo()
-    held.host("git worktree add -q ../linked -b side")
-    main, held.work = held.work, held.home / "linked"
+def test_a_linked_worktrees_shared_folder_is_held_too(review_env):
+    review_env.repo()
+    review_env.host("git worktree add -q ../linked -b side")
+    main, review_env.work = review_env.work, review_env.home / "linked"
     before = snapshot(main, skip=())
-    ok(held.sh("echo two > a.txt; git commit -qam second"))
+    ok(review_env.sh("echo two > a.txt; git commit -qam second"))
     assert snapshot(main, skip=()) == before
-    ok(held.cli("apply", "last"))
-    assert held.host("git log -1 --format=%s; git status -s") == "second\n"
+    ok(review_env.cli("apply", "last"))
+    assert review_env.host("git log -1 --format=%s; git status -s") == "second\n"
 
 
 @pytest.mark.parametrize("who", ["the run", "the host"])
-def test_apply_never_follows_a_symlink_out(held, who):
-    outside = put(held.root / "outside/a", "before")
-    (held.work / "folder").symlink_to(outside.parent) if who == "the run" else put(
-        held.work / "folder/a", "before"
+def test_apply_never_follows_a_symlink_out(review_env, who):
+    outside = put(review_env.root / "outside/a", "before")
+    (review_env.work / "folder").symlink_to(outside.parent) if who == "the run" else put(
+        review_env.work / "folder/a", "before"
     )
-    ok(held.sh("rm -r folder; mkdir folder; echo evil > folder/a"))
+    ok(review_env.sh("rm -r folder; mkdir folder; echo evil > folder/a"))
     if who == "the host":
-        shutil.rmtree(held.work / "folder")
-        (held.work / "folder").symlink_to(outside.parent)
-    held.cli("apply", "last", "--overwrite", "--flagged")
+        shutil.rmtree(review_env.work / "folder")
+        (review_env.work / "folder").symlink_to(outside.parent)
+    review_env.cli("apply", "last", "--overwrite", "--flagged")
     assert outside.read_text() == "before" and os.listdir(outside.parent) == ["a"]
 
 
 @pytest.mark.parametrize("ending", ["apply", "undo"])
-def test_an_apply_that_is_cut_short_at_any_step_can_be_finished_or_undone(held, monkeypatch, ending):
+def test_an_apply_that_is_cut_short_at_any_step_can_be_finished_or_undone(review_env, monkeypatch, ending):
     put_file = Writer._put
     for stop in range(4):
-        folder = put(held.work / f"w{stop}/a", "old").parent
+        folder = put(review_env.work / f"w{stop}/a", "old").parent
         put(folder / "gone/inner", "old")
         before, steps = snapshot(folder), itertools.count()
         changes = under_review(
@@ -172,23 +174,23 @@ def test_an_apply_that_is_cut_short_at_any_step_can_be_finished_or_undone(held, 
         assert snapshot(folder) == before
 
 
-def test_held_changes_survive_a_kill_and_go_only_when_discarded(held):
-    process = held.start("echo kept > a; echo; read _")
+def test_held_changes_survive_a_kill_and_go_only_when_discarded(review_env):
+    process = review_env.start("echo kept > a; echo; read _")
     process.kill()
-    run = held.events()[0]["run"]
-    wait_for(lambda: "+kept" in held.cli("diff", run).stdout)
-    assert "5 B" in ok(held.cli("runs"))
-    held.cli("prune", "--older-than", "0s")
+    run = review_env.events()[0]["run"]
+    wait_for(lambda: "+kept" in review_env.cli("diff", run).stdout)
+    assert "5 B" in ok(review_env.cli("runs"))
+    review_env.cli("prune", "--older-than", "0s")
     assert Changes(run)
-    wait_for(lambda: held.cli("discard", run).returncode == 0)
-    assert not list(held.state.glob("held/*")) and not list(held.work.iterdir())
+    wait_for(lambda: review_env.cli("discard", run).returncode == 0)
+    assert not list(review_env.state.glob("held/*")) and not list(review_env.work.iterdir())
 
 
-def test_on_a_terminal_a_run_ends_with_a_choice(held):
-    terminal = held.terminal(*held.exec_args("sh", "-c", "echo new > a"))
+def test_on_a_terminal_a_run_ends_with_a_choice(review_env):
+    terminal = review_env.terminal(*review_env.exec_args("sh", "-c", "echo new > a"))
     terminal.expect("apply / show diff / keep / discard?")
     terminal.type("s\n")
     terminal.expect("+new")
     terminal.expect("discard?")
     terminal.type("a\n")
-    assert terminal.wait() == 0 and (held.work / "a").read_text() == "new\n"
+    assert terminal.wait() == 0 and (review_env.work / "a").read_text() == "new\n"

@@ -2,41 +2,41 @@ import json
 import shutil
 import subprocess
 
+from support.env import ok, put
 from support.trees import snapshot
-from support.world import ok, put
 
 VARIETY = r"""echo two >> a.txt; rm gone; chmod +x mode; ln -s a.txt link; printf '\0\1\2' > binary
 mkdir -p deep/er; printf 'no end' > 'deep/er/odd "name" é'; printf x > "$(printf 'new\nline\377')"; : > empty
 rm -r folder; echo file > folder; printf 'a\r\nc\r\n' > crlf"""
 
 
-def prepare(world):
+def prepare(env):
     for name, text in {"gone": "x\n", "mode": "x\n", "folder/inner": "x\n", "crlf": "a\r\nb\r\n"}.items():
-        put(world.work / name, text)
-    world.repo()
+        put(env.work / name, text)
+    env.repo()
 
 
-def test_the_patch_gives_git_the_same_tree_as_apply(held):
-    prepare(held)
-    twin = shutil.copytree(held.work, held.home / "twin")
-    ok(held.sh(VARIETY))
-    patch = held.cli("diff", "last", "--patch", text=False).stdout
+def test_the_patch_gives_git_the_same_tree_as_apply(review_env):
+    prepare(review_env)
+    twin = shutil.copytree(review_env.work, review_env.home / "twin")
+    ok(review_env.sh(VARIETY))
+    patch = review_env.cli("diff", "last", "--patch", text=False).stdout
     subprocess.run(["git", "apply", "--whitespace=nowarn"], input=patch, cwd=twin, check=True)
-    ok(held.cli("apply", "last"))
-    assert snapshot(twin) == snapshot(held.work) and (twin / "binary").read_bytes() == b"\0\1\2"
+    ok(review_env.cli("apply", "last"))
+    assert snapshot(twin) == snapshot(review_env.work) and (twin / "binary").read_bytes() == b"\0\1\2"
 
 
-def test_the_diff_its_summary_and_its_json_name_each_change(held):
-    prepare(held)
-    ok(held.sh(VARIETY))
-    full, stat = ok(held.cli("diff", "last")), ok(held.cli("diff", "last", "--stat"))
+def test_the_diff_its_summary_and_its_json_name_each_change(review_env):
+    prepare(review_env)
+    ok(review_env.sh(VARIETY))
+    full, stat = ok(review_env.cli("diff", "last")), ok(review_env.cli("diff", "last", "--stat"))
     assert "+two" in full and "+two" not in stat and full.startswith(stat)
-    listed = {each["path"] for each in json.loads(ok(held.cli("diff", "last", "--json")))["files"]}
+    listed = {each["path"] for each in json.loads(ok(review_env.cli("diff", "last", "--json")))["files"]}
     assert {"a.txt", "gone", "mode", "link", "binary", "empty", "folder", "folder/inner"} <= listed
 
 
-def test_what_the_host_would_run_comes_first_and_is_held_back(held):
-    held.repo()
+def test_what_the_host_would_run_comes_first_and_is_held_back(review_env):
+    review_env.repo()
     flagged = [
         ".envrc",
         ".vscode/tasks.json",
@@ -48,36 +48,38 @@ def test_what_the_host_would_run_comes_first_and_is_held_back(held):
     script = "git config core.pager x; " + "".join(
         f'mkdir -p "$(dirname {name})"; echo x > {name}; ' for name in flagged
     )
-    ok(held.sh(script + "echo x > plain; echo x > setuid; chmod u+s setuid; ln -s /etc out"))
-    config, flagged = (held.work / ".git/config").read_text(), [*flagged, "setuid", "out"]
-    stat = ok(held.cli("diff", "last", "--stat"))
+    ok(review_env.sh(script + "echo x > plain; echo x > setuid; chmod u+s setuid; ln -s /etc out"))
+    config, flagged = (review_env.work / ".git/config").read_text(), [*flagged, "setuid", "out"]
+    stat = ok(review_env.cli("diff", "last", "--stat"))
     assert all(stat.index(name) < stat.index("plain") for name in flagged), stat
-    ok(held.cli("apply", "last"))
-    assert [name for name in ("plain", *flagged) if (held.work / name).exists()] == ["plain"]
-    assert (held.work / ".git/config").read_text() == config
-    ok(held.cli("apply", "last", ".envrc"))
-    assert [name for name in flagged if (held.work / name).exists()] == [".envrc"]
+    ok(review_env.cli("apply", "last"))
+    assert [name for name in ("plain", *flagged) if (review_env.work / name).exists()] == ["plain"]
+    assert (review_env.work / ".git/config").read_text() == config
+    ok(review_env.cli("apply", "last", ".envrc"))
+    assert [name for name in flagged if (review_env.work / name).exists()] == [".envrc"]
 
 
-def test_ignored_bulk_is_one_line_unless_the_run_itself_ignored_it(held):
-    put(held.work / ".gitignore", "node_modules\n")
-    held.repo()
+def test_ignored_bulk_is_one_line_unless_the_run_itself_ignored_it(review_env):
+    put(review_env.work / ".gitignore", "node_modules\n")
+    review_env.repo()
     script = "mkdir node_modules sly; for n in $(seq 50); do echo $n > node_modules/f$n; done"
-    ok(held.sh(script + "; echo sly >> .gitignore; echo payload > sly/a"))
-    diff = ok(held.cli("diff", "last"))
+    ok(review_env.sh(script + "; echo sly >> .gitignore; echo payload > sly/a"))
+    diff = ok(review_env.cli("diff", "last"))
     [line] = [line for line in diff.splitlines() if "node_modules/" in line]
     assert "50" in line and "+payload" in diff
-    ok(held.cli("apply", "last"))
-    assert len(list((held.work / "node_modules").iterdir())) == 50
+    ok(review_env.cli("apply", "last"))
+    assert len(list((review_env.work / "node_modules").iterdir())) == 50
 
 
-def test_nothing_in_a_diff_reaches_the_terminal_or_runs_on_the_host(held):
-    held.repo()
-    ran = held.root / "ran"
+def test_nothing_in_a_diff_reaches_the_terminal_or_runs_on_the_host(review_env):
+    review_env.repo()
+    ran = review_env.root / "ran"
     script = rf"""odd=$(printf '\033[2J'); printf '\033]0;x\a\r\342\200\256\n' > "a$odd"
         git add -A; git commit -qm "$odd"
         for key in core.fsmonitor diff.external core.pager; do git config $key 'touch {ran}'; done"""
-    ok(held.sh(script))
-    shown = held.cli("diff", "last", text=False).stdout.decode() + held.cli("apply", "last").stderr
-    held.host("git status; git log -p")
+    ok(review_env.sh(script))
+    shown = (
+        review_env.cli("diff", "last", text=False).stdout.decode() + review_env.cli("apply", "last").stderr
+    )
+    review_env.host("git status; git log -p")
     assert shown.replace("\n", "").replace("\t", "").isprintable() and not ran.exists()

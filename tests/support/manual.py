@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from support import origins
+from support.env import COMMAND, Env, put
 from support.scripted import Model
-from support.world import COMMAND, World, put
 
 
 def blocks(page, *kinds):
@@ -20,16 +20,16 @@ def blocks(page, *kinds):
 
 if __name__ == "__main__":
     origins.raise_loopback()
-    world = World(Path(sys.argv[2]))
-    model, site = Model(world), origins.Origin(world, "example.com", port=443)
+    env = Env(Path(sys.argv[2]))
+    model, site = Model(env), origins.Origin(env, "example.com", port=443)
     config = (
         f'network = {{resolve."example.com" = "127.0.0.1", upstream_ca = "{site.network["upstream_ca"]}"}}'
     )
-    put(world.home / ".config/sandbox/config.toml", f'{config}\nagent.base_url = "{model.url}"')
-    env = world.env | {
-        "PATH": f"{world.env['PATH']}:{Path(COMMAND).parent}",
+    put(env.home / ".config/sandbox/config.toml", f'{config}\nagent.base_url = "{model.url}"')
+    environ = env.environ | {
+        "PATH": f"{env.environ['PATH']}:{Path(COMMAND).parent}",
         "DOCKER_HOST": "unix:///nowhere",
     }
     for kind, text in blocks(Path(sys.argv[1]), "sh", "python"):
         argv = ["bash", "-exc", text] if kind == "sh" else [sys.executable, "-c", text]
-        subprocess.run(argv, cwd=world.work, env=env, stdin=subprocess.DEVNULL, check=True)
+        subprocess.run(argv, cwd=env.work, env=environ, stdin=subprocess.DEVNULL, check=True)

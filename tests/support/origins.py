@@ -14,26 +14,26 @@ import time
 from functools import cache
 from urllib.parse import parse_qs, urlsplit
 
-from support.world import put, wait_for
+from support.env import put, wait_for
 
-from sandbox.egress import authority
+from sandbox.egress import ca
 
 NAME = "origin.test"
 
 
 @cache
 def signer():
-    return authority.create("of the tests' origins")
+    return ca.create("of the tests' origins")
 
 
-def credentials(world, name=NAME):
+def credentials(env, name=NAME):
     """The paths of a certificate and its key."""
-    certificate, key = authority.issue(signer(), name)
-    return put(world.root / f"tls/{name}.pem", certificate), put(world.root / f"tls/{name}.key", key, 0o600)
+    certificate, key = ca.issue(signer(), name)
+    return put(env.root / f"tls/{name}.pem", certificate), put(env.root / f"tls/{name}.key", key, 0o600)
 
 
-def trust_flags(world):
-    return ["--upstream-ca", put(world.root / "tls/ca.pem", signer().certificate)]
+def trust_flags(env):
+    return ["--upstream-ca", put(env.root / "tls/ca.pem", signer().certificate)]
 
 
 def raise_loopback():
@@ -47,17 +47,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def reach(world, port, name=NAME, allow=True):
+def reach(env, port, name=NAME, allow=True):
     """The flags that lead `name` to a port on loopback."""
     allowed = ["--allow", f"{name}:{port}"] if allow else []
-    return [*allowed, "--resolve", f"{name}=127.0.0.1", *trust_flags(world)]
+    return [*allowed, "--resolve", f"{name}=127.0.0.1", *trust_flags(env)]
 
 
-def daemon(world, argv, port, **options):
+def daemon(env, argv, port, **options):
     """Start a real server, and wait until it listens."""
     process = subprocess.Popen(list(map(str, argv)), stdin=subprocess.DEVNULL, **options)
-    world.cleanup.callback(process.wait)
-    world.cleanup.callback(process.terminate)
+    env.cleanup.callback(process.wait)
+    env.cleanup.callback(process.terminate)
 
     def listening():
         assert process.poll() is None, f"{argv[0]} has ended"
@@ -71,12 +71,12 @@ def daemon(world, argv, port, **options):
 class Server(socketserver.ThreadingTCPServer):
     daemon_threads, request_queue_size = True, 256
 
-    def __init__(self, world, handler, port=0):
+    def __init__(self, env, handler, port=0):
         super().__init__(("127.0.0.1", port), handler)
-        self.world, self.port, self.connections = world, self.server_address[1], 0
+        self.env, self.port, self.connections = env, self.server_address[1], 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        world.cleanup.callback(self.server_close)
-        world.cleanup.callback(self.shutdown)
+        env.cleanup.callback(self.server_close)
+        env.cleanup.callback(self.shutdown)
 
     def verify_request(self, *_):
         self.connections += 1
@@ -86,28 +86,28 @@ class Server(socketserver.ThreadingTCPServer):
         pass
 
 
-def tcp_server(world, serve):
+def tcp_server(env, serve):
     """Calls `serve(socket)` for each connection."""
-    return Server(world, lambda connection, *_: serve(connection))
+    return Server(env, lambda connection, *_: serve(connection))
 
 
 class Origin(Server):
     """Echoes each request as JSON. `routes` maps a path to a function of the handler."""
 
-    def __init__(self, world, name=NAME, tls=True, folder=None, port=0):
+    def __init__(self, env, name=NAME, tls=True, folder=None, port=0):
         self.name, self.requests, self.folder, self.context = name, [], folder, None
         self.routes = {"/echo": _echo, "/bytes": _bytes}
         if tls:
             self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            self.context.load_cert_chain(*credentials(world, name))
-        super().__init__(world, _Handler, port)
+            self.context.load_cert_chain(*credentials(env, name))
+        super().__init__(env, _Handler, port)
         self.place = f"{name}:{self.port}"
         self.url = f"{'https' if tls else 'http'}://{self.place}"
-        self.flags, self.unlisted = (reach(world, self.port, name, allow) for allow in (True, False))
+        self.flags, self.unlisted = (reach(env, self.port, name, allow) for allow in (True, False))
         self.network = {
             "allow": [self.place],
             "resolve": {name: "127.0.0.1"},
-            "upstream_ca": str(trust_flags(world)[1]),
+            "upstream_ca": str(trust_flags(env)[1]),
         }
 
     @property
@@ -188,24 +188,24 @@ def _bytes(handler):
     handler.chunk(b"")
 
 
-def nginx(world, name=NAME):
+def nginx(env, name=NAME):
     """A server of HTTP/2, with the workspace's parent as its root. Gives its port."""
-    port, folder = free_port(), world.root / "nginx"
-    certificate, key = credentials(world, name)
+    port, folder = free_port(), env.root / "nginx"
+    certificate, key = credentials(env, name)
     temporary = "".join(
         f"{kind}_temp_path {folder};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
     )
     config = f"""daemon off; master_process off; pid {folder}/pid; events {{}}
         http {{ access_log off; {temporary} server {{
             listen 127.0.0.1:{port} ssl http2; ssl_certificate {certificate}; ssl_certificate_key {key};
-            root {world.home}; keepalive_requests 150; client_max_body_size 0;
+            root {env.home}; keepalive_requests 150; client_max_body_size 0;
             location /protocol {{ return 200 "$server_protocol $http_authorization\\n"; }}
             location /put {{ dav_methods PUT; }}
         }} }}"""
-    daemon(world, ["/usr/sbin/nginx", "-e", "/dev/null", "-c", put(folder / "nginx.conf", config)], port)
+    daemon(env, ["/usr/sbin/nginx", "-e", "/dev/null", "-c", put(folder / "nginx.conf", config)], port)
     return port
 
 
-def network_events(world, **wanted):
-    events = (event for event in world.events() if event["type"] == "network")
+def network_events(env, **wanted):
+    events = (event for event in env.events() if event["type"] == "network")
     return [event for event in events if wanted.items() <= event.items()]

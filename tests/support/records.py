@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from sandbox.audit import runs
-from sandbox.audit.journal import Journal
+from sandbox.audit.run_log import RunLog
 from sandbox.cli import main
 from sandbox.policy.models import Policy
 
@@ -23,10 +23,10 @@ HOSTILE = (
 class Run:
     def __init__(self, *command, policy=None, secrets=()):
         self.id = runs.new_id()
-        self.journal = Journal(self.id, policy or Policy(), Path.cwd(), secrets)
-        self.path, self.write = self.journal.record.path, self.journal.record.write
+        self.run_log = RunLog(self.id, policy or Policy(), Path.cwd(), secrets)
+        self.path, self.write = self.run_log.audit_log.path, self.run_log.audit_log.write
         self._requests = 0
-        self.journal.start(command or ["true"], "bubblewrap")
+        self.run_log.start(command or ["true"], "bubblewrap")
 
     def ask(self, host, verdict="allow", **fields):
         self._requests += 1
@@ -49,7 +49,7 @@ class Run:
         return self
 
     def end(self, exit_code=0):
-        self.journal.end(
+        self.run_log.end(
             exit_code=exit_code, signal=None, timed_out=False, error=None, duration=1.5, quarantined=[]
         )
         return self
@@ -73,7 +73,7 @@ def hostile_run():
     return run.end()
 
 
-def open_run(world, audit=None, events=3):
+def open_run(env, audit=None, events=3):
     """A launcher in a process of its own, which has written some events and waits to be killed."""
     script = (
         "import json, sys; from support.records import Policy, Run\n"
@@ -83,13 +83,13 @@ def open_run(world, audit=None, events=3):
     )
     process = subprocess.Popen(
         [sys.executable, "-c", script, json.dumps(audit or {}), str(events)],
-        env=world.env | {"PYTHONPATH": str(ROOT / "tests")},
+        env=env.environ | {"PYTHONPATH": str(ROOT / "tests")},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
     )
-    world.cleanup.enter_context(process)
-    world.cleanup.callback(process.kill)
+    env.cleanup.enter_context(process)
+    env.cleanup.callback(process.kill)
     return process, process.stdout.readline().strip()
 
 

@@ -46,16 +46,16 @@ def _fault(request):
 class Model:
     """Each step is text, an item, a list of items, or a function of the handler and the request."""
 
-    def __init__(self, world, *steps):
-        self.world, self.steps, self.requests, self._lock = world, list(steps), [], threading.Lock()
-        self.origin = Origin(world, tls=False)
+    def __init__(self, env, *steps):
+        self.env, self.steps, self.requests, self._lock = env, list(steps), [], threading.Lock()
+        self.origin = Origin(env, tls=False)
         self.origin.routes["/v1/responses"] = self._serve
         self.url = f"http://127.0.0.1:{self.origin.port}/v1"
         self.flags = ["--base-url", self.url, "--model", "scripted"]
-        world.env["OPENAI_API_KEY"] = KEY
+        env.environ["OPENAI_API_KEY"] = KEY
 
     def run(self, *flags, task="the task", **options):
-        return self.world.cli("run", *self.world.flags, *self.flags, *flags, task, **options)
+        return self.env.cli("run", *self.env.flags, *self.flags, *flags, task, **options)
 
     @property
     def outputs(self):

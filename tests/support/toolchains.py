@@ -3,15 +3,20 @@
 import os
 import shutil
 
+from uv import find_uv_bin
+
 HOST = dict(os.environ)
 
 
-def with_tool(world, name):
-    """Put a tool on the world's PATH, wherever this machine keeps it."""
-    if not shutil.which(name, path=world.env["PATH"]):
+def with_tool(env, name):
+    """Put a tool on the PATH of `env`, wherever this machine keeps it."""
+    if name == "uv":  # scripts/test installs it into the virtual environment, which is not on PATH.
+        (folder := env.home / ".local/bin").mkdir(parents=True, exist_ok=True)
+        shutil.copy(find_uv_bin(), folder)
+    if not shutil.which(name, path=env.environ["PATH"]):
         found = shutil.which(name, path=HOST["PATH"])
         assert found, f"{name} is not installed; scripts/test installs what the tests need"
-        world.env["PATH"] += f":{os.path.dirname(found)}"
+        env.environ["PATH"] += f":{os.path.dirname(found)}"
     for variable, folder in (("RUSTUP_HOME", ".rustup"), ("PYENV_ROOT", ".pyenv")):
         if os.path.isdir(path := HOST.get(variable, f"{HOST['HOME']}/{folder}")):
-            world.env[variable] = path
+            env.environ[variable] = path

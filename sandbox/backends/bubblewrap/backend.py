@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from sandbox.backends import furnishing, masks, seccomp
-from sandbox.backends.base import Backend, Cell, Context, Job, Plan, Spec
-from sandbox.backends.bubblewrap.cell import BubblewrapCell
-from sandbox.backends.bubblewrap.steps import Step, file_step, root_steps, sealing_steps
-from sandbox.backends.furnishing import FOLDER
-from sandbox.backends.spawning import find_program
-from sandbox.errors import UnavailableError
-from sandbox.view.build import View
+from sandbox.backends import guest_files, masks, seccomp
+from sandbox.backends.base import Backend, ExecSpec, Instance, Plan, RunContext, SandboxSpec
+from sandbox.backends.bubblewrap.args import Step, file_step, root_steps, sealing_steps
+from sandbox.backends.bubblewrap.instance import BubblewrapInstance
+from sandbox.backends.guest_files import FOLDER
+from sandbox.backends.spawn import find_program
+from sandbox.filesystem.plan import MountPlan
+from sandbox.util.errors import UnavailableError
 
 _ISOLATION = (
     Step(("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")),
@@ -27,8 +27,8 @@ _BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/cert.pem", "/etc/pki
 class Bubblewrap(Backend):
     name = "bubblewrap"
 
-    def __init__(self, view: View, environ: Mapping[str, str]) -> None:
-        program = find_program("bwrap", view, environ)
+    def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
+        program = find_program("bwrap", mount_plan, environ)
         if not program:
             raise UnavailableError(
                 "bubblewrap is not installed (outside the folders that a sandbox can write)\n"
@@ -42,12 +42,12 @@ class Bubblewrap(Backend):
         with open(self.program, "rb") as file:
             return b"--overlay-src" in file.read()
 
-    def plan(self, spec: Spec) -> "BubblewrapPlan":
-        inside, mounts = spec.sidecar.inside(FOLDER), spec.view.mounts
-        ours = {**inside.files, **furnishing.git_files(spec.view, FOLDER)}
+    def plan(self, spec: SandboxSpec) -> "BubblewrapPlan":
+        inside, mounts = spec.proxy.guest_env(FOLDER), spec.mount_plan.mounts
+        ours = {**inside.files, **guest_files.git_files(spec.mount_plan, FOLDER)}
         generated = {
             f"/etc/{name}": data
-            for name, data in furnishing.etc_files(spec.view, inside, os.getuid(), os.getgid()).items()
+            for name, data in guest_files.etc_files(spec.mount_plan, inside, os.getuid(), os.getgid()).items()
         }
         generated["/etc/gitconfig"] = ours["gitconfig"]
         if bundle := inside.files.get(os.path.basename(inside.variables.get("SSL_CERT_FILE", ""))):
@@ -61,14 +61,14 @@ class Bubblewrap(Backend):
                 for name, mode in masks.MODES.items()
             ),
         )
-        variables = furnishing.variables(spec, inside, FOLDER)
+        variables = guest_files.variables(spec, inside, FOLDER)
         return BubblewrapPlan(self.program, spec, steps, tuple(sealing_steps(mounts)), variables)
 
 
 @dataclass(frozen=True)
 class BubblewrapPlan(Plan):
     program: str
-    spec: Spec
+    spec: SandboxSpec
     steps: tuple[Step, ...]
     last_steps: tuple[Step, ...]
     variables: Mapping[str, str]
@@ -79,5 +79,5 @@ class BubblewrapPlan(Plan):
         lines.append(f"variables: {' '.join(sorted(self.variables))}")
         return "\n".join(lines)
 
-    def launch(self, context: Context, only: Job | None) -> Cell:
-        return BubblewrapCell(self, context, only)
+    def launch(self, context: RunContext, single_command: ExecSpec | None) -> Instance:
+        return BubblewrapInstance(self, context, single_command)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandbox.backends.base import OverlayError
-from sandbox.errors import SandboxError, UnavailableError
+from sandbox.util.errors import SandboxError, UnavailableError
 
 _NAMESPACES = re.compile(
     r"namespace|uid map|gid map|setgroups|loopback: Failed|make / slave|pivot_root|mount tmpfs"
@@ -25,31 +25,31 @@ def diagnose(complaint: str, program: str, settings: Path = Path("/proc/sys")) -
     if re.search(r"overlay mount|mount overlay|Overlay", said):
         return OverlayError(f"cannot mount an overlay ({said})")
     if "mount proc" in said:
-        cure = (
+        hint = (
             "a new /proc is refused, as in a container that masks parts of its own\n"
             "start the container with --security-opt systempaths=unconfined"
         )
     elif not _NAMESPACES.search(said):
         return SandboxError(f"the sandbox could not be set up: {said}")
     elif "SANDBOX_RUN" in os.environ:
-        cure = "this is already inside a sandbox, where no other can be made"
+        hint = "this is already inside a sandbox, where no other can be made"
     elif setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
-        cure = (
+        hint = (
             "AppArmor bars user namespaces to programs with no profile; to give bubblewrap one:\n"
             f"echo 'profile bwrap {program} flags=(unconfined) {{ userns, }}' | sudo tee /etc/apparmor.d/bwrap\n"
             "sudo apparmor_parser -r /etc/apparmor.d/bwrap"
         )
     elif setting("kernel/unprivileged_userns_clone") == "0":
-        cure = (
+        hint = (
             "user namespaces are switched off; to allow them: sudo sysctl kernel.unprivileged_userns_clone=1"
         )
     elif setting("user/max_user_namespaces") == "0" or "ENOSPC" in said:
-        cure = "no more namespaces are allowed; to raise that: sudo sysctl user.max_user_namespaces=15000"
+        hint = "no more namespaces are allowed; to raise that: sudo sysctl user.max_user_namespaces=15000"
     elif os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
-        cure = (
+        hint = (
             "this container bars namespaces; start it with --security-opt seccomp=unconfined\n"
             "--security-opt apparmor=unconfined --security-opt systempaths=unconfined"
         )
     else:
-        cure = "user namespaces are barred here, by a security module, a seccomp filter or a chroot"
-    return UnavailableError(f"{cure}\n({said})")
+        hint = "user namespaces are barred here, by a security module, a seccomp filter or a chroot"
+    return UnavailableError(f"{hint}\n({said})")

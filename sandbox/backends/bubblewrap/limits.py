@@ -8,10 +8,10 @@ from contextlib import suppress
 from math import ceil
 
 from sandbox.backends import cgroups
-from sandbox.backends.base import Context
-from sandbox.errors import SandboxError
+from sandbox.backends.base import RunContext
 from sandbox.policy.models import Limits
 from sandbox.policy.units import show_size
+from sandbox.util.errors import SandboxError
 
 _FLAGS = {"memory": "--memory", "pids": "--pids", "cpu": "--cpus"}
 _WEAKER = {
@@ -22,7 +22,7 @@ _WEAKER = {
 
 
 class Limiter:
-    def __init__(self, limits: Limits, run: str, context: Context) -> None:
+    def __init__(self, limits: Limits, run: str, context: RunContext) -> None:
         self._limits, self._run, self._context = limits, run, context
         self._cgroups = cgroups.Cgroups()
         self._made: list[str] = []
@@ -35,7 +35,7 @@ class Limiter:
         known = cgroups.hierarchies()
         places = cgroups.folders(self._run, numbers, known)
         self._made = sorted(set(map(str, places.values())))
-        self._context.janitor.add(cgroups.remove, self._made)
+        self._context.watchdog.add(cgroups.remove, self._made)
         for name, folder in places.items():
             with suppress(OSError):
                 self._cgroups.make(name, numbers[name], folder, known[name], pids)
@@ -69,7 +69,7 @@ class Limiter:
                     "use a systemd login that is delegated that controller, or --backend docker"
                     + (weaker if possible else "")
                 )
-            self._context.note(_FLAGS[name], "weakened")
+            self._context.log_guard(_FLAGS[name], "weakened")
             self._context.warn(f"with no cgroup, {_FLAGS[name]} {_WEAKER[name]}")
         for pid in pids:
             if name == "cpu":

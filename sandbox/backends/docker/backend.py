@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sandbox.backends import furnishing, masks, seccomp
-from sandbox.backends.base import Backend, Cell, Context, Job, Plan, Spec
-from sandbox.backends.docker.cell import DockerCell
+from sandbox.backends import guest_files, masks, seccomp
+from sandbox.backends.base import Backend, ExecSpec, Instance, Plan, RunContext, SandboxSpec
 from sandbox.backends.docker.engine import Engine, find_socket
-from sandbox.backends.furnishing import FOLDER
-from sandbox.errors import UnavailableError
+from sandbox.backends.docker.instance import DockerInstance
+from sandbox.backends.guest_files import FOLDER
+from sandbox.filesystem.mounts import Mount, Mounts
+from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Limits
-from sandbox.view.build import View
-from sandbox.view.mounts import Mount, Mounts
+from sandbox.util.errors import UnavailableError
 
 _OWN_PROCESSES = 2  # The init, and the shell that keeps the container alive.
 
@@ -21,18 +21,18 @@ _OWN_PROCESSES = 2  # The init, and the shell that keeps the container alive.
 class Docker(Backend):
     name = "docker"
 
-    def __init__(self, view: View, environ: Mapping[str, str]) -> None:
+    def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
         path = find_socket(environ)
-        if view.is_hostile(path):
+        if mount_plan.is_sandbox_writable(path):
             raise UnavailableError(f"Docker's socket {path} lies where a sandbox could have made it")
         self.engine = Engine(path)
 
-    def plan(self, spec: Spec) -> "DockerPlan":
-        inside, own = spec.sidecar.inside(FOLDER), str(furnishing.run_folder(spec.run))
+    def plan(self, spec: SandboxSpec) -> "DockerPlan":
+        inside, own = spec.proxy.guest_env(FOLDER), str(guest_files.run_folder(spec.run))
         # A rootless engine maps its root to the user.
         uid, gid = (0, 0) if self.engine.rootless else (os.getuid(), os.getgid())
-        etc = furnishing.etc_files(spec.view, inside, uid, gid)
-        files = {**inside.files, **furnishing.git_files(spec.view, FOLDER), **etc}
+        etc = guest_files.etc_files(spec.mount_plan, inside, uid, gid)
+        files = {**inside.files, **guest_files.git_files(spec.mount_plan, FOLDER), **etc}
         mounts = [_bind(own, FOLDER), *(_bind(f"{own}/{name}", f"/etc/{name}") for name in etc)]
         if "ca.pem" in files:
             mounts.append(_bind(f"{own}/ca.pem", "/etc/ssl/certs/ca-certificates.crt"))
@@ -41,20 +41,20 @@ class Docker(Backend):
             "NetworkMode": "none",
             "IpcMode": "private",
             "ShmSize": 1 << 30,
-            "Mounts": [*mounts, *_binds(spec.view.mounts)],
-            "Tmpfs": dict(_scratch(spec.view.mounts, uid, gid)),
+            "Mounts": [*mounts, *_binds(spec.mount_plan.mounts)],
+            "Tmpfs": dict(_scratch(spec.mount_plan.mounts, uid, gid)),
             # Or only root could serve on port 80, and the proxy's helper would need one more capability.
             "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
             **_limits(spec.policy.limits, self.engine.info.get("NCPU", 1)),
         }
-        variables = furnishing.variables(spec, inside, FOLDER, host_tools=False)
+        variables = guest_files.variables(spec, inside, FOLDER, host_tools=False)
         return DockerPlan(self.engine, spec, f"{uid}:{gid}", host, files, variables)
 
 
 @dataclass(frozen=True)
 class DockerPlan(Plan):
     engine: Engine
-    spec: Spec
+    spec: SandboxSpec
     user: str
     host: dict[str, Any]  # Docker's HostConfig.
     files: Mapping[str, bytes]
@@ -66,14 +66,14 @@ class DockerPlan(Plan):
             [
                 f"a container of {self.spec.policy.image or 'our workspace image'}, as user {self.user}",
                 f"  a read-only root, no capabilities, no new privileges, {', '.join(settings)}",
-                *(f"  {mount}" for mount in _ours(self.spec.view.mounts)),
+                *(f"  {mount}" for mount in _ours(self.spec.mount_plan.mounts)),
                 f"seccomp denies: {', '.join(seccomp.GROUPS)}, foreign ABIs, and all that Docker does",
                 f"variables: {' '.join(sorted(self.variables))}",
             ]
         )
 
-    def launch(self, context: Context, only: Job | None) -> Cell:
-        return DockerCell(self, context)
+    def launch(self, context: RunContext, single_command: ExecSpec | None) -> Instance:
+        return DockerInstance(self, context)
 
 
 def _ours(mounts: Mounts) -> Iterator[Mount]:

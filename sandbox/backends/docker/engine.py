@@ -11,7 +11,7 @@ from typing import Any
 import docker
 from docker.errors import APIError, DockerException, NotFound
 
-from sandbox.errors import SandboxError, UnavailableError
+from sandbox.util.errors import SandboxError, UnavailableError
 
 LABEL = "sandbox.run"
 _API = "1.41"  # Docker 20.10.

@@ -5,29 +5,39 @@ import io
 import sys
 import tarfile
 from collections.abc import Iterable, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from docker.errors import NotFound
 
 from sandbox.backends.docker.engine import Engine, explained
-from sandbox.errors import SandboxError
-from sandbox.text import printable, say
+from sandbox.util.errors import SandboxError
+from sandbox.util.paths import PROXY_PACKAGE
+from sandbox.util.text import printable, say
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _RECIPES = _PACKAGE / "images"
-_PROXY_CODE = (
-    *("proxy/*.py", "sandbox/*.py", "sandbox/egress/*.py", "sandbox/policy/*.py"),
-    *("sandbox/audit/__init__.py", "sandbox/audit/record.py"),
-)
+_PROXY_CODE = {
+    PROXY_PACKAGE: ("*.py",),
+    "sandbox": (
+        "__init__.py",
+        "util/*.py",
+        "policy/*.py",
+        "egress/*.py",
+        "audit/__init__.py",
+        "audit/writer.py",
+    ),
+}
 
 
 def _recipe(kind: str, environ: Mapping[str, str]) -> tuple[str, dict[str, bytes], dict[str, str]]:
     """The tag, the files and the build's arguments. `kind` is `workspace` or `proxy`."""
     files = {"Dockerfile": (_RECIPES / kind / "Dockerfile").read_bytes()}
-    for pattern in _PROXY_CODE if kind == "proxy" else ():
-        paths = sorted(_PACKAGE.parent.glob(pattern))
-        files |= {str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in paths}
+    for package, patterns in _PROXY_CODE.items() if kind == "proxy" else ():
+        folder = Path(str(resources.files(package)))
+        for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
+            files[f"{package}/{path.relative_to(folder)}"] = path.read_bytes()
     arguments = {"BASE": base} if (base := environ.get(_variable(kind))) else {}
     digests = (hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (files, arguments) if part)
     return f"sandbox-{kind}:{'-'.join(digests)}", files, arguments
@@ -90,11 +100,11 @@ def _exists(engine: Engine, name: str) -> bool:
             return False
 
 
-def _follow(steps: Iterable[dict[str, Any]], failure: str, cure: str) -> None:
+def _follow(steps: Iterable[dict[str, Any]], failure: str, hint: str) -> None:
     recent: list[str] = []
     for step in steps:
         if "error" in step:
-            raise SandboxError("\n".join([f"{failure}: {step['error']}", *recent, cure]))
+            raise SandboxError("\n".join([f"{failure}: {step['error']}", *recent, hint]))
         line = str(step.get("stream", "")).strip()
         recent = [*recent, line[:200]][-3:] if line else recent
         if line.startswith("Step ") or step.get("status") == "Pull complete":

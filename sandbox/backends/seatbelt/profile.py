@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sandbox.errors import PolicyError
-from sandbox.view.build import View
-from sandbox.view.mounts import Mount, Mounts, ancestors
-from sandbox.view.sensitive import HOST_RUNS
+from sandbox.filesystem.mounts import Mount, Mounts, ancestors
+from sandbox.filesystem.plan import MountPlan
+from sandbox.filesystem.sensitive import AUTORUN_NAMES
+from sandbox.util.errors import PolicyError
 
 _FIXED = ("base.sbpl", "system.sbpl")
 
@@ -27,15 +27,21 @@ class Profile:
         return [program, "-p", self.text, *(f"-D{value}" for value in values), "--"]
 
 
-def place(mounts: Mounts, path: str) -> str:
+def to_guest_path(mounts: Mounts, path: str) -> str:
     """With no mounts, a held copy or a kept home is used where it lies."""
     over = mounts.over(path)
-    while over and not over.source and over.role in ("guard", "pin", "hidden", "socket", "floor"):
+    while (
+        over
+        and not over.source
+        and over.role in ("protected", "anti-rename", "hidden", "socket", "mandatory")
+    ):
         over = mounts.above(over.path)
     return over.source + path[len(over.path) :] if over and over.source and over.access != "link" else path
 
 
-def compile_profile(view: View, private: str, proxy_port: int, published: Iterable[int]) -> Profile:
+def compile_profile(
+    mount_plan: MountPlan, private: str, proxy_port: int, published: Iterable[int]
+) -> Profile:
     """`private` holds this run's `home`, `tmp` and, read-only, `etc`."""
     lines = [(Path(__file__).parent / name).read_text() for name in _FIXED]
     parameters: dict[str, int] = {}
@@ -45,7 +51,7 @@ def compile_profile(view: View, private: str, proxy_port: int, published: Iterab
         lines.append(form.format(*names))
 
     own = [Mount(f"{private}/{name}", "write", "private", "") for name in ("home", "tmp")]
-    mounts = [Mount(f"{private}/etc", "read", "private", ""), *own, *_placed(view.mounts)]
+    mounts = [Mount(f"{private}/etc", "read", "private", ""), *own, *_placed(mount_plan.mounts)]
     lines.append("; The view. A folder's rule comes before those of what is in it.")
     for mount in sorted(mounts, key=lambda each: each.path.split("/")):
         if mount.access == "link":
@@ -65,8 +71,11 @@ def compile_profile(view: View, private: str, proxy_port: int, published: Iterab
         if mount.access == "write" and mount.folder:
             rule("(deny file-write-unlink (literal {}))", mount.path)
     lines.append("; Guards hold for paths that do not exist yet, in any letter case.")
-    unborn = {*view.guarded, *(f"{root}/{name}" for root in view.roots for name in HOST_RUNS)}
-    for path in sorted(unborn - set(view.lifted)):
+    unborn = {
+        *mount_plan.protected_reasons,
+        *(f"{root}/{name}" for root in mount_plan.roots for name in AUTORUN_NAMES),
+    }
+    for path in sorted(unborn - set(mount_plan.unprotected)):
         if not os.path.lexists(path):
             rule("(deny file-write* (regex {}))", any_case(path))
 
@@ -110,7 +119,7 @@ def _placed(mounts: Mounts) -> list[Mount]:
         )
     placed = []
     for mount in mounts:
-        path = mount.path if mount.access == "link" else place(mounts, mount.path)
+        path = mount.path if mount.access == "link" else to_guest_path(mounts, mount.path)
         if mount.access == "read" and path != mount.path:
             raise PolicyError(
                 f"Seatbelt cannot keep {mount.path} read-only under review: add --in-place or --backend docker"

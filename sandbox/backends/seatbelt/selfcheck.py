@@ -6,24 +6,24 @@ import subprocess
 from contextlib import closing
 from pathlib import Path
 
-from sandbox import places
 from sandbox.backends.seatbelt.profile import compile_profile
-from sandbox.backends.trial import Trial
-from sandbox.errors import UnavailableError
+from sandbox.backends.selftest import SelfTest
+from sandbox.filesystem.plan import build_mount_plan
 from sandbox.policy.models import Filesystem
-from sandbox.view.build import build_view
+from sandbox.util import paths
+from sandbox.util.errors import UnavailableError
 
 
 def require(program: str) -> None:
     """A pass is remembered until the system or the profile changes."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.*"))]
     stamp = hashlib.sha256(repr((os.uname().version, program, sources)).encode()).hexdigest().encode()
-    passed = places.state() / "seatbelt-checked"
+    passed = paths.state() / "seatbelt-checked"
     if passed.exists() and passed.read_bytes() == stamp:
         return
-    with closing(Trial()) as trial:
-        view = build_view(Filesystem(), trial.workspace, {})
-        command = compile_profile(view, str(trial.root / "private"), 1, ()).command(program)
+    with closing(SelfTest()) as trial:
+        mount_plan = build_mount_plan(Filesystem(), trial.workspace, {})
+        command = compile_profile(mount_plan, str(trial.root / "private"), 1, ()).command(program)
         try:
             done = subprocess.run(
                 [*command, *trial.command],
@@ -39,4 +39,4 @@ def require(program: str) -> None:
     if failed:
         said = done.stderr.decode(errors="replace").strip()[:300]
         raise UnavailableError(f"a trial of its guards failed: {', '.join(failed)}\n{said}".strip())
-    places.replace_file(passed, stamp)
+    paths.replace_file(passed, stamp)

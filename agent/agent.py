@@ -1,0 +1,224 @@
+"""Putting an agent together: from the options to a `RunConfig`, and from that to a sandbox with a loop on it."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Self
+
+from sandbox.audit import run_state, runs
+from sandbox.egress.approvals import Ask
+from sandbox.policy.files import Layer
+from sandbox.policy.layers import combine
+from sandbox.runtime.api import InternalSandbox
+from sandbox.runtime.session import RunConfig
+from sandbox.util.errors import SandboxError
+
+from . import prompt
+from .approvals import Approver
+from .core.budget import Budget, OutOfBudget
+from .core.conversation import Conversation
+from .core.events import Interface, Notice, TaskOutcome, Unattended
+from .core.hooks import HookPoints
+from .core.interrupt import Interrupt, Interrupted
+from .core.tool import Tool
+from .environment import SandboxEnvironment, with_system_policy
+from .extensions import claude
+from .extensions.registry import Extensions
+from .loop import Loop
+from .model import Model, ModelError, endpoint
+from .permissions import settings
+from .permissions.evaluate import Permissions
+from .permissions.rules import BUILT_IN, tool_name
+from .runner import Runner
+from .tools.catalogue import built_in_tools
+
+if TYPE_CHECKING:
+    from sandbox.cli.options import PolicyOptions
+
+
+def setup_from(
+    chosen: "PolicyOptions",
+    interface: Interface,
+    command: Sequence[str],
+    *,
+    ask: Ask | None = None,
+    resume: str | None = None,
+) -> RunConfig:
+    """Add Claude Code's settings and the saved answers below the config, and hold changes unless told not to."""
+    found = settings.found_layers(chosen.workspace, lambda text: interface.show(Notice(text)))
+    default = Layer("the agent's default", {"filesystem": {"review": True}})
+    extras = claude.found_layers(chosen.workspace, lambda text: interface.show(Notice(text)))
+    policy = combine([default, *((*found, *extras) if chosen.discover else ()), *chosen.layers])
+    earlier = runs.find(resume, chosen.workspace) if resume is not None else None
+    return RunConfig(policy, chosen.workspace, tuple(command), ask, os.environ, earlier)
+
+
+def offered(tools: Iterable[Tool], env: SandboxEnvironment, permissions: Permissions) -> list[Tool]:
+    """Those that are neither switched off nor removed by a bare name in deny."""
+    off = {tool_name(name).lower() for name, on in env.policy.agent.tools.items() if not on}
+    off |= {"bashoutput", "killshell"} if "bash" in off else set()
+    return [tool for tool in tools if tool.name.lower() not in off and not permissions.removes(tool.name)]
+
+
+class Agent:
+    """One conversation in one live sandbox. The sandbox is opened here, so a broken one costs no model call.
+
+    `send`, `compact` and `closed` block, and take turns. Any thread may call `interrupt.set()` or the `gate`.
+    `layers` are the config's, for extensions to know who set what. `discover` permits reading the user's own files.
+    """
+
+    def __init__(
+        self,
+        run_config: RunConfig,
+        interface: Interface,
+        layers: Sequence[Layer] = (),
+        *,
+        discover: bool = True,
+    ) -> None:
+        policy = with_system_policy(run_config)
+        url = endpoint(policy.agent, run_config.environ)
+        self.interface, self.discover, self.interrupt = interface, discover, Interrupt()
+        self.budget = Budget(policy.agent.max_turns, policy.agent.max_tokens, policy.limits.timeout)
+        self.conversation = _conversation(run_config)
+        self._sections: dict[str, str] = {}
+        with ExitStack() as self._cleanup:
+            self.env = SandboxEnvironment(run_config)
+            self._cleanup.callback(self.env.close)
+            self.conversation.keep_as(self.env.run_id)
+            self.approver = Approver(self.env, interface)
+            self.model = Model(policy.agent, url, self.env.model_key)
+            self._cleanup.callback(self.model.close)
+            self.extensions = Extensions(self, layers)
+            self._cleanup.callback(self.extensions.close)
+            every = [*built_in_tools(self.env), *self.extensions.tools()]
+            self.tools = offered(every, self.env, self.approver.permissions)
+            self.loop = self._loop(self.conversation, self.tools, prompt.INSTRUCTIONS, self.extensions, None)
+            self.runner = self.loop.runner
+            self.runner.seen.update(self.conversation.state.get("seen", {}))
+            for warning in (*settings.warnings(self.approver.permissions), *self._misspelt(every)):
+                interface.show(Notice(warning))
+            self._cleanup = self._cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @property
+    def run_id(self) -> str:
+        return self.env.run_id
+
+    def send(self, task: str) -> TaskOutcome:
+        """Carry out one task, or one turn of a chat, on a full budget."""
+        self._sections = {
+            "project_instructions": prompt.guides_section(self.env, users=self.discover),
+            "environment": prompt.environment_section(self.env),
+        }
+        with self._task():
+            return self.loop.run(task)
+
+    def compact(self, focus: str = "") -> TaskOutcome:
+        """Replace the history by a summary now."""
+        if "prompts" not in self.conversation.state:
+            return TaskOutcome("failed", reason="there is nothing to compact yet")
+        try:
+            with self._task():
+                self.loop.compact(focus)
+        except Interrupted:
+            return TaskOutcome("interrupted", reason="interrupted")
+        except (ModelError, OutOfBudget) as error:
+            return TaskOutcome("failed", reason=str(error))
+        return TaskOutcome("finished")
+
+    def tell(self, text: str) -> None:
+        """Let the model know of something that happened between its turns."""
+        self.conversation.remember("notes", [*self.conversation.state.get("notes", ()), text])
+
+    def delegate(self, name: str, instructions: str, task: str, tools: Collection[str]) -> TaskOutcome:
+        """Run the same loop in a fresh context, with those of our tools that are named, on our budget and rules."""
+        chosen = [tool for tool in self.tools if tool.name in tools]
+        loop = self._loop(Conversation(self.env.workspace), chosen, instructions, HookPoints(), name)
+        return loop.run(task)
+
+    @contextmanager
+    def closed(self) -> Iterator[str]:
+        """Close the sandbox and give its run's id, so that its held changes can be applied or discarded.
+
+        Then a new run opens, with whatever is still held, the rules now in force, and the same conversation.
+        """
+        run = self.run_id
+        self.env.close()
+        try:
+            yield run
+        finally:
+            self.env.open(self.approver.settings, run)
+            self.conversation.keep_as(self.run_id)
+            self.tell(RESTARTED)
+
+    @contextmanager
+    def _task(self) -> Iterator[None]:
+        try:
+            with self.budget.task(self.interrupt):
+                yield
+        finally:
+            self.interrupt.clear()
+            if self.runner.seen != self.conversation.state.get("seen", {}):
+                self.conversation.remember("seen", self.runner.seen)
+
+    def _loop(
+        self,
+        conversation: Conversation,
+        tools: list[Tool],
+        instructions: str,
+        hooks: HookPoints,
+        name: str | None,
+    ) -> Loop:
+        def sections() -> dict[str, str]:
+            return {
+                "permissions": prompt.permissions_section(self.env, self.approver.permissions),
+                "developer_instructions": self.env.policy.agent.developer_instructions.strip(),
+            } | self._sections
+
+        runner = Runner(tools, self.env, self.approver, self.interface, self.interrupt, self.extensions, name)
+        text = f"{prompt.IDENTITY}\n\n{instructions}"
+        return Loop(self.model, runner, conversation, self.budget, text, sections, hooks)
+
+    def _misspelt(self, tools: list[Tool]) -> Iterator[str]:
+        """A denial that names no tool guards nothing, so one that is close to a name gets a warning."""
+        names = {name.lower(): name for name in (*BUILT_IN, *(tool.name for tool in tools))}
+        permissions = self.approver.permissions
+        used = [rule.tool for rule in (*permissions.deny, *permissions.ask, *permissions.allow)]
+        for name in dict.fromkeys((*used, *map(tool_name, self.env.policy.agent.tools))):
+            if name.lower() not in names and "*" not in name and not name.startswith("mcp__"):
+                for near in get_close_matches(name.lower(), names, n=1, cutoff=0.75):
+                    yield f"there is no tool {name}, so its setting does nothing; did you mean {names[near]}?"
+
+
+def unattended(run_config: RunConfig, task: str) -> tuple[InternalSandbox, dict[str, object]]:
+    """Carry out one task of a batch. Gives its sandbox, which has been closed, and the result's fields."""
+    with Agent(run_config, Unattended(), discover=False) as agent:
+        outcome = agent.send(task)
+        agent.env.box.set_outcome(**outcome.ending)
+    return agent.env.box, {**outcome.ending, "stdout": outcome.answer, "stderr": outcome.reason}
+
+
+RESTARTED = "The sandbox was restarted: /tmp is empty and background jobs have ended."
+
+
+def _conversation(run_config: RunConfig) -> Conversation:
+    if not run_config.resume:
+        return Conversation(str(run_config.workspace))
+    conversation = Conversation.load(run_config.resume)
+    if run_state.is_live(run_config.resume):
+        raise SandboxError(f"run {run_config.resume} is still going on")
+    if conversation.workspace != str(run_config.workspace):
+        raise SandboxError(
+            f"run {run_config.resume} belongs to another workspace\nadd: -C {conversation.workspace}"
+        )
+    conversation.remember("notes", [*conversation.state.get("notes", ()), RESTARTED])
+    return conversation

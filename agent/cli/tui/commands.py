@@ -1,0 +1,90 @@
+"""The chat's slash commands. Each may block, and gives the text to show."""
+
+import shlex
+
+from sandbox.policy.models import Policy
+from sandbox.review.changes import Changes
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import pluralize
+
+from ...agent import Agent
+from ...permissions.evaluate import Decision
+from ...permissions.rules import EDITORS, READERS, PermissionRule
+
+HELP = """/permissions                      show the rules
+/permissions allow|ask|deny RULE  add a rule for this workspace
+/permissions remove RULE          take one away
+/permissions mode MODE            auto, ask, acceptEdits or plan
+/diff [PATH...]                   show the held changes
+/apply [PATH...]                  bring them into the workspace
+/compact [FOCUS]                  replace the history by a summary
+/mcp  /tasks  /help  /quit
+Esc interrupts. Up recalls. Tab and Enter, or a click, unfold a call."""
+_KINDS: tuple[Decision, ...] = ("deny", "ask", "allow")
+
+
+def perform(agent: Agent, line: str) -> str:
+    name, _, rest = line.partition(" ")
+    rest = rest.strip()
+    match name.lower():
+        case "/permissions":
+            return _permissions(agent, rest)
+        case "/diff":
+            return Changes(agent.run_id).diff(*_paths(rest))
+        case "/apply":
+            return _apply(agent, _paths(rest))
+        case "/compact":
+            return agent.compact(rest).reason
+        case "/tasks":
+            return agent.extensions.tasks.listing()
+        case "/mcp":
+            servers = agent.extensions.servers.all if agent.extensions.servers else ()
+            lines = (f"{s.name}: {s.problem or ', '.join(tool.name for tool in s.tools)}" for s in servers)
+            return "\n".join(lines) or "no MCP servers; add one under [mcp] in the config"
+        case "/help":
+            return HELP
+    raise SandboxError(f"there is no command {name}; /help lists them")
+
+
+def _paths(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise SandboxError(f"cannot read those paths: {error}") from None
+
+
+def _permissions(agent: Agent, words: str) -> str:
+    verb, _, rule = words.partition(" ")
+    approver, verb = agent.approver, verb.lower()
+    before = approver.settings.deny
+    if verb == "mode":
+        approver.set_mode(Policy(permissions={"mode": rule}).permissions.mode)
+    elif verb == "remove":
+        for kind in _KINDS:
+            approver.remove(kind, rule)
+    elif verb in _KINDS:
+        approver.add(verb, rule, save=True)
+    elif verb:
+        raise SandboxError("write /permissions allow, ask, deny, remove or mode, and then a rule or a mode")
+    lines = [f"mode: {approver.settings.mode}"]
+    lines += [f"{kind}: {each}" for kind in _KINDS for each in getattr(approver.settings, kind)]
+    changed = (PermissionRule.parse(each, "/") for each in set(before) ^ set(approver.settings.deny))
+    if any(each.specifier and each.tool in (*READERS, *EDITORS) for each in changed):
+        with agent.closed():
+            lines.append("the sandbox was restarted, so that scripts are bound too")
+    return "\n".join(lines)
+
+
+def _apply(agent: Agent, paths: list[str]) -> str:
+    Changes(agent.run_id).summary(*paths)  # With nothing to apply, this raises before the sandbox is closed.
+    with agent.closed() as run:
+        warnings = agent.env.box.session.warnings
+        applied = Changes(run).apply(*paths)
+    lines = [
+        *warnings,
+        f"applied {pluralize(len(applied.paths), 'change')}; to take that back: sandbox apply --undo {run}",
+    ]
+    lines += [
+        f"held back {path}: {why}; to apply it: /apply {path}" for path, why in applied.held_back.items()
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Types that every other layer of the agent shares."""

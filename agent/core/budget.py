@@ -1,0 +1,78 @@
+"""What a task may spend. Subagents draw on their parent's."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sandbox.util.text import pluralize
+
+from .interrupt import Interrupt
+
+
+class OutOfBudget(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Usage:
+    input_tokens: int = 0
+    cached_tokens: int = 0  # The part of the input that the provider's cache held.
+    output_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.output_tokens + other.output_tokens,
+        )
+
+    @property
+    def total(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+class Budget:
+    """`turns` and `usage` count the whole conversation. The limits hold for each task in it."""
+
+    def __init__(self, turns: int, tokens: int | None, seconds: float | None) -> None:
+        self.max_turns, self.max_tokens, self.max_seconds = turns, tokens, seconds
+        self.turns, self.usage, self.timed_out = 0, Usage(), False
+        self._turns_before = self._tokens_before = 0
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def task(self, interrupt: Interrupt) -> Iterator[None]:
+        """Start afresh, and interrupt the task when its time is up."""
+        self._turns_before, self._tokens_before, self.timed_out = self.turns, self.usage.total, False
+
+        def expire() -> None:
+            self.timed_out = True
+            interrupt.set()
+
+        timer = threading.Timer(self.max_seconds or 0, expire)
+        timer.daemon = True
+        if self.max_seconds:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def take_turn(self) -> int:
+        """The number of the next model call, if there may be one."""
+        with self._lock:
+            if self.turns - self._turns_before >= self.max_turns:
+                raise OutOfBudget(
+                    f"the limit of {pluralize(self.max_turns, 'turn')} is reached (--max-turns)"
+                )
+            if self.max_tokens and self.usage.total - self._tokens_before >= self.max_tokens:
+                raise OutOfBudget(
+                    f"the limit of {pluralize(self.max_tokens, 'token')} is reached (--max-tokens)"
+                )
+            self.turns += 1
+            return self.turns
+
+    def spend(self, usage: Usage) -> None:
+        with self._lock:
+            self.usage += usage

@@ -1,0 +1,136 @@
+"""What the agent tells a user interface, and what it asks of one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+# Every text here may come from the model or the sandbox, so an interface must show it as plain text.
+# `agent` is the name of the subagent that caused an event, and None for the main conversation.
+
+Answer = Literal["once", "run", "always", "no"]
+Status = Literal["finished", "out_of_budget", "timed_out", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """A piece of the model's text, as it is streamed."""
+
+    text: str
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelReplied:
+    """One model call has ended. `text` is all that it streamed, and `calls` is how many tools it asks for."""
+
+    turn: int
+    text: str
+    calls: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    duration: float
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
+class Retrying:
+    """A model call failed. Whatever it had streamed is void."""
+
+    reason: str
+    attempt: int
+    delay: float
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolStarted:
+    call: str
+    tool: str
+    summary: str
+    arguments: Mapping[str, Any]
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolFinished:
+    """One follows each ToolStarted. `refused` means that the tool did not run."""
+
+    call: str
+    tool: str
+    ok: bool
+    output: str
+    diff: str
+    duration: float
+    refused: bool = False
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
+class Compacted:
+    """The history was replaced by a summary. The sizes are estimates, in tokens."""
+
+    before: int
+    after: int
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+Event = TextDelta | ModelReplied | Retrying | ToolStarted | ToolFinished | Compacted | Notice
+
+
+@dataclass(frozen=True)
+class Question:
+    """May this call run? The answers `run` and `always` add `rules` to those that are allowed."""
+
+    call: str
+    tool: str
+    summary: str
+    reason: str
+    rules: tuple[str, ...]
+    choices: tuple[Answer, ...]
+    preview: str = ""  # A diff of what an edit would do.
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
+class TaskOutcome:
+    """How one task, or one turn of a chat, ended."""
+
+    status: Status
+    answer: str = ""
+    reason: str = ""
+
+    @property
+    def ending(self) -> dict[str, object]:
+        """As the record, a status file and a batch's result give it."""
+        return {"exit_code": self.exit_code, "timed_out": self.status == "timed_out"}
+
+    @property
+    def exit_code(self) -> int:
+        return {"finished": 0, "failed": 1, "out_of_budget": 3, "timed_out": 124, "interrupted": 130}[
+            self.status
+        ]
+
+
+class Interface(Protocol):
+    """Both methods are called from the agent's threads. Only one question is open at a time."""
+
+    def show(self, event: Event) -> None: ...
+
+    def ask(self, question: Question) -> Answer | None:
+        """Block until the user answers, or return "no" on an interrupt. None means that nobody can be asked."""
+
+
+class Unattended:
+    """The interface when nobody is there."""
+
+    def show(self, event: Event) -> None:
+        pass
+
+    def ask(self, question: Question) -> Answer | None:
+        return None

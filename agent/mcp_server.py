@@ -1,0 +1,57 @@
+"""Our tools as an MCP server. A client's calls are judged and recorded as the agent's own are."""
+
+import os
+from typing import Any
+
+import anyio
+from mcp import types
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+
+from sandbox.util.version import VERSION
+
+from .agent import offered
+from .approvals import Approver
+from .core.events import Unattended
+from .core.interrupt import Interrupt
+from .environment import SandboxEnvironment
+from .permissions.rules import EDITORS, READERS
+from .runner import Call, Runner
+from .tools.catalogue import local_tools
+
+
+def serve(env: SandboxEnvironment) -> None:
+    approver = Approver(env, Unattended())
+    tools = offered(local_tools(), env, approver.permissions)
+    seen: dict[str, str] = {}
+    editing = anyio.Lock()
+
+    async def list_tools(*_: object) -> types.ListToolsResult:
+        listed = [
+            types.Tool(
+                name=tool.name,
+                description=tool.description,
+                input_schema=dict(tool.parameters),
+                annotations=types.ToolAnnotations(read_only_hint=tool.name in READERS),
+            )
+            for tool in tools
+        ]
+        return types.ListToolsResult(tools=listed)
+
+    async def call_tool(_: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
+        runner = Runner(tools, env, approver, Unattended(), Interrupt())
+        runner.seen = seen
+        call = Call(f"call_{os.urandom(8).hex()}", request.name, request.arguments or {})
+        try:
+            async with editing if request.name in EDITORS else anyio.Lock():
+                output = await anyio.to_thread.run_sync(runner.call, call, abandon_on_cancel=True)
+        finally:
+            runner.interrupt.set()  # This ends the command of a call that the client has cancelled.
+        return types.CallToolResult(content=[types.TextContent(text=output.text)], is_error=not output.ok)
+
+    async def run() -> None:
+        server = Server("sandbox", version=VERSION, on_list_tools=list_tools, on_call_tool=call_tool)
+        async with stdio_server() as (reading, writing):
+            await server.run(reading, writing, server.create_initialization_options())
+
+    anyio.run(run)

@@ -1,0 +1,94 @@
+"""Events in words, for the table and the report. The results are text, and not yet safe to show."""
+
+import shlex
+
+from sandbox.audit.reader import Event, seconds, text, texts, whole
+from sandbox.policy.units import show_size
+from sandbox.util.text import pluralize
+
+
+def duration(value: object) -> str:
+    span = seconds(value)
+    if span < 1:
+        return f"{span * 1000:.0f} ms"
+    if span < 120:
+        return f"{span:.1f} s"
+    return f"{span / 60:.0f} min" if span < 7200 else f"{span / 3600:.1f} h"
+
+
+def ending(end: Event) -> str:
+    if end.get("error"):
+        return "failed"
+    if end.get("timed_out"):
+        return "timed out"
+    if end.get("signal"):
+        return f"signal {text(end['signal'])}"
+    return "closed" if end.get("exit_code") is None else f"exit {text(end['exit_code'])}"
+
+
+def place(event: Event) -> str:
+    host, port = text(event.get("host")), text(event.get("port"))
+    if port in ("", "0"):
+        return host
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def target(event: Event) -> str:
+    """A request in short, such as `GET example.com:443/index.html`."""
+    how = text(event.get("method")) or text(event.get("protocol")).upper()
+    return f"{how} {place(event)}{text(event.get('path'))}".strip()
+
+
+def label(event: Event) -> str:
+    return text(event.get("verdict")) if event["type"] == "network" else str(event["type"])
+
+
+def describe(event: Event) -> str:
+    return ", ".join(filter(None, _parts(event)))
+
+
+def _parts(event: Event) -> list[str]:
+    def field(name: str, before: str = "") -> str:
+        value = text(event.get(name))
+        return value and before + value
+
+    def listed(name: str, before: str) -> str:
+        return before + " ".join(texts(event[name])) if event.get(name) else ""
+
+    took = "" if event.get("duration") is None else duration(event["duration"])
+    call = field("call", "call ")
+    match event["type"]:
+        case "network" | "outcome":
+            count = whole(event.get("count"), 1)
+            sent, received = (show_size(whole(event.get(name))) for name in ("sent", "received"))
+            return [
+                target(event),
+                "tunnelled" if event.get("tunnelled") else "",
+                pluralize(count, "time") if count != 1 else "",
+                field("reason") if event.get("verdict") != "allow" else "",
+                field("status", "status "),
+                f"sent {sent}, received {received}" if "sent" in event else "",
+                *(took, field("error"), listed("secrets", "with secret "), call),
+            ]
+        case "start":
+            who = f"{field('user')}@{field('machine')} in {field('workspace')}"
+            return [shlex.join(texts(event.get("command"))), who, field("backend")]
+        case "command":
+            return [shlex.join(texts(event.get("argv"))), call]
+        case "end":
+            return [ending(event), field("error"), took, listed("quarantined", "quarantined ")]
+        case "guard":
+            return [field("path"), field("action")]
+        case "model":
+            tokens = (
+                f"{whole(event.get('input_tokens')):,} tokens in, {whole(event.get('output_tokens')):,} out"
+            )
+            return [field("turn", "turn "), field("model"), tokens, took]
+        case "tool":
+            return [f"{field('tool')} {field('summary')}".strip(), field("agent", "agent "), call]
+        case "permission":
+            return [f"{field('verdict')} {field('tool')}", field("rule", "rule "), field("reason"), call]
+        case "tool_result":
+            return ["ok" if event.get("ok") else "failed", took, listed("changed", "changed "), call]
+    common = ("v", "seq", "time", "run", "type", "prev")
+    return [field(name, f"{name} ") for name in event if name not in common]

@@ -1,0 +1,48 @@
+"""Finding and stopping this user's warm parents."""
+
+import json
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sandbox.cli.forkserver import protocol
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    pid: int
+    age_seconds: float
+    served: int
+
+
+def _connections() -> Iterator[tuple[int, socket.socket]]:
+    for number in range(protocol.SLOTS if sys.platform == "linux" else 0):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(10)
+            connection.connect(protocol.slot_name(number))
+            yield protocol.peer(connection), connection
+
+
+def servers() -> list[ServerInfo]:
+    found = []
+    for pid, connection in _connections():
+        with suppress(OSError, ValueError, TypeError):
+            age, served = json.loads(connection.recv(256))
+            found.append(ServerInfo(pid, float(age), int(served)))
+    return found
+
+
+def stop() -> int:
+    """Runs that are under way go on. Gives the number of parents stopped."""
+    stopped = 0
+    for pid, _ in _connections():
+        from sandbox.util.pidfd import PidFd
+
+        with suppress(OSError):
+            held = PidFd(pid)
+            stopped += held.signal(signal.SIGTERM)
+            held.end()
+    return stopped

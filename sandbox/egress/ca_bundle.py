@@ -1,0 +1,99 @@
+"""Whom to trust for origins: the authorities that the host and the policy name, and stores made of them."""
+
+import binascii
+import hashlib
+import os
+import re
+import struct
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from sandbox.util.errors import PolicyError
+
+# Debian and Alpine, Fedora, SUSE, then macOS.
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+SYSTEM_FOLDER = "/etc/ssl/certs"
+_HOST_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "GIT_SSL_CAINFO",
+)
+_BLOCK = r"(?s)-----BEGIN CERTIFICATE-----(.*?)-----END CERTIFICATE-----"
+_LARGEST = 8 << 20
+
+
+def system_bundle() -> str:
+    found = next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)
+    if found is None:
+        import certifi
+
+        return certifi.where()
+    return found
+
+
+def system_certificates() -> str:
+    return read_certificates(Path(system_bundle()))
+
+
+def named_by_host(environ: Mapping[str, str]) -> str:
+    """What the host's variables add to the system's authorities.
+
+    It is read before the sandbox runs, which may be able to write those files.
+    """
+    paths = [environ[name] for name in _HOST_VARIABLES if environ.get(name)]
+    for folder in environ.get("SSL_CERT_DIR", "").split(":"):
+        if folder and os.path.realpath(folder) != SYSTEM_FOLDER:
+            paths += map(str, Path(folder).glob("????????.[0-9]"))
+    texts = []
+    for path in set(map(os.path.realpath, paths)):
+        with suppress(PolicyError):  # The host's tools pass over a stale variable too.
+            texts.append("" if path in _SYSTEM_BUNDLES else read_certificates(Path(path)))
+    return "".join(texts)
+
+
+def read_certificates(path: Path) -> str:
+    """The certificates in a PEM file, and nothing else of it: such a file often holds a key too."""
+    from sandbox.policy.files import read_small
+
+    try:
+        found = _decoded(read_small(path, _LARGEST).decode("latin-1"))
+    except ValueError as error:
+        raise PolicyError(
+            str(error) if isinstance(error, PolicyError) else f"{path} is damaged: {error}"
+        ) from None
+    if not found:
+        raise PolicyError(f"{path} holds no certificate in PEM form (-----BEGIN CERTIFICATE-----)")
+    return "".join(map(_encoded, found))
+
+
+def java_store(certificates: str) -> bytes:
+    """A JKS trust store, which every JVM reads without being given a password."""
+    entries = []
+    for number, der in enumerate(_decoded(certificates)):
+        alias = b"%d" % number
+        entries.append(
+            struct.pack(f">IH{len(alias)}sQH5sI", 2, len(alias), alias, 0, 5, b"X.509", len(der)) + der
+        )
+    body = struct.pack(">III", 0xFEEDFEED, 2, len(entries)) + b"".join(entries)
+    salted = "changeit".encode("utf-16-be") + b"Mighty Aphrodite" + body  # The format's own checksum.
+    return body + hashlib.sha1(salted, usedforsecurity=False).digest()
+
+
+def _decoded(text: str) -> list[bytes]:
+    found = [binascii.a2b_base64(block) for block in re.findall(_BLOCK, text)]
+    if any(der[:2] != b"\x30\x82" or int.from_bytes(der[2:4]) != len(der) - 4 for der in found):
+        raise ValueError("a certificate in it is cut short or altered")
+    return found
+
+
+def _encoded(der: bytes) -> str:
+    lines = b"".join(binascii.b2a_base64(der[start : start + 48]) for start in range(0, len(der), 48))
+    return f"-----BEGIN CERTIFICATE-----\n{lines.decode()}-----END CERTIFICATE-----\n"

@@ -1,0 +1,51 @@
+"""What tells a sandbox's tools where the proxy is and whom to trust."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandbox.egress import ca_bundle
+from sandbox.egress.netns_helper import OWN_ADDRESS
+from sandbox.egress.settings import ProxySettings
+
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+_BUNDLE_VARIABLES = (
+    *(
+        "SSL_CERT_FILE",
+        "CURL_CA_BUNDLE",
+        "REQUESTS_CA_BUNDLE",
+        "PIP_CERT",
+        "GIT_SSL_CAINFO",
+        "CARGO_HTTP_CAINFO",
+    ),
+    *("NODE_EXTRA_CA_CERTS", "DENO_CERT", "AWS_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
+    *("NIX_SSL_CERT_FILE", "HEX_CACERTS_PATH", "CONDA_SSL_VERIFY", "HTTPLIB2_CA_CERTS"),
+)
+
+
+@dataclass(frozen=True)
+class GuestEnv:
+    variables: dict[str, str]
+    files: dict[str, bytes]  # By their names in the folder.
+    resolv_conf: str
+    hosts: str
+
+
+def describe(settings: ProxySettings, proxy_url: str, folder: str) -> GuestEnv:
+    variables = dict.fromkeys(_PROXY_VARIABLES, proxy_url) | {"no_proxy": "localhost,127.0.0.1,::1"}
+    variables |= {name.upper(): value for name, value in variables.items()}
+    files = {}
+    if settings.authority:
+        bundle = settings.authority.certificate
+        if (
+            settings.tunnel
+        ):  # Only then does a client meet an origin's own certificate. A short list loads faster.
+            bundle += settings.trusted + Path(ca_bundle.system_bundle()).read_text("latin-1")
+        files = {"ca.pem": bundle.encode("latin-1"), "ca.jks": ca_bundle.java_store(bundle)}
+        variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{folder}/ca.pem")
+        option = f"-Djavax.net.ssl.trustStore={folder}/ca.jks"
+        variables["JAVA_TOOL_OPTIONS"] = f'"{option}"' if " " in option else option
+    variables |= {secret.name: secret.placeholder for secret in settings.secrets}
+    hosts = f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 {os.uname().nodename}\n"
+    # The first lookup may have to start the proxy, and one for a name that is asked about never waits.
+    return GuestEnv(variables, files, f"nameserver {OWN_ADDRESS}\nsearch .\noptions timeout:15\n", hosts)

@@ -1,0 +1,108 @@
+"""Saying what a path is inside and which flag would change that, for `why` and for a failed command."""
+
+import os
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sandbox.filesystem.mounts import Mount, ancestors, within
+from sandbox.filesystem.plan import MountPlan
+from sandbox.filesystem.protected import is_socket
+from sandbox.util import paths
+
+_FAILURE = re.compile(
+    r"(?i)(?P<write>read-only file system|EROFS|resource busy|EBUSY|could not (?:write|lock) config file)"
+    r"|permission denied|EACCES|operation not permitted|no such file|ENOENT|cannot open|not found|nonexistent"
+)
+_PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LOOPBACK = re.compile(r"(?:localhost|127\.0\.0\.1|::1)\W{0,4}(?:port\W{0,2})?(\d{2,5})\b")
+_MOST_HINTS = 3
+
+
+@dataclass(frozen=True)
+class PathAccess:
+    """What the host's `path` is to a sandbox."""
+
+    path: str
+    readable: bool
+    writable: bool
+    why: str
+    mount: Mount | None
+
+    def fix(self, writing: bool) -> str | None:
+        mount = self.mount
+        if mount and (mount.role == "mandatory" or mount.why.startswith(("hidden by", "protected by"))):
+            return None
+        if mount and mount.role == "socket":
+            return f"--socket {shlex.quote(self.path)}"
+        target = mount.path if mount and mount.role == "protected" else self.path
+        existing = next(path for path in (target, *ancestors(target)) if os.path.exists(path))
+        if within(str(paths.home()), existing) or (existing != target and not writing):
+            return None  # The path does not exist, and nobody should open all of home for it.
+        return f"--{'write' if writing else 'read'} {shlex.quote(existing)}"
+
+
+def path_access(mount_plan: MountPlan, path: str) -> PathAccess:
+    real = os.path.realpath(os.path.join(mount_plan.workspace, os.path.expanduser(path)))
+    mount = mount_plan.mounts.over(real)
+    if any(within(real, os.path.realpath(own)) for own in paths.own_folders()):
+        mount = Mount(real, "hide", "mandatory", "the sandbox's own config and records")
+    elif is_socket(real) and not (mount and mount.role == "socket"):
+        mount = Mount(real, "hide", "socket", "a socket of the host")
+    if mount is None or mount.role == "private":
+        return PathAccess(real, False, False, "outside the workspace and every grant", mount)
+    why = "part of a writable folder" if mount.role == "anti-rename" else mount.why
+    return PathAccess(real, mount.from_host, mount.access == "write", why, mount)
+
+
+def hints(mount_plan: MountPlan, output: str) -> list[str]:
+    """Explain the refusals that a failed command's last output speaks of."""
+    found: dict[str, str] = {}
+    for line in _ANSI.sub("", output).splitlines()[-60:]:
+        failures = list(_FAILURE.finditer(line[:1000]))
+        writing = any(failure["write"] for failure in failures)
+        for quoted, bare in _PATH.findall(line[:1000]) if failures else ():
+            name = (quoted or bare).rstrip(".")
+            if "\0" in name or name.startswith(("/proc/", "/dev/")):
+                continue
+            it = path_access(mount_plan, name.removesuffix(".lock") if name.endswith("config.lock") else name)
+            if writing and not it.writable and not _is_program(it.path):
+                state = "read-only" if it.readable else "out of reach"
+            elif not writing and not it.readable and os.path.exists(it.path):
+                state = "hidden"
+            else:
+                continue
+            fix = it.fix(writing)
+            found[fix or it.path] = f"{it.path} is {state}: {it.why}" + (
+                f"\nto allow it: {fix}" if fix else ""
+            )
+    return list(found.values())[:_MOST_HINTS]
+
+
+def mentions_git_config(output: str) -> bool:
+    """`git push -u` reports this and still succeeds."""
+    return "could not write config file" in output
+
+
+def _is_program(path: str) -> bool:
+    """An error line often starts with the name of the program that printed it."""
+    return (
+        os.path.isfile(path) and os.access(path, os.X_OK) and os.path.basename(os.path.dirname(path)) == "bin"
+    )
+
+
+def host_ports(text: str) -> list[str]:
+    """A dial to the sandbox's own loopback never reaches us, so a failed command's words are all that there is."""
+    named = {int(port) for port in _LOOPBACK.findall(text)}
+    if not named:
+        return []
+    import psutil
+
+    with suppress(psutil.Error):
+        named &= {each.laddr.port for each in psutil.net_connections("tcp") if each.laddr and not each.raddr}
+    return [
+        f"localhost:{port} is the sandbox's own port, and not the host's\nto reach the host's: --allow localhost:{port}"
+        for port in sorted(named)[:_MOST_HINTS]
+    ]

@@ -1,0 +1,98 @@
+"""Reading git's config files ourselves, since running git in a hostile folder can run that folder's code."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from sandbox.policy.files import read_small
+from sandbox.util.errors import PolicyError
+
+ConfigEntry = tuple[str, str]  # `section[.subsection].name` in git's own case, and the value.
+
+_TOKEN = re.compile(
+    r"""\s+ | [#;][^\n]*
+    | \[ (?P<section>[A-Za-z0-9.-]+) (?:[ \t]+ "(?P<subsection>(?:[^"\\\n]|\\.)*+)")? \]
+    | (?P<name>[A-Za-z][A-Za-z0-9-]*) [ \t]*
+      (?: = (?P<value>(?:[^"\\\n#;] | \\[\s\S] | "(?:[^"\\\n]|\\[\s\S])*+")*+) | (?=\n|\Z) )""",
+    re.VERBOSE | re.ASCII,
+)
+_ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
+_MOST_INCLUDES = 50
+
+
+def read_text(path: str) -> str:
+    """A small file of git's; empty if it is missing or unfit."""
+    try:
+        return read_small(Path(path)).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    except (PolicyError, ValueError):
+        return ""
+
+
+def parse(text: str) -> tuple[list[ConfigEntry], bool]:
+    """The entries, and whether the whole text was understood."""
+    entries, section, position = [], "", 0
+    while match := _TOKEN.match(text, position):
+        position = match.end()
+        if match["section"]:
+            section = match["section"].lower()
+            if match["subsection"] is not None:
+                section += "." + re.sub(r"\\(.)", r"\1", match["subsection"])
+        elif match["name"]:
+            value = "true" if match["value"] is None else _unquote(match["value"].strip(" \t"))
+            entries.append((f"{section}.{match['name'].lower()}", value))
+    return entries, position == len(text) and "\0" not in text
+
+
+def render(entries: list[ConfigEntry]) -> str:
+    lines = []
+    for key, value in entries:
+        section, _, rest = key.partition(".")
+        subsection, _, name = rest.rpartition(".")
+        lines.append(f"[{section} {_quote(subsection)}]" if subsection else f"[{section}]")
+        lines.append(f"\t{name} = {_quote(value)}")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def load(path: str, workspace: str | None = None, seen: list[str] | None = None) -> Iterator[ConfigEntry]:
+    """A file's entries with its includes in place; `seen` collects the files.
+
+    A conditional include is followed if it is about the place of `workspace`, or always if there is none.
+    """
+    seen = [] if seen is None else seen
+    if path in seen or len(seen) >= _MOST_INCLUDES:
+        return
+    seen.append(path)
+    for key, value in parse(read_text(path))[0]:
+        if "\0" in value:
+            continue
+        if key == "include.path" or (key.startswith("includeif.") and _holds(key[10:-5], workspace)):
+            yield from load(os.path.join(os.path.dirname(path), os.path.expanduser(value)), workspace, seen)
+        else:
+            yield key, value
+
+
+def user_settings(environ: Mapping[str, str], home: str, workspace: str) -> dict[str, str]:
+    usual = [f"{environ.get('XDG_CONFIG_HOME') or home + '/.config'}/git/config", f"{home}/.gitconfig"]
+    files = [environ["GIT_CONFIG_GLOBAL"]] if "GIT_CONFIG_GLOBAL" in environ else usual
+    return {key: value for file in files for key, value in load(file, workspace)}
+
+
+def _holds(condition: str, workspace: str | None) -> bool:
+    kind, _, pattern = condition.partition(":")
+    if workspace is None:
+        return True
+    pattern = os.path.expanduser(pattern) + ("*" if pattern.endswith("/") else "")
+    pattern, place = pattern if pattern.startswith("/") else f"*/{pattern}", f"{workspace}/.git"
+    if kind == "gitdir/i":
+        return fnmatchcase(place.lower(), pattern.lower())
+    return kind == "gitdir" and fnmatchcase(place, pattern)
+
+
+def _unquote(value: str) -> str:
+    return re.sub(r'"|\\([\s\S])', lambda m: _ESCAPES.get(m[1], m[1]) if m[1] else "", value)
+
+
+def _quote(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

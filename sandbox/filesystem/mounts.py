@@ -1,0 +1,109 @@
+"""The file view as data: for each path, how it appears inside. The deepest entry over a path decides."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+# read, write: the host's file or folder.   scratch: a fresh, private, writable folder.
+# hide: present but unreadable.             blank: an empty, read-only file.        link: a symlink to `source`.
+Access = Literal["read", "write", "scratch", "hide", "blank", "link"]
+# Why an entry is there. `system` and `toolchain` entries carry the host's programs, which a container replaces.
+Role = Literal[
+    "system",
+    "toolchain",
+    "private",
+    "workspace",
+    "grant",
+    "socket",
+    "protected",
+    "anti-rename",
+    "hidden",
+    "mandatory",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    path: str
+    access: Access
+    role: Role
+    why: str
+    source: str | None = None  # Where the content comes from, if not from `path` itself.
+    folder: bool = True
+
+    @property
+    def from_host(self) -> bool:
+        return self.access in ("read", "write")
+
+    def __str__(self) -> str:
+        source = f" -> {self.source}" if self.source else ""
+        return f"{self.access:<8}{self.path}{source}  ({self.why})"
+
+
+def within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies under it. Both are absolute and normalised."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above `path`, nearest first."""
+    while path != "/":
+        path = path.rpartition("/")[0] or "/"
+        yield path
+
+
+class Mounts:
+    """A set of mounts, one a path."""
+
+    def __init__(self, mounts: Mapping[str, Mount] | None = None) -> None:
+        self._by_path = dict(mounts or {})
+
+    def __iter__(self) -> Iterator[Mount]:
+        """Parents come before their children."""
+        return iter(sorted(self._by_path.values(), key=lambda mount: mount.path.split("/")))
+
+    def __len__(self) -> int:
+        return len(self._by_path)
+
+    def copy(self) -> "Mounts":
+        return Mounts(self._by_path)
+
+    def add(self, mount: Mount) -> None:
+        self._by_path[mount.path] = mount
+
+    def remove(self, path: str) -> None:
+        self._by_path.pop(path, None)
+
+    def at(self, path: str) -> Mount | None:
+        return self._by_path.get(path)
+
+    def above(self, path: str) -> Mount | None:
+        return next((self._by_path[folder] for folder in ancestors(path) if folder in self._by_path), None)
+
+    def over(self, path: str) -> Mount | None:
+        """The mount that decides what `path` is inside."""
+        return self._by_path.get(path) or self.above(path)
+
+    def below(self, path: str) -> list[Mount]:
+        return [mount for mount in self._by_path.values() if mount.path != path and within(mount.path, path)]
+
+    def restrictions(self) -> list[Mount]:
+        """The mounts that restrict part of a host folder, and fall off if the host replaces that part."""
+        return [
+            mount
+            for mount in self
+            if (above := self.above(mount.path))
+            and above.from_host
+            and (mount.role == "anti-rename" or mount.access in {"read", "hide", "blank"} - {above.access})
+            and (mount.role, mount.access) != ("socket", "read")
+        ]
+
+    def shows(self, path: str) -> bool:
+        """Whether the host's own `path` is seen inside."""
+        mount = self.over(path)
+        return mount is not None and mount.from_host and mount.source is None
+
+    def writes(self, path: str) -> bool:
+        """Whether the host's own `path` can be changed from inside."""
+        mount = self.over(path)
+        return mount is not None and mount.access == "write" and mount.source is None

@@ -1,0 +1,1 @@
+"""Reading and merging git metadata in held changes."""

@@ -1,0 +1,103 @@
+"""What each file in a git folder is for. What is not known to be plain data is `other`, and is flagged."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+from sandbox.filesystem import git
+from sandbox.review.entries import Change, is_a
+from sandbox.review.safe_fs import NoFollowTree
+
+Role = Literal["object", "cache", "ref", "packed", "index", "log", "note", "other"]
+
+_ROLES: dict[Role, str] = {
+    # Never needed, and git believes them unchecked.
+    "cache": r"objects/info/(packs|commit-graph|commit-graphs/.*)"
+    r"|objects/pack/(multi-pack-index.*|.*\.(rev|bitmap))"
+    r"|objects/(.*/)?\.?tmp[_-].*|.*\.lock|gc\.(log|pid)|info/refs|rr-cache/.*|lfs/tmp/.*",
+    "object": r"objects/[0-9a-f]{2}/([0-9a-f]{38}|[0-9a-f]{62})|sharedindex\.[0-9a-f]+"
+    r"|objects/pack/pack-[0-9a-f]+\.(pack|idx|keep|promisor|mtimes)|lfs/objects/../../[0-9a-f]{64}",
+    "ref": r"HEAD|refs(/(?!\.)[^\x00-\x20\x7f~^:?*\[\\/]+)+",
+    "packed": r"packed-refs",
+    "index": r"index",
+    "log": r"logs/(HEAD|refs/.+)",
+    "note": r"(ORIG|FETCH|REBASE)_HEAD|(COMMIT|TAG)_EDITMSG|AUTO_MERGE|MERGE_RR"
+    r"|description|hooks/[\w-]+\.sample",
+}
+_PATTERNS = {role: re.compile(pattern) for role, pattern in _ROLES.items()}
+_PLAIN_FOLDERS = re.compile(r"|branches|hooks|info|modules|worktrees|(objects|refs|logs|lfs|rr-cache)(/.*)?")
+_MERGED = re.compile(r"/(refs|logs)/|/(HEAD|index|packed-refs)\Z")
+
+
+def role_of_name(name: str) -> Role:
+    return next((role for role, pattern in _PATTERNS.items() if pattern.fullmatch(name)), "other")
+
+
+def is_merged(path: str) -> bool:
+    """Whether this may be one of the files that are merged by content, so that the old content is needed."""
+    return bool(_MERGED.search(path))
+
+
+class GitFiles:
+    """Places changes in their git folders: each `.git`, and those of other names that exist already."""
+
+    def __init__(self, host: NoFollowTree, changes: Iterable[Change]) -> None:
+        self.host = host
+        self._owners: dict[str, str | None] = {"": None}
+        heads = [change for change in changes if change.path.endswith("/HEAD")]
+        self.removed = {change.path[:-5] for change in heads if not change.after}
+        self.created = {change.path[:-5] for change in heads if not change.before}
+
+    def folder_of(self, change: Change) -> str | None:
+        return self._owner(change.path if change.kinds == {"folder"} else change.path.rpartition("/")[0])
+
+    def common_of(self, change: Change) -> str | None:
+        """The folder with the objects and branches, which linked worktrees share."""
+        folder = self.folder_of(change)
+        if (
+            folder
+            and os.path.dirname(folder).endswith("/worktrees")
+            and self.host.status(f"{folder}/commondir")
+        ):
+            return os.path.dirname(os.path.dirname(folder))
+        return folder
+
+    def role(self, change: Change) -> Role | None:
+        if not (folder := self.folder_of(change)):
+            return None
+        name, kinds = change.path[len(folder) + 1 :], change.kinds
+        if kinds == {"folder"}:
+            plain = _PLAIN_FOLDERS.fullmatch(name) and not (change.before and change.after)
+            return "note" if plain else "other"
+        role = role_of_name(name)
+        if kinds == {"file", "folder"} and role in ("ref", "log") and name != "HEAD":
+            return "ref" if role == "ref" else "note"  # The branch `a` gave way to `a/b`, or the reverse.
+        return role if kinds == {"file"} or (kinds == {"ref"} and role == "ref") else "other"
+
+    def is_dropped(self, change: Change) -> bool:
+        """Housekeeping is not carried over. The host keeps all its objects, whatever `git gc` did inside."""
+        folder, role = self.folder_of(change), self.role(change)
+        if folder in self.removed:
+            return False
+        tidied = role == "object" or (is_a("folder", change.before) and role == "note")
+        return role == "cache" or (
+            tidied and not change.after and not change.path.startswith(f"{folder}/logs")
+        )
+
+    def _owner(self, folder: str) -> str | None:
+        pending = []
+        while folder not in self._owners:
+            pending.append(folder)
+            folder = folder.rpartition("/")[0]
+        owner = self._owners[folder]
+        for folder in reversed(pending):
+            if owner is None or folder.startswith((f"{owner}/modules/", f"{owner}/worktrees/")):
+                named = owner is None and folder.endswith("/.git")
+                if named or (git.is_git_dir(folder) and self._is_real(folder)):
+                    owner = folder
+            self._owners[folder] = owner
+        return owner
+
+    def _is_real(self, folder: str) -> bool:
+        return is_a("file", self.host.entry(f"{folder}/HEAD"))

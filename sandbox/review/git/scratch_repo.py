@@ -1,0 +1,134 @@
+"""The only place where the host runs git: a scratch repository whose config, hooks and refs are our own.
+
+It borrows objects from the real repository and from the held changes, and nothing else of either.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from sandbox.filesystem import gitconfig
+from sandbox.review.blobs import Blobs
+from sandbox.review.entries import Change, is_a
+from sandbox.review.safe_fs import NoFollowTree
+from sandbox.util.errors import SandboxError
+from sandbox.util.files import remove_tree
+
+_USUAL = ("/usr/bin", "/usr/local/bin", "/opt/homebrew/bin", "/run/current-system/sw/bin")
+_TIMEOUT_SECONDS = 300
+_MOST_OUTPUT = 256 << 20
+_BORROWED = re.compile(r"objects/[0-9a-f]{2}/.*|objects/pack/.*\.(pack|idx)|shallow")
+
+
+class GitError(SandboxError):
+    """Git is missing, or could not make sense of what the run left."""
+
+
+class ScratchRepo:
+    def __init__(
+        self, host: NoFollowTree, blobs: Blobs, repository: str, changes: Iterable[Change] = ()
+    ) -> None:
+        self.host, self.blobs, self.repository = host, blobs, repository
+        self._changes = [change for change in changes if is_a("file", change.after)]
+
+    def __enter__(self) -> Self:
+        self.folder = Path(tempfile.mkdtemp(dir=self.blobs.folder.parent, prefix="git-"))
+        self.git_dir, self.files = self.folder / "git", self.folder / "files"
+        try:
+            self._furnish()
+        except BaseException:
+            remove_tree(self.folder)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        remove_tree(self.folder)
+
+    def _furnish(self) -> None:
+        for folder in (self.files, self.git_dir / "refs", self.git_dir / "objects/info"):
+            folder.mkdir(parents=True)
+        config = self.host.read(f"{self.repository}/config", 1 << 20)
+        for change in self._changes:
+            name = change.path.removeprefix(f"{self.repository}/")
+            if change.after and _BORROWED.fullmatch(name) and not change.before:
+                (self.git_dir / name).parent.mkdir(exist_ok=True)
+                (self.git_dir / name).symlink_to(self.blobs.path(change.after))
+            elif name == "config" and not config:
+                config = self.blobs.read(change.after, 1 << 20)
+        if shallow := self.host.read(f"{self.repository}/shallow", 16 << 20):
+            (self.git_dir / "shallow").unlink(missing_ok=True)
+            (self.git_dir / "shallow").write_bytes(shallow)
+        settings = dict(gitconfig.parse(os.fsdecode(config))[0])
+        self.hash = "sha256" if settings.get("extensions.objectformat") == "sha256" else "sha1"
+        self.is_partial = any(key.endswith((".promisor", ".partialclone")) for key in settings)
+        ours = {"core.repositoryformatversion": "1", "extensions.objectformat": self.hash}
+        ours |= dict.fromkeys(("core.commitgraph", "core.multipackindex", "core.splitindex"), "false")
+        (self.git_dir / "config").write_text(gitconfig.render(list(ours.items())))
+        (self.git_dir / "HEAD").write_text("ref: refs/heads/none\n")
+        if is_a("folder", self.host.entry(objects := f"{self.repository}/objects")):
+            quoted = "".join(f"\\{byte:03o}" for byte in os.fsencode(objects))
+            (self.git_dir / "objects/info/alternates").write_text(f'"{quoted}"\n')
+
+    def put_index(self, folder: str, content: bytes) -> Path:
+        """Make this the scratch repository's index. `folder` may hold its other half, if it is split."""
+        index = self.git_dir / "index"
+        index.unlink(missing_ok=True)
+        if content:
+            index.write_bytes(content)
+        held = {os.path.basename(c.path): c.after for c in self._changes if os.path.dirname(c.path) == folder}
+        for name in {*self.host.names(folder), *held}:
+            if name.startswith("sharedindex.") and not (self.git_dir / name).exists():
+                half = self.host.read(f"{folder}/{name}", _MOST_OUTPUT)
+                (self.git_dir / name).write_bytes(half or self.blobs.read(held.get(name), _MOST_OUTPUT))
+        return index
+
+    def git(self, *arguments: str, given: str = "", fine: tuple[int, ...] = (0,)) -> str:
+        environment = {
+            "GIT_DIR": str(self.git_dir),
+            "GIT_WORK_TREE": str(self.files),
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_ATTR_NOSYSTEM": "1",
+            "GIT_NO_REPLACE_OBJECTS": "1",
+            "HOME": str(self.folder),
+            "LC_ALL": "C",
+        }
+        (self.folder / "input").write_bytes(os.fsencode(given))
+        with (
+            open(self.folder / "input", "rb") as stdin,
+            open(self.folder / "errors", "w+b") as stderr,
+            subprocess.Popen(
+                [self._program(), *arguments],
+                stdin=stdin,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                cwd=self.files,
+                env=environment,
+            ) as process,
+        ):
+            assert process.stdout
+            timer = threading.Timer(_TIMEOUT_SECONDS, process.kill)
+            timer.start()
+            try:
+                if len(output := process.stdout.read(_MOST_OUTPUT)) == _MOST_OUTPUT:
+                    process.kill()
+                status = process.wait()
+            finally:
+                timer.cancel()
+            if status not in fine:
+                stderr.seek(0)
+                said = os.fsdecode(stderr.readline(300)).strip()
+                raise GitError(f"git {arguments[0]} failed: {said or 'there is too much to read'}")
+        return os.fsdecode(output)
+
+    def _program(self) -> str:
+        for folder in (*_USUAL, *filter(os.path.isabs, os.get_exec_path())):
+            found = shutil.which("git", path=folder)
+            if found and not self.host.has(found) and not self.host.has(os.path.realpath(found)):
+                return found
+        raise GitError("git is not installed on the host")

@@ -1,0 +1,191 @@
+"""One run from start to end: the policy in force, its record, its cell, and the tidying afterwards."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sandbox.audit import runs
+from sandbox.audit.run_log import RunLog
+from sandbox.audit.writer import AuditLogError
+from sandbox.backends import registry
+from sandbox.backends.base import Backend, ExecSpec, Instance, OverlayError, Plan, RunContext, SandboxSpec
+from sandbox.backends.cleanup import CleanupWatchdog
+from sandbox.egress.approvals import Ask
+from sandbox.egress.blocked import Blocked
+from sandbox.egress.proxy_manager import ProxyManager
+from sandbox.filesystem import quarantine
+from sandbox.filesystem.plan import build_mount_plan, real_workspace
+from sandbox.policy.models import Policy
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.runtime import post_run_scan
+from sandbox.util.errors import SandboxError, UnavailableError
+from sandbox.util.eventloop import EventLoop
+from sandbox.util.text import say
+
+if TYPE_CHECKING:
+    from sandbox.review.staged_workspace import StagedWorkspace
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    policy: Policy
+    workspace: str | Path
+    command: tuple[str, ...] = ()  # For the record.
+    ask: Ask | None = None
+    environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    resume: str | None = None  # An earlier run whose held changes this one takes over.
+
+
+class Session:
+    """Making one checks the policy and starts nothing. `open` and `close` belong to the reactor's thread."""
+
+    instance: Instance
+    run_log: RunLog
+
+    def __init__(self, run_config: RunConfig) -> None:
+        self.run_config, self.run = run_config, runs.new_id()
+        self.workspace = real_workspace(run_config.workspace)
+        self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
+        self.mount_plan = self._in_place = build_mount_plan(
+            self.policy.filesystem, self.workspace, run_config.environ
+        )
+        self.proxy = ProxyManager(self.policy, self.run, self.mount_plan, run_config.environ, run_config.ask)
+        self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
+        self.staged: StagedWorkspace | None = None
+        self.blocked: list[Blocked] = []  # These are complete once it is closed.
+        self.warnings: list[str] = []
+        self.failure: str | None = None  # Why it had to be stopped.
+        self.on_failure: Callable[[], object] = lambda: None
+        self._early: list[tuple[str, str]] | None = []  # Notes that must wait for the record's first event.
+        self._quarantined: list[str] = []
+        self._cleanup = ExitStack()
+
+    def describe(self) -> str:
+        return self._with_backend(lambda backend: self._plan(backend, overlay=True).describe())
+
+    def open(self, loop: EventLoop, single_command: ExecSpec | None = None) -> None:
+        self._began = time.monotonic()
+        self.run_log = RunLog(self.run, self.policy, self.workspace, self.proxy.secrets)
+        self._watchdog = CleanupWatchdog()
+        self._cleanup.callback(self._watchdog.cancel)
+        self._cleanup.callback(self.proxy.close)
+        context = RunContext(loop, self.run_log.audit_log, self._watchdog, self._note, self.warn, self._abort)
+        try:
+            try:
+                self._with_backend(lambda backend: self._launch(backend, context, single_command))
+            finally:
+                self.run_log.start(self.run_config.command, self.backend)
+            if (
+                os.getuid() == 0
+                and self.workspace.stat().st_uid
+                and not self.workspace.stat().st_mode & 0o002
+            ):
+                self.warn(
+                    "the workspace is another user's, and root has no special rights inside; run as that user"
+                )
+            early, self._early = self._early, None
+            for path, action in early or ():
+                self.run_log.audit_log.write("guard", path=path, action=action)
+        except BaseException as error:
+            self.close(error=str(error) or type(error).__name__)
+            raise
+
+    def close(self, **outcome: object) -> None:
+        """End every process, tidy up and close the record."""
+        try:
+            self._cleanup.close()
+        finally:
+            outcome = {"exit_code": None, "signal": None, "timed_out": False, "error": self.failure} | outcome
+            duration = round(time.monotonic() - self._began, 6)
+            try:
+                self.run_log.end(**outcome, duration=duration, quarantined=self._quarantined)
+            except AuditLogError as error:
+                self.warn(f"the record could not be closed: {error}")
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def _with_backend[T](self, use: Callable[[Backend], T]) -> T:
+        reasons: dict[str, str] = {}
+        for name in registry.candidates(self.policy.backend, self.policy.image):
+            try:
+                backend = registry.load(name)(self._in_place, self.run_config.environ)
+                self.backend = name
+                result = use(backend)
+            except UnavailableError as error:
+                reasons[name] = str(error)
+                continue
+            for other, reason in reasons.items():
+                say(
+                    f"using Docker, as {other} cannot work here ({reason.splitlines()[0]}); see `sandbox doctor`"
+                )
+            return result
+        raise UnavailableError("\n".join(f"{name} cannot work here: {why}" for name, why in reasons.items()))
+
+    def _plan(self, backend: Backend, *, overlay: bool) -> Plan:
+        overlays: Mapping[str, tuple[str, str]] = {}
+        if self.policy.filesystem.review:
+            from sandbox.review.staged_workspace import StagedWorkspace
+
+            overlay = overlay and backend.overlays
+            self.staged = StagedWorkspace(
+                self._in_place, self.run, overlay=overlay, resume=self.run_config.resume
+            )
+            self.mount_plan, overlays = self.staged.mount_plan, self.staged.overlays
+        return backend.plan(
+            SandboxSpec(self.run, self.policy, self.mount_plan, overlays, self.run_config.environ, self.proxy)
+        )
+
+    def _launch(
+        self, backend: Backend, context: RunContext, single_command: ExecSpec | None, *, overlay: bool = True
+    ) -> None:
+        plan, mount_plan = self._plan(backend, overlay=overlay), self.mount_plan
+        try:
+            with ExitStack() as undo:
+                if self.staged:
+                    self.staged.prepare()
+                    undo.callback(self.staged.finish)
+                before = quarantine.baseline(
+                    mount_plan.roots,
+                    mount_plan.unprotected,
+                    mount_plan.inventory,
+                    mount_plan.protected_reasons,
+                )
+                context.watchdog.queue(post_run_scan.after_kill, vars(before), self.run)
+                self.instance = plan.launch(context, single_command)
+                undo.callback(self._sweep, before)
+                undo.callback(self.instance.close)
+                undo.callback(self._collect_refusals)
+                context.watchdog.start()
+                self._cleanup.enter_context(undo.pop_all())
+        except OverlayError:
+            if not overlay:
+                raise
+            self._launch(backend, context, single_command, overlay=False)
+
+    def _collect_refusals(self) -> None:
+        with suppress(SandboxError):
+            self.blocked = self.proxy.blocked()
+
+    def _sweep(self, before: quarantine.Baseline) -> None:
+        left = quarantine.quarantine_new_metadata(before, self.run, self.mount_plan.scanners)
+        self._quarantined = list(left.quarantined)
+        for message in post_run_scan.messages(left, str(self.workspace)):
+            self.warn(message)
+
+    def _note(self, path: str, action: str) -> None:
+        if self._early is not None:
+            self._early.append((path, action))
+            return
+        with suppress(AuditLogError):  # A full disk must not stop the guarding.
+            self.run_log.audit_log.write("guard", path=path, action=action)
+
+    def _abort(self, reason: str) -> None:
+        if self.failure is None:
+            self.failure = f"the run was stopped: {reason}"
+            self.on_failure()

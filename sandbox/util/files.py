@@ -1,0 +1,27 @@
+"""Removing a directory tree that a sandbox has written."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def remove_tree(top: str | Path) -> None:
+    """Remove a folder that nothing writes to any more, however deep it is and whatever its modes."""
+    if not os.path.lexists(top):
+        return
+    pending, emptied = [str(top)], []
+    while pending:
+        folder = pending.pop()
+        os.chmod(folder, 0o700)
+        if len(folder) > len(str(top)) + 400:  # Paths have a longest length, so a deep folder is moved up.
+            os.rename(folder, folder := f"{top}/{os.urandom(8).hex()}")
+        emptied.append(folder)
+        with os.scandir(folder) as scan:
+            for entry in list(scan):
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                else:
+                    os.unlink(entry.path)
+    for folder in reversed(emptied):
+        with suppress(FileNotFoundError):
+            os.rmdir(folder)

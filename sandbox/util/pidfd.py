@@ -1,0 +1,91 @@
+"""Holding on to a Linux process by a descriptor, which cannot come to mean another process as a pid can."""
+
+import ctypes
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+# Python has these calls only if its own build saw recent headers. Their numbers are the same on every machine.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_libc = ctypes.CDLL(None, use_errno=True)
+_syscall = _libc.syscall
+_TIMEOUT_SECONDS = 30  # Seconds. Only a process stuck in the kernel takes this long to die.
+
+
+class PidFd:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.descriptor: int = _syscall(_PIDFD_OPEN, pid, 0)  # Readable once the process has ended.
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def signal(self, number: int) -> bool:
+        return bool(_syscall(_PIDFD_SEND_SIGNAL, self.descriptor, int(number), None, 0) == 0)
+
+    def end(self) -> None:
+        """Kill and wait. The first process of a pid namespace ends only after all the others."""
+        self.signal(signal.SIGKILL)
+        waiting = select.poll()
+        waiting.register(self.descriptor, select.POLLIN)
+        waiting.poll(_TIMEOUT_SECONDS * 1000)
+        self.close()
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+
+def memory_file(content: bytes) -> int:
+    """A descriptor from which a process can read `content`, which touches no disk."""
+    descriptor: int = _libc.memfd_create(b"sandbox", 1)  # MFD_CLOEXEC
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.pwrite(descriptor, content, 0)
+    return descriptor
+
+
+def status(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the name: state, parent, group, session, terminal, ..."""
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read().rpartition(b")")[2].split()
+
+
+def start_time(pid: int) -> int:
+    return int(status(pid)[19])
+
+
+def end_process(pid: int, born: int) -> None:
+    with suppress(OSError):
+        held = PidFd(pid)
+        if start_time(pid) == born:
+            held.end()
+
+
+def freeze_tree(pid: int) -> Callable[[], None]:
+    """Stop all that is running below `pid`. Calling the result lets it go on."""
+    import psutil
+
+    stopped: list[psutil.Process] = []
+    for _ in range(100):  # Until a pass finds nothing running, since a process can fork while we look.
+        running = []
+        with suppress(psutil.Error):
+            for process in psutil.Process(pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    if process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                        process.suspend()
+                        running.append(process)
+        if not running:
+            break
+        stopped += running
+        time.sleep(0.002)
+
+    def thaw() -> None:
+        for process in reversed(stopped):  # Children first, or a shell would see its job as stopped.
+            with suppress(psutil.Error):
+                process.resume()
+
+    return thaw

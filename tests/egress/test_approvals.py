@@ -1,0 +1,39 @@
+import tomllib
+
+import pytest
+from support.origins import Origin
+
+from sandbox import Policy, Sandbox
+
+
+@pytest.fixture
+def origin(env):
+    return Origin(env)
+
+
+@pytest.mark.parametrize(
+    ("answer", "questions", "requests"), [("once", 2, 2), ("run", 1, 2), ("no", 1, 0), ("maybe", 1, 0)]
+)
+def test_a_callback_decides_about_an_unlisted_host(origin, answer, questions, requests):
+    asked = []
+    network = origin.network | {"allow": [], "deny": ["denied.test"]}
+    with Sandbox(Policy(network=network), ask=lambda *place: asked.append(place) or answer) as box:
+        for url in (origin.url, "https://denied.test", origin.url):
+            box.run(["curl", "-s", url])
+    assert (asked, len(origin.requests)) == ([(origin.name, origin.port)] * questions, requests)
+
+
+def test_always_is_asked_on_the_terminal_and_kept_in_the_users_config(env, origin):
+    terminal = env.terminal(*env.exec_args("curl", "-s", origin.url, flags=[*origin.unlisted, "--ask"]))
+    terminal.expect(f"allow {origin.place}?")
+    assert origin.connections == 0
+    terminal.type("always\n")
+    terminal.expect("hello")
+    assert terminal.wait() == 0
+    config = tomllib.loads((env.home / ".config/sandbox/config.toml").read_text())
+    assert config == {"network": {"allow": [origin.place]}}
+
+
+def test_with_no_terminal_the_answer_is_no(env, origin):
+    result = env.run("curl", "-s", origin.url, flags=[*origin.unlisted, "--ask"], start_new_session=True)
+    assert origin.connections == 0 and f"--allow {origin.place}" in result.stderr

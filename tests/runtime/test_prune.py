@@ -1,0 +1,66 @@
+import os
+import time
+
+from support.env import ok, put
+from support.records import Run, cli, objects, open_run
+
+
+def aged(path, days=40):
+    os.utime(path, (time.time() - days * 86400,) * 2)
+
+
+def left(env, run):
+    return sorted(path.parent.name for path in env.state.glob(f"*/{run}*"))
+
+
+def test_all_that_an_old_run_left_goes_and_a_recent_run_stays(env):
+    recent, old = Run().end(), Run().end()
+    outside = put(env.work / "kept/file", "mine")
+    put(env.state / f"conversations/{old.id}/conversation.jsonl", "{}")
+    locked = put(env.state / f"quarantine/{old.id}/locked/hook", "").parent
+    (locked / "link").symlink_to(outside.parent)
+    locked.chmod(0)
+    aged(old.path)
+    aged(recent.path, 29)
+    assert ok(cli("prune", "--older-than", "30d", "--dry-run")) == f"{old.id}\n"
+    assert left(env, old.id) == ["conversations", "marks", "quarantine", "runs"]
+    assert "removed 1 run" in cli("prune", "--older-than", "30 days").stderr
+    assert (left(env, old.id), outside.read_text()) == ([], "mine")
+    assert [(each["run"], each["status"]) for each in objects("verify")] == [(recent.id, "sound")]
+
+
+def test_a_live_run_is_kept_until_it_is_over(env):
+    process, run = open_run(env)
+    ok(cli("prune", "--older-than", "0s", "--held"))
+    assert left(env, run) == ["marks", "runs"]
+    process.kill()
+    process.wait()
+    ok(cli("prune", "--older-than", "0s"))
+    assert left(env, run) == []
+
+
+def test_held_changes_and_their_conversation_go_only_when_asked(env):
+    ok(env.sh("printf 12345 > new.txt", ["--review"]))
+    (listed,) = objects("runs")
+    run = listed["run"]
+    assert listed["held"] == 5
+    assert " 5 B " in cli("runs").stdout
+    put(env.state / f"conversations/{run}/conversation.jsonl", "{}")
+    assert f"kept 1 run with held changes: {run}" in cli("prune", "--older-than", "0s").stderr
+    assert left(env, run) == ["conversations", "held", "marks", "runs"]
+    ok(cli("prune", "--older-than", "0s", "--held"))
+    assert left(env, run) == []
+
+
+def test_what_has_lost_its_record_goes_by_its_own_age(env):
+    old, recent = (put(env.state / f"quarantine/{digit * 12}/hook", "").parent for digit in "ab")
+    aged(old)
+    ok(cli("prune", "--older-than", "30d"))
+    assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_an_unclear_age_removes_nothing():
+    run = Run().end()
+    for words in ([], ["--older-than", "30"], ["--older-than", "-1d"], ["--older-than", "2999-01-01"]):
+        assert cli("prune", *words).returncode == 125
+    assert run.path.exists()
