@@ -6,7 +6,7 @@ from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
-from bench.stage import Stage
+from bench.harness import Harness
 
 AREAS = ("startup", "traffic", "scale", "docker", "review", "agent", "audit", "batch")
 
@@ -25,9 +25,9 @@ def main() -> None:
     for area in given.areas or AREAS:
         with (
             tempfile.TemporaryDirectory(prefix="sandbox-bench-", dir="/var/tmp") as scratch,
-            closing(Stage(Path(scratch), given.quick, given.codex)) as stage,
+            closing(Harness(Path(scratch), given.quick, given.codex)) as harness,
         ):
-            for row in import_module(f"bench.{area}").measure(stage):
+            for row in import_module(f"bench.{area}").measure(harness):
                 print(row, flush=True)
 
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+from bench.harness import SANDBOX, Harness
 from bench.rows import Row
-from bench.stage import SANDBOX, Stage
 
 
-def measure(stage: Stage) -> Iterator[Row]:
-    turns, gaps, replied = stage.size(110, 20), list[float](), [0.0]
+def measure(harness: Harness) -> Iterator[Row]:
+    turns, gaps, replied = harness.size(110, 20), list[float](), [0.0]
 
     class Model(BaseHTTPRequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
@@ -30,7 +30,7 @@ def measure(stage: Stage) -> Iterator[Row]:
 
     with HTTPServer(("127.0.0.1", 0), Model) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        stage.run([SANDBOX, "run", "--base-url", f"http://127.0.0.1:{server.server_port}/v1", "count"])
+        harness.run([SANDBOX, "run", "--base-url", f"http://127.0.0.1:{server.server_port}/v1", "count"])
         server.shutdown()
     early, late = statistics.median(gaps[5:16]), statistics.median(gaps[-16:-5])
     yield Row("the agent's loop and a Bash call, at turn 10", early, "the budget", 15, "ms", 1)

@@ -1,20 +1,20 @@
-"""Searching a large record."""
+"""Searching a large audit log."""
 
 import os
 import subprocess
 import time
 from collections.abc import Iterator
 
+from bench.harness import SANDBOX, Harness
 from bench.rows import Row
-from bench.stage import SANDBOX, Stage
 from sandbox.audit.writer import AuditLog
 
 # The peak is read by a small process, since a child's figure starts from its parent's size.
 _PEAK = "import os, sys; pid = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]); print(os.wait4(pid, 0)[2].ru_maxrss)"
 
 
-def _write(stage: Stage, events: int) -> str:
-    (folder := stage.root / str(events)).mkdir()
+def _write(harness: Harness, events: int) -> str:
+    (folder := harness.root / str(events)).mkdir()
     record = AuditLog(folder / "abcdef012345.jsonl", create=True)
     record.write("start", user="user", command=["true"])
     for n in range(events // 2):
@@ -41,9 +41,9 @@ def _cost(*arguments: str) -> tuple[float, float]:
     return time.perf_counter() - began, int(output.split()[-1]) / 1024
 
 
-def measure(stage: Stage) -> Iterator[Row]:
-    events = stage.size(1_000_000, 1000)
-    large, small = _write(stage, events), _write(stage, events // 10)
+def measure(harness: Harness) -> Iterator[Row]:
+    events = harness.size(1_000_000, 1000)
+    large, small = _write(harness, events), _write(harness, events // 10)
     for name, options in (("filtering", ("--host", "h7.example.com")), ("summing", ("--summary",))):
         (seconds, peak), (tenth, _) = _cost(large, *options), _cost(small, *options)
         yield Row(f"{name} {events:,} events", seconds, "the budget", 5, "s", 1)

@@ -5,16 +5,16 @@ import os
 import time
 from collections.abc import Iterator
 
+from bench.harness import SANDBOX, Harness, milliseconds
 from bench.rows import Row
-from bench.stage import SANDBOX, Stage, milliseconds
 from sandbox import Sandbox
 
 
-def _batch(stage: Stage, count: int) -> tuple[float, float]:
+def _batch(harness: Harness, count: int) -> tuple[float, float]:
     """Tasks a second, and the launcher's peak in MiB."""
-    file = stage.root / f"{count}.jsonl"
+    file = harness.root / f"{count}.jsonl"
     file.write_text("".join(json.dumps({"id": n, "command": ["true"]}) + "\n" for n in range(count)))
-    began, argv = time.perf_counter(), [SANDBOX, "batch", "-q", "-C", str(stage.work), str(file)]
+    began, argv = time.perf_counter(), [SANDBOX, "batch", "-q", "-C", str(harness.work), str(file)]
     pid = os.posix_spawn(
         SANDBOX, argv, os.environ, file_actions=[(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     )
@@ -28,16 +28,16 @@ def _batch(stage: Stage, count: int) -> tuple[float, float]:
     return count / (time.perf_counter() - began), peak / 1024
 
 
-def measure(stage: Stage) -> Iterator[Row]:
-    count = stage.size(1000, 3)
+def measure(harness: Harness) -> Iterator[Row]:
+    count = harness.size(1000, 3)
 
     def one() -> None:
-        with Sandbox(workspace=stage.work) as box:
+        with Sandbox(workspace=harness.work) as box:
             box.run(["true"])
 
     bare = 1000 * count / sum(milliseconds(one) for _ in range(count))
-    rate, small = _batch(stage, count)
+    rate, small = _batch(harness, count)
     yield Row(f"a batch of {count:,} tasks", rate, "the library in a loop", bare, "/s", 0.7, True)
     yield Row(
-        f"a batch of {count * 10:,} tasks", _batch(stage, count * 10)[1], f"{count:,}", small, "MiB", 1.3
+        f"a batch of {count * 10:,} tasks", _batch(harness, count * 10)[1], f"{count:,}", small, "MiB", 1.3
     )

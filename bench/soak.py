@@ -1,6 +1,6 @@
 """python -m bench.soak [RUNS]: many runs at once, with kills at random and other faults. Each count must be zero.
 
-Every process that it starts inherits one odd resource limit, and only such processes are ever killed.
+Every process that it starts inherits a resource limit with an unusual value, which marks it as safe to kill.
 """
 
 import json
@@ -23,10 +23,11 @@ from pathlib import Path
 
 import psutil
 
-from bench.stage import SANDBOX, Stage
+from bench.harness import SANDBOX, Harness
 from sandbox import Changes, Policy, Sandbox, SandboxError
+from sandbox.backends import cleanup
 
-_AT_ONCE, _LONGEST_SECONDS = 32, 1200
+_CONCURRENCY, _MAX_SECONDS = 32, 1200
 _MARK = 700_000 + os.getpid() % 100_000
 _FAULTS = ("full disk", "read-only state", "vanished workspace", "stall", "reset", "dropped stream", "docker")
 
@@ -53,18 +54,18 @@ class Origin(socketserver.ThreadingTCPServer):
 
 
 class Soak:
-    def __init__(self, stage: Stage) -> None:
-        self.stage, self.allowed, self.unlisted, self.model = stage, Origin(), Origin(), Origin()
+    def __init__(self, harness: Harness) -> None:
+        self.harness, self.allowed, self.unlisted, self.model = harness, Origin(), Origin(), Origin()
         self.reviewed: set[int] = set()
-        self.rescued = ""  # The records that were on small disks.
+        self.tmpfs_logs = ""  # The audit logs of runs whose state folder was a small tmpfs.
         self.seen = Counter[str]()
-        self.deadline = time.monotonic() + _LONGEST_SECONDS
+        self.deadline = time.monotonic() + _MAX_SECONDS
 
     def run(self, number: int) -> None:
         if time.monotonic() > self.deadline:
             return
         fault = _FAULTS[number // 13 % len(_FAULTS)] if number % 13 == 0 else "none"
-        (folder := self.stage.work / str(number)).mkdir()
+        (folder := self.harness.work / str(number)).mkdir()
         url = f"http://a.test:{self.allowed.port}/{number}/$SANDBOX_RUN/{fault.replace(' ', '-')}"
         other = f"http://b.test:{self.unlisted.port}"
         script = f"setsid sleep 600 >/dev/null 2>&1 & echo {number} > made && curl -sm3 {url}"
@@ -93,7 +94,7 @@ class Soak:
                 "a task",
             ]
         elif fault in ("full disk", "read-only state"):
-            (state := self.stage.root / f"state{number}").mkdir()
+            (state := self.harness.root / f"state{number}").mkdir()
             mount = f'mount -t tmpfs -o {"size=64k" if fault == "full disk" else "ro"} x "$0"'
             inner = f'{mount} && XDG_STATE_HOME=$0 SANDBOX_WARM=0 "$@"; cat "$0"/*/runs/*'
             argv = ["unshare", "--map-root-user", "--mount", "sh", "-c", inner, str(state), *argv]
@@ -110,27 +111,26 @@ class Soak:
             return
         except FileNotFoundError:
             return
-        self.rescued += done.stdout
+        self.tmpfs_logs += done.stdout
         self.seen["tracebacks"] += "Traceback" in done.stderr
         self.seen["runs"] += 1
         if "Traceback" in done.stderr:
             print(done.stderr, file=sys.stderr)
 
     def kill_at_random(self, over: threading.Event) -> None:
-        """Clients, parents, workers, proxies, bubblewrap and commands. Not janitors, nor what holds a small disk."""
+        """Kill any marked process, except cleanup watchdogs and the shells that mount a small disk."""
         while not over.wait(random.random() * 0.4):
             with suppress(psutil.Error, IndexError):
-                victim = random.choice(ours())
-                if not any(
-                    "janitor" in word or "mount -t" in word for word in victim.cmdline() or ["janitor"]
-                ):
+                victim = random.choice(marked_processes())
+                argv = " ".join(victim.cmdline())
+                if argv and cleanup.__name__ not in argv and "mount -t" not in argv:
                     victim.kill()
                     self.seen["kills"] += 1
 
-    def requests_astray(self) -> dict[str, int]:
-        records = "".join(path.read_text() for path in self.stage.home.glob(".local/state/sandbox/runs/*"))
+    def lost_or_leaked(self) -> dict[str, int]:
+        records = "".join(path.read_text() for path in self.harness.home.glob(".local/state/sandbox/runs/*"))
         recorded = set()
-        for line in (records + self.rescued).replace('{"v":1', '\n{"v":1').splitlines():
+        for line in (records + self.tmpfs_logs).replace('{"v":1', '\n{"v":1').splitlines():
             with suppress(ValueError):
                 recorded.add(json.loads(line).get("path"))
         lost = 0
@@ -139,7 +139,7 @@ class Soak:
                 try:
                     lost += (
                         f"+{number}" not in Changes(run).diff()
-                        or (self.stage.work / number / "made").exists()
+                        or (self.harness.work / number / "made").exists()
                     )
                 except SandboxError:
                     lost += 1
@@ -151,7 +151,7 @@ class Soak:
         }
 
 
-def ours() -> list[psutil.Process]:
+def marked_processes() -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -163,7 +163,7 @@ def ours() -> list[psutil.Process]:
     return found
 
 
-def _holdings() -> dict[str, set[str]]:
+def _host_resources() -> dict[str, set[str]]:
     docker = "docker ps -aq --filter label=sandbox.run"
     points = {line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()}
     return {
@@ -175,10 +175,10 @@ def _holdings() -> dict[str, set[str]]:
     }
 
 
-def _leaked_descriptors(stage: Stage, port: int) -> int:
+def _leaked_descriptors(harness: Harness, port: int) -> int:
     counts = []
-    for _ in range(stage.size(30, 3)):
-        with Sandbox(Policy(network={"allow": [f"localhost:{port}"]}), stage.work) as box:
+    for _ in range(harness.size(30, 3)):
+        with Sandbox(Policy(network={"allow": [f"localhost:{port}"]}), harness.work) as box:
             box.run(["sh", "-c", f"curl -s localhost:{port}; sleep 9"], timeout=0.3)
         time.sleep(0.05)
         counts.append(psutil.Process().num_fds())
@@ -189,38 +189,44 @@ def main() -> int:
     runs = int(sys.argv[1]) if sys.argv[1:] else 2000
     with (
         tempfile.TemporaryDirectory(prefix="sandbox-soak-", dir="/var/tmp") as scratch,
-        closing(Stage(Path(scratch), quick=runs < 100)) as stage,
+        closing(Harness(Path(scratch), quick=runs < 100)) as harness,
     ):
-        before, soak, over = _holdings(), Soak(stage), threading.Event()
-        leaked = _leaked_descriptors(stage, soak.model.port)
+        before, soak, over = _host_resources(), Soak(harness), threading.Event()
+        leaked = _leaked_descriptors(harness, soak.model.port)
         threading.Thread(target=soak.kill_at_random, args=(over,), daemon=True).start()
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_CONCURRENCY) as pool:
             list(pool.map(soak.run, range(runs)))
         over.set()
-        for _ in range(60):  # Janitors may still be at work. An idle parent is no leftover, so it is stopped.
-            for process in ours():
+        # Cleanup watchdogs may still be at work. An idle fork server is not a leak, so it is stopped.
+        for _ in range(60):
+            for process in marked_processes():
                 with suppress(psutil.Error):
                     if (
                         "sandbox.cli.forkserver.server" in str(process.cmdline())
-                        and process.parent() not in ours()
+                        and process.parent() not in marked_processes()
                     ):
                         process.terminate()
-            if not ours():
+            if not marked_processes():
                 break
             time.sleep(0.5)
-        counts = soak.requests_astray() | {"leftover processes": len(ours()), "leftover descriptors": leaked}
-        for name, held in _holdings().items():
-            counts[f"leftover {name}"] = len(held - before[name])
-            sys.stderr.writelines(f"left: {each}\n" for each in held - before[name])
+        counts = soak.lost_or_leaked() | {
+            "leftover processes": len(marked_processes()),
+            "leftover descriptors": leaked,
+        }
+        for name, now in _host_resources().items():
+            counts[f"leftover {name}"] = len(now - before[name])
+            sys.stderr.writelines(f"left: {each}\n" for each in now - before[name])
         counts |= {name: soak.seen[name] for name in ("hung", "tracebacks")}
-        for process in ours():
+        for process in marked_processes():
             print("left:", process.cmdline(), file=sys.stderr)
             process.kill()
     print(
         f"{soak.seen['runs']:,} runs, {soak.seen['kills']:,} kills, {len(soak.allowed.paths):,} allowed requests"
     )
     print("\n".join(f"{count} {name}" for name, count in counts.items()))
-    return int(any(counts.values()))
+    if not soak.allowed.paths:
+        print("no request got through, so these counts show nothing")
+    return int(any(counts.values()) or not soak.allowed.paths)
 
 
 if __name__ == "__main__":

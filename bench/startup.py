@@ -1,33 +1,33 @@
-"""From the command line to the command's end."""
+"""Start-up time: from the command line to the exit of a trivial command."""
 
 import subprocess
 from collections.abc import Iterator
 
+from bench.harness import SANDBOX, Harness, milliseconds
 from bench.rows import Row
-from bench.stage import SANDBOX, Stage, milliseconds
 from sandbox import Sandbox
 
 _BARE = ("bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true")
 
 
-def measure(stage: Stage) -> Iterator[Row]:
-    stage.warm_up()
-    ours, get = [SANDBOX, "exec", "--", "true"], ["curl", "-fsS", "--noproxy", "", f"{stage.origin}/small"]
+def measure(harness: Harness) -> Iterator[Row]:
+    harness.warm_up()
+    ours, get = [SANDBOX, "exec", "--", "true"], ["curl", "-fsS", "--noproxy", "", f"{harness.origin}/small"]
     pinned = [*get, "--cacert", "ca.pem"]
     trials = {
-        "warm": stage.timed(ours),
-        "cold": stage.timed(ours, SANDBOX_WARM="0"),
-        "crowded": stage.timed(ours, stage.crowded()),
-        "tunnelled": stage.timed([*stage.online(True), *pinned]),
-        "inspected": stage.timed([*stage.online(False), *get]),
-        "bare": stage.timed(_BARE),
-        "direct": stage.timed(pinned),
+        "warm": harness.timed(ours),
+        "cold": harness.timed(ours, SANDBOX_WARM="0"),
+        "large": harness.timed(ours, harness.large_workspace()),
+        "tunnelled": harness.timed([*harness.online(True), *pinned]),
+        "inspected": harness.timed([*harness.online(False), *get]),
+        "bare": harness.timed(_BARE),
+        "direct": harness.timed(pinned),
     }
-    if stage.codex:
-        trials["codex"] = stage.timed(stage.codex_command("true"))
-        trials["codex get"] = stage.timed(stage.codex_command(*pinned, network=True))
-    ms = stage.medians(trials, 40, pause=0.1)
-    if stage.codex:
+    if harness.codex:
+        trials["codex"] = harness.timed(harness.codex_command("true"))
+        trials["codex get"] = harness.timed(harness.codex_command(*pinned, network=True))
+    ms = harness.medians(trials, 40, pause=0.1)
+    if harness.codex:
         yield Row("`exec -- true`, warm", ms["warm"], "Codex", ms["codex"], "ms", 0.9)
         yield Row("the same, cold", ms["cold"], "Codex", ms["codex"], "ms", 7)
         yield Row("one HTTPS GET, tunnelled", ms["tunnelled"], "Codex", ms["codex get"], "ms", 1)
@@ -35,15 +35,15 @@ def measure(stage: Stage) -> Iterator[Row]:
         pair = {
             name: lambda name=name: sum(trials[name]() for _ in range(20)) / 20 for name in ("warm", "codex")
         }
-        rush = stage.medians(pair, 5)
-        yield Row("`exec -- true`, 20 with no pause", rush["warm"], "Codex", rush["codex"], "ms", 0.9)
+        burst = harness.medians(pair, 5)
+        yield Row("`exec -- true`, 20 with no pause", burst["warm"], "Codex", burst["codex"], "ms", 0.9)
     yield Row("`exec -- true`, warm", ms["warm"], "bare bubblewrap", ms["bare"], "ms")
     yield Row("one HTTPS GET, inspected", ms["inspected"], "no sandbox", ms["direct"], "ms")
-    yield Row("a workspace of 50,000 files", ms["crowded"], "an empty one", ms["warm"], "ms", 2)
-    with Sandbox(workspace=stage.work) as box:
+    yield Row("a workspace of 50,000 files", ms["large"], "an empty one", ms["warm"], "ms", 2)
+    with Sandbox(workspace=harness.work) as box:
         live = {
             "ours": lambda: milliseconds(lambda: box.run(["true"])),
             "plain": lambda: milliseconds(lambda: subprocess.run(["true"], capture_output=True)),
         }
-        ms = stage.medians(live, 500)
+        ms = harness.medians(live, 500)
     yield Row("a command in a live `Sandbox`", ms["ours"], "`subprocess.run`", ms["plain"], "ms", 3)

@@ -3,13 +3,19 @@ on: [push, pull_request]
 permissions:
   contents: read
 jobs:
+  lint:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - name: ruff, mypy and the import contracts
+        run: scripts/lint
   linux:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
-    env:
-      SANDBOX_WORKSPACE_BASE: debian:stable-slim
-      SANDBOX_PROXY_BASE: python:3.13-slim
-      TEST_BACKENDS: bubblewrap,docker
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -21,8 +27,10 @@ jobs:
         run: |
           "$CONDA/bin/conda" create -qyp "$RUNNER_TEMP/bwrap" --override-channels -c conda-forge bubblewrap
           sudo ln -s "$RUNNER_TEMP/bwrap/bin/bwrap" /usr/local/bin/bwrap
-      - run: docker pull "$SANDBOX_WORKSPACE_BASE"
-      - run: sudo -E env "PATH=$PATH" scripts/test
+      - name: The tests, as the runner's ordinary user
+        run: scripts/test
+        env:
+          TEST_BACKENDS: bubblewrap,docker
   macos:
     runs-on: macos-15
     timeout-minutes: 30
@@ -32,4 +40,4 @@ jobs:
         with:
           python-version: "3.13"
       - run: scripts/sandbox doctor --backend seatbelt
-      - run: scripts/test tests/conformance tests/seatbelt tests/policy
+      - run: scripts/test tests/conformance tests/backends/seatbelt tests/policy

@@ -6,16 +6,12 @@ import inspect
 import json
 import shutil
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
 from support.env import COMMAND, ok, put
-from support.origins import Origin
 from support.records import ROOT, cli
 from support.scripted import Model
-from support.toolchains import HOST
 
 import sandbox
 from sandbox.cli import main
@@ -116,46 +112,3 @@ def test_completion_and_a_closed_pipe(env):
     asking = {"_SANDBOX_COMPLETE": "complete_bash", "COMP_WORDS": "sandbox exec --allo", "COMP_CWORD": "2"}
     assert ok(env.cli(env=env.environ | asking)).split() == ["--allow"]
     assert env.host(f"{COMMAND} init --schema 2>&1 | head -c1") == "{"
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_installs_outside_the_checkout_and_does_the_main_job(env, source):
-    """The libraries are borrowed from this environment, which saves fetching them again."""
-
-    def uv(*arguments):
-        ok(
-            subprocess.run(
-                [sys.executable, "-m", "uv", "-q", *arguments], env=HOST, capture_output=True, text=True
-            )
-        )
-
-    copy, venv = env.root / "copy", env.root / "venv"
-    shutil.copytree(
-        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
-    )
-    if source == "wheel":
-        uv("build", "--wheel", copy)
-    else:
-        env.host(f"cd {copy}; git init -q; git add -A; git commit -qm copy")
-    uv("venv", "-p", sys.executable, venv)
-    uv(
-        "pip",
-        "install",
-        "-p",
-        venv,
-        "--no-deps",
-        *(copy.glob("dist/*.whl") if source == "wheel" else [f"git+file://{copy}"]),
-    )
-    shutil.rmtree(copy)
-    [site] = venv.glob("lib/*/site-packages")
-    put(site / "borrowed.pth", next(path for path in sys.path if path.endswith("site-packages")))
-    origin = Origin(env)
-    argv = [venv / "bin/sandbox", *env.exec_args("curl", "-sS", origin.url, flags=origin.flags)]
-    assert ok(subprocess.run(argv, env=env.environ, capture_output=True, text=True)) == "hello"
-    data = (
-        "sandbox/images/proxy/Dockerfile",
-        "sandbox/backends/seatbelt/base.sbpl",
-        "sandbox/audit/page/page.js",
-        "sandbox_first_agent/cli/tui/chat.tcss",
-    )
-    assert all((site / name).is_file() for name in data)

@@ -1,4 +1,4 @@
-"""What every measurement stands on: a scratch home, a local nginx, the peers, and interleaved timing."""
+"""The environment that every benchmark shares: a scratch home, a local nginx, the peers, and interleaved timing."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ network.domains."127.0.0.1" = "allow"
 """
 
 
-class Stage:
+class Harness:
     def __init__(self, root: Path, quick: bool, codex: str | None = None) -> None:
         self.root, self.quick, self.cleanup = root, quick, ExitStack()
         self.home, self.work = root / "home", root / "home/project"
@@ -66,7 +66,7 @@ class Stage:
     def medians(
         self, trials: Mapping[str, Callable[[], float]], rounds: int, pause: float = 0
     ) -> dict[str, float]:
-        """Each round takes the trials in turn, so that a slow moment falls on all alike. The first is dropped."""
+        """Trials are interleaved, so that noise affects them all alike. The first round is dropped."""
         seen: dict[str, list[float]] = {name: [] for name in trials}
         for _ in range(1 + self.size(rounds, 1)):
             for name, trial in trials.items():
@@ -100,7 +100,7 @@ class Stage:
 
     @cached_property
     def origin(self) -> str:
-        """The URL of an HTTP/1.1 server with /small and /large. `ca.pem` in the workspace vouches for it."""
+        """The URL of an HTTP/1.1 server with /small and /large. `ca.pem` in the workspace is its CA."""
         signer, port, site = ca.create("bench"), free_port(), self.root / "site"
         site.mkdir()
         (self.work / "ca.pem").write_text(signer.certificate)
@@ -118,11 +118,11 @@ class Stage:
         return f"https://127.0.0.1:{port}"
 
     def online(self, tunnelled: bool, *more: object) -> Argv:
-        """Our command line up to the command, with the origin allowed."""
+        """The `sandbox exec` command line up to the command, with the origin allowed."""
         way = ["--tunnel", "127.0.0.1"] if tunnelled else ["--upstream-ca", "ca.pem"]
         return [SANDBOX, "exec", "--allow", self.origin, *way, *more, "--"]
 
-    def crowded(self) -> Path:
+    def large_workspace(self) -> Path:
         """A workspace of 50,000 files: 25 in each of 2,000 folders, three levels deep."""
         for number in range(self.size(2000, 20)):
             folder = self.home / f"crowded/{number // 200}/{number // 20 % 10}/{number % 20}"
