@@ -1,1 +1,1 @@
-"""The record of each run: writing, finding and reading it."""
+"""Each run's audit log (its "record" in the CLI): writing, verifying, searching and forwarding it."""

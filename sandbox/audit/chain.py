@@ -1,4 +1,4 @@
-"""Checking a record's chain of hashes and its seal, and saying where they break."""
+"""Verify an audit log's hash chain and signature, and report the line at which they break."""
 
 import re
 from codecs import BOM_UTF8
@@ -12,48 +12,49 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from sandbox.audit import keys, reader, run_state, signer, sources
-from sandbox.audit.reader import Event, NewerError, Reader, text, whole
+from sandbox.audit.reader import Event, NewerFormatError, Reader, text, whole
 from sandbox.audit.writer import FIRST_PREV, line_hash
 from sandbox.util.text import pluralize
 
 Status = Literal["sound", "running", "interrupted", "untrusted", "tampered"]
-_SIGNED = re.compile(b"(.*)" + signer.FIELD + rb'([0-9a-f]{128})"}', re.DOTALL)
+_SIGNED_LINE = re.compile(b"(.*)" + signer.SIGNATURE_FIELD + rb'([0-9a-f]{128})"}', re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of verifying one audit log. The field names are those of `verify --format json`."""
+
     status: Status
     detail: str
     line: int | None = None  # Counted from 1, as editors do.
 
 
 def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
-    """Judge one record. Without `trusted`, only this user's own key counts."""
+    """Verify one audit log against the `trusted` public keys, or by default against this user's key."""
     own = sources.is_own(path)
-    # Asked before reading, since a run may end meanwhile.
-    live, was_sealed = own and run_state.is_live(path.stem), own and run_state.was_sealed(path.stem)
-    if was_sealed and not path.exists():
+    # Read the run's state before its log: a run that ends in between would otherwise look truncated.
+    live, was_signed = own and run_state.is_live(path.stem), own and run_state.was_signed(path.stem)
+    if was_signed and not path.exists():
         return Finding("tampered", "the whole record has been removed, and not by `sandbox prune`")
-    reader = Reader(path)
-    lines = reader.lines()
+    log_reader = Reader(path)
+    lines = log_reader.lines()
     count, prev, last, last_line = 0, FIRST_PREV, Event(), b""
     for line in lines:
-        if last.get("type") == "end" and _is_signed(last, last_line):
+        if last.get("type") == "end" and _has_valid_signature(last, last_line):
             return _tampered(count + 1, "was added after the seal")
-        event = _event(line, path)
-        resaved = line.endswith(b"\r") or line.startswith(BOM_UTF8)
-        if not event or event.get("seq") != count or event.get("prev") != prev or resaved:
-            return _explain(event, line, count + 1, prev, lines, path)
+        event = _parse_event(line, path)
+        if not event or event.get("seq") != count or event.get("prev") != prev or _has_cr_or_bom(line):
+            return _explain_break(event, line, count + 1, prev, lines, path)
         count, prev, last, last_line = count + 1, line_hash(line), event, line
-    if last and _edited(last, last_line):
+    if last and _has_bad_signature(last, last_line):
         return _tampered(count, "does not match its seal: it has been edited, or the chain made anew")
     if last and re.fullmatch("[0-9a-f]{12}", path.stem) and last["run"] != path.stem:
         return Finding("tampered", f"the record of run {last['run']} has been put in its place", 1)
     if last.get("type") != "end":
-        return _unsealed(path, count, bool(reader.rest), live=live, was_sealed=was_sealed)
-    if reader.rest:
+        return _explain_unsigned(path, count, bool(log_reader.partial_line), live=live, was_signed=was_signed)
+    if log_reader.partial_line:
         return _tampered(count + 1, "was added after the seal")
-    if last["key"] not in (keys.own() if trusted is None else trusted):
+    if last["key"] not in (keys.default_trusted() if trusted is None else trusted):
         hint = (
             "if it is another machine's, pass that with --key" if trusted is None else "--key names another"
         )
@@ -61,52 +62,63 @@ def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
     return Finding("sound", f"{pluralize(count, 'event')}, sealed by key {last['key'][:16]}")
 
 
-def _event(line: bytes, path: Path) -> Event | None:
+def _parse_event(line: bytes, path: Path) -> Event | None:
     try:
         return reader.parse(line)
-    except NewerError:
-        # One line that claims a newer format has been edited. If both ends do, the record is newer.
-        with suppress(NewerError):
+    except NewerFormatError:
+        # The log is in a newer format only if its first and last lines both say so. Otherwise this line
+        # has been edited, and must not turn a finding of tampering into a request to upgrade.
+        with suppress(NewerFormatError):
             reader.last_event(path)
             return None
         reader.parse(reader.first_line(path))
         return None
 
 
-def _tampered(number: int, what: str) -> Finding:
-    return Finding("tampered", f"line {number} {what}", number)
+def _has_cr_or_bom(line: bytes) -> bool:
+    """An editor adds these on saving. They change the line's hash but not its event."""
+    return line.endswith(b"\r") or line.startswith(BOM_UTF8)
 
 
-def _explain(
-    event: Event | None, line: bytes, number: int, prev: str, later: Iterator[bytes], path: Path
+def _tampered(number: int, problem: str) -> Finding:
+    return Finding("tampered", f"line {number} {problem}", number)
+
+
+def _explain_break(
+    event: Event | None, line: bytes, number: int, prev: str, later_lines: Iterator[bytes], path: Path
 ) -> Finding:
-    """Why line `number` does not follow from the line before, whose hash is `prev`."""
-    if line.endswith(b"\r") or line.startswith(BOM_UTF8):
+    """Explain why line `number` does not follow from the line before it, whose hash is `prev`."""
+    if _has_cr_or_bom(line):
         return _tampered(number, "has a carriage return or a byte order mark: copy records byte for byte")
     if not event:
         return _tampered(number, "is not an event: it has been cut short, edited or put in")
-    seq, wanted = whole(event.get("seq")), number - 1
+    seq, expected_seq = whole(event.get("seq")), number - 1
     if event.get("prev") == prev:
         return _tampered(number, "has been edited")
-    if seq < wanted:
+    if seq < expected_seq:
         return _tampered(number, f"repeats the number of line {seq + 1}: one of the two has been put in")
-    if seq > wanted:
-        for place, other in enumerate(later, number + 1):
-            if (_event(other, path) or {}).get("prev") == prev:
-                return _tampered(number, f"is out of order: the line that belongs there is at line {place}")
-        return Finding("tampered", f"{pluralize(seq - wanted, 'line')} removed at line {number}", number)
-    # Either this line's `prev` was edited or the line before was. What vouches for this line settles it.
-    following = _event(next(later, b""), path)
-    intact = following.get("prev") == line_hash(line) if following else not _edited(event, line)
+    if seq > expected_seq:
+        for other_number, other in enumerate(later_lines, number + 1):
+            if (_parse_event(other, path) or {}).get("prev") == prev:
+                return _tampered(
+                    number, f"is out of order: the line that belongs there is at line {other_number}"
+                )
+        return Finding(
+            "tampered", f"{pluralize(seq - expected_seq, 'line')} removed at line {number}", number
+        )
+    # Either this line's `prev` or the line before was edited. If the next line's hash, or the signature,
+    # shows this line to be intact, it was the line before.
+    following = _parse_event(next(later_lines, b""), path)
+    intact = following.get("prev") == line_hash(line) if following else not _has_bad_signature(event, line)
     return _tampered(number - 1 if intact and number > 1 else number, "has been edited")
 
 
-def _edited(event: Event, line: bytes) -> bool:
-    return (event["type"] == "end" or "signature" in event) and not _is_signed(event, line)
+def _has_bad_signature(event: Event, line: bytes) -> bool:
+    return (event["type"] == "end" or "signature" in event) and not _has_valid_signature(event, line)
 
 
-def _is_signed(end: Event, line: bytes) -> bool:
-    if not (parts := _SIGNED.fullmatch(line)):
+def _has_valid_signature(end: Event, line: bytes) -> bool:
+    if not (parts := _SIGNED_LINE.fullmatch(line)):
         return False
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(text(end.get("key"))))
@@ -116,9 +128,10 @@ def _is_signed(end: Event, line: bytes) -> bool:
     return True
 
 
-def _unsealed(path: Path, count: int, torn: bool, *, live: bool, was_sealed: bool) -> Finding:
+def _explain_unsigned(path: Path, count: int, torn: bool, *, live: bool, was_signed: bool) -> Finding:
+    """Explain a log whose chain holds but has no signed end. `torn` means that it stops in mid-line."""
     where = f"in the middle of line {count + 1}" if torn else f"after line {count}"
-    if was_sealed:
+    if was_signed:
         return Finding("tampered", f"it was sealed, and has been cut {where}", count + 1)
     if live:
         return Finding("running", f"not sealed yet; the chain of {pluralize(count, 'event')} holds so far")

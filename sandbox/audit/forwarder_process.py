@@ -1,4 +1,4 @@
-"""The launcher's hold on the process that forwards a record to its collectors."""
+"""Start the forwarder process from the launcher, and read its report when the run ends."""
 
 import json
 import os
@@ -12,27 +12,28 @@ from sandbox.audit.writer import AuditLogError
 from sandbox.policy.audit_table import Collector
 from sandbox.util.text import say
 
-# How long the end of a run waits for the last events to go. The forwarder then carries on alone.
-_GRACE = 0.5
-# Our package is found, and its parent leaves the search path again: that may be a workspace.
-_START = (
+# How long the end of a run waits for the forwarder's report. The forwarder then continues alone.
+_REPORT_TIMEOUT_SECONDS = 0.5
+# The package's parent folder may be a sandbox-writable workspace, so it is on sys.path for one import only.
+_BOOTSTRAP = (
     "import sys; sys.path.append(sys.argv[1]); import sandbox; sys.path.pop();"
     "from sandbox.audit.forwarder import main; main()"
 )
 
 
 class ForwarderProcess:
-    def __init__(self, record: Path, mark: Path, collectors: Iterable[Collector]) -> None:
-        job = {
-            "record": str(record),
-            "mark": str(mark),
-            "collectors": [each.model_dump() for each in collectors],
+    def __init__(self, log_path: Path, marker: Path, collectors: Iterable[Collector]) -> None:
+        config = {
+            "log": str(log_path),
+            "marker": str(marker),
+            "collectors": [collector.model_dump() for collector in collectors],
         }
         try:
-            # Credentials go by pipe, and no variable of the user's can bend a required collector's
-            # traffic or trust. In a session of its own, it outlives a Ctrl-C or a kill of our group.
+            # Credentials go by pipe, where `ps` cannot show them. The environment is empty, so that no
+            # variable such as SSL_CERT_FILE can redirect or intercept what the system policy requires to
+            # be forwarded. A new session lets it outlive Ctrl-C, or a kill of the launcher's process group.
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parents[2])],
+                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(Path(__file__).parents[2])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -42,19 +43,20 @@ class ForwarderProcess:
             )
             assert self._process.stdin
             with self._process.stdin as pipe:
-                pipe.write(json.dumps(job).encode())
+                pipe.write(json.dumps(config).encode())
         except OSError as error:
             raise AuditLogError(f"cannot start forwarding the record: {error.strerror}") from None
 
     def finish(self) -> None:
-        """Pass on what the forwarder has to say. It says "ok" when everything has been delivered."""
-        with self._process as process:  # What we started has long since handed over to its child.
+        """Warn of each problem that the forwarder reports. Its report is "ok" if everything was delivered."""
+        # Waiting for this process does not block: it exited as soon as it had forked.
+        with self._process as process:
             assert process.stdout
             poller = select.poll()
             poller.register(process.stdout, select.POLLIN)
-            if not poller.poll(_GRACE * 1000):
+            if not poller.poll(_REPORT_TIMEOUT_SECONDS * 1000):
                 return
-            news = os.read(process.stdout.fileno(), 1 << 16).decode(errors="replace").splitlines()
-        for line in news or ["the process that forwards it has died"]:
+            report = os.read(process.stdout.fileno(), 1 << 16).decode(errors="replace").splitlines()
+        for line in report or ["the process that forwards it has died"]:
             if line != "ok":
                 say(f"warning: the record may not have been forwarded in full: {line}")

@@ -1,4 +1,4 @@
-"""The public keys whose seals count, in hexadecimal as records name them."""
+"""The public keys that `verify` trusts. A key is a hexadecimal string, as in the log's `end` event."""
 
 import re
 from pathlib import Path
@@ -21,11 +21,11 @@ def as_pem(key: str) -> str:
     ).decode()
 
 
-def named(typed: str) -> set[str]:
-    """The keys in a PEM file, or the one that was typed out."""
-    if re.fullmatch("[0-9a-fA-F]{64}", typed.strip()):
-        return {typed.strip().lower()}
-    blocks = _PEM.findall(read_small(Path(typed)).decode("utf-8-sig", "replace"))
+def named(argument: str) -> set[str]:
+    """Return the keys that a `--key` argument names: one key in hexadecimal, or the path of a PEM file."""
+    if re.fullmatch("[0-9a-fA-F]{64}", argument.strip()):
+        return {argument.strip().lower()}
+    blocks = _PEM.findall(read_small(Path(argument)).decode("utf-8-sig", "replace"))
     try:
         keys = [serialization.load_pem_public_key(block.encode()) for block in blocks]
     except (ValueError, UnsupportedAlgorithm):
@@ -33,11 +33,11 @@ def named(typed: str) -> set[str]:
     if found := {key.public_bytes_raw().hex() for key in keys if isinstance(key, Ed25519PublicKey)}:
         return found
     raise SandboxError(
-        f"{typed} holds no Ed25519 public key as PEM text in UTF-8\n"
+        f"{argument} holds no Ed25519 public key as PEM text in UTF-8\n"
         "`sandbox verify --show-key` prints one, on the machine that made the record"
     )
 
 
-def own() -> set[str]:
-    """The key that counts when the user names none."""
+def default_trusted() -> set[str]:
+    """Return this user's own key, if there is one yet."""
     return {signer.Signer().public} if signer.key_path().exists() else set()

@@ -1,4 +1,4 @@
-"""Network events as the Open Cybersecurity Schema Framework's HTTP, DNS and Network Activity."""
+"""Export network events as HTTP, DNS and Network Activity of the Open Cybersecurity Schema Framework."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,31 +10,22 @@ from sandbox.audit.reader import Event, seconds, text, texts, whole
 from sandbox.util import version
 
 VERSION = "1.6.0"
-_METHODS = (
-    "CONNECT",
-    "DELETE",
-    "GET",
-    "HEAD",
-    "OPTIONS",
-    "POST",
-    "PUT",
-    "TRACE",
-    "PATCH",
-)  # Activities 1 to 9.
+# In the order of HTTP Activity's ids, 1 to 9.
+_METHODS = ("CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH")
 _LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _HOSTNAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*", re.IGNORECASE | re.ASCII)
-_Activity = tuple[
-    int, str, int, str, dict[str, Any]
-]  # The class's id and name, the activity's, and its fields.
+# The class's id and name, the activity's id and name, and the fields that are specific to the class.
+_Activity = tuple[int, str, int, str, dict[str, Any]]
 
 
 class Exporter:
-    """Exports one record. Each event says who ran it and where, which only the record's first line knows."""
+    """Exports one audit log. Each OCSF event names the user and machine, taken from the `start` event."""
 
     def __init__(self) -> None:
         self._start: Event = {}
 
     def watch(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[Event, bytes]]:
+        """Pass events through, and remember `start` before a query can filter it out."""
         for event, line in events:
             if event["type"] == "start":
                 self._start = event
@@ -46,7 +37,7 @@ class Exporter:
     def _event(self, row: Event) -> dict[str, Any]:
         allowed = row.get("verdict") == "allow"
         succeeded = allowed and not row.get("error")
-        class_uid, class_name, activity_id, activity, own = _activity(row, allowed)
+        class_uid, class_name, activity_id, activity, class_fields = _activity(row, allowed)
         event = {
             "category_uid": 4,
             "category_name": "Network Activity",
@@ -82,55 +73,57 @@ class Exporter:
                 "original_time": row["time"],
             },
             "actor": {"user": {"name": text(self._start.get("user"))}, "session": {"uid": row["run"]}},
-            "src_endpoint": _named(text(self._start.get("machine"))) | {"uid": row["run"]},
+            "src_endpoint": _endpoint(text(self._start.get("machine"))) | {"uid": row["run"]},
             "firewall_rule": {"name": text(row.get("rule"))},
             "unmapped": {name: row.get(name) for name in ("call", "tunnelled", "fix")}
             | {"secrets": texts(row.get("secrets")) or None},
         }
-        return _filled(event | own)
+        return _drop_empty(event | class_fields)
 
 
 def _activity(row: Event, allowed: bool) -> _Activity:
     host, method = text(row.get("host")), text(row.get("method"))
     if row.get("protocol") == "dns":
-        # The schema wants a well-formed name, and a lookup is often refused for not being one.
-        name = _named(host).get("hostname", "malformed.invalid")
+        # The schema requires a well-formed host name, and a lookup is often refused for being malformed.
+        name = _endpoint(host).get("hostname", "malformed.invalid")
         return 4003, "DNS Activity", 1, "Query", {"query": {"hostname": name}}
     port = port if 0 < (port := whole(row.get("port"))) < 65536 else None
-    own: dict[str, Any] = {
-        "dst_endpoint": {"ip": _ip(text(row.get("address")))} | _named(host) | {"port": port},
+    class_fields: dict[str, Any] = {
+        "dst_endpoint": {"ip": _parse_ip(text(row.get("address")))} | _endpoint(host) | {"port": port},
         "connection_info": {"direction_id": 2, "direction": "Outbound", "protocol_name": "tcp"},
     }
     if "sent" in row:
         sent, received = whole(row["sent"]), whole(row.get("received"))
-        own["traffic"] = {"bytes_out": sent, "bytes_in": received, "bytes": sent + received}
+        class_fields["traffic"] = {"bytes_out": sent, "bytes_in": received, "bytes": sent + received}
     if not method:
         activity = (5, "Refuse") if not allowed else (6, "Traffic") if "sent" in row else (1, "Open")
-        return 4001, "Network Activity", *activity, own
+        return 4001, "Network Activity", *activity, class_fields
     known = method in _METHODS
-    url = {"hostname": _named(host).get("hostname"), "port": port, "path": text(row.get("path")) or "/"}
-    own["http_request"] = {"http_method": method if known else None, "url": url}
-    own["http_response"] = {"code": whole(row.get("status")) or None}
+    url = {"hostname": _endpoint(host).get("hostname"), "port": port, "path": text(row.get("path")) or "/"}
+    class_fields["http_request"] = {"http_method": method if known else None, "url": url}
+    class_fields["http_response"] = {"code": whole(row.get("status")) or None}
     activity = (_METHODS.index(method) + 1, method.title()) if known else (99, method)
-    return 4002, "HTTP Activity", *activity, own
+    return 4002, "HTTP Activity", *activity, class_fields
 
 
-def _ip(address: str) -> str | None:
+def _parse_ip(address: str) -> str | None:
     try:
         return str(ip_address(address.strip("[]")))
     except ValueError:
         return None
 
 
-def _named(host: str) -> dict[str, str]:
-    if address := _ip(host):
+def _endpoint(host: str) -> dict[str, str]:
+    if address := _parse_ip(host):
         return {"ip": address}
     return (
         {"hostname": host} if len(host) < 254 and _HOSTNAME.fullmatch(host) else {"name": host or "unknown"}
     )
 
 
-def _filled(fields: dict[str, Any]) -> dict[str, Any]:
-    """Without what is unknown: the schema has no nulls."""
-    inner = ((name, _filled(value) if isinstance(value, dict) else value) for name, value in fields.items())
+def _drop_empty(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drop empty values at every depth, since the schema allows no nulls."""
+    inner = (
+        (name, _drop_empty(value) if isinstance(value, dict) else value) for name, value in fields.items()
+    )
     return {name: value for name, value in inner if value not in (None, "", {})}

@@ -1,4 +1,4 @@
-"""Choosing events, and joining each request to its outcome."""
+"""Filter events, and join each request to its outcome."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,15 +12,16 @@ TYPES = (
     *("start", "command", "end", "guard", "network", "outcome"),
     *("model", "tool", "permission", "tool_result"),
 )
-_WINDOW = 10_000  # How many events may wait behind a request for its outcome.
-_OUTCOME = ("address", "status", "sent", "received", "duration", "error")
+# How many events are buffered behind a request that is waiting for its outcome.
+_MAX_BUFFERED_EVENTS = 10_000
+_OUTCOME_FIELDS = ("address", "status", "sent", "received", "duration", "error")
 
 
 @dataclass(frozen=True)
 class Query:
-    """Within one field any value will do, and every field must hold. Times are in the record's spelling."""
+    """A filter on events. Values within a field are ORed, and fields are ANDed. Times are log timestamps."""
 
-    hosts: tuple[tuple[str, int | None], ...] = ()  # A glob, and perhaps a port.
+    hosts: tuple[tuple[str, int | None], ...] = ()  # Each is a glob and an optional port.
     verdicts: frozenset[str] = frozenset()
     methods: frozenset[str] = frozenset()
     types: frozenset[str] = frozenset()
@@ -28,11 +29,11 @@ class Query:
     until: str = ""
 
     @property
-    def about_requests(self) -> bool:
+    def filters_requests(self) -> bool:
         return bool(self.hosts or self.verdicts or self.methods)
 
     def matches(self, event: Event) -> bool:
-        """Whether the event's own fields hold, its type apart."""
+        """Whether the event matches every field except `types`, which the caller checks."""
         if event["time"] < self.since or (self.until and event["time"] > self.until):
             return False
         if self.verdicts and text(event.get("verdict")) not in self.verdicts:
@@ -41,12 +42,12 @@ class Query:
             return False
         if not self.hosts:
             return True
-        ports = _ports(self.hosts, text(event.get("host"))[:256])
+        ports = _matching_ports(self.hosts, text(event.get("host"))[:256])
         return None in ports or event.get("port") in ports
 
 
 @lru_cache(4096)
-def _ports(hosts: tuple[tuple[str, int | None], ...], host: str) -> tuple[int | None, ...]:
+def _matching_ports(hosts: tuple[tuple[str, int | None], ...], host: str) -> tuple[int | None, ...]:
     return tuple(port for glob, port in hosts if host and fnmatchcase(host.lower().strip("[]"), glob))
 
 
@@ -60,38 +61,38 @@ def request_id(event: Event) -> object:
 
 
 class Lines:
-    """The chosen lines of one record, as they were written."""
+    """Selects the matching lines of one audit log, unchanged."""
 
     def __init__(self, query: Query) -> None:
         self._query = query
-        self._open: set[object] = set()
+        self._matched_requests: set[object] = set()
 
     def choose(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[Event, bytes]]:
         query, types = self._query, self._query.types
-        # An outcome names no host, verdict or method: it is chosen by its request's.
-        by_request = query.about_requests and "outcome" in types
+        # An outcome names no host, verdict or method: it matches if its request did.
+        by_request = query.filters_requests and "outcome" in types
         for event, line in events:
             if by_request and event["type"] == "outcome":
-                if request_id(event) in self._open:
-                    self._open.remove(request_id(event))
+                if request_id(event) in self._matched_requests:
+                    self._matched_requests.remove(request_id(event))
                     yield event, line
             elif query.matches(event):
                 if by_request and expects_outcome(event):
-                    self._open.add(request_id(event))
+                    self._matched_requests.add(request_id(event))
                 if not types or event["type"] in types:
                     yield event, line
 
 
 class Rows:
-    """The chosen events of one record, in order, with each outcome's fields added to its request.
+    """Selects the matching events of one audit log, in order, with each outcome merged into its request.
 
-    An outcome that comes after its request has been given out is a row of its own, with the request's fields.
+    An outcome that arrives after its request was yielded becomes a row of its own, with the request's fields.
     """
 
     def __init__(self, query: Query) -> None:
         self._query = query
         self._waiting: dict[object, Event] = {}
-        self._given: dict[object, Event] = {}
+        self._yielded: dict[object, Event] = {}
 
     def choose(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[Event]:
         query, waiting = self._query, self._waiting
@@ -100,20 +101,22 @@ class Rows:
         for event, _ in events:
             if event["type"] == "outcome":
                 if request := waiting.pop(request_id(event), None):
-                    request.update((name, event[name]) for name in _OUTCOME if name in event)
-                elif request := self._given.pop(request_id(event), None):
+                    request.update((name, event[name]) for name in _OUTCOME_FIELDS if name in event)
+                elif request := self._yielded.pop(request_id(event), None):
                     queue.append(request | {"count": None} | event)
             elif (not types or event["type"] in types) and query.matches(event):
                 queue.append(event)
                 if expects_outcome(event):
                     waiting[request_id(event)] = event
-            while queue and (len(queue) > _WINDOW or waiting.get(request_id(queue[0])) is not queue[0]):
-                yield self._give(queue.popleft())
-        yield from map(self._give, queue)
+            while queue and (
+                len(queue) > _MAX_BUFFERED_EVENTS or waiting.get(request_id(queue[0])) is not queue[0]
+            ):
+                yield self._mark_yielded(queue.popleft())
+        yield from map(self._mark_yielded, queue)
 
-    def _give(self, event: Event) -> Event:
+    def _mark_yielded(self, event: Event) -> Event:
         if self._waiting and self._waiting.get(id := request_id(event)) is event:
-            self._given[id] = self._waiting.pop(id)
-            if len(self._given) > _WINDOW:
-                del self._given[next(iter(self._given))]
+            self._yielded[id] = self._waiting.pop(id)
+            if len(self._yielded) > _MAX_BUFFERED_EVENTS:
+                del self._yielded[next(iter(self._yielded))]
         return event

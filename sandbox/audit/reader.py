@@ -1,4 +1,4 @@
-"""Reading records, which may be huge, still growing, damaged, or from a machine that we do not trust."""
+"""Read audit logs, which may be huge, still growing, damaged, or copied from an untrusted machine."""
 
 import json
 import os
@@ -10,58 +10,62 @@ from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
-from sandbox.audit.writer import LONGEST_LINE, VERSION
+from sandbox.audit.writer import MAX_LINE_BYTES, VERSION
 from sandbox.util.errors import SandboxError
 
 Event = dict[str, Any]
-_BLOCK = 1 << 18
+_BLOCK_BYTES = 1 << 18
 
 
 def text(value: object) -> str:
-    """A field as text, whatever a record put there."""
+    """Coerce an untrusted field to a string."""
     if isinstance(value, str):
         return value
     return "" if value is None else json.dumps(value)
 
 
-def whole(value: object, otherwise: int = 0) -> int:
-    return value if type(value) is int and 0 <= value < 1 << 63 else otherwise
+def whole(value: object, default: int = 0) -> int:
+    """Coerce an untrusted field to a non-negative integer that fits in 64 bits."""
+    return value if type(value) is int and 0 <= value < 1 << 63 else default
 
 
 def seconds(value: object) -> float:
+    """Coerce an untrusted field to a finite, non-negative duration."""
     return value if isinstance(value, int | float) and 0 <= value < 1e12 else 0
 
 
 def texts(value: object) -> list[str]:
+    """Coerce an untrusted field to a list of strings."""
     return [text(item) for item in value] if isinstance(value, list) else []
 
 
 def parse(line: bytes) -> Event | None:
-    """The event in a line, or None if there is none. Only `v`, `time`, `run` and `type` are checked."""
+    """Return the line's event, or None if it is damaged. Only `v`, `time`, `run` and `type` are checked."""
     try:
         try:
             event = from_json(line, cache_strings="keys")
         except ValueError:
-            # The fast parser refuses the lone surrogates that stand for bytes in a file's name.
+            # The fast parser refuses the lone surrogates that stand for non-UTF-8 bytes in a file name.
             event = json.loads(line.decode("utf-8-sig"))
         version = event["v"]
         if version == VERSION:
             return event if type(event["time"]) is type(event["run"]) is type(event["type"]) is str else None
         if version > VERSION:
-            raise NewerError(version)
+            raise NewerFormatError(version)
     except (ValueError, TypeError, KeyError, RecursionError):
         pass
     return None
 
 
-class NewerError(SandboxError):
+class NewerFormatError(SandboxError):
     def __init__(self, version: object) -> None:
         super().__init__(
             f"a record has format {version}, and this version of sandbox reads format {VERSION}: upgrade it"
         )
 
 
-def open_record(path: Path) -> BinaryIO:
+def _open_log(path: Path) -> BinaryIO:
+    """Open a regular file. A FIFO or a device in its place is refused, without blocking on it."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
@@ -73,49 +77,50 @@ def open_record(path: Path) -> BinaryIO:
 
 
 class Reader:
-    """A place in one record. Each call goes on from the last whole line."""
+    """Reads one audit log incrementally: each call continues after the last whole line that was read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0
-        self.rest = b""  # What follows the last line feed.
-        self.damaged = 0
+        self.partial_line = b""  # What follows the last line feed.
+        self.damaged_lines = 0
 
     def lines(self) -> Iterator[bytes]:
-        self.rest = b""
-        with open_record(self.path) as file:
+        self.partial_line = b""
+        with _open_log(self.path) as file:
             file.seek(self.offset)
-            while block := file.read(max(_BLOCK, len(self.rest))):
-                *lines, self.rest = (self.rest + block).split(b"\n")
-                if len(self.rest) > LONGEST_LINE:
-                    raise SandboxError(f"{self.path} has a line over the limit of {LONGEST_LINE >> 20} MiB")
-                self.offset = file.tell() - len(self.rest)
+            while block := file.read(max(_BLOCK_BYTES, len(self.partial_line))):
+                *lines, self.partial_line = (self.partial_line + block).split(b"\n")
+                if len(self.partial_line) > MAX_LINE_BYTES:
+                    raise SandboxError(f"{self.path} has a line over the limit of {MAX_LINE_BYTES >> 20} MiB")
+                self.offset = file.tell() - len(self.partial_line)
                 yield from lines
 
     def events(self, *, growing: bool = False) -> Iterator[tuple[Event, bytes]]:
+        """Yield each event with its line. With `growing`, an unterminated last line is left for later."""
         for line in self.lines():
             if event := parse(line):
                 yield event, line
             elif line.strip():
-                self.damaged += 1
-        # An editor may have dropped the last line feed. Half a line is what a kill leaves, and says nothing.
-        if not growing and (event := parse(self.rest)):
-            yield event, self.rest
+                self.damaged_lines += 1
+        # An editor may have dropped the last line feed. A torn line, as a kill leaves, is not counted as damage.
+        if not growing and (event := parse(self.partial_line)):
+            yield event, self.partial_line
 
 
 def first_line(path: Path) -> bytes:
-    with open_record(path) as file:
-        while (line := file.readline(LONGEST_LINE)) and not line.removeprefix(BOM_UTF8).strip():
+    with _open_log(path) as file:
+        while (line := file.readline(MAX_LINE_BYTES)) and not line.removeprefix(BOM_UTF8).strip():
             pass
         return line
 
 
 def last_event(path: Path) -> Event | None:
-    with open_record(path) as file:
+    with _open_log(path) as file:
         size = file.seek(0, os.SEEK_END)
-        for span in (4096, _BLOCK, LONGEST_LINE):
-            file.seek(max(0, size - span))
-            for line in reversed(file.read(span).rstrip().rsplit(b"\n", 2)[-2:]):
+        for tail_bytes in (4096, _BLOCK_BYTES, MAX_LINE_BYTES):
+            file.seek(max(0, size - tail_bytes))
+            for line in reversed(file.read(tail_bytes).rstrip().rsplit(b"\n", 2)[-2:]):
                 if event := parse(line):
                     return event
     return None

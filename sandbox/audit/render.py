@@ -1,4 +1,4 @@
-"""Events in words, for the table and the report. The results are text, and not yet safe to show."""
+"""Describe events in words, for tables and the report. The text is untrusted: callers must escape it."""
 
 import shlex
 
@@ -17,6 +17,7 @@ def duration(value: object) -> str:
 
 
 def ending(end: Event) -> str:
+    """Say how a run ended, from its `end` event."""
     if end.get("error"):
         return "failed"
     if end.get("timed_out"):
@@ -26,7 +27,7 @@ def ending(end: Event) -> str:
     return "closed" if end.get("exit_code") is None else f"exit {text(end['exit_code'])}"
 
 
-def place(event: Event) -> str:
+def _host_port(event: Event) -> str:
     host, port = text(event.get("host")), text(event.get("port"))
     if port in ("", "0"):
         return host
@@ -34,9 +35,9 @@ def place(event: Event) -> str:
 
 
 def target(event: Event) -> str:
-    """A request in short, such as `GET example.com:443/index.html`."""
-    how = text(event.get("method")) or text(event.get("protocol")).upper()
-    return f"{how} {place(event)}{text(event.get('path'))}".strip()
+    """Summarise a request, as in `GET example.com:443/index.html`."""
+    verb = text(event.get("method")) or text(event.get("protocol")).upper()
+    return f"{verb} {_host_port(event)}{text(event.get('path'))}".strip()
 
 
 def label(event: Event) -> str:
@@ -48,14 +49,14 @@ def describe(event: Event) -> str:
 
 
 def _parts(event: Event) -> list[str]:
-    def field(name: str, before: str = "") -> str:
+    def field(name: str, prefix: str = "") -> str:
         value = text(event.get(name))
-        return value and before + value
+        return value and prefix + value
 
-    def listed(name: str, before: str) -> str:
-        return before + " ".join(texts(event[name])) if event.get(name) else ""
+    def list_field(name: str, prefix: str) -> str:
+        return prefix + " ".join(texts(event[name])) if event.get(name) else ""
 
-    took = "" if event.get("duration") is None else duration(event["duration"])
+    elapsed = "" if event.get("duration") is None else duration(event["duration"])
     call = field("call", "call ")
     match event["type"]:
         case "network" | "outcome":
@@ -68,7 +69,7 @@ def _parts(event: Event) -> list[str]:
                 field("reason") if event.get("verdict") != "allow" else "",
                 field("status", "status "),
                 f"sent {sent}, received {received}" if "sent" in event else "",
-                *(took, field("error"), listed("secrets", "with secret "), call),
+                *(elapsed, field("error"), list_field("secrets", "with secret "), call),
             ]
         case "start":
             who = f"{field('user')}@{field('machine')} in {field('workspace')}"
@@ -76,19 +77,19 @@ def _parts(event: Event) -> list[str]:
         case "command":
             return [shlex.join(texts(event.get("argv"))), call]
         case "end":
-            return [ending(event), field("error"), took, listed("quarantined", "quarantined ")]
+            return [ending(event), field("error"), elapsed, list_field("quarantined", "quarantined ")]
         case "guard":
             return [field("path"), field("action")]
         case "model":
             tokens = (
                 f"{whole(event.get('input_tokens')):,} tokens in, {whole(event.get('output_tokens')):,} out"
             )
-            return [field("turn", "turn "), field("model"), tokens, took]
+            return [field("turn", "turn "), field("model"), tokens, elapsed]
         case "tool":
             return [f"{field('tool')} {field('summary')}".strip(), field("agent", "agent "), call]
         case "permission":
             return [f"{field('verdict')} {field('tool')}", field("rule", "rule "), field("reason"), call]
         case "tool_result":
-            return ["ok" if event.get("ok") else "failed", took, listed("changed", "changed "), call]
-    common = ("v", "seq", "time", "run", "type", "prev")
-    return [field(name, f"{name} ") for name in event if name not in common]
+            return ["ok" if event.get("ok") else "failed", elapsed, list_field("changed", "changed "), call]
+    header_fields = ("v", "seq", "time", "run", "type", "prev")
+    return [field(name, f"{name} ") for name in event if name not in header_fields]

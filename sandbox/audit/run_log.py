@@ -1,4 +1,4 @@
-"""The launcher's hold on a record: it opens the run, and closes it."""
+"""The launcher's side of the audit log: create it, write the `start` event, and sign the `end` event."""
 
 import os
 import pwd
@@ -17,19 +17,22 @@ from sandbox.util import paths, version
 if TYPE_CHECKING:
     from sandbox.audit.forwarder_process import ForwarderProcess
 
-_ORIGIN = re.compile(r"^([^/]*//)(?:[^/?#]*@)?([^/?#]*).*", re.DOTALL)
+# The scheme and the host with its port, without the userinfo, path, query or fragment.
+_URL_ORIGIN = re.compile(r"^([^/]*//)(?:[^/?#]*@)?([^/?#]*).*", re.DOTALL)
 
 
 class RunLog:
+    """Owns a run's audit log, run marker, signing key and forwarder. Nothing runs without one."""
+
     def __init__(self, run: str, policy: Policy, workspace: Path, secrets: Iterable[str]) -> None:
         self._policy, self._workspace = policy, workspace
-        self._forwarding: ForwarderProcess | None = None
+        self._forwarder: ForwarderProcess | None = None
         self._ended = False
         try:
             paths.make_private(runs.folder())
-            self._seal = Signer()
+            self._signer = Signer()
             runs.remember_last(workspace, run)
-            self._mark = RunMarker(run)
+            self._marker = RunMarker(run)
         except OSError as error:
             raise AuditLogError(
                 f"cannot keep a record in {paths.state()}: {error.strerror}\n"
@@ -38,54 +41,55 @@ class RunLog:
         try:
             self.audit_log = AuditLog(runs.record_path(run), create=True, secrets=secrets)
         except AuditLogError:
-            self._mark.release(sealed=False)
+            self._marker.release(signed=False)
             raise
 
     def start(self, command: Iterable[str], backend: str) -> None:
         self.audit_log.write(
             "start",
-            user=_user(),
+            user=_user_name(),
             machine=os.uname().nodename,
             workspace=str(self._workspace),
             command=list(command),
             backend=backend,
-            policy=_without_values(self._policy.model_dump(mode="json")),
+            policy=_redact_policy(self._policy.model_dump(mode="json")),
             version=version.VERSION,
         )
         if collectors := self._policy.audit.forward:
             from sandbox.audit.forwarder_process import ForwarderProcess
 
-            self._forwarding = ForwarderProcess(self.audit_log.path, self._mark.path, collectors)
+            self._forwarder = ForwarderProcess(self.audit_log.path, self._marker.path, collectors)
 
     def end(self, **outcome: object) -> None:
+        """Write the signed last event and release everything. Later calls do nothing."""
         if self._ended:
             return
-        self._ended, sealed = True, False
+        self._ended, signed = True, False
         try:
-            self.audit_log.end(self._seal.sign, **outcome, key=self._seal.public)
-            sealed = True
+            self.audit_log.end(self._signer.sign, **outcome, key=self._signer.public)
+            signed = True
         finally:
             self.audit_log.close()
-            self._mark.release(sealed=sealed)
-            if self._forwarding:
-                self._forwarding.finish()
+            self._marker.release(signed=signed)
+            if self._forwarder:
+                self._forwarder.finish()
 
 
-def _user() -> str:
+def _user_name() -> str:
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return str(os.getuid())
 
 
-def _without_values(value: object, key: str = "") -> object:
-    """Variables, headers and URLs often hold tokens, so only their names and hosts are recorded."""
+def _redact_policy(value: object, key: str = "") -> object:
+    """Redact a dumped policy. Variables, headers and URLs often hold tokens, so keep only names and origins."""
     if isinstance(value, list):
-        return [_without_values(item) for item in value]
+        return [_redact_policy(item) for item in value]
     if key.endswith("url") and isinstance(value, str):
-        return _ORIGIN.sub(r"\1\2", value)
+        return _URL_ORIGIN.sub(r"\1\2", value)
     if not isinstance(value, dict):
         return value
     if key in ("set", "headers") or (key == "env" and not isinstance(value.get("set"), dict)):
         return dict.fromkeys(value, "[not recorded]")
-    return {name: _without_values(item, name) for name, item in value.items()}
+    return {name: _redact_policy(item, name) for name, item in value.items()}

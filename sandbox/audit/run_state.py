@@ -1,6 +1,7 @@
-"""What this machine knows of a run apart from its record: that it is going on, or that it was sealed.
+"""Marker files that say, apart from the audit log, whether a run is in progress or its log was signed.
 
-A record cut between two lines looks just like one whose run was killed. The mark tells them apart.
+A log that was truncated between two lines looks just like one whose launcher was killed. The marker tells
+them apart: it is named RUN.open until the log is signed, and RUN.sealed afterwards.
 """
 
 import fcntl
@@ -16,24 +17,25 @@ def folder() -> Path:
 
 
 class RunMarker:
-    """Locked for as long as the launcher lives. The kernel lets go, however the launcher dies."""
+    """A file that is locked while the run lasts. The kernel drops the lock however the launcher dies."""
 
     def __init__(self, run: str) -> None:
         self.path = paths.make_private(folder()) / f"{run}.open"
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
-    def release(self, *, sealed: bool) -> None:
-        if sealed:
+    def release(self, *, signed: bool) -> None:
+        if signed:
             with suppress(OSError):
                 self.path.rename(self.path.with_suffix(".sealed"))
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # A fork of ours may still have the descriptor.
+        # Closing alone would not unlock it while a forked child still has the descriptor.
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         os.close(self._descriptor)
 
 
-def wait_for(mark: Path) -> None:
-    """Return once the run is over."""
-    with suppress(FileNotFoundError), open(mark, "rb") as file:
+def wait_until_ended(marker: Path) -> None:
+    """Block until the launcher has released the marker, or has died."""
+    with suppress(FileNotFoundError), open(marker, "rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
 
 
@@ -47,9 +49,9 @@ def is_live(run: str) -> bool:
 
 
 def was_opened(run: str) -> bool:
-    """The run began here, and was never sealed."""
+    """Whether the run started on this machine and its log has not been signed."""
     return os.path.lexists(folder() / f"{run}.open")
 
 
-def was_sealed(run: str) -> bool:
+def was_signed(run: str) -> bool:
     return os.path.lexists(folder() / f"{run}.sealed")

@@ -1,4 +1,4 @@
-"""Naming runs and finding their records."""
+"""Make run ids, and find a run's audit log by its id."""
 
 import os
 import re
@@ -21,14 +21,15 @@ def record_path(run: str) -> Path:
 
 
 def remember_last(workspace: Path, run: str) -> None:
-    # A link is replaced without the flush that some file systems force when a file is.
+    """Make `run` what the name `last` means in this workspace."""
+    # A symlink, since some file systems force a flush when a regular file is replaced by a rename.
     state = paths.make_private(paths.workspace_state(workspace))
     os.symlink(run, state / f".last-{run}")
     os.replace(state / f".last-{run}", state / "last")
 
 
 def find(name: str, workspace: Path) -> str:
-    """The id that `name` stands for: an id, a unique prefix of one, or `last`."""
+    """Return the run id for `name`, which is an id, a unique prefix of one, or `last`."""
     name = name.strip().lower()
     if name == "last":
         for candidate in (workspace, *workspace.parents):

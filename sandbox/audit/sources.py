@@ -1,4 +1,4 @@
-"""Which records a command is about: one run, all of them, or files copied from other machines."""
+"""Find the audit logs that a command names: one run's, every run's, or copies from other machines."""
 
 import os
 import re
@@ -13,26 +13,31 @@ from sandbox.util.text import say
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """An audit log, with the time and the run id of its first event."""
+
     began: str
     run: str
     path: Path
 
 
 def paths(name: str | None, workspace: Path) -> list[Path]:
-    """The files that `name` stands for. A run's name wins, so that no file in a workspace can pose as one."""
+    """Return the logs for a run's name, a file or a folder, or all of this user's logs for None.
+
+    A run's name takes precedence, so that a sandbox cannot forge a log by writing a file with that name.
+    """
     if name is None:
-        return list(_files(runs.folder()))
+        return list(_find_logs(runs.folder()))
     if re.fullmatch("last|[0-9a-f]+", name.strip().lower()) or not (os.path.lexists(name) or "/" in name):
         return [runs.record_path(runs.find(name, Path(os.path.realpath(workspace))))]
     if not os.path.isdir(name):
         return [Path(name)]
-    if found := list(_files(Path(name))):
+    if found := list(_find_logs(Path(name))):
         return found
     raise SandboxError(f"there are no records (*.jsonl) in {name}")
 
 
 def in_order(files: list[Path]) -> list[Source]:
-    """The records by their start. Of a record that was copied twice, only the longer copy counts."""
+    """Sort logs by start time. Of two copies of one log, only the longer is kept."""
     found: dict[tuple[str, str], Source] = {}
     for path in files:
         try:
@@ -40,7 +45,7 @@ def in_order(files: list[Path]) -> list[Source]:
             event = reader.parse(first) or reader.last_event(path)
         except SandboxError:
             if len(files) > 1 and not os.path.lexists(path):
-                continue  # It was pruned just now.
+                continue  # It was pruned after it was listed.
             raise
         if event:
             key = event["time"], event["run"]
@@ -54,17 +59,17 @@ def in_order(files: list[Path]) -> list[Source]:
 
 
 def is_own(path: Path) -> bool:
-    """Whether this is the file that our own run wrote, rather than a copy."""
+    """Whether the log is in this user's state folder, where run markers apply, rather than a copy."""
     return os.path.realpath(path.parent) == os.path.realpath(runs.folder())
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
+def _find_logs(folder: Path) -> Iterator[Path]:
+    def on_error(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
             raise SandboxError(f"cannot read {error.filename}: {error.strerror}")
 
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        # A whole state folder also holds conversations and held changes, which are no records.
+    for parent, folders, names in os.walk(folder, onerror=on_error):
+        # A whole state folder also holds conversations and held changes, which are not audit logs.
         folders[:] = ["runs"] if {"runs", "marks"} <= set(folders) else sorted(folders)
         for name in sorted(names):
             if name.lower().endswith(".jsonl") and not name.startswith("."):

@@ -1,4 +1,4 @@
-"""Requests added up by host, by tool call or by run."""
+"""Total the requests and bytes by host, by tool call or by run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from sandbox.audit.reader import Event, text, whole
 class Total:
     first_seen: str
     last_seen: str
-    requests: int = 0  # Blocked ones too.
+    requests: int = 0  # Including the blocked ones.
     blocked: int = 0
     sent: int = 0
     received: int = 0
@@ -24,25 +24,25 @@ class Summary:
         self._totals: dict[str | tuple[str, str], Total] = {}
 
     def add(self, events: Iterable[tuple[Event, bytes]]) -> None:
-        """Add one record."""
+        """Add the events of one audit log."""
         query, by_host, totals = self._query, self._by == "host", self._totals
-        everything = query == Query()
-        waiting: dict[object, Total] = {}
-        doing: dict[str, str] = {}
+        unfiltered = query == Query()
+        awaiting_outcome: dict[object, Total] = {}
+        descriptions: dict[str, str] = {}
         for event, _ in events:
             kind = event["type"]
             if kind == "outcome":
-                if total := waiting.pop(request_id(event), None):
+                if total := awaiting_outcome.pop(request_id(event), None):
                     total.sent += whole(event.get("sent"))
                     total.received += whole(event.get("received"))
-            elif kind == "network" and (everything or query.matches(event)):
+            elif kind == "network" and (unfiltered or query.matches(event)):
                 allowed, time = event.get("verdict") == "allow", event["time"]
                 if allowed and event.get("protocol") == "dns":
-                    continue  # It was answered here, and the connection that follows has its own event.
+                    continue  # The proxy answered it, and the connection that follows has its own event.
                 call = text(event.get("call")) if self._by == "call" else ""
                 key = text(event.get("host")) if by_host else (event["run"], call)
                 if (total := totals.get(key)) is None:
-                    total = totals[key] = Total(time, time, what=doing.get(call, ""))
+                    total = totals[key] = Total(time, time, what=descriptions.get(call, ""))
                 elif time > total.last_seen:
                     total.last_seen = time
                 elif time < total.first_seen:
@@ -50,15 +50,14 @@ class Summary:
                 count = whole(event.get("count"), 1)
                 total.requests += count
                 if allowed:
-                    waiting[request_id(event)] = total
+                    awaiting_outcome[request_id(event)] = total
                 else:
                     total.blocked += count
             elif kind == "tool" and self._by == "call":
-                doing[text(event.get("call"))] = f"{text(event.get('tool'))} {text(event.get('summary'))}"[
-                    :200
-                ]
+                description = f"{text(event.get('tool'))} {text(event.get('summary'))}"
+                descriptions[text(event.get("call"))] = description[:200]
             elif kind == "start" and not by_host and isinstance(command := event.get("command"), list):
-                doing[""] = " ".join(map(text, command))[:200]
+                descriptions[""] = " ".join(map(text, command))[:200]
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -68,13 +67,15 @@ class Summary:
         return ("run", "call", *numbers, "what") if self._by == "call" else ("run", *numbers, "what")
 
     def rows(self) -> Iterable[Event]:
-        """The largest sender first."""
+        """Yield the totals, with the most bytes sent first."""
         totals = self._totals
-        figures = [name for name in self.columns if name in Total.__slots__]
+        total_columns = [name for name in self.columns if name in Total.__slots__]
         for key in sorted(
             totals, key=lambda key: totals[key].sent << 64 | totals[key].requests, reverse=True
         ):
             names = dict(
-                zip(self.columns[: -len(figures)], (key,) if isinstance(key, str) else key, strict=False)
+                zip(
+                    self.columns[: -len(total_columns)], (key,) if isinstance(key, str) else key, strict=False
+                )
             )
-            yield names | {name: getattr(totals[key], name) for name in figures}
+            yield names | {name: getattr(totals[key], name) for name in total_columns}

@@ -1,4 +1,4 @@
-"""Rows for a terminal and for a spreadsheet. In both, whatever a sandbox wrote stays text."""
+"""Print rows as text, CSV or JSON, escaped against terminal escape injection and CSV injection."""
 
 import csv
 import json
@@ -17,37 +17,38 @@ COLUMNS = (
 )
 
 
-def cell(value: object) -> str:
-    """A CSV field that no spreadsheet takes for a formula."""
+def csv_field(value: object) -> str:
+    """Escape a field against CSV injection, so that no spreadsheet evaluates it as a formula."""
     if value is None or type(value) is int:
         return "" if value is None else str(value)
-    shown = printable(text(value))
+    field = printable(text(value))
     # Where the list separator is a semicolon, a spreadsheet starts a new cell at each one, quoted or not.
-    if ";" in shown:
-        return ";".join(map(_inert, shown.split(";")))
-    return _inert(shown)
+    if ";" in field:
+        return ";".join(map(_escape_formula, field.split(";")))
+    return _escape_formula(field)
 
 
-def _inert(shown: str) -> str:
-    formula = shown.lstrip(' "').startswith(("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20"))
-    return "'" + shown if formula else shown
+def _escape_formula(field: str) -> str:
+    formula = field.lstrip(' "').startswith(("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20"))
+    return "'" + field if formula else field
 
 
 def csv_writer(columns: Sequence[str]) -> Callable[[Event], None]:
-    """Print the header, and give the function that prints a row."""
+    """Print the header, and return the function that prints a row."""
     writer = csv.writer(sys.stdout)
     writer.writerow(columns)
-    return lambda row: writer.writerow([cell(row[name]) if name in row else "" for name in columns])
+    return lambda row: writer.writerow([csv_field(row[name]) if name in row else "" for name in columns])
 
 
 def flat(event: Event) -> Event:
-    """An event with the columns that CSV has for it."""
+    """Flatten an event into the CSV columns."""
     if event["type"] in ("network", "outcome"):
         return event | {"secrets": shlex.join(texts(event.get("secrets")))}
     return event | {"detail": render.describe(event)}
 
 
 def line(event: Event) -> str:
+    """Format an event as one line for a terminal."""
     return printable(
         f"{times.local(event['time'])}  {event['run']}  {render.label(event):<11}  {render.describe(event)}"
     )
@@ -60,7 +61,7 @@ def print_json(rows: Iterable[Event]) -> None:
 def print_aligned(
     header: Sequence[str], rows: Callable[[], Iterable[Sequence[str]]], right: Collection[str] = ()
 ) -> None:
-    """Plain columns, one line a row, for `grep` and `cut`. `rows` is called twice, so none need be kept."""
+    """Print plain columns, for `grep` and `cut`. `rows` is called twice, so that no row is kept in memory."""
     widths = [len(name) for name in header]
     for row in rows():
         widths = list(map(max, widths, map(len, row)))

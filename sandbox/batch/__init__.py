@@ -1,1 +1,1 @@
-"""Many tasks, each in its own sandbox."""
+"""Run many tasks, each in its own sandbox, on this machine or on a Ray cluster."""

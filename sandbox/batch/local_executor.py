@@ -1,4 +1,4 @@
-"""Workers on this machine. Each is a thread, which spends its time waiting for a sandbox."""
+"""Run a batch on this machine, with one thread waiting for each running task's sandbox."""
 
 import queue
 import threading
@@ -7,23 +7,30 @@ from pathlib import Path
 
 from sandbox.batch.progress import Outcome
 from sandbox.batch.tasks import Task
-from sandbox.batch.worker import carry_out, failure
+from sandbox.batch.worker import error_result, run_task
 from sandbox.policy.models import Policy
 
 
-def run(tasks: Iterator[Task], policy: Policy, root: Path, width: int) -> Iterator[tuple[Task, Outcome]]:
-    """On Ctrl-C the threads are left behind, and their sandboxes are closed as the process ends."""
+def run(
+    tasks: Iterator[Task], policy: Policy, root: Path, concurrency: int
+) -> Iterator[tuple[Task, Outcome]]:
+    """Yield each task with its result as it finishes.
+
+    On Ctrl-C the threads are abandoned, and their sandboxes are closed when the process exits.
+    """
     results = queue.SimpleQueue[tuple[Task, Outcome]]()
 
     def work(task: Task) -> None:
         try:
-            results.put((task, carry_out(task, task.policy(root, policy), task.folder(root, policy))))
+            results.put(
+                (task, run_task(task, task.narrow_policy(root, policy), task.resolve_workspace(root, policy)))
+            )
         except Exception as error:
-            results.put((task, failure(task, str(error) or repr(error))))
+            results.put((task, error_result(task, str(error) or repr(error))))
 
     running = 0
     for task in tasks:
-        if running == width:
+        if running == concurrency:
             yield results.get()
             running -= 1
         threading.Thread(target=work, args=(task,), daemon=True).start()

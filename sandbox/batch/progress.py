@@ -1,4 +1,4 @@
-"""What a batch has to do and has done, in a database, so that a kill loses nothing and memory stays flat."""
+"""Keep a batch's progress in SQLite, so that it can resume after a kill and its memory use stays flat."""
 
 import hashlib
 import json
@@ -14,16 +14,19 @@ from sandbox.util import paths
 from sandbox.util.errors import PolicyError, SandboxError
 
 VERSION = 1
-_MOST_SHOWN = 20
+_MAX_PROBLEMS_SHOWN = 20
 Outcome = dict[str, Any]
 
 
 class Progress:
-    """The same file, workspace and policy make the same batch. A line that is edited is a new task."""
+    """A batch's tasks and saved results. Opening it validates every line and locks the batch.
+
+    A batch is identified by its file, workspace and policy, and a task by its content: an edited line is new.
+    """
 
     def __init__(self, file: Path, root: Path, policy: Policy, *, afresh: bool) -> None:
-        chosen = json.dumps(policy.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
-        name = hashlib.sha256(ascii((str(file.resolve()), str(root), chosen)).encode()).hexdigest()[:32]
+        policy_json = json.dumps(policy.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        name = hashlib.sha256(ascii((str(file.resolve()), str(root), policy_json)).encode()).hexdigest()[:32]
         path = paths.make_private(paths.state() / "batches") / f"{name}.sqlite"
         self._db = db = sqlite3.connect(path, timeout=0, isolation_level=None)
         try:
@@ -57,7 +60,7 @@ class Progress:
 
     def finish(self, task: Task, result: Outcome) -> None:
         try:
-            self._db.execute("INSERT INTO done VALUES (?, ?)", (_text(task), json.dumps(result)))
+            self._db.execute("INSERT INTO done VALUES (?, ?)", (_task_key(task), json.dumps(result)))
         except sqlite3.Error as error:
             raise SandboxError(f"cannot save the batch's progress: {error}") from None
 
@@ -70,17 +73,21 @@ class Progress:
             try:
                 if isinstance(task, str):
                     raise PolicyError(task)
-                task.folder(root, policy), task.policy(root, policy)
-                self._db.execute("INSERT INTO listed VALUES (?, ?, ?)", (number, str(task.id), _text(task)))
+                # Called only for their checks, which raise PolicyError.
+                task.resolve_workspace(root, policy)
+                task.narrow_policy(root, policy)
+                self._db.execute(
+                    "INSERT INTO listed VALUES (?, ?, ?)", (number, str(task.id), _task_key(task))
+                )
             except sqlite3.IntegrityError:
                 problems.append(f"line {number}: an earlier line has the same id")
             except ValueError as error:
                 problems.append(f"line {number}: {error}")
-            if len(problems) >= _MOST_SHOWN:
+            if len(problems) >= _MAX_PROBLEMS_SHOWN:
                 break
         if problems:
             raise PolicyError("\n".join([f"nothing was run, as {file} has bad lines:", *problems]))
 
 
-def _text(task: Task) -> str:
+def _task_key(task: Task) -> str:
     return task.model_dump_json(exclude_defaults=True)

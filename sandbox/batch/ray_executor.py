@@ -1,4 +1,4 @@
-"""Workers on a Ray cluster, which schedules the tasks and runs one again if its node dies."""
+"""Run a batch on a Ray cluster, which schedules the tasks and retries one if its node dies."""
 
 import logging
 import os
@@ -15,19 +15,21 @@ import ray
 from sandbox.batch import transfer
 from sandbox.batch.progress import Outcome
 from sandbox.batch.tasks import Task
-from sandbox.batch.worker import carry_out, failure
+from sandbox.batch.worker import error_result, run_task
 from sandbox.policy.layers import merge
 from sandbox.policy.models import Policy
 from sandbox.policy.rules import Rule, parse_rule
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.files import remove_tree
 
-_USUAL_PORTS = frozenset({6379, 8265, 52365, *range(10001, 20000)})  # With the client's and the workers'.
+# Ray's defaults: the GCS, the dashboard and its agent, then the client server and the workers.
+_DEFAULT_PORTS = frozenset({6379, 8265, 52365, *range(10001, 20000)})
 
 
 def run(
-    tasks: Iterator[Task], policy: Policy, root: Path, width: int, address: str
+    tasks: Iterator[Task], policy: Policy, root: Path, concurrency: int, address: str
 ) -> Iterator[tuple[Task, Outcome]]:
+    """Yield each task with its result as it finishes, after storing its audit log and held changes here."""
     files = policy.filesystem
     if not files.review or files.write or files.sockets or files.keep_home:
         raise PolicyError(
@@ -38,68 +40,71 @@ def run(
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise SandboxError(f"cannot join the Ray cluster at {address}: {error}") from None
-    remote = ray.remote(max_retries=5, scheduling_strategy="SPREAD")(on_node)
+    remote = ray.remote(max_retries=5, scheduling_strategy="SPREAD")(run_on_node)
     running: dict[Any, tuple[Task, Path]] = {}
 
     @lru_cache(maxsize=32)
-    def shipped(folder: Path, hide: tuple[str, ...]) -> Any:
+    def upload_workspace(folder: Path, hide: tuple[str, ...]) -> Any:
         return ray.put(transfer.pack_workspace(folder, Policy(filesystem={"hide": hide})))
 
     def next_result() -> tuple[Task, Outcome]:
         [finished], _ = ray.wait(list(running))
         task, folder = running.pop(finished)
         try:
-            outcome, returned = ray.get(finished)
-            if returned:
-                transfer.receive(outcome["run"], returned, folder)
+            outcome, artifacts = ray.get(finished)
+            if artifacts:
+                transfer.store_artifacts(outcome["run"], artifacts, folder)
         except (ray.exceptions.RayError, SandboxError, OSError) as error:
-            outcome = failure(task, str(error))
+            outcome = error_result(task, str(error))
         return task, outcome
 
     try:
         for task in tasks:
-            while len(running) >= width:
+            while len(running) >= concurrency:
                 yield next_result()
             try:
-                folder, own = task.folder(root, policy), task.policy(root, policy)
-                parcel, ca = shipped(folder, own.filesystem.hide), own.network.upstream_ca
-                trusted = (folder / os.path.expanduser(ca)).read_bytes() if ca else None
+                folder, task_policy = task.resolve_workspace(root, policy), task.narrow_policy(root, policy)
+                archive = upload_workspace(folder, task_policy.filesystem.hide)
+                ca = task_policy.network.upstream_ca
+                ca_pem = (folder / os.path.expanduser(ca)).read_bytes() if ca else None
             except (SandboxError, OSError) as error:
-                yield task, failure(task, str(error))
+                yield task, error_result(task, str(error))
                 continue
-            tables = own.model_dump(exclude_unset=True)
-            running[remote.remote(task.model_dump(exclude_defaults=True), tables, parcel, trusted)] = (
-                task,
-                folder,
-            )
+            policy_tables = task_policy.model_dump(exclude_unset=True)
+            future = remote.remote(task.model_dump(exclude_defaults=True), policy_tables, archive, ca_pem)
+            running[future] = task, folder
         while running:
             yield next_result()
     finally:
         ray.shutdown()
 
 
-def on_node(
-    line: dict[str, Any], tables: dict[str, Any], parcel: bytes, trusted: bytes | None
-) -> tuple[Outcome, transfer.Returned | None]:
-    """A worker runs one task at a time, and keeps nothing of it."""
+def run_on_node(
+    task_fields: dict[str, Any], policy_tables: dict[str, Any], archive: bytes, ca_pem: bytes | None
+) -> tuple[Outcome, transfer.Artifacts | None]:
+    """Run one task in a scratch folder. A Ray worker runs one at a time, so changing os.environ is safe."""
     scratch = Path(tempfile.mkdtemp(prefix="sandbox-task-")).resolve()
     try:
         os.environ["XDG_STATE_HOME"] = str(scratch / "state")
-        transfer.unpack_workspace(parcel, scratch / "workspace")
-        network: dict[str, object] = {"deny": denials(Policy(**tables), _ray_ports())}
-        if trusted:
-            (scratch / "ca.pem").write_bytes(trusted)
+        transfer.unpack_workspace(archive, scratch / "workspace")
+        network: dict[str, object] = {"deny": deny_rules(Policy(**policy_tables), _ray_ports())}
+        if ca_pem:
+            (scratch / "ca.pem").write_bytes(ca_pem)
             network["upstream_ca"] = str(scratch / "ca.pem")
-        outcome = carry_out(
-            Task(**line), Policy(**merge(tables, {"network": network})), scratch / "workspace"
+        outcome = run_task(
+            Task(**task_fields), Policy(**merge(policy_tables, {"network": network})), scratch / "workspace"
         )
-        return outcome, outcome["run"] and transfer.collect(outcome["run"], outcome["held"], scratch)
+        return outcome, outcome["run"] and transfer.pack_artifacts(outcome["run"], outcome["held"], scratch)
     finally:
         remove_tree(scratch)
 
 
-def denials(policy: Policy, ports: set[int]) -> tuple[str, ...]:
-    """Ray runs any code that reaches its ports. A rule opens such a port only by naming it, so these close all."""
+def deny_rules(policy: Policy, ports: set[int]) -> tuple[str, ...]:
+    """Return deny rules that cancel each allow rule for one of Ray's `ports`.
+
+    Ray runs code for any client that can connect, so reaching it is a sandbox escape. A rule without a port
+    does not open these ports, so only the rules that name one need cancelling.
+    """
     rules = map(parse_rule, policy.network.allow)
     return tuple(str(Rule(rule.host, rule.port)) for rule in rules if rule.port in ports)
 
@@ -110,5 +115,5 @@ def _ray_ports() -> set[int]:
     for process in psutil.process_iter(["name"]):
         if process.info["name"].startswith(("ray", "gcs_server")):
             with suppress(psutil.Error):
-                ports |= {each.laddr.port for each in process.net_connections("tcp") if not each.raddr}
-    return ports | _USUAL_PORTS
+                ports |= {sock.laddr.port for sock in process.net_connections("tcp") if not sock.raddr}
+    return ports | _DEFAULT_PORTS

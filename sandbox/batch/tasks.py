@@ -1,4 +1,4 @@
-"""The lines of a batch file, and the policy that each one gets."""
+"""Parse the lines of a batch file, and derive each task's workspace and policy from the batch's."""
 
 import json
 import os
@@ -17,11 +17,11 @@ from sandbox.policy.table import PathText, Table, Text
 from sandbox.policy.validation_errors import describe
 from sandbox.util.errors import PolicyError
 
-LONGEST_LINE = 1 << 20
+MAX_LINE_BYTES = 1 << 20
 
 
 class _Network(Table):
-    allow: tuple[RuleText, ...] | None = None  # In place of the batch's, which must cover it.
+    allow: tuple[RuleText, ...] | None = None  # Replaces the batch's rules, which must cover it.
     deny: tuple[RuleText, ...] = ()
 
 
@@ -32,6 +32,8 @@ class _Filesystem(Table):
 
 
 class Task(Table):
+    """One line of a batch file. It may narrow the batch's policy, and never widen it."""
+
     id: Annotated[str, Field(min_length=1, max_length=500)] | StrictInt
     command: tuple[Text, ...] = ()
     task: Text = ""
@@ -41,12 +43,17 @@ class Task(Table):
     filesystem: _Filesystem = Field(default_factory=_Filesystem)
 
     @model_validator(mode="after")
-    def _has_one_thing_to_do(self) -> Self:
+    def _has_command_or_task(self) -> Self:
         if bool(self.command) == bool(self.task.strip()):
             raise ValueError("give either a command, as a list of words, or a task for the agent")
         return self
 
-    def folder(self, root: Path, batch: Policy) -> Path:
+    def resolve_workspace(self, root: Path, batch: Policy) -> Path:
+        """Return the task's workspace, with symlinks resolved.
+
+        It must be inside the batch's, `root`, and not under a hidden or protected path, which being the
+        workspace would expose. Raises PolicyError otherwise.
+        """
         folder = Path(os.path.realpath(root / os.path.expanduser(self.workspace)))
         if not folder.is_relative_to(root):
             raise PolicyError(
@@ -54,28 +61,28 @@ class Task(Table):
             )
         if not folder.is_dir():
             raise PolicyError(f"the workspace {folder} is not a folder")
-        steps = [
-            str(each) for each in (folder, *folder.parents) if each != root and each.is_relative_to(root)
+        ancestors = [
+            str(path) for path in (folder, *folder.parents) if path != root and path.is_relative_to(root)
         ]
         for pattern in (*batch.filesystem.hide, *batch.filesystem.protect):
             base, rest = globs.split(pattern, str(root))
-            wanted = os.path.normpath(f"{glob.escape(os.path.realpath(base))}/{rest}")
+            absolute_pattern = os.path.normpath(f"{glob.escape(os.path.realpath(base))}/{rest}")
             if any(
-                glob.globmatch(step, wanted, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE)
-                for step in steps
+                glob.globmatch(ancestor, absolute_pattern, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE)
+                for ancestor in ancestors
             ):
                 raise PolicyError(
                     f"the workspace {folder} lies in {pattern}, which the batch hides or protects"
                 )
         return folder
 
-    def policy(self, root: Path, batch: Policy) -> Policy:
-        """The batch's policy, narrowed. Raises PolicyError if this line asks for more."""
+    def narrow_policy(self, root: Path, batch: Policy) -> Policy:
+        """Return the batch's policy, narrowed by this line. Raises PolicyError if the line asks for more."""
         tables = batch.model_dump(exclude_unset=True)
         limits = self.limits.model_dump(exclude_none=True, exclude_defaults=True)
         for name, value in limits.items():
-            if (most := getattr(batch.limits, name)) is not None and value > most:
-                raise PolicyError(f"limits.{name}: {value} is more than the batch's {most}")
+            if (maximum := getattr(batch.limits, name)) is not None and value > maximum:
+                raise PolicyError(f"limits.{name}: {value} is more than the batch's {maximum}")
         files = self.filesystem.model_dump(exclude_defaults=True)
         tables = merge(
             tables, {"limits": limits, "filesystem": files, "network": {"deny": self.network.deny}}
@@ -85,32 +92,36 @@ class Task(Table):
                 if not _is_covered(rule, batch):
                     raise PolicyError(f"network.allow: {rule} is more than the batch allows")
             tables["network"]["allow"] = self.network.allow
-        if self.workspace != ".":  # The batch's relative paths go on meaning what they meant.
+        if self.workspace != ".":
+            # The batch's relative paths must still refer to `root`, not to the task's workspace. Hidden and
+            # protected paths keep their relative form too, since a bare name matches at any depth.
             for key in ("read", "write", "sockets", "hide", "protect"):
-                written = tables["filesystem"].get(key, ())
+                originals = tables["filesystem"].get(key, ())
                 rooted = tuple(
                     str(root / os.path.expanduser(path)) for path in getattr(batch.filesystem, key)
                 )
-                denials = (
-                    *written,
-                    *(path for path, was in zip(rooted, written, strict=False) if "/" in was),
+                restrictions = (
+                    *originals,
+                    *(path for path, original in zip(rooted, originals, strict=False) if "/" in original),
                 )
-                tables["filesystem"][key] = denials if key in ("hide", "protect") else rooted
+                tables["filesystem"][key] = restrictions if key in ("hide", "protect") else rooted
             if batch.network.upstream_ca:
                 tables["network"]["upstream_ca"] = str(root / os.path.expanduser(batch.network.upstream_ca))
         return Policy(**tables)
 
 
-def _is_covered(text: str, batch: Policy) -> bool:
-    return any(parse_rule(most).covers(parse_rule(text)) for most in batch.network.allow)
+def _is_covered(rule: str, batch: Policy) -> bool:
+    return any(parse_rule(allowed).covers(parse_rule(rule)) for allowed in batch.network.allow)
 
 
 def read(path: Path) -> Iterator[tuple[int, Task | str]]:
-    """Each line's number, with its task or what is wrong with it."""
+    """Yield each line's number, with its task or a message that says what is wrong with it."""
     with open(path, "rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), b""), 1):
-            if len(line) > LONGEST_LINE:
-                raise PolicyError(f"{path}, line {number}: it is over the limit of {LONGEST_LINE >> 20} MiB")
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
+            if len(line) > MAX_LINE_BYTES:
+                raise PolicyError(
+                    f"{path}, line {number}: it is over the limit of {MAX_LINE_BYTES >> 20} MiB"
+                )
             try:
                 if text := line.decode("utf-8-sig").strip():
                     yield number, Task.model_validate(json.loads(text))

@@ -1,4 +1,4 @@
-"""What travels to a cluster's node and back: a workspace one way, a record and held changes the other."""
+"""Send a workspace to a cluster's node, and bring back the run's audit log and held changes."""
 
 import io
 import json
@@ -17,67 +17,71 @@ from sandbox.review import store
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError, SandboxError
 
-LARGEST_WORKSPACE = 1 << 30
+MAX_WORKSPACE_BYTES = 1 << 30
 
 
-class Returned(NamedTuple):
-    record: bytes
+class Artifacts(NamedTuple):
+    """What a node sends back besides the result."""
+
+    audit_log: bytes
     changes: bytes | None
 
 
 def pack_workspace(folder: Path, policy: Policy) -> bytes:
-    """What a sandbox here could not read does not leave this machine."""
+    """Return the workspace as a tar archive. What a sandbox here could not read is left out."""
     mount_plan, buffer = build_mount_plan(policy.filesystem, folder, os.environ), io.BytesIO()
     if sum(mount.role == "workspace" for mount in mount_plan.mounts) > 1:
         raise PolicyError(f"{folder} is a linked worktree, which cannot be sent without its repository")
 
-    def choose(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        if buffer.tell() + entry.size > LARGEST_WORKSPACE:
-            raise PolicyError(f"{folder} is over the limit of {LARGEST_WORKSPACE >> 30} GiB for a cluster")
+    def filter_entry(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        if buffer.tell() + entry.size > MAX_WORKSPACE_BYTES:
+            raise PolicyError(f"{folder} is over the limit of {MAX_WORKSPACE_BYTES >> 30} GiB for a cluster")
         entry.uname = entry.gname = ""  # So that the files become those of the node's own user.
-        return (
-            entry
-            if mount_plan.mounts.shows(os.path.normpath(folder / entry.name)) and not entry.isdev()
-            else None
-        )
+        visible = mount_plan.mounts.shows(os.path.normpath(folder / entry.name))
+        return entry if visible and not entry.isdev() else None
 
     with tarfile.open(fileobj=buffer, mode="w") as archive:
-        archive.add(folder, ".", filter=choose)
+        archive.add(folder, ".", filter=filter_entry)
     return buffer.getvalue()
 
 
-def unpack_workspace(parcel: bytes, folder: Path) -> None:
-    with tarfile.open(
-        fileobj=io.BytesIO(parcel)
-    ) as archive:  # Whoever submits a job runs code on the node anyway.
+def unpack_workspace(content: bytes, folder: Path) -> None:
+    # The archive is trusted, since whoever can submit a Ray job can run code on the node anyway.
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
         archive.extractall(folder, filter=lambda entry, _: entry.replace(uid=os.getuid(), gid=os.getgid()))
 
 
-def collect(run: str, held: bool, scratch: Path) -> Returned:
+def pack_artifacts(run: str, held: bool, scratch: Path) -> Artifacts:
     if held:
         store.pack(run, scratch / "changes")
-    return Returned(runs.record_path(run).read_bytes(), (scratch / "changes").read_bytes() if held else None)
+    return Artifacts(runs.record_path(run).read_bytes(), (scratch / "changes").read_bytes() if held else None)
 
 
-def receive(run: str, returned: Returned, folder: Path) -> None:
-    """A node's key lasts for one task, so the record is sealed again here, by the user who submitted it."""
+def store_artifacts(run: str, artifacts: Artifacts, folder: Path) -> None:
+    """Store a node's audit log and held changes as those of a run in the workspace `folder`.
+
+    A node's key lasts for one task, so the log's last event is signed again with this user's key.
+    """
+    # The id becomes a file name: refuse path traversal, and the overwriting of another run's log.
     if not (run.isascii() and run.isalnum()) or runs.record_path(run).exists():
         raise SandboxError(f"a node gave the unusable run id {run[:50]!r}")
-    *earlier, last = returned.record.splitlines(keepends=True)
-    ending = json.loads(last)
+    *earlier, last = artifacts.audit_log.splitlines(keepends=True)
+    end_event = json.loads(last)
     fields = {
-        key: value for key, value in ending.items() if key not in ("v", "seq", "time", "run", "type", "prev")
+        key: value
+        for key, value in end_event.items()
+        if key not in ("v", "seq", "time", "run", "type", "prev")
     }
     del fields["signature"]
     paths.replace_file(runs.record_path(run), b"".join(earlier))
-    record, seal = AuditLog(runs.record_path(run)), Signer()
+    audit_log, signer = AuditLog(runs.record_path(run)), Signer()
     try:
-        record.end(seal.sign, **fields | {"key": seal.public, "node_key": ending["key"]})
+        audit_log.end(signer.sign, **fields | {"key": signer.public, "node_key": end_event["key"]})
     finally:
-        record.close()
+        audit_log.close()
     runs.remember_last(folder, run)
-    if returned.changes:
+    if artifacts.changes:
         with tempfile.NamedTemporaryFile(dir=paths.state()) as file:
-            file.write(returned.changes)
+            file.write(artifacts.changes)
             file.flush()
             store.unpack(file.name, run, folder)

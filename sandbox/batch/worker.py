@@ -1,4 +1,4 @@
-"""One task, in its own sandbox. This is the same on this machine and on a cluster's node."""
+"""Run one task in its own sandbox. The local executor and a cluster's nodes both use this."""
 
 from dataclasses import asdict
 from importlib import import_module
@@ -13,22 +13,23 @@ from sandbox.runtime.session import RunConfig
 from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.paths import AGENT_PACKAGE
 
-_MOST_OUTPUT = 64 << 10
+_MAX_OUTPUT_BYTES = 64 << 10
 
 
-def carry_out(task: Task, policy: Policy, folder: Path) -> Outcome:
-    """`error` is set if the sandbox failed, and then the task has not been done."""
+def run_task(task: Task, policy: Policy, folder: Path) -> Outcome:
+    """Return the task's result. Its `error` is set if the sandbox failed, and the task then counts as not done."""
     try:
         if task.command:
             with InternalSandbox(RunConfig(policy, folder, task.command)) as box:
-                result = box.run(task.command, text=True, max_output=_MOST_OUTPUT)
+                result = box.run(task.command, text=True, max_output=_MAX_OUTPUT_BYTES)
                 box.set_outcome(exit_code=result.exit_code, timed_out=result.timed_out)
             fields = {name: getattr(result, name) for name in ("exit_code", "timed_out", "stdout", "stderr")}
-        else:  # Named and not imported, as the command line names the agent's commands.
+        else:
+            # The agent is a higher layer, so it is loaded by name, as the CLI loads its commands.
             box, fields = import_module(f"{AGENT_PACKAGE}.agent").unattended(
                 RunConfig(policy, folder, ("run", task.task[:2000])), task.task
             )
-        blocked = [asdict(each) for each in box.session.blocked]
+        blocked = [asdict(request) for request in box.session.blocked]
         return {
             "v": 1,
             "id": task.id,
@@ -39,9 +40,9 @@ def carry_out(task: Task, policy: Policy, folder: Path) -> Outcome:
             "error": None,
         }
     except (SandboxError, OSError) as error:
-        return failure(task, str(error))
+        return error_result(task, str(error))
 
 
-def failure(task: Task, error: str) -> Outcome:
+def error_result(task: Task, error: str) -> Outcome:
     empty = {"timed_out": False, "stdout": "", "stderr": "", "blocked": [], "held": False}
     return {"v": 1, "id": task.id, "run": None, "exit_code": FAILED, **empty, "error": error}

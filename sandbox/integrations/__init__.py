@@ -1,1 +1,1 @@
-"""Sandboxes for other people's frameworks."""
+"""Adapters that let third-party frameworks use this sandbox."""

@@ -28,23 +28,23 @@ from sandbox.util.files import remove_tree
 
 @sandboxenv(name="sandbox")
 class Provider(SandboxEnvironment):
-    """Each sample has a live sandbox on an empty workspace. The config, if any, is the path of a TOML policy."""
+    """Each sample gets a running sandbox on an empty workspace. The config, if any, is the path of a TOML policy."""
 
     def __init__(self, config: SandboxEnvironmentConfigType | None = None) -> None:
         super().__init__()
         if not isinstance(config, str | None):
             raise PolicyError("the sandbox's config must be the path of a TOML file")
         policy = combine([read_layer(Path(config))] if config else [])
-        self._folder = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-sample-"))
+        self._workspace = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-sample-"))
         try:
-            self._box = Sandbox(policy, self._folder)
+            self._box = Sandbox(policy, self._workspace)
         except BaseException:
-            remove_tree(self._folder)
+            remove_tree(self._workspace)
             raise
 
     def close(self) -> None:
         self._box.close()
-        remove_tree(self._folder)
+        remove_tree(self._workspace)
 
     @classmethod
     async def sample_init(
@@ -75,12 +75,13 @@ class Provider(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        _require_own(user)
-        most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        _require_current_user(user)
+        max_bytes = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         process = self._box._start(
-            cmd, True, input or b"", timeout=timeout, cwd=cwd, env=env, max_output=most
+            cmd, True, input or b"", timeout=timeout, cwd=cwd, env=env, max_output=max_bytes
         )
-        try:  # A limiter of its own, so that long commands never use up the shared threads.
+        try:
+            # A limiter of its own, so that long commands cannot exhaust AnyIO's shared thread pool.
             result = await to_thread.run_sync(
                 process.wait, abandon_on_cancel=True, limiter=CapacityLimiter(1)
             )
@@ -92,11 +93,11 @@ class Provider(SandboxEnvironment):
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, result.stdout)
         if result.exit_code == 126 and result.stderr.strip().endswith(f"{cmd[0]}: Permission denied"):
             raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
-        notes = "".join(f"sandbox: {each}\n" for each in result.blocked)
+        notes = "".join(f"sandbox: {request}\n" for request in result.blocked)
         return ExecResult(result.exit_code == 0, result.exit_code, result.stdout, result.stderr + notes)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _require_own(user)
+        _require_current_user(user)
         await to_thread.run_sync(self._box.write_file, file, contents)
 
     @overload
@@ -104,10 +105,10 @@ class Provider(SandboxEnvironment):
     @overload
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        _require_own(user)
-        most = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        _require_current_user(user)
+        max_bytes = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            content = await to_thread.run_sync(partial(self._box.read_file, file, max_size=most))
+            content = await to_thread.run_sync(partial(self._box.read_file, file, max_size=max_bytes))
         except OSError as error:
             if error.errno == errno.EFBIG:
                 raise OutputLimitExceededError(
@@ -117,6 +118,6 @@ class Provider(SandboxEnvironment):
         return content.decode() if text else content
 
 
-def _require_own(user: str | None) -> None:
+def _require_current_user(user: str | None) -> None:
     if user not in (None, str(os.getuid())) and user != pwd.getpwuid(os.getuid()).pw_name:
         raise SandboxUserUnsupportedError(f"a sandbox has only the user who started it, and not {user}")

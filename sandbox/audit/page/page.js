@@ -1,5 +1,5 @@
 "use strict";
-// Everything in `data` is hostile. It reaches the page only as text nodes and titles, never as markup or links.
+// Everything in `data` is untrusted. To prevent XSS it is used only in text nodes and titles, never as markup or links.
 const byId = (id) => document.getElementById(id);
 const { rows, runs, before } = JSON.parse(byId("data").textContent);
 byId("data").remove();
@@ -8,9 +8,9 @@ rows.sort((a, b) => a.time - b.time);
 const BARS = 90;
 const reached = new Set(before.reached);
 const refused = new Set(before.refused);
-const narrowed = new Map(); // What clicks have chosen: a name, and [the chip's label, the test].
+const clickFilters = new Map(); // The filters added by clicking: name -> [the chip's label, a predicate on rows].
 const callKey = (row) => `${row.run} ${row.call}`;
-const calls = new Map(); // Each tool call with all that came of it, in order.
+const calls = new Map(); // Each tool call with its requests and changed files, in order.
 const turns = new Map(); // The latest model turn of each run's agents.
 for (const row of rows) {
   if (row.type === "model") {
@@ -26,7 +26,8 @@ for (const row of rows) {
   }
 }
 
-function make(tag, className, ...children) {
+// Create an element. A string among the children becomes a text node.
+function el(tag, className, ...children) {
   const element = document.createElement(tag);
   if (className) element.className = className;
   element.append(...children.filter((child) => child));
@@ -34,48 +35,48 @@ function make(tag, className, ...children) {
 }
 
 function button(className, label, action) {
-  return Object.assign(make("button", className, label), { type: "button", onclick: action });
+  return Object.assign(el("button", className, label), { type: "button", onclick: action });
 }
 
 const number = (value) => value.toLocaleString("en");
-const counted = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
-const when = (time) => new Date(time).toLocaleString("sv"); // Sweden writes dates as ISO 8601 does.
+const pluralize = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+const formatTime = (time) => new Date(time).toLocaleString("sv"); // Sweden writes dates as ISO 8601 does.
 
 function size(bytes = 0) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
   return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-function narrow(name, label, test) {
-  narrowed.set(name, [label, test]);
+function addFilter(name, label, test) {
+  clickFilters.set(name, [label, test]);
   draw();
 }
 
-const link = (name, label, test) => button("link", label, () => narrow(name, `${name}: ${label}`, test));
+const link = (name, label, test) => button("link", label, () => addFilter(name, `${name}: ${label}`, test));
 const hostLink = (host) => link("host", host, (row) => row.host === host);
 const runLink = (run) => link("run", runs[run].id, (row) => row.run === run);
 const callLink = (cause) => link("call", cause.tool.target, (row) => row.cause === cause);
-const lines = (first, second) => make("div", "", first, second && make("small", "", second));
+const lines = (first, second) => el("div", "", first, second && el("small", "", second));
 
 // Only one page of each list is ever in the document, which keeps a large report quick.
 function table(id, items, pageSize, columns, empty, first = 0) {
-  if (!items.length) return byId(id).replaceChildren(make("p", "note", empty));
-  const head = make("tr", "", ...columns.map(([title, , kind]) => make("th", kind, title)));
+  if (!items.length) return byId(id).replaceChildren(el("p", "note", empty));
+  const head = el("tr", "", ...columns.map(([title, , kind]) => el("th", kind, title)));
   const body = items
     .slice(first, first + pageSize)
-    .map((item) => make("tr", "", ...columns.map(([, cell, kind]) => make("td", kind, cell(item)))));
-  byId(id).replaceChildren(make("table", "", make("thead", "", head), make("tbody", "", ...body)));
+    .map((item) => el("tr", "", ...columns.map(([, cell, kind]) => el("td", kind, cell(item)))));
+  byId(id).replaceChildren(el("table", "", el("thead", "", head), el("tbody", "", ...body)));
   if (items.length <= pageSize) return;
   const last = Math.floor((items.length - 1) / pageSize) * pageSize;
   const moves = { First: 0, Previous: Math.max(0, first - pageSize), Next: Math.min(last, first + pageSize), Last: last };
   const buttons = Object.entries(moves).map(([label, to]) =>
     Object.assign(button("", label, () => table(id, items, pageSize, columns, empty, to)), { disabled: to === first }),
   );
-  const place = `${number(first + 1)}–${number(first + body.length)} of ${number(items.length)}`;
-  byId(id).append(make("div", "pager", place, ...buttons));
+  const range = `${number(first + 1)}–${number(first + body.length)} of ${number(items.length)}`;
+  byId(id).append(el("div", "pager", range, ...buttons));
 }
 
-function addUp(requests, keysOf) {
+function totalBy(requests, keysOf) {
   const totals = new Map();
   for (const row of requests) {
     for (const key of keysOf(row)) {
@@ -105,20 +106,20 @@ function drawTimeline(shown) {
   bars.forEach((bar, index) => {
     const start = from + index * step;
     const within = (row) => row.time >= start && row.time < start + step;
-    const column = button("", "", () => narrow("time", `${when(start)} to ${when(start + step)}`, within));
-    column.title = `${when(start)}: ${number(bar.allow)} allowed, ${number(bar.deny)} blocked, ${number(bar.other)} other`;
+    const column = button("", "", () => addFilter("time", `${formatTime(start)} to ${formatTime(start + step)}`, within));
+    column.title = `${formatTime(start)}: ${number(bar.allow)} allowed, ${number(bar.deny)} blocked, ${number(bar.other)} other`;
     for (const [kind, count] of Object.entries(bar)) {
-      if (count) column.appendChild(make("i", kind)).style.height = `${(100 * count) / tallest}%`;
+      if (count) column.appendChild(el("i", kind)).style.height = `${(100 * count) / tallest}%`;
     }
     column.disabled = !column.children.length;
     byId("timeline").append(column);
   });
-  byId("axis").append(...[0, BARS / 2, BARS].map((index) => make("span", "", when(from + index * step))));
+  byId("axis").append(...[0, BARS / 2, BARS].map((index) => el("span", "", formatTime(from + index * step))));
 }
 
 function drawNetwork(requests) {
-  const hosts = addUp(requests, (row) => [row.host ?? ""]).sort((a, b) => b.sent - a.sent || b.count - a.count);
-  // A host that has only ever been refused is news again when it is first reached.
+  const hosts = totalBy(requests, (row) => [row.host ?? ""]).sort((a, b) => b.sent - a.sent || b.count - a.count);
+  // A host that has only ever been refused counts as new again when it is first reached.
   const isNew = ({ key, count, blocked }) => !reached.has(key) && (count > blocked || !refused.has(key));
   const unseen = hosts.filter(isNew).sort((a, b) => b.first.time - a.first.time);
   const sum = (name) => hosts.reduce((total, host) => total + host[name], 0);
@@ -131,35 +132,35 @@ function drawNetwork(requests) {
     Received: size(sum("received")),
   };
   byId("figures").replaceChildren(
-    ...Object.entries(figures).map(([name, value]) => make("div", "", make("dt", "", name), make("dd", "", value))),
+    ...Object.entries(figures).map(([name, value]) => el("div", "", el("dt", "", name), el("dd", "", value))),
   );
   const host = ["Host", (total) => hostLink(total.first.host ?? "")];
   const count = ["Requests", (total) => number(total.count), "number"];
-  const blocked = ["Blocked", (total) => make("span", total.blocked && "deny", number(total.blocked)), "number"];
+  const blocked = ["Blocked", (total) => el("span", total.blocked && "deny", number(total.blocked)), "number"];
   const sent = ["Sent", (total) => size(total.sent), "number"];
-  const firstSeen = ["First seen", (total) => when(total.first.time), "short"];
+  const firstSeen = ["First seen", (total) => formatTime(total.first.time), "short"];
   const received = ["Received", (total) => size(total.received), "number"];
   table("hosts", hosts, 8, [host, count, blocked, sent, received], "No requests.");
   table("new", unseen, 5, [host, count, blocked, firstSeen], "None.");
 
-  const refusals = addUp(requests, (row) => (row.verdict === "allow" ? [] : [`${row.host}\n${row.reason}\n${row.fix}`]));
+  const refusals = totalBy(requests, (row) => (row.verdict === "allow" ? [] : [`${row.host}\n${row.reason}\n${row.fix}`]));
   const why = ["Reason", ({ first }) => lines(first.reason, first.fix && `to allow it: ${first.fix}`)];
   table("refusals", refusals.sort((a, b) => b.count - a.count), 5, [host, why, count], "Nothing was blocked.");
 
   const uploads = requests.filter((row) => row.sent).sort((a, b) => b.sent - a.sent);
-  const request = ["Request", (row) => lines(row.target, when(row.time))];
+  const request = ["Request", (row) => lines(row.target, formatTime(row.time))];
   const sender = ["Sent by", (row) => (row.cause ? callLink(row.cause) : runLink(row.run))];
   table("uploads", uploads, 5, [request, sender, sent], "Nothing was sent.");
 
-  const uses = addUp(requests, (row) => (row.secrets ?? []).map((name) => `${name}\n${row.host}`));
+  const uses = totalBy(requests, (row) => (row.secrets ?? []).map((name) => `${name}\n${row.host}`));
   const secret = ({ key }) => key.split("\n")[0];
   const secretLink = (use) => link("secret", secret(use), (row) => row.secrets?.includes(secret(use)));
   table("secrets", uses, 5, [["Secret", secretLink], host, count, firstSeen], "No secret was used.");
 }
 
-function few(items, show) {
-  const rest = items.length > 8 && make("small", "", `and ${number(items.length - 8)} more`);
-  return make("div", "", ...items.slice(0, 8).map(show), rest);
+function shortList(items, show) {
+  const rest = items.length > 8 && el("small", "", `and ${number(items.length - 8)} more`);
+  return el("div", "", ...items.slice(0, 8).map(show), rest);
 }
 
 function drawAgent(shown) {
@@ -167,22 +168,22 @@ function drawAgent(shown) {
   const causes = [...new Set(shown.map((row) => row.cause))].filter((cause) => cause);
   const traffic = ({ first, count, sent }) =>
     first.verdict === "allow"
-      ? lines(first.target, `${counted(count, "request")} to this host, sent ${size(sent)}`)
-      : lines(make("span", "deny", first.target), `${number(count)} blocked`);
-  const fate = ({ denied, failed }) => (denied || failed) && make("span", "deny", denied ? denied.text : "failed");
-  const requests = (cause) => addUp(cause.requests.filter((row) => row.count || row.sent), (row) => [row.verdict + row.host]);
+      ? lines(first.target, `${pluralize(count, "request")} to this host, sent ${size(sent)}`)
+      : lines(el("span", "deny", first.target), `${number(count)} blocked`);
+  const callFailure = ({ denied, failed }) => (denied || failed) && el("span", "deny", denied ? denied.text : "failed");
+  const requests = (cause) => totalBy(cause.requests.filter((row) => row.count || row.sent), (row) => [row.verdict + row.host]);
   const columns = [
     ["Model turn", ({ tool, model }) => lines(model?.text ?? `turn ${tool.turn ?? "?"}`, [runs[tool.run].id, tool.agent].join(" "))],
-    ["Tool call", (cause) => lines(callLink(cause), fate(cause))],
-    ["Requests", (cause) => few(requests(cause), traffic)],
-    ["Changed files", (cause) => few(cause.changed, (path) => lines(path))],
+    ["Tool call", (cause) => lines(callLink(cause), callFailure(cause))],
+    ["Requests", (cause) => shortList(requests(cause), traffic)],
+    ["Changed files", (cause) => shortList(cause.changed, (path) => lines(path))],
   ];
   table("agent", causes, 10, columns, "No tool call matches.");
 }
 
 function draw() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter((word) => word);
-  const tests = [...narrowed.values()].map(([, test]) => test);
+  const tests = [...clickFilters.values()].map(([, test]) => test);
   for (const name of ["verdict", "type"]) {
     const wanted = byId(name).value;
     if (wanted) tests.push((row) => row[name] === wanted);
@@ -190,37 +191,37 @@ function draw() {
   const searchable = (row) => (row.lower ??= `${runs[row.run].id} ${row.type} ${row.text}`.toLowerCase());
   const shown = rows.filter((row) => tests.every((test) => test(row)) && words.every((word) => searchable(row).includes(word)));
   byId("chips").replaceChildren(
-    ...[...narrowed].map(([name, [label]]) => button("", `✕ ${label}`, () => narrowed.delete(name) && draw())),
+    ...[...clickFilters].map(([name, [label]]) => button("", `✕ ${label}`, () => clickFilters.delete(name) && draw())),
   );
   drawTimeline(shown);
   drawNetwork(shown.filter((row) => row.count || row.type === "outcome"));
   drawAgent(shown);
   const label = (row) => (row.type === "network" ? row.verdict : row.type);
   const columns = [
-    ["Time", (row) => when(row.time), "short"],
+    ["Time", (row) => formatTime(row.time), "short"],
     ["Run", (row) => runLink(row.run), "short"],
-    ["Event", (row) => make("span", row.verdict === "deny" && "deny", label(row)), "short"],
+    ["Event", (row) => el("span", row.verdict === "deny" && "deny", label(row)), "short"],
     ["Detail", (row) => row.text],
   ];
   table("events", shown, 50, columns, "No event matches.");
 }
 
 function drawRuns() {
-  const span = rows.length ? `, ${when(rows[0].time)} to ${when(rows.at(-1).time)}` : "";
+  const span = rows.length ? `, ${formatTime(rows[0].time)} to ${formatTime(rows.at(-1).time)}` : "";
   const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
-  byId("scope").append(`${runs.length === 1 ? `Run ${runs[0].id}` : counted(runs.length, "run")}${span} (${zone})`);
-  byId("history").append(before.runs ? `in ${counted(before.runs, "earlier run")}` : "there are no earlier records to compare");
+  byId("scope").append(`${runs.length === 1 ? `Run ${runs[0].id}` : pluralize(runs.length, "run")}${span} (${zone})`);
+  byId("history").append(before.runs ? `in ${pluralize(before.runs, "earlier run")}` : "there are no earlier records to compare");
   const order = ["tampered", "untrusted", "interrupted", "running", "sound"];
   for (const status of order) {
     const count = runs.filter((run) => run.status === status).length;
-    if (count) byId("seals").append(make("span", status, `${counted(count, "record")} ${status}`));
+    if (count) byId("seals").append(el("span", status, `${pluralize(count, "record")} ${status}`));
   }
   const worstFirst = [...runs.keys()].sort((a, b) => order.indexOf(runs[a].status) - order.indexOf(runs[b].status));
   const columns = [
-    ["Started", (run) => when(runs[run].time), "short"],
+    ["Started", (run) => formatTime(runs[run].time), "short"],
     ["Run", runLink, "short"],
     ["Command", (run) => lines(runs[run].command, runs[run].who)],
-    ["Record, when this page was made", (run) => lines(make("span", runs[run].status, runs[run].status), runs[run].detail)],
+    ["Record, when this page was made", (run) => lines(el("span", runs[run].status, runs[run].status), runs[run].detail)],
   ];
   table("runs", worstFirst, 10, columns, "No runs in this time.");
 }
@@ -236,7 +237,7 @@ byId("search").oninput = () => {
 byId("verdict").onchange = byId("type").onchange = draw;
 byId("filters").onsubmit = (event) => event.preventDefault();
 byId("filters").onreset = () => {
-  narrowed.clear();
+  clickFilters.clear();
   setTimeout(draw);
 };
 drawRuns();
