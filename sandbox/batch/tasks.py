@@ -94,7 +94,7 @@ class Task(Table):
             tables["network"]["allow"] = self.network.allow
         if self.workspace != ".":
             # The batch's relative paths must still refer to `root`, not to the task's workspace. Hidden and
-            # protected paths keep their relative form too, since a bare name matches at any depth.
+            # protected paths keep their relative form too, since a glob with no slash matches at any depth.
             for key in ("read", "write", "sockets", "hide", "protect"):
                 originals = tables["filesystem"].get(key, ())
                 rooted = tuple(

@@ -1,6 +1,10 @@
+import pytest
+from support.env import put
 from support.records import Run, cli, objects
 
+from sandbox.audit.runs import find
 from sandbox.cli import runs
+from sandbox.util.errors import SandboxError
 
 
 def test_runs_are_listed_in_order_with_their_ending(env):
@@ -26,10 +30,19 @@ def test_a_long_list_is_cut_but_never_hides_a_live_run(monkeypatch):
 
 
 def test_last_is_the_latest_run_of_this_workspace(env, monkeypatch):
-    ours = Run().end()
+    here = Run().end()
     for folder in (env.work / "inner", env.home / "other"):
         folder.mkdir()
     monkeypatch.chdir(env.home / "other")
     other = Run().end()
     assert objects("logs", "last")[0]["run"] == other.id
-    assert objects("logs", "last", "-C", env.work / "inner")[0]["run"] == ours.id
+    assert objects("logs", "last", "-C", env.work / "inner")[0]["run"] == here.id
+
+
+def test_a_runs_name_is_neither_a_glob_nor_a_path_nor_ambiguous(env):
+    for name in ("runs/abc1", "runs/abc2", "other"):
+        put(env.state / f"{name}.jsonl", "")
+    assert find("abc1", env.work) == "abc1"
+    for name, message in {"*1": "no run", "../other": "no run", "abc": "several runs"}.items():
+        with pytest.raises(SandboxError, match=message):
+            find(name, env.work)

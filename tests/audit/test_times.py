@@ -19,7 +19,7 @@ def two_hours_east():
 
 
 @pytest.mark.parametrize(
-    ("typed", "since", "until"),
+    ("text", "since", "until"),
     [
         ("2h", "03-18 10:00:00", "03-18 10:00:00"),
         (" 2 Hours ago ", "03-18 10:00:00", "03-18 10:00:00"),
@@ -42,8 +42,8 @@ def two_hours_east():
         ("2026-03-04T09:30:00Z", "03-04 11:30:00", "03-04 11:30:00"),
     ],
 )
-def test_times_are_read_as_people_type_them(typed, since, until):
-    read = [times.local(times.read(typed, "--since", end=end, now=NOW)) for end in (False, True)]
+def test_times_are_read_as_people_type_them(text, since, until):
+    read = [times.local(times.read(text, "--since", end=end, now=NOW)) for end in (False, True)]
     assert read == [f"2026-{since}", f"2026-{until}"]
 
 
@@ -51,15 +51,15 @@ def test_a_date_without_a_year_is_the_one_that_has_been():
     assert times.read("24 Dec", "--since", now=NOW) == "2025-12-23T22:00:00.000000Z"
 
 
-@pytest.mark.parametrize("typed", ["01/02/2026", "1.2.26"])
-def test_a_date_that_could_be_two_is_not_guessed(typed):
+@pytest.mark.parametrize("text", ["01/02/2026", "1.2.26"])
+def test_a_date_that_could_be_two_is_not_guessed(text):
     with pytest.raises(SandboxError, match="2026-01-02 or 2026-02-01"):
-        times.read(typed, "--since", now=NOW)
+        times.read(text, "--since", now=NOW)
 
 
 @pytest.mark.parametrize(
-    "typed", ["", "30", "-5d", "2x", "5m3", "2026-02-30", "09:30 XYZ", "9" * 400 + "d", "3 months"]
+    "text", ["", "30", "-5d", "2x", "5m3", "2026-02-30", "09:30 XYZ", "9" * 400 + "d", "3 months"]
 )
-def test_anything_else_is_refused(typed):
+def test_anything_else_is_refused(text):
     with pytest.raises(SandboxError, match="not a time"):
-        times.read(typed, "--since", now=NOW)
+        times.read(text, "--since", now=NOW)

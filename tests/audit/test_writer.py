@@ -1,17 +1,19 @@
+import fcntl
 import os
 import resource
 import signal
-import stat
+import subprocess
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.env import COMMAND
+from support.origins import Origin
 from support.records import Run, cli, objects
 
-from sandbox.audit import signer
+from sandbox.audit import reader, writer
 from sandbox.audit.writer import AuditLog, AuditLogError
-from sandbox.policy.models import Policy
-from sandbox.util.errors import SandboxError
 
 
 def forked(action):
@@ -24,57 +26,38 @@ def forked(action):
         os._exit(1)
 
 
-def test_the_record_and_the_key_are_private():
-    run = Run().end()
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (run.path, signer.key_path())} == {0o600}
-    assert stat.S_IMODE(run.path.parent.stat().st_mode) == 0o700
-
-
 def test_processes_and_threads_that_write_at_once_make_one_chain():
     run = Run()
 
-    def fill(record):
+    def fill(audit_log):
         for number in range(200):
-            record.write("guard", path="x" * (number * 50), action="new")
+            audit_log.write("guard", path="x" * (number * 50), action="new")
 
-    children = [forked(lambda: fill(AuditLog(run.path))) for _ in range(2)]
+    pids = [forked(lambda: fill(AuditLog(run.path))) for _ in range(2)]
     threads = [threading.Thread(target=fill, args=[run.run_log.audit_log]) for _ in range(2)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0]
+    assert [os.waitpid(pid, 0)[1] for pid in pids] == [0, 0]
     run.end()
     assert "sound: 802 events" in cli("verify").stdout
 
 
 def test_twenty_first_runs_agree_on_one_key(env):
-    gate, opener = os.pipe()
+    read_end, write_end = os.pipe()
 
     def first_run():
-        os.close(opener)
-        os.read(gate, 1)
+        os.close(write_end)
+        os.read(read_end, 1)
         Run().end()
 
-    children = [forked(first_run) for _ in range(20)]
-    os.close(opener)
-    os.close(gate)
-    assert {os.waitpid(pid, 0)[1] for pid in children} == {0}
-    assert [each["status"] for each in objects("verify")] == ["sound"] * 20
+    pids = [forked(first_run) for _ in range(20)]
+    os.close(write_end)
+    os.close(read_end)
+    assert {os.waitpid(pid, 0)[1] for pid in pids} == {0}
+    assert [row["status"] for row in objects("verify")] == ["sound"] * 20
     assert not list(env.state.glob(".draft*"))
-
-
-def test_a_run_that_loses_the_race_for_the_key_takes_the_winners(monkeypatch):
-    winner = signer.Signer().public
-    monkeypatch.setattr(Path, "exists", lambda path: False)
-    assert signer.Signer().public == winner
-
-
-def test_nothing_runs_with_a_damaged_key():
-    Run().end()
-    signer.key_path().write_bytes(b"")
-    with pytest.raises(SandboxError, match="damaged"):
-        Run()
 
 
 def test_no_writer_can_add_to_a_sealed_record():
@@ -82,9 +65,9 @@ def test_no_writer_can_add_to_a_sealed_record():
     other = AuditLog(run.path)
     other.write("guard", path="a", action="new")
     run.end()
-    for writer in (other, run.run_log.audit_log):
+    for audit_log in (other, run.run_log.audit_log):
         with pytest.raises(AuditLogError):
-            writer.write("guard", path="b", action="new")
+            audit_log.write("guard", path="b", action="new")
     assert cli("verify").returncode == 0
 
 
@@ -132,7 +115,85 @@ def test_a_very_short_secret_does_not_spoil_the_seal_or_a_verdict():
     assert objects("logs", "--type", "network")[0]["verdict"] == "allow"
 
 
-def test_values_of_variables_and_tokens_in_urls_are_not_recorded():
-    policy = Policy(env={"set": {"TOKEN": "hunter2"}}, agent={"base_url": "https://example.test/hunter2/v1"})
-    assert b"hunter2" not in Run(policy=policy).end().path.read_bytes()
-    assert list(objects("logs")[0]["policy"]["env"]["set"]) == ["TOKEN"]
+def test_on_a_full_disk_requests_are_refused(env):
+    origin = Origin(env)
+    env.state.mkdir(parents=True)
+    script = f"curl -s '{origin.url}/[1-400]' | tail -1"
+    with_small_disk = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=64k x "$0" && "$@"; cat "$0"/runs/*',
+    ]
+    done = subprocess.run(
+        [*with_small_disk, env.state, COMMAND, *env.exec_args("sh", "-c", script, flags=origin.flags)],
+        env=env.environ,
+        capture_output=True,
+        text=True,
+    )
+    assert "cannot be put on record" in done.stdout and 0 < len(origin.paths) < 400, done.stderr
+    assert all(f'"path":"{path}"' in done.stdout for path in origin.paths)
+
+
+@pytest.fixture
+def audit_log(env):
+    with closing(AuditLog(env.root / "abc.jsonl", create=True)) as audit_log:
+        audit_log.write("start")
+        yield audit_log
+
+
+def test_creating_a_log_never_reuses_a_file(audit_log):
+    AuditLog(audit_log.path).close()
+    with pytest.raises(AuditLogError, match="exists"):
+        AuditLog(audit_log.path, create=True)
+
+
+def test_other_processes_and_threads_are_locked_out_during_a_write(audit_log):
+    def sign(line):
+        assert audit_log._lock.locked()
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return line
+
+    with open(audit_log.path) as other:
+        audit_log.end(sign)
+        fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    assert reader.last_event(audit_log.path)["type"] == "end"
+
+
+def test_the_writer_that_ended_a_log_cannot_add_to_it(audit_log):
+    audit_log.end(lambda line: line)
+    with pytest.raises(AuditLogError, match="ended"):
+        audit_log.write("guard")
+
+
+def test_a_field_cannot_override_the_header(audit_log):
+    audit_log.write("guard", type="end", seq=9, prev="x", run="x", path="kept")
+    event = reader.last_event(audit_log.path)
+    assert [event[name] for name in ("type", "seq", "run", "path")] == ["guard", 1, "abc", "kept"]
+
+
+def test_an_event_that_readers_would_refuse_is_not_written(audit_log, monkeypatch):
+    monkeypatch.setattr(writer, "MAX_LINE_BYTES", 1000)
+    audit_log.write("guard", path="x" * 500)
+    with pytest.raises(AuditLogError, match="over the limit"):
+        audit_log.write("guard", path="x" * 1000)
+
+
+@pytest.mark.parametrize(("content", "message"), [("", "emptied"), ("other text\n", "something else")])
+def test_a_log_that_was_overwritten_takes_no_more_events(audit_log, content, message):
+    audit_log.path.write_text(content)
+    with pytest.raises(AuditLogError, match=message):
+        audit_log.write("guard")
+
+
+@pytest.mark.parametrize("added_later", [False, True])
+def test_a_secret_that_contains_another_is_redacted_whole(audit_log, added_later):
+    secrets = ["", "abc", "abcdef", "bcde"]
+    with closing(AuditLog(audit_log.path, secrets=() if added_later else secrets)) as redacting:
+        for secret in secrets * added_later:
+            redacting.add_secret(secret)
+        redacting.write("guard", path="1 abcdef 2 abc 3")
+    assert reader.last_event(audit_log.path)["path"] == "1 [secret] 2 [secret] 3"

@@ -4,10 +4,11 @@ import subprocess
 import pytest
 from support.env import COMMAND, SECRET, ok, put, wait_for
 from support.origins import Origin
+from support.records import cli
 from support.scripted import Model, call
 
 
-def tasks(env, *lines):
+def batch_file(env, *lines):
     return put(env.root / "tasks.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
 
 
@@ -16,13 +17,13 @@ def sh(name, script, **more):
 
 
 def results(done):
-    return {each["id"]: each for each in map(json.loads, done.stdout.splitlines())}
+    return {result["id"]: result for result in map(json.loads, done.stdout.splitlines())}
 
 
 def test_each_task_has_its_own_sandbox_record_and_held_changes(env):
     origin, model = Origin(env), Model(env, call("Write", file_path="b", content="x"), "the answer")
     put(env.work / "sub/vault/key", SECRET)
-    file = tasks(
+    file = batch_file(
         env,
         sh("a", f"echo x > a; curl -s {origin.url}"),
         sh("narrow", f"curl -s {origin.url}", network={"allow": []}),
@@ -31,7 +32,7 @@ def test_each_task_has_its_own_sandbox_record_and_held_changes(env):
     )
     done = env.cli("batch", file, *origin.flags, *model.flags, "--hide", "sub/vault", "-j", 2)
     found = results(done)
-    assert done.returncode == 1 and {name: each["stdout"] for name, each in found.items()} == {
+    assert done.returncode == 1 and {name: result["stdout"] for name, result in found.items()} == {
         "a": "hello",
         "narrow": "",
         3: f"{env.work}/sub\n",
@@ -44,7 +45,9 @@ def test_each_task_has_its_own_sandbox_record_and_held_changes(env):
 
 
 def test_after_a_kill_only_what_is_unfinished_is_done(env):
-    file = tasks(env, *(sh(n, f"test {n} != 2 || test -e go || sleep 99; echo {n} >> log") for n in range(4)))
+    file = batch_file(
+        env, *(sh(n, f"test {n} != 2 || test -e go || sleep 99; echo {n} >> log") for n in range(4))
+    )
     argv = [COMMAND, "batch", file, "--in-place", "-j1"]
     with subprocess.Popen(argv, env=env.environ, stdout=subprocess.PIPE) as process:
         first = [json.loads(process.stdout.readline()) for _ in range(2)]
@@ -65,22 +68,18 @@ def test_after_a_kill_only_what_is_unfinished_is_done(env):
         ('{"id": "first", "command": ["true"]}', "same id"),
         ('{"id": "b", "command": "true"}', "command"),
         ('{"id": "b", "comand": ["true"]}', "command"),
-        ('{"id": "b", "task": "t", "network": {"allow": ["*"]}}', "more than the batch"),
-        ('{"id": "b", "task": "t", "limits": {"timeout": 61}}', "more than the batch"),
-        ('{"id": "b", "task": "t", "limits": {"allow_weaker": true}}', "more than the batch"),
-        ('{"id": "b", "task": "t", "filesystem": {"read": ["~"]}}', "filesystem.read"),
-        ('{"id": "b", "task": "t", "workspace": "../.ssh"}', "outside"),
-        ('{"id": "b", "task": "t", "workspace": "a/vault/inner"}', "hides"),
+        ('{"id": "b", "command": ["true"], "network": {"allow": ["*"]}}', "more than the batch"),
+        ('{"id": "b", "command": ["true"], "limits": {"timeout": 61}}', "more than the batch"),
+        ('{"id": "b", "command": ["true"], "limits": {"allow_weaker": true}}', "more than the batch"),
+        ('{"id": "b", "command": ["true"], "filesystem": {"read": ["~"]}}', "filesystem.read"),
+        ('{"id": "b", "command": ["true"], "workspace": ".."}', "outside"),
+        ('{"id": "b", "command": ["true"], "workspace": "a/vault/inner"}', "hides"),
     ],
 )
 def test_a_bad_or_widening_line_is_reported_by_number_before_anything_starts(env, line, word):
     file = put(env.root / "tasks.jsonl", f'\ufeff{{"id": "first", "command": ["true"]}}\r\n\r\n{line}\r\n')
     (env.work / "a/vault/inner").mkdir(parents=True)
-    done = env.cli("batch", file, "--allow", "example.com", "--timeout", 60, "--hide", "a/vault")
-    assert (
-        done.returncode == 125
-        and "line 3" in done.stderr
-        and word in done.stderr
-        and "line 1" not in done.stderr
-    )
+    done = cli("batch", file, "--allow", "example.com", "--timeout", 60, "--hide", "a/vault")
+    assert done.returncode == 125 and word in done.stderr
+    assert "line 3" in done.stderr and "line 1" not in done.stderr
     assert not list(env.state.glob("runs/*"))

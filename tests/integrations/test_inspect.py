@@ -1,10 +1,14 @@
 """Inspect's own checks for a provider, and an evaluation from end to end."""
 
+import os
 import subprocess
 import sys
+from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
+from inspect_ai.util import OutputLimitExceededError, SandboxEnvironmentLimits, SandboxUserUnsupportedError
 from inspect_ai.util._sandbox import self_check
 from support.env import SECRET, put
 
@@ -40,3 +44,28 @@ def test_an_evaluation_finds_the_provider_by_name(env):
     done = subprocess.run([sys.executable, "-c", EVALUATION], env=env.environ, capture_output=True, text=True)
     assert done.stdout.split("\n\n") == ["a sample's file by the policy", "success\n"], done.stderr
     assert SECRET not in done.stdout
+
+
+def test_no_call_runs_as_the_wrong_user_and_closing_removes_the_workspace(env):
+    async def use(provider):
+        for call in (
+            partial(provider.write_file, "file", "text"),
+            partial(provider.read_file, "file"),
+            partial(provider.exec, ["true"]),
+        ):
+            await call(user=str(os.getuid()))
+            with pytest.raises(SandboxUserUnsupportedError):
+                await call(user="someone-else")
+
+    with closing(Provider()) as provider:
+        anyio.run(use, provider)
+        assert os.listdir(provider._workspace) == ["file"]
+    assert not os.path.exists(provider._workspace)
+
+
+def test_output_over_inspects_limit_is_an_error(env, monkeypatch):
+    monkeypatch.setattr(SandboxEnvironmentLimits, "MAX_EXEC_OUTPUT_SIZE", 1000)
+    with closing(Provider()) as provider:
+        assert len(anyio.run(provider.exec, ["head", "-c1000", "/dev/zero"]).stdout) == 1000
+        with pytest.raises(OutputLimitExceededError):
+            anyio.run(provider.exec, ["head", "-c1001", "/dev/zero"])

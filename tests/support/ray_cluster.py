@@ -1,4 +1,7 @@
-"""Runs a batch on two worker nodes, and kills one half-way. It is started in a network with only loopback."""
+"""Run a batch on two Ray worker nodes, and kill one half-way. Start it in a network namespace of its own.
+
+It adds a task, "probe", that tries to reach this cluster's head, which the batch allows by name.
+"""
 
 import json
 import subprocess
@@ -9,13 +12,15 @@ from support.origins import raise_loopback
 
 raise_loopback()
 common = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20, "include_dashboard": False}
-quick = {
+fast_health_checks = {
     "health_check_period_ms": 500,
     "health_check_initial_delay_ms": 0,
     "health_check_failure_threshold": 8,
 }
-cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "_system_config": quick, **common})
-doomed, _ = (cluster.add_node(num_cpus=1, **common) for _ in range(2))
+cluster = Cluster(
+    initialize_head=True, head_node_args={"num_cpus": 0, "_system_config": fast_health_checks, **common}
+)
+node_to_kill, _ = (cluster.add_node(num_cpus=1, **common) for _ in range(2))
 with open(sys.argv[2], "a") as file:
     print(json.dumps({"id": "probe", "command": ["curl", "-s", "--noproxy", "", cluster.address]}), file=file)
 argv = [sys.argv[1], "batch", *sys.argv[2:], "--ray", cluster.address, "--allow", cluster.address]
@@ -23,5 +28,5 @@ with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as batch:
     for number, line in enumerate(batch.stdout):
         print(line, end="", flush=True)
         if number == 2:
-            cluster.remove_node(doomed, allow_graceful=False)
+            cluster.remove_node(node_to_kill, allow_graceful=False)
 cluster.shutdown()

@@ -1,4 +1,4 @@
-"""Records made by the real writer without a sandbox, and the commands that read them, run in this process."""
+"""Audit logs made by the real writer without a sandbox, and a way to run the commands that read them."""
 
 import contextlib
 import io
@@ -21,6 +21,8 @@ HOSTILE = (
 
 
 class Run:
+    """A run that exists only as its audit log. `ask` logs a request, and `answer` its outcome."""
+
     def __init__(self, *command, policy=None, secrets=()):
         self.id = runs.new_id()
         self.run_log = RunLog(self.id, policy or Policy(), Path.cwd(), secrets)
@@ -30,15 +32,15 @@ class Run:
 
     def ask(self, host, verdict="allow", **fields):
         self._requests += 1
-        usual = {"protocol": "http", "port": 443, "method": "GET", "path": "/", "tunnelled": False}
+        defaults = {"protocol": "http", "port": 443, "method": "GET", "path": "/", "tunnelled": False}
         reason = "allowed" if verdict == "allow" else "not on the allowlist"
-        usual |= {"rule": host if verdict == "allow" else None, "reason": reason}
-        self.write("network", id=self._requests, verdict=verdict, host=host, **usual | fields)
+        defaults |= {"rule": host if verdict == "allow" else None, "reason": reason}
+        self.write("network", id=self._requests, verdict=verdict, host=host, **defaults | fields)
         return self._requests
 
     def answer(self, id, sent=10, received=100, **fields):
-        usual = {"address": "192.0.2.1", "status": 200, "duration": 0.25, "error": None}
-        self.write("outcome", id=id, sent=sent, received=received, **usual | fields)
+        defaults = {"address": "192.0.2.1", "status": 200, "duration": 0.25, "error": None}
+        self.write("outcome", id=id, sent=sent, received=received, **defaults | fields)
 
     def fetch(self, host, sent=10, received=100, **fields):
         self.answer(self.ask(host, **fields), sent, received)
@@ -74,7 +76,7 @@ def hostile_run():
 
 
 def open_run(env, audit=None, events=3):
-    """A launcher in a process of its own, which has written some events and waits to be killed."""
+    """Start a launcher process that logs some events, then ends its run when its stdin is closed."""
     script = (
         "import json, sys; from support.records import Policy, Run\n"
         "run = Run(policy=Policy(audit=json.loads(sys.argv[1])))\n"
@@ -94,6 +96,7 @@ def open_run(env, audit=None, events=3):
 
 
 def cli(*args):
+    """Run a `sandbox` command in this process. An internal error fails the test."""
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         status = main.run(list(map(str, args)))
@@ -102,4 +105,5 @@ def cli(*args):
 
 
 def objects(*args, format="json"):
+    """Run a command with JSON Lines output, and return the parsed lines."""
     return [json.loads(line) for line in cli(*args, "--format", format).stdout.splitlines()]

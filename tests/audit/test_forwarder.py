@@ -1,12 +1,15 @@
 import json
 import socket
+import threading
 
 import pytest
 from support.env import ok, put, wait_for
 from support.origins import Origin, credentials, daemon, free_port, trust_flags
-from support.records import HOSTILE, Policy, Run, open_run
+from support.records import HOSTILE, Run, cli, open_run
 
 from sandbox import Sandbox
+from sandbox.audit import forwarder
+from sandbox.policy.models import Policy
 from sandbox.util import paths
 
 
@@ -37,19 +40,19 @@ def test_a_real_rsyslog_gets_every_line_as_it_was_written(env, transport):
     run.end()
     wait_for(lambda: len(out.read_bytes().splitlines()) == 4)
     fields = [line.split(b" ", 3) for line in out.read_bytes().splitlines(keepends=True)]
-    assert [each[3] for each in fields] == run.lines() and fields[1][:3] == [b"1", b"sandbox", b"network"]
+    assert [parts[3] for parts in fields] == run.lines() and fields[1][:3] == [b"1", b"sandbox", b"network"]
 
 
-def bodies(collector):
-    logs = (json.loads(request["body"])["resourceLogs"] for request in collector.requests if request["body"])
+def received_events(requests):
+    logs = (json.loads(request["body"])["resourceLogs"] for request in requests if request["body"])
     records = (
-        each
+        log_record
         for sent in logs
         for resource in sent
         for scope in resource["scopeLogs"]
-        for each in scope["logRecords"]
+        for log_record in scope["logRecords"]
     )
-    return [json.loads(each["body"]["stringValue"]) for each in records]
+    return [json.loads(log_record["body"]["stringValue"]) for log_record in records]
 
 
 def test_otlp_is_retried_and_outlives_a_killed_launcher(env):
@@ -61,22 +64,60 @@ def test_otlp_is_retried_and_outlives_a_killed_launcher(env):
     }
     process, run = open_run(env, {"forward": [target]})
     process.kill()
-    wait_for(lambda: len(collector.requests) > 1 and bodies(collector)[-1]["seq"] == 3)
+    wait_for(lambda: [event["seq"] for event in received_events(collector.requests[1:])] == [0, 1, 2, 3])
     assert collector.requests[-1]["headers"]["authorization"] == "Bearer fake-token"
     assert "fake-token" not in json.dumps(env.events(run))
 
 
 def test_the_ceiling_can_require_it(env, monkeypatch):
     collector = Origin(env, tls=False)
-    ceiling = put(env.root / "policy.toml", f'audit.forward = ["http://127.0.0.1:{collector.port}/v1/logs"]')
-    monkeypatch.setattr(paths, "SYSTEM_POLICY", ceiling)
+    system_policy = put(
+        env.root / "policy.toml", f'audit.forward = ["http://127.0.0.1:{collector.port}/v1/logs"]'
+    )
+    monkeypatch.setattr(paths, "SYSTEM_POLICY", system_policy)
     Sandbox(Policy(audit={"forward": []})).close()
-    assert wait_for(lambda: [event for event in bodies(collector) if event["type"] == "end"])
+    assert wait_for(
+        lambda: [event for event in received_events(collector.requests) if event["type"] == "end"]
+    )
 
 
 def test_a_dead_or_silent_collector_stalls_nothing_and_loses_nothing_here(env):
     silent = env.cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-    urls = [f"http://127.0.0.1:{silent}/v1/logs", f"syslog+tcp://127.0.0.1:{free_port()}"]
+    dead = env.cleanup.enter_context(socket.socket())
+    dead.bind(("127.0.0.1", 0))
+    urls = [f"http://127.0.0.1:{silent}/v1/logs", f"syslog+tcp://127.0.0.1:{dead.getsockname()[1]}"]
     put(env.home / ".config/sandbox/config.toml", f"audit.forward = {json.dumps(urls)}")
     assert ok(env.run("echo", "ran")) == "ran\n"
-    ok(env.cli("verify", "last"))
+    # The forwarder is still retrying, so the run did not wait for it to give up.
+    dead.listen()
+    dead.settimeout(30)
+    with dead.accept()[0] as connection, connection.makefile("rb") as stream:
+        assert b'"type":"end"' in stream.read()
+    ok(cli("verify", "last"))
+
+
+def send_all(path, collector):
+    """Run one sender in this thread, as after the end of a run."""
+    run_ended = threading.Event()
+    run_ended.set()
+    settings = {"url": f"http://127.0.0.1:{collector.port}/v1/logs?token", "headers": {}, "ca": None}
+    sender = forwarder._Sender(path, settings, run_ended)
+    sender.run()
+    return sender
+
+
+def test_lines_longer_than_a_batch_are_sent_whole_and_a_torn_line_is_not(env, monkeypatch):
+    monkeypatch.setattr(forwarder, "_BATCH_BYTES", 100)
+    collector, run = Origin(env, tls=False), Run().fetch("a.test").fetch("b.test")
+    events = list(map(json.loads, run.lines()))
+    with open(run.path, "ab") as file:
+        file.write(b'{"v":1,"seq"')
+    assert not send_all(run.path, collector).permanent_error
+    assert received_events(collector.requests) == events
+
+
+def test_a_rejection_is_reported_without_the_urls_token(env):
+    collector = Origin(env, tls=False)
+    collector.routes["/v1/logs"] = lambda handler: handler.reply(b"", 401)
+    sender = send_all(Run().end().path, collector)
+    assert (sender.name, sender.permanent_error) == (f"http://127.0.0.1:{collector.port}", "it answers 401")

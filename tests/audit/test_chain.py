@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -13,7 +14,7 @@ def run():
     return Run().fetch("a.example.test").refuse("b.example.test").fetch("c.example.test").end()
 
 
-def verdict(run, lines):
+def check_lines(run, lines):
     run.path.write_bytes(b"".join(lines))
     return chain.check(run.path)
 
@@ -36,19 +37,19 @@ def test_any_changed_byte_is_found_on_its_line(run):
     for index, line in enumerate(lines):
         for at in range(index, len(line) - 1, 3):
             edited = line[:at] + (b"2" if line[at : at + 1] != b"2" else b"3") + line[at + 1 :]
-            finding = verdict(run, [*lines[:index], edited, *lines[index + 1 :]])
+            finding = check_lines(run, [*lines[:index], edited, *lines[index + 1 :]])
             assert (finding.status, finding.line) == ("tampered", index + 1), (edited, finding)
 
 
 def test_a_cut_anywhere_is_found(run):
     content = run.path.read_bytes()
     for size in [*range(0, len(content), 37), len(content) - 1]:
-        finding = verdict(run, [content[:size]])
+        finding = check_lines(run, [content[:size]])
         assert (finding.status, finding.line) == ("tampered", content[:size].count(b"\n") + 1)
 
 
 @pytest.mark.parametrize(
-    ("order", "said"),
+    ("order", "message"),
     [
         ("123456", "1 line removed at line 1"),
         ("01456", "2 lines removed at line 3"),
@@ -58,23 +59,23 @@ def test_a_cut_anywhere_is_found(run):
         ("01234565", "line 8 was added after the seal"),
     ],
 )
-def test_removed_reordered_and_added_lines_are_named(run, order, said):
+def test_removed_reordered_and_added_lines_are_named(run, order, message):
     lines = run.lines()
-    verdict(run, [lines[int(digit)] for digit in order])
+    check_lines(run, [lines[int(digit)] for digit in order])
     result = cli("verify", run.id[:6])
     assert result.returncode == 1
-    assert f"tampered: {said}" in result.stdout
+    assert f"tampered: {message}" in result.stdout
 
 
 def test_a_chain_made_anew_does_not_match_the_seal(run):
     lines = run.lines()
-    assert verdict(run, rechained(lines)).status == "sound"
-    assert "does not match its seal" in verdict(run, rechained(lines[:3] + lines[4:])).detail
-    assert verdict(run, rechained(lines[:3] + lines[4:-1])).status == "tampered"
+    assert check_lines(run, rechained(lines)).status == "sound"
+    assert "does not match its seal" in check_lines(run, rechained(lines[:3] + lines[4:])).detail
+    assert check_lines(run, rechained(lines[:3] + lines[4:-1])).status == "tampered"
 
 
 def test_another_runs_sound_record_cannot_stand_in(run):
-    assert verdict(run, Run().end().lines()).status == "tampered"
+    assert check_lines(run, Run().end().lines()).status == "tampered"
 
 
 def test_a_record_removed_by_hand_is_missed(run):
@@ -128,7 +129,9 @@ def test_a_copy_without_its_seal_is_never_sound(env, run):
 
 
 def test_changed_line_endings_are_named_as_the_cause(run):
-    assert "carriage return" in verdict(run, [line.replace(b"\n", b"\r\n") for line in run.lines()]).detail
+    assert (
+        "carriage return" in check_lines(run, [line.replace(b"\n", b"\r\n") for line in run.lines()]).detail
+    )
 
 
 def test_a_record_of_the_first_format_stays_readable_and_sound():
@@ -136,9 +139,57 @@ def test_a_record_of_the_first_format_stays_readable_and_sound():
     assert len(objects("logs", SAMPLE)) == len(SAMPLE.read_bytes().splitlines())
 
 
-@pytest.mark.parametrize("command", ["verify", "logs", "runs"])
-def test_a_newer_format_is_refused_by_name(run, command):
-    run.path.write_bytes(run.path.read_bytes().replace(b'{"v":1,', b'{"v":2,'))
-    result = cli(command)
-    assert result.returncode == 125
-    assert "format 2" in result.stderr
+def check_copy(env, lines):
+    """Verify a copy. It has no run marker, so only its own content can show tampering."""
+    (env.work / "copy.jsonl").write_bytes(b"".join(lines))
+    return chain.check(env.work / "copy.jsonl")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        pytest.param(lambda line: line.replace(b'"seq":5', b'"seq":6'), id="seq"),
+        pytest.param(lambda line: line.replace(b'"prev":"', b'"prev":"0'), id="prev"),
+        pytest.param(lambda line: b"not an event\n" + line, id="junk"),
+        pytest.param(lambda line: line.replace(b"\n", b"\r\n"), id="cr"),
+        pytest.param(lambda line: b"\xef\xbb\xbf" + line, id="bom"),
+    ],
+)
+def test_an_edit_to_the_last_line_of_an_unsigned_log_is_found(env, run, edit):
+    """No later hash or signature covers this line, so each check stands alone."""
+    *earlier, last = run.lines()[:-1]
+    assert check_copy(env, [*earlier, last]).status == "interrupted"
+    assert check_copy(env, [*earlier, edit(last)]).status == "tampered"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        pytest.param(lambda end: end.replace(b'"exit_code":0', b'"exit_code":1'), id="field"),
+        pytest.param(lambda end: re.sub(rb',"signature":"\w+"', b"", end), id="unsigned"),
+        pytest.param(lambda end: end.replace(b'"type":"end"', b'"type":"guard"'), id="retyped"),
+        pytest.param(lambda end: end + b'{"v":1', id="partial"),
+    ],
+)
+def test_an_edit_to_the_signed_end_is_found(env, run, edit):
+    *earlier, end = run.lines()
+    assert check_copy(env, [*earlier, end]).status == "sound"
+    assert check_copy(env, [*earlier, edit(end)]).status == "tampered"
+
+
+def test_a_correctly_chained_line_after_the_signed_end_is_found(env, run):
+    lines = run.lines()
+    assert check_copy(env, rechained([*lines, lines[1]])).detail == "line 8 was added after the seal"
+
+
+@pytest.mark.parametrize("index", [0, 3, 6])
+def test_one_line_in_a_newer_format_is_tampering(env, run, index):
+    lines = run.lines()
+    lines[index] = lines[index].replace(b'{"v":1,', b'{"v":2,')
+    finding = check_copy(env, lines)
+    assert (finding.status, finding.line) == ("tampered", index + 1)
+
+
+def test_naming_keys_stops_the_users_own_from_being_trusted(run):
+    assert chain.check(run.path, {signer.Signer().public}).status == "sound"
+    assert chain.check(run.path, {"0" * 64}).status == "untrusted"

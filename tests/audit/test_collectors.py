@@ -1,0 +1,108 @@
+import json
+import os
+import select
+import socket
+import ssl
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+from support.origins import Origin, trust_flags
+
+from sandbox.audit import (
+    collectors,
+)
+
+
+def event_line(**fields):
+    return json.dumps({"time": "2026-01-01T00:00:00Z", "run": "abc", "type": "network"} | fields).encode()
+
+
+def client_for(env, url, ca=None):
+    return env.cleanup.enter_context(closing(collectors.create_client(url, {}, ca)))
+
+
+@pytest.mark.parametrize("scheme", ["https", "syslog+tls"])
+@pytest.mark.parametrize(
+    ("name", "trusted", "error"),
+    [("127.0.0.1", True, None), ("127.0.0.1", False, "issuer"), ("other.test", True, "mismatch")],
+    ids=["valid", "unknown_ca", "wrong_name"],
+)
+def test_a_collectors_certificate_is_verified(env, scheme, name, trusted, error):
+    collector = Origin(env, name)
+    client = client_for(
+        env, f"{scheme}://127.0.0.1:{collector.port}", trust_flags(env)[1] if trusted else None
+    )
+    if error:
+        with pytest.raises(ssl.SSLCertVerificationError, match=error):
+            client.send([event_line()])
+    else:
+        client.send([event_line()])
+
+
+@pytest.fixture
+def listener(env):
+    listener = env.cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+    listener.settimeout(10)
+    return listener
+
+
+def read_frames(listener):
+    """Accept a connection, and split all that it sends as RFC 6587's octet counting does."""
+    with listener.accept()[0] as connection, connection.makefile("rb") as stream:
+        data, frames = stream.read(), []
+    while data:
+        length, data = data.split(b" ", 1)
+        frames.append(data[: int(length)])
+        data = data[int(length) :]
+    return frames
+
+
+def test_no_field_or_machine_name_can_forge_a_syslog_message(env, listener, monkeypatch):
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(nodename="a b\n\u00e9c"))
+    lines = [event_line(path="\n9 <0>1 forged"), event_line(verdict="deny")]
+    client = client_for(env, f"syslog+tcp://127.0.0.1:{listener.getsockname()[1]}")
+    client.send(lines)
+    client.close()
+    header = b">1 2026-01-01T00:00:00Z abc sandbox abc network - "
+    assert read_frames(listener) == [b"<110" + header + lines[0], b"<108" + header + lines[1]]
+
+
+def test_no_line_is_lost_to_a_connection_that_the_collector_has_closed(env, listener):
+    client = client_for(env, f"syslog+tcp://127.0.0.1:{listener.getsockname()[1]}")
+    client.send([])
+    listener.accept()[0].close()
+    assert select.select([client._socket], [], [], 10)[0]
+    client.send([event_line()])
+    client.close()
+    assert read_frames(listener) == [collectors.syslog_message(event_line())]
+
+
+def test_an_event_too_large_for_a_datagram_does_not_block_later_ones(env):
+    with socket.socket(type=socket.SOCK_DGRAM) as collector:
+        collector.bind(("127.0.0.1", 0))
+        collector.settimeout(10)
+        client = client_for(env, f"syslog+udp://127.0.0.1:{collector.getsockname()[1]}")
+        client.send([event_line(path="x" * 70_000), event_line()])
+        assert len(collector.recv(1 << 17)) == 65_000 and collector.recv(1 << 17).endswith(event_line())
+
+
+def test_only_otlps_retryable_statuses_are_retried_and_no_redirect_is_followed(env):
+    collector = Origin(env, tls=False)
+    client = client_for(env, f"http://127.0.0.1:{collector.port}")
+    client.send([event_line()])
+    errors = dict.fromkeys((429, 502, 503, 504), OSError) | dict.fromkeys(
+        (307, 401, 500), collectors.RejectedError
+    )
+    for status, error in errors.items():
+        collector.routes["/v1/logs"] = lambda handler, status=status: handler.reply(
+            b"", status, {"Location": "/moved"}
+        )
+        with pytest.raises(error, match=str(status)):
+            client.send([event_line()])
+    assert set(collector.paths) == {"/v1/logs"}
+
+
+def test_a_host_that_is_not_utf8_cannot_make_a_collector_refuse_the_batch():
+    request = collectors.otlp_request([event_line(host="a\udc80b")])
+    assert b'"a?b"' in json.dumps(request, ensure_ascii=False).encode()

@@ -1,0 +1,74 @@
+import json
+import os
+import stat
+
+import pytest
+from jsonschema import Draft202012Validator
+from support.env import ok
+from support.origins import Origin
+from support.records import ROOT, SAMPLE, Run, objects
+from support.scripted import Model, call
+
+from sandbox.audit import run_log, run_state, signer
+from sandbox.audit.writer import AuditLogError
+from sandbox.policy.models import Policy
+
+SCHEMA = json.loads((ROOT / "docs/record.schema.json").read_text())
+
+
+def test_real_records_and_the_sample_fit_the_schema(env):
+    origin, tunnelled = Origin(env), Origin(env, "pinned.test")
+    script = f'curl -H "A: $SERVICE_TOKEN" --noproxy "*" {origin.url} {tunnelled.url} https://no.test; curl http://no.test'
+    flags = [
+        *origin.flags,
+        *tunnelled.flags,
+        "--tunnel",
+        "pinned.test",
+        "--secret",
+        "SERVICE_TOKEN@origin.test",
+    ]
+    ok(Model(env, call("Bash", command=script)).run(*flags))
+    events = env.events()
+    for event in (*events, *map(json.loads, SAMPLE.read_text().splitlines())):
+        Draft202012Validator(SCHEMA).validate(event)
+    assert {event["type"] for event in events} == set(SCHEMA["properties"]["type"]["enum"]) - {"guard"}
+
+
+def test_the_record_and_the_key_are_private(env):
+    env.cleanup.callback(os.umask, os.umask(0))
+    run = Run().end()
+    [marker] = run_state.folder().iterdir()
+    for path in (run.path, signer.key_path(), marker):
+        assert (stat.S_IMODE(path.stat().st_mode), stat.S_IMODE(path.parent.stat().st_mode)) == (0o600, 0o700)
+
+
+def test_values_of_variables_and_tokens_in_urls_are_not_recorded():
+    policy = Policy(env={"set": {"TOKEN": "hunter2"}}, agent={"base_url": "https://example.test/hunter2/v1"})
+    assert b"hunter2" not in Run(policy=policy).end().path.read_bytes()
+    assert list(objects("logs")[0]["policy"]["env"]["set"]) == ["TOKEN"]
+
+
+@pytest.mark.parametrize(
+    ("table", "logged"),
+    [
+        (
+            {"env": {"set": {"A": "token"}, "pass": ["B"]}},
+            {"env": {"set": {"A": "[not recorded]"}, "pass": ["B"]}},
+        ),
+        ({"server": {"env": {"A": "token"}}}, {"server": {"env": {"A": "[not recorded]"}}}),
+        ({"forward": [{"headers": {"A": "token"}}]}, {"forward": [{"headers": {"A": "[not recorded]"}}]}),
+        ({"url": "https://user:token@a.test:8443"}, {"url": "https://a.test:8443"}),
+        ({"url": "https://a.test?token"}, {"url": "https://a.test"}),
+        ({"base_url": "https://a.test/token"}, {"base_url": "https://a.test"}),
+    ],
+)
+def test_each_place_for_a_token_in_the_policy_is_redacted(table, logged):
+    assert run_log._redact_policy(table) == logged
+
+
+def test_a_log_that_could_not_be_signed_is_not_marked_as_signed():
+    signed, failed = Run().end(), Run()
+    failed.path.unlink()
+    with pytest.raises(AuditLogError):
+        failed.end()
+    assert run_state.was_signed(signed.id) and not run_state.was_signed(failed.id)
