@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from sandbox.audit import runs
+from sandbox.audit import chain, reader, runs
 from sandbox.audit.signer import Signer
 from sandbox.audit.writer import AuditLog
 from sandbox.filesystem.plan import build_mount_plan
@@ -57,6 +57,19 @@ def pack_artifacts(run: str, held: bool, scratch: Path) -> Artifacts:
     return Artifacts(runs.record_path(run).read_bytes(), (scratch / "changes").read_bytes() if held else None)
 
 
+def _verify_node_log(run: str, content: bytes) -> None:
+    """Refuse a damaged or edited log, which a new signature could make look sound.
+
+    The log itself names the node's key, so this does not detect a forgery by a compromised node.
+    """
+    with tempfile.TemporaryDirectory(dir=paths.make_private(paths.state())) as scratch:
+        (path := Path(scratch, f"{run}.jsonl")).write_bytes(content)
+        node_key = reader.text((reader.last_event(path) or {}).get("key"))
+        finding = chain.check(path, {node_key})
+    if finding.status != "sound":
+        raise SandboxError(f"a node's record of run {run} does not verify: {finding.detail}")
+
+
 def store_artifacts(run: str, artifacts: Artifacts, folder: Path) -> None:
     """Store a node's audit log and held changes as those of a run in the workspace `folder`.
 
@@ -65,6 +78,7 @@ def store_artifacts(run: str, artifacts: Artifacts, folder: Path) -> None:
     # The id becomes a file name: refuse path traversal, and the overwriting of another run's log.
     if not (run.isascii() and run.isalnum()) or runs.record_path(run).exists():
         raise SandboxError(f"a node gave the unusable run id {run[:50]!r}")
+    _verify_node_log(run, artifacts.audit_log)
     *earlier, last = artifacts.audit_log.splitlines(keepends=True)
     end_event = json.loads(last)
     fields = {

@@ -70,3 +70,17 @@ def test_a_node_cannot_name_a_path_or_an_existing_run(env, node_run):
         with pytest.raises(SandboxError, match="unusable run id"):
             store_log(env, run, node_run.path.read_bytes())
     assert existing.lines() == before and not (env.state / "outside.jsonl").exists()
+
+
+def test_a_nodes_log_that_does_not_verify_is_not_signed_again(env, node_run):
+    start, refusal, end = node_run.lines()
+    for lines in (
+        [start, refusal.replace(b"deny", b"allow"), end],
+        [start, end],
+        [start, refusal, end.replace(b'"exit_code":0', b'"exit_code":1')],
+        [start, refusal],
+        [],
+    ):
+        with pytest.raises(SandboxError, match="does not verify"):
+            store_log(env, node_run.id, b"".join(lines))
+        assert not list(env.state.glob("runs/*"))
