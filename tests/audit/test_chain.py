@@ -41,7 +41,7 @@ def test_any_changed_byte_is_found_on_its_line(run):
             assert (finding.status, finding.line) == ("tampered", index + 1), (edited, finding)
 
 
-def test_a_cut_anywhere_is_found(run):
+def test_truncation_at_any_point_is_found(run):
     content = run.path.read_bytes()
     for size in [*range(0, len(content), 37), len(content) - 1]:
         finding = check_lines(run, [content[:size]])
@@ -67,18 +67,18 @@ def test_removed_reordered_and_added_lines_are_named(run, order, message):
     assert f"tampered: {message}" in result.stdout
 
 
-def test_a_chain_made_anew_does_not_match_the_seal(run):
+def test_a_recomputed_chain_does_not_match_the_signature(run):
     lines = run.lines()
     assert check_lines(run, rechained(lines)).status == "sound"
     assert "does not match its seal" in check_lines(run, rechained(lines[:3] + lines[4:])).detail
     assert check_lines(run, rechained(lines[:3] + lines[4:-1])).status == "tampered"
 
 
-def test_another_runs_sound_record_cannot_stand_in(run):
+def test_another_runs_sound_record_cannot_be_substituted(run):
     assert check_lines(run, Run().end().lines()).status == "tampered"
 
 
-def test_a_record_removed_by_hand_is_missed(run):
+def test_a_record_removed_by_hand_is_reported(run):
     run.path.unlink()
     assert "has been removed" in cli("verify").stdout
 
@@ -114,14 +114,14 @@ def test_another_machine_needs_the_public_key(env, run, monkeypatch):
     assert "holds no Ed25519 public key" in cli("verify", "copied", "--key", "key.pem").stderr
 
 
-def test_a_record_sealed_with_another_key_counts_only_if_that_key_is_named(run):
+def test_a_record_signed_with_another_key_is_trusted_only_if_that_key_is_named(run):
     key = signer.Signer().public
     signer.key_path().unlink()
     assert chain.check(run.path).status == "untrusted"
     assert cli("verify", run.id, "--key", key).returncode == 0
 
 
-def test_a_copy_without_its_seal_is_never_sound(env, run):
+def test_a_copy_without_its_signed_end_is_never_sound(env, run):
     (env.work / "copy.jsonl").write_bytes(b"".join(run.lines()[:-1]))
     result = cli("verify", "copy.jsonl")
     assert result.returncode == 2

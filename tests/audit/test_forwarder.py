@@ -69,7 +69,7 @@ def test_otlp_is_retried_and_outlives_a_killed_launcher(env):
     assert "fake-token" not in json.dumps(env.events(run))
 
 
-def test_the_ceiling_can_require_it(env, monkeypatch):
+def test_the_system_policy_can_require_forwarding(env, monkeypatch):
     collector = Origin(env, tls=False)
     system_policy = put(
         env.root / "policy.toml", f'audit.forward = ["http://127.0.0.1:{collector.port}/v1/logs"]'

@@ -32,11 +32,11 @@ def test_json_is_the_record_itself_for_one_run_or_all(two_runs):
         ("--until yesterday", ""),
     ],
 )
-def test_filters_choose_events(two_runs, flags, hosts):
+def test_filters_select_events(two_runs, flags, hosts):
     assert "".join(event["host"][0] for event in objects("logs", *flags.split())) == hosts
 
 
-def test_an_outcome_is_chosen_by_its_request(two_runs):
+def test_an_outcome_matches_if_its_request_does(two_runs):
     assert [event["sent"] for event in objects("logs", "--host", "other.test", "--type", "outcome")] == [5]
 
 

@@ -18,7 +18,7 @@ def test_a_copy_that_an_editor_saved_reads_the_same(env, two_runs):
     assert ok(cli("logs", "saved.jsonl", "--format", "json")) == content.decode()
 
 
-def test_a_damaged_line_is_never_passed_over_in_silence(two_runs):
+def test_a_damaged_line_is_never_skipped_silently(two_runs):
     lines = two_runs[0].lines()
     two_runs[0].path.write_bytes(b"".join([lines[0], b"{nonsense\n", *lines[2:]]))
     result = cli("logs", two_runs[0].id)

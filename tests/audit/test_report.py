@@ -24,7 +24,7 @@ def section(page, name):
     return page.split(f'id="{name}"')[1].split("</section>")[0]
 
 
-def test_each_question_has_its_section(env):
+def test_the_report_shows_new_hosts_refusals_secrets_uploads_and_tool_calls(env):
     Run().fetch("old.test").end()
     run = Run("run")
     run.write("model", turn=1, model="m", input_tokens=1, cached_tokens=0, output_tokens=1)

@@ -4,14 +4,15 @@ import json
 
 import pytest
 from support.env import ok, put
-from support.records import cli, hostile_run
+from support.records import Run, cli, hostile_run
 
 from sandbox.audit import tables
 
 
 @pytest.mark.parametrize("words", ["logs", "logs --summary", "logs --by call", "logs --format json", "runs"])
-def test_hostile_text_cannot_reach_a_terminal(words):
+def test_no_escape_sequence_in_a_log_reaches_the_terminal(words):
     hostile_run()
+    Run("\x1b[2J").end()  # `runs` truncates the hostile command before its first control character.
     output = ok(cli(*words.split()))
     assert "onerror" in output
     assert output.replace("\n", "").isprintable()

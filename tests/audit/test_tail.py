@@ -23,7 +23,7 @@ def test_following_a_run_ends_with_it(env, killed):
     assert process.wait() == 0
 
 
-def test_following_everything_takes_up_new_runs(env):
+def test_following_all_runs_includes_new_ones(env):
     Run().refuse("a.test").end()
     _, types = start_following(env, "--type", "network,guard")
     assert next(types) == "network"

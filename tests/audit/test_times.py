@@ -47,12 +47,12 @@ def test_times_are_read_as_people_type_them(text, since, until):
     assert read == [f"2026-{since}", f"2026-{until}"]
 
 
-def test_a_date_without_a_year_is_the_one_that_has_been():
+def test_a_date_without_a_year_is_in_the_past():
     assert times.read("24 Dec", "--since", now=NOW) == "2025-12-23T22:00:00.000000Z"
 
 
 @pytest.mark.parametrize("text", ["01/02/2026", "1.2.26"])
-def test_a_date_that_could_be_two_is_not_guessed(text):
+def test_an_ambiguous_date_is_not_guessed(text):
     with pytest.raises(SandboxError, match="2026-01-02 or 2026-02-01"):
         times.read(text, "--since", now=NOW)
 
@@ -60,6 +60,6 @@ def test_a_date_that_could_be_two_is_not_guessed(text):
 @pytest.mark.parametrize(
     "text", ["", "30", "-5d", "2x", "5m3", "2026-02-30", "09:30 XYZ", "9" * 400 + "d", "3 months"]
 )
-def test_anything_else_is_refused(text):
+def test_text_that_is_not_a_time_is_refused(text):
     with pytest.raises(SandboxError, match="not a time"):
         times.read(text, "--since", now=NOW)

@@ -60,7 +60,7 @@ def test_twenty_first_runs_agree_on_one_key(env):
     assert not list(env.state.glob(".draft*"))
 
 
-def test_no_writer_can_add_to_a_sealed_record():
+def test_no_writer_can_add_to_a_signed_record():
     run = Run()
     other = AuditLog(run.path)
     other.write("guard", path="a", action="new")
@@ -109,7 +109,7 @@ def test_known_secrets_are_kept_out_of_every_field():
     assert objects("logs")[0]["command"] == ["curl", "--user=[secret]"]
 
 
-def test_a_very_short_secret_does_not_spoil_the_seal_or_a_verdict():
+def test_a_very_short_secret_does_not_corrupt_the_signature_or_a_verdict():
     Run(secrets=["a", "1", "e"]).fetch("x.y").end()
     assert cli("verify").returncode == 0
     assert objects("logs", "--type", "network")[0]["verdict"] == "allow"

@@ -120,7 +120,7 @@ def test_grants_of_this_machines_files_are_refused_on_a_cluster(env, fake_ray):
 def test_a_task_cannot_reach_a_port_of_ray_although_a_rule_allows_it(env, fake_ray):
     ray_port, other = Origin(env, tls=False), Origin(env, tls=False)
     fake_ray.node_port = ray_port.port
-    network = other.network | {"allow": [ray_port.place, other.place]}
+    network = other.network | {"allow": [f"{server.name}:{server.port}" for server in (ray_port, other)]}
     result = run_on_ray(env, {"command": ["curl", "-s", ray_port.url, other.url]}, network)
     assert (ray_port.connections, other.paths) == (0, ["/"]), result
 
