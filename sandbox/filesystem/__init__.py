@@ -1,1 +1,1 @@
-"""What a run sees of the host's files and environment, whatever the backend."""
+"""Decide which of the host's files and environment variables a sandbox sees, for every backend."""

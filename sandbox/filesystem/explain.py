@@ -1,4 +1,4 @@
-"""Saying what a path is inside and which flag would change that, for `why` and for a failed command."""
+"""Explain a path's access in the sandbox, and which flag would change it, for `sandbox why` and failure hints."""
 
 import os
 import re
@@ -18,12 +18,12 @@ _FAILURE = re.compile(
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LOOPBACK = re.compile(r"(?:localhost|127\.0\.0\.1|::1)\W{0,4}(?:port\W{0,2})?(\d{2,5})\b")
-_MOST_HINTS = 3
+_MAX_HINTS = 3
 
 
 @dataclass(frozen=True)
 class PathAccess:
-    """What the host's `path` is to a sandbox."""
+    """What a sandbox may do with the host's `path`, and why."""
 
     path: str
     readable: bool
@@ -32,6 +32,7 @@ class PathAccess:
     mount: Mount | None
 
     def fix(self, writing: bool) -> str | None:
+        """The flag that would allow reading or writing, if there is one that is safe to suggest."""
         mount = self.mount
         if mount and (mount.role == "mandatory" or mount.why.startswith(("hidden by", "protected by"))):
             return None
@@ -39,8 +40,9 @@ class PathAccess:
             return f"--socket {shlex.quote(self.path)}"
         target = mount.path if mount and mount.role == "protected" else self.path
         existing = next(path for path in (target, *ancestors(target)) if os.path.exists(path))
+        # Never suggest opening all of home, or reading a parent for a path that does not exist.
         if within(str(paths.home()), existing) or (existing != target and not writing):
-            return None  # The path does not exist, and nobody should open all of home for it.
+            return None
         return f"--{'write' if writing else 'read'} {shlex.quote(existing)}"
 
 
@@ -58,8 +60,8 @@ def path_access(mount_plan: MountPlan, path: str) -> PathAccess:
 
 
 def hints(mount_plan: MountPlan, output: str) -> list[str]:
-    """Explain the refusals that a failed command's last output speaks of."""
-    found: dict[str, str] = {}
+    """Hints for the paths that a failed command's last error messages name, where the sandbox is the cause."""
+    messages: dict[str, str] = {}
     for line in _ANSI.sub("", output).splitlines()[-60:]:
         failures = list(_FAILURE.finditer(line[:1000]))
         writing = any(failure["write"] for failure in failures)
@@ -67,18 +69,18 @@ def hints(mount_plan: MountPlan, output: str) -> list[str]:
             name = (quoted or bare).rstrip(".")
             if "\0" in name or name.startswith(("/proc/", "/dev/")):
                 continue
-            it = path_access(mount_plan, name.removesuffix(".lock") if name.endswith("config.lock") else name)
-            if writing and not it.writable and not _is_program(it.path):
-                state = "read-only" if it.readable else "out of reach"
-            elif not writing and not it.readable and os.path.exists(it.path):
+            name = name.removesuffix(".lock") if name.endswith("config.lock") else name
+            access = path_access(mount_plan, name)
+            if writing and not access.writable and not _is_program(access.path):
+                state = "read-only" if access.readable else "out of reach"
+            elif not writing and not access.readable and os.path.exists(access.path):
                 state = "hidden"
             else:
                 continue
-            fix = it.fix(writing)
-            found[fix or it.path] = f"{it.path} is {state}: {it.why}" + (
-                f"\nto allow it: {fix}" if fix else ""
-            )
-    return list(found.values())[:_MOST_HINTS]
+            fix = access.fix(writing)
+            hint = f"\nto allow it: {fix}" if fix else ""
+            messages[fix or access.path] = f"{access.path} is {state}: {access.why}{hint}"
+    return list(messages.values())[:_MAX_HINTS]
 
 
 def mentions_git_config(output: str) -> bool:
@@ -94,15 +96,19 @@ def _is_program(path: str) -> bool:
 
 
 def host_ports(text: str) -> list[str]:
-    """A dial to the sandbox's own loopback never reaches us, so a failed command's words are all that there is."""
-    named = {int(port) for port in _LOOPBACK.findall(text)}
-    if not named:
+    """Hints for the loopback ports that `text` names and that the host listens on.
+
+    A connection to the sandbox's own loopback never reaches the proxy, so there is no blocked event to report.
+    """
+    ports = {int(port) for port in _LOOPBACK.findall(text)}
+    if not ports:
         return []
     import psutil
 
     with suppress(psutil.Error):
-        named &= {each.laddr.port for each in psutil.net_connections("tcp") if each.laddr and not each.raddr}
+        sockets = psutil.net_connections("tcp")
+        ports &= {sock.laddr.port for sock in sockets if sock.laddr and not sock.raddr}
     return [
         f"localhost:{port} is the sandbox's own port, and not the host's\nto reach the host's: --allow localhost:{port}"
-        for port in sorted(named)[:_MOST_HINTS]
+        for port in sorted(ports)[:_MAX_HINTS]
     ]

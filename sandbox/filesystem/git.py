@@ -1,4 +1,4 @@
-"""Where a repository keeps the metadata that can make the host's git run a program."""
+"""Locate a repository's metadata without running git, and tell which config settings cannot run a program."""
 
 import os
 import re
@@ -9,11 +9,10 @@ from sandbox.filesystem import gitconfig
 from sandbox.filesystem.mounts import ancestors, within
 
 CONFIGS = ("config", "config.worktree")
-METADATA = (*CONFIGS, "hooks", "commondir", "gitdir")
-_DEEPEST_MODULE = 12
+_MAX_MODULE_DEPTH = 12
 
 # Settings that git itself writes on init, clone, push -u, submodule and sparse-checkout, and that name no program.
-_HARMLESS = re.compile(
+_HARMLESS_KEYS = re.compile(
     r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks"
     r"|autocrlf|eol|safecrlf|quotepath|sparsecheckout|sparsecheckoutcone|sharedrepository|untrackedcache)"
     r"|extensions\.(objectformat|refstorage|worktreeconfig|relativeworktrees)|index\.(sparse|version)"
@@ -21,19 +20,22 @@ _HARMLESS = re.compile(
     r"|branch\..+\.(merge|rebase)|remote\..+\.(fetch|push|mirror|tagopt|promisor|partialclonefilter)"
     r"|submodule\.(.+\.)?active|receive\.denynonfastforwards|gc\.auto|lfs\.repositoryformatversion"
 )
-_LOCATION = re.compile(r"(remote|submodule)\..+\.(url|pushurl)|branch\..+\.(remote|pushremote)")
+_URL_KEYS = re.compile(r"(remote|submodule)\..+\.(url|pushurl)|branch\..+\.(remote|pushremote)")
 
 
 def is_harmless(key: str, value: str, git_dir: str, roots: Iterable[str]) -> bool:
-    if key == "core.worktree":  # A submodule's own checkout, unless it would aim git's writes elsewhere.
+    """Whether a setting is on the allowlist of those that cannot make git run a program or write elsewhere."""
+    if key == "core.worktree":
+        # A submodule needs this. It must name a checkout within the roots that points back at `git_dir`.
         target = os.path.realpath(os.path.join(git_dir, value))
-        return any(within(target, root) for root in roots) and pointer(f"{target}/.git") == git_dir
-    if _LOCATION.fullmatch(key):
-        return "::" not in value.partition("[")[0] and not value.startswith("-")  # `ext::` runs a command.
-    return bool(_HARMLESS.fullmatch(key))
+        return any(within(target, root) for root in roots) and read_pointer(f"{target}/.git") == git_dir
+    if _URL_KEYS.fullmatch(key):
+        # `ext::` runs a command, and a leading dash is option injection. Brackets hold an IPv6 address.
+        return "::" not in value.partition("[")[0] and not value.startswith("-")
+    return bool(_HARMLESS_KEYS.fullmatch(key))
 
 
-def pointer(path: str, prefix: str = "gitdir: ") -> str | None:
+def read_pointer(path: str, prefix: str = "gitdir: ") -> str | None:
     """The real path that a one-line file such as `.git` or `commondir` points to."""
     text = gitconfig.read_text(path).rstrip("\r\n") if os.path.isfile(path) else ""
     if not text.startswith(prefix) or text == prefix:
@@ -42,11 +44,13 @@ def pointer(path: str, prefix: str = "gitdir: ") -> str | None:
 
 
 def git_dir(dot_git: str) -> str | None:
-    return os.path.realpath(dot_git) if os.path.isdir(dot_git) else pointer(dot_git)
+    """The real git folder that a `.git` folder, file or symlink stands for."""
+    return os.path.realpath(dot_git) if os.path.isdir(dot_git) else read_pointer(dot_git)
 
 
 def common_dir(directory: str) -> str:
-    return pointer(f"{directory}/commondir", "") or directory
+    """The git folder that holds the shared config and hooks. It differs only for a linked worktree."""
+    return read_pointer(f"{directory}/commondir", "") or directory
 
 
 def is_git_dir(folder: str) -> bool:
@@ -56,19 +60,20 @@ def is_git_dir(folder: str) -> bool:
 
 
 def enclosing_checkout(folder: str) -> str | None:
-    return next((top for top in (folder, *ancestors(folder)) if os.path.lexists(f"{top}/.git")), None)
+    return next((path for path in (folder, *ancestors(folder)) if os.path.lexists(f"{path}/.git")), None)
 
 
 def shared_dir(workspace: str) -> str | None:
-    """The git folder outside a linked worktree or a submodule, if that folder points back at it.
+    """The outside git folder of a workspace that is a linked worktree or a submodule.
 
-    The workspace's `.git` file is hostile, so only what lies outside the workspace can vouch for it.
+    A sandbox could forge the workspace's `.git` file to get another repository mounted. So the folder that it
+    names must point back at the workspace.
     """
     dot_git = f"{workspace}/.git"
-    directory = None if os.path.islink(dot_git) else pointer(dot_git)
+    directory = None if os.path.islink(dot_git) else read_pointer(dot_git)
     if not directory or within(directory, workspace):
         return None
-    if pointer(f"{directory}/gitdir", "") == dot_git:
+    if read_pointer(f"{directory}/gitdir", "") == dot_git:
         common = common_dir(directory)
         return common if os.path.dirname(directory) == f"{common}/worktrees" and is_git_dir(common) else None
     return directory if checkout_of(directory) == workspace and is_git_dir(directory) else None
@@ -76,26 +81,27 @@ def shared_dir(workspace: str) -> str | None:
 
 def checkout_of(directory: str) -> str | None:
     """The working tree that a submodule's git folder names."""
-    named = dict(gitconfig.parse(gitconfig.read_text(f"{directory}/config"))[0]).get("core.worktree")
-    return os.path.realpath(os.path.join(directory, named)) if named and "\0" not in named else None
+    worktree = dict(gitconfig.parse(gitconfig.read_text(f"{directory}/config"))[0]).get("core.worktree")
+    return os.path.realpath(os.path.join(directory, worktree)) if worktree and "\0" not in worktree else None
 
 
-def family(directory: str) -> Iterator[str]:
+def walk_git_dirs(directory: str) -> Iterator[str]:
     """A git folder, then those of its linked worktrees and submodules. Some may be symlinks."""
     yield directory
     for worktree in _subfolders(f"{directory}/worktrees"):
-        yield from [worktree] if os.path.islink(worktree) else family(worktree)
-    yield from _modules(f"{directory}/modules", 0)
+        yield from [worktree] if os.path.islink(worktree) else walk_git_dirs(worktree)
+    yield from _submodule_git_dirs(f"{directory}/modules", 0)
 
 
-def _modules(folder: str, depth: int) -> Iterator[str]:
+def _submodule_git_dirs(folder: str, depth: int) -> Iterator[str]:
+    """A submodule's name may contain slashes, so its git folder can lie several levels down."""
     for child in _subfolders(folder):
         if os.path.islink(child):
             yield child
         elif os.path.lexists(f"{child}/HEAD") and not os.path.isdir(f"{child}/HEAD"):
-            yield from family(child)
-        elif depth < _DEEPEST_MODULE:
-            yield from _modules(child, depth + 1)
+            yield from walk_git_dirs(child)
+        elif depth < _MAX_MODULE_DEPTH:
+            yield from _submodule_git_dirs(child, depth + 1)
 
 
 def _subfolders(folder: str) -> list[str]:

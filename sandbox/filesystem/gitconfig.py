@@ -1,4 +1,4 @@
-"""Reading git's config files ourselves, since running git in a hostile folder can run that folder's code."""
+"""Parse and write git config files without git, which can run an untrusted repository's code."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from pathlib import Path
 from sandbox.policy.files import read_small
 from sandbox.util.errors import PolicyError
 
-ConfigEntry = tuple[str, str]  # `section[.subsection].name` in git's own case, and the value.
+# `section[.subsection].name`, with the section and the name in lower case, and the value.
+ConfigEntry = tuple[str, str]
 
 _TOKEN = re.compile(
     r"""\s+ | [#;][^\n]*
@@ -19,11 +20,11 @@ _TOKEN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
-_MOST_INCLUDES = 50
+_MAX_INCLUDES = 50
 
 
 def read_text(path: str) -> str:
-    """A small file of git's; empty if it is missing or unfit."""
+    """The text of a small metadata file. It is empty if the file is missing, unreadable, special or too large."""
     try:
         return read_small(Path(path)).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
     except (PolicyError, ValueError):
@@ -31,7 +32,7 @@ def read_text(path: str) -> str:
 
 
 def parse(text: str) -> tuple[list[ConfigEntry], bool]:
-    """The entries, and whether the whole text was understood."""
+    """The entries, and whether the whole text was parsed. If not, git may see settings that are not listed."""
     entries, section, position = [], "", 0
     while match := _TOKEN.match(text, position):
         position = match.end()
@@ -56,38 +57,42 @@ def render(entries: list[ConfigEntry]) -> str:
 
 
 def load(path: str, workspace: str | None = None, seen: list[str] | None = None) -> Iterator[ConfigEntry]:
-    """A file's entries with its includes in place; `seen` collects the files.
+    """A file's entries, with its includes expanded. `seen` collects every file, whether or not it exists.
 
-    A conditional include is followed if it is about the place of `workspace`, or always if there is none.
+    With a `workspace`, an `includeIf` is followed only if its `gitdir` condition matches. Without, all are.
     """
     seen = [] if seen is None else seen
-    if path in seen or len(seen) >= _MOST_INCLUDES:
+    if path in seen or len(seen) >= _MAX_INCLUDES:
         return
     seen.append(path)
     for key, value in parse(read_text(path))[0]:
         if "\0" in value:
             continue
-        if key == "include.path" or (key.startswith("includeif.") and _holds(key[10:-5], workspace)):
+        if key == "include.path" or (
+            key.startswith("includeif.") and _condition_matches(key[10:-5], workspace)
+        ):
             yield from load(os.path.join(os.path.dirname(path), os.path.expanduser(value)), workspace, seen)
         else:
             yield key, value
 
 
 def user_settings(environ: Mapping[str, str], home: str, workspace: str) -> dict[str, str]:
-    usual = [f"{environ.get('XDG_CONFIG_HOME') or home + '/.config'}/git/config", f"{home}/.gitconfig"]
-    files = [environ["GIT_CONFIG_GLOBAL"]] if "GIT_CONFIG_GLOBAL" in environ else usual
+    """The user's global git settings, as they apply in `workspace`."""
+    defaults = [f"{environ.get('XDG_CONFIG_HOME') or home + '/.config'}/git/config", f"{home}/.gitconfig"]
+    files = [environ["GIT_CONFIG_GLOBAL"]] if "GIT_CONFIG_GLOBAL" in environ else defaults
     return {key: value for file in files for key, value in load(file, workspace)}
 
 
-def _holds(condition: str, workspace: str | None) -> bool:
+def _condition_matches(condition: str, workspace: str | None) -> bool:
     kind, _, pattern = condition.partition(":")
     if workspace is None:
         return True
     pattern = os.path.expanduser(pattern) + ("*" if pattern.endswith("/") else "")
-    pattern, place = pattern if pattern.startswith("/") else f"*/{pattern}", f"{workspace}/.git"
+    pattern = pattern if pattern.startswith("/") else f"*/{pattern}"
+    git_dir = f"{workspace}/.git"
     if kind == "gitdir/i":
-        return fnmatchcase(place.lower(), pattern.lower())
-    return kind == "gitdir" and fnmatchcase(place, pattern)
+        return fnmatchcase(git_dir.lower(), pattern.lower())
+    return kind == "gitdir" and fnmatchcase(git_dir, pattern)
 
 
 def _unquote(value: str) -> str:

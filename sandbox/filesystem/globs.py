@@ -1,10 +1,10 @@
-"""A user's own globs, searched in full."""
+"""Expand the user's `hide` and `protect` globs. Unlike the scan for built-in names, this has no depth limit."""
 
 import os
 import re
 from collections.abc import Iterator
 
-_MAGIC = re.compile(r"[*?\[{]")
+_WILDCARD = re.compile(r"[*?\[{]")
 
 
 def split(pattern: str, workspace: str) -> tuple[str, str]:
@@ -13,10 +13,10 @@ def split(pattern: str, workspace: str) -> tuple[str, str]:
     As in .gitignore, a wildcard with no slash applies at every depth.
     """
     pattern = os.path.expanduser(pattern).rstrip("/") or "/"
-    magic = _MAGIC.search(pattern)
-    if not magic or os.path.lexists(os.path.join(workspace, pattern)):
+    wildcard = _WILDCARD.search(pattern)
+    if not wildcard or os.path.lexists(os.path.join(workspace, pattern)):
         return os.path.join(workspace, pattern), ""
-    cut = pattern.rfind("/", 0, magic.start()) + 1
+    cut = pattern.rfind("/", 0, wildcard.start()) + 1
     base, rest = os.path.join(workspace, pattern[:cut]), pattern[cut:] if "/" in pattern else f"**/{pattern}"
     return base, "" if rest == "**" else rest.removesuffix("/**")
 
@@ -30,7 +30,7 @@ def expand(pattern: str, workspace: str) -> Iterator[str]:
     from wcmatch import glob
 
     matcher = glob.compile(rest, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE)
-    depth = None if "**" in rest else rest.count("/")
+    max_depth = None if "**" in rest else rest.count("/")
     base = os.path.realpath(base).rstrip("/") + "/"
     pending = [""]
     while pending:
@@ -45,10 +45,9 @@ def expand(pattern: str, workspace: str) -> Iterator[str]:
         except (FileNotFoundError, NotADirectoryError):
             pass
         else:
+            descend = max_depth is None or folder.count("/") < max_depth
             for entry in entries:
                 if matcher.match(folder + entry.name):
                     yield entry.path
                 elif entry.is_dir(follow_symlinks=False) and entry.path not in ("/proc", "/sys", "/dev"):
-                    pending += (
-                        [f"{folder}{entry.name}/"] if depth is None or folder.count("/") < depth else []
-                    )
+                    pending += [f"{folder}{entry.name}/"] if descend else []

@@ -1,15 +1,18 @@
-"""Following symlinks one at a time, to know each link that a path depends on."""
+"""Resolve a path like realpath, and also report each symlink on the way, since a sandbox may control one."""
 
 import os
 from dataclasses import dataclass
 
-_MOST_LINKS = 40  # The kernel's own limit.
+_MAX_LINKS = 40  # The kernel's own limit.
 
 
 @dataclass(frozen=True, slots=True)
 class Trace:
+    """A resolved path."""
+
     real: str
-    links: tuple[tuple[str, str], ...]  # The real location and the text of each link on the way.
+    # The real location and the target of each symlink on the way.
+    links: tuple[tuple[str, str], ...]
 
 
 def trace(path: str) -> Trace:
@@ -22,7 +25,7 @@ def trace(path: str) -> Trace:
             real = real.rpartition("/")[0]
         elif part not in ("", "."):
             step = f"{real}/{part}"
-            if len(links) < _MOST_LINKS and os.path.islink(step):
+            if len(links) < _MAX_LINKS and os.path.islink(step):
                 target = os.readlink(step)
                 links.append((step, target))
                 pending += target.split("/")[::-1]

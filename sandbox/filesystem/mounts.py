@@ -1,13 +1,16 @@
-"""The file view as data: for each path, how it appears inside. The deepest entry over a path decides."""
+"""Mounts as data: how each path appears in the sandbox. The deepest mount over a path decides."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-# read, write: the host's file or folder.   scratch: a fresh, private, writable folder.
-# hide: present but unreadable.             blank: an empty, read-only file.        link: a symlink to `source`.
+# read, write  the host's file or folder
+# scratch      a fresh, private, writable folder
+# hide         present but unreadable
+# blank        an empty, read-only file
+# link         a symlink to `source`
 Access = Literal["read", "write", "scratch", "hide", "blank", "link"]
-# Why an entry is there. `system` and `toolchain` entries carry the host's programs, which a container replaces.
+# Why a mount is there. `system` and `toolchain` mounts hold the host's programs, which a container replaces.
 Role = Literal[
     "system",
     "toolchain",
@@ -24,11 +27,15 @@ Role = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Mount:
+    """One entry of a mount plan."""
+
     path: str
     access: Access
     role: Role
+    # The reason shown to the user. `explain`, `sandbox why` and review also match on its text.
     why: str
-    source: str | None = None  # Where the content comes from, if not from `path` itself.
+    # Where the content comes from, if not from `path` itself.
+    source: str | None = None
     folder: bool = True
 
     @property
@@ -53,7 +60,7 @@ def ancestors(path: str) -> Iterator[str]:
 
 
 class Mounts:
-    """A set of mounts, one a path."""
+    """A set of mounts, with at most one for each path."""
 
     def __init__(self, mounts: Mapping[str, Mount] | None = None) -> None:
         self._by_path = dict(mounts or {})
@@ -78,17 +85,18 @@ class Mounts:
         return self._by_path.get(path)
 
     def above(self, path: str) -> Mount | None:
+        """The nearest mount on a folder above `path`."""
         return next((self._by_path[folder] for folder in ancestors(path) if folder in self._by_path), None)
 
     def over(self, path: str) -> Mount | None:
-        """The mount that decides what `path` is inside."""
+        """The mount that decides how `path` appears: the one at it, or else the nearest above it."""
         return self._by_path.get(path) or self.above(path)
 
     def below(self, path: str) -> list[Mount]:
         return [mount for mount in self._by_path.values() if mount.path != path and within(mount.path, path)]
 
     def restrictions(self) -> list[Mount]:
-        """The mounts that restrict part of a host folder, and fall off if the host replaces that part."""
+        """The mounts that restrict part of a host folder. The kernel detaches one if the host replaces its path."""
         return [
             mount
             for mount in self
@@ -99,11 +107,11 @@ class Mounts:
         ]
 
     def shows(self, path: str) -> bool:
-        """Whether the host's own `path` is seen inside."""
+        """Whether the host's own `path` is visible in the sandbox."""
         mount = self.over(path)
         return mount is not None and mount.from_host and mount.source is None
 
     def writes(self, path: str) -> bool:
-        """Whether the host's own `path` can be changed from inside."""
+        """Whether the host's own `path` can be changed from the sandbox."""
         mount = self.over(path)
         return mount is not None and mount.access == "write" and mount.source is None

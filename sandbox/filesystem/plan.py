@@ -1,4 +1,8 @@
-"""From a policy and the state of the host to the file view: grants first, then guards, then the floor."""
+"""Build the mount plan: allowed paths, then protected paths, then mounts that no config can override.
+
+The plan is data, which each backend turns into its own mounts or rules. It is an allowlist: a host path
+that no mount covers does not exist in the sandbox. `_PlanBuilder.build` lists the steps in order.
+"""
 
 import os
 import pwd
@@ -19,32 +23,43 @@ from sandbox.policy.models import Filesystem
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
-_KERNEL = ("/proc", "/dev", "/sys")
+_KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 
 
 @dataclass(frozen=True)
 class MountPlan:
+    """What a sandbox sees of the host's files, and what the quarantine scan needs to know afterwards."""
+
     workspace: str
     home: str
     mounts: Mounts
-    scanners: tuple[Scanner, ...]  # One for each writable folder.
+    # One for each host folder that the sandbox can write.
+    scanners: tuple[Scanner, ...]
     inventory: Inventory
-    protected_reasons: Mapping[str, str]  # With their reasons, including paths that do not exist yet.
-    unprotected: tuple[str, ...]  # Paths that the user made writable by name.
+    # Each built-in protected path with its reason, including paths that do not exist yet.
+    protected_reasons: Mapping[str, str]
+    # The paths that the user named with --write, which overrides their built-in protection.
+    unprotected: tuple[str, ...]
     git_identity: Mapping[str, str]
 
     @property
     def roots(self) -> list[str]:
-        return [survey.root for survey in self.scanners]
+        """The host folders that the sandbox can write."""
+        return [scanner.root for scanner in self.scanners]
 
     def is_sandbox_writable(self, path: str) -> bool:
-        """Whether a sandbox, in this run or an earlier one, may have chosen what `path` leads to."""
-        found = trace(path)
-        steps = (found.real, *(link for link, _ in found.links))
+        """Whether `path`, or a symlink on the way to it, is in the workspace or a writable folder.
+
+        The host must not run or trust such a path. A read-only workspace counts too, since an earlier run
+        may have written it.
+        """
+        resolved = trace(path)
+        steps = (resolved.real, *(link for link, _ in resolved.links))
         return any(within(step, root) for step in steps for root in (self.workspace, *self.roots))
 
 
 def real_workspace(workspace: str | os.PathLike[str]) -> Path:
+    """Resolve the workspace to the real path of an existing folder."""
     try:
         real = Path(workspace).expanduser().resolve(strict=True)
     except (OSError, RuntimeError) as error:
@@ -57,63 +72,74 @@ def real_workspace(workspace: str | os.PathLike[str]) -> Path:
 
 
 def build_mount_plan(policy: Filesystem, workspace: Path, environ: Mapping[str, str]) -> MountPlan:
-    return _Builder(policy, str(workspace), environ).build()
+    """Plan the mounts for the host as it is now. `workspace` must be a real path."""
+    return _PlanBuilder(policy, str(workspace), environ).build()
 
 
-class _Builder:
+class _PlanBuilder:
     def __init__(self, policy: Filesystem, workspace: str, environ: Mapping[str, str]) -> None:
         self.policy, self.workspace, self.environ = policy, workspace, environ
         self.home = trace(str(paths.home()))
-        self.own = [trace(str(folder)) for folder in paths.own_folders()]
+        # This program's config and state: trust decisions, audit logs and keys.
+        self.own_folders = [trace(str(folder)) for folder in paths.own_folders()]
         self.mounts = Mounts()
-        self.writes = [self.find("write", path) for path in policy.write]
-        self.reads = [self.find("read", path) for path in policy.read]
-        self.hostile = [workspace, *(found.real for found in self.writes)]
+        self.write_grants = [self.resolve_grant("write", path) for path in policy.write]
+        self.read_grants = [self.resolve_grant("read", path) for path in policy.read]
+        # An attacker may have chosen anything under these, symlinks included, in an earlier run.
+        self.untrusted_roots = [workspace, *(grant.real for grant in self.write_grants)]
 
     def build(self) -> MountPlan:
+        """The order matters: a later mount replaces an earlier one at the same path."""
         self.check_workspace()
+
         self.add_defaults()
         self.add_grants()
         self.add_toolchains()
+
         writable = [m.path for m in self.mounts if m.access == "write" and m.folder and not m.source]
         scanners = tuple(map(Scanner, writable))
-        looked_at = scanners if self.workspace in writable else (Scanner(self.workspace), *scanners)
-        inventory = take_inventory(writable, [survey.look() for survey in looked_at])
-        settings = gitconfig.user_settings(self.environ, self.home.real, self.workspace)
-        protected_reasons = protected_paths(inventory, settings.get("core.hookspath"))
-        self.add_guards(protected_reasons, inventory)
+        # A read-only workspace is scanned too, for dotenv files and sockets.
+        scanned = scanners if self.workspace in writable else (Scanner(self.workspace), *scanners)
+        inventory = take_inventory(writable, [scanner.look() for scanner in scanned])
+        git_settings = gitconfig.user_settings(self.environ, self.home.real, self.workspace)
+        protected_reasons = protected_paths(inventory, git_settings.get("core.hookspath"))
+
+        self.add_protected_paths(protected_reasons)
+        self.hide_dotenv_files(inventory)
+        self.hide_unreadable_folders(inventory)
         self.add_sockets(inventory)
-        self.add_denials()
-        self.add_floor()
-        self.add_pins(inventory)
-        identity: dict[str, str] = {
-            key: settings[key] for key in ("user.name", "user.email") if key in settings
-        }
-        unprotected = tuple(found.real for found in self.writes)
+        self.add_user_restrictions()
+
+        self.add_mandatory_mounts()
+        self.add_anti_rename_mounts(inventory)
         return MountPlan(
-            self.workspace,
-            self.home.real,
-            self.mounts,
-            scanners,
-            inventory,
-            protected_reasons,
-            unprotected,
-            identity,
+            workspace=self.workspace,
+            home=self.home.real,
+            mounts=self.mounts,
+            scanners=scanners,
+            inventory=inventory,
+            protected_reasons=protected_reasons,
+            unprotected=tuple(grant.real for grant in self.write_grants),
+            git_identity={k: git_settings[k] for k in ("user.name", "user.email") if k in git_settings},
         )
 
-    def find(self, option: str, written: str) -> Trace:
-        found = trace(os.path.join(self.workspace, os.path.expanduser(written)))
-        if not os.path.exists(found.real):
+    # What can never be granted.
+
+    def resolve_grant(self, option: str, typed: str) -> Trace:
+        """Resolve the path that the user typed after `--option`."""
+        grant = trace(os.path.join(self.workspace, os.path.expanduser(typed)))
+        if not os.path.exists(grant.real):
             raise PolicyError(
-                f"--{option} {written}: {found.real} does not exist; create it or correct the path"
+                f"--{option} {typed}: {grant.real} does not exist; create it or correct the path"
             )
-        if any(within(found.real, own.real) for own in self.own):
-            raise PolicyError(f"--{option} {written}: the sandbox's own config and records are never granted")
-        if within(found.real, "/proc") or found.real == "/dev":
-            raise PolicyError(f"--{option} {written}: the sandbox has its own /proc and /dev")
-        return found
+        if any(within(grant.real, own.real) for own in self.own_folders):
+            raise PolicyError(f"--{option} {typed}: the sandbox's own config and records are never granted")
+        if within(grant.real, "/proc") or grant.real == "/dev":
+            raise PolicyError(f"--{option} {typed}: the sandbox has its own /proc and /dev")
+        return grant
 
     def check_workspace(self) -> None:
+        # $HOME may differ from the account's home, and keys may be in either.
         homes = [self.home.real]
         with suppress(KeyError):
             homes.append(os.path.realpath(pwd.getpwuid(os.getuid()).pw_dir))
@@ -122,108 +148,109 @@ class _Builder:
                 f"the workspace cannot be {self.workspace}: that would open the whole home folder\n"
                 "change to a project's folder, or name one with -C"
             )
-        if any(
-            within(self.workspace, folder) for folder in ("/proc", "/sys", *(own.real for own in self.own))
-        ):
+        forbidden = ("/proc", "/sys", *(own.real for own in self.own_folders))
+        if any(within(self.workspace, folder) for folder in forbidden):
             raise PolicyError(f"the workspace cannot be {self.workspace}, which no sandbox may see")
         if self.workspace in ("/dev", "/etc", "/usr"):
             raise PolicyError(f"the workspace cannot be the system folder {self.workspace}")
 
-    def put(self, path: str, access: Access, role: Role, why: str, source: str | None = None) -> None:
-        folder = access == "scratch" or os.path.isdir(source or path)
-        self.mounts.add(Mount(path, access, role, why, source, folder))
-
-    def put_links(self, found: Trace, role: Role) -> None:
-        """Recreate the symlinks on the way to a path, so that it keeps the name that it is known by."""
-        for link, target in found.links:
-            over = self.mounts.over(link)
-            if not (over and over.from_host and not over.source) and not self.mounts.below(link):
-                self.mounts.add(Mount(link, "link", role, "as on the host", target, False))
+    # Allowed paths.
 
     def add_defaults(self) -> None:
+        """The system's folders read-only, and private folders in place of /tmp and home."""
         for mount in system_mounts():
             self.mounts.add(mount)
         for path in ("/tmp", "/var/tmp"):
-            self.put(os.path.realpath(path), "scratch", "private", "private to this run")
+            self.mount(os.path.realpath(path), "scratch", "private", "private to this run")
         if self.policy.keep_home:
-            kept = paths.make_private(paths.workspace_state(self.workspace) / "home")
-            self.put(self.home.real, "write", "private", "this workspace's kept home", os.path.realpath(kept))
+            kept_home = os.path.realpath(paths.make_private(paths.workspace_state(self.workspace) / "home"))
+            self.mount(self.home.real, "write", "private", "this workspace's kept home", kept_home)
         elif self.home.real != "/":
-            self.put(self.home.real, "scratch", "private", "a fresh home, private to this run")
-        self.put_links(self.home, "private")
+            self.mount(self.home.real, "scratch", "private", "a fresh home, private to this run")
+        self.add_symlinks(self.home, "private")
 
     def add_grants(self) -> None:
+        """The workspace, its git folder if that lies outside it, and the --read and --write paths."""
         access: Access = "read" if self.policy.read_only else "write"
-        for found in self.reads:
-            self.grant(found, "read")
-        self.put(self.workspace, access, "workspace", "the workspace")
-        if shared := git.shared_dir(self.workspace):
-            self.put(shared, access, "workspace", "the git folder that this checkout belongs to")
-            self.hostile.append(shared)
-        for found in self.writes:
-            self.grant(found, "write")
-        for found in self.writes:  # A mount point cannot be replaced, which is how git and editors save.
-            if os.path.isfile(found.real) and self.mounts.writes(os.path.dirname(found.real)):
-                self.mounts.remove(found.real)
+        for grant in self.read_grants:
+            self.add_grant(grant, "read")
+        self.mount(self.workspace, access, "workspace", "the workspace")
+        if shared_git_dir := git.shared_dir(self.workspace):
+            self.mount(shared_git_dir, access, "workspace", "the git folder that this checkout belongs to")
+            self.untrusted_roots.append(shared_git_dir)
+        for grant in self.write_grants:
+            self.add_grant(grant, "write")
+        # git and editors save by renaming over a file, which fails on a mount point. So a file whose folder
+        # is already writable gets no mount of its own.
+        for grant in self.write_grants:
+            if os.path.isfile(grant.real) and self.mounts.writes(os.path.dirname(grant.real)):
+                self.mounts.remove(grant.real)
 
-    def grant(self, found: Trace, access: Access, role: Role = "grant") -> None:
-        for link, _ in found.links:
-            if any(within(link, root) and not within(found.real, root) for root in self.hostile):
+    def add_grant(self, grant: Trace, access: Access, role: Role = "grant") -> None:
+        # Symlink attack: a run replaces `data` with a link to ~/.ssh, and the next one has `--read data`.
+        for link, _ in grant.links:
+            if any(within(link, root) and not within(grant.real, root) for root in self.untrusted_roots):
                 raise PolicyError(
-                    f"{link} is a symlink that a sandbox could have made, and it leads to {found.real}\n"
+                    f"{link} is a symlink that a sandbox could have made, and it leads to {grant.real}\n"
                     "if you mean that path, grant it by that name"
                 )
-        everything = [f"/{name}" for name in os.listdir("/")] if found.real == "/" else [found.real]
-        for path in everything:
-            if found.real != "/" or not (path in _KERNEL or path == "/tmp" or os.path.islink(path)):
-                self.put(path, access, role, f"granted by --{'socket' if role == 'socket' else access}")
-        for inner in self.mounts.below(found.real):
-            if (inner.access == "link" or inner.role == "system") and self.mounts.shows(
-                os.path.dirname(inner.path)
-            ):
+        for path in _top_level_paths() if grant.real == "/" else [grant.real]:
+            self.mount(path, access, role, f"granted by --{'socket' if role == 'socket' else access}")
+        # The grant shows the host's own entries, so the default mounts and symlinks under it are redundant.
+        for inner in self.mounts.below(grant.real):
+            is_default = inner.access == "link" or inner.role == "system"
+            if is_default and self.mounts.shows(os.path.dirname(inner.path)):
                 self.mounts.remove(inner.path)
-        self.put_links(found, role)
+        self.add_symlinks(grant, role)
 
     def add_toolchains(self) -> None:
-        def hostile(path: str) -> bool:
-            return any(within(path, root) for root in self.hostile)
+        """The folders that the programs on PATH need, read-only."""
+        toolchains = list(toolchain_paths(self.environ, self.home.real, self.is_untrusted))
+        for path in sorted({toolchain.real for toolchain in toolchains if toolchain.real}):
+            reserved = self.mounts.at(path) or any(within(path, folder) for folder in _KERNEL_FOLDERS)
+            if not reserved and not self.mounts.shows(path):
+                self.mount(path, "read", "toolchain", "a toolchain on PATH")
+        for toolchain in toolchains:
+            self.add_symlinks(toolchain, "toolchain")
 
-        found = list(toolchain_paths(self.environ, self.home.real, hostile))
-        for path in sorted({each.real for each in found if each.real}):
-            private = self.mounts.at(path) or any(within(path, folder) for folder in _KERNEL)
-            if not private and not self.mounts.shows(path):
-                self.put(path, "read", "toolchain", "a toolchain on PATH")
-        for each in found:
-            self.put_links(each, "toolchain")
+    # Protected and hidden paths.
 
-    def add_guards(self, protected_reasons: Mapping[str, str], inventory: Inventory) -> None:
-        unprotected = {found.real for found in self.writes}
+    def add_protected_paths(self, protected_reasons: Mapping[str, str]) -> None:
+        """Make read-only what the host would run, such as git hooks, unless the user made it writable by name."""
         for path, why in protected_reasons.items():
             if os.path.exists(path):
                 real = os.path.realpath(path)
-                if self.mounts.writes(real) and real not in unprotected and real not in self.hostile:
-                    self.put(real, "read", "protected", why)
-        named = unprotected | {found.real for found in self.reads}
+                # The untrusted roots are the --write paths, and the workspace with its git folder.
+                if self.mounts.writes(real) and real not in self.untrusted_roots:
+                    self.mount(real, "read", "protected", why)
+
+    def hide_dotenv_files(self, inventory: Inventory) -> None:
+        """An untracked dotenv file usually holds secrets, so it reads as empty unless it is granted by name."""
+        granted = {grant.real for grant in (*self.read_grants, *self.write_grants)}
         for path in map(os.path.realpath, dotenv.untracked(self.workspace, inventory.dotenvs)):
-            if self.mounts.shows(path) and path not in named and any(within(path, r) for r in self.hostile):
-                self.put(path, "blank", "hidden", "an untracked dotenv file")
-        for path in inventory.unlisted:
+            if self.mounts.shows(path) and path not in granted and self.is_untrusted(path):
+                self.mount(path, "blank", "hidden", "an untracked dotenv file")
+
+    def hide_unreadable_folders(self, inventory: Inventory) -> None:
+        """The sandbox could chmod such a folder open, and then write the protected paths that the scan missed."""
+        for path in inventory.unreadable:
             if path == self.workspace:
                 raise PolicyError(f"cannot list the workspace {path}: permission denied")
-            self.restrict(path, "hide", "hidden", "it cannot be searched for guarded files")
+            self.restrict(path, "hide", "hidden", "it cannot be searched for protected files")
 
     def add_sockets(self, inventory: Inventory) -> None:
-        # A read-only mount does not stop a connection to a socket in it.
+        """Hide the host's unix sockets, except those of --socket. A read-only mount does not stop connect()."""
         for path in {*inventory.sockets, *bound_sockets()}:
             if self.mounts.shows(path):
-                self.put(path, "hide", "socket", "a socket of the host")
-        for written in self.policy.sockets:
-            found = self.find("socket", written)
-            if not is_socket(found.real):
-                raise PolicyError(f"--socket {written}: {found.real} is not a unix socket")
-            self.grant(found, "read", "socket")
+                self.mount(path, "hide", "socket", "a socket of the host")
+        for typed in self.policy.sockets:
+            grant = self.resolve_grant("socket", typed)
+            if not is_socket(grant.real):
+                raise PolicyError(f"--socket {typed}: {grant.real} is not a unix socket")
+            self.add_grant(grant, "read", "socket")
 
-    def add_denials(self) -> None:
+    def add_user_restrictions(self) -> None:
+        """The `protect` and `hide` globs, which override every grant."""
         for pattern in self.policy.protect:
             for path in globs.expand(pattern, self.workspace):
                 self.restrict(os.path.realpath(path), "read", "protected", f"protected by {pattern}")
@@ -233,20 +260,23 @@ class _Builder:
                     raise PolicyError(f"--hide {pattern} would hide the workspace itself")
                 self.restrict(path, "hide", "hidden", f"hidden by --hide {pattern}")
 
-    def add_floor(self) -> None:
-        for own in self.own:
+    # Mounts that no config can override.
+
+    def add_mandatory_mounts(self) -> None:
+        """Keep a sandbox from this program's config, logs and code, with which it could control the next run."""
+        for own in self.own_folders:
+            # A symlink cannot be a mount point, so only a read-only parent keeps it from being replaced.
             for link, _ in own.links:
                 if self.mounts.writes(link):
-                    self.restrict(
-                        os.path.dirname(link), "read", "mandatory", "it holds a link to our own files"
-                    )
+                    parent = os.path.dirname(link)
+                    self.restrict(parent, "read", "mandatory", "it holds a link to our own files")
             if self.mounts.shows(own.real):
-                with suppress(
-                    PermissionError
-                ):  # One that is missing could be made from inside, or appear later.
+                # A missing folder is created so that it can be hidden. Otherwise the sandbox could create
+                # it, or read it once the host has.
+                with suppress(PermissionError):
                     paths.make_private(Path(own.real))
                     self.restrict(own.real, "hide", "mandatory", "the sandbox's own config and records")
-        for path in _installation():
+        for path in _installation_paths():
             if self.mounts.writes(path) and os.path.exists(path):
                 if path == self.workspace:
                     raise PolicyError(
@@ -254,46 +284,73 @@ class _Builder:
                     )
                 self.restrict(path, "read", "mandatory", "the sandbox's own installation")
 
-    def restrict(self, path: str, access: Access, role: Role, why: str) -> None:
-        """Take access away from `path` and from every grant below it. Only the workspace outlasts a hide."""
-        spared = self.workspace if access == "hide" and within(self.workspace, path) else None
-        for mount in self.mounts.below(path):
-            if spared and within(mount.path, spared):
-                continue
-            if access == "hide" and mount.role != "private":
-                self.mounts.remove(mount.path)
-            elif (mount.access == "write" and not mount.source) or mount.role == "protected":
-                self.put(mount.path, "read", role, why)
-        over = self.mounts.over(path)  # A built-in guard is lifted under review, and this must outlast that.
-        if (
-            self.mounts.writes(path)
-            or (over and over.role == "protected")
-            or (access == "hide" and self.mounts.shows(path))
-        ):
-            if path == self.home.real and access == "hide":
-                self.put(path, "scratch", "private", why)
-            else:
-                self.put(path, access, role, why)
+    def add_anti_rename_mounts(self, inventory: Inventory) -> None:
+        """Make a mount point, which cannot be renamed, of each git folder and each writable folder above a mount.
 
-    def add_pins(self, inventory: Inventory) -> None:
-        """A mount point cannot be renamed, so no guarded path can be swapped by moving a folder above it."""
-        kept = [mount.path for mount in self.mounts if mount.access != "link"]
-        folders = [path for path in inventory.git_dirs if not os.path.islink(path)]
-        for path in {*folders, *(folder for each in (*kept, *folders) for folder in ancestors(each))}:
+        Otherwise `mv .git old` would carry the read-only hooks away and free their path for new ones.
+        """
+        mount_points = [mount.path for mount in self.mounts if mount.access != "link"]
+        git_dirs = [path for path in inventory.git_dirs if not os.path.islink(path)]
+        parents = [parent for path in (*mount_points, *git_dirs) for parent in ancestors(path)]
+        for path in {*git_dirs, *parents}:
             if not self.mounts.at(path) and self.mounts.writes(path):
-                self.put(path, "write", "anti-rename", "it holds a guarded path, so it cannot be renamed")
+                self.mount(path, "write", "anti-rename", "it holds a protected path, so it cannot be renamed")
+
+    # Shared by the steps.
+
+    def is_untrusted(self, path: str) -> bool:
+        return any(within(path, root) for root in self.untrusted_roots)
+
+    def mount(self, path: str, access: Access, role: Role, why: str, source: str | None = None) -> None:
+        is_folder = access == "scratch" or os.path.isdir(source or path)
+        self.mounts.add(Mount(path, access, role, why, source, is_folder))
+
+    def add_symlinks(self, resolved: Trace, role: Role) -> None:
+        """Recreate the symlinks on the way to a path, so that its usual name works in the sandbox."""
+        for link, target in resolved.links:
+            if not self.mounts.shows(link) and not self.mounts.below(link):
+                self.mounts.add(Mount(link, "link", role, "as on the host", target, False))
+
+    def restrict(self, path: str, access: Access, role: Role, why: str) -> None:
+        """Hide `path` or make it read-only, with every grant below it. This never adds access.
+
+        Hiding a folder above the workspace leaves the workspace visible.
+        """
+        hiding = access == "hide"
+        keeps_workspace = hiding and within(self.workspace, path)
+        # Review makes the built-in protected paths writable again, since it holds their changes. So their
+        # mounts are replaced here, although they are already read-only, by ones that review keeps.
+        for inner in self.mounts.below(path):
+            if keeps_workspace and within(inner.path, self.workspace):
+                continue
+            if hiding and inner.role != "private":
+                self.mounts.remove(inner.path)
+            elif (inner.access == "write" and not inner.source) or inner.role == "protected":
+                self.mount(inner.path, "read", role, why)
+        covering = self.mounts.over(path)
+        is_protected = covering is not None and covering.role == "protected"
+        if self.mounts.writes(path) or is_protected or (hiding and self.mounts.shows(path)):
+            if hiding and path == self.home.real:
+                # Programs need a home that they can write.
+                self.mount(path, "scratch", "private", why)
+            else:
+                self.mount(path, access, role, why)
 
 
-def _installation() -> Iterable[str]:
-    """All that the next run will execute on the host."""
-    packages = Path(__file__).resolve().parents[2]
-    ours = [f"{packages}/{name}" for name in ("sandbox", paths.PROXY_PACKAGE, paths.AGENT_PACKAGE)]
-    if (packages / "pyproject.toml").exists():  # A checkout, which is started by its scripts.
-        ours += [
-            f"{packages}/{name}"
-            for name in ("proxy", "agent", "images", "scripts", "bin", "pyproject.toml", ".tools")
-        ]
-    return {
-        os.path.realpath(path)
-        for path in (sys.prefix, sys.base_prefix, str(paths.SYSTEM_POLICY.parent), *ours)
-    }
+def _top_level_paths() -> list[str]:
+    """What a grant of `/` covers. The sandbox keeps its own /proc, /dev, /sys and /tmp."""
+    entries = (f"/{name}" for name in os.listdir("/"))
+    return [path for path in entries if path not in (*_KERNEL_FOLDERS, "/tmp") and not os.path.islink(path)]
+
+
+def _installation_paths() -> Iterable[str]:
+    """What the next run will execute or obey on the host: Python, this program and the system policy."""
+    root = Path(__file__).resolve().parents[2]
+    names = ["sandbox", paths.PROXY_PACKAGE, paths.AGENT_PACKAGE]
+    # A source checkout is started by its scripts, and keeps the packages under their folder names.
+    if (root / "pyproject.toml").exists():
+        names += ["proxy", "agent", "images", "scripts", "bin", "pyproject.toml", ".tools"]
+    own_code = [f"{root}/{name}" for name in names]
+    return set(
+        map(os.path.realpath, (sys.prefix, sys.base_prefix, str(paths.SYSTEM_POLICY.parent), *own_code))
+    )

@@ -1,4 +1,8 @@
-"""What must stay read-only or hidden inside a writable folder."""
+"""Find what must stay read-only or hidden inside a sandbox-writable folder.
+
+A sandbox escapes if it can write a file that the host later runs: a git hook, a git config that names a
+program, an editor's task file. It also escapes through a unix socket of the host, such as Docker's.
+"""
 
 import os
 import stat
@@ -16,78 +20,93 @@ from sandbox.filesystem.sensitive import AUTORUN_NAMES, is_dotenv
 
 @dataclass
 class Inventory:
-    """The sensitive paths under the writable folders at one moment."""
+    """The sensitive paths under the scanned folders at one moment, by kind."""
 
-    host_runs: list[str] = field(default_factory=list)
+    # Paths with one of the AUTORUN_NAMES.
+    autoruns: list[str] = field(default_factory=list)
+    # Entries named `.git`: folders, and the files or symlinks that point to one.
     dot_gits: list[str] = field(default_factory=list)
+    # Folders of git metadata, including those of bare repositories, linked worktrees and submodules.
     git_dirs: list[str] = field(default_factory=list)
     dotenvs: list[str] = field(default_factory=list)
     sockets: list[str] = field(default_factory=list)
-    unlisted: list[str] = field(default_factory=list)
+    # Folders that the scan had no permission to list.
+    unreadable: list[str] = field(default_factory=list)
 
 
-def take_inventory(roots: list[str], findings: Iterable[ScanResult]) -> Inventory:
-    found = Inventory()
-    tops = []
-    for each in findings:
-        found.unlisted += each.unlisted
-        for path in each.named:
+def take_inventory(roots: list[str], scans: Iterable[ScanResult]) -> Inventory:
+    """Sort the scans' matches by kind, and follow git's pointers as far as they stay within `roots`."""
+
+    def in_roots(path: str) -> bool:
+        return any(within(path, root) for root in roots)
+
+    inventory = Inventory()
+    repositories = []
+    for scan in scans:
+        inventory.unreadable += scan.unreadable
+        for path in scan.matches:
             folder, name = os.path.split(path)
             if name == ".git":
-                found.dot_gits.append(path)
-                tops.append(git.git_dir(path))
+                inventory.dot_gits.append(path)
+                repositories.append(git.git_dir(path))
             elif name == "HEAD":
-                tops.append(folder if git.is_git_dir(folder) else None)
+                repositories.append(folder if git.is_git_dir(folder) else None)
             elif name in AUTORUN_NAMES:
-                found.host_runs.append(path)
+                inventory.autoruns.append(path)
             elif is_dotenv(name) and os.path.isfile(path):
-                found.dotenvs.append(path)
+                inventory.dotenvs.append(path)
             elif is_socket(path):
-                found.sockets.append(path)
-    tops += [git.common_dir(top) for top in tops if top]
-    for top in dict.fromkeys(tops):
-        if top and any(within(top, root) for root in roots):
-            found.git_dirs += git.family(top)
-    found.git_dirs = list(dict.fromkeys(found.git_dirs))
-    # Submodules and worktrees are known to their repository, however deep they lie.
-    for directory in found.git_dirs:
-        checkout = git.checkout_of(directory) if "/modules/" in directory else None
-        dot_git = f"{checkout}/.git" if checkout else git.pointer(f"{directory}/gitdir", "")
-        if dot_git and dot_git not in found.dot_gits and any(within(dot_git, root) for root in roots):
-            found.dot_gits += [dot_git] if os.path.lexists(dot_git) else []
-    return found
+                inventory.sockets.append(path)
+    repositories += [git.common_dir(repository) for repository in repositories if repository]
+    for repository in dict.fromkeys(repositories):
+        if repository and in_roots(repository):
+            inventory.git_dirs += git.walk_git_dirs(repository)
+    inventory.git_dirs = list(dict.fromkeys(inventory.git_dirs))
+    # A repository records where its submodules and worktrees are, which may be deeper than the scan goes.
+    for git_dir in inventory.git_dirs:
+        checkout = git.checkout_of(git_dir) if "/modules/" in git_dir else None
+        dot_git = f"{checkout}/.git" if checkout else git.read_pointer(f"{git_dir}/gitdir", "")
+        if dot_git and dot_git not in inventory.dot_gits and in_roots(dot_git) and os.path.lexists(dot_git):
+            inventory.dot_gits.append(dot_git)
+    return inventory
 
 
-def protected_paths(found: Inventory, user_hooks: str | None) -> dict[str, str]:
-    """Each path to keep read-only, with the reason. Some may not exist, and some may be symlinks."""
-    protected_reasons = dict.fromkeys(found.host_runs, "the host runs or trusts it unasked")
-    protected_reasons |= {
-        path: "it tells git where the repository is" for path in found.dot_gits if not os.path.isdir(path)
-    }
-    hook_folders = [f"{directory}/hooks" for directory in found.git_dirs]
+def protected_paths(inventory: Inventory, user_hooks_path: str | None) -> dict[str, str]:
+    """Each path to keep read-only, with the reason. Some may not exist, and some may be symlinks.
+
+    `user_hooks_path` is `core.hooksPath` from the user's global git config.
+    """
+    reasons = dict.fromkeys(inventory.autoruns, "the host runs or trusts it unasked")
+    pointer_files = [path for path in inventory.dot_gits if not os.path.isdir(path)]
+    reasons |= dict.fromkeys(pointer_files, "it tells git where the repository is")
+
     hooks_paths: dict[str, list[str]] = {}
-    for directory in found.git_dirs:
-        files = [f"{directory}/commondir", f"{directory}/gitdir"]
+    for git_dir in inventory.git_dirs:
+        # `commondir` and `gitdir` redirect git to another folder. `load` adds each config and its includes.
+        files = [f"{git_dir}/commondir", f"{git_dir}/gitdir"]
         for name in git.CONFIGS:
-            entries = gitconfig.load(f"{directory}/{name}", seen=files)
-            hooks_paths.setdefault(directory, []).extend(v for key, v in entries if key == "core.hookspath")
-        protected_reasons |= dict.fromkeys(files, "git's config can name programs that the host runs")
-    for dot_git in found.dot_gits:
-        if own := git.git_dir(dot_git):
-            for value in (user_hooks, *hooks_paths.get(own, ()), *hooks_paths.get(git.common_dir(own), ())):
-                if value:
-                    folder = os.path.normpath(
-                        os.path.join(os.path.dirname(dot_git), os.path.expanduser(value))
-                    )
-                    # husky's hooks are stubs in `_` that run the scripts beside that folder.
-                    hook_folders += [folder, folder[:-2]] if folder.endswith("/.husky/_") else [folder]
+            entries = gitconfig.load(f"{git_dir}/{name}", seen=files)
+            hooks_paths.setdefault(git_dir, []).extend(v for key, v in entries if key == "core.hookspath")
+        reasons |= dict.fromkeys(files, "git's config can name programs that the host runs")
+
+    hook_folders = [f"{git_dir}/hooks" for git_dir in inventory.git_dirs]
+    for dot_git in inventory.dot_gits:
+        if own_dir := git.git_dir(dot_git):
+            configured = (*hooks_paths.get(own_dir, ()), *hooks_paths.get(git.common_dir(own_dir), ()))
+            for hooks_path in filter(None, (user_hooks_path, *configured)):
+                hook_folders += _hook_folders(os.path.dirname(dot_git), hooks_path)
     for folder in hook_folders:
-        protected_reasons[folder] = "the host runs git's hooks"
-        with suppress(OSError), os.scandir(folder) as entries_:
-            protected_reasons |= {
-                entry.path: protected_reasons[folder] for entry in entries_ if entry.is_symlink()
-            }
-    return protected_reasons
+        reasons[folder] = "the host runs git's hooks"
+        # A hook may be a symlink to a script elsewhere in the workspace, which must be protected too.
+        with suppress(OSError), os.scandir(folder) as hooks:
+            reasons |= {hook.path: reasons[folder] for hook in hooks if hook.is_symlink()}
+    return reasons
+
+
+def _hook_folders(checkout: str, hooks_path: str) -> list[str]:
+    folder = os.path.normpath(os.path.join(checkout, os.path.expanduser(hooks_path)))
+    # husky's hooks are stubs in `.husky/_` that run the scripts in `.husky`.
+    return [folder, os.path.dirname(folder)] if folder.endswith("/.husky/_") else [folder]
 
 
 def is_socket(path: str) -> bool:
@@ -98,7 +117,7 @@ def is_socket(path: str) -> bool:
 
 
 def bound_sockets() -> set[str]:
-    """The real paths of the unix sockets that the kernel lists, at any depth."""
+    """The real paths of the unix sockets in /proc/net/unix, which finds those deeper than the scan goes."""
     try:
         with open("/proc/net/unix", "rb") as table:
             names = {line[line.index(b" /") + 1 : -1] for line in table if b" /" in line}
@@ -108,10 +127,10 @@ def bound_sockets() -> set[str]:
 
 
 def recent_sockets() -> set[str]:
-    """The same as of half a second ago at most, so that many live sandboxes share one look."""
-    return _sockets_at(int(time.monotonic() * 2))
+    """`bound_sockets`, cached for up to half a second so that many running sandboxes share one read."""
+    return _cached_sockets(int(time.monotonic() * 2))
 
 
 @lru_cache(maxsize=1)
-def _sockets_at(_: int) -> set[str]:
+def _cached_sockets(_tick: int) -> set[str]:
     return bound_sockets()

@@ -1,4 +1,9 @@
-"""The end of a run. A mount cannot guard a path that did not exist, so new git metadata is dealt with here."""
+"""The quarantine scan: after a run, move away new git metadata that could make the host's git run a program.
+
+A read-only mount can protect only a path that exists. A sandbox can still create a repository with hooks,
+or add a `commondir` file to an existing one. Such files are moved to the state folder. Other new files that
+the host may run, such as `.envrc`, are only reported.
+"""
 
 import os
 import shutil
@@ -10,83 +15,101 @@ from dataclasses import dataclass, field
 from sandbox.filesystem import git, gitconfig
 from sandbox.filesystem.mounts import within
 from sandbox.filesystem.protected import Inventory, take_inventory
-from sandbox.filesystem.scan import DEPTH, Scanner
+from sandbox.filesystem.scan import MAX_DEPTH, Scanner
 from sandbox.util import paths
+
+# Each pass unlocks one more level of folders, in the tree or in a git folder.
+_MAX_UNLOCK_PASSES = 2 * MAX_DEPTH + 8
 
 
 @dataclass
 class Baseline:
-    """How things stood at the start, in plain data that can outlive the launcher."""
+    """The sensitive paths at the start of a run. It is plain data, so the cleanup watchdog can be sent it."""
 
+    # The host folders that the sandbox can write.
     roots: list[str]
+    # The paths that the user named with --write, which are left alone.
     unprotected: list[str]
-    present: dict[str, str | None]  # Each sensitive path, with its target if it is a symlink.
-    absent: list[str]  # Hook folders and included config files that git would use if they existed.
+    # Each sensitive path that existed, with its target if it was a symlink.
+    present: dict[str, str | None]
+    # Hook folders and config files that git would use if they existed.
+    absent: list[str]
 
 
 @dataclass
 class QuarantineResult:
-    quarantined: dict[str, str] = field(default_factory=dict)  # Where each one went.
+    # Each path that was moved, and where it went.
+    quarantined: dict[str, str] = field(default_factory=dict)
+    # New paths with one of the AUTORUN_NAMES, which are left in place and reported.
     named: list[str] = field(default_factory=list)
-    stuck: list[str] = field(default_factory=list)  # Dangerous, and could not be moved.
+    # Dangerous paths that could not be moved.
+    stuck: list[str] = field(default_factory=list)
 
 
 def baseline(
-    roots: list[str], unprotected: Iterable[str], found: Inventory, protected_reasons: Iterable[str]
+    roots: list[str], unprotected: Iterable[str], inventory: Inventory, protected_reasons: Iterable[str]
 ) -> Baseline:
-    inside = [
+    """Record which sensitive paths exist before the sandbox starts."""
+    protected = [
         path for path in protected_reasons if any(within(os.path.normpath(path), root) for root in roots)
     ]
-    containers = [f"{directory}/{name}" for directory in found.git_dirs for name in ("modules", "worktrees")]
-    candidates = [*inside, *found.dot_gits, *found.git_dirs, *containers]
-    present = {path: _target(path) for path in candidates if os.path.lexists(path)}
-    return Baseline(roots, list(unprotected), present, [path for path in inside if path not in present])
+    containers = [f"{git_dir}/{name}" for git_dir in inventory.git_dirs for name in ("modules", "worktrees")]
+    candidates = [*protected, *inventory.dot_gits, *inventory.git_dirs, *containers]
+    present = {path: _link_target(path) for path in candidates if os.path.lexists(path)}
+    return Baseline(roots, list(unprotected), present, [path for path in protected if path not in present])
 
 
 def quarantine_new_metadata(
     before: Baseline, run: str, scanners: Iterable[Scanner] | None = None
 ) -> QuarantineResult:
-    """Call this only once nothing in the sandbox is alive."""
-    return _Quarantine(before, run).run(list(scanners or map(Scanner, before.roots)))
+    """Scan and quarantine. Every process in the sandbox must be dead, or one could race the checks (TOCTOU)."""
+    return _QuarantineScan(before, run).run(list(scanners or map(Scanner, before.roots)))
 
 
-class _Quarantine:
+class _QuarantineScan:
     def __init__(self, before: Baseline, run: str) -> None:
-        self.before, self.left = before, QuarantineResult()
+        self.before, self.result = before, QuarantineResult()
         self.store = paths.state() / "quarantine" / run
 
     def run(self, scanners: list[Scanner]) -> QuarantineResult:
-        for _ in range(
-            2 * DEPTH + 8
-        ):  # A folder closed with chmod would hide what is in it until it is opened.
-            found = take_inventory(self.before.roots, [survey.look() for survey in scanners])
-            containers = [
-                f"{d}/{name}" for d in found.git_dirs for name in ("", "hooks", "modules", "worktrees")
-            ]
-            if not [folder for folder in (*found.unlisted, *containers) if _open_up(folder.rstrip("/"))]:
-                break
-        for path in found.dot_gits:
-            directory = git.git_dir(path)
-            if self.is_new(path) and directory and not self.is_inside(directory):
-                self.quarantine(path)
-        for directory in found.git_dirs:
-            self.check_git_dir(directory)
+        inventory = self.unlock_and_scan(scanners)
+        # A new `.git` that points outside the roots leads git to metadata that is not checked here.
+        for dot_git in inventory.dot_gits:
+            git_dir = git.git_dir(dot_git)
+            if self.is_new(dot_git) and git_dir and not self.in_roots(git_dir):
+                self.quarantine(dot_git)
+        for git_dir in inventory.git_dirs:
+            self.check_git_dir(git_dir)
+        # A `core.hooksPath` folder or an included config file that the run created.
         for path in self.before.absent:
-            if os.path.dirname(path) not in found.git_dirs and self.is_new(path):
+            if os.path.dirname(path) not in inventory.git_dirs and self.is_new(path):
                 self.quarantine(path)
-        self.left.named += [path for path in found.host_runs if self.is_new(path)]
-        return self.left
+        self.result.named += [path for path in inventory.autoruns if self.is_new(path)]
+        return self.result
 
-    def check_git_dir(self, directory: str) -> None:
-        for path in (directory, f"{directory}/modules", f"{directory}/worktrees"):
+    def unlock_and_scan(self, scanners: list[Scanner]) -> Inventory:
+        """A sandbox could hide a repository from the scan with `chmod 0`, so unlock folders and scan again."""
+        for _ in range(_MAX_UNLOCK_PASSES):
+            inventory = take_inventory(self.before.roots, [scanner.look() for scanner in scanners])
+            parts = ("", "/hooks", "/modules", "/worktrees")
+            git_folders = [git_dir + part for git_dir in inventory.git_dirs for part in parts]
+            unlocked = [folder for folder in (*inventory.unreadable, *git_folders) if _unlock(folder)]
+            if not unlocked:
+                break
+        return inventory
+
+    def check_git_dir(self, git_dir: str) -> None:
+        # The scan does not follow symlinks here, but git does.
+        for path in (git_dir, f"{git_dir}/modules", f"{git_dir}/worktrees"):
             if os.path.islink(path) and self.is_new(path):
                 self.quarantine(path)
-        if os.path.islink(directory):
+        if os.path.islink(git_dir):
             return
-        common = f"{directory}/commondir"
-        if self.is_new(common) and f"{git.common_dir(directory)}/worktrees" != os.path.dirname(directory):
-            self.quarantine(common)
-        hooks = f"{directory}/hooks"
+        # `commondir` makes git take config and hooks from elsewhere. Only a linked worktree needs one.
+        commondir = f"{git_dir}/commondir"
+        if self.is_new(commondir) and f"{git.common_dir(git_dir)}/worktrees" != os.path.dirname(git_dir):
+            self.quarantine(commondir)
+        hooks = f"{git_dir}/hooks"
         if self.is_new(hooks):
             if os.path.islink(hooks):
                 self.quarantine(hooks)
@@ -95,60 +118,65 @@ class _Quarantine:
                     if not name.endswith(".sample"):
                         self.quarantine(f"{hooks}/{name}")
         for name in git.CONFIGS:
-            if self.is_new(f"{directory}/{name}"):
-                self.check_config(directory, f"{directory}/{name}")
+            if self.is_new(f"{git_dir}/{name}"):
+                self.check_config(git_dir, f"{git_dir}/{name}")
 
-    def check_config(self, directory: str, path: str) -> None:
-        """Keep the settings that a fresh clone needs, and take away the rest."""
+    def check_config(self, git_dir: str, path: str) -> None:
+        """Unless a new config is plainly harmless, replace it with a copy that has only its harmless settings."""
         text = gitconfig.read_text(path)
-        entries, understood = gitconfig.parse(text)
-        kept = [
-            (key, value)
-            for key, value in entries
-            if git.is_harmless(key, value, directory, self.before.roots)
-        ]
+        entries, fully_parsed = gitconfig.parse(text)
+        harmless = [entry for entry in entries if git.is_harmless(*entry, git_dir, self.before.roots)]
         status = os.lstat(path)
-        plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and bool(text or not status.st_size)
-        if not (plain and understood and kept == entries) and self.quarantine(path):
+        # Through a symlink or a hard link, the config could later be changed under an unprotected name.
+        is_plain_file = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        # `read_text` returns nothing for a file that is too large or unreadable.
+        was_read = bool(text) or status.st_size == 0
+        if is_plain_file and was_read and fully_parsed and harmless == entries:
+            return
+        if self.quarantine(path):
             with suppress(OSError), open(path, "x", encoding="utf-8", errors="surrogateescape") as file:
-                file.write(gitconfig.render(kept))
+                file.write(gitconfig.render(harmless))
 
-    def is_inside(self, path: str) -> bool:
+    def in_roots(self, path: str) -> bool:
         return any(within(path, root) for root in self.before.roots)
 
     def is_new(self, path: str) -> bool:
+        """Whether the run created `path` or changed where it links to, without the user's --write for it."""
         if not os.path.lexists(path) or path in self.before.unprotected:
             return False
-        return path not in self.before.present or self.before.present[path] != _target(path)
+        return path not in self.before.present or self.before.present[path] != _link_target(path)
 
     def quarantine(self, path: str) -> bool:
+        """Move `path` out of git's reach. Returns whether it was moved."""
+        # Symlink attack: a parent that is a link must not make the host move a file outside the roots.
         real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        if not self.is_inside(real) or real in self.before.roots:
+        if not self.in_roots(real) or real in self.before.roots:
             return False
-        _open_up(os.path.dirname(real))
-        # Renaming first disarms it at once, even if the disk is too full to take it further.
-        resting = f"{real}.quarantined-{self.store.name}.sample"
+        _unlock(os.path.dirname(real))
+        # Rename in place first. That makes git ignore it, even if the disk is too full for the move.
+        destination = f"{real}.quarantined-{self.store.name}.sample"
         try:
-            os.rename(real, resting)
+            os.rename(real, destination)
         except OSError:
-            self.left.stuck.append(path)
+            self.result.stuck.append(path)
             return False
         with suppress(OSError):
-            name = f"{len(self.left.quarantined) + 1}-{os.path.basename(real)}"
-            resting = str(shutil.move(resting, paths.make_private(self.store) / name))
-        self.left.quarantined[path] = resting
-        if target := self.before.present.get(path):
+            name = f"{len(self.result.quarantined) + 1}-{os.path.basename(real)}"
+            destination = str(shutil.move(destination, paths.make_private(self.store) / name))
+        self.result.quarantined[path] = destination
+        # If the run replaced a symlink of the user's, restore it.
+        if original_target := self.before.present.get(path):
             with suppress(OSError):
-                os.symlink(target, real)
+                os.symlink(original_target, real)
         return True
 
 
-def _target(path: str) -> str | None:
+def _link_target(path: str) -> str | None:
     return os.readlink(path) if os.path.islink(path) else None
 
 
-def _open_up(folder: str) -> bool:
-    """Give ourselves back the use of a folder of ours. Says whether it was closed to us."""
+def _unlock(folder: str) -> bool:
+    """Restore the owner's permissions on a folder, never through a symlink. Returns whether any were missing."""
     with suppress(OSError):
         status = os.lstat(folder)
         if stat.S_ISDIR(status.st_mode) and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):

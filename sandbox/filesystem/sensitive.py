@@ -1,14 +1,16 @@
-"""The names, inside a writable folder, that the host runs or trusts unasked, and those that hold secrets."""
+"""File names that are sensitive in a sandbox-writable folder: those the host runs, and those that hold secrets."""
 
+# Host programs run or obey these without being asked, so writing one is a delayed sandbox escape.
 AUTORUN_NAMES = frozenset(
     {
+        # This program's own config for the workspace.
         "sandbox.toml",
-        # Shells and tool managers, on entering a folder or at log-in.
+        # Read by shells, tool managers and git, on entering a folder or at login.
         *(".envrc", ".mise.toml", "mise.toml", ".bashrc", ".bash_profile", ".bash_login", ".profile"),
         *(".zshrc", ".zshenv", ".zprofile", ".gitconfig"),
-        # Editors, on opening a folder.
+        # Read by editors, on opening a folder.
         *(".vscode", ".idea", ".zed", ".devcontainer", ".nvim.lua", ".exrc", ".dir-locals.el"),
-        # Agents' settings, which can name hooks and servers.
+        # Coding agents' settings, which can name hooks and MCP servers to start.
         *(".mcp.json", ".claude", ".codex", ".cursor", ".gemini", ".agents", ".sandbox"),
     }
 )
@@ -18,5 +20,5 @@ _EXAMPLE_WORDS = frozenset(
 
 
 def is_dotenv(name: str) -> bool:
-    """`.env` and `.env.*`, but not an example of one."""
+    """Whether `name` is `.env` or `.env.*`, and not a template such as `.env.example`."""
     return name == ".env" or (name.startswith(".env.") and _EXAMPLE_WORDS.isdisjoint(name.lower().split(".")))

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from sandbox.policy.extension_tables import ExtensionTables
 from sandbox.policy.table import Size, Table, Text, Variable
 
-# Keys that a workspace's own file may set without `sandbox trust`, because they only take away.
+# Keys that a workspace's own file may set without `sandbox trust`, because they only restrict.
 NARROWING = frozenset({"permissions.deny", "permissions.ask"})
 
 Mode = Literal["auto", "ask", "acceptEdits", "plan"]
@@ -60,9 +60,11 @@ class AgentSettings(Table):
 
 
 class PermissionSettings(Table):
-    mode: Annotated[Mode, BeforeValidator(_mode)] = Field("auto", description="What needs a question.")
-    allow: _Rules = Field((), description="Calls that need no question, such as Bash(npm run *).")
-    ask: _Rules = Field((), description="Calls that always need a question.")
+    mode: Annotated[Mode, BeforeValidator(_mode)] = Field(
+        "auto", description="Which tool calls need approval."
+    )
+    allow: _Rules = Field((), description="Calls that need no approval, such as Bash(npm run *).")
+    ask: _Rules = Field((), description="Calls that always need approval.")
     deny: _Rules = Field((), description="Calls that are refused. A bare name removes the tool.")
 
 

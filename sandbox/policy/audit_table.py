@@ -17,8 +17,8 @@ def _url(text: str) -> str:
     text = text.strip()
     try:
         url = urlsplit(text)
-        whole = url.path.startswith("/") and not url.netloc if url.scheme == "syslog+unix" else url.hostname
-        valid = url.scheme in _SCHEMES and whole and url.port != 0 and re.fullmatch("[!-~]+", text)
+        located = url.path.startswith("/") and not url.netloc if url.scheme == "syslog+unix" else url.hostname
+        valid = url.scheme in _SCHEMES and located and url.port != 0 and re.fullmatch("[!-~]+", text)
     except ValueError:
         valid = False
     if not valid:
@@ -39,7 +39,7 @@ def _headers(headers: dict[str, str]) -> dict[str, str]:
 
 
 def _absolute(path: str) -> str:
-    # A relative path would start in the workspace, where a run could put an authority of its own.
+    # A relative path would start in the workspace, where a run could plant a CA certificate of its own.
     if not os.path.isabs(path):
         raise ValueError("the path must be absolute")
     return path
@@ -53,11 +53,11 @@ class Collector(Table):
         {}, repr=False, description="Headers for an OTLP collector. Their values are never recorded."
     )
     ca: Annotated[PathText, AfterValidator(_absolute)] | None = Field(
-        None, description="A PEM file of authorities to trust in place of the system's."
+        None, description="A PEM file of CA certificates to trust in place of the system's."
     )
 
     @model_validator(mode="after")
-    def _every_key_has_an_effect(self) -> Self:
+    def _reject_unused_keys(self) -> Self:
         scheme = urlsplit(self.url).scheme
         if self.headers and scheme.startswith("syslog"):
             raise ValueError("syslog has no headers")
@@ -71,7 +71,7 @@ def _bare_url(value: object) -> object:
 
 
 class Audit(Table):
-    # A list, since layers add lists up: none can replace a collector, or a part of one, that another names.
+    # A list, because layers join their lists: no layer can replace or alter another layer's collector.
     forward: tuple[
         Annotated[Collector, BeforeValidator(_bare_url, json_schema_input_type=str | Collector)], ...
     ] = Field((), description="Collectors that get each event as it is written: URLs, or tables with a url.")

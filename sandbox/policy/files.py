@@ -1,4 +1,4 @@
-"""Reading a config file into a checked layer."""
+"""Read a config file, which may be untrusted, into a validated layer."""
 
 import os
 import stat
@@ -11,12 +11,12 @@ from typing import Any
 from sandbox.policy.models import Policy
 from sandbox.util.errors import PolicyError
 
-LARGEST = 1 << 20
+_MAX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The keys that one source sets, checked and in their normal spelling."""
+    """The keys that one source sets, validated and normalised."""
 
     source: str
     tables: Mapping[str, Any]
@@ -29,28 +29,28 @@ class Layer:
             raise PolicyError(f"{source}: {error}") from None
 
 
-def settings(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted key with its value."""
+def dotted_items(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Flatten nested tables into pairs such as `("limits.timeout", 60)`."""
     for name, value in tables.items():
         if isinstance(value, Mapping):
-            yield from settings(value, f"{prefix}{name}.")
+            yield from dotted_items(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
 
 
-def read_small(path: Path, largest: int = LARGEST) -> bytes:
-    """Read a file that may be hostile: never a device, never waiting on a pipe, never past `largest`."""
+def read_small(path: Path, max_bytes: int = _MAX_BYTES) -> bytes:
+    """Read an untrusted regular file of at most `max_bytes`. A planted FIFO or device cannot hang the caller."""
     try:
         with open(
             path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)
         ) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise PolicyError(f"{path} is not a regular file")
-            content = file.read(largest + 1)
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise PolicyError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > largest:
-        raise PolicyError(f"{path} is larger than the limit of {largest >> 10:,} KiB")
+    if len(content) > max_bytes:
+        raise PolicyError(f"{path} is larger than the limit of {max_bytes >> 10:,} KiB")
     return content
 
 

@@ -1,20 +1,29 @@
-"""One spelling for each host, shared by the matcher, the resolver and the record."""
+"""Validate and normalise host names and IP addresses.
+
+The rule matcher, the resolver and the audit log must all see the same host. Otherwise another spelling
+(upper case, a trailing dot, Unicode, 0x7f.1) could pass the rules as one host and connect to another.
+"""
 
 import ipaddress
 import re
 
-_NAME = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
-# Resolvers read 127.1, 0x7f000001 and 2130706433 as addresses, so these are never names.
+_DNS_NAME = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
+# Resolvers read 127.1, 0x7f000001 and 2130706433 as addresses, a common SSRF bypass. So a host that ends in
+# a number must be a plain dotted quad.
 _ENDS_IN_NUMBER = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)$")
 _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
 _LOCALHOST = frozenset({"localhost", "127.0.0.1", "::1"})
 
 
 def normalise(host: str) -> str:
-    """Give a name in lower-case ASCII with no final dot, or an address in its standard form."""
+    """Return a name in lower-case ASCII (IDNA) with no trailing dot, or an address in its standard form.
+
+    Raises ValueError for anything else.
+    """
     try:
         if ":" in host:
             address = ipaddress.IPv6Address(host[1:-1] if host[0] + host[-1] == "[]" else host)
+            # A zone, as in fe80::1%eth0, is free text that picks one of the host's interfaces.
             if address.scope_id:
                 raise ValueError
             return str(address.ipv4_mapped or address)
@@ -24,7 +33,7 @@ def normalise(host: str) -> str:
 
             name = idna.encode(name, uts46=True).decode()
         name = name.lower().removesuffix(".")
-        if len(name) > 253 or not _NAME.fullmatch(name):
+        if len(name) > 253 or not _DNS_NAME.fullmatch(name):
             raise ValueError
         return str(ipaddress.IPv4Address(name)) if _ENDS_IN_NUMBER.search(name) else name
     except ValueError:
@@ -32,7 +41,7 @@ def normalise(host: str) -> str:
 
 
 def split_authority(authority: str) -> tuple[str, int | None]:
-    """Split `HOST[:PORT]`. The host comes back as it was written."""
+    """Split `HOST[:PORT]`. The host is returned as written, and still has to be normalised."""
     match = _AUTHORITY.fullmatch(authority)
     if not match:
         raise ValueError(f"{authority[:100]!r} is not HOST or HOST:PORT (an IPv6 address goes in brackets)")
@@ -52,5 +61,5 @@ def is_address(host: str) -> bool:
 
 
 def canonical(host: str) -> str:
-    """The three usual spellings of this machine are one host to a rule."""
+    """The key under which rules match a normalised host: localhost, 127.0.0.1 and ::1 count as one."""
     return "localhost" if host in _LOCALHOST else host

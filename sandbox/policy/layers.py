@@ -1,4 +1,4 @@
-"""The config layers: the user's file, the workspace's, a named one, then flags."""
+"""Find and merge the config layers, lowest first: the user's file, the workspace's, `--config`, then flags."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -26,10 +26,11 @@ def load_policy(
 
 
 def find_layers(workspace: Path, config: Path | None = None, *, discover: bool = True) -> list[Layer]:
+    """The layers that come from files. Without `discover`, only `config` is read."""
     layers = user_layers() if discover else []
-    own = workspace / WORKSPACE_FILE
-    if discover and os.path.lexists(own):
-        layers.append(_trusted_layer(own, layers))
+    workspace_file = workspace / WORKSPACE_FILE
+    if discover and os.path.lexists(workspace_file):
+        layers.append(_workspace_layer(workspace_file, layers))
     if config:
         layers.append(read_layer(config))
     return layers
@@ -51,7 +52,7 @@ def merged(layers: Iterable[Layer]) -> dict[str, Any]:
 
 
 def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """Later values win and lists add up. A `command` is one value, although it is written as a list."""
+    """Later values win and lists are joined, except `command` and `args`: an argv is one value."""
     tables = dict(earlier)
     for key, value in later.items():
         before = tables.get(key)
@@ -64,12 +65,13 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
     return tables
 
 
-def _trusted_layer(path: Path, below: list[Layer]) -> Layer:
+def _workspace_layer(path: Path, below: list[Layer]) -> Layer:
+    """Read the workspace's file, and refuse it if it widens the policy without the user's trust."""
     content = read_small(path)
     layer = parse_layer(path, content)
-    asked = trust.widenings(layer, merged(below))
-    if asked and not trust.is_trusted(path, content):
-        listing = "".join(f"\n  {line}" for line in asked)
+    widenings = trust.widenings(layer, merged(below))
+    if widenings and not trust.is_trusted(path, content):
+        listing = "".join(f"\n  {line}" for line in widenings)
         raise PolicyError(
             f"{path} is not trusted, or has changed since. It asks for:{listing}\n"
             "to accept it: sandbox trust\nto run without it: --no-config"

@@ -1,4 +1,8 @@
-"""Judging lookups, connections, requests and addresses by the rules. Nothing here does I/O."""
+"""Evaluate the network rules for a DNS lookup, a connection, an HTTP request or a resolved address.
+
+The default is to refuse, and a deny rule beats every allow rule. Hosts must already be normalised
+(`hostnames.normalise`). Nothing here does I/O: the proxy asks, and enforces the verdict.
+"""
 
 import shlex
 from collections.abc import Iterable, Iterator
@@ -13,13 +17,178 @@ _LISTED = "on the allowlist"
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """A decision, with its reason and the rule that made it."""
+
     allowed: bool
     reason: str
     rule: Rule | None = None
-    fix: str | None = None  # The flags that would allow it.
+    # For a refusal, the flag that would allow it.
+    fix: str | None = None
+
+
+class Rules:
+    """A run's allow, deny and tunnel rules, with a method for each question that the proxy asks."""
+
+    def __init__(self, allow: Iterable[str], deny: Iterable[str] = (), tunnel: Iterable[str] = ()) -> None:
+        self.allow = RuleIndex(allow)
+        self.deny = RuleIndex(deny, broad=True)
+        self._tunnel = RuleIndex(tunnel, broad=True)
+
+    def tunnels(self, host: str, port: int) -> bool:
+        """Is TLS to this host passed through without inspection? This allows nothing by itself."""
+        return bool(self._tunnel.for_port(host, port))
+
+    def lookup(self, host: str) -> Verdict:
+        """May this name be looked up? Only if an allow rule matches it, and it is not denied outright."""
+        if denial := next((rule for rule in self.deny.for_host(host) if rule.whole and not rule.port), None):
+            return _denied(denial)
+        return _allowed_if_any(self.allow.for_host(host), host, None)
+
+    def connection(self, host: str, port: int) -> Verdict:
+        """May anything at all be sent to this host and port? `request` or `stream` then decides what."""
+        if denial := next((rule for rule in self.deny.for_port(host, port) if rule.whole), None):
+            return _denied(denial)
+        return _allowed_if_any(self.allow.for_port(host, port), host, port)
+
+    def stream(self, host: str, port: int) -> Verdict:
+        """May traffic that the proxy cannot inspect be sent? Not if it would bypass a method or path rule."""
+        verdict = self.connection(host, port)
+        if not verdict.allowed:
+            return verdict
+        if denials := self.deny.for_port(host, port):
+            reason = f"the deny rule '{denials[0]}' cannot be checked in traffic that is not inspected"
+            return Verdict(False, reason)
+        whole_host_rule = next((rule for rule in self.allow.for_port(host, port) if rule.whole), None)
+        if not whole_host_rule:
+            reason = "only some HTTP requests are allowed, and this traffic cannot be inspected"
+            return Verdict(False, reason, fix=flag("allow", host_rule(host, port)))
+        if port in WEB_PORTS and not self.tunnels(host, port):
+            reason = f"this is not HTTP, which port {port} is kept for"
+            return Verdict(False, reason, fix=flag("tunnel", Rule(host)))
+        return Verdict(True, _LISTED, whole_host_rule)
+
+    def request(self, host: str, port: int, method: str, path: str) -> Verdict:
+        """May this HTTP request be sent?
+
+        Servers disagree on what a path such as `/docs/..%2Fadmin` means. To stop path traversal, no
+        interpretation of the path may be denied, and every one must be allowed.
+        """
+        verdict = self.connection(host, port)
+        if not verdict.allowed:
+            return verdict
+        method, paths = method.upper(), urlpaths.interpretations(path)
+        for candidate in paths:
+            if denial := self.deny.for_request(host, port, method, candidate):
+                return _denied(denial)
+        matches = [self.allow.for_request(host, port, method, candidate) for candidate in paths]
+        if all(matches):
+            return Verdict(True, _LISTED, matches[0])
+        rule_port = host_rule(host, port).port
+        if matches[0]:
+            reason = "servers read this path in different ways, and not all of them are allowed"
+            return Verdict(False, reason, fix=flag("allow", Rule(host, rule_port, (method,))))
+        # The sandbox chose the path, so a `*` in it must not become a wildcard in the suggested rule.
+        suggested = Rule(host, rule_port, (method,), paths[0].replace("*", "%2A"))
+        return Verdict(False, "no rule allows this method and path", fix=flag("allow", suggested))
+
+    def address(
+        self, host: str, port: int, address: str, *, fixed: bool = False, own: bool = False
+    ) -> Verdict:
+        """The SSRF guard: may the proxy connect to `address`, which the allowed `host` resolved to?
+
+        A public address needs nothing more. A private one needs a rule that names the host, and not a
+        wildcard. A local one (loopback, link-local, metadata) must itself be named by the user. To stop
+        DNS rebinding, the caller must connect to the address that was checked, and not resolve again.
+
+        `fixed` means that the user chose the address with --resolve. `own` means that it is one of this
+        machine's, which makes a public address count as private.
+        """
+        # Wildcards are for names. `*` would match the address of every host.
+        denials = (rule for rule in self.deny.for_port(address, port) if rule.whole and not rule.wildcard)
+        if denial := next(denials, None):
+            return _denied(denial)
+        kind = addresses.classify(address)
+        if kind == "public" and own:
+            kind = "private"
+        address_listed = any(rule.whole and not rule.wildcard for rule in self.allow.for_port(address, port))
+        host_listed = any(not rule.wildcard for rule in self.allow.for_port(host, port))
+        host_is_address = hostnames.canonical(host) == hostnames.canonical(address)
+        if fixed or address_listed or kind == "public":
+            return Verdict(True, _LISTED)
+        if host_listed and (host_is_address or kind == "private"):
+            return Verdict(True, _LISTED)
+        if kind == "private":
+            reason = f"it resolves to the private address {address}, which a wildcard does not open"
+            return Verdict(False, reason, fix=flag("allow", host_rule(host, port)))
+        reason = f"it resolves to {address}, a loopback, link-local or metadata address"
+        return Verdict(False, reason, fix=flag("resolve", f"{host}={address}"))
+
+
+class RuleIndex:
+    """Rules indexed by host and by the literal prefix of their path, so that a lookup does not try them all.
+
+    Allow rules match narrowly: no port means 80 and 443, `*` means public hosts, and a path is exact.
+    `broad` is for deny and tunnel rules: no port means every port, `*` means every host, and a path
+    matches whatever its case or trailing slash.
+    """
+
+    def __init__(self, rules: Iterable[str], *, broad: bool = False) -> None:
+        self._broad = broad
+        self._by_host: dict[str, dict[tuple[int | None, bool], Rule]] = {}
+        self._by_prefix: dict[tuple[str, str], list[Rule]] = {}
+        self._max_depth = 0
+        for text in rules:
+            self.add(parse_rule(text))
+
+    def add(self, rule: Rule) -> None:
+        host = hostnames.canonical(rule.host)
+        self._by_host.setdefault(host, {}).setdefault((rule.port, rule.whole), rule)
+        prefix = (rule.path or "").partition("*")[0].rpartition("/")[0].lower()
+        self._by_prefix.setdefault((host, prefix), []).append(rule)
+        self._max_depth = max(self._max_depth, prefix.count("/"))
+
+    def for_host(self, host: str) -> list[Rule]:
+        """The rules for `host`, most specific first. Of a pattern's rules, one for each port and `whole`."""
+        return [rule for pattern in self._host_patterns(host) for rule in self._by_host[pattern].values()]
+
+    def for_port(self, host: str, port: int) -> list[Rule]:
+        return [rule for rule in self.for_host(host) if self._matches_port(rule, port)]
+
+    def for_request(self, host: str, port: int, method: str, path: str) -> Rule | None:
+        """The matching rule with the most specific host and the longest path prefix, if any."""
+        segments = path.lower().split("/", self._max_depth + 1)[: self._max_depth + 1]
+        for pattern in self._host_patterns(host):
+            for depth in range(len(segments), 0, -1):
+                for rule in self._by_prefix.get((pattern, "/".join(segments[:depth])), ()):
+                    if self._matches_port(rule, port) and self._matches_request(rule, method, path):
+                        return rule
+        return None
+
+    def _host_patterns(self, host: str) -> Iterator[str]:
+        """The indexed patterns that match `host`: for a.b.c, those among a.b.c, *.b.c, *.c and *."""
+        host = hostnames.canonical(host)
+        wildcards = (f"*{host[i:]}" for i, character in enumerate(host) if character == ".")
+        yield from (pattern for pattern in (host, *wildcards) if pattern in self._by_host)
+        if "*" in self._by_host and (self._broad or is_public_host(host)):
+            yield "*"
+
+    def _matches_port(self, rule: Rule, port: int) -> bool:
+        return rule.port == port if rule.port else self._broad or port in WEB_PORTS
+
+    def _matches_request(self, rule: Rule, method: str, path: str) -> bool:
+        if rule.methods and method not in rule.methods:
+            return False
+        if rule.path is None:
+            return True
+        if self._broad:
+            # Many servers ignore case and a trailing slash, so /ADMIN/ must not bypass a denial of /admin.
+            glob, path = rule.path.lower(), path.lower()
+            return urlpaths.matches(glob, path) or urlpaths.matches(glob.rstrip("/"), path.rstrip("/"))
+        return urlpaths.matches(rule.path, path)
 
 
 def flag(name: str, value: object) -> str:
+    """A command-line flag for a hint. It is quoted against shell injection, since the user will paste it."""
     return f"--{name} {shlex.quote(str(value))}"
 
 
@@ -28,149 +197,11 @@ def host_rule(host: str, port: int | None) -> Rule:
     return Rule(host, None if port in WEB_PORTS else port)
 
 
-class RuleIndex:
-    """Rules by host and by the fixed start of their path, so that a look-up's cost ignores their number."""
-
-    def __init__(self, rules: Iterable[str], *, denying: bool = False) -> None:
-        self._denying = denying
-        self._by_host: dict[str, dict[tuple[int | None, bool], Rule]] = {}
-        self._by_folder: dict[tuple[str, str], list[Rule]] = {}
-        self._deepest = 0
-        for text in rules:
-            self.add(parse_rule(text))
-
-    def add(self, rule: Rule) -> None:
-        host = hostnames.canonical(rule.host)
-        self._by_host.setdefault(host, {}).setdefault((rule.port, rule.whole), rule)
-        folder = (rule.path or "").partition("*")[0].rpartition("/")[0].lower()
-        self._by_folder.setdefault((host, folder), []).append(rule)
-        self._deepest = max(self._deepest, folder.count("/"))
-
-    def for_host(self, host: str) -> list[Rule]:
-        """A rule for each port and kind, the most exact host first."""
-        return [rule for key in self._keys(host) for rule in self._by_host[key].values()]
-
-    def for_port(self, host: str, port: int) -> list[Rule]:
-        return [rule for rule in self.for_host(host) if self._has_port(rule, port)]
-
-    def for_request(self, host: str, port: int, method: str, path: str) -> Rule | None:
-        segments = path.lower().split("/", self._deepest + 1)[: self._deepest + 1]
-        for key in self._keys(host):
-            for depth in range(len(segments), 0, -1):
-                for rule in self._by_folder.get((key, "/".join(segments[:depth])), ()):
-                    if self._has_port(rule, port) and self._takes(rule, method, path):
-                        return rule
-        return None
-
-    def _keys(self, host: str) -> Iterator[str]:
-        host = hostnames.canonical(host)
-        suffixes = (f"*{host[i:]}" for i, c in enumerate(host) if c == ".")
-        yield from (key for key in (host, *suffixes) if key in self._by_host)
-        if "*" in self._by_host and (self._denying or is_public_host(host)):
-            yield "*"
-
-    def _has_port(self, rule: Rule, port: int) -> bool:
-        return rule.port == port if rule.port else self._denying or port in WEB_PORTS
-
-    def _takes(self, rule: Rule, method: str, path: str) -> bool:
-        if rule.methods and method not in rule.methods:
-            return False
-        if rule.path is None:
-            return True
-        if self._denying:  # Many servers ignore case and a final slash.
-            glob, path = rule.path.lower(), path.lower()
-            return urlpaths.matches(glob, path) or urlpaths.matches(glob.rstrip("/"), path.rstrip("/"))
-        return urlpaths.matches(rule.path, path)
-
-
-class Rules:
-    def __init__(self, allow: Iterable[str], deny: Iterable[str] = (), tunnel: Iterable[str] = ()) -> None:
-        self.allow = RuleIndex(allow)
-        self.deny = RuleIndex(deny, denying=True)
-        self._tunnel = RuleIndex(tunnel, denying=True)
-
-    def tunnels(self, host: str, port: int) -> bool:
-        return bool(self._tunnel.for_port(host, port))
-
-    def lookup(self, host: str) -> Verdict:
-        """May this name be reached on any port?"""
-        if denial := next((r for r in self.deny.for_host(host) if r.whole and not r.port), None):
-            return _denied(denial)
-        return _first_or_unlisted(self.allow.for_host(host), host, None)
-
-    def connection(self, host: str, port: int) -> Verdict:
-        """May anything at all be sent to this host and port?"""
-        if denial := next((rule for rule in self.deny.for_port(host, port) if rule.whole), None):
-            return _denied(denial)
-        return _first_or_unlisted(self.allow.for_port(host, port), host, port)
-
-    def stream(self, host: str, port: int) -> Verdict:
-        """May bytes that we cannot read be sent? Only if no rule needs them read."""
-        verdict = self.connection(host, port)
-        if not verdict.allowed:
-            return verdict
-        if denials := self.deny.for_port(host, port):
-            return Verdict(
-                False, f"the deny rule '{denials[0]}' cannot be checked in traffic that is not inspected"
-            )
-        whole = next((rule for rule in self.allow.for_port(host, port) if rule.whole), None)
-        if not whole:
-            reason = "only some HTTP requests are allowed, and this traffic cannot be inspected"
-            return Verdict(False, reason, fix=flag("allow", host_rule(host, port)))
-        if port in WEB_PORTS and not self.tunnels(host, port):
-            return Verdict(
-                False, f"this is not HTTP, which port {port} is kept for", fix=flag("tunnel", Rule(host))
-            )
-        return Verdict(True, _LISTED, whole)
-
-    def request(self, host: str, port: int, method: str, path: str) -> Verdict:
-        verdict = self.connection(host, port)
-        if not verdict.allowed:
-            return verdict
-        method, readings = method.upper(), urlpaths.readings(path)
-        for reading in readings:
-            if denial := self.deny.for_request(host, port, method, reading):
-                return _denied(denial)
-        found = [self.allow.for_request(host, port, method, reading) for reading in readings]
-        if all(found):
-            return Verdict(True, _LISTED, found[0])
-        if found[0]:
-            reason = "servers read this path in different ways, and not all of them are allowed"
-            return Verdict(
-                False, reason, fix=flag("allow", Rule(host, host_rule(host, port).port, (method,)))
-            )
-        wanted = Rule(host, host_rule(host, port).port, (method,), readings[0].replace("*", "%2A"))
-        return Verdict(False, "no rule allows this method and path", fix=flag("allow", wanted))
-
-    def address(
-        self, host: str, port: int, address: str, *, fixed: bool = False, own: bool = False
-    ) -> Verdict:
-        """May an allowed `host` be dialled at `address`?
-
-        `fixed` means that the user chose the address, and `own` that it is one of this machine's.
-        """
-        if denial := next((r for r in self.deny.for_port(address, port) if r.whole and not r.wildcard), None):
-            return _denied(denial)
-        reach = addresses.reach(address)
-        if reach == "public" and own:
-            reach = "private"
-        literal = any(rule.whole and not rule.wildcard for rule in self.allow.for_port(address, port))
-        named = any(not rule.wildcard for rule in self.allow.for_port(host, port))
-        same = hostnames.canonical(host) == hostnames.canonical(address)
-        if fixed or literal or reach == "public" or (named and (same or reach == "private")):
-            return Verdict(True, _LISTED)
-        if reach == "private":
-            reason = f"it resolves to the private address {address}, which a wildcard does not open"
-            return Verdict(False, reason, fix=flag("allow", host_rule(host, port)))
-        reason = f"it resolves to {address}, a loopback, link-local or metadata address"
-        return Verdict(False, reason, fix=flag("resolve", f"{host}={address}"))
-
-
 def _denied(rule: Rule) -> Verdict:
     return Verdict(False, f"denied by the rule '{rule}'", rule)
 
 
-def _first_or_unlisted(rules: list[Rule], host: str, port: int | None) -> Verdict:
+def _allowed_if_any(rules: list[Rule], host: str, port: int | None) -> Verdict:
     if rules:
         return Verdict(True, _LISTED, rules[0])
     return Verdict(False, UNLISTED, fix=flag("allow", host_rule(host, port)))

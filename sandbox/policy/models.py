@@ -1,4 +1,4 @@
-"""The policy: a frozen mirror of the config's tables, checked once at the edge."""
+"""The policy: immutable pydantic models of the config's tables, validated once on input."""
 
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
@@ -56,7 +56,7 @@ Backend = Annotated[Literal["auto", "bubblewrap", "seatbelt", "docker"], BeforeV
 class Filesystem(Table):
     read: tuple[PathText, ...] = Field((), description="More paths to read.")
     write: tuple[PathText, ...] = Field(
-        (), description="More paths to write. Naming a guarded path lifts its guard."
+        (), description="More paths to write. Naming a built-in protected path makes it writable."
     )
     hide: tuple[PathText, ...] = Field((), description="Globs that cannot be read, whatever else is granted.")
     protect: tuple[PathText, ...] = Field(
@@ -72,18 +72,18 @@ class Filesystem(Table):
 
 class Network(Table):
     allow: tuple[RuleText, ...] = Field((), description="Rules: [METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB].")
-    deny: tuple[RuleText, ...] = Field((), description="Rules that beat every allow.")
+    deny: tuple[RuleText, ...] = Field((), description="Rules that override every allow rule.")
     tunnel: tuple[Annotated[str, AfterValidator(_host_only)], ...] = Field(
-        (), description="Allowed hosts whose TLS is passed through unread."
+        (), description="Allowed hosts whose TLS is passed through without inspection."
     )
     publish: tuple[Annotated[int, Field(gt=0, lt=65536)], ...] = Field(
-        (), description="Ports inside to offer on the host's loopback."
+        (), description="The sandbox's ports to publish on the host's loopback."
     )
     resolve: dict[HostName, Annotated[str, AfterValidator(_address)]] = Field(
         {}, description="Fixed addresses for names. This allows nothing."
     )
     upstream_ca: PathText | None = Field(
-        None, description="A PEM file of more authorities to trust for origins."
+        None, description="A PEM file of more CA certificates to trust for origins."
     )
 
 
@@ -129,7 +129,8 @@ class Policy(AgentTables):
             raise PolicyError(describe(error, Policy)) from None
 
     @model_validator(mode="after")
-    def _tunnels_hide_nothing_that_we_must_see(self) -> Self:
+    def _check_tunnel_conflicts(self) -> Self:
+        """The proxy cannot read a tunnel, so it can neither inject a secret nor check a path in one."""
         for tunnel in map(parse_rule, self.network.tunnel):
             for variable, hosts in self.secrets.items():
                 if any(tunnel.overlaps(parse_rule(host)) for host in hosts):

@@ -1,4 +1,4 @@
-"""The syntax of a network rule: `[METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]`."""
+"""Parse and compare network rules: `[METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]`."""
 
 import re
 from dataclasses import dataclass
@@ -16,16 +16,19 @@ SCHEME_PORTS = {
     "postgres": 5432,
     "postgresql": 5432,
 }
-_SHAPE = re.compile(
+_SYNTAX = re.compile(
     r"(?:(?P<methods>[A-Za-z]+(?:\s*,\s*[A-Za-z]+)*)\s+)?"
     r"(?:(?P<scheme>[A-Za-z]+)://)?(?P<authority>[^\s/?#]+)(?P<path>/[^\s?#]*)?(?P<query>[?#]\S*)?"
 )
-_LONGEST = 2048
+_MAX_LENGTH = 2048
 
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    host: str  # A normalised host, `*.suffix` or `*`.
+    """A parsed rule. `str` gives its normal spelling."""
+
+    # A normalised host, `*.suffix` or `*`.
+    host: str
     port: int | None = None
     methods: tuple[str, ...] = ()
     path: str | None = None
@@ -40,7 +43,7 @@ class Rule:
 
     @property
     def whole(self) -> bool:
-        """Whether this speaks of all traffic to its host and port, and not only of some requests."""
+        """Whether this applies to all traffic to its host and port, and not only to some methods or paths."""
         return not self.methods and self.path in (None, "/**")
 
     @property
@@ -48,7 +51,7 @@ class Rule:
         return (self.port,) if self.port else WEB_PORTS
 
     def names(self, host: str) -> bool:
-        """Whether this rule's host takes in `host`, which may itself be a wildcard."""
+        """Whether this rule's host pattern matches `host`, which may itself be a wildcard."""
         if self.host == "*":
             return is_public_host(host)
         if self.wildcard:
@@ -56,31 +59,28 @@ class Rule:
         return hostnames.canonical(host) == hostnames.canonical(self.host)
 
     def covers(self, other: "Rule") -> bool:
-        """Whether this, as an allow, permits all that `other` would. When in doubt it says no."""
-        inner = other.path or "/**"
-        if self.path is None or self.path == inner:
-            paths = True
-        elif "*" in inner:
-            paths = self.path.endswith("**") and inner.startswith(self.path[:-2])
+        """Whether this, as an allow rule, permits all that `other` would. If that is unclear, it returns False."""
+        other_path = other.path or "/**"
+        if self.path is None or self.path == other_path:
+            covers_path = True
+        elif "*" in other_path:
+            covers_path = self.path.endswith("**") and other_path.startswith(self.path[:-2])
         else:
-            paths = urlpaths.matches(self.path, inner)
-        methods = not self.methods or (bool(other.methods) and set(other.methods) <= set(self.methods))
-        return (
-            self.names(other.host)
-            and set(other.allowed_ports) <= set(self.allowed_ports)
-            and methods
-            and paths
-        )
+            covers_path = urlpaths.matches(self.path, other_path)
+        covers_methods = not self.methods or (bool(other.methods) and set(other.methods) <= set(self.methods))
+        covers_ports = set(other.allowed_ports) <= set(self.allowed_ports)
+        return self.names(other.host) and covers_ports and covers_methods and covers_path
 
     def overlaps(self, other: "Rule") -> bool:
-        """Whether some host and port fall under both. No port stands for every port."""
+        """Whether some host and port fall under both. A rule without a port counts for every port."""
         ports = not self.port or not other.port or self.port == other.port
         return ports and (self.names(other.host) or other.names(self.host))
 
 
 def is_public_host(host: str) -> bool:
+    """Whether `*` may allow `host`: a public address, or a name that is not localhost or under it."""
     if hostnames.is_address(host):
-        return addresses.reach(host) == "public"
+        return addresses.classify(host) == "public"
     return host.rpartition(".")[2] != "localhost"
 
 
@@ -93,9 +93,9 @@ def parse_rule(text: str) -> Rule:
 
 
 def _parse(text: str) -> Rule:
-    if len(text) > _LONGEST:
-        raise ValueError(f"it is longer than {_LONGEST} characters")
-    match = _SHAPE.fullmatch(text)
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
+    match = _SYNTAX.fullmatch(text)
     if not match:
         raise ValueError("write [METHOD ]HOST[:PORT][/PATH], one host a rule")
     if "," in match["authority"]:
@@ -106,7 +106,8 @@ def _parse(text: str) -> Rule:
         port = port or SCHEME_PORTS.get(match["scheme"].lower())
         if not port:
             raise ValueError(f"add the port, which is not known for {match['scheme']}://")
-        path = None if path == "/" else path  # Browsers add this slash to a bare site.
+        # A URL copied from a browser ends in this slash, and means the whole site.
+        path = None if path == "/" else path
     elif match["query"]:
         raise ValueError("queries are never matched, so leave that part out")
     methods = tuple(sorted(set(re.findall("[A-Z]+", (match["methods"] or "").upper()))))

@@ -1,6 +1,13 @@
-"""The system's ceiling, which no layer, flag, answer or library call can exceed.
+"""The system policy, /etc/sandbox/policy.toml: an administrator's upper bound on every run's policy.
 
-It grants nothing. A key that it sets bounds that key; a key that it leaves out is free.
+No config layer, flag, approval or library call can exceed it. It grants nothing. A key that it sets bounds
+that key, and a key that it leaves out is unrestricted. How a key bounds depends on its kind:
+
+    denials and audit collectors   are added to the run's own
+    other lists                    must cover every item that the run asks for
+    numeric limits                 are maxima, and the default
+    other single values            are required, and the default
+    secrets, resolve, mcp, hooks   list the only entries that may be used; so does tools
 """
 
 import os
@@ -10,16 +17,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from sandbox.policy.files import Layer, read_layer, settings
+from sandbox.policy.files import Layer, dotted_items, read_layer
 from sandbox.policy.layers import merge
 from sandbox.policy.models import Policy
 from sandbox.policy.rules import parse_rule
-from sandbox.policy.trust import MAXIMA
+from sandbox.policy.trust import LIMIT_KEYS
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
-# These lists are added to the policy's own. Every other list is the most that may be asked for.
-_IMPOSED = (
+# The lists under these key prefixes are added to the run's policy.
+_IMPOSED_KEYS = (
     "filesystem.hide",
     "filesystem.protect",
     "network.deny",
@@ -27,9 +34,9 @@ _IMPOSED = (
     "permissions.ask",
     "audit.",
 )
-_PATHS = ("filesystem.read", "filesystem.write", "filesystem.sockets")
-# For these, the value named is the looser one: a ceiling that holds it leaves the choice free.
-_LOOSE = {
+_PATH_KEYS = ("filesystem.read", "filesystem.write", "filesystem.sockets")
+# The more permissive value of each key. A system policy that sets it leaves the choice to the user.
+_PERMISSIVE_VALUES = {
     "filesystem.read_only": False,
     "filesystem.review": False,
     "filesystem.keep_home": True,
@@ -44,6 +51,7 @@ class SystemPolicy:
 
     @classmethod
     def load(cls) -> "SystemPolicy":
+        """Only a missing file means no restrictions. One that cannot be read is an error, to fail closed."""
         try:
             paths.SYSTEM_POLICY.lstat()
         except (FileNotFoundError, NotADirectoryError):
@@ -54,65 +62,66 @@ class SystemPolicy:
 
     @property
     def allow(self) -> tuple[str, ...] | None:
-        """The most that may ever be allowed on the network, if that is bounded."""
+        """The rules that must cover every network allow rule, or None if there is no such bound."""
         rules: tuple[str, ...] | None = self.layer.tables.get("network", {}).get("allow")
         return rules
 
     def apply(self, policy: Policy, workspace: Path) -> Policy:
-        """Add the ceiling's denials and limits to `policy`, or refuse it if it asks for more."""
+        """Return `policy` with the system's denials and defaults added. Raises if it asks for more."""
         if not self.layer.tables:
             return policy
         tables = policy.model_dump(exclude_unset=True)
-        asked = dict(settings(tables))
-        self._bound_tables(tables)
-        for key, bound in settings(self.layer.tables):
-            value = asked.get(key)
-            if key.startswith(("secrets.", "network.resolve.")) or bound == _LOOSE.get(key):
+        requested = dict(dotted_items(tables))
+        self._check_secrets(tables)
+        self._check_named_entries(tables)
+        for key, bound in dotted_items(self.layer.tables):
+            value = requested.get(key)
+            already_checked = key.startswith(("secrets.", "network.resolve."))
+            if already_checked or bound == _PERMISSIVE_VALUES.get(key):
                 continue
-            if key.startswith(_IMPOSED) or (value is None and not isinstance(bound, tuple)):
+            if key.startswith(_IMPOSED_KEYS) or (value is None and not isinstance(bound, tuple)):
                 tables = merge(tables, _nested(key, bound))
             elif isinstance(bound, tuple):
                 if key == "filesystem.read":
+                    # What may be written may also be read.
                     bound += self.layer.tables["filesystem"].get("write", ())
+                is_within = _containment_test(key, workspace)
                 for item in value or ():
-                    self._require(
-                        any(_within(key, workspace)(item, limit) for limit in bound), key, item, bound
-                    )
+                    self._require(any(is_within(item, limit) for limit in bound), key, item, bound)
             else:
-                self._require(value <= bound if key in MAXIMA else value == bound, key, value, bound)
+                self._require(value <= bound if key in LIMIT_KEYS else value == bound, key, value, bound)
         return Policy(**tables)
 
-    def _bound_tables(self, tables: dict[str, Any]) -> None:
-        """Where the user chooses the keys, a table in the ceiling lists all that may be chosen."""
-        bounds = self.layer.tables
-        if "secrets" in bounds:
+    def _check_secrets(self, tables: dict[str, Any]) -> None:
+        """With a [secrets] table, only its variables may be used, and each only for its hosts."""
+        if "secrets" in self.layer.tables:
             for variable, hosts in tables.get("secrets", {}).items():
-                limits = bounds["secrets"].get(variable, ())
+                limits = self.layer.tables["secrets"].get(variable, ())
                 for host in hosts:
-                    self._require(
-                        any(_host_within(host, limit) for limit in limits),
-                        f"secrets.{variable}",
-                        host,
-                        limits,
-                    )
-        for outer, inner in (("network", "resolve"), ("mcp", None), ("hooks", None), ("tools", None)):
-            allowed, chosen = bounds.get(outer), tables.get(outer, {})
-            if inner and allowed is not None:
-                allowed, chosen = allowed.get(inner), chosen.get(inner, {})
-            if allowed is not None:
-                for name, value in chosen.items():
-                    self._require(allowed.get(name) == value, inner or outer, name, tuple(allowed))
+                    permitted = any(_host_within(host, limit) for limit in limits)
+                    self._require(permitted, f"secrets.{variable}", host, limits)
 
-    def _require(self, holds: bool, key: str, value: object, bound: object) -> None:
-        if not holds:
+    def _check_named_entries(self, tables: dict[str, Any]) -> None:
+        """In tables whose keys the user chooses, each entry must equal the system policy's of that name."""
+        for table, subtable in (("network", "resolve"), ("mcp", None), ("hooks", None), ("tools", None)):
+            allowed, requested = self.layer.tables.get(table), tables.get(table, {})
+            if subtable and allowed is not None:
+                allowed, requested = allowed.get(subtable), requested.get(subtable, {})
+            if allowed is not None:
+                for name, value in requested.items():
+                    self._require(allowed.get(name) == value, subtable or table, name, tuple(allowed))
+
+    def _require(self, condition: bool, key: str, value: object, bound: object) -> None:
+        if not condition:
             permitted = (", ".join(map(str, bound)) or "none") if isinstance(bound, tuple) else bound
             raise PolicyError(
-                f"{key}: {value} exceeds the system's ceiling, which permits: {permitted}\n"
+                f"{key}: {value} exceeds the system policy, which permits: {permitted}\n"
                 f"only an administrator can change that, in {self.layer.source}"
             )
 
 
 def _nested(key: str, value: object) -> dict[str, Any]:
+    """`a.b` and 1 become `{"a": {"b": 1}}`."""
     first, _, rest = key.partition(".")
     return {first: _nested(rest, value) if rest else value}
 
@@ -122,11 +131,14 @@ def _host_within(host: str, limit: str) -> bool:
     return outer.names(inner.host) and outer.port in (None, inner.port)
 
 
-def _within(key: str, workspace: Path) -> Callable[[Any, Any], bool]:
+def _containment_test(key: str, workspace: Path) -> Callable[[Any, Any], bool]:
+    """For the list at `key`, the test of whether a requested item is within one of the system policy's."""
+
     def real(path: str) -> Path:
+        # Resolved, so that neither `..` nor a symlink leads out of a permitted folder.
         return Path(os.path.realpath(workspace / os.path.expanduser(path)))
 
-    if key in _PATHS:
+    if key in _PATH_KEYS:
         return lambda path, limit: real(path).is_relative_to(real(limit))
     if key == "network.allow":
         return lambda rule, limit: parse_rule(limit).covers(parse_rule(rule))

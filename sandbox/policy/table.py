@@ -1,4 +1,4 @@
-"""What every config table has in common, and the kinds of value that tables share."""
+"""The base class of the config tables, and the value types that they share."""
 
 import re
 from typing import Annotated

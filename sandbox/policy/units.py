@@ -1,4 +1,4 @@
-"""Durations and sizes as people type them."""
+"""Parse and format durations and sizes."""
 
 import re
 

@@ -1,42 +1,51 @@
-"""URL paths: their normal form, the ways in which a server may read them, and globs over them."""
+"""Normalise URL paths and match globs against them, so that path traversal cannot bypass a path rule.
+
+`/docs/../admin`, `/docs/%2e%2e/admin` and `/docs/..;/admin` all start with `/docs/`, and all reach `/admin`
+on some server.
+"""
 
 import re
 from urllib.parse import quote, unquote
 
 _ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
-_PLAIN = re.compile(r"(?:/[A-Za-z0-9_~@:=,+-][A-Za-z0-9._~@:=,+-]*)*/?")
+# A path that every server reads the same way: no escapes, dot segments, empty segments, `;` or backslashes.
+_UNAMBIGUOUS = re.compile(r"(?:/[A-Za-z0-9_~@:=,+-][A-Za-z0-9._~@:=,+-]*)*/?")
+_MAX_DECODINGS = 3
 
 
 def normalise(path: str) -> str:
-    """RFC 3986 section 6.2.2: one spelling for each escape, and no dot segments."""
-    if _PLAIN.fullmatch(path):
+    """The normal form of RFC 3986 section 6.2.2: one spelling for each percent-escape, and no dot segments."""
+    if _UNAMBIGUOUS.fullmatch(path):
         return path or "/"
     escaped = quote(path, safe="/%!$&'()*+,;=:@\\", errors="surrogateescape")
-    return _without_dots(_ESCAPE.sub(_respell, escaped))
+    return _remove_dot_segments(_ESCAPE.sub(_normalise_escape, escaped))
 
 
-def readings(path: str) -> tuple[str, ...]:
-    """The normal form, then what more lenient servers make of it.
+def interpretations(path: str) -> tuple[str, ...]:
+    """The normal form of `path`, then each other path that a lenient server could take it for.
 
-    Some decode `%2F`, once or again, take a backslash for a slash, drop `;parameters` or merge slashes.
-    A request must be acceptable however it is read.
+    Some servers decode `%2F`, even repeatedly (double encoding), take a backslash for a slash, drop
+    `;parameters`, cut the path at a decoded `?`, `#` or NUL, or merge slashes.
     """
-    found = [normalise(path)]
-    if not _PLAIN.fullmatch(path):
-        decoded = found[0]
-        for _ in range(3):
+    paths = [normalise(path)]
+    if not _UNAMBIGUOUS.fullmatch(path):
+        decoded = paths[0]
+        for _ in range(_MAX_DECODINGS):
             decoded = unquote(decoded, errors="surrogateescape")
             slashed = decoded.replace("\\", "/")
-            for variant in (slashed, re.sub(r"[;\0][^/]*", "", slashed), re.split(r"[?#\0]", slashed)[0]):
-                found += [normalise(variant), normalise(re.sub("//+", "/", variant))]
-    return tuple(dict.fromkeys(found))
+            without_parameters = re.sub(r"[;\0][^/]*", "", slashed)
+            truncated = re.split(r"[?#\0]", slashed)[0]
+            for variant in (slashed, without_parameters, truncated):
+                paths += [normalise(variant), normalise(re.sub("//+", "/", variant))]
+    return tuple(dict.fromkeys(paths))
 
 
 def matches(glob: str, path: str) -> bool:
-    """`*` stays within a segment, `**` crosses them, and `/a/**` takes in `/a` itself.
+    """Whether `glob` matches all of `path`. `*` stays in a segment, `**` crosses them, and `/a/**` matches `/a`.
 
-    This follows all alternatives at once, since a hostile path could make a regular expression crawl.
+    A regular expression could backtrack for a very long time on a hostile path (ReDoS). This instead keeps
+    every offset at which the glob so far can end, and advances them together.
     """
     if glob.endswith("/**") and matches(glob[:-3], path):
         return True
@@ -52,12 +61,12 @@ def matches(glob: str, path: str) -> bool:
     return len(path) in ends
 
 
-def _respell(escape: re.Match[str]) -> str:
+def _normalise_escape(escape: re.Match[str]) -> str:
     character = chr(int(escape[1], 16))
     return character if _UNRESERVED.match(character) else escape[0].upper()
 
 
-def _without_dots(path: str) -> str:
+def _remove_dot_segments(path: str) -> str:
     kept: list[str] = []
     segments = path.split("/")[1:]
     for segment in segments:

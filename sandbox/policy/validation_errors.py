@@ -16,6 +16,7 @@ _EXPECTED = {
 
 
 def describe(error: ValidationError, model: type[BaseModel]) -> str:
+    """One line for each of the first ten problems. An unknown key gets a spelling suggestion."""
     lines = []
     for problem in error.errors()[:10]:
         parts = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
@@ -30,18 +31,19 @@ def describe(error: ValidationError, model: type[BaseModel]) -> str:
 
 def _suggestion(model: type[BaseModel], parts: Sequence[str]) -> str:
     *tables, name = parts
-    here = model
+    current = model
     for table in tables:
-        if table in here.model_fields:
-            here = next(_models(here.model_fields[table].annotation), here)
+        if table in current.model_fields:
+            current = next(_models(current.model_fields[table].annotation), current)
     wanted = name.lower().replace("-", "_")
-    if wanted not in here.model_fields:
-        for table, field in reversed(model.model_fields.items()):  # The core's tables are the last.
+    if wanted not in current.model_fields:
+        # Reversed, to prefer the sandbox's own tables to the agent's, which it inherits.
+        for table, field in reversed(model.model_fields.items()):
             if any(wanted in inner.model_fields for inner in _models(field.annotation)):
                 return f"; did you mean {table}.{wanted}?"
-    if nearest := get_close_matches(wanted, here.model_fields, n=1, cutoff=0.5):
+    if nearest := get_close_matches(wanted, current.model_fields, n=1, cutoff=0.5):
         return f"; did you mean {'.'.join([*tables, *nearest])}?"
-    return f"; the keys there are {', '.join(here.model_fields)}"
+    return f"; the keys there are {', '.join(current.model_fields)}"
 
 
 def _models(annotation: object) -> Iterator[type[BaseModel]]:

@@ -94,7 +94,7 @@ def ceiling(env, monkeypatch):
 def test_nothing_exceeds_the_ceiling(ceiling, tables):
     ceiling('network.allow = ["*.example.com"]\nfilesystem.write = []\nlimits.timeout = 60')
     Sandbox(Policy(network={"allow": ["GET a.example.com/x"]}, limits={"timeout": 5})).close()
-    with pytest.raises(PolicyError, match="ceiling"):
+    with pytest.raises(PolicyError, match="exceeds the system policy"):
         Sandbox(Policy(**tables))
 
 

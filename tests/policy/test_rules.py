@@ -60,7 +60,7 @@ def test_hosts_and_ports(allow, deny, reached, refused):
     ],
 )
 def test_how_far_inside_an_address_lies(reach, examples):
-    assert {addresses.reach(each) for each in examples.split()} == {reach}
+    assert {addresses.classify(each) for each in examples.split()} == {reach}
 
 
 def test_the_machines_own_public_address_is_closed_to_a_wildcard():
@@ -96,5 +96,5 @@ def test_a_normalised_host_is_plain_and_stays_as_it_is(text):
 @given(pieces("/", "..", ".", "%2e", "%2f", "%25", "\\", ";", "docs", "admin"))
 def test_an_allowed_path_is_inside_however_it_is_read(tail):
     if Rules(["a.test/docs/**"]).request("a.test", 443, "GET", f"/docs/{tail}").allowed:
-        readings = urlpaths.readings(f"/docs/{tail}")
+        readings = urlpaths.interpretations(f"/docs/{tail}")
         assert all(f"{each}/".startswith("/docs/") and "/../" not in each for each in readings)
