@@ -172,12 +172,13 @@ class _PlanBuilder:
     def add_grants(self) -> None:
         """The workspace, its git folder if that lies outside it, and the --read and --write paths."""
         access: Access = "read" if self.policy.read_only else "write"
+        if shared_git_dir := git.shared_dir(self.workspace):
+            self.untrusted_roots.append(shared_git_dir)
         for grant in self.read_grants:
             self.add_grant(grant, "read")
         self.mount(self.workspace, access, "workspace", "the workspace")
-        if shared_git_dir := git.shared_dir(self.workspace):
+        if shared_git_dir:
             self.mount(shared_git_dir, access, "workspace", "the git folder that this checkout belongs to")
-            self.untrusted_roots.append(shared_git_dir)
         for grant in self.write_grants:
             self.add_grant(grant, "write")
         # git and editors save by renaming over a file, which fails on a mount point. So a file whose folder
