@@ -28,9 +28,11 @@ def interpretations(path: str) -> tuple[str, ...]:
     Some servers decode `%2F`, even repeatedly (double encoding), take a backslash for a slash, drop
     `;parameters`, cut the path at a decoded `?`, `#` or NUL, or merge slashes.
     """
+    if _UNAMBIGUOUS.fullmatch(path):
+        return (normalise(path),)
     paths = [normalise(path)]
-    if not _UNAMBIGUOUS.fullmatch(path):
-        decoded = paths[0]
+    # A server may do these things after it removes dot segments, or before: `/a//../b` is `/a/b` or `/b`.
+    for decoded in dict.fromkeys((paths[0], path)):
         for _ in range(_MAX_DECODINGS):
             decoded = unquote(decoded, errors="surrogateescape")
             slashed = decoded.replace("\\", "/")
