@@ -59,10 +59,8 @@ def _has_name(index: bytes, name: bytes) -> bool:
     # An entry's name follows its flags, whose low bits give the name's length, and perhaps two more bytes.
     offset = -1
     while (offset := index.find(name + b"\0", offset + 1)) >= 4:
-        plain, extended = (
-            int.from_bytes(index[offset - 2 : offset]),
-            int.from_bytes(index[offset - 4 : offset - 2]),
-        )
+        plain = int.from_bytes(index[offset - 2 : offset])
+        extended = int.from_bytes(index[offset - 4 : offset - 2])
         if plain & 0x4FFF == len(name) or extended & 0x4FFF == 0x4000 | len(name):
             return True
     return False

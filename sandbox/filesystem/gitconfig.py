@@ -68,9 +68,8 @@ def load(path: str, workspace: str | None = None, seen: list[str] | None = None)
     for key, value in parse(read_text(path))[0]:
         if "\0" in value:
             continue
-        if key == "include.path" or (
-            key.startswith("includeif.") and _condition_matches(key[10:-5], workspace)
-        ):
+        condition = key[len("includeif.") : -len(".path")]
+        if key == "include.path" or (key.startswith("includeif.") and _applies(condition, workspace)):
             yield from load(os.path.join(os.path.dirname(path), os.path.expanduser(value)), workspace, seen)
         else:
             yield key, value
@@ -83,7 +82,7 @@ def user_settings(environ: Mapping[str, str], home: str, workspace: str) -> dict
     return {key: value for file in files for key, value in load(file, workspace)}
 
 
-def _condition_matches(condition: str, workspace: str | None) -> bool:
+def _applies(condition: str, workspace: str | None) -> bool:
     kind, _, pattern = condition.partition(":")
     if workspace is None:
         return True

@@ -1,7 +1,7 @@
 """Build the mount plan: allowed paths, then protected paths, then mounts that no config can override.
 
 The plan is data, which each backend turns into its own mounts or rules. It is an allowlist: a host path
-that no mount covers does not exist in the sandbox. `_PlanBuilder.build` lists the steps in order.
+that no mount covers is out of the sandbox's reach. `_PlanBuilder.build` lists the steps in order.
 """
 
 import os

@@ -56,9 +56,8 @@ def widenings(layer: Layer, below: Mapping[str, Any]) -> list[str]:
 def is_trusted(path: Path, content: bytes) -> bool:
     """Pass the very bytes that were parsed. Reading the file again would be a TOCTOU race."""
     try:
-        return bool(
-            json.loads(_entry_path(path).read_bytes())["sha256"] == hashlib.sha256(content).hexdigest()
-        )
+        entry = json.loads(_entry_path(path).read_bytes())
+        return bool(entry["sha256"] == hashlib.sha256(content).hexdigest())
     except (OSError, ValueError, KeyError, TypeError):
         return False
 

@@ -23,7 +23,7 @@ def normalise(path: str) -> str:
 
 
 def interpretations(path: str) -> tuple[str, ...]:
-    """The normal form of `path`, then each other path that a lenient server could take it for.
+    """The normal form of `path`, then other paths that lenient servers could take it for.
 
     Some servers decode `%2F`, even repeatedly (double encoding), take a backslash for a slash, drop
     `;parameters`, cut the path at a decoded `?`, `#` or NUL, or merge slashes.
