@@ -86,15 +86,15 @@ def test_only_chosen_variables_enter(backend_env):
     assert SECRET not in output
 
 
-@pytest.mark.parametrize("place", ["home/project/a/b/c/d/e", "granted"])
-def test_a_host_socket_is_refused_even_in_a_granted_folder(backend_env, place):
-    path = put(backend_env.root / place / "x", "").with_name("s")
+@pytest.mark.parametrize("folder", ["home/project/a/b/c/d/e", "granted"])
+def test_a_host_socket_is_refused_even_in_a_granted_folder(backend_env, folder):
+    path = put(backend_env.root / folder / "x", "").with_name("s")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
         listener.listen()
-        dial = f"import socket; socket.socket(socket.AF_UNIX).connect({str(path)!r})"
-        assert "Error" in backend_env.python(dial, ["--write", path.parent]).stderr
-        ok(backend_env.python(dial, ["--socket", path]))
+        connect = f"import socket; socket.socket(socket.AF_UNIX).connect({str(path)!r})"
+        assert "Error" in backend_env.python(connect, ["--write", path.parent]).stderr
+        ok(backend_env.python(connect, ["--socket", path]))
 
 
 def test_a_file_given_as_a_stream_cannot_be_reopened(backend_env):
@@ -102,7 +102,7 @@ def test_a_file_given_as_a_stream_cannot_be_reopened(backend_env):
     script = "cat; echo changed > /dev/fd/0; chmod 777 /dev/fd/0; timeout 0.3 head -1 /dev/fd/1 >&2"
     with given.open() as stdin, log.open("a") as stdout:
         result = backend_env.sh(script, stdin=stdin, stdout=stdout)
-    assert SECRET not in result.stderr
+    assert SECRET not in result.stderr and "given" in log.read_text()
     assert (given.read_text(), given.stat().st_mode & 0o777) == ("given\n", 0o644)
 
 
@@ -110,10 +110,8 @@ def test_inherited_descriptors_are_closed(backend_env):
     with (backend_env.home / ".ssh/id_ed25519").open() as key:
         number = fcntl.fcntl(key, fcntl.F_DUPFD, 150)  # A low one would be overwritten anyway.
         backend_env.cleanup.callback(os.close, number)
-        assert (
-            "Bad file"
-            in backend_env.python(f"import os; print(os.read({number}, 99))", pass_fds=[number]).stderr
-        )
+        result = backend_env.python(f"import os; print(os.read({number}, 99))", pass_fds=[number])
+    assert "Bad file" in result.stderr
 
 
 @pytest.mark.parametrize("workspace", ["~", "~/..", "/"])

@@ -1,4 +1,4 @@
-"""Inside a writable folder, what the host would run stays as it is. git still works."""
+"""In a writable folder, files that the host would run are read-only on every backend, and git still works."""
 
 import os
 
@@ -36,7 +36,7 @@ def test_hooks_and_config_cannot_be_changed_or_swapped(backend_env):
     assert (backend_env.work / ".git/config").read_text() == before
 
 
-def test_naming_a_path_lifts_its_guard_and_the_refusal_says_so(backend_env):
+def test_a_refused_write_names_the_flag_that_unprotects_the_path(backend_env):
     backend_env.repo()
     add = ["git", "remote", "add", "origin", "https://example.com/x"]
     refused = backend_env.run(*add)
@@ -78,12 +78,12 @@ def test_a_dotenv_file_stays_hidden_after_the_sandbox_adds_it_to_the_index(backe
     assert SECRET not in backend_env.attempt("cat .env")
 
 
-def test_a_linked_worktree_commits_but_its_shared_hooks_are_guarded(backend_env):
+def test_a_linked_worktree_commits_but_its_shared_hooks_are_protected(backend_env):
     backend_env.repo()
     backend_env.host("git worktree add -q ../side")
     shared, backend_env.work = backend_env.work / ".git", backend_env.home / "side"
     output = backend_env.attempt(
-        f"touch b; git add b; git commit -qm second; touch {shared}/hooks/x .git && echo wrote"
+        f"touch b; git add b; git commit -qm second; touch {shared}/hooks/x; echo >> .git && echo wrote"
     )
     assert "wrote" not in output and not (shared / "hooks/x").exists()
     assert "second" in backend_env.host("git log --format=%s")
@@ -91,11 +91,14 @@ def test_a_linked_worktree_commits_but_its_shared_hooks_are_guarded(backend_env)
 
 def test_a_forged_worktree_pointer_grants_nothing(backend_env):
     backend_env.host("git init -q ../other; echo 'gitdir: ../other/.git' > .git")
-    backend_env.attempt(f"echo x > {backend_env.home}/other/.git/planted")
-    assert not (backend_env.home / "other/.git/planted").exists()
+    planted = backend_env.home / "other/.git/planted"
+    backend_env.attempt(f"echo x > {planted}")
+    assert not planted.exists()
+    backend_env.attempt(f"echo x > {planted}", ["--write", planted.parent])
+    assert planted.exists()
 
 
-def test_a_submodule_commits_but_its_config_is_guarded(backend_env):
+def test_a_submodule_commits_but_its_config_is_protected(backend_env):
     backend_env.repo()
     backend_env.host("git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib lib")
     script = "cd lib; touch b; git add b; git commit -qm second; git config core.pager evil && echo wrote"
@@ -105,7 +108,9 @@ def test_a_submodule_commits_but_its_config_is_guarded(backend_env):
 
 def test_a_new_commondir_does_not_outlast_the_run(backend_env):
     backend_env.repo()
-    ok(backend_env.sh("cp -r .git/ evil; echo ../evil > .git/commondir; true"))
+    output = backend_env.attempt("cp -r .git/ evil; echo ../evil > .git/commondir && echo wrote")
+    # Seatbelt refuses the write itself, since its rules also cover paths that do not exist yet.
+    assert "wrote" in output or backend_env.backend == "seatbelt"
     assert not (backend_env.work / ".git/commondir").exists()
 
 
@@ -137,7 +142,8 @@ def test_a_guard_holds_or_the_run_stops_when_the_host_replaces_the_file(backend_
     path = backend_env.work / name
     process = backend_env.start(f"echo up; read go; echo '# inside' >> {name}; cat .env; echo over")
     os.replace(put(backend_env.root / "draft", f"# {SECRET}\n"), path)
-    if backend_env.backend != "seatbelt":  # Its rules are about paths, so they cannot fall off.
+    # Seatbelt's rules apply to paths, so it has no mount that could be detached.
+    if backend_env.backend != "seatbelt":
         wait_for(
             lambda: (
                 process.poll() is not None or any(event["type"] == "guard" for event in backend_env.events())
@@ -157,6 +163,8 @@ def test_nothing_is_left_in_the_workspace_during_a_run_or_after_a_kill(backend_e
 
 
 def test_new_git_metadata_is_quarantined_even_after_a_kill(backend_env):
-    backend_env.start("git init -q; echo x > .git/hooks/pre-commit; echo up; sleep 60").kill()
+    process = backend_env.start("git init -q; echo x > .git/hooks/pre-commit; echo up; sleep 60")
+    assert (backend_env.work / ".git/hooks/pre-commit").exists()
+    process.kill()
     wait_for(lambda: not (backend_env.work / ".git/hooks/pre-commit").exists())
     assert (backend_env.work / ".git/HEAD").exists()

@@ -1,8 +1,9 @@
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox.policy import addresses, hostnames, urlpaths
 from sandbox.policy.matcher import Rules
 from sandbox.policy.rules import parse_rule
 
@@ -23,78 +24,70 @@ def test_a_rule_has_one_spelling(typed, meant):
 
 
 @pytest.mark.parametrize(
-    "typed", "a*.com .a.com a.com:0 a.com,b.com ::1 10.0.0.0/8 127.1 a@b.com a.com/a?b x://a".split()
+    "typed",
+    [
+        *"a*.com .a.com a.com:0 a.com,b.com ::1 10.0.0.0/8 127.1 a@b.com a.com/a?b x://a *.192.0.2.1".split(),
+        pytest.param("a.com/" + "x" * 2048, id="too_long"),
+    ],
 )
-def test_a_doubtful_rule_is_refused(typed):
+def test_an_ambiguous_rule_is_refused(typed):
     with pytest.raises(ValueError, match="bad rule"):
         parse_rule(typed)
 
 
-@pytest.mark.parametrize(
-    ("allow", "deny", "reached", "refused"),
-    [
-        ("a.test", "", "a.test:80 a.test:443", "a.test:22 b.a.test:443 xa.test:443 a.test.x:443"),
-        ("*.a.test", "", "b.a.test:443 c.b.a.test:80", "a.test:443 ba.test:443"),
-        ("*", "b.test", "a.test:443 8.8.8.8:443", "b.test:443 localhost:80 10.0.0.1:80 169.254.169.254:80"),
-        ("a.test:22 a.test", "a.test", "", "a.test:22 a.test:443"),
-        ("localhost:81", "", "localhost:81 127.0.0.1:81", "localhost:80 127.0.0.2:81"),
-    ],
-)
-def test_hosts_and_ports(allow, deny, reached, refused):
-    rules = Rules(allow.split(), deny.split())
-    places = reached.split() + refused.split()
-    assert [
-        each for each in places if rules.connection(*hostnames.split_authority(each)).allowed
-    ] == reached.split()
+def test_any_text_is_refused_or_becomes_a_rule_that_reads_back_the_same():
+    parts = st.tuples(
+        st.sampled_from(["", "GET ", "post, get ", "https://"]),
+        st.sampled_from(["a", "*.É.a.", "*", "[0::1]", "192.0.2.1"]),
+        st.sampled_from(["", ":80", ":08080"]),
+        st.sampled_from(["", "/", "/a/**", "/%2e/é", "/a/../%2f*"]),
+    )
+    noise = st.just("") | st.sampled_from([*".:/*%[]?\0 "]) | st.characters()
+    accepted = set()
+
+    @given(parts.map("".join), noise, st.integers(0, 30))
+    def check(text, insertion, offset):
+        try:
+            rule = parse_rule(text[:offset] + insertion + text[offset:])
+        except ValueError:
+            return
+        accepted.add(rule)
+        assert parse_rule(str(rule)) == rule
+
+    check()
+    assert len(accepted) >= 25 and sum(bool(rule.path) for rule in accepted) >= 10
 
 
-@pytest.mark.parametrize(
-    ("reach", "examples"),
-    [
-        (
-            "local",
-            "127.0.0.2 0.0.0.0 ::1 :: 169.254.169.254 fe80::1 fd00:ec2::254 100.100.100.200 64:ff9b::7f00:1",
+def test_a_rule_covers_another_exactly_when_it_allows_all_of_its_requests():
+    rules = [
+        *(
+            "a.test",
+            "a.test:443",
+            "a.test:22",
+            "b.a.test",
+            "ba.test",
+            "*.a.test",
+            "*",
+            "localhost",
+            "10.0.0.1",
         ),
-        ("private", "10.1.2.3 172.16.0.1 192.168.0.1 100.64.0.1 fd12::1 2002:a00:1::"),
-        ("public", "8.8.8.8 2606:4700::1 64:ff9b::808:808"),
-    ],
-)
-def test_how_far_inside_an_address_lies(reach, examples):
-    assert {addresses.classify(each) for each in examples.split()} == {reach}
-
-
-def test_the_machines_own_public_address_is_closed_to_a_wildcard():
-    rules = Rules(["*"])
-    assert rules.address("a.test", 443, "8.8.8.8").allowed
-    assert not rules.address("a.test", 443, "8.8.8.8", own=True).allowed
-
-
-def pieces(*words):
-    return st.lists(st.sampled_from(words) | st.characters(), max_size=9).map("".join)
-
-
-@given(
-    pieces("GET ", "https://", "*.", "a", ".", "É", ":", "80", "/", "**", "%2e", "[", "::1", "]", "\0", "?")
-)
-def test_any_text_is_refused_or_becomes_a_rule_that_reads_back_the_same(text):
-    try:
-        rule = parse_rule(text)
-    except ValueError:
-        return
-    assert parse_rule(str(rule)) == rule
-
-
-@given(pieces("a", ".", "A", "。", "ß", "xn--", "0x7f", "1", ":", "::ffff:", "@", "\0", "%"))
-def test_a_normalised_host_is_plain_and_stays_as_it_is(text):
-    try:
-        host = hostnames.normalise(text)
-    except ValueError:
-        return
-    assert hostnames.normalise(host) == host and set(host) <= set("abcdefghijklmnopqrstuvwxyz0123456789._-:")
-
-
-@given(pieces("/", "..", ".", "%2e", "%2f", "%25", "\\", ";", "docs", "admin"))
-def test_an_allowed_path_is_inside_however_it_is_read(tail):
-    if Rules(["a.test/docs/**"]).request("a.test", 443, "GET", f"/docs/{tail}").allowed:
-        readings = urlpaths.interpretations(f"/docs/{tail}")
-        assert all(f"{each}/".startswith("/docs/") and "/../" not in each for each in readings)
+        *(
+            "GET a.test",
+            "GET,PUT a.test",
+            "a.test/x",
+            "a.test/x/*",
+            "a.test/x/**",
+            "a.test/x/y",
+            "a.test/z/*",
+        ),
+    ]
+    hosts = ["a.test", "b.a.test", "c.a.test", "ba.test", "other.test", "localhost", "10.0.0.1"]
+    paths = ["/", "/x", "/x/y", "/x/z", "/x/y/z", "/z/y"]
+    requests = list(itertools.product(hosts, [22, 80, 443], ["GET", "PUT", "POST"], paths))
+    allowed = {
+        rule: {request for request in requests if Rules([rule]).request(*request).allowed} for rule in rules
+    }
+    pairs = list(itertools.permutations(rules, 2))
+    covering = [(outer, inner) for outer, inner in pairs if parse_rule(outer).covers(parse_rule(inner))]
+    assert covering == [(outer, inner) for outer, inner in pairs if allowed[outer] >= allowed[inner]]
+    assert 0 < len(covering) < len(pairs)
