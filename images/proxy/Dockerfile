@@ -1,4 +1,4 @@
-# The sidecar for the Docker backend. The launcher supplies its own code as the build's context.
+# The egress proxy for the Docker backend. The launcher supplies its own code as the build's context.
 ARG BASE=python:3.13-slim
 FROM ${BASE}
 

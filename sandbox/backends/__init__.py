@@ -1,1 +1,1 @@
-"""Each backend turns a spec into an inspectable plan, and a plan into processes."""
+"""Isolation backends. Each compiles a SandboxSpec into an inspectable Plan, and launches that as an Instance."""

@@ -1,4 +1,4 @@
-"""What a backend is: a policy becomes an inspectable plan, and a plan becomes a cell that runs jobs."""
+"""The backend interface: a Backend makes a Plan, which launches an Instance, in which commands are spawned."""
 
 import os
 from abc import ABC, abstractmethod
@@ -20,111 +20,115 @@ class OverlayError(SandboxError):
 
 @dataclass(frozen=True)
 class SandboxSpec:
-    """All that a plan is made from."""
+    """The inputs from which a backend makes its plan."""
 
     run: str
     policy: Policy
     mount_plan: MountPlan
-    overlays: Mapping[str, tuple[str, str]]  # For each held folder, its upper and work folders.
-    environ: Mapping[str, str]  # The host's.
+    overlays: Mapping[str, tuple[str, str]]  # Overlayfs upper and work folders, by staged folder.
+    environ: Mapping[str, str]  # The host's environment.
     proxy: ProxyManager
 
 
 @dataclass(frozen=True)
 class RunContext:
-    """The run that a cell belongs to."""
+    """What an instance may use of the run that owns it."""
 
     loop: EventLoop
     audit_log: AuditLog
     watchdog: CleanupWatchdog
-    log_guard: Callable[[str, str], None]  # Records what was done about the guard of a path or a flag.
+    log_guard: Callable[[str, str], None]  # Logs a `guard` event: a path or flag, and the action taken.
     warn: Callable[[str], None]  # Tells the user at the end of the run.
     abort: Callable[[str], None]  # Ends the run as a failure, because a guard no longer holds.
 
 
 @dataclass(frozen=True)
 class ExecSpec:
+    """A command to start in a sandbox."""
+
     argv: tuple[str, ...]
-    stdio: tuple[
-        int | None, int | None, int | None
-    ]  # Pipes or `terminal`; None is /dev/null. The caller's own.
+    # Pipes or `terminal`, or None for /dev/null. The caller keeps ownership of these descriptors.
+    stdio: tuple[int | None, int | None, int | None]
     cwd: str
-    env: Mapping[str, str] = field(default_factory=dict)  # On top of the plan's.
+    env: Mapping[str, str] = field(default_factory=dict)  # Overrides the plan's variables.
     terminal: int | None = None  # The slave side of `Instance.open_terminal`, to be the controlling terminal.
 
 
 class ProcessHandle(ABC):
-    """A running job. One thread at a time uses it."""
+    """A running command. Only one thread at a time may use it."""
 
-    stopped = False  # Set by `poll` when job control has stopped it; the reader clears it.
+    stopped = False  # Set by `poll` when job control has stopped the command; the caller clears it.
 
     @abstractmethod
     def fileno(self) -> int:
-        """Readable when `poll` has news."""
+        """A descriptor that becomes readable when `poll` has something to report."""
 
     @abstractmethod
     def poll(self) -> int | None:
-        """Call this when `fileno` is readable: the exit status, negative for a signal, or None if it goes on."""
+        """Call this when `fileno` is readable. Returns the exit status (negative for a signal), or None if running."""
 
     @abstractmethod
     def signal(self, number: int, *, group: bool = False) -> None: ...
 
     @abstractmethod
     def kill(self) -> None:
-        """End the job with all that it started. `poll` gives a status only once they are gone."""
+        """Kill the command and its descendants. `poll` returns a status only once they are all gone."""
 
     def resized(self) -> None:  # noqa: B027
-        """The size of the job's terminal has been changed."""
+        """Called after the size of the command's terminal has changed."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of a job that has ended. What it left in the background lives on."""
+        """Release the handle of a command that has ended. Its background processes keep running."""
 
 
 class Instance(ABC):
-    """One live sandbox. It has run nothing of the user's until `spawn`, which any thread may call."""
+    """A running sandbox. It runs none of the user's code until `spawn`, which any thread may call."""
 
     @abstractmethod
-    def spawn(self, job: ExecSpec) -> ProcessHandle: ...
+    def spawn(self, command: ExecSpec) -> ProcessHandle: ...
 
     @abstractmethod
     def freeze(self) -> Callable[[], None]:
-        """Stop every process, while the launcher is suspended. Calling the result lets them go on."""
+        """Stop every process while the launcher is suspended. Returns a function that resumes them."""
 
     @abstractmethod
     def close(self) -> None:
-        """End every process, wait for that, and release everything. It may be called twice."""
+        """Kill every process, wait for them, and release all resources. Safe to call twice."""
 
     def to_guest_path(self, path: str) -> str:
-        """The name inside of a path of the view. They differ only where there are no mounts."""
+        """The path at which commands find `path`. The two differ only on a backend without mounts."""
         return path
 
     def open_terminal(self) -> tuple[int, int]:
-        """The master and slave sides of a new terminal for a job."""
+        """The master and slave descriptors of a new pseudo-terminal for a command."""
         return os.openpty()
 
 
 class Plan(ABC):
+    """A sandbox that is fully described and not yet started."""
+
     @abstractmethod
     def describe(self) -> str:
         """What `--dry-run` prints. It names variables but never shows their values."""
 
     @abstractmethod
     def launch(self, context: RunContext, single_command: ExecSpec | None) -> Instance:
-        """Raises UnavailableError if the backend cannot work here.
+        """Start the sandbox. Raises UnavailableError if the backend cannot work here.
 
-        `only` promises that this is the one job to be spawned, and that 128+n may stand for a signal.
+        By passing `single_command`, the caller promises to spawn only that command, and accepts that
+        death by signal n may be reported as exit status 128+n.
         """
 
 
 class Backend(ABC):
-    """Making one finds its programs, and raises UnavailableError if they are missing."""
+    """An isolation mechanism. The constructor finds its programs, or raises UnavailableError."""
 
     name: str
-    overlays = False  # Whether it can hold changes in an overlay.
+    overlays = False  # Whether it can stage a workspace with overlayfs.
 
     @abstractmethod
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None: ...
 
     @abstractmethod
     def plan(self, spec: SandboxSpec) -> Plan:
-        """This changes nothing. It raises PolicyError for a setting that the backend cannot enforce."""
+        """Has no side effects. Raises PolicyError for a setting that the backend cannot enforce."""

@@ -1,4 +1,4 @@
-"""Limits on a whole process tree: by cgroup v2, cgroup v1, or a scope from the user's systemd."""
+"""Resource limits on a whole process tree, through cgroup v2, cgroup v1, or a systemd user scope."""
 
 import errno
 import os
@@ -11,13 +11,13 @@ from pathlib import Path
 from sandbox.policy.models import Limits
 from sandbox.util import mountinfo
 
-_PERIOD = 100_000  # Microseconds.
+_CPU_PERIOD = 100_000  # Microseconds.
 
 
 @dataclass(frozen=True)
 class Hierarchy:
     version: int
-    top: Path  # Where it is mounted.
+    mount_point: Path
     own: Path  # The cgroup of the process that was asked about.
 
 
@@ -30,30 +30,33 @@ def hierarchies(pid: int | str = "self") -> dict[str, Hierarchy]:
         for mount in mounts:
             matches = names.split(",")[0] in mount.options if names else mount.kind == "cgroup2"
             if matches and ".." not in path.split("/") and Path(path).is_relative_to(mount.root):
-                top = Path(mount.path)
-                controllers = names.split(",") if names else _words(top / "cgroup.controllers")
+                mount_point = Path(mount.path)
+                controllers = names.split(",") if names else _read_words(mount_point / "cgroup.controllers")
                 found |= dict.fromkeys(
-                    controllers, Hierarchy(1 if names else 2, top, top / Path(path).relative_to(mount.root))
+                    controllers,
+                    Hierarchy(
+                        1 if names else 2, mount_point, mount_point / Path(path).relative_to(mount.root)
+                    ),
                 )
     return found
 
 
-def wanted(limits: Limits, overhead: int) -> dict[str, int]:
-    """The number for each controller. `overhead` is how many of the processes are ours."""
+def controller_limits(limits: Limits, overhead: int) -> dict[str, int]:
+    """The value for each limited controller. `overhead` is the number of our own processes in the sandbox."""
     numbers = {
         "memory": limits.memory,
         "pids": limits.pids and limits.pids + overhead,
-        "cpu": limits.cpus and round(limits.cpus * _PERIOD),
+        "cpu": limits.cpus and round(limits.cpus * _CPU_PERIOD),
     }
     return {name: int(number) for name, number in numbers.items() if number}
 
 
-def settings(controller: str, number: int, version: int) -> dict[str, str]:
-    """The files to write. The first is the limit, and a second closes the way round it through swap."""
+def limit_files(controller: str, number: int, version: int) -> dict[str, str]:
+    """The cgroup files to write, with their values. The first is the limit; the rest stop swap from evading it."""
     if controller == "pids":
         return {"pids.max": str(number)}
     if controller == "cpu":
-        return {"cpu.max": f"{number} {_PERIOD}"} if version == 2 else {"cpu.cfs_quota_us": str(number)}
+        return {"cpu.max": f"{number} {_CPU_PERIOD}"} if version == 2 else {"cpu.cfs_quota_us": str(number)}
     if version == 2:
         return {"memory.max": str(number), "memory.swap.max": "0"}
     return {
@@ -63,28 +66,32 @@ def settings(controller: str, number: int, version: int) -> dict[str, str]:
     }
 
 
-def folders(run: str, numbers: dict[str, int], known: dict[str, Hierarchy]) -> dict[str, Path]:
-    """Where this run's cgroup can be made, for each controller that has such a place."""
-    unified = {name for name in numbers if name in known and known[name].version == 2}
+def run_folders(run: str, numbers: dict[str, int], by_controller: dict[str, Hierarchy]) -> dict[str, Path]:
+    """Where to create this run's cgroup, for each controller under which this user can create one."""
+    unified = {name for name in numbers if name in by_controller and by_controller[name].version == 2}
     found = {}
-    for name in numbers.keys() & known.keys():
-        if parent := next(_parents(known[name], unified), None):
+    for name in numbers.keys() & by_controller.keys():
+        if parent := next(_writable_parents(by_controller[name], unified), None):
             found[name] = parent / f"sandbox-{run}"
     return found
 
 
-def _parents(hierarchy: Hierarchy, needed: set[str]) -> Iterator[Path]:
+def _writable_parents(hierarchy: Hierarchy, needed: set[str]) -> Iterator[Path]:
     if hierarchy.version == 1:
         yield from [hierarchy.own] if os.access(hierarchy.own, os.W_OK) else []
         return
-    # In v2 a cgroup with processes cannot hand controllers down, so ours goes beside the launcher's.
+    # A v2 cgroup that holds processes cannot enable controllers for children, so go beside the launcher's.
     for folder in (hierarchy.own, *hierarchy.own.parents):
-        usable = folder.is_relative_to(hierarchy.top) and os.access(folder / "cgroup.procs", os.W_OK)
-        if usable and os.access(folder, os.W_OK) and needed <= set(_words(folder / "cgroup.subtree_control")):
+        usable = folder.is_relative_to(hierarchy.mount_point) and os.access(folder / "cgroup.procs", os.W_OK)
+        if (
+            usable
+            and os.access(folder, os.W_OK)
+            and needed <= set(_read_words(folder / "cgroup.subtree_control"))
+        ):
             yield folder
 
 
-def _words(file: Path) -> list[str]:
+def _read_words(file: Path) -> list[str]:
     try:
         return file.read_text().split()
     except OSError:
@@ -93,26 +100,36 @@ def _words(file: Path) -> list[str]:
 
 @dataclass
 class Cgroups:
-    held: dict[str, Path] = field(default_factory=dict)  # The controllers that are in force.
+    """The cgroups of one run."""
 
-    def make(self, controller: str, number: int, folder: Path, hierarchy: Hierarchy, pids: list[int]) -> None:
+    enforced: dict[str, Path] = field(
+        default_factory=dict
+    )  # The cgroup that enforces each controller's limit.
+
+    def create(
+        self, controller: str, number: int, folder: Path, hierarchy: Hierarchy, pids: list[int]
+    ) -> None:
+        """Create the cgroup `folder`, set its limit unless it inherited a lower one, and move `pids` into it."""
         if not folder.exists():
             folder.mkdir()
-            _inherit(folder, hierarchy.own)
-        (limit, value), *swap = settings(controller, number, hierarchy.version).items()
-        inherited = _words(folder / limit)[:1]
+            _inherit_limits(folder, hierarchy.own)
+        (limit, value), *swap = limit_files(controller, number, hierarchy.version).items()
+        inherited = _read_words(folder / limit)[:1]
         if not (inherited and inherited[0].isdigit() and int(inherited[0]) < number):
             (folder / limit).write_text(value)
         for name, value in swap:
-            with suppress(FileNotFoundError, PermissionError):  # The kernel may not count swap.
+            with suppress(FileNotFoundError, PermissionError):  # Swap accounting may be off.
                 (folder / name).write_text(value)
-        if folder not in self.held.values():
+        if folder not in self.enforced.values():
             for pid in pids:
                 (folder / "cgroup.procs").write_text(str(pid))
-        self.held[controller] = folder
+        self.enforced[controller] = folder
 
-    def ask_systemd(self, busctl: str, run: str, numbers: dict[str, int], pids: list[int]) -> None:
-        """A login session may not make cgroups, but its user's systemd will. Only what we then see counts."""
+    def create_systemd_scope(self, busctl: str, run: str, numbers: dict[str, int], pids: list[int]) -> None:
+        """Ask the user's systemd for a transient scope, since a login session cannot create cgroups itself.
+
+        A limit counts as enforced only once it has been read back from the processes' cgroup.
+        """
         import subprocess
 
         properties: list[list[object]] = [
@@ -124,7 +141,7 @@ class Cgroups:
         if "pids" in numbers:
             properties.append(["TasksMax", "t", numbers["pids"]])
         if "cpu" in numbers:
-            properties.append(["CPUQuotaPerSecUSec", "t", numbers["cpu"] * 1_000_000 // _PERIOD])
+            properties.append(["CPUQuotaPerSecUSec", "t", numbers["cpu"] * 1_000_000 // _CPU_PERIOD])
         unit = f"sandbox-{run}.scope"
         manager = [
             "org.freedesktop.systemd1",
@@ -147,46 +164,46 @@ class Cgroups:
         except (OSError, subprocess.SubprocessError):
             return
         for _ in range(200):
-            places = [hierarchies(pid) for pid in pids]
+            per_process = [hierarchies(pid) for pid in pids]
             for name, number in numbers.items():
-                if all(name in each and each[name].own.name == unit for each in places):
-                    scope = places[0][name]
-                    value = _words(scope.own / next(iter(settings(name, number, scope.version))))[:1]
+                if all(name in found and found[name].own.name == unit for found in per_process):
+                    scope = per_process[0][name]
+                    value = _read_words(scope.own / next(iter(limit_files(name, number, scope.version))))[:1]
                     if value and value[0].isdigit() and int(value[0]) <= number:
-                        self.held[name] = scope.own
-            if numbers.keys() <= self.held.keys():
+                        self.enforced[name] = scope.own
+            if numbers.keys() <= self.enforced.keys():
                 return
             time.sleep(0.01)
 
     def reached(self) -> Iterator[str]:
-        """The controllers whose limit has stopped something."""
+        """The controllers whose limit was hit: by an OOM kill, or by a refused fork."""
         counters = {
             "memory": ("oom_kill", "memory.events", "memory.oom_control"),
             "pids": ("max", "pids.events"),
         }
-        for name in self.held.keys() & counters.keys():
+        for name in self.enforced.keys() & counters.keys():
             key, *files = counters[name]
-            words = [word for file in files for word in _words(self.held[name] / file)]
+            words = [word for file in files for word in _read_words(self.enforced[name] / file)]
             if key in words and words[words.index(key) + 1] != "0":
                 yield name
 
 
-def _inherit(folder: Path, own: Path) -> None:
-    """A cgroup beside the launcher's must not be a way out of the launcher's own limits."""
-    for skipped in reversed([each for each in (own, *own.parents) if not folder.is_relative_to(each)]):
+def _inherit_limits(folder: Path, own: Path) -> None:
+    """Copy the launcher's limits, which a cgroup created beside the launcher's would otherwise escape."""
+    for skipped in reversed([cgroup for cgroup in (own, *own.parents) if not folder.is_relative_to(cgroup)]):
         for name in ("memory.max", "pids.max", "cpu.max"):
-            words = _words(skipped / name)
+            words = _read_words(skipped / name)
             if words and words[0] != "max" and (folder / name).exists():
                 (folder / name).write_text(" ".join(words))
 
 
-def remove(made: list[str]) -> None:
-    for folder in made:
+def remove(folders: list[str]) -> None:
+    for folder in folders:
         for _ in range(200):
             try:
                 os.rmdir(folder)
             except OSError as error:
-                if error.errno == errno.EBUSY:  # Its last process is still on the way out.
+                if error.errno == errno.EBUSY:  # Its last process is still exiting.
                     time.sleep(0.01)
                     continue
             break

@@ -1,7 +1,7 @@
-"""Cleaning up after a launcher that was killed.
+"""The cleanup watchdog: a process that cleans up after a launcher that was killed.
 
-A shell waits on a pipe that only the launcher holds. If the pipe closes without a word, the shell becomes
-this module, which does the chores that the launcher listed, the last first.
+A shell blocks on a pipe whose write end only the launcher holds. If it reads end-of-file instead of a
+line, it execs this module, which runs the launcher's registered tasks in reverse order.
 """
 
 import json
@@ -16,46 +16,49 @@ from typing import IO
 from sandbox.backends.spawn import module_command, reap, spawn
 from sandbox.util import paths
 
-_KEPT = ("HOME", "XDG_", "DOCKER_")
-_WAIT = 'read -r word || exec "$@" <&3'
+_KEPT_VARIABLE_PREFIXES = ("HOME", "XDG_", "DOCKER_")
+_WAIT_SCRIPT = 'read -r word || exec "$@" <&3'
 
 
 class CleanupWatchdog:
+    """The launcher's handle on its watchdog. A task is a module-level function with JSON arguments."""
+
     def __init__(self) -> None:
-        self._chores: IO[bytes] | None = None
+        self._task_file: IO[bytes] | None = None
         self._unwritten = b""
 
-    def add(self, chore: Callable[..., object], *arguments: object) -> None:
-        """`chore` is a module's function, and its arguments are JSON data."""
-        self.queue(chore, *arguments)
+    def add(self, task: Callable[..., object], *arguments: object) -> None:
+        """Register a task with immediate effect."""
+        self.queue(task, *arguments)
         self.start()
 
-    def queue(self, chore: Callable[..., object], *arguments: object) -> None:
-        """A chore that does not matter until a command has run, before which `start` must be called."""
-        self._unwritten += json.dumps([chore.__module__, chore.__name__, arguments]).encode() + b"\n"
+    def queue(self, task: Callable[..., object], *arguments: object) -> None:
+        """Register a task that takes effect at the next `start`, which must come before any command runs."""
+        self._unwritten += json.dumps([task.__module__, task.__name__, arguments]).encode() + b"\n"
 
     def start(self) -> None:
-        if not self._chores:
-            chores = tempfile.TemporaryFile(buffering=0, dir=paths.make_private(paths.state()))  # noqa: SIM115
-            listening, self._lifeline = os.pipe()
+        """Start the watchdog if it is not running, and hand it the queued tasks."""
+        if not self._task_file:
+            task_file = tempfile.TemporaryFile(buffering=0, dir=paths.make_private(paths.state()))  # noqa: SIM115
+            read_end, self._write_end = os.pipe()
             null = os.open(os.devnull, os.O_WRONLY)
-            kept = {name: os.environ[name] for name in os.environ if name.startswith(_KEPT)}
-            argv = ["/bin/sh", "-c", _WAIT, "sandbox-janitor", *module_command(__name__)]
-            self._pid = spawn(argv, [listening, null, null, chores.fileno()], kept)
-            self._chores = chores
-            os.close(listening)
+            env = {name: os.environ[name] for name in os.environ if name.startswith(_KEPT_VARIABLE_PREFIXES)}
+            argv = ["/bin/sh", "-c", _WAIT_SCRIPT, "sandbox-janitor", *module_command(__name__)]
+            self._pid = spawn(argv, [read_end, null, null, task_file.fileno()], env)
+            self._task_file = task_file
+            os.close(read_end)
             os.close(null)
-        self._chores.write(self._unwritten)
+        self._task_file.write(self._unwritten)
         self._unwritten = b""
 
     def cancel(self) -> None:
-        """The launcher has done the chores itself."""
-        if self._chores:
+        """End the watchdog without running its tasks, because the launcher has cleaned up itself."""
+        if self._task_file:
             with suppress(BrokenPipeError):
-                os.write(self._lifeline, b"\n")
-            os.close(self._lifeline)
-            self._chores.close()
-            self._chores = None
+                os.write(self._write_end, b"\n")
+            os.close(self._write_end)
+            self._task_file.close()
+            self._task_file = None
             reap(self._pid)
 
 
@@ -63,6 +66,6 @@ if __name__ == "__main__":
     os.chdir("/")
     sys.stdin.seek(0)
     for line in reversed(sys.stdin.readlines()):
-        with suppress(Exception):  # One chore's failure must not cost the others.
+        with suppress(Exception):  # One task's failure must not prevent the others.
             module, name, arguments = json.loads(line)
             getattr(import_module(module), name)(*arguments)

@@ -1,4 +1,4 @@
-"""The files and variables that every backend gives a sandbox."""
+"""The generated files (/etc, git config) and the environment variables that a sandbox is given."""
 
 import grp
 import os
@@ -14,31 +14,33 @@ from sandbox.filesystem import environment, git, gitconfig
 from sandbox.filesystem.plan import MountPlan
 from sandbox.util import paths
 
-FOLDER = "/.sandbox"  # Where our files are, if the backend has a root of its own.
+GUEST_FOLDER = "/.sandbox"  # Holds the generated files, on a backend with its own root filesystem.
 
 
-def variables(spec: SandboxSpec, inside: GuestEnv, folder: str, *, host_tools: bool = True) -> dict[str, str]:
-    """Stand-ins for secrets come last, so that no `keep` lets a real value in beside them."""
-    chosen = environment.chosen_variables(spec.policy.env, spec.environ)
-    ours = {name: value for name, value in inside.variables.items() if name in spec.policy.secrets}
+def variables(
+    spec: SandboxSpec, guest_env: GuestEnv, folder: str, *, host_tools: bool = True
+) -> dict[str, str]:
+    """A command's environment. Placeholders come last, so that no `keep` or `set` lets a real secret in."""
+    requested = environment.chosen_variables(spec.policy.env, spec.environ)
+    overrides = {name: value for name, value in guest_env.variables.items() if name in spec.policy.secrets}
     if java := [
-        each["JAVA_TOOL_OPTIONS"] for each in (inside.variables, chosen) if "JAVA_TOOL_OPTIONS" in each
+        env["JAVA_TOOL_OPTIONS"] for env in (guest_env.variables, requested) if "JAVA_TOOL_OPTIONS" in env
     ]:
-        ours["JAVA_TOOL_OPTIONS"] = " ".join(java)
+        overrides["JAVA_TOOL_OPTIONS"] = " ".join(java)
     return {
         **(environment.tool_variables(spec.environ) if host_tools else {}),
         **environment.default_variables(spec.environ, spec.mount_plan.home),
         "GIT_CONFIG_SYSTEM": f"{folder}/gitconfig",
         "SANDBOX_RUN": spec.run,
-        **{name: value for name, value in chosen.items() if name not in inside.variables},
-        **inside.variables,
+        **{name: value for name, value in requested.items() if name not in guest_env.variables},
+        **guest_env.variables,
         **spec.policy.env.set,
-        **ours,
+        **overrides,
     }
 
 
 def git_files(mount_plan: MountPlan, folder: str) -> dict[str, bytes]:
-    """The user's name and email, and an ignore list so that `git add -A` passes over hidden dotenv files."""
+    """Git config with the user's name and email, and an ignore file so that `git add -A` skips masked dotenv files."""
     entries = [*mount_plan.git_identity.items(), ("safe.directory", "*")]
     ignored = ""
     for path in (mount.path for mount in mount_plan.mounts if mount.access == "blank"):
@@ -50,8 +52,8 @@ def git_files(mount_plan: MountPlan, folder: str) -> dict[str, bytes]:
     return {name: os.fsencode(text) for name, text in files.items() if text}
 
 
-def etc_files(mount_plan: MountPlan, inside: GuestEnv, uid: int, gid: int) -> dict[str, bytes]:
-    """An /etc that knows of one user and of our resolver."""
+def etc_files(mount_plan: MountPlan, guest_env: GuestEnv, uid: int, gid: int) -> dict[str, bytes]:
+    """Files for /etc that name only the sandbox's user, `nobody` and the proxy's DNS resolver."""
     user, group = "user", "user"
     with suppress(KeyError):
         user = pwd.getpwuid(uid).pw_name
@@ -62,19 +64,19 @@ def etc_files(mount_plan: MountPlan, inside: GuestEnv, uid: int, gid: int) -> di
         "passwd": f"{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
         "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-        "hosts": inside.hosts,
-        "resolv.conf": inside.resolv_conf,
+        "hosts": guest_env.hosts,
+        "resolv.conf": guest_env.resolv_conf,
     }
     return {name: os.fsencode(text) for name, text in files.items()}
 
 
 def run_folder(run: str) -> Path:
-    """Where these files lie on the host, for a backend that cannot be handed them."""
+    """The host folder for the generated files, on a backend that cannot take them by descriptor."""
     return paths.state() / "live" / run
 
 
 def write_files(folder: str, files: Mapping[str, bytes]) -> None:
-    paths.make_private(Path(folder)).chmod(0o755)  # The folders above it keep others out.
+    paths.make_private(Path(folder)).chmod(0o755)  # Its parents are private, which keeps other users out.
     for name, content in files.items():
         Path(folder, name).write_bytes(content)
         Path(folder, name).chmod(0o444)

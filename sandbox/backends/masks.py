@@ -1,4 +1,4 @@
-"""Empty files to mount over others. /dev/null would do, but git refuses to work beside a device."""
+"""Empty files to bind-mount over hidden ones. /dev/null would do, but git fails on a device in its work tree."""
 
 import os
 from contextlib import suppress
@@ -13,7 +13,7 @@ def path(access: str) -> str:
     return str(paths.state() / "masks" / access)
 
 
-def make(mounts: Mounts) -> None:
+def create(mounts: Mounts) -> None:
     for access in {mount.access for mount in mounts if not mount.folder} & MODES.keys():
         paths.make_private(paths.state() / "masks")
         with suppress(FileExistsError):

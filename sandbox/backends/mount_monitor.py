@@ -1,4 +1,7 @@
-"""Noticing that a guard has fallen off. That happens when the host replaces a file, as editors and git do."""
+"""The mount monitor: restores protective mounts that the kernel detaches, and hides new host sockets.
+
+A mount is detached when the host replaces the file under it by a rename, as editors and git do.
+"""
 
 import os
 import select
@@ -9,60 +12,68 @@ from sandbox.filesystem.mounts import Mounts
 from sandbox.filesystem.protected import is_socket, recent_sockets
 from sandbox.util import mountinfo
 
-_INTERVAL = 1.0  # Seconds. A rename on the host, or a new socket, raises no event.
+_POLL_SECONDS = 1.0  # A rename on the host, or a new socket, raises no event.
 
 
 class MountMonitor:
-    """`mend` is given pairs of an access and a path, and says whether it could mount them all again."""
+    """Watches the mount table of `pid`. `remount` takes (access, path) pairs, and returns whether all succeeded."""
 
     def __init__(
-        self, pid: int, mounts: Mounts, context: RunContext, mend: Callable[[Sequence[tuple[str, str]]], bool]
+        self,
+        pid: int,
+        mounts: Mounts,
+        context: RunContext,
+        remount: Callable[[Sequence[tuple[str, str]]], bool],
     ) -> None:
-        self._pid, self._mounts, self._context, self._mend = pid, mounts, context, mend
-        self._granted = {mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"}
-        self._guards: dict[str, str] = {mount.path: mount.access for mount in mounts.restrictions()}
-        self._missing = False
-        self._table = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
-        self._changes = select.epoll()
-        self._changes.register(self._table, select.EPOLLPRI)
-        context.loop.on_readable(self._changes.fileno(), self._check)
-        self._cancel = context.loop.later(_INTERVAL, self._tick)
+        self._pid, self._mounts, self._context, self._remount = pid, mounts, context, remount
+        self._granted_sockets = {
+            mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"
+        }
+        self._expected: dict[str, str] = {mount.path: mount.access for mount in mounts.restrictions()}
+        self._any_detached = False
+        self._mountinfo_fd = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
+        self._epoll = select.epoll()
+        self._epoll.register(self._mountinfo_fd, select.EPOLLPRI)
+        context.loop.on_readable(self._epoll.fileno(), self._check)
+        self._cancel_timer = context.loop.later(_POLL_SECONDS, self._tick)
 
     def close(self) -> None:
-        self._cancel()
-        self._context.loop.forget(self._changes.fileno())
-        self._changes.close()
-        os.close(self._table)
+        self._cancel_timer()
+        self._context.loop.forget(self._epoll.fileno())
+        self._epoll.close()
+        os.close(self._mountinfo_fd)
 
     def _tick(self) -> None:
-        new = {path for path in recent_sockets() - self._granted if self._mounts.shows(path)}
-        self._guards |= dict.fromkeys(new, "hide")
+        new_sockets = {path for path in recent_sockets() - self._granted_sockets if self._mounts.shows(path)}
+        self._expected |= dict.fromkeys(new_sockets, "hide")
         self._check()
 
     def _check(self) -> None:
-        if self._guards:
-            self._mend_fallen()
-        self._cancel()
-        self._cancel = self._context.loop.later(_INTERVAL / 4 if self._missing else _INTERVAL, self._tick)
+        if self._expected:
+            self._remount_detached()
+        self._cancel_timer()
+        self._cancel_timer = self._context.loop.later(
+            _POLL_SECONDS / 4 if self._any_detached else _POLL_SECONDS, self._tick
+        )
 
-    def _mend_fallen(self) -> None:
+    def _remount_detached(self) -> None:
         try:
-            mounted = {each.path for each in mountinfo.read(self._pid)}
+            mounted = {mount.path for mount in mountinfo.read(self._pid)}
         except OSError:  # The sandbox has ended.
             return
-        absent = sorted(self._guards.keys() - mounted, key=lambda path: path.split("/"))
-        self._missing = bool(absent)
+        detached = sorted(self._expected.keys() - mounted, key=lambda path: path.split("/"))
+        self._any_detached = bool(detached)
         root = f"/proc/{self._pid}/root"
-        for path in absent:
+        for path in detached:
             if os.path.lexists(root + path):
-                # A file that is replaced again just as we mount on it is worth another try.
-                mended = any(self._mend([(self._guards[path], path)]) for _ in range(3))
-                if not mended and os.path.lexists(root + path):
+                # Retry, since the host may replace the file again during the mount.
+                remounted = any(self._remount([(self._expected[path], path)]) for _ in range(3))
+                if not remounted and os.path.lexists(root + path):
                     self._context.abort(f"{path} was replaced on the host and could not be guarded again")
                     return
-                self._note(path)
+                self._report(path)
 
-    def _note(self, path: str) -> None:
+    def _report(self, path: str) -> None:
         self._context.log_guard(path, "guarded again")
-        if self._guards[path] != "write" and not is_socket(path):
+        if self._expected[path] != "write" and not is_socket(path):
             self._context.warn(f"{path} was replaced on the host, and was unguarded for a moment")

@@ -1,4 +1,4 @@
-"""Making sure that mounts land where the plan says, although a sandbox may have laid symlinks in the way."""
+"""Defences against symlink attacks on mount points, whose paths another or an earlier sandbox may control."""
 
 import os
 import stat
@@ -11,14 +11,18 @@ from sandbox.util.errors import SandboxError
 
 
 def check_mount_targets(mounts: Mounts) -> None:
+    """Before mounting, remove or refuse whatever obstructs a mount point in a kept home or a staged copy.
+
+    Before 0.12, bubblewrap follows symlinks when it creates a mount point, and so can create it on the
+    host.
+    """
     for mount in mounts:
         above = mounts.above(mount.path)
         if above and above.source and above.access == "write":
-            _clear_way(mount, above)
+            _check_target(mount, above)
 
 
-def _clear_way(mount: Mount, above: Mount) -> None:
-    """Before 0.12, bubblewrap follows a symlink when it makes a mount point, and makes it on the host."""
+def _check_target(mount: Mount, above: Mount) -> None:
     path = above.source or ""
     parts = os.path.relpath(mount.path, above.path).split("/")
     for depth, part in enumerate(parts, 1):
@@ -37,27 +41,31 @@ def _clear_way(mount: Mount, above: Mount) -> None:
 
 
 def verify(mount_plan: MountPlan, overlays: Container[str], pid: int) -> None:
-    """Another sandbox on the same folders could have swapped a path for a symlink while we were starting."""
+    """After mounting and before any command runs, check that the sandbox of `pid` has the planned files.
+
+    This closes a TOCTOU race: another sandbox on the same folders could swap a path for a symlink
+    between planning and mounting.
+    """
     for mount in mount_plan.mounts:
         above = mount_plan.mounts.above(mount.path)
-        exposed = mount.role in ("workspace", "grant") or (above and above.access == "write")
-        if exposed and not mount.source and mount.path not in overlays and not _has_landed(mount, pid):
+        swappable = mount.role in ("workspace", "grant") or (above and above.access == "write")
+        if swappable and not mount.source and mount.path not in overlays and not _is_in_place(mount, pid):
             raise SandboxError(f"{mount.path} was replaced while the sandbox was starting; try again")
 
 
-def _has_landed(mount: Mount, pid: int) -> bool:
+def _is_in_place(mount: Mount, pid: int) -> bool:
     try:
-        inside = os.lstat(f"/proc/{pid}/root{mount.path}")
+        guest_stat = os.lstat(f"/proc/{pid}/root{mount.path}")
         if mount.access in masks.MODES and not mount.folder:
-            return os.path.samestat(inside, os.stat(masks.path(mount.access)))
+            return os.path.samestat(guest_stat, os.stat(masks.path(mount.access)))
         if mount.access == "hide":
-            return inside.st_dev != os.lstat(f"/proc/{pid}/root{os.path.dirname(mount.path)}").st_dev
-        return not mount.from_host or os.path.samestat(inside, _direct_status(mount.path))
+            return guest_stat.st_dev != os.lstat(f"/proc/{pid}/root{os.path.dirname(mount.path)}").st_dev
+        return not mount.from_host or os.path.samestat(guest_stat, _stat_without_symlinks(mount.path))
     except OSError:
         return False
 
 
-def _direct_status(path: str) -> os.stat_result:
+def _stat_without_symlinks(path: str) -> os.stat_result:
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         if os.readlink(f"/proc/self/fd/{descriptor}") != path:

@@ -1,4 +1,4 @@
-"""Which backends to try, in order. There is no backend that runs unconfined."""
+"""Which backends to try, in order, and their lazy import. There is no backend that runs unconfined."""
 
 import sys
 from importlib import import_module

@@ -1,1 +1,1 @@
-"""Linux: namespaces by bubblewrap, with a seccomp filter."""
+"""The Linux backend: namespaces set up by bubblewrap, and a seccomp filter."""

@@ -1,4 +1,4 @@
-"""A file view as bubblewrap's ordered list of set-up operations."""
+"""Translates a mount plan into bubblewrap's arguments, an ordered list of set-up operations."""
 
 import os
 import shlex
@@ -9,37 +9,40 @@ from sandbox.backends import masks
 from sandbox.filesystem.mounts import Mount, Mounts, within
 from sandbox.util.errors import PolicyError
 
-MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments, and time that grows with the square of the mounts.
-DATA = "FD"  # Stands for the descriptor that will carry a step's data.
+MAX_MOUNTS = 2000  # bubblewrap accepts 9,000 arguments, and its start-up time is quadratic in the mounts.
+DATA_FD = "FD"  # Replaced at launch by the number of the descriptor that holds the step's data.
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    words: tuple[str, ...]
+    """Some bubblewrap options, with the reason that `--dry-run` shows beside them."""
+
+    args: tuple[str, ...]
     why: str = ""
     data: bytes | str | None = None  # Content, or the path of a file to copy.
 
     def __str__(self) -> str:
-        return shlex.join(self.words) + (f"  # {self.why}" if self.why else "")
+        return shlex.join(self.args) + (f"  # {self.why}" if self.why else "")
 
 
 def file_step(path: str, data: bytes | str, why: str = "", mode: int = 0o444) -> Step:
-    """A copy in the new root costs a tenth of a mount."""
-    return Step(("--perms", f"{mode:04o}", "--file", DATA, path), why, data)
+    """Copy a file into the new root, which takes a tenth of the time of a bind mount."""
+    return Step(("--perms", f"{mode:04o}", "--file", DATA_FD, path), why, data)
 
 
 def root_steps(
     mounts: Mounts, overlays: Mapping[str, tuple[str, str]], generated: Mapping[str, bytes]
 ) -> Iterator[Step]:
-    if len(mounts) > MOST_MOUNTS:
+    """Build the root filesystem. `generated` maps guest paths to content that replaces the host's file."""
+    if len(mounts) > MAX_MOUNTS:
         raise PolicyError(
-            f"this policy needs {len(mounts):,} mounts, and the limit is {MOST_MOUNTS:,}\n"
+            f"this policy needs {len(mounts):,} mounts, and the limit is {MAX_MOUNTS:,}\n"
             "hide or protect whole folders instead of the files in them"
         )
     yield Step(("--proc", "/proc", "--dev", "/dev", "--dir", "/run"), "the sandbox's own")
     for mount in mounts:
         if mount.path not in generated or mount.role != "system":
-            yield _step(mount, mounts, overlays)
+            yield _mount_step(mount, mounts, overlays)
     for path, content in generated.items():
         if mounts.shows(os.path.dirname(path)):  # The user has granted the host's own /etc.
             path = os.path.realpath(path)
@@ -47,11 +50,11 @@ def root_steps(
         if over is None or (over.role == "system" and over.path == path):
             yield file_step(path, content, "made for this run")
         elif over.from_host and os.path.isfile(path) and not mounts.at(path):
-            yield Step(("--perms", "0444", "--ro-bind-data", DATA, path), "made for this run", content)
+            yield Step(("--perms", "0444", "--ro-bind-data", DATA_FD, path), "made for this run", content)
 
 
-def sealing_steps(mounts: Mounts) -> Iterator[Step]:
-    """These come last, since mount points are made in these folders."""
+def read_only_steps(mounts: Mounts) -> Iterator[Step]:
+    """Remount read-only. These steps come last, since earlier ones create mount points in these folders."""
     for mount in mounts:
         if mount.access == "hide" and mount.folder:
             yield Step(("--remount-ro", mount.path))
@@ -62,23 +65,23 @@ def sealing_steps(mounts: Mounts) -> Iterator[Step]:
         )
 
 
-def _step(mount: Mount, mounts: Mounts, overlays: Mapping[str, tuple[str, str]]) -> Step:
+def _mount_step(mount: Mount, mounts: Mounts, overlays: Mapping[str, tuple[str, str]]) -> Step:
     path, source = mount.path, mount.source or mount.path
-    words: tuple[str, ...]
+    args: tuple[str, ...]
     if path in overlays:
-        words = ("--overlay-src", path, "--overlay", *overlays[path], path)
+        args = ("--overlay-src", path, "--overlay", *overlays[path], path)
     elif mount.access == "link":
-        words = ("--symlink", source, path)
+        args = ("--symlink", source, path)
     elif mount.access == "scratch":
-        words = ("--perms", "1777" if path.endswith("/tmp") else "0700", "--tmpfs", path)
+        args = ("--perms", "1777" if path.endswith("/tmp") else "0700", "--tmpfs", path)
     elif mount.access == "hide" and mount.folder:
-        words = ("--perms", "0111" if mounts.below(path) else "0000", "--tmpfs", path)
+        args = ("--perms", "0111" if mounts.below(path) else "0000", "--tmpfs", path)
     elif mount.access in masks.MODES:
-        words = ("--ro-bind", masks.path(mount.access), path)
+        args = ("--ro-bind", masks.path(mount.access), path)
     elif mount.role == "system" and not mount.folder and not mounts.above(path):
         return file_step(path, source, mount.why)
     elif mount.access == "write":
-        words = ("--dev-bind" if within(path, "/dev") else "--bind", source, path)
+        args = ("--dev-bind" if within(path, "/dev") else "--bind", source, path)
     else:
-        words = ("--ro-bind", source, path)
-    return Step(words, mount.why)
+        args = ("--ro-bind", source, path)
+    return Step(args, mount.why)

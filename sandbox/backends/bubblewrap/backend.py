@@ -1,15 +1,14 @@
-"""Planning a bubblewrap sandbox."""
+"""The bubblewrap backend: finds `bwrap`, and plans its namespaces, mounts and generated files."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
-from sandbox.backends import guest_files, masks, seccomp
-from sandbox.backends.base import Backend, ExecSpec, Instance, Plan, RunContext, SandboxSpec
-from sandbox.backends.bubblewrap.args import Step, file_step, root_steps, sealing_steps
-from sandbox.backends.bubblewrap.instance import BubblewrapInstance
-from sandbox.backends.guest_files import FOLDER
+from sandbox.backends import guest_files, masks
+from sandbox.backends.base import Backend, SandboxSpec
+from sandbox.backends.bubblewrap.args import Step, file_step, read_only_steps, root_steps
+from sandbox.backends.bubblewrap.plan import BubblewrapPlan
+from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.backends.spawn import find_program
 from sandbox.filesystem.plan import MountPlan
 from sandbox.util.errors import UnavailableError
@@ -18,10 +17,15 @@ _ISOLATION = (
     Step(("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")),
     Step(("--unshare-net",), "only loopback, where the proxy listens"),
     Step(("--cap-drop", "ALL")),
+    # Leaving the launcher's session gives up its controlling terminal, which prevents TIOCSTI injection.
     Step(("--new-session", "--die-with-parent")),
 )
-# Where programs that ignore SSL_CERT_FILE look for authorities.
-_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/cert.pem", "/etc/pki/tls/certs/ca-bundle.crt")
+# Where programs that ignore SSL_CERT_FILE look for CA certificates.
+_CA_BUNDLE_PATHS = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/ssl/cert.pem",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+)
 
 
 class Bubblewrap(Backend):
@@ -38,46 +42,30 @@ class Bubblewrap(Backend):
 
     @cached_property
     def overlays(self) -> bool:  # type: ignore[override]
-        # Reading the program is quicker than asking it.
+        # Searching the binary for the option is quicker than running it.
         with open(self.program, "rb") as file:
             return b"--overlay-src" in file.read()
 
-    def plan(self, spec: SandboxSpec) -> "BubblewrapPlan":
-        inside, mounts = spec.proxy.guest_env(FOLDER), spec.mount_plan.mounts
-        ours = {**inside.files, **guest_files.git_files(spec.mount_plan, FOLDER)}
+    def plan(self, spec: SandboxSpec) -> BubblewrapPlan:
+        guest_env, mounts = spec.proxy.guest_env(GUEST_FOLDER), spec.mount_plan.mounts
+        own_files = {**guest_env.files, **guest_files.git_files(spec.mount_plan, GUEST_FOLDER)}
         generated = {
             f"/etc/{name}": data
-            for name, data in guest_files.etc_files(spec.mount_plan, inside, os.getuid(), os.getgid()).items()
+            for name, data in guest_files.etc_files(
+                spec.mount_plan, guest_env, os.getuid(), os.getgid()
+            ).items()
         }
-        generated["/etc/gitconfig"] = ours["gitconfig"]
-        if bundle := inside.files.get(os.path.basename(inside.variables.get("SSL_CERT_FILE", ""))):
-            generated |= dict.fromkeys(filter(os.path.exists, _BUNDLES), bundle)
+        generated["/etc/gitconfig"] = own_files["gitconfig"]
+        if bundle := guest_env.files.get(os.path.basename(guest_env.variables.get("SSL_CERT_FILE", ""))):
+            generated |= dict.fromkeys(filter(os.path.exists, _CA_BUNDLE_PATHS), bundle)
         steps = (
             *_ISOLATION,
             *root_steps(mounts, spec.overlays, generated),
-            *(file_step(f"{FOLDER}/{name}", content) for name, content in ours.items()),
+            *(file_step(f"{GUEST_FOLDER}/{name}", content) for name, content in own_files.items()),
             *(
-                file_step(f"{FOLDER}/{name}", b"", "to guard a replaced file with", mode)
+                file_step(f"{GUEST_FOLDER}/{name}", b"", "to guard a replaced file with", mode)
                 for name, mode in masks.MODES.items()
             ),
         )
-        variables = guest_files.variables(spec, inside, FOLDER)
-        return BubblewrapPlan(self.program, spec, steps, tuple(sealing_steps(mounts)), variables)
-
-
-@dataclass(frozen=True)
-class BubblewrapPlan(Plan):
-    program: str
-    spec: SandboxSpec
-    steps: tuple[Step, ...]
-    last_steps: tuple[Step, ...]
-    variables: Mapping[str, str]
-
-    def describe(self) -> str:
-        lines = [self.program, *(f"  {step}" for step in (*self.steps, *self.last_steps))]
-        lines.append(f"seccomp denies: {', '.join(seccomp.GROUPS)}, foreign ABIs")
-        lines.append(f"variables: {' '.join(sorted(self.variables))}")
-        return "\n".join(lines)
-
-    def launch(self, context: RunContext, single_command: ExecSpec | None) -> Instance:
-        return BubblewrapInstance(self, context, single_command)
+        variables = guest_files.variables(spec, guest_env, GUEST_FOLDER)
+        return BubblewrapPlan(self.program, spec, steps, tuple(read_only_steps(mounts)), variables)

@@ -1,18 +1,18 @@
-"""A running bubblewrap sandbox: starting it, readying it before "go", and ending it."""
+"""A running bubblewrap sandbox: starts it, puts the remaining guards in place before "go", and ends it."""
 
 import os
 import signal
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
 
-from sandbox.backends import masks, mountpoints, seccomp
-from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext
-from sandbox.backends.bubblewrap import entrypoint, remount
-from sandbox.backends.bubblewrap.args import DATA, Step
+from sandbox.backends import masks, mountpoints
+from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
+from sandbox.backends.bubblewrap import remount
+from sandbox.backends.bubblewrap.args import DATA_FD, Step
 from sandbox.backends.bubblewrap.diagnosis import diagnose
+from sandbox.backends.bubblewrap.entrypoint import Entrypoint
 from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.mount_monitor import MountMonitor
@@ -21,28 +21,32 @@ from sandbox.util import pidfd
 from sandbox.util.errors import SandboxError, UnavailableError
 from sandbox.util.pidfd import PidFd
 
-if TYPE_CHECKING:
-    from sandbox.backends.bubblewrap.backend import BubblewrapPlan
-
-_CREDENTIALS = struct.Struct("iII")
+_UCRED = struct.Struct("iII")
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 _START_TIMEOUT_SECONDS = 120
 
 
 class BubblewrapInstance(Instance):
-    def __init__(self, plan: "BubblewrapPlan", context: RunContext, single_command: ExecSpec | None) -> None:
-        spec = plan.spec
-        start = entrypoint.choose(single_command, plan.variables, spec.mount_plan)
-        self._workers: SupervisorClient | None = None
+    def __init__(
+        self,
+        program: str,
+        spec: SandboxSpec,
+        steps: Sequence[Step],
+        entrypoint: Entrypoint,
+        variables: Mapping[str, str],
+        context: RunContext,
+    ) -> None:
+        self._supervisor: SupervisorClient | None = None
         with ExitStack() as undo:
             self._cleanup = undo
             limiter = Limiter(spec.policy.limits, spec.run, context)
             self._cleanup.callback(limiter.close)
-            masks.make(spec.mount_plan.mounts)
+            masks.create(spec.mount_plan.mounts)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)
-            first = self._start(plan, start, context)
+            ready_pid = self._start(program, spec, steps, entrypoint, context)
             try:
-                self._init = PidFd(first if start.supervised else int(pidfd.status(first)[1]))
+                # The supervisor is pid 1 of the sandbox. The shell is a child of bubblewrap's own pid 1.
+                self._init = PidFd(ready_pid if entrypoint.supervised else int(pidfd.status(ready_pid)[1]))
             except OSError as error:
                 raise UnavailableError(
                     f"cannot hold a process ({error.strerror}): Linux 5.3 or later is needed"
@@ -55,31 +59,34 @@ class BubblewrapInstance(Instance):
                 remount.protect_devices(pid)
             spec.proxy.attach_namespace(context.loop, context.audit_log, pid)
             limiter.apply(
-                list({pid, first}),
-                2 if start.supervised else 1,
+                list({pid, ready_pid}),
+                2 if entrypoint.supervised else 1,
                 lambda name: find_program(name, spec.mount_plan, spec.environ),
             )
-            watch = MountMonitor(
-                pid, spec.mount_plan.mounts, context, lambda fallen: remount.guard_again(pid, fallen)
+            monitor = MountMonitor(
+                pid,
+                spec.mount_plan.mounts,
+                context,
+                lambda detached: remount.remount_in_helper(pid, detached),
             )
-            self._cleanup.callback(watch.close)
-            if start.supervised:
-                self._workers = SupervisorClient(self._control, plan.variables)
-                self._cleanup.callback(self._workers.close)
+            self._cleanup.callback(monitor.close)
+            if entrypoint.supervised:
+                self._supervisor = SupervisorClient(self._control, variables)
+                self._cleanup.callback(self._supervisor.close)
             else:
-                self._only = _Direct(self._outer, PidFd(first), pid)
-                self._cleanup.callback(self._only.release)
+                self._single_process = _UnsupervisedProcess(self._bwrap, PidFd(ready_pid), pid)
+                self._cleanup.callback(self._single_process.release)
             self._cleanup = undo.pop_all()
 
-    def spawn(self, job: ExecSpec) -> ProcessHandle:
-        if self._workers:
-            return self._workers.spawn(job)
-        with suppress(OSError):  # If it has died meanwhile, its exit status says so.
+    def spawn(self, command: ExecSpec) -> ProcessHandle:
+        if self._supervisor:
+            return self._supervisor.spawn(command)
+        with suppress(OSError):  # Send "go". If the shell has died meanwhile, its exit status says so.
             self._control.send(b"\n")
-        return self._only
+        return self._single_process
 
     def open_terminal(self) -> tuple[int, int]:
-        """From the sandbox's own /dev/pts, so that it has a name there."""
+        """Allocate it from the sandbox's own /dev/pts, so that ttyname() works there."""
         import fcntl
 
         flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
@@ -93,63 +100,66 @@ class BubblewrapInstance(Instance):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _start(self, plan: "BubblewrapPlan", start: entrypoint.Entrypoint, context: RunContext) -> int:
-        """Start bubblewrap, and give the pid of the process inside that says it is ready."""
-        self._control, theirs = socket.socketpair()
+    def _start(
+        self,
+        program: str,
+        spec: SandboxSpec,
+        steps: Sequence[Step],
+        entrypoint: Entrypoint,
+        context: RunContext,
+    ) -> int:
+        """Start bubblewrap, and return the host pid of the entry point once that reports "ready"."""
+        self._control, guest_end = socket.socketpair()
         self._cleanup.enter_context(self._control)
         self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        errors, errors_end = os.pipe()
-        with open(errors, "rb") as complaints:
+        stderr_read, stderr_write = os.pipe()
+        with open(stderr_read, "rb") as stderr:
             with ExitStack() as passed:
-                passed.enter_context(theirs)
-                passed.callback(os.close, errors_end)
-                # Its own stdio can be reached from inside through /proc, so that is nothing of value.
-                descriptors = [errors_end, errors_end, errors_end, theirs.fileno(), *start.descriptors]
+                passed.enter_context(guest_end)
+                passed.callback(os.close, stderr_write)
+                # The sandbox can reach bubblewrap's stdio through /proc/1/fd, so that is only this pipe.
+                descriptors = [*[stderr_write] * 3, guest_end.fileno(), *entrypoint.descriptors]
 
-                def carry(data: bytes | str) -> str:
+                def pass_data(data: bytes | str) -> str:
                     descriptors.append(
                         pidfd.memory_file(data) if isinstance(data, bytes) else os.open(data, os.O_RDONLY)
                     )
                     passed.callback(os.close, descriptors[-1])
                     return str(len(descriptors) - 1)
 
-                words: list[str] = []
-                for step in (
-                    *plan.steps,
-                    *start.steps,
-                    *plan.last_steps,
-                    Step(("--seccomp", DATA), "", seccomp.program()),
-                ):
-                    words += step.words
+                args: list[str] = []
+                for step in steps:
+                    args += step.args
                     if step.data is not None:
-                        words[len(words) - len(step.words) + step.words.index(DATA)] = carry(step.data)
-                # Options go by descriptor to keep variables out of `ps`. Its own environment shows in /proc/1/environ.
+                        args[len(args) - len(step.args) + step.args.index(DATA_FD)] = pass_data(step.data)
+                # Options go by descriptor, to keep the values of variables out of `ps`. bubblewrap gets an
+                # empty environment, since the sandbox can read that in /proc/1/environ.
                 argv = [
-                    plan.program,
+                    program,
                     "--args",
-                    carry(os.fsencode("\0".join(words) + "\0")),
+                    pass_data(os.fsencode("\0".join(args) + "\0")),
                     "--",
-                    *start.argv,
+                    *entrypoint.argv,
                 ]
-                self._outer = _Outer(spawn(argv, descriptors))
-                self._cleanup.callback(self._outer.end)
-            plan.spec.proxy.start_netns_helper()  # These two fit into the time that bubblewrap takes.
+                self._bwrap = _BwrapProcess(spawn(argv, descriptors))
+                self._cleanup.callback(self._bwrap.end)
+            spec.proxy.start_netns_helper()  # These two overlap with bubblewrap's start-up.
             context.watchdog.start()
             self._control.settimeout(_START_TIMEOUT_SECONDS)
             try:
-                ready, extra, _, _ = self._control.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
+                ready, ancillary, _, _ = self._control.recvmsg(1, socket.CMSG_SPACE(_UCRED.size))
             except TimeoutError:
                 raise SandboxError(
                     f"bubblewrap did not start within {_START_TIMEOUT_SECONDS} seconds"
                 ) from None
             self._control.settimeout(None)
             if not ready:
-                raise diagnose(complaints.read(4000).decode(errors="replace").strip(), plan.program)
-            return int(_CREDENTIALS.unpack(extra[0][2])[0])
+                raise diagnose(stderr.read(4000).decode(errors="replace").strip(), program)
+            return int(_UCRED.unpack(ancillary[0][2])[0])
 
 
-class _Outer:
-    """bubblewrap's process on the host, which ends with the command's status and takes the sandbox with it."""
+class _BwrapProcess:
+    """bubblewrap's process on the host. It exits with the command's status, and the sandbox dies with it."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -167,18 +177,18 @@ class _Outer:
             self.wait()
 
 
-class _Direct(ProcessHandle):
+class _UnsupervisedProcess(ProcessHandle):
     """The one command of a sandbox that has no supervisor."""
 
-    def __init__(self, outer: _Outer, command: PidFd, init: int) -> None:
-        self._outer, self._command = outer, command
-        self._ending, self._init = PidFd(outer.pid), PidFd(init)
+    def __init__(self, bwrap: _BwrapProcess, command: PidFd, init: int) -> None:
+        self._bwrap, self._command = bwrap, command
+        self._bwrap_pidfd, self._init = PidFd(bwrap.pid), PidFd(init)
 
     def fileno(self) -> int:
-        return self._ending.descriptor
+        return self._bwrap_pidfd.descriptor
 
     def poll(self) -> int:
-        status = self._outer.wait()
+        status = self._bwrap.wait()
         self._init.end()
         return status
 
@@ -193,5 +203,5 @@ class _Direct(ProcessHandle):
         self._init.signal(signal.SIGKILL)
 
     def release(self) -> None:
-        for held in (self._command, self._ending, self._init):
-            held.close()
+        for handle in (self._command, self._bwrap_pidfd, self._init):
+            handle.close()

@@ -1,4 +1,4 @@
-"""Changing the mounts of a sandbox that is already running, from a helper that joins its namespaces."""
+"""Changes the mounts of a running sandbox, from a helper that joins its mount namespace."""
 
 import ctypes
 import fcntl
@@ -20,14 +20,17 @@ Change = tuple[str, str]  # An access, or `device`, and a path.
 
 
 def protect_devices(pid: int) -> None:
-    """These are the host's own nodes. Root owns them, so even with no capability it could chmod them."""
+    """Make the device nodes read-only.
+
+    They are the host's own, and root could chmod them as their owner, with no capability.
+    """
     changes = [("device", f"/dev/{name}") for name in _DEVICES]
     done = []
 
     def from_thread() -> None:  # Root can usually stay in its own user namespace, which saves a process.
         try:
             os.unshare(_CLONE_FS)
-            _apply(pid, changes, as_owner=False)
+            _apply(pid, changes, join_userns=False)
             done.append(True)
         except OSError:
             pass
@@ -35,20 +38,24 @@ def protect_devices(pid: int) -> None:
     thread = threading.Thread(target=from_thread)
     thread.start()
     thread.join()
-    if not done and not guard_again(pid, changes):
+    if not done and not remount_in_helper(pid, changes):
         raise SandboxError(
             "cannot make the device nodes read-only, which is needed for root; run as another user"
         )
 
 
-def guard_again(pid: int, changes: Sequence[Change]) -> bool:
+def remount_in_helper(pid: int, changes: Sequence[Change]) -> bool:
+    """Apply `changes` from a new process, since setns() into a user namespace needs a single thread.
+
+    Returns whether they all succeeded.
+    """
     from sandbox.backends.spawn import module_command, reap, spawn
 
     if threading.active_count() > 1:
         with open(os.devnull, "rb+") as null:
-            words = [word for change in changes for word in change]
-            return reap(spawn([*module_command(__name__), str(pid), *words], [null.fileno()] * 3)) == 0
-    if not (helper := os.fork()):  # Each moment counts, and a fork is ten times quicker.
+            args = [word for change in changes for word in change]
+            return reap(spawn([*module_command(__name__), str(pid), *args], [null.fileno()] * 3)) == 0
+    if not (helper := os.fork()):  # The path is unprotected meanwhile, and a fork is ten times quicker.
         try:
             _apply(pid, changes)
             os._exit(0)
@@ -57,26 +64,27 @@ def guard_again(pid: int, changes: Sequence[Change]) -> bool:
     return reap(helper) == 0
 
 
-def _apply(pid: int, changes: Sequence[Change], *, as_owner: bool = True) -> None:
+def _apply(pid: int, changes: Sequence[Change], *, join_userns: bool = True) -> None:
     proc = os.open("/proc", os.O_PATH)
     namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
     try:
-        if as_owner:
+        if join_userns:
             os.setns(fcntl.ioctl(namespace, _NS_GET_USERNS))
         os.setns(namespace)
-        os.fchdir(proc)  # The sandbox's own /proc does not know this process.
+        os.fchdir(proc)  # The sandbox's own /proc has no entry for this process.
         for access, path in changes:
             if access != "device":
-                _cover(access, path)
+                _mount_over(access, path)
             if access != "write":
-                kept = os.statvfs(path).f_flag & (_NOSUID | _NODEV | _NOEXEC)
-                _mount("none", path, _REMOUNT | _BIND | _RDONLY | kept)
+                locked_flags = os.statvfs(path).f_flag & (_NOSUID | _NODEV | _NOEXEC)
+                _mount("none", path, _REMOUNT | _BIND | _RDONLY | locked_flags)
     finally:
         os.close(namespace)
         os.close(proc)
 
 
-def _cover(access: str, path: str) -> None:
+def _mount_over(access: str, path: str) -> None:
+    """Mount over `path` through a descriptor, so that a symlink swapped in (TOCTOU) cannot redirect the mount."""
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     target, mode = f"self/fd/{descriptor}", os.fstat(descriptor).st_mode
     if stat.S_ISLNK(mode) or os.readlink(target) != path:

@@ -1,10 +1,11 @@
-"""The first process of a live sandbox, which starts and ends its commands.
+"""The supervisor: pid 1 of a sandbox, which starts and kills its commands.
 
-This file runs inside, alone and without `site`, so it imports only what loads quickly.
+This file runs in the sandbox, alone and without `site`, so it imports only modules that load quickly.
 
-Each command is started by a worker. A worker adopts its command's orphans and stays for as long as it has
-any, so a process that comes to us has lost its worker and is killed. Thus killing a worker ends exactly
-one command's tree, and nothing inside can signal this process to prevent that.
+Each command is started by a worker process. A worker is a subreaper: it adopts its command's orphans,
+and lives for as long as it has any. So a process that is reparented to the supervisor has lost its
+worker, and is killed. Killing a worker thus ends exactly one command's process tree. No command can
+prevent that by a signal, since the kernel protects pid 1 from its own namespace.
 """
 
 import _ctypes
@@ -21,19 +22,18 @@ if TYPE_CHECKING:
 else:
     import _signal as signal
 
-MESSAGE = _struct.Struct("=cii")  # In both directions: a letter and two numbers.
-NEW, KILL = b"N", b"K"  # To us, with a worker's number.
-JOB, SIGNAL = (
-    b"J",
-    b"S",
-)  # To a worker: with the job's length; with the signal and whether it is for the group.
-EXITED, STOPPED = b"X", b"Z"  # From a worker: with the status and whether it can take another job.
-CONTROL = 3
+MESSAGE = _struct.Struct("=cii")  # In both directions: a message type and two integers.
+NEW_WORKER, KILL = b"N", b"K"  # To the supervisor, with a worker's id.
+EXEC = b"J"  # To a worker, with the length of the marshalled command that follows.
+SIGNAL = b"S"  # To a worker, with the signal and whether it is for the process group.
+EXITED, STOPPED = b"X", b"Z"  # From a worker. EXITED has the status and whether the worker is reusable.
+CONTROL_FD = 3
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 _TIOCSCTTY = 0x540E
-# `pkill` of everything should not take a worker, and with it a command that was not meant.
-_BLOCKED = (1, 2, 3, 10, 12, 15, 20, 21, 22)
-_RESET = (13, 25)  # Python ignores SIGPIPE and SIGXFSZ.
+# HUP, INT, QUIT, USR1, USR2, TERM, TSTP, TTIN and TTOU. A broad `pkill` in the sandbox should not kill a
+# worker, and with it an unrelated command.
+_BLOCKED_SIGNALS = (1, 2, 3, 10, 12, 15, 20, 21, 22)
+_RESET_SIGNALS = (13, 25)  # Python ignores SIGPIPE and SIGXFSZ.
 
 
 def _libc(name: str, *arguments: int) -> None:
@@ -44,27 +44,34 @@ def _libc(name: str, *arguments: int) -> None:
 
 def _receive(channel: _socket.socket) -> "tuple[bytes, int, int, list[int]]":
     try:
-        data, extra, _, _ = channel.recvmsg(MESSAGE.size, 64, _socket.MSG_CMSG_CLOEXEC | _socket.MSG_WAITALL)
+        data, ancillary, _, _ = channel.recvmsg(
+            MESSAGE.size, 64, _socket.MSG_CMSG_CLOEXEC | _socket.MSG_WAITALL
+        )
     except OSError:
         os._exit(0)
     if len(data) < MESSAGE.size:
         os._exit(0)
     kind, first, second = MESSAGE.unpack(data)
-    return kind, first, second, [number for _, _, packed in extra for number in memoryview(packed).cast("i")]
+    return (
+        kind,
+        first,
+        second,
+        [number for _, _, packed in ancillary for number in memoryview(packed).cast("i")],
+    )
 
 
-def _watch(channel: _socket.socket) -> "tuple[select.poll, int]":
-    """Something to wait on for a message or a child's change, and the descriptor that stands for the latter."""
-    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    waiting = select.poll()
-    waiting.register(channel, select.POLLIN)
-    waiting.register(woken, select.POLLIN)
-    return waiting, woken
+def _make_poller(channel: _socket.socket) -> "tuple[select.poll, int]":
+    """A poller that wakes for a message or for SIGCHLD, and the descriptor that signals the latter."""
+    wakeup_read, wakeup_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup_write, warn_on_full_buffer=False)
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    poller.register(wakeup_read, select.POLLIN)
+    return poller, wakeup_read
 
 
-def _changes() -> "tuple[list[tuple[int, int]], bool]":
-    """Each child that has ended or stopped, and whether any child is left."""
+def _reap_children() -> "tuple[list[tuple[int, int]], bool]":
+    """The pid and status of each child that has exited or stopped, and whether any child is left."""
     found = []
     try:
         while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
@@ -81,7 +88,8 @@ def _kill(pid: int, number: int = 9) -> None:
         pass
 
 
-def _strays(workers: "dict[int, Any]") -> list[int]:
+def _find_orphans(workers: "dict[int, Any]") -> list[int]:
+    """The supervisor's children that are not workers, and their descendants."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         try:
@@ -96,53 +104,52 @@ def _strays(workers: "dict[int, Any]") -> list[int]:
 
 
 def supervise() -> None:
-    _libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # No ptrace, and no way to our descriptors through /proc.
-    signal.pthread_sigmask(signal.SIG_SETMASK, _BLOCKED)
+    _libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # Blocks ptrace, and access to our fds through /proc.
+    signal.pthread_sigmask(signal.SIG_SETMASK, _BLOCKED_SIGNALS)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    os.set_inheritable(CONTROL, False)
-    control = _socket.socket(fileno=CONTROL)
-    waiting, woken = _watch(control)
-    workers: dict[int, tuple[int, int]] = {}
-    ended: list[
-        int
-    ] = []  # We hold a dead worker's channel until its tree is gone, which is how the host knows.
+    os.set_inheritable(CONTROL_FD, False)
+    control = _socket.socket(fileno=CONTROL_FD)
+    poller, wakeup_read = _make_poller(control)
+    workers: dict[int, tuple[int, int]] = {}  # Each worker's id and channel, by pid.
+    # A dead worker's channel stays open until its process tree is gone. End-of-file then tells the launcher.
+    dead_channels: list[int] = []
     control.send(b"\n")
     while True:
-        for descriptor, _ in waiting.poll(1 if ended else None):
-            if descriptor == woken:
-                os.read(woken, 4096)
+        for descriptor, _ in poller.poll(1 if dead_channels else None):
+            if descriptor == wakeup_read:
+                os.read(wakeup_read, 4096)
                 continue
-            kind, number, _, channels = _receive(control)
+            kind, worker_id, _, channels = _receive(control)
             if kind == KILL:
-                for pid in [pid for pid, worker in workers.items() if worker[0] == number]:
+                for pid in [pid for pid, worker in workers.items() if worker[0] == worker_id]:
                     _kill(pid)
             elif channels:
                 try:
-                    workers[os.fork() or _work(channels[0], control)] = number, channels[0]
+                    workers[os.fork() or _run_worker(channels[0], control)] = worker_id, channels[0]
                 except OSError:
                     os.close(channels[0])
-        for pid, status in _changes()[0]:
+        for pid, status in _reap_children()[0]:
             if pid in workers and os.WIFSTOPPED(status):
                 _kill(pid, signal.SIGCONT)
             elif pid in workers:
-                ended.append(workers.pop(pid)[1])
-        if ended:
-            strays = _strays(workers)
-            for pid in strays:
+                dead_channels.append(workers.pop(pid)[1])
+        if dead_channels:
+            orphans = _find_orphans(workers)
+            for pid in orphans:
                 _kill(pid)
-            while ended and not strays:
-                os.close(ended.pop())
+            while dead_channels and not orphans:
+                os.close(dead_channels.pop())
 
 
-def _work(descriptor: int, control: _socket.socket) -> "NoReturn":
+def _run_worker(descriptor: int, control: _socket.socket) -> "NoReturn":
     try:
         os.dup2(descriptor, control.detach(), inheritable=False)
         signal.set_wakeup_fd(-1)
-        os.closerange(CONTROL + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        os.closerange(CONTROL_FD + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        channel = _socket.socket(fileno=CONTROL)
-        waiting, woken = _watch(channel)
-        while _serve(channel, waiting, woken):
+        channel = _socket.socket(fileno=CONTROL_FD)
+        poller, wakeup_read = _make_poller(channel)
+        while _run_command(channel, poller, wakeup_read):
             pass
         while True:
             os.wait()
@@ -150,10 +157,10 @@ def _work(descriptor: int, control: _socket.socket) -> "NoReturn":
         os._exit(0)
 
 
-def _serve(channel: _socket.socket, waiting: "select.poll", woken: int) -> bool:
-    """Run one job, and say whether another may follow."""
+def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: int) -> bool:
+    """Run one command, and return whether this worker can take another."""
     kind, length, _, descriptors = _receive(channel)
-    if kind != JOB:
+    if kind != EXEC:
         return True
     body = b""
     while len(body) < length:
@@ -161,32 +168,32 @@ def _serve(channel: _socket.socket, waiting: "select.poll", woken: int) -> bool:
     argv, env, cwd, slots = marshal.loads(body)
     *stdio, terminal = [None if slot is None else descriptors[slot] for slot in slots]
     null = os.open("/dev/null", os.O_RDWR)
-    pid, code = _start(argv, env, cwd, [null if each is None else each for each in stdio], terminal)
+    pid, code = _start(argv, env, cwd, [null if fd is None else fd for fd in stdio], terminal)
     for descriptor in (null, *descriptors):
         os.close(descriptor)
-    others = False
+    has_children = False
     while code is None:
-        for descriptor, _ in waiting.poll():
-            if descriptor != woken:
+        for descriptor, _ in poller.poll():
+            if descriptor != wakeup_read:
                 _, number, group, _ = _receive(channel)
                 _kill(-pid if group else pid, number)
                 continue
-            os.read(woken, 4096)
-            changes, others = _changes()
+            os.read(wakeup_read, 4096)
+            changes, has_children = _reap_children()
             for changed, status in changes:
                 if changed == pid and not os.WIFSTOPPED(status):
                     code = os.waitstatus_to_exitcode(status)
                 elif changed == pid and terminal is not None:
                     channel.send(MESSAGE.pack(STOPPED, 0, 0))
-    free = not others and terminal is None
-    channel.send(MESSAGE.pack(EXITED, code, free))
-    return free
+    reusable = not has_children and terminal is None
+    channel.send(MESSAGE.pack(EXITED, code, reusable))
+    return reusable
 
 
 def _start(
     argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, stdio: list[int], terminal: int | None
 ) -> tuple[int, int | None]:
-    """The command's pid, or else the status that a shell would give."""
+    """Returns (pid, None), or (0, the status that a shell would give) if the command cannot start."""
     subject = cwd
     try:
         os.chdir(cwd)
@@ -209,30 +216,30 @@ def _spawn(argv: list[bytes], env: dict[bytes, bytes], stdio: list[int], termina
     if terminal is None:
         actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)]
         return os.posix_spawnp(
-            argv[0], argv, env, file_actions=actions, setpgroup=0, setsigmask=(), setsigdef=_RESET
+            argv[0], argv, env, file_actions=actions, setpgroup=0, setsigmask=(), setsigdef=_RESET_SIGNALS
         )
-    # We lead the session, since the kernel ignores Ctrl-Z for a group with no parent in its session.
+    # The worker leads the session, since the kernel ignores Ctrl-Z for an orphaned process group.
     if os.getsid(0) != os.getpid():
         os.setsid()
         _libc("ioctl", terminal, _TIOCSCTTY, 0)
-    reading, writing = os.pipe()
+    error_read, error_write = os.pipe()
     if not (pid := os.fork()):
         try:
             os.setpgid(0, 0)
             os.tcsetpgrp(terminal, os.getpid())
             for target, source in enumerate(stdio):
                 os.dup2(source, target)
-            for number in (signal.SIGINT, *_RESET):
+            for number in (signal.SIGINT, *_RESET_SIGNALS):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             os.execvpe(argv[0], argv, env)
         except OSError as error:
-            os.write(writing, bytes([error.errno or 1]))
+            os.write(error_write, bytes([error.errno or 1]))
         finally:
             os._exit(126)
-    os.close(writing)
-    failure = os.read(reading, 1)
-    os.close(reading)
+    os.close(error_write)
+    failure = os.read(error_read, 1)
+    os.close(error_read)
     if failure:
         raise OSError(failure[0], os.strerror(failure[0]))
     return pid

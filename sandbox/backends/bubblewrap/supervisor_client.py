@@ -1,4 +1,4 @@
-"""The host's side of the supervisor. What comes from inside is read as fixed-size numbers and nothing else."""
+"""The launcher's side of the supervisor protocol. Replies are untrusted, and are read only as fixed-size integers."""
 
 import marshal
 import os
@@ -10,46 +10,48 @@ from contextlib import suppress
 from itertools import count
 
 from sandbox.backends.base import ExecSpec, ProcessHandle
-from sandbox.backends.bubblewrap.supervisor import EXITED, JOB, KILL, MESSAGE, NEW, SIGNAL, STOPPED
+from sandbox.backends.bubblewrap.supervisor import EXEC, EXITED, KILL, MESSAGE, NEW_WORKER, SIGNAL, STOPPED
 from sandbox.util.errors import SandboxError
 
-_MOST_IDLE = 2
+_MAX_IDLE_WORKERS = 2
 
 
 class SupervisorClient:
+    """Starts commands through the supervisor's workers, and keeps a few idle workers for reuse."""
+
     def __init__(self, control: socket.socket, variables: Mapping[str, str]) -> None:
         self._control, self._variables = control, _encoded(variables)
         self._idle: list[tuple[int, socket.socket]] = []
-        self._numbers = count()
+        self._worker_ids = count()
         self._lock = threading.Lock()
         self._closed = False
 
-    def spawn(self, job: ExecSpec) -> ProcessHandle:
-        given = [*job.stdio, job.terminal]
-        descriptors = list({each for each in given if each is not None})
-        slots = [None if each is None else descriptors.index(each) for each in given]
-        env = self._variables | _encoded({"PWD": job.cwd, **job.env})
-        body = marshal.dumps((list(map(os.fsencode, job.argv)), env, os.fsencode(job.cwd), slots))
+    def spawn(self, command: ExecSpec) -> ProcessHandle:
+        streams = [*command.stdio, command.terminal]
+        descriptors = list({fd for fd in streams if fd is not None})
+        slots = [None if fd is None else descriptors.index(fd) for fd in streams]
+        env = self._variables | _encoded({"PWD": command.cwd, **command.env})
+        body = marshal.dumps((list(map(os.fsencode, command.argv)), env, os.fsencode(command.cwd), slots))
         try:
-            number, channel = self._take()
+            worker_id, channel = self._acquire_worker()
             try:
-                socket.send_fds(channel, [MESSAGE.pack(JOB, len(body), 0)], descriptors)
+                socket.send_fds(channel, [MESSAGE.pack(EXEC, len(body), 0)], descriptors)
                 channel.sendall(body)
             except OSError:
                 channel.close()
                 raise
         except OSError as error:
             raise SandboxError(f"the sandbox cannot start a command: {error.strerror}") from None
-        return _Supervised(self, number, channel)
+        return _SupervisedProcess(self, worker_id, channel)
 
-    def kill(self, number: int) -> None:
+    def kill(self, worker_id: int) -> None:
         with suppress(OSError):
-            self._control.send(MESSAGE.pack(KILL, number, 0))
+            self._control.send(MESSAGE.pack(KILL, worker_id, 0))
 
-    def give_back(self, number: int, channel: socket.socket, free: bool) -> None:
+    def release_worker(self, worker_id: int, channel: socket.socket, reusable: bool) -> None:
         with self._lock:
-            if free and not self._closed and len(self._idle) < _MOST_IDLE:
-                self._idle.append((number, channel))
+            if reusable and not self._closed and len(self._idle) < _MAX_IDLE_WORKERS:
+                self._idle.append((worker_id, channel))
             else:
                 channel.close()
 
@@ -59,30 +61,30 @@ class SupervisorClient:
             while self._idle:
                 self._idle.pop()[1].close()
 
-    def _take(self) -> tuple[int, socket.socket]:
+    def _acquire_worker(self) -> tuple[int, socket.socket]:
         with self._lock:
             while self._idle:
-                number, channel = self._idle.pop()
+                worker_id, channel = self._idle.pop()
                 try:
                     channel.recv(1, socket.MSG_DONTWAIT)
                 except BlockingIOError:
-                    return number, channel
-                channel.close()  # Something inside has killed that worker.
-            number = next(self._numbers)
-        channel, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(self._control, [MESSAGE.pack(NEW, number, 0)], [theirs.fileno()])
-        return number, channel
+                    return worker_id, channel
+                channel.close()  # Something in the sandbox has killed that worker.
+            worker_id = next(self._worker_ids)
+        channel, guest_end = socket.socketpair()
+        with guest_end:
+            socket.send_fds(self._control, [MESSAGE.pack(NEW_WORKER, worker_id, 0)], [guest_end.fileno()])
+        return worker_id, channel
 
 
 def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
     return {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
 
 
-class _Supervised(ProcessHandle):
-    def __init__(self, workers: SupervisorClient, number: int, channel: socket.socket) -> None:
-        self._workers, self._number, self._channel = workers, number, channel
-        self._killed = self._free = False
+class _SupervisedProcess(ProcessHandle):
+    def __init__(self, client: SupervisorClient, worker_id: int, channel: socket.socket) -> None:
+        self._client, self._worker_id, self._channel = client, worker_id, channel
+        self._killed = self._reusable = False
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -96,13 +98,12 @@ class _Supervised(ProcessHandle):
             data = b""
         if len(data) < MESSAGE.size:
             return -signal.SIGKILL
-        kind, code, free = MESSAGE.unpack(data)
+        kind, code, reusable = MESSAGE.unpack(data)
         self.stopped = kind == STOPPED
-        if (
-            kind != EXITED or self._killed
-        ):  # After a kill, only the end of the channel says that all are gone.
+        # After a kill, only end-of-file on the channel shows that the whole process tree is gone.
+        if kind != EXITED or self._killed:
             return None
-        self._free = bool(free)
+        self._reusable = bool(reusable)
         return max(-signal.NSIG, min(int(code), 255))
 
     def signal(self, number: int, *, group: bool = False) -> None:
@@ -111,7 +112,7 @@ class _Supervised(ProcessHandle):
 
     def kill(self) -> None:
         self._killed = True
-        self._workers.kill(self._number)
+        self._client.kill(self._worker_id)
 
     def close(self) -> None:
-        self._workers.give_back(self._number, self._channel, self._free and not self._killed)
+        self._client.release_worker(self._worker_id, self._channel, self._reusable and not self._killed)

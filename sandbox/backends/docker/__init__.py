@@ -1,1 +1,1 @@
-"""The fallback: a container for the workspace, and one for the proxy."""
+"""The Docker backend, which is also the fallback: one container for the sandbox, and one for the proxy."""

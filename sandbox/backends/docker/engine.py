@@ -1,4 +1,4 @@
-"""Finding the Docker engine, and the few things that we ask of it."""
+"""Finds the Docker engine, and wraps the few API calls that the backend makes."""
 
 import os
 import socket
@@ -14,21 +14,21 @@ from docker.errors import APIError, DockerException, NotFound
 from sandbox.util.errors import SandboxError, UnavailableError
 
 LABEL = "sandbox.run"
-_API = "1.41"  # Docker 20.10.
-_UNDER_HOME = (".docker/run", ".docker/desktop", ".colima/default", ".orbstack/run", ".rd")
+_API_VERSION = "1.41"  # Docker 20.10.
+_SOCKET_FOLDERS_IN_HOME = (".docker/run", ".docker/desktop", ".colima/default", ".orbstack/run", ".rd")
 
 
 def find_socket(environ: Mapping[str, str]) -> str:
-    if named := environ.get("DOCKER_HOST"):
-        if not named.startswith("unix://"):
+    if docker_host := environ.get("DOCKER_HOST"):
+        if not docker_host.startswith("unix://"):
             raise UnavailableError(
                 "DOCKER_HOST must be a unix:// socket, as the engine has to see your files"
             )
-        return named.removeprefix("unix://")
+        return docker_host.removeprefix("unix://")
     folders = [
         "/var/run",
         environ.get("XDG_RUNTIME_DIR", ""),
-        *(f"{environ.get('HOME')}/{p}" for p in _UNDER_HOME),
+        *(f"{environ.get('HOME')}/{p}" for p in _SOCKET_FOLDERS_IN_HOME),
     ]
     found = [
         path
@@ -41,6 +41,8 @@ def find_socket(environ: Mapping[str, str]) -> str:
 
 
 class Engine:
+    """A connection to a local engine. Raises UnavailableError if it is unreachable or has no seccomp."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         try:
@@ -53,8 +55,8 @@ class Engine:
             ) from None
         except OSError as error:
             raise UnavailableError(f"the Docker engine at {path} is not running ({error.strerror})") from None
-        with explained("ask the engine about itself"):
-            self.api = docker.APIClient(f"unix://{path}", version=_API, timeout=120)
+        with docker_errors("ask the engine about itself"):
+            self.api = docker.APIClient(f"unix://{path}", version=_API_VERSION, timeout=120)
             self.api.trust_env = False
             try:
                 self.info: dict[str, Any] = self.api.info()
@@ -68,20 +70,32 @@ class Engine:
         # Whether containers are processes of our own kernel, and not of a virtual machine.
         self.native = sys.platform == "linux" and self.info.get("KernelVersion") == os.uname().release
 
-    def create(self, run: str, config: dict[str, Any], host: dict[str, Any]) -> str:
-        """A container with no rights but those named. It leaves nothing behind, a log included."""
+    def create(self, run: str, config: dict[str, Any], host_config: dict[str, Any]) -> str:
+        """Create a container with no capabilities, no new privileges and a read-only root, and return its id.
+
+        `host_config` may add rights. The container keeps no log, and is removed when it exits.
+        """
         base = {"Labels": {LABEL: run}, "Healthcheck": {"Test": ["NONE"]}, "Cmd": [], "OpenStdin": True}
         base |= dict.fromkeys(("StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True)
-        bare = {"AutoRemove": True, "ReadonlyRootfs": True, "CapDrop": ["ALL"], "LogConfig": {"Type": "none"}}
-        host = bare | host | {"SecurityOpt": ["no-new-privileges", *host.get("SecurityOpt", ())]}
-        made = self.api.create_container_from_config(base | config | {"HostConfig": host})
-        if discarded := [text for text in made.get("Warnings") or () if "discard" in text.lower()]:
+        hardening = {
+            "AutoRemove": True,
+            "ReadonlyRootfs": True,
+            "CapDrop": ["ALL"],
+            "LogConfig": {"Type": "none"},
+        }
+        host_config = (
+            hardening
+            | host_config
+            | {"SecurityOpt": ["no-new-privileges", *host_config.get("SecurityOpt", ())]}
+        )
+        response = self.api.create_container_from_config(base | config | {"HostConfig": host_config})
+        if discarded := [text for text in response.get("Warnings") or () if "discard" in text.lower()]:
             raise SandboxError(f"Docker cannot enforce a setting here: {discarded[0]}")
-        return str(made["Id"])
+        return str(response["Id"])
 
     def attach(self, container: str) -> socket.socket:
         streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-        return own(self.api.attach_socket(container, streams))
+        return detach_socket(self.api.attach_socket(container, streams))
 
     def remove(self, container: str) -> None:
         deadline = time.monotonic() + 60
@@ -96,23 +110,24 @@ class Engine:
         raise SandboxError(f"Docker did not remove the container {container[:12]}")
 
 
-def own(stream: Any) -> socket.socket:
-    """The bare socket of a connection that the SDK has switched to a stream."""
+def detach_socket(stream: Any) -> socket.socket:
+    """Take over the raw socket of a connection that the SDK has upgraded to a stream."""
     connection = socket.socket(fileno=os.dup(stream.fileno()))
     connection.setblocking(True)
     stream._response.close()
     return connection
 
 
-def frames(connection: socket.socket) -> Iterator[tuple[int, bytes]]:
-    """Each piece of a stream that carries both stdout (1) and stderr (2)."""
+def demultiplex(connection: socket.socket) -> Iterator[tuple[int, bytes]]:
+    """The (stream, data) frames of Docker's multiplexed output, where 1 is stdout and 2 is stderr."""
     with suppress(OSError), connection.makefile("rb") as reader:
-        while len(head := reader.read(8)) == 8:
-            yield head[0], reader.read(int.from_bytes(head[4:]))
+        while len(header := reader.read(8)) == 8:
+            yield header[0], reader.read(int.from_bytes(header[4:]))
 
 
 @contextmanager
-def explained(action: str) -> Iterator[None]:
+def docker_errors(action: str) -> Iterator[None]:
+    """Turn the SDK's errors into a SandboxError that names `action`."""
     try:
         yield
     except (DockerException, OSError) as error:
@@ -122,7 +137,7 @@ def explained(action: str) -> Iterator[None]:
 
 
 def remove_run(path: str, run: str) -> None:
-    """The janitor's chore. A container that was being made when the launcher died appears a little later."""
+    """Remove a run's containers. It looks twice, as one that was being created when the launcher died appears late."""
     engine = Engine(path)
     for pause in (0, 2):
         time.sleep(pause)

@@ -1,4 +1,4 @@
-"""A command in a container: Docker's `exec`, with the signals and the ending that its API lacks."""
+"""Runs a command in a container with Docker's `exec`, adding the signals and tree kill that its API lacks."""
 
 import os
 import select
@@ -16,15 +16,15 @@ from itertools import chain
 from docker.errors import DockerException
 
 from sandbox.backends.base import ExecSpec, ProcessHandle, RunContext
-from sandbox.backends.docker.engine import Engine, frames, own
+from sandbox.backends.docker.engine import Engine, demultiplex, detach_socket
 
 # The first line of output is the pid, written before anything of the command's runs.
-# An engine that was started in the background hands down an ignored SIGINT, which only `env` can undo.
-_START = """echo $$; cd "$1" || exit 126; shift
+# An engine that was started in the background passes on an ignored SIGINT, which only `env` can undo.
+_START_SCRIPT = """echo $$; cd "$1" || exit 126; shift
 env --default-signal true 2>/dev/null && set -- env --default-signal /bin/sh -c 'exec "$@"' sandbox "$@"
 exec "$@" """
-# A job's tree is its session, and whatever still has its mark in the environment.
-_END_TREE = """leader=$1 mark=$2
+# Kills a command's process tree: its session, and every process with its marker in the environment.
+_KILL_TREE_SCRIPT = """leader=$1 mark=$2
 for round in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20; do
     found=
     for file in $(grep -ls "$mark" /proc/[0-9]*/environ); do file=${file%/*}; found="$found ${file##*/}"; done
@@ -42,44 +42,51 @@ _TIMEOUT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Container:
+    """A running container, with the user and variables that its commands get."""
+
     engine: Engine
-    name: str
+    id: str
     user: str
     variables: Mapping[str, str]
     context: RunContext
 
-    def start(
-        self, script: str, words: Sequence[str], env: Mapping[str, str], terminal: bool
-    ) -> "ExecStream":
+    def start(self, script: str, args: Sequence[str], env: Mapping[str, str], terminal: bool) -> "ExecStream":
         api = self.engine.api
-        argv = ["/bin/sh", "-c", script, "sandbox", *words]
-        made = api.exec_create(
-            self.name, argv, stdin=True, tty=terminal, user=self.user, environment=dict(env)
+        argv = ["/bin/sh", "-c", script, "sandbox", *args]
+        response = api.exec_create(
+            self.id, argv, stdin=True, tty=terminal, user=self.user, environment=dict(env)
         )
         return ExecStream(
-            self, made["Id"], own(api.exec_start(made["Id"], tty=terminal, socket=True)), terminal
+            self,
+            response["Id"],
+            detach_socket(api.exec_start(response["Id"], tty=terminal, socket=True)),
+            terminal,
         )
 
-    def succeeds(self, script: str, *words: object) -> bool:
+    def succeeds(self, script: str, *args: object) -> bool:
+        """Run a helper script in the container, and return whether it exited with 0 in time."""
         with suppress(DockerException, OSError):
-            stream = self.start(script, list(map(str, words)), {}, False)
+            stream = self.start(script, list(map(str, args)), {}, False)
             with stream.socket:
                 stream.socket.settimeout(_TIMEOUT_SECONDS)
-                for _ in stream.pieces:
+                for _ in stream.frames:
                     pass
                 return stream.status(_TIMEOUT_SECONDS) == 0
         return False
 
 
 class ExecStream:
-    def __init__(self, container: Container, name: str, connection: socket.socket, terminal: bool) -> None:
-        self._api, self.name, self.socket = container.engine.api, name, connection
-        self.pieces = self._raw() if terminal else frames(connection)
+    """The connection to one `exec`."""
+
+    def __init__(self, container: Container, exec_id: str, connection: socket.socket, terminal: bool) -> None:
+        self._api, self.id, self.socket = container.engine.api, exec_id, connection
+        self.frames = self._terminal_frames() if terminal else demultiplex(connection)
 
     def pid(self) -> int:
+        """Read the pid that the script prints as its first line."""
         line, early = b"", []
         while b"\n" not in line:
-            kind, data = next(self.pieces, (1, b"it ended at once\n"))
+            kind, data = next(self.frames, (1, b"it ended at once\n"))
             if kind == 1:
                 line += data
             else:
@@ -87,128 +94,134 @@ class ExecStream:
         number, _, rest = line.partition(b"\n")
         if not number.strip().isdigit():
             raise OSError(line.decode(errors="replace").strip())
-        self.pieces = chain(early, [(1, rest)], self.pieces)
+        self.frames = chain(early, [(1, rest)], self.frames)
         return int(number)
 
-    def status(self, patience: float = float("inf")) -> int | None:
-        deadline, pause = time.monotonic() + patience, 0.002
-        while (state := self._api.exec_inspect(self.name))["Running"]:
+    def status(self, timeout: float = float("inf")) -> int | None:
+        deadline, pause = time.monotonic() + timeout, 0.002
+        while (state := self._api.exec_inspect(self.id))["Running"]:
             if time.monotonic() > deadline:
                 return None
             time.sleep(pause := min(pause * 2, 0.1))
         return int(state["ExitCode"])
 
-    def _raw(self) -> Iterator[tuple[int, bytes]]:
+    def _terminal_frames(self) -> Iterator[tuple[int, bytes]]:
         with suppress(OSError):
             while data := self.socket.recv(1 << 16):
                 yield 1, data
 
 
-class Exec(ProcessHandle):
-    def __init__(self, container: Container, job: ExecSpec) -> None:
-        self._container, self._mark = container, os.urandom(8).hex()
-        self._sent: set[int] = set()
+class ExecProcess(ProcessHandle):
+    """A command in a container. Threads relay its stdio to and from the engine."""
+
+    def __init__(self, container: Container, command: ExecSpec) -> None:
+        self._container, self._marker = container, os.urandom(8).hex()
+        self._signals_sent: set[int] = set()
         self._code = -signal.SIGKILL
-        self._killing: threading.Thread | None = None
-        with ExitStack() as held:
-            stdio = [os.open(os.devnull, os.O_RDWR) if each is None else os.dup(each) for each in job.stdio]
+        self._kill_thread: threading.Thread | None = None
+        with ExitStack() as resources:
+            stdio = [os.open(os.devnull, os.O_RDWR) if fd is None else os.dup(fd) for fd in command.stdio]
             for descriptor in stdio:
-                held.callback(os.close, descriptor)
-            # Docker's terminal is all three streams or none.
-            on_terminal = job.terminal is not None and job.stdio[0] == job.stdio[1] == job.terminal
-            self._terminal, script = stdio[0] if on_terminal else None, _START
-            if on_terminal and job.stdio[2] != job.terminal:
-                script += f" 2>/proc/{self._lend_stream(stdio[2], held)}/fd/1"
-            elif job.stdio[1] == job.stdio[2]:
+                resources.callback(os.close, descriptor)
+            # Docker puts either all three streams on a terminal or none.
+            on_terminal = (
+                command.terminal is not None and command.stdio[0] == command.stdio[1] == command.terminal
+            )
+            self._terminal, script = stdio[0] if on_terminal else None, _START_SCRIPT
+            if on_terminal and command.stdio[2] != command.terminal:
+                script += f" 2>/proc/{self._open_side_stream(stdio[2], resources)}/fd/1"
+            elif command.stdio[1] == command.stdio[2]:
                 script += " 2>&1"
-            env = {**container.variables, **job.env, "SANDBOX_JOB": self._mark}
-            self._stream = container.start(script, [job.cwd, *job.argv], env, on_terminal)
-            held.enter_context(self._stream.socket)
+            env = {**container.variables, **command.env, "SANDBOX_JOB": self._marker}
+            self._stream = container.start(script, [command.cwd, *command.argv], env, on_terminal)
+            resources.enter_context(self._stream.socket)
             if on_terminal:
                 tty.setraw(stdio[0], termios.TCSANOW)
                 self.resized()
             self._pid = self._stream.pid()
-            self._ended, self._ending = os.pipe()
-            threading.Thread(target=self._serve, args=(stdio, held.pop_all()), daemon=True).start()
+            self._exit_read, self._exit_write = os.pipe()
+            threading.Thread(
+                target=self._relay_output, args=(stdio, resources.pop_all()), daemon=True
+            ).start()
 
     def fileno(self) -> int:
-        return self._ended
+        return self._exit_read
 
     def poll(self) -> int | None:
         return self._code
 
     def signal(self, number: int, *, group: bool = False) -> None:
-        self._sent.add(number)
+        self._signals_sent.add(number)
         name = signal.Signals(number).name.removeprefix("SIG")  # A Mac numbers them differently.
         self._container.succeeds(
             'kill -s "$1" -- "$2" || kill -s "$1" "$2"', name, -self._pid if group else self._pid
         )
 
     def kill(self) -> None:
-        if not self._killing:
-            self._sent.add(signal.SIGKILL)
-            self._killing = threading.Thread(target=self._end_tree, daemon=True)
-            self._killing.start()
+        if not self._kill_thread:
+            self._signals_sent.add(signal.SIGKILL)
+            self._kill_thread = threading.Thread(target=self._kill_tree, daemon=True)
+            self._kill_thread.start()
 
     def resized(self) -> None:
         if self._terminal is not None:
             with suppress(DockerException, OSError):
                 size = os.get_terminal_size(self._terminal)
-                self._container.engine.api.exec_resize(self._stream.name, size.lines, size.columns)
+                self._container.engine.api.exec_resize(self._stream.id, size.lines, size.columns)
 
     def close(self) -> None:
-        os.close(self._ended)
+        os.close(self._exit_read)
 
-    def _end_tree(self) -> None:
+    def _kill_tree(self) -> None:
         container = self._container
-        if not container.succeeds(_END_TREE, self._pid, self._mark):
-            with suppress(DockerException, OSError):  # As at the process limit, where no helper can start.
-                container.engine.api.kill(container.name)
+        if not container.succeeds(_KILL_TREE_SCRIPT, self._pid, self._marker):
+            with suppress(DockerException, OSError):  # For example, no helper can start at the pids limit.
+                container.engine.api.kill(container.id)
                 container.context.warn("a command could not be ended by itself, so the whole sandbox was")
 
-    def _lend_stream(self, sink: int, held: ExitStack) -> int:
-        """The pid of a process whose stdout leads to `sink`."""
+    def _open_side_stream(self, sink: int, resources: ExitStack) -> int:
+        """Start a process whose stdout is copied to `sink`. Returns its pid, for writing there through /proc."""
         stream = self._container.start("echo $$; read _", (), {}, False)
-        held.enter_context(stream.socket)
+        resources.enter_context(stream.socket)
         pid = stream.pid()
         copier = threading.Thread(
-            target=lambda: [_write(sink, data) for _, data in stream.pieces], daemon=True
+            target=lambda: [_write(sink, data) for _, data in stream.frames], daemon=True
         )
         copier.start()
-        held.callback(copier.join, 3)
-        held.callback(stream.socket.shutdown, socket.SHUT_WR)
+        resources.callback(copier.join, 3)
+        resources.callback(stream.socket.shutdown, socket.SHUT_WR)
         return pid
 
-    def _serve(self, stdio: list[int], held: ExitStack) -> None:
-        stream, (stop, stopping) = self._stream, os.pipe()
-        feeder = threading.Thread(target=self._feed, args=(stdio[0], stop), daemon=True)
-        feeder.start()
+    def _relay_output(self, stdio: list[int], resources: ExitStack) -> None:
+        stream, (stop_read, stop_write) = self._stream, os.pipe()
+        input_thread = threading.Thread(target=self._relay_input, args=(stdio[0], stop_read), daemon=True)
+        input_thread.start()
         try:
-            with suppress(DockerException, OSError), held:
+            with suppress(DockerException, OSError), resources:
                 try:
-                    for kind, data in stream.pieces:
-                        if not _write(stdio[min(kind, 2)], data) and signal.SIGPIPE not in self._sent:
+                    for kind, data in stream.frames:
+                        if not _write(stdio[min(kind, 2)], data) and signal.SIGPIPE not in self._signals_sent:
                             self.signal(signal.SIGPIPE, group=True)
                     code = stream.status() or 0
                     # Docker reports 128+n for a signal, so only one that we sent can be told from an exit.
-                    self._code = 128 - code if code - 128 in self._sent else code
+                    self._code = 128 - code if code - 128 in self._signals_sent else code
                 finally:
-                    os.close(stopping)
+                    os.close(stop_write)
                     with suppress(OSError):
                         stream.socket.shutdown(socket.SHUT_RDWR)
-                    feeder.join()
-                    os.close(stop)
-            if self._killing:
-                self._killing.join()
+                    input_thread.join()
+                    os.close(stop_read)
+            if self._kill_thread:
+                self._kill_thread.join()
         finally:
-            os.close(self._ending)
+            os.close(self._exit_write)
 
-    def _feed(self, source: int, stop: int) -> None:
-        waiting = select.poll()
-        waiting.register(source, select.POLLIN)
-        waiting.register(stop, select.POLLIN)
+    def _relay_input(self, source: int, stop_read: int) -> None:
+        poller = select.poll()
+        poller.register(source, select.POLLIN)
+        poller.register(stop_read, select.POLLIN)
         with suppress(OSError):
-            while stop not in dict(waiting.poll()) and (data := os.read(source, 1 << 16)):
+            while stop_read not in dict(poller.poll()) and (data := os.read(source, 1 << 16)):
                 self._stream.socket.sendall(data)
             self._stream.socket.shutdown(socket.SHUT_WR)
 

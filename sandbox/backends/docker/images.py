@@ -1,4 +1,4 @@
-"""Our two images, built at first use. A tag is the hash of what went in, so an upgrade builds afresh."""
+"""Builds the workspace and proxy images at first use. A tag is a hash of the inputs, so an upgrade rebuilds."""
 
 import hashlib
 import io
@@ -11,13 +11,13 @@ from typing import Any
 
 from docker.errors import NotFound
 
-from sandbox.backends.docker.engine import Engine, explained
+from sandbox.backends.docker.engine import Engine, docker_errors
 from sandbox.util.errors import SandboxError
 from sandbox.util.paths import PROXY_PACKAGE
 from sandbox.util.text import printable, say
 
 _PACKAGE = Path(__file__).resolve().parents[2]
-_RECIPES = _PACKAGE / "images"
+_DOCKERFILES = _PACKAGE / "images"
 _PROXY_CODE = {
     PROXY_PACKAGE: ("*.py",),
     "sandbox": (
@@ -31,28 +31,29 @@ _PROXY_CODE = {
 }
 
 
-def _recipe(kind: str, environ: Mapping[str, str]) -> tuple[str, dict[str, bytes], dict[str, str]]:
-    """The tag, the files and the build's arguments. `kind` is `workspace` or `proxy`."""
-    files = {"Dockerfile": (_RECIPES / kind / "Dockerfile").read_bytes()}
+def _build_inputs(kind: str, environ: Mapping[str, str]) -> tuple[str, dict[str, bytes], dict[str, str]]:
+    """The tag, the build context's files and the build arguments. `kind` is `workspace` or `proxy`."""
+    files = {"Dockerfile": (_DOCKERFILES / kind / "Dockerfile").read_bytes()}
     for package, patterns in _PROXY_CODE.items() if kind == "proxy" else ():
         folder = Path(str(resources.files(package)))
         for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
             files[f"{package}/{path.relative_to(folder)}"] = path.read_bytes()
-    arguments = {"BASE": base} if (base := environ.get(_variable(kind))) else {}
+    arguments = {"BASE": base} if (base := environ.get(_base_variable(kind))) else {}
     digests = (hashlib.sha256(repr(part).encode()).hexdigest()[:12] for part in (files, arguments) if part)
     return f"sandbox-{kind}:{'-'.join(digests)}", files, arguments
 
 
-def _variable(kind: str) -> str:
+def _base_variable(kind: str) -> str:
     return f"SANDBOX_{kind.upper()}_BASE"
 
 
 def is_built(engine: Engine, kind: str, environ: Mapping[str, str]) -> bool:
-    return _exists(engine, _recipe(kind, environ)[0])
+    return _exists(engine, _build_inputs(kind, environ)[0])
 
 
 def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
-    tag, files, arguments = _recipe(kind, environ)
+    """Build the `workspace` or `proxy` image unless it exists, and return its tag."""
+    tag, files, arguments = _build_inputs(kind, environ)
     if _exists(engine, tag):
         return tag
     say(f"building the {kind} image, which happens once")
@@ -64,7 +65,7 @@ def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
             archive.addfile(entry, io.BytesIO(content))
     context.seek(0)
     network = "host" if engine.native and not engine.rootless else None
-    with explained(f"build the {kind} image"):
+    with docker_errors(f"build the {kind} image"):
         steps = engine.api.build(
             fileobj=context,
             custom_context=True,
@@ -75,32 +76,36 @@ def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
             rm=True,
             decode=True,
         )
-        _follow(
-            steps, f"cannot build the {kind} image", f"{_variable(kind)} names another image to start from"
+        _show_progress(
+            steps,
+            f"cannot build the {kind} image",
+            f"{_base_variable(kind)} names another image to start from",
         )
-        # It also serves later runs that name no base.
-        repository, _, plain = _recipe(kind, {})[0].partition(":")
-        engine.api.tag(tag, repository, plain)
+        # Also tag it for later runs that name no base image.
+        repository, _, default_tag = _build_inputs(kind, {})[0].partition(":")
+        engine.api.tag(tag, repository, default_tag)
     return tag
 
 
-def fetch(engine: Engine, name: str) -> str:
+def ensure_pulled(engine: Engine, name: str) -> str:
     if not _exists(engine, name):
         say(f"pulling the image {name}")
-        with explained(f"pull {name}"):
-            _follow(engine.api.pull(name, stream=True, decode=True), f"cannot pull {name}", "check its name")
+        with docker_errors(f"pull {name}"):
+            _show_progress(
+                engine.api.pull(name, stream=True, decode=True), f"cannot pull {name}", "check its name"
+            )
     return name
 
 
 def _exists(engine: Engine, name: str) -> bool:
-    with explained(f"look for the image {name}"):
+    with docker_errors(f"look for the image {name}"):
         try:
             return bool(engine.api.inspect_image(name))
         except NotFound:
             return False
 
 
-def _follow(steps: Iterable[dict[str, Any]], failure: str, hint: str) -> None:
+def _show_progress(steps: Iterable[dict[str, Any]], failure: str, hint: str) -> None:
     recent: list[str] = []
     for step in steps:
         if "error" in step:

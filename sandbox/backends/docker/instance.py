@@ -1,113 +1,125 @@
-"""A running container. Its first process is a shell that waits for our end of a stream to close."""
+"""A running container. Its main process is a shell that exits when the launcher's end of its stdin closes."""
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from typing import Any
 
 from docker.errors import DockerException
 
 from sandbox.backends import guest_files, masks, mountpoints
-from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext
+from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
 from sandbox.backends.docker import images, proxy_container, seccomp_profile
-from sandbox.backends.docker.engine import explained, frames, remove_run
-from sandbox.backends.docker.exec import Container, Exec
+from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors, remove_run
+from sandbox.backends.docker.exec import Container, ExecProcess
 from sandbox.backends.docker.mount_monitor import DockerMountMonitor
 from sandbox.util.errors import SandboxError
 
-if TYPE_CHECKING:
-    from sandbox.backends.docker.backend import DockerPlan
-
-# It prints the first route, of which there must be none.
-_WAIT = '{ read -r _; read -r route; } < /proc/net/route; echo "$route"; read -r _'
-_KEEPER = "65533:65533"  # Not the commands' user, so that none of them can end or trace it.
+# Prints the container's first route, of which there must be none, and then waits on stdin.
+_IDLE_SCRIPT = '{ read -r _; read -r route; } < /proc/net/route; echo "$route"; read -r _'
+_INIT_USER = "65533:65533"  # Not the commands' user, so that none of them can signal or ptrace it.
 
 
 class DockerInstance(Instance):
-    def __init__(self, plan: "DockerPlan", context: RunContext) -> None:
-        spec, engine = plan.spec, plan.engine
-        named = spec.policy.image
-        image = images.fetch(engine, named) if named else images.ours(engine, "workspace", spec.environ)
-        with ExitStack() as undo, explained("start the sandbox"):
+    def __init__(
+        self,
+        engine: Engine,
+        spec: SandboxSpec,
+        user: str,
+        host_config: dict[str, Any],
+        files: Mapping[str, bytes],
+        variables: Mapping[str, str],
+        context: RunContext,
+    ) -> None:
+        requested = spec.policy.image
+        image = (
+            images.ensure_pulled(engine, requested)
+            if requested
+            else images.ours(engine, "workspace", spec.environ)
+        )
+        with ExitStack() as undo, docker_errors("start the sandbox"):
             folder = str(guest_files.run_folder(spec.run))
             context.watchdog.queue(shutil.rmtree, folder)
             context.watchdog.add(remove_run, engine.path, spec.run)
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            guest_files.write_files(folder, plan.files)
-            masks.make(spec.mount_plan.mounts)
+            guest_files.write_files(folder, files)
+            masks.create(spec.mount_plan.mounts)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)
-            vigil = DockerMountMonitor(spec.mount_plan.mounts, context, sockets=engine.native)
-            undo.callback(vigil.close)
-            # It still gets a network of its own, and the engine skips half of its start-up work.
-            config = {"Image": image, "User": _KEEPER, "WorkingDir": "/", "NetworkDisabled": True}
-            host = plan.host | {"SecurityOpt": [f"seccomp={seccomp_profile.profile()}"]}
+            monitor = DockerMountMonitor(spec.mount_plan.mounts, context, check_sockets=engine.native)
+            undo.callback(monitor.close)
+            # With NetworkDisabled it still gets a network namespace, and the engine skips half of its start-up work.
+            config = {"Image": image, "User": _INIT_USER, "WorkingDir": "/", "NetworkDisabled": True}
+            host_config = host_config | {"SecurityOpt": [f"seccomp={seccomp_profile.profile()}"]}
             try:
-                name = engine.create(spec.run, config | {"Entrypoint": ["/bin/sh", "-c", _WAIT]}, host)
+                container_id = engine.create(
+                    spec.run, config | {"Entrypoint": ["/bin/sh", "-c", _IDLE_SCRIPT]}, host_config
+                )
             except SandboxError:
                 remove_run(engine.path, spec.run)
                 raise
-            undo.callback(engine.remove, name)
-            lifeline = undo.enter_context(engine.attach(name))
-            engine.api.start(name)
-            stream, said = next(frames(lifeline), (2, b"it ended at once"))
+            undo.callback(engine.remove, container_id)
+            stdio = undo.enter_context(engine.attach(container_id))
+            engine.api.start(container_id)
+            stream, output = next(demultiplex(stdio), (2, b"it ended at once"))
             if stream != 1:
                 raise SandboxError(
-                    f"the image {image} needs a /bin/sh: {said.decode(errors='replace').strip()}"
+                    f"the image {image} needs a /bin/sh: {output.decode(errors='replace').strip()}"
                 )
-            if said != b"\n":
+            if output != b"\n":
                 raise SandboxError("Docker gave the sandbox a route to a network, so nothing was run")
-            self._container = Container(engine, name, plan.user, plan.variables, context)
-            self._connect(plan, context, name, undo)
-            vigil.check()
+            self._container = Container(engine, container_id, user, variables, context)
+            pid = engine.api.inspect_container(container_id)["State"]["Pid"]
+            visible = engine.native and _is_visible_from_host(pid, container_id)
+            if visible:
+                mountpoints.verify(spec.mount_plan, (), pid)
+            self._attach_proxy(spec, context, pid if visible else None, undo)
+            monitor.check()
             self._cleanup = undo.pop_all()
 
-    def spawn(self, job: ExecSpec) -> ProcessHandle:
-        with explained("start a command"):
-            return Exec(self._container, job)
+    def spawn(self, command: ExecSpec) -> ProcessHandle:
+        with docker_errors("start a command"):
+            return ExecProcess(self._container, command)
 
     def freeze(self) -> Callable[[], None]:
-        api, name = self._container.engine.api, self._container.name
-        with explained("pause the sandbox"):
-            api.pause(name)
+        api, container_id = self._container.engine.api, self._container.id
+        with docker_errors("pause the sandbox"):
+            api.pause(container_id)
 
-        def thaw() -> None:
+        def resume() -> None:
             with suppress(DockerException):
-                api.unpause(name)
+                api.unpause(container_id)
 
-        return thaw
+        return resume
 
     def close(self) -> None:
-        with explained("remove the sandbox"):
+        with docker_errors("remove the sandbox"):
             self._cleanup.close()
 
-    def _connect(self, plan: "DockerPlan", context: RunContext, name: str, undo: ExitStack) -> None:
-        spec, engine = plan.spec, plan.engine
-        pid = engine.api.inspect_container(name)["State"]["Pid"]
-        reachable = engine.native and _is_within_reach(pid, name)
-        if reachable:
-            mountpoints.verify(spec.mount_plan, (), pid)
-        # With only refusals to record, two more containers are not worth their time.
-        if not reachable or spec.proxy.allows_traffic:
+    def _attach_proxy(self, spec: SandboxSpec, context: RunContext, pid: int | None, undo: ExitStack) -> None:
+        """`pid` is the container's process, or None if the launcher cannot enter its namespaces."""
+        engine, container_id = self._container.engine, self._container.id
+        # If nothing is allowed, the proxy only logs refusals, which is not worth starting two more containers.
+        if pid is None or spec.proxy.allows_traffic:
             try:
                 image = images.ours(engine, "proxy", spec.environ)
             except SandboxError as error:
-                if not reachable:
+                if pid is None:
                     raise
                 context.warn(
                     f"the proxy ran on the host, with the same rules, and not in a container: {error}"
                 )
             else:
-                proxy_container.start(engine, image, spec, context, name, undo)
+                proxy_container.start(engine, image, spec, context, container_id, undo)
                 return
         spec.proxy.attach_namespace(context.loop, context.audit_log, pid)
 
 
-def _is_within_reach(pid: int, container: str) -> bool:
-    """Whether that pid means the container's process here too, and we may enter its namespaces."""
+def _is_visible_from_host(pid: int, container: str) -> bool:
+    """Whether `pid` is the container's process in our pid namespace too, and we may enter its namespaces."""
     try:
         os.stat(f"/proc/{pid}/ns/net")
-        with open(f"/proc/{pid}/cgroup") as groups:
-            return container in groups.read()
+        with open(f"/proc/{pid}/cgroup") as cgroups:
+            return container in cgroups.read()
     except OSError:
         return False

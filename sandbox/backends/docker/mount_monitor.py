@@ -1,4 +1,7 @@
-"""Stopping a run when the host replaces a guarded path. A container's mounts cannot be mended."""
+"""Stops a run when the host replaces a protected path or opens a socket in a shared folder.
+
+Unlike bubblewrap's, the mounts of a running container cannot be changed.
+"""
 
 import os
 from contextlib import suppress
@@ -7,31 +10,31 @@ from sandbox.backends.base import RunContext
 from sandbox.filesystem.mounts import Mounts
 from sandbox.filesystem.protected import recent_sockets
 
-_INTERVAL = 0.25
+_POLL_SECONDS = 0.25
 
 
 class DockerMountMonitor:
-    def __init__(self, mounts: Mounts, context: RunContext, *, sockets: bool) -> None:
-        self._mounts, self._context, self._sockets = mounts, context, sockets
-        self._held: dict[str, int] = {}  # Held open, so that no new file can get the same inode.
-        self._known: dict[str, os.stat_result] = {}
+    def __init__(self, mounts: Mounts, context: RunContext, *, check_sockets: bool) -> None:
+        self._mounts, self._context, self._check_sockets = mounts, context, check_sockets
+        self._open_fds: dict[str, int] = {}  # Kept open, so that no new file can reuse the inode number.
+        self._original_stats: dict[str, os.stat_result] = {}
         for path in (
             mount.path for mount in mounts.restrictions() if mounts.shows(os.path.dirname(mount.path))
         ):
             with suppress(OSError):
-                self._known[path] = os.lstat(path)
-                self._held[path] = os.open(path, getattr(os, "O_PATH", os.O_NONBLOCK) | os.O_NOFOLLOW)
-        self._cancel = context.loop.later(_INTERVAL, self._tick)
+                self._original_stats[path] = os.lstat(path)
+                self._open_fds[path] = os.open(path, getattr(os, "O_PATH", os.O_NONBLOCK) | os.O_NOFOLLOW)
+        self._cancel_timer = context.loop.later(_POLL_SECONDS, self._tick)
 
     def check(self) -> None:
-        for path, before in self._known.items():
+        for path, before in self._original_stats.items():
             with suppress(OSError):
                 if os.path.samestat(before, os.lstat(path)):
                     continue
             self._context.abort(
                 f"{path} was replaced or removed on the host, and Docker cannot guard it again"
             )
-        for path in recent_sockets() if self._sockets else ():
+        for path in recent_sockets() if self._check_sockets else ():
             over = self._mounts.over(path)
             if over and self._mounts.shows(path) and over.role not in ("socket", "system", "toolchain"):
                 self._context.abort(
@@ -39,10 +42,10 @@ class DockerMountMonitor:
                 )
 
     def close(self) -> None:
-        self._cancel()
-        while self._held:
-            os.close(self._held.popitem()[1])
+        self._cancel_timer()
+        while self._open_fds:
+            os.close(self._open_fds.popitem()[1])
 
     def _tick(self) -> None:
-        self._cancel = self._context.loop.later(_INTERVAL, self._tick)
+        self._cancel_timer = self._context.loop.later(_POLL_SECONDS, self._tick)
         self.check()

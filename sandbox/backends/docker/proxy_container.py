@@ -1,8 +1,8 @@
-"""The proxy's container, and the helper that hands it sockets from the workspace's network.
+"""Starts the proxy's container, and the netns helper that passes it sockets from the sandbox's network.
 
-The workspace has only loopback, so it has no route to a bridge, to Docker's DNS or to another run. The
-helper shares that network and the proxy's /dev/shm, where the two meet. The workspace shares neither files
-nor processes with them.
+The sandbox's container has only loopback, so it has no route to a bridge, to Docker's DNS or to another
+run. The helper shares that network namespace, and also the proxy's /dev/shm, which holds the unix
+socket between the two. The sandbox shares neither files nor processes with them.
 """
 
 import os
@@ -12,33 +12,49 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from sandbox.backends.base import RunContext, SandboxSpec
-from sandbox.backends.docker.engine import Engine, frames
+from sandbox.backends.docker.engine import Engine, demultiplex
 from sandbox.egress.control_client import ProxyProcess
 from sandbox.egress.settings import Placement
 from sandbox.util.paths import PROXY_PACKAGE
 
-_MEETING = "/dev/shm/factory"
-_DOOR = 13129
-_HOST = "host.docker.internal"
+_NETNS_HELPER_SOCKET = "/dev/shm/netns-helper"
+_HOST_ENDPOINT_PORT = 13129
+_HOST_ALIAS = "host.docker.internal"
 
 
 def start(
-    engine: Engine, image: str, spec: SandboxSpec, context: RunContext, workspace: str, undo: ExitStack
+    engine: Engine,
+    image: str,
+    spec: SandboxSpec,
+    context: RunContext,
+    sandbox_container: str,
+    undo: ExitStack,
 ) -> None:
     shares_network = engine.native and not engine.rootless
-    placement = Placement(_MEETING) if shares_network else Placement(_MEETING, "0.0.0.0", _DOOR, _HOST)
+    placement = (
+        Placement(_NETNS_HELPER_SOCKET)
+        if shares_network
+        else Placement(_NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS)
+    )
     config: dict[str, Any] = {
         "Image": image,
         "User": "65534:65534",
         "Entrypoint": ["python3", "-m", PROXY_PACKAGE],
     }
-    host: dict[str, Any] = {"NetworkMode": "host", "IpcMode": "shareable"}
+    host_config: dict[str, Any] = {"NetworkMode": "host", "IpcMode": "shareable"}
     if not shares_network:
-        ports = {_DOOR: "", **{port: str(port) for port in spec.policy.network.publish}}
-        bindings = {f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": out}] for port, out in ports.items()}
+        ports = {_HOST_ENDPOINT_PORT: "", **{port: str(port) for port in spec.policy.network.publish}}
+        bindings = {
+            f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": published}]
+            for port, published in ports.items()
+        }
         config["ExposedPorts"] = {port: {} for port in bindings}
-        host |= {"NetworkMode": "bridge", "PortBindings": bindings, "ExtraHosts": [f"{_HOST}:host-gateway"]}
-    proxy = engine.create(spec.run, config, host)
+        host_config |= {
+            "NetworkMode": "bridge",
+            "PortBindings": bindings,
+            "ExtraHosts": [f"{_HOST_ALIAS}:host-gateway"],
+        }
+    proxy = engine.create(spec.run, config, host_config)
     undo.callback(engine.remove, proxy)
     stream = undo.enter_context(engine.attach(proxy))
     engine.api.start(proxy)
@@ -48,10 +64,10 @@ def start(
         {
             "Image": image,
             "User": "0:0",
-            "Entrypoint": ["python3", "-IS", "sandbox/egress/netns_helper.py", _MEETING],
+            "Entrypoint": ["python3", "-IS", "sandbox/egress/netns_helper.py", _NETNS_HELPER_SOCKET],
         },
         {
-            "NetworkMode": f"container:{workspace}",
+            "NetworkMode": f"container:{sandbox_container}",
             "IpcMode": f"container:{proxy}",
             "CapAdd": ["NET_ADMIN", "NET_RAW"],
         },
@@ -66,16 +82,16 @@ def start(
         with suppress(OSError):
             stream.shutdown(socket.SHUT_RDWR)
 
-    reading, writing = os.pipe()
-    threading.Thread(target=_unwrap, args=(stream, writing), daemon=True).start()
+    read_end, write_end = os.pipe()
+    threading.Thread(target=_copy_stdout, args=(stream, write_end), daemon=True).start()
     undo.callback(spec.proxy.close)
-    started = ProxyProcess(reading, os.dup(stream.fileno()), end, host_port)
+    started = ProxyProcess(read_end, os.dup(stream.fileno()), end, host_port)
     spec.proxy.attach_started(context.loop, context.audit_log, started, placement)
 
 
-def _unwrap(stream: socket.socket, sink: int) -> None:
+def _copy_stdout(stream: socket.socket, sink: int) -> None:
     with suppress(OSError, ValueError), open(sink, "wb") as pipe:
-        for kind, data in frames(stream):
+        for kind, data in demultiplex(stream):
             if kind == 1:
                 pipe.write(data)
                 pipe.flush()

@@ -1,7 +1,7 @@
 """The container's seccomp profile.
 
-A profile replaces Docker's own and cannot be stacked on it. So this one allows only calls that Docker
-allows to a container with no capabilities, and takes our own denials away from those.
+A custom profile replaces Docker's default and cannot be stacked on it. So this one is an allowlist of
+calls that Docker allows to a container with no capabilities, minus the denials in `seccomp.GROUPS`.
 """
 
 import errno
@@ -11,7 +11,7 @@ from functools import cache
 
 from sandbox.backends import seccomp
 
-_ORDINARY = {
+_ALLOWED = {
     "files": """access chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat faccessat2
         fadvise64 fallocate fchdir fchmod fchmodat fchown fchownat fcntl fdatasync flock fstat fstatfs fsync ftruncate
         futimesat getcwd getdents getdents64 ioctl lchown link linkat lseek lstat mkdir mkdirat mknod mknodat
@@ -44,40 +44,48 @@ _ORDINARY = {
     "messages": """mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv msgsnd
         semctl semget semop semtimedop shmat shmctl shmdt shmget""",
 }
-_PERSONALITIES = (0, 0xFFFFFFFF)  # Plain Linux, and asking which is in force.
+_PERSONALITIES = (0, 0xFFFFFFFF)  # PER_LINUX, and the query for the current personality.
 
 
 @cache
 def profile() -> str:
     denials = [denial for group in seccomp.GROUPS.values() for denial in group]
-    names = {name for group in _ORDINARY.values() for name in group.split()}
-    absent = sorted({each.syscall for each in denials if each.error == errno.ENOSYS})
+    names = {name for group in _ALLOWED.values() for name in group.split()}
+    unimplemented = sorted({denial.syscall for denial in denials if denial.error == errno.ENOSYS})
     rules: list[dict[str, object]] = [
-        {"names": sorted(names - {each.syscall for each in denials}), "action": "SCMP_ACT_ALLOW"},
-        {"names": absent, "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS},
+        {"names": sorted(names - {denial.syscall for denial in denials}), "action": "SCMP_ACT_ALLOW"},
+        {"names": unimplemented, "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS},
         *(_allow_if("personality", 0, 0xFFFFFFFF, value) for value in _PERSONALITIES),
     ]
-    for name in sorted(names & {each.syscall for each in denials}):
-        tests = [each.when for each in denials if each.syscall == name and each.when]
+    for name in sorted(names & {denial.syscall for denial in denials}):
+        conditions = [denial.when for denial in denials if denial.syscall == name and denial.when]
         if name == "clone":
-            rules.append(_allow_if(name, 0, sum(flag for _, flag, _ in tests), 0))
+            rules.append(_allow_if(name, 0, sum(flag for _, flag, _ in conditions), 0))
         elif name == "socket":
-            rules += [_allow_if(name, 0, 0xFFFFFFFF, family) for family in seccomp.USUAL_FAMILIES]
-        elif tests:
-            rules += [_allow_if(name, tests[0][0], *test) for test in all_but({value for *_, value in tests})]
+            rules += [_allow_if(name, 0, 0xFFFFFFFF, family) for family in seccomp.ALLOWED_FAMILIES]
+        elif conditions:
+            rules += [
+                _allow_if(name, conditions[0][0], *condition)
+                for condition in masks_excluding({value for *_, value in conditions})
+            ]
     return json.dumps({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules})
 
 
-def all_but(values: set[int], bit: int = 31, mask: int = 0, prefix: int = 0) -> Iterator[tuple[int, int]]:
-    """Masks and values that together match every other 32-bit number. A rule cannot say "neither"."""
+def masks_excluding(
+    values: set[int], bit: int = 31, mask: int = 0, prefix: int = 0
+) -> Iterator[tuple[int, int]]:
+    """(mask, value) pairs that together match every 32-bit number except `values`.
+
+    A seccomp rule cannot compare one argument twice, so it cannot say "neither A nor B".
+    """
     if not values:
         yield mask, prefix
     elif bit >= 0:
         for side in (0, 1 << bit):
             rest = {value for value in values if value & (1 << bit) == side}
-            yield from all_but(rest, bit - 1, mask | 1 << bit, prefix | side)
+            yield from masks_excluding(rest, bit - 1, mask | 1 << bit, prefix | side)
 
 
 def _allow_if(name: str, argument: int, mask: int, value: int) -> dict[str, object]:
-    test = {"index": argument, "value": mask, "valueTwo": value, "op": "SCMP_CMP_MASKED_EQ"}
-    return {"names": [name], "action": "SCMP_ACT_ALLOW", "args": [test]}
+    condition = {"index": argument, "value": mask, "valueTwo": value, "op": "SCMP_CMP_MASKED_EQ"}
+    return {"names": [name], "action": "SCMP_ACT_ALLOW", "args": [condition]}

@@ -1,1 +1,1 @@
-"""macOS: a Seatbelt profile around each command."""
+"""The macOS backend: each command runs under a Seatbelt profile."""

@@ -1,4 +1,4 @@
-"""Finding a sandbox's processes where no namespace holds them: by a mark in the environment, and by descent."""
+"""Finds a sandbox's processes without a pid namespace: by session, by a marker variable, and by descent."""
 
 import os
 from collections.abc import Collection
@@ -7,11 +7,11 @@ from contextlib import suppress
 import psutil
 
 
-def members(variable: str, mark: str, sessions: Collection[int] = ()) -> set[psutil.Process]:
+def members(variable: str, marker: str, sessions: Collection[int] = ()) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) in sessions or process.environ().get(variable) == mark:
+            if os.getsid(process.pid) in sessions or process.environ().get(variable) == marker:
                 found |= {process, *process.children(recursive=True)}
     living = set()
     for process in found:
@@ -21,10 +21,10 @@ def members(variable: str, mark: str, sessions: Collection[int] = ()) -> set[psu
     return living
 
 
-def freeze(variable: str, mark: str, sessions: Collection[int] = ()) -> set[psutil.Process]:
+def freeze(variable: str, marker: str, sessions: Collection[int] = ()) -> set[psutil.Process]:
     stopped: set[psutil.Process] = set()
     for _ in range(100):  # Until a pass finds no more, since a process can fork while we look.
-        if not (new := members(variable, mark, sessions) - stopped):
+        if not (new := members(variable, marker, sessions) - stopped):
             break
         for process in new:
             with suppress(psutil.Error):
@@ -33,8 +33,8 @@ def freeze(variable: str, mark: str, sessions: Collection[int] = ()) -> set[psut
     return stopped
 
 
-def end(variable: str, mark: str, sessions: Collection[int] = ()) -> None:
-    """They are stopped first, so that no child loses the parent by which it is found."""
-    for process in freeze(variable, mark, sessions):
+def kill(variable: str, marker: str, sessions: Collection[int] = ()) -> None:
+    """Kill the processes. They are stopped first, so that no child loses the parent through which it is found."""
+    for process in freeze(variable, marker, sessions):
         with suppress(psutil.Error):
             process.kill()

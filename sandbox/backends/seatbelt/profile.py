@@ -1,4 +1,4 @@
-"""A file view as a Seatbelt profile. No path is ever part of its text: each goes in as a parameter."""
+"""Compiles a mount plan into a Seatbelt (SBPL) profile. Paths go in as parameters, which prevents SBPL injection."""
 
 import os
 import re
@@ -11,11 +11,13 @@ from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.sensitive import AUTORUN_NAMES
 from sandbox.util.errors import PolicyError
 
-_FIXED = ("base.sbpl", "system.sbpl")
+_STATIC_PROFILES = ("base.sbpl", "system.sbpl")
 
 
 @dataclass(frozen=True)
 class Profile:
+    """SBPL text, and the values of its parameters P0, P1, ..."""
+
     text: str
     parameters: tuple[str, ...]
 
@@ -28,7 +30,7 @@ class Profile:
 
 
 def to_guest_path(mounts: Mounts, path: str) -> str:
-    """With no mounts, a held copy or a kept home is used where it lies."""
+    """Seatbelt has no mounts, so a staged copy or a kept home is used at its real location."""
     over = mounts.over(path)
     while (
         over
@@ -42,42 +44,42 @@ def to_guest_path(mounts: Mounts, path: str) -> str:
 def compile_profile(
     mount_plan: MountPlan, private: str, proxy_port: int, published: Iterable[int]
 ) -> Profile:
-    """`private` holds this run's `home`, `tmp` and, read-only, `etc`."""
-    lines = [(Path(__file__).parent / name).read_text() for name in _FIXED]
+    """`private` is the folder that holds this run's `home`, `tmp` and read-only `etc`."""
+    lines = [(Path(__file__).parent / name).read_text() for name in _STATIC_PROFILES]
     parameters: dict[str, int] = {}
 
     def rule(form: str, *values: str) -> None:
         names = (f'(param "P{parameters.setdefault(value, len(parameters))}")' for value in values)
         lines.append(form.format(*names))
 
-    own = [Mount(f"{private}/{name}", "write", "private", "") for name in ("home", "tmp")]
-    mounts = [Mount(f"{private}/etc", "read", "private", ""), *own, *_placed(mount_plan.mounts)]
-    lines.append("; The view. A folder's rule comes before those of what is in it.")
-    for mount in sorted(mounts, key=lambda each: each.path.split("/")):
+    private_mounts = [Mount(f"{private}/{name}", "write", "private", "") for name in ("home", "tmp")]
+    mounts = [Mount(f"{private}/etc", "read", "private", ""), *private_mounts, *_relocated(mount_plan.mounts)]
+    lines.append("; The mount plan. A folder's rule comes before the rules for its contents.")
+    for mount in sorted(mounts, key=lambda mount: mount.path.split("/")):
         if mount.access == "link":
             rule("(allow file-read-metadata (literal {}))", mount.path)
         elif mount.access == "write":
             rule("(allow file-read* file-write* (subpath {}))", mount.path)
         else:
             rule(f"({'allow' if mount.access == 'read' else 'deny'} file-read* (subpath {{}}))", mount.path)
-            rule("(deny file-write* (regex {}))", any_case(mount.path))
-    lines.append("; Programs look at each folder on the way to a file, and git at the files that it ignores.")
-    seen = [mount.path for mount in mounts if mount.access != "hide"]
+            rule("(deny file-write* (regex {}))", case_insensitive_regex(mount.path))
+    lines.append("; Programs stat each folder on the way to a file, and git stats the files that it ignores.")
+    visible = [mount.path for mount in mounts if mount.access != "hide"]
     blank = [mount.path for mount in mounts if mount.access == "blank"]
-    for path in sorted({*blank, *(folder for each in seen for folder in ancestors(each))}):
+    for path in sorted({*blank, *(folder for child in visible for folder in ancestors(child))}):
         rule("(allow file-read-metadata (literal {}))", path)
-    lines.append("; A folder that holds a guarded path cannot be moved away.")
+    lines.append("; A folder that holds a protected path cannot be renamed.")
     for mount in mounts:
         if mount.access == "write" and mount.folder:
             rule("(deny file-write-unlink (literal {}))", mount.path)
-    lines.append("; Guards hold for paths that do not exist yet, in any letter case.")
-    unborn = {
+    lines.append("; Protected paths that do not exist yet cannot be created, in any letter case.")
+    protected = {
         *mount_plan.protected_reasons,
         *(f"{root}/{name}" for root in mount_plan.roots for name in AUTORUN_NAMES),
     }
-    for path in sorted(unborn - set(mount_plan.unprotected)):
+    for path in sorted(protected - set(mount_plan.unprotected)):
         if not os.path.lexists(path):
-            rule("(deny file-write* (regex {}))", any_case(path))
+            rule("(deny file-write* (regex {}))", case_insensitive_regex(path))
 
     lines.append("; Loopback is the whole machine's, so only our own ports are open.")
     lines.append(f'(allow network-outbound (remote tcp "localhost:{proxy_port}"))')
@@ -85,39 +87,43 @@ def compile_profile(
         lines.append(f'(allow network-bind network-inbound (local tcp "localhost:{port}"))')
         lines.append(f'(allow network-outbound (remote tcp "localhost:{port}"))')
     lines.append("(allow system-socket (socket-domain AF_UNIX))")
-    for mount in own:
+    for mount in private_mounts:
         rule("(allow network-bind network-inbound (local unix-socket (subpath {})))", mount.path)
-    for mount in (*own, *(each for each in mounts if (each.role, each.access) == ("socket", "read"))):
+    for mount in (
+        *private_mounts,
+        *(mount for mount in mounts if (mount.role, mount.access) == ("socket", "read")),
+    ):
         rule("(allow network-outbound (remote unix-socket (subpath {})))", mount.path)
     lines.append('(allow file-read* file-write-data file-ioctl (literal (param "TERMINAL")))')
     return Profile("\n".join(lines), tuple(parameters))
 
 
-def any_case(path: str) -> str:
+def case_insensitive_regex(path: str) -> str:
     """A regular expression for a path and all below it. Most Mac volumes ignore case."""
 
-    def spelt(letter: str) -> str:
+    def letter_pattern(letter: str) -> str:
         if letter.isascii() and letter.isalpha():
             # The long s and the Kelvin sign fold to these letters too.
-            odd = {"s": "\u017f", "k": "\u212a"}.get(letter.lower())
+            folded = {"s": "\u017f", "k": "\u212a"}.get(letter.lower())
             both = f"[{letter.lower()}{letter.upper()}]"
-            return f"({both}|{odd})" if odd else both
+            return f"({both}|{folded})" if folded else both
         return _escaped(letter)
 
-    folder, name = os.path.split(path)  # The kernel names the folders, which exist, as they are on disk.
-    return f"^{_escaped(folder.rstrip('/'))}/{''.join(map(spelt, name))}(/|$)"
+    folder, name = os.path.split(path)  # The folders exist, so the kernel spells them as they are on disk.
+    return f"^{_escaped(folder.rstrip('/'))}/{''.join(map(letter_pattern, name))}(/|$)"
 
 
 def _escaped(text: str) -> str:
     return re.sub(r"[\\.^$*+?()[\]{}|]", r"\\\g<0>", text)
 
 
-def _placed(mounts: Mounts) -> list[Mount]:
+def _relocated(mounts: Mounts) -> list[Mount]:
+    """The mounts that need rules, each at the path where commands will find it."""
     if sum(mount.role == "workspace" and bool(mount.source) for mount in mounts) > 1:
         raise PolicyError(
             "Seatbelt cannot hold a linked worktree for review: add --in-place or --backend docker"
         )
-    placed = []
+    relocated = []
     for mount in mounts:
         path = mount.path if mount.access == "link" else to_guest_path(mounts, mount.path)
         if mount.access == "read" and path != mount.path:
@@ -125,5 +131,5 @@ def _placed(mounts: Mounts) -> list[Mount]:
                 f"Seatbelt cannot keep {mount.path} read-only under review: add --in-place or --backend docker"
             )
         if mount.role != "system" and mount.access != "scratch":
-            placed.append(replace(mount, path=path))
-    return placed
+            relocated.append(replace(mount, path=path))
+    return relocated

@@ -1,4 +1,4 @@
-"""Seatbelt is undocumented and changes with macOS. So before any user's command, the guards are tried for real."""
+"""Runs the self-test before any user's command, because Seatbelt is undocumented and changes with macOS."""
 
 import hashlib
 import os
@@ -15,28 +15,28 @@ from sandbox.util.errors import UnavailableError
 
 
 def require(program: str) -> None:
-    """A pass is remembered until the system or the profile changes."""
+    """Raise UnavailableError unless the self-test passes. A pass is cached until macOS or this backend changes."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.*"))]
-    stamp = hashlib.sha256(repr((os.uname().version, program, sources)).encode()).hexdigest().encode()
-    passed = paths.state() / "seatbelt-checked"
-    if passed.exists() and passed.read_bytes() == stamp:
+    fingerprint = hashlib.sha256(repr((os.uname().version, program, sources)).encode()).hexdigest().encode()
+    cache_file = paths.state() / "seatbelt-checked"
+    if cache_file.exists() and cache_file.read_bytes() == fingerprint:
         return
-    with closing(SelfTest()) as trial:
-        mount_plan = build_mount_plan(Filesystem(), trial.workspace, {})
-        command = compile_profile(mount_plan, str(trial.root / "private"), 1, ()).command(program)
+    with closing(SelfTest()) as self_test:
+        mount_plan = build_mount_plan(Filesystem(), self_test.workspace, {})
+        command = compile_profile(mount_plan, str(self_test.root / "private"), 1, ()).command(program)
         try:
-            done = subprocess.run(
-                [*command, *trial.command],
-                cwd=trial.workspace,
+            result = subprocess.run(
+                [*command, *self_test.command],
+                cwd=self_test.workspace,
                 env={"PATH": os.defpath},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=30,
             )
         except subprocess.TimeoutExpired:
-            raise UnavailableError("a trial of its guards did not finish") from None
-        failed = [name for name, held in trial.findings(done.stdout).items() if not held]
+            raise UnavailableError("a self-test of its guards did not finish") from None
+        failed = [name for name, held in self_test.findings(result.stdout).items() if not held]
     if failed:
-        said = done.stderr.decode(errors="replace").strip()[:300]
-        raise UnavailableError(f"a trial of its guards failed: {', '.join(failed)}\n{said}".strip())
-    paths.replace_file(passed, stamp)
+        stderr = result.stderr.decode(errors="replace").strip()[:300]
+        raise UnavailableError(f"a self-test of its guards failed: {', '.join(failed)}\n{stderr}".strip())
+    paths.replace_file(cache_file, fingerprint)

@@ -1,0 +1,31 @@
+"""A planned bubblewrap sandbox, which can be printed or launched."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sandbox.backends import seccomp
+from sandbox.backends.base import ExecSpec, Instance, Plan, RunContext, SandboxSpec
+from sandbox.backends.bubblewrap.args import DATA_FD, Step
+from sandbox.backends.bubblewrap.entrypoint import choose_entrypoint
+from sandbox.backends.bubblewrap.instance import BubblewrapInstance
+
+
+@dataclass(frozen=True)
+class BubblewrapPlan(Plan):
+    program: str
+    spec: SandboxSpec
+    steps: tuple[Step, ...]
+    last_steps: tuple[Step, ...]  # These follow the entry point's steps.
+    variables: Mapping[str, str]
+
+    def describe(self) -> str:
+        lines = [self.program, *(f"  {step}" for step in (*self.steps, *self.last_steps))]
+        lines.append(f"seccomp denies: {', '.join(seccomp.GROUPS)}, foreign ABIs")
+        lines.append(f"variables: {' '.join(sorted(self.variables))}")
+        return "\n".join(lines)
+
+    def launch(self, context: RunContext, single_command: ExecSpec | None) -> Instance:
+        entrypoint = choose_entrypoint(single_command, self.variables, self.spec.mount_plan)
+        seccomp_step = Step(("--seccomp", DATA_FD), "", seccomp.program())
+        steps = (*self.steps, *entrypoint.steps, *self.last_steps, seccomp_step)
+        return BubblewrapInstance(self.program, self.spec, steps, entrypoint, self.variables, context)
