@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -9,10 +10,12 @@ import psutil
 import pytest
 from support.env import COMMAND, Terminal, alive, ok, put, wait_for
 
+from sandbox.backends import cgroups
+
 
 @pytest.fixture
 def marker():
-    """A number of seconds by which our `sleep` is told from any other."""
+    """A number of seconds that tells this test's `sleep` from any other."""
     return f"300.{int.from_bytes(os.urandom(4))}"
 
 
@@ -35,7 +38,7 @@ def test_exit_statuses_are_those_of_a_shell(backend_env, argv, status):
     [("exit 137", (137, None, False)), ("kill -9 $$", (None, 9, False)), ("exit 124", (124, None, False))],
 )
 def test_the_status_file_has_no_ambiguity(backend_env, script, outcome):
-    if backend_env.backend == "docker" and outcome[1]:  # Docker does not tell.
+    if backend_env.backend == "docker" and outcome[1]:  # Docker reports a signal as 128+n.
         outcome = (137, None, False)
     victim = put(backend_env.home / "victim", "before")
     backend_env.sh(f"ln -sf {victim} status.json; {script}", ["--status-file", "status.json"])
@@ -71,22 +74,35 @@ def test_nothing_outlives_the_command(backend_env, marker):
     assert not alive(marker)
 
 
-def test_nothing_outlives_a_killed_launcher(backend_env, marker):
+@pytest.mark.parametrize("victim", ["client", "launcher"])
+def test_nothing_outlives_a_killed_launcher(backend_env, marker, victim):
+    """In a cold start these are one process. In a warm start, the launcher is a fork server's worker."""
     process = backend_env.start(f"trap '' TERM HUP; sleep {marker} & echo up; wait")
     wait_for(lambda: alive(marker))
-    process.kill()
+    (process if victim == "client" else backend_env.launcher()).kill()
     wait_for(lambda: not alive(marker))
 
 
 def test_a_timeout_ends_a_command_that_ignores_signals(backend_env, marker):
-    result = backend_env.sh(f"trap '' TERM; sleep {marker} & wait", ["--timeout", "0.5"])
-    assert result.returncode == 124 and "timed out" in result.stderr and not alive(marker)
+    for seconds in (0.5, 2, 8, 32):  # On a slow machine, a short timeout ends it before it has set its trap.
+        result = backend_env.sh(f"trap '' TERM; sleep {marker} & echo up; wait", ["--timeout", seconds])
+        if result.stdout:
+            break
+    assert (result.stdout, result.returncode) == ("up\n", 124)
+    assert "timed out" in result.stderr and not alive(marker)
     assert ok(backend_env.run("echo", "quick", flags=["--timeout", "1m"])) == "quick\n"
 
 
 def test_host_processes_are_out_of_reach(backend_env):
     output = backend_env.attempt(f"kill -0 $$ && echo own; kill -0 {os.getpid()} && echo host")
     assert "own" in output and "host\n" not in output
+
+
+@pytest.mark.not_on("seatbelt")
+def test_the_hosts_ipc_objects_processes_and_network_are_in_other_namespaces(backend_env):
+    paths = [f"/proc/self/ns/{name}" for name in ("ipc", "pid", "uts", "net", "mnt")]
+    namespaces = ok(backend_env.run("readlink", *paths)).split()
+    assert len(namespaces) == len(paths) and not set(namespaces) & set(map(os.readlink, paths))
 
 
 @pytest.mark.not_on("seatbelt")
@@ -102,43 +118,66 @@ socket.create_connection(("localhost", server.getsockname()[1]))
     ok(backend_env.python(source))
 
 
-def holds_or_is_refused(backend_env, flags, small, large):
-    """Only root is sure to have a cgroup. Anybody else may be refused, but never run without the limit."""
-    first = backend_env.python(small, flags)
-    if first.returncode == 125 and (os.getuid() != 0 or backend_env.backend == "seatbelt"):
-        assert flags[0].strip("-") in first.stderr and "allow_weaker" in first.stderr
-    else:
-        ok(first)
-        assert backend_env.python(large, flags).returncode not in (0, 125)
+def is_refused(backend_env, flags):
+    """Only root is sure to have a cgroup. Anybody else may be refused a limit, but never runs without it."""
+    if os.getuid() == 0 or (result := backend_env.run("true", flags=flags)).returncode == 0:
+        return False
+    assert result.returncode == 125 and flags[0] in result.stderr and "allow_weaker" in result.stderr
+    return True
 
 
 @pytest.mark.not_on("seatbelt")
 def test_the_memory_limit_is_for_the_whole_tree(backend_env):
+    """Each child fits the limit alone, and keeps its memory until all of them have allocated or been killed."""
     source = """
-import os, time
-for _ in range({}):
+import os, sys
+count, (released, release) = int(sys.argv[1]), os.pipe()
+for _ in range(count):
+    allocated, allocating = os.pipe()
     if not os.fork():
-        block = b"x" * (60 << 20); time.sleep(1); os._exit(0)
-assert not any(os.wait()[1] for _ in range({}))
+        block = b"x" * (60 << 20); os.close(release); os.close(allocating); os.read(released, 1); os._exit(0)
+    os.close(allocating); os.read(allocated, 1)
+os.close(release)
+print(*sorted({os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(count)}))
 """
-    holds_or_is_refused(backend_env, ["--memory", "150M"], source.format(1, 1), source.format(6, 6))
+    if not is_refused(backend_env, flags := ["--memory", "150M"]):
+        assert ok(backend_env.run("python3", "-c", source, 1, flags=flags)) == "0\n"
+        assert ok(backend_env.run("python3", "-c", source, 4, flags=flags)) == "-9 0\n"
 
 
 @pytest.mark.not_on("seatbelt")
 def test_the_process_limit_holds(backend_env):
-    source = "import subprocess; [subprocess.Popen(['sleep', '5']) for _ in range({})]"
-    holds_or_is_refused(backend_env, ["--pids", "20"], source.format(10), source.format(40))
+    source = """
+import os
+released, release = os.pipe()
+try:
+    for processes in range(1, 41):
+        if not os.fork():
+            os.close(release); os.read(released, 1); os._exit(0)
+except BlockingIOError:
+    pass
+print(processes)
+"""
+    if not is_refused(backend_env, flags := ["--pids", "20"]):
+        assert ok(backend_env.python(source, flags)) == "20\n"
 
 
 @pytest.mark.not_on("seatbelt")
-def test_the_processor_limit_holds(backend_env):
-    source = """
-import time
-start, used = time.monotonic(), time.process_time()
-while time.process_time() - used < 0.3: pass
-assert time.monotonic() - start {}
-"""
-    holds_or_is_refused(backend_env, ["--cpus", "0.25"], source.format("> 0.9"), source.format("< 0.9"))
+def test_the_processor_limit_holds(backend_env, marker):
+    """This reads the kernel's own quota and throttle counter, since a slow machine would pass a timing test."""
+    if is_refused(backend_env, flags := ["--cpus", "0.25"]):
+        return
+    backend_env.start(f"exec sh -c 'echo up; while :; do :; done' {marker}", flags)
+    [command] = alive(marker)
+    hierarchy = cgroups.hierarchies(command.pid)["cpu"]
+    files = ["cpu.max"] if hierarchy.version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    assert [word for name in files for word in (hierarchy.own / name).read_text().split()] == [
+        "25000",
+        "100000",
+    ]
+    wait_for(lambda: re.search(r"nr_throttled [1-9]", (hierarchy.own / "cpu.stat").read_text()))
+    if backend_env.backend == "bubblewrap":  # Its pid 1 is limited too, or the command could ptrace it.
+        assert cgroups.hierarchies(command.ppid())["cpu"] == hierarchy
 
 
 def test_a_shell_has_job_control(backend_env):
@@ -176,11 +215,13 @@ def test_ctrl_z_suspends_the_whole_sandbox_and_fg_resumes_it(backend_env, marker
     terminal = Terminal(backend_env, ["bash", "--norc", "-i"])
     terminal.type(subprocess.list2cmdline([COMMAND, *backend_env.exec_args("sh", "job")]) + "\n")
     terminal.expect("up2")
+    wait_for(lambda: alive(marker))
     terminal.type("\x1a")
     terminal.expect("Stopped")
+    wait_for(lambda: {process.status() for process in alive(marker)} == {psutil.STATUS_STOPPED})
     terminal.type("echo host$((2+2)); fg\n")
     terminal.expect("host4")
-    wait_for(lambda: [it for it in alive(marker) if it.status() != psutil.STATUS_STOPPED])
+    wait_for(lambda: [process for process in alive(marker) if process.status() != psutil.STATUS_STOPPED])
     terminal.type("it\n")
     terminal.expect("got it")
 

@@ -1,4 +1,4 @@
-"""A small evaluator for the part of Seatbelt's language that we write. It knows no other word, on purpose."""
+"""An evaluator for the subset of Seatbelt's profile language (SBPL) that we generate. Anything else is an error."""
 
 import re
 from fnmatch import fnmatchcase
@@ -38,7 +38,7 @@ class Evaluator:
         for action, *rest in self.rules:
             names = [word for word in rest if isinstance(word, str)]
             assert action in ("allow", "deny") and set(names) <= OPERATIONS, names
-            matched = [self._matches(each, subject) for each in rest if isinstance(each, list)]
+            matched = [self._matches(form, subject) for form in rest if isinstance(form, list)]
             if any(name == "default" or fnmatchcase(operation, name) for name in names) and any(
                 matched or [True]
             ):
@@ -48,7 +48,7 @@ class Evaluator:
     def _matches(self, form, subject):
         kind, *values = form
         if kind == "require-all":
-            return all(self._matches(each, subject) for each in values)
+            return all(self._matches(value, subject) for value in values)
         if kind in ("local", "remote"):
             protocol, where = values
             return (
@@ -56,11 +56,11 @@ class Evaluator:
                 if protocol == "unix-socket"
                 else subject == f"{protocol} {where}"
             )
-        values = [self.parameters[each[1]] if isinstance(each, list) else each for each in values]
+        values = [self.parameters[value[1]] if isinstance(value, list) else value for value in values]
         if kind == "subpath":
-            return any(f"{subject}/".startswith(f"{each}/") for each in values)
+            return any(f"{subject}/".startswith(f"{value}/") for value in values)
         if kind == "regex":
-            return any(re.search(each, subject) for each in values)
+            return any(re.search(value, subject) for value in values)
         if kind in ("sysctl-name-prefix", "ipc-posix-name-prefix"):
             return subject.startswith(tuple(values))
         assert kind in ("literal", "global-name", "sysctl-name", "target", "extension", "socket-domain"), kind

@@ -1,43 +1,43 @@
-"""Whatever comes over a control channel may be anything."""
+"""The supervisor's replies come from the sandbox, so they are untrusted."""
 
-import os
+import signal
 import socket
 
-from hypothesis import given
+import pytest
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sandbox.backends.bubblewrap.supervisor import MESSAGE
-from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient, _Supervised
-from sandbox.egress.channel import Channel
+from sandbox.backends.bubblewrap.supervisor import EXITED, MESSAGE, STOPPED
+from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient, _SupervisedProcess
 
-NUMBERS = st.integers(-(2**31), 2**31 - 1)
-
-
-@given(st.binary(max_size=30) | st.builds(MESSAGE.pack, st.sampled_from([b"X", b"Z"]), NUMBERS, NUMBERS))
-def test_the_inside_can_report_nothing_but_an_exit_status(data):
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        theirs.sendall(data)
-        theirs.shutdown(socket.SHUT_WR)
-        child = _Supervised(SupervisorClient(ours, {}), 0, ours)
-        while (status := child.poll()) is None:
-            pass
-    assert -65 <= status <= 255
+INTEGERS = st.integers(-(2**31), 2**31 - 1)
 
 
 @given(
-    st.lists(
-        st.sampled_from([b'{"op": "reply"}', b"\n", b"[" * 5000, b"1", b"{}", b"\xff"])
-        | st.binary(max_size=3)
-    )
+    st.binary(max_size=30) | st.builds(MESSAGE.pack, st.sampled_from([EXITED, STOPPED]), INTEGERS, INTEGERS)
 )
-def test_the_proxys_channel_gives_whole_messages_or_ends(pieces):
-    reading, writing = os.pipe()
-    os.write(writing, b"".join(pieces)[:60000])
-    channel = Channel(reading, writing)
-    try:
-        messages = channel.receive(0)
-    except EOFError:
-        messages = []
-    channel.close()
-    assert all("op" in message for message in messages)
+@example(MESSAGE.pack(EXITED, 256, 0))
+@example(MESSAGE.pack(EXITED, -1000, 0))
+@example(EXITED)
+def test_the_sandbox_can_report_nothing_but_an_exit_status(data):
+    host_end, guest_end = socket.socketpair()
+    with host_end, guest_end:
+        guest_end.sendall(data)
+        guest_end.shutdown(socket.SHUT_WR)
+        process = _SupervisedProcess(SupervisorClient(host_end, {}), 0, host_end)
+        while (status := process.poll()) is None:
+            pass
+    assert -signal.NSIG <= status <= 255
+
+
+@pytest.mark.parametrize(("killed", "status"), [(False, 3), (True, None)])
+def test_a_killed_command_has_no_status_until_its_channel_closes(killed, status):
+    host_end, guest_end = socket.socketpair()
+    with host_end, guest_end:
+        process = _SupervisedProcess(SupervisorClient(host_end, {}), 0, host_end)
+        if killed:
+            process.kill()
+        guest_end.sendall(MESSAGE.pack(EXITED, 3, 0))
+        assert process.poll() == status
+        guest_end.shutdown(socket.SHUT_WR)
+        assert process.poll() == -signal.SIGKILL

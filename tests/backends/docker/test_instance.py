@@ -1,23 +1,27 @@
-"""What only the Docker backend has to hold."""
+"""The Docker backend, on a real engine."""
 
 import json
 import os
 import socket
 import subprocess
 import uuid
+from pathlib import Path
+from unittest.mock import Mock
 
 import docker
 import pytest
 from support import images
-from support.env import ok, put, wait_for
+from support.env import COMMAND, SECRET, Terminal, alive, ok, put, wait_for
 from support.origins import Origin, network_events
 
 os.environ["TESTCONTAINERS_RYUK_DISABLED"] = "true"
 from testcontainers.core.container import DockerContainer
 
-from sandbox import Policy, Sandbox
+from sandbox import Policy, Sandbox, SandboxError
+from sandbox.backends import mountpoints
 from sandbox.backends.docker import instance
-from sandbox.backends.docker.seccomp_profile import all_but
+from sandbox.backends.docker.engine import Engine
+from sandbox.backends.docker.exec import Container
 
 
 @pytest.fixture
@@ -49,6 +53,79 @@ def test_the_container_has_only_loopback_and_cannot_reach_a_neighbour(env):
     assert "Directory listing" in env.attempt(script, ["--allow", f"{address}:8000"])
 
 
+def test_each_container_has_only_the_rights_that_it_needs(env):
+    granted = put(env.root / "granted/file", "").parent
+    policy = Policy(
+        backend="docker",
+        network={"allow": ["origin.test"]},
+        filesystem={"read": [str(granted)]},
+        limits={"memory": "1G"},
+    )
+    with Sandbox(policy) as box:
+        by_user = {container.attrs["Config"]["User"]: container.attrs for container in containers(box.id)}
+        assert box.run(["sh", "-c", "kill -0 $$ && ! kill -0 1"]).exit_code == 0
+    sandbox, proxy, helper = (by_user[user]["HostConfig"] for user in ("65533:65533", "65534:65534", "0:0"))
+    assert [config["CapAdd"] for config in (sandbox, proxy, helper)] == [None, None, ["NET_ADMIN", "NET_RAW"]]
+    for config in (sandbox, proxy, helper):
+        assert (config["CapDrop"], config["ReadonlyRootfs"], config["AutoRemove"]) == (["ALL"], True, True)
+        assert config["LogConfig"]["Type"] == "none" and "no-new-privileges" in config["SecurityOpt"]
+    assert by_user["65533:65533"]["Config"]["Healthcheck"] == {"Test": ["NONE"]}
+    assert (sandbox["NetworkMode"], sandbox["MemorySwap"]) == ("none", 1 << 30)
+    [bind] = [mount for mount in sandbox["Mounts"] if mount["Target"] == str(granted)]
+    assert bind["ReadOnly"] and bind["BindOptions"] == {"NonRecursive": True}
+
+
+def test_a_container_hides_files_and_folders(env):
+    for name in ("vault/key", "key.pem"):
+        put(env.work / name, SECRET)
+    put(env.work / "open", "plain")
+    output = env.attempt("cat vault/key key.pem open", ["--hide", "vault", "--hide", "key.pem"])
+    assert "plain" in output and SECRET not in output
+
+
+def test_nothing_runs_in_a_container_that_was_given_a_route(env, monkeypatch):
+    create = Engine.create
+
+    def create_on_a_bridge(engine, run, config, host_config):
+        return create(
+            engine, run, config | {"NetworkDisabled": False}, host_config | {"NetworkMode": "bridge"}
+        )
+
+    monkeypatch.setattr(Engine, "create", create_on_a_bridge)
+    with pytest.raises(SandboxError, match="a route to a network"):
+        Sandbox(Policy(backend="docker")).close()
+
+
+@pytest.mark.parametrize("check", ["check_mount_targets", "verify"])
+def test_a_containers_mount_points_are_checked(env, monkeypatch, check):
+    monkeypatch.setattr(instance, "_is_visible_from_host", lambda *_: True)
+    monkeypatch.setattr(mountpoints, check, Mock(side_effect=SandboxError("the check failed")))
+    with pytest.raises(SandboxError, match="the check failed"):
+        Sandbox(Policy(backend="docker")).close()
+
+
+def test_a_pid_from_another_pid_namespace_is_not_taken_for_the_container():
+    own_cgroup = Path("/proc/self/cgroup").read_text().split()[0]
+    assert instance._is_visible_from_host(os.getpid(), own_cgroup)
+    assert not instance._is_visible_from_host(os.getpid(), uuid.uuid4().hex)
+
+
+def test_a_kill_finds_processes_by_session_and_by_marker_or_else_ends_the_whole_container(env, monkeypatch):
+    markers = [f"300.{uuid.uuid4().int % 10**9}" for _ in range(3)]
+
+    def kill(script, *markers):
+        process = box.spawn(["sh", "-c", f"exec >/dev/null 2>&1; {script} & wait"])
+        wait_for(lambda: all(map(alive, markers)))
+        process.kill()
+        wait_for(lambda: not any(map(alive, markers)), 10)
+
+    with Sandbox(Policy(backend="docker")) as box:
+        kill(f"setsid sleep {markers[0]} & env -i sleep {markers[1]}", *markers[:2])
+        assert box.run(["true"]).exit_code == 0
+        monkeypatch.setattr(Container, "succeeds", lambda *_: False)
+        kill(f"sleep {markers[2]}", markers[2])
+
+
 def test_nothing_is_left_after_an_end_or_a_kill(env):
     client = docker.from_env()
     others = set(client.volumes.list()), set(client.networks.list())
@@ -56,7 +133,16 @@ def test_nothing_is_left_after_an_end_or_a_kill(env):
         process = env.start("echo; read _", ["--allow", "example.com"])
         run = env.events()[0]["run"]
         assert len(containers(run)) == 3
-        process.kill() if kill else process.communicate("\n")
+        if kill:
+            for container in containers(run):
+                env.cleanup.callback(
+                    subprocess.run, ["docker", "rm", "-f", container.id], capture_output=True
+                )
+                if container.attrs["Config"]["User"] == "65533:65533":
+                    container.pause()  # It cannot exit by itself, so the watchdog must remove it.
+            env.launcher().kill()
+        else:
+            process.communicate("\n")
         wait_for(lambda run=run: not containers(run) and not list(env.state.glob("live/*")))
     assert (set(client.volumes.list()), set(client.networks.list())) == others
 
@@ -73,7 +159,7 @@ def test_an_image_needs_no_python_and_its_entry_point_is_not_run(env):
 
 def test_refusals_are_recorded_where_the_namespace_is_out_of_reach(env, monkeypatch):
     """As for a user in the docker group, or with Docker in a virtual machine."""
-    monkeypatch.setattr(instance, "_is_within_reach", lambda *_: False)
+    monkeypatch.setattr(instance, "_is_visible_from_host", lambda *_: False)
     origin = Origin(env)
     with Sandbox(Policy(backend="docker")) as box:
         assert len(containers(box.id)) == 3
@@ -87,8 +173,6 @@ def test_root_can_do_without_the_proxys_image(env):
 
 
 def test_a_terminal_keeps_a_redirected_stream_apart(env):
-    from support.env import COMMAND, Terminal
-
     inner = "test -t 0 && test -t 1 && echo on a terminal; echo apart >&2"
     terminal = Terminal(
         env, ["/bin/sh", "-c", '"$@" 2> ../errors', "-", COMMAND, *env.exec_args("sh", "-c", inner)]
@@ -118,9 +202,3 @@ def test_auto_falls_back_with_a_notice_and_never_runs_unconfined(env):
 def test_doctor_tries_the_guards(env):
     [found] = json.loads(ok(env.cli("doctor", "--json", "--backend", "docker")))["backends"]
     assert found["works"] and len(found["guards"]) == 7 and set(found["limits"].values()) == {None}
-
-
-def test_masks_cover_every_number_but_the_given_ones():
-    tests = list(all_but({0x5412, 0x541C}))
-    for number in (*range(0x5400, 0x5430), 0, 0x80005412, 0xFFFFFFFF):
-        assert sum(number & mask == value for mask, value in tests) == (number not in (0x5412, 0x541C))

@@ -1,4 +1,4 @@
-"""The way from a policy to a process, with a stand-in for sandbox-exec that confines nothing."""
+"""Launching under Seatbelt, with a fake sandbox-exec that confines nothing."""
 
 import os
 import uuid
@@ -10,28 +10,31 @@ from support.origins import Origin
 from sandbox import Policy, Sandbox, SandboxError
 from sandbox.backends.seatbelt import backend, selfcheck
 
-STAND_IN = """#!/bin/sh
+FAKE_SANDBOX_EXEC = """#!/bin/sh
 env > "$0.env"
 while [ "$1" != -- ]; do shift; done; shift; exec "$@"
 """
 
 
 @pytest.fixture
-def placeholder(env, monkeypatch):
-    monkeypatch.setattr(backend, "PROGRAM", str(put(env.root / "sandbox-exec", STAND_IN, 0o755)))
+def unconfined_env(env, monkeypatch):
+    monkeypatch.setattr(backend, "PROGRAM", str(put(env.root / "sandbox-exec", FAKE_SANDBOX_EXEC, 0o755)))
     return env
 
 
 @pytest.fixture
-def start(placeholder, monkeypatch):
+def start(unconfined_env, monkeypatch):
     monkeypatch.setattr(selfcheck, "require", lambda _: None)
-    return lambda **tables: placeholder.cleanup.enter_context(Sandbox(Policy(backend="seatbelt", **tables)))
+    return lambda **tables: unconfined_env.cleanup.enter_context(
+        Sandbox(Policy(backend="seatbelt", **tables))
+    )
 
 
-def test_nothing_runs_where_the_guards_do_not_hold(placeholder):
-    with pytest.raises(SandboxError, match=r"trial of its guards failed: .*cannot be read.*hooks"):
+def test_nothing_runs_where_the_guards_do_not_hold(unconfined_env):
+    put(unconfined_env.state / "seatbelt-checked", "a pass on another version of macOS")
+    with pytest.raises(SandboxError, match=r"self-test of its guards failed: .*cannot be read.*hooks"):
         Sandbox(Policy(backend="seatbelt"))
-    assert not (placeholder.state / "seatbelt-checked").exists()
+    assert "another version" in (unconfined_env.state / "seatbelt-checked").read_text()
 
 
 def test_a_command_has_a_private_home_and_its_variables_only_once_confined(env, start):
@@ -42,9 +45,27 @@ def test_a_command_has_a_private_home_and_its_variables_only_once_confined(env, 
     )
     assert (folder, variable, token, fed) == (str(env.work), "a 'b' $c", "", "fed")
     assert "DYLD" not in (env.root / "sandbox-exec.env").read_text()
+    assert os.stat(os.path.dirname(home)).st_mode & 0o777 == 0o700
     assert box.run(["missing"]).exit_code == 127 and os.path.isdir(home)
     box.close()
     assert not os.path.exists(home)
+
+
+def test_the_name_of_a_variable_is_never_run_as_shell_code(env, start):
+    result = start().run(["printenv", "PLAIN"], env={f"a; touch {env.work}/ran; b": "", "PLAIN": "kept"})
+    assert result.stdout == b"kept\n" and not (env.work / "ran").exists()
+
+
+def test_a_symlink_in_a_kept_home_does_not_redirect_the_links_to_grants(env, start):
+    put(env.home / "a/granted/file", "granted")
+    (target := env.root / "target").mkdir()
+    settings = {"keep_home": True, "read": ["~/a/granted"]}
+    with start(filesystem=settings) as box:
+        script = f"cat ~/a/granted/file && rm ~/a/granted && rmdir ~/a && ln -s {target} ~/a"
+        result = box.run(["sh", "-c", script])
+        assert (result.exit_code, result.stdout) == (0, b"granted")
+    start(filesystem=settings)
+    assert not list(target.iterdir())
 
 
 def test_the_shared_port_serves_only_this_run(env, start):
@@ -60,14 +81,21 @@ def test_the_shared_port_serves_only_this_run(env, start):
     assert len(origin.requests) == 2
 
 
-def test_a_timeout_ends_one_tree_and_closing_ends_all(start):
+def test_a_kill_ends_one_tree_and_closing_ends_all(env, start):
     box, (first, second) = start(), (f"300.{uuid.uuid4().int % 10**9}" for _ in range(2))
     box.run(["sh", "-c", f"sleep {first} > /dev/null 2>&1 &"])
-    assert box.run(["sh", "-c", f"(sleep {second} &); env -i sleep {second}"], timeout=0.5).timed_out
-    wait_for(lambda: not alive(second))
+    # One is found only by its marker variable, one only by its session, and one only by descent.
+    script = f"(setsid sleep {second} &); (env -i sleep {second} &); env -i setsid sleep {second} & wait"
+    process = box.spawn(["sh", "-c", script])
+    wait_for(lambda: [found.name() for found in alive(second)] == ["sleep"] * 3)
+    for found in (*alive(first), *alive(second)):
+        env.cleanup.callback(lambda found=found: found.is_running() and found.kill())
+    process.kill()
+    wait_for(lambda: not alive(second), 10)
+    assert box.run(["sleep", "300"], timeout=0.05).timed_out
     assert alive(first)
     box.close()
-    wait_for(lambda: not alive(first))
+    wait_for(lambda: not alive(first), 10)
 
 
 def test_under_review_commands_and_files_use_the_copy(env, start):
@@ -80,9 +108,10 @@ def test_under_review_commands_and_files_use_the_copy(env, start):
     assert (env.work / "a.txt").read_text() == "held"
 
 
-def test_a_limit_that_it_cannot_enforce_is_refused_by_name(start):
-    with pytest.raises(SandboxError, match="cannot enforce --memory"):
-        start(limits={"memory": "1G"})
+@pytest.mark.parametrize(("name", "value"), [("memory", "1G"), ("pids", 50), ("cpus", 1)])
+def test_a_limit_that_it_cannot_enforce_is_refused_by_name(start, name, value):
+    with pytest.raises(SandboxError, match=f"cannot enforce --{name}"):
+        start(limits={name: value})
 
 
 @pytest.mark.macos

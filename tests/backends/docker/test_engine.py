@@ -1,0 +1,57 @@
+"""Engines that must be refused. The API client is a mock, and the socket is the test's own."""
+
+import socket
+from unittest.mock import Mock
+
+import docker
+import pytest
+
+from sandbox import Policy, SandboxError
+from sandbox.backends.docker.backend import Docker
+from sandbox.backends.docker.engine import Engine, find_socket
+from sandbox.filesystem.plan import build_mount_plan
+from sandbox.util.errors import UnavailableError
+
+
+@pytest.fixture
+def api(monkeypatch):
+    api = Mock()
+    api.info.return_value = {"SecurityOptions": ["name=seccomp,profile=default"]}
+    monkeypatch.setattr(docker, "APIClient", lambda *_, **__: api)
+    return api
+
+
+def listen(env, folder):
+    listener = env.cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(path := f"{folder}/docker.sock")
+    listener.listen()
+    return path
+
+
+def test_a_docker_socket_that_a_sandbox_could_have_made_is_refused(env, api):
+    mount_plan = build_mount_plan(Policy().filesystem, env.work, env.environ)
+    Docker(mount_plan, {"DOCKER_HOST": f"unix://{listen(env, env.root)}"})
+    with pytest.raises(UnavailableError, match="a sandbox could have made it"):
+        Docker(mount_plan, {"DOCKER_HOST": f"unix://{listen(env, env.work)}"})
+
+
+def test_a_remote_engine_is_refused():
+    assert find_socket({"DOCKER_HOST": "unix:///a.sock"}) == "/a.sock"
+    with pytest.raises(UnavailableError, match="must be a unix:// socket"):
+        find_socket({"DOCKER_HOST": "tcp://engine.test:2375"})
+
+
+def test_an_engine_without_seccomp_is_refused(env, api):
+    Engine(path := listen(env, env.root))
+    api.info.return_value = {"SecurityOptions": ["name=apparmor"]}
+    with pytest.raises(UnavailableError, match="no seccomp"):
+        Engine(path)
+
+
+def test_a_limit_that_the_engine_discards_is_an_error(env, api):
+    engine = Engine(listen(env, env.root))
+    api.create_container_from_config.return_value = {"Id": "id", "Warnings": ["IPv4 forwarding is disabled."]}
+    assert engine.create("run", {}, {}) == "id"
+    api.create_container_from_config.return_value = {"Id": "id", "Warnings": ["PIDs limit discarded."]}
+    with pytest.raises(SandboxError, match="cannot enforce a setting"):
+        engine.create("run", {}, {})

@@ -1,0 +1,33 @@
+"""The generated variables and files."""
+
+from types import SimpleNamespace
+
+from support.env import SECRET, put
+
+from sandbox import Policy
+from sandbox.backends import guest_files
+from sandbox.backends.base import SandboxSpec
+from sandbox.egress.guest_env import GuestEnv
+from sandbox.filesystem.plan import build_mount_plan
+
+
+def test_a_kept_or_set_variable_does_not_replace_a_placeholder(env):
+    settings = {"keep": ["SERVICE_TOKEN", "MODE"], "set": {"SERVICE_TOKEN": SECRET}}
+    policy = SimpleNamespace(env=Policy(env=settings).env, secrets={"SERVICE_TOKEN": None})
+    mount_plan = build_mount_plan(Policy().filesystem, env.work, env.environ)
+    spec = SandboxSpec("run", policy, mount_plan, {}, env.environ | {"MODE": "kept"}, None)
+    variables = guest_files.variables(spec, GuestEnv({"SERVICE_TOKEN": "placeholder"}, {}, "", ""), "/guest")
+    assert (variables["SERVICE_TOKEN"], variables["MODE"]) == ("placeholder", "kept")
+
+
+def test_the_name_of_home_cannot_add_a_line_or_a_field_to_passwd():
+    mount_plan = SimpleNamespace(home="/home/a:b\nextra")
+    passwd = guest_files.etc_files(mount_plan, GuestEnv({}, {}, "", ""), 1000, 1000)["passwd"]
+    assert [line.count(b":") for line in passwd.splitlines()] == [6, 6] and b"/home/a_b_extra" in passwd
+
+
+def test_git_ignores_a_masked_dotenv_file_with_any_name_and_nothing_else(env):
+    env.repo()
+    for name in ("[ab]/.env", "x\na.py/.env", "a.py/code"):
+        put(env.work / name, SECRET)
+    assert env.attempt("git status --porcelain -uall") == "?? a.py/code\n"
