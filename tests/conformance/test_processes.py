@@ -211,11 +211,12 @@ def test_size_and_ctrl_c_reach_a_program_on_a_terminal(backend_env):
 
 @pytest.mark.not_on("docker", "seatbelt")
 def test_ctrl_z_suspends_the_whole_sandbox_and_fg_resumes_it(backend_env, marker):
-    put(backend_env.work / "job", f"sleep {marker} & echo up$((1+1)); read word; echo got $word")
+    """The sleep is in a session of its own, where the terminal's SIGTSTP does not reach it."""
+    put(backend_env.work / "job", f"setsid sleep {marker} & echo up$((1+1)); read word; echo got $word")
     terminal = Terminal(backend_env, ["bash", "--norc", "-i"])
     terminal.type(subprocess.list2cmdline([COMMAND, *backend_env.exec_args("sh", "job")]) + "\n")
     terminal.expect("up2")
-    wait_for(lambda: alive(marker))
+    wait_for(lambda: [process.name() for process in alive(marker)] == ["sleep"])
     terminal.type("\x1a")
     terminal.expect("Stopped")
     wait_for(lambda: {process.status() for process in alive(marker)} == {psutil.STATUS_STOPPED})

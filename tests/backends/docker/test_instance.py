@@ -83,6 +83,13 @@ def test_a_container_hides_files_and_folders(env):
     assert "plain" in output and SECRET not in output
 
 
+def test_a_container_is_stopped_when_the_host_replaces_a_protected_file(env):
+    protected = put(env.work / ".envrc", "")
+    process = env.start("echo up; read go")
+    os.replace(put(env.root / "draft", ""), protected)
+    assert process.wait(20) == 125 and "Docker cannot guard it again" in process.stderr.read()
+
+
 def test_nothing_runs_in_a_container_that_was_given_a_route(env, monkeypatch):
     create = Engine.create
 
