@@ -230,7 +230,7 @@ class ProxyManager:
         with self._lock:
             sockets, self._sockets = self._sockets, []
             for _, listener in sockets:
-                if hasattr(self, "_reactor"):
+                if hasattr(self, "_loop"):
                     self._loop.forget(listener.fileno())
                 listener.close()
             if self._namespace is not None:
