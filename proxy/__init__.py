@@ -1,1 +1,4 @@
-"""The sidecar: the only way out of a sandbox. It is always a process of its own."""
+"""The egress proxy: the only way from a sandbox to the network. It always runs as a separate process.
+
+Its security decisions are in `checks.py` and `enforcer.py`. The other modules move bytes and call those.
+"""

@@ -1,4 +1,4 @@
-"""The proxy's part of the record, and the refusals that the launcher reports."""
+"""Writes the proxy's events to the audit log, and collects the refusals that the launcher shows the user."""
 
 import asyncio
 import itertools
@@ -16,16 +16,16 @@ from sandbox.egress.channel import Channel
 from sandbox.egress.settings import ProxySettings
 from sandbox.policy.matcher import Verdict
 
-# A flood of refusals must not fill the disk. Past these bounds they are counted, and written as totals.
-_LINES_ALIKE = 10
-_LINES = 2000  # And one more for each second of the run.
-_TOTALS = 100
-_REPORTED = 1000
-_LONGEST_PATH = 2048
+# Log flooding must not fill the disk. Past these bounds, refusals are counted and written as totals.
+_MAX_IDENTICAL_LINES = 10
+_MAX_LINES = 2000  # And one more for each second of the run.
+_MAX_TOTALS = 100
+_MAX_REPORTED = 1000
+_MAX_PATH_LENGTH = 2048
 
 
 class Attempt(NamedTuple):
-    """What a sandbox tries to do."""
+    """A lookup, connection or request that a client tries to make."""
 
     protocol: str  # http, tls, tcp or dns
     host: str
@@ -37,40 +37,45 @@ class Attempt(NamedTuple):
 
 @dataclass(slots=True)
 class TransferOutcome:
+    """How an allowed attempt ended. It is logged as an `outcome` event with the attempt's id."""
+
     id: int
     address: str | None = None
     status: int | None = None
     sent: int = 0
     received: int = 0
     error: str | None = None
-    began: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=time.monotonic)
 
 
 class AccessLog:
+    """Appends to the audit log itself if it has the path, and otherwise asks the launcher to."""
+
     def __init__(self, settings: ProxySettings, channel: Channel) -> None:
         self._channel = channel
         self._secrets = [secret.value for secret in settings.secrets]
-        self._record = AuditLog(Path(settings.record), secrets=self._secrets) if settings.record else None
+        path = settings.audit_log_path
+        self._audit_log = AuditLog(Path(path), secrets=self._secrets) if path else None
         self._confirmations: deque[asyncio.Future[str | None]] = deque()
         self._ids = itertools.count(1)
-        self._open: dict[int, TransferOutcome] = {}
-        self._born = time.monotonic()
-        self._lines: Counter[tuple[Attempt, str]] = Counter()
+        self._in_flight: dict[int, TransferOutcome] = {}
+        self._started = time.monotonic()
+        self._line_counts: Counter[tuple[Attempt, str]] = Counter()
         self._written = 0
         self._totals: Counter[tuple[Attempt, Verdict]] = Counter()
-        self._pause = 1.0
+        self._totals_delay = 1.0
         self._blocked: Counter[tuple[str, int | None, str, str | None]] = Counter()
 
-    async def allow(self, attempt: Attempt, verdict: Verdict, **more: object) -> TransferOutcome:
-        """Raises RecordError, and then nothing may be sent."""
+    async def log_allowed(self, attempt: Attempt, verdict: Verdict, **extra: object) -> TransferOutcome:
+        """Return once the event is written. Raises AuditLogError, and then nothing may be sent."""
         outcome = TransferOutcome(next(self._ids))
-        fields = _fields(outcome.id, attempt, verdict) | more
+        fields = _fields(outcome.id, attempt, verdict) | extra
         try:
-            if self._record:
-                self._record.write("network", **fields)
+            if self._audit_log:
+                self._audit_log.write("network", **fields)
             else:
                 self._confirmations.append(confirmed := asyncio.get_running_loop().create_future())
-                self._channel.send("record", type="network", fields=fields, confirm=True)
+                self._channel.send("log", type="network", fields=fields, confirm=True)
                 if error := await asyncio.shield(confirmed):
                     raise AuditLogError(error)
         except AuditLogError as error:
@@ -78,60 +83,62 @@ class AccessLog:
             raise
         return outcome
 
-    def confirmed(self, error: str | None) -> None:
+    def on_logged(self, error: str | None) -> None:
         self._confirmations.popleft().set_result(error)
 
     @contextmanager
-    def following(self, outcome: TransferOutcome) -> Iterator[None]:
-        self._open[outcome.id] = outcome
+    def track(self, outcome: TransferOutcome) -> Iterator[None]:
+        """Log the outcome when the block ends, or when the run does."""
+        self._in_flight[outcome.id] = outcome
         try:
             yield
         except asyncio.CancelledError:
             outcome.error = outcome.error or "the client left"
             raise
         finally:
-            self._conclude(outcome)
+            self._log_outcome(outcome)
 
-    def refuse(self, attempt: Attempt, verdict: Verdict) -> None:
+    def log_refused(self, attempt: Attempt, verdict: Verdict) -> None:
         self.report(attempt, verdict)
         if (
-            self._lines[attempt, verdict.reason] < _LINES_ALIKE
-            and self._written < _LINES + time.monotonic() - self._born
+            self._line_counts[attempt, verdict.reason] < _MAX_IDENTICAL_LINES
+            and self._written < _MAX_LINES + time.monotonic() - self._started
         ):
-            self._lines[attempt, verdict.reason] += 1
+            self._line_counts[attempt, verdict.reason] += 1
             self._written += 1
             self._write("network", _fields(next(self._ids), attempt, verdict))
             return
         if not self._totals:
-            asyncio.get_running_loop().call_later(self._pause, self._write_totals)
-            self._pause = min(self._pause * 2, 600)
-        if (attempt, verdict) not in self._totals and len(self._totals) >= _TOTALS:
+            asyncio.get_running_loop().call_later(self._totals_delay, self._write_totals)
+            self._totals_delay = min(self._totals_delay * 2, 600)
+        if (attempt, verdict) not in self._totals and len(self._totals) >= _MAX_TOTALS:
             attempt = Attempt(attempt.protocol, ANY_HOST, None)
             verdict = Verdict(False, "too many different refusals to list")
         self._totals[attempt, verdict] += 1
 
     def report(self, attempt: Attempt, verdict: Verdict) -> None:
-        """Tell the user of a failure at the end of the run."""
+        """Queue a refusal or failure for the user's summary. A hint that would leak a secret is dropped."""
         fix = verdict.fix if not any(secret in (verdict.fix or "") for secret in self._secrets) else None
         key = attempt.host, attempt.port, verdict.reason, fix
-        if key not in self._blocked and len(self._blocked) >= _REPORTED:
+        if key not in self._blocked and len(self._blocked) >= _MAX_REPORTED:
             key = ANY_HOST, None, "too many different refusals to list", None
         self._blocked[key] += 1
 
-    def news(self) -> list[list[object]]:
+    def take_blocked(self) -> list[list[object]]:
+        """The refusals since the last call, each as the fields of a `Blocked`."""
         blocked, self._blocked = self._blocked, Counter()
         return [[*key, count] for key, count in blocked.items()]
 
     def close(self) -> None:
         self._write_totals()
-        for outcome in list(self._open.values()):
+        for outcome in list(self._in_flight.values()):
             outcome.error = outcome.error or "the run ended"
-            self._conclude(outcome)
+            self._log_outcome(outcome)
 
-    def _conclude(self, outcome: TransferOutcome) -> None:
-        if self._open.pop(outcome.id, None):
+    def _log_outcome(self, outcome: TransferOutcome) -> None:
+        if self._in_flight.pop(outcome.id, None):
             fields = {name: getattr(outcome, name) for name in ("address", "status", "sent", "received")}
-            fields["duration"] = round(time.monotonic() - outcome.began, 6)
+            fields["duration"] = round(time.monotonic() - outcome.started, 6)
             self._write("outcome", {"id": outcome.id, **fields, "error": outcome.error})
 
     def _write_totals(self) -> None:
@@ -140,23 +147,23 @@ class AccessLog:
             self._write("network", _fields(next(self._ids), attempt, verdict) | {"count": count})
 
     def _write(self, type: str, fields: dict[str, object]) -> None:
-        """For what needs no permission. If this fails, so does the next `allow`."""
+        """For events that nothing waits on. If this fails, so does the next `log_allowed`."""
         with suppress(AuditLogError, OSError):
-            if self._record:
-                self._record.write(type, **fields)
+            if self._audit_log:
+                self._audit_log.write(type, **fields)
             else:
-                self._channel.send("record", type=type, fields=fields, confirm=False)
+                self._channel.send("log", type=type, fields=fields, confirm=False)
 
 
-def _fields(number: int, attempt: Attempt, verdict: Verdict) -> dict[str, object]:
+def _fields(event_id: int, attempt: Attempt, verdict: Verdict) -> dict[str, object]:
     optional = {
         "method": attempt.method,
-        "path": attempt.path and attempt.path[:_LONGEST_PATH],
-        "fix": verdict.fix and verdict.fix[: 2 * _LONGEST_PATH],
+        "path": attempt.path and attempt.path[:_MAX_PATH_LENGTH],
+        "fix": verdict.fix and verdict.fix[: 2 * _MAX_PATH_LENGTH],
         "call": attempt.call,
     }
     return {
-        "id": number,
+        "id": event_id,
         "protocol": attempt.protocol,
         "verdict": "allow" if verdict.allowed else "deny",
         "host": attempt.host,

@@ -1,4 +1,7 @@
-"""Reaching an origin: resolve its name once, check each address, and dial only what was checked."""
+"""Connects to an origin, directly or through the upstream proxy.
+
+The name is resolved once, and only addresses that pass `checks.filter_addresses` are used.
+"""
 
 import asyncio
 import os
@@ -10,71 +13,80 @@ from typing import NamedTuple
 from sandbox.policy import hostnames
 from sandbox.policy.matcher import Verdict
 
-from . import limits, tls, upstream_proxy
+from . import checks, limits, tls, upstream_proxy
 from .access_log import Attempt
 from .enforcer import ClientContext, Enforcer, ProxyError
 from .sockets import AsyncSocket
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305
+_UNKNOWN_ISSUER_CODES = (2, 18, 19, 20, 21)  # OpenSSL's X509_V_ERR_* for a missing or self-signed issuer.
 
 
 class UpstreamConnection(NamedTuple):
     sock: AsyncSocket
     address: str
-    parent: upstream_proxy.UpstreamProxy | None = (
-        None  # Set where plain requests go to the host's proxy as they are.
-    )
+    # Set if this leads to the upstream proxy with no tunnel, as it does for plain HTTP.
+    upstream: upstream_proxy.UpstreamProxy | None = None
 
 
-async def dial(
+async def open_connection(
     enforcer: Enforcer, context: ClientContext, attempt: Attempt, scheme: str = "https"
 ) -> UpstreamConnection:
-    """Raises FailedError. The attempt must already be on record, since a lookup leaves the machine."""
+    """Raises ProxyError. The attempt must already be logged, since a lookup leaves the machine."""
     host, port = attempt.host, attempt.port or 0
     try:
-        async with asyncio.timeout(limits.DIAL_SECONDS):
+        async with asyncio.timeout(limits.CONNECT_TIMEOUT_SECONDS):
             fixed = enforcer.settings.resolve.get(host)
-            parent = (
-                None if fixed else upstream_proxy.parent_for(enforcer.settings.proxies, scheme, host, port)
+            upstream = (
+                None
+                if fixed
+                else upstream_proxy.select(enforcer.settings.upstream_proxies, scheme, host, port)
             )
             try:
                 found = [fixed] if fixed else await _resolve(host)
             except socket.gaierror:
-                if not parent:
+                if not upstream:
                     raise
-                found = []  # In many companies only the proxy can look up outside names.
-            usable = _checked(enforcer, context, attempt, found, fixed=bool(fixed), every=bool(parent))
-            if not parent:
-                return await _first_to_answer(enforcer, usable, port)
-            line = await _first_to_answer(enforcer, await _resolve(parent.host), parent.port)
+                found = []  # On many corporate networks only the upstream proxy can resolve public names.
+            own = list(filter(_is_own_address, found))
+            usable = checks.filter_addresses(
+                context.rules, host, port, found, own=own, fixed=bool(fixed), need_all=bool(upstream)
+            )
+            if isinstance(usable, Verdict):
+                raise enforcer.refuse(attempt, usable)
+            if not upstream:
+                return await _connect_first(enforcer, usable, port)
+            connection = await _connect_first(enforcer, await _resolve(upstream.host), upstream.port)
             if scheme == "http":
-                return line._replace(parent=parent)
+                return connection._replace(upstream=upstream)
             try:
-                await upstream_proxy.tunnel(line.sock, parent, host, port)
+                await upstream_proxy.open_tunnel(connection.sock, upstream, host, port)
             except BaseException:
-                line.sock.close()
+                connection.sock.close()
                 raise
-            return line
+            return connection
     except (OSError, EOFError, ValueError) as error:
         raise ProxyError(
-            502, f"cannot reach {hostnames.join_authority(host, port)}: {cause(error)}"
+            502, f"cannot reach {hostnames.join_authority(host, port)}: {describe_error(error)}"
         ) from None
 
 
-async def secure(enforcer: Enforcer, attempt: Attempt, sock: AsyncSocket, http2: bool) -> str | None:
-    """Start TLS with an origin, and verify it. Gives the agreed protocol."""
+async def start_tls(enforcer: Enforcer, attempt: Attempt, sock: AsyncSocket, http2: bool) -> str | None:
+    """Start TLS with an origin, and verify its certificate and name. Returns the ALPN protocol."""
     try:
-        async with asyncio.timeout(limits.DIAL_SECONDS):
-            return await sock.start_tls(tls.facing_origin(enforcer.settings.trusted, http2), attempt.host)
+        async with asyncio.timeout(limits.CONNECT_TIMEOUT_SECONDS):
+            return await sock.start_tls(
+                tls.client_context(enforcer.settings.upstream_ca_pem, http2), attempt.host
+            )
     except ssl.SSLCertVerificationError as error:
-        unknown_issuer = error.verify_code in (2, 18, 19, 20, 21)
+        unknown_issuer = error.verify_code in _UNKNOWN_ISSUER_CODES
         reason = f"its certificate cannot be verified ({error.verify_message.rstrip('.')})"
         fix = "--upstream-ca FILE" if unknown_issuer else None
         raise enforcer.refuse(attempt, Verdict(False, reason, fix=fix), 502) from None
 
 
-def cause(error: BaseException) -> str:
-    """Words for a failure that quote nothing of the traffic."""
+def describe_error(error: BaseException) -> str:
+    """Describe a failure without quoting the traffic, which may hold secrets."""
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason or 'the connection was closed'})"
     if isinstance(error, socket.gaierror):
@@ -96,30 +108,8 @@ async def _resolve(host: str) -> list[str]:
     return list(dict.fromkeys(hostnames.normalise(str(entry[4][0]).partition("%")[0]) for entry in found))
 
 
-def _checked(
-    enforcer: Enforcer,
-    context: ClientContext,
-    attempt: Attempt,
-    found: list[str],
-    *,
-    fixed: bool,
-    every: bool,
-) -> list[str]:
-    """With `every`, someone else picks the address, so all of them must pass."""
-    verdicts = {
-        address: context.rules.address(
-            attempt.host, attempt.port or 0, address, fixed=fixed, own=_is_own(address)
-        )
-        for address in found
-    }
-    usable = [address for address, verdict in verdicts.items() if verdict.allowed]
-    if len(usable) < len(found) and (every or not usable):
-        raise enforcer.refuse(attempt, next(verdict for verdict in verdicts.values() if not verdict.allowed))
-    return usable
-
-
-def _is_own(address: str) -> bool:
-    """A server that listens on this machine's public address may rely on a firewall that we are behind."""
+def _is_own_address(address: str) -> bool:
+    """Whether this machine has the address. Even a public one is an SSRF target: we are inside its firewall."""
     try:
         with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
             probe.bind((address, 0))
@@ -132,30 +122,31 @@ def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-async def _first_to_answer(enforcer: Enforcer, addresses: list[str], port: int) -> UpstreamConnection:
-    waiting, trying = list(addresses), set[asyncio.Task[UpstreamConnection]]()
+async def _connect_first(enforcer: Enforcer, addresses: list[str], port: int) -> UpstreamConnection:
+    """Happy Eyeballs: try the addresses with staggered starts, and keep the first that connects."""
+    waiting, pending = list(addresses), set[asyncio.Task[UpstreamConnection]]()
     failure: BaseException | None = None
     try:
-        while waiting or trying:
+        while waiting or pending:
             if waiting:
-                trying.add(asyncio.create_task(_connect(enforcer, waiting.pop(0), port)))
-            patience = _NEXT_ADDRESS_SECONDS if waiting else None
-            done, _ = await asyncio.wait(trying, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                pending.add(asyncio.create_task(_connect(enforcer, waiting.pop(0), port)))
+            timeout = _NEXT_ADDRESS_SECONDS if waiting else None
+            done, _ = await asyncio.wait(pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
-                trying.remove(task)
+                pending.remove(task)
                 if not task.exception():
                     return task.result()
                 failure = failure or task.exception()
         raise failure or OSError("it has no address")
     finally:
-        for task in trying:
+        for task in pending:
             if not task.cancel() and not task.exception():
                 task.result().sock.close()
 
 
 async def _connect(enforcer: Enforcer, address: str, port: int) -> UpstreamConnection:
-    placeholder = enforcer.settings.placement.host_loopback
-    target = placeholder if placeholder and ip_address(address).is_loopback else address
+    host_loopback = enforcer.settings.placement.host_loopback
+    target = host_loopback if host_loopback and ip_address(address).is_loopback else address
     sock = AsyncSocket(socket.socket(_family(target)))
     try:
         sock.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

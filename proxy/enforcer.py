@@ -1,4 +1,8 @@
-"""Where every attempt is judged and written down. Only what this lets through is ever dialled."""
+"""The proxy's stateful checks: credentials, approvals, the system policy, the audit log and the upload limit.
+
+Nothing is resolved or connected to for a client until `log_and_allow` has returned. The stateless checks
+are in `checks.py`.
+"""
 
 import asyncio
 import hmac
@@ -6,19 +10,22 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from mitmproxy.http import Request
+
 from sandbox.audit.writer import AuditLogError
 from sandbox.egress.blocked import ANY_HOST, Blocked
 from sandbox.egress.channel import Channel
 from sandbox.egress.settings import ProxySettings
+from sandbox.policy import urlpaths
 from sandbox.policy.matcher import UNLISTED, Rules, Verdict, host_rule
 from sandbox.policy.rules import Rule, parse_rule
 
-from . import limits
+from . import checks, limits
 from .access_log import AccessLog, Attempt, TransferOutcome
 
 
 class ProxyError(Exception):
-    """An attempt that goes no further. The message is for the client."""
+    """An attempt that was refused or failed. The HTTP status and the message are for the client."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -27,7 +34,7 @@ class ProxyError(Exception):
 
 @dataclass
 class ClientContext:
-    """The rights of one connection."""
+    """What one client connection may do, and the tool call that its events are labelled with."""
 
     rules: Rules
     call: str | None = None
@@ -35,45 +42,75 @@ class ClientContext:
 
 
 class Enforcer:
+    """Decides on each attempt of one run, and logs the decision."""
+
     def __init__(self, settings: ProxySettings, channel: Channel, call: str | None) -> None:
         self.settings, self.access_log, self.call = settings, AccessLog(settings, channel), call
         self.rules = Rules(settings.allow, settings.deny, settings.tunnel)
         self._channel = channel
         self._allowed = list(settings.allow)
-        self._doors: dict[str, ClientContext] = {}
+        self._host_endpoints: dict[str, ClientContext] = {}
         self._questions: dict[tuple[str, int], asyncio.Future[str]] = {}
         self._declined: set[tuple[str, int]] = set()
         self._uploaded = 0
-        self._counting = threading.Lock()
+        self._upload_lock = threading.Lock()
 
-    def context(self) -> ClientContext:
-        return ClientContext(self.rules, may_ask=self.settings.asks)
+    # 1. Who the client is.
 
-    def admit(self, credential: str) -> ClientContext | None:
-        """For a listener that other programs on the host can reach too."""
-        for known, context in ((self.settings.credential, self.context()), *self._doors.items()):
+    def sandbox_context(self) -> ClientContext:
+        return ClientContext(self.rules, may_ask=self.settings.may_ask)
+
+    def authenticate(self, credential: str) -> ClientContext | None:
+        """For a listener that other programs on the host can reach too. The comparison is constant-time."""
+        contexts = (self.settings.credential, self.sandbox_context()), *self._host_endpoints.items()
+        for known, context in contexts:
             if known and hmac.compare_digest(known.encode(), credential.encode()):
                 return replace(context)
         return None
 
-    def open_door(self, credential: str, allow: Iterable[str], call: str | None) -> None:
-        further = [rule for rule in allow if self._under_ceiling(parse_rule(rule))]
-        self._doors[credential] = ClientContext(Rules([*self._allowed, *further], self.settings.deny), call)
+    def open_host_endpoint(self, credential: str, allow: Iterable[str], call: str | None) -> None:
+        """Add allow rules for the holder of `credential` alone. Deny rules and the system policy still hold."""
+        extra = [rule for rule in allow if self._system_allows(parse_rule(rule))]
+        rules = Rules([*self._allowed, *extra], self.settings.deny)
+        self._host_endpoints[credential] = ClientContext(rules, call)
 
-    def close_door(self, credential: str) -> None:
-        self._doors.pop(credential, None)
+    def close_host_endpoint(self, credential: str) -> None:
+        self._host_endpoints.pop(credential, None)
 
-    async def connection(self, context: ClientContext, host: str, port: int) -> Verdict:
-        """Judge a host and port, by asking the user if no rule names them."""
+    # 2. What it may reach.
+
+    def check_lookup(self, name: str) -> tuple[bool, Verdict]:
+        """Whether a DNS query gets an address. An unlisted name does if the user can be asked on connection."""
+        verdict = self.rules.lookup(name)
+        return verdict.allowed or (self.settings.may_ask and verdict.reason == UNLISTED), verdict
+
+    async def require_connection(self, context: ClientContext, host: str, port: int) -> None:
+        """Raise ProxyError unless something may be sent to this host and port."""
+        verdict = await self.check_connection(context, host, port)
+        if not verdict.allowed:
+            raise self.refuse(Attempt("tcp", host, port, call=context.call), verdict)
+
+    async def check_request(
+        self, context: ClientContext, destination: checks.Destination, request: Request
+    ) -> tuple[Attempt, Verdict]:
+        _, host, port = destination
+        path = urlpaths.normalise(checks.path_of(request.data.path))
+        verdict = await self.check_connection(context, host, port)
+        if verdict.allowed:
+            verdict = checks.check_request(context.rules, destination, request)
+        return Attempt("http", host, port, request.method, path, context.call), verdict
+
+    async def check_connection(self, context: ClientContext, host: str, port: int) -> Verdict:
+        """Check a host and port. If no rule names them and the system policy permits it, ask the user."""
         verdict, rule = context.rules.connection(host, port), host_rule(host, port)
         if verdict.reason != UNLISTED:
             return verdict
-        if not self._under_ceiling(Rule(host, port)):
+        if not self._system_allows(Rule(host, port)):
             return Verdict(False, "the system's policy does not allow this host")
         if not context.may_ask or (host, port) in self._declined:
             return verdict
         if (host, port) not in self._questions:
-            if len(self._questions) >= limits.QUESTIONS:
+            if len(self._questions) >= limits.MAX_QUESTIONS:
                 return verdict
             self._questions[host, port] = asyncio.get_running_loop().create_future()
             self._channel.send("question", host=host, port=port)
@@ -83,11 +120,12 @@ class Enforcer:
             context.rules = self.rules
         return context.rules.connection(host, port)
 
-    def answered(self, host: str, port: int, answer: str) -> None:
+    def on_answer(self, host: str, port: int, answer: str) -> None:
         if question := self._questions.pop((host, port), None):
             if answer in ("run", "always"):
+                # The usual rule covers both web ports, and the system policy may permit only one.
                 rule = host_rule(host, port)
-                rule = rule if self._under_ceiling(rule) else Rule(host, port)
+                rule = rule if self._system_allows(rule) else Rule(host, port)
                 self._allowed.append(str(rule))
                 self.rules.allow.add(rule)
             elif answer != "once":
@@ -96,42 +134,55 @@ class Enforcer:
 
     def decline_all(self) -> None:
         for host, port in list(self._questions):
-            self.answered(host, port, "no")
+            self.on_answer(host, port, "no")
 
-    async def enter(self, attempt: Attempt, verdict: Verdict, **more: object) -> TransferOutcome:
-        """Write a decision down. Raises FailedError unless the attempt may go ahead."""
+    def _system_allows(self, rule: Rule) -> bool:
+        bounds = self.settings.system_allow
+        return bounds is None or any(
+            bound.covers(rule) and bound.whole >= rule.whole for bound in map(parse_rule, bounds)
+        )
+
+    # 3. The audit log, which is written before anything leaves.
+
+    async def log_and_allow(
+        self, attempt: Attempt, verdict: Verdict, upload_bytes: int = 0, **fields: object
+    ) -> TransferOutcome:
+        """Raise ProxyError unless the attempt is allowed, fits the upload limit and has been logged."""
         if not verdict.allowed:
             raise self.refuse(attempt, verdict)
+        self.require_upload(attempt, upload_bytes)
         try:
-            return await self.access_log.allow(self._labelled(attempt), verdict, **more)
+            return await self.access_log.log_allowed(self._with_call(attempt), verdict, **fields)
         except AuditLogError:
             raise ProxyError(503, "blocked: the request cannot be put on record") from None
 
     def refuse(self, attempt: Attempt, verdict: Verdict, status: int = 403) -> ProxyError:
-        self.access_log.refuse(self._labelled(attempt), verdict)
+        """Log a refusal, and return the error to raise."""
+        self.access_log.log_refused(self._with_call(attempt), verdict)
         return ProxyError(status, str(Blocked(attempt.host, attempt.port, verdict.reason, verdict.fix)))
 
-    def malformed(self, protocol: str, reason: str, status: int = 400) -> ProxyError:
+    def refuse_malformed(self, protocol: str, reason: str, status: int = 400) -> ProxyError:
         return self.refuse(Attempt(protocol, ANY_HOST, None), Verdict(False, reason), status)
 
-    def may_upload(self, count: int) -> bool:
-        """Take bytes from the run's budget, before they are sent. Any thread may call this."""
-        if self.settings.upload is None:
-            return True
-        with self._counting:
-            fits = self._uploaded + count <= self.settings.upload
-            self._uploaded += count if fits else 0
-            return fits
-
-    def over_budget(self) -> Verdict:
-        limit = f"{self.settings.upload or 0:,} bytes"
-        return Verdict(False, f"this would pass the run's upload limit of {limit} (`upload` under [limits])")
-
-    def _labelled(self, attempt: Attempt) -> Attempt:
+    def _with_call(self, attempt: Attempt) -> Attempt:
         return attempt._replace(call=self.call) if self.call and not attempt.call else attempt
 
-    def _under_ceiling(self, rule: Rule) -> bool:
-        ceiling = self.settings.ceiling
-        return ceiling is None or any(
-            most.covers(rule) and most.whole >= rule.whole for most in map(parse_rule, ceiling)
-        )
+    # 4. The upload limit, which bounds exfiltration to allowed hosts.
+
+    def reserve_upload(self, size: int) -> bool:
+        """Take bytes from the run's budget, before they are sent. Any thread may call this."""
+        if self.settings.upload_limit is None:
+            return True
+        with self._upload_lock:
+            fits = self._uploaded + size <= self.settings.upload_limit
+            self._uploaded += size if fits else 0
+            return fits
+
+    def require_upload(self, attempt: Attempt, size: int) -> None:
+        if not self.reserve_upload(size):
+            raise self.refuse_upload(attempt)
+
+    def refuse_upload(self, attempt: Attempt) -> ProxyError:
+        limit = f"{self.settings.upload_limit or 0:,} bytes"
+        reason = f"this would pass the run's upload limit of {limit} (`upload` under [limits])"
+        return self.refuse(attempt, Verdict(False, reason))

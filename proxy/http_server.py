@@ -1,4 +1,4 @@
-"""Serving the HTTP requests of one connection."""
+"""Serves the HTTP/1 or HTTP/2 requests of one client connection."""
 
 import asyncio
 from contextlib import closing, suppress
@@ -6,57 +6,61 @@ from contextlib import closing, suppress
 from mitmproxy.net.http.http1 import assemble_response
 
 from . import checks, exchange, http1, http2, limits
+from .checks import Destination
 from .enforcer import ClientContext, Enforcer, ProxyError
-from .pool import ConnectionPool, Origin
+from .pool import ConnectionPool
 from .sockets import AsyncSocket, TooLongError
 
-TOO_LONG = f"a request's headers are over the limit of {limits.HEAD >> 10} KiB"
+TOO_LONG = f"a request's headers are over the limit of {limits.MAX_HEAD_BYTES >> 10} KiB"
 MALFORMED = "a request is malformed, or could be read in two ways"
 _LINGER_SECONDS = 2
 
 
 async def serve_http1(
-    enforcer: Enforcer, context: ClientContext, sock: AsyncSocket, place: Origin | None
+    enforcer: Enforcer, context: ClientContext, sock: AsyncSocket, destination: Destination | None
 ) -> None:
-    """With no `place`, the client takes us for its proxy and each request names its own."""
-    with closing(ConnectionPool(enforcer, context, multiplexed=False)) as origins:
+    """`destination` is None if there was no CONNECT. Then each request names its own, in an absolute URL."""
+    with closing(ConnectionPool(enforcer, context, multiplexed=False)) as pool:
         while True:
             try:
                 client = http1.ClientStream(sock, await http1.read_head(sock))
-                target = place or checks.place_of(client.request)
+                target = destination or checks.destination_of(client.request)
             except TooLongError:
-                return await reject(sock, enforcer.malformed("http", TOO_LONG, 431))
+                return await reject(sock, enforcer.refuse_malformed("http", TOO_LONG, 431))
             except ValueError:
-                return await reject(sock, enforcer.malformed("http", MALFORMED))
+                return await reject(sock, enforcer.refuse_malformed("http", MALFORMED))
             with closing(DisconnectWatcher(client)):
-                await exchange.forward(enforcer, context, origins, target, client)
+                await exchange.forward(enforcer, context, pool, target, client)
             if not client.reusable:
-                return await _lingering_close(sock) if client.more else sock.finish()
-            await asyncio.sleep(0) if sock.buffer else await sock.readable()
+                return await _lingering_close(sock) if client.body_pending else sock.shutdown_write()
+            await asyncio.sleep(0) if sock.buffer else await sock.wait_readable()
 
 
-async def serve_http2(enforcer: Enforcer, context: ClientContext, sock: AsyncSocket, place: Origin) -> None:
+async def serve_http2(
+    enforcer: Enforcer, context: ClientContext, sock: AsyncSocket, destination: Destination
+) -> None:
     async def serve(client: http2.Http2Stream) -> None:
-        with suppress(*exchange.BROKEN):
+        with suppress(*exchange.CONNECTION_ERRORS):
             try:
                 client.read_request()
             except ValueError:
-                await exchange.explain(client, enforcer.malformed("http", MALFORMED))
+                await exchange.send_error(client, enforcer.refuse_malformed("http", MALFORMED))
             else:
-                await exchange.forward(enforcer, context, origins, place, client)
+                await exchange.forward(enforcer, context, pool, destination, client)
 
     def start(client: http2.Http2Stream) -> None:
         task = asyncio.create_task(serve(client))
         task.add_done_callback(lambda _: client.close())
-        # Later, so that a request which is withdrawn at once is still judged and recorded.
+        # Cancel on the next loop iteration, so that a request that is reset at once is still checked and logged.
         client.on_failure = lambda: asyncio.get_running_loop().call_soon(task.cancel)
 
-    with closing(ConnectionPool(enforcer, context, multiplexed=True)) as origins:
+    with closing(ConnectionPool(enforcer, context, multiplexed=True)) as pool:
         await http2.Http2Connection(sock, start).run()
 
 
 async def reject(sock: AsyncSocket, failure: ProxyError) -> None:
-    response = exchange.page(failure)
+    """Send an error page and end the connection."""
+    response = exchange.error_page(failure)
     response.headers["Connection"] = "close"
     if failure.status == 407:
         response.headers["Proxy-Authenticate"] = 'Basic realm="sandbox"'
@@ -66,7 +70,7 @@ async def reject(sock: AsyncSocket, failure: ProxyError) -> None:
 
 async def _lingering_close(sock: AsyncSocket) -> None:
     """Closing with input unread would reset the connection, and the client might miss our answer."""
-    sock.finish()
+    sock.shutdown_write()
     with suppress(TimeoutError):
         async with asyncio.timeout(_LINGER_SECONDS):
             while await sock.read():
@@ -74,24 +78,24 @@ async def _lingering_close(sock: AsyncSocket) -> None:
 
 
 class DisconnectWatcher:
-    """Ends an exchange whose client has gone while the origin is silent. Quick ones never pay for it."""
+    """Cancels an exchange whose client has gone while the origin is silent. It starts only after a second."""
 
     def __init__(self, client: http1.ClientStream) -> None:
         self._client, self._exchange = client, asyncio.current_task()
-        self._next: asyncio.TimerHandle | asyncio.Task[None]
-        self._later()
+        self._pending: asyncio.TimerHandle | asyncio.Task[None]
+        self._schedule()
 
     def close(self) -> None:
-        self._next.cancel()
+        self._pending.cancel()
 
-    def _later(self) -> None:
-        self._next = asyncio.get_running_loop().call_later(1, self._begin)
+    def _schedule(self) -> None:
+        self._pending = asyncio.get_running_loop().call_later(1, self._begin)
 
     def _begin(self) -> None:
-        if self._client.more or self._client.request.headers.get("upgrade"):
-            self._later()  # The exchange itself reads from the client.
+        if self._client.body_pending or self._client.request.headers.get("upgrade"):
+            self._schedule()  # The exchange itself reads from the client.
         else:
-            self._next = asyncio.create_task(self._watch())
+            self._pending = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The proxy's process: it takes its settings from the launcher, and obeys it until told to stop."""
+"""The proxy's entry point: reads its settings from the control channel, then handles the launcher's messages."""
 
 import asyncio
 import os
@@ -17,13 +17,13 @@ from .server import ProxyServer
 _DRAIN_SECONDS = 0.05
 
 
-def serve(reading: int, writing: int) -> NoReturn:
-    """The process ends when the channel does, and every connection with it."""
-    channel = Channel(reading, writing)
+def serve(read_fd: int, write_fd: int) -> NoReturn:
+    """Exits when the control channel closes, so that no connection outlives the launcher."""
+    channel = Channel(read_fd, write_fd)
     try:
         _raise_descriptor_limit()
         threading.stack_size(512 << 10)
-        asyncio.new_event_loop().run_until_complete(_obey(channel))
+        asyncio.new_event_loop().run_until_complete(_control_loop(channel))
     except Exception as error:
         with suppress(OSError):
             channel.send("failed", error=str(error) or repr(error))
@@ -36,7 +36,7 @@ def _raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 20000)), hard))
 
 
-async def _obey(channel: Channel) -> None:
+async def _control_loop(channel: Channel) -> None:
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Message | None] = asyncio.Queue()
     enforcer: Enforcer | None = None
@@ -44,44 +44,43 @@ async def _obey(channel: Channel) -> None:
     def read() -> None:
         try:
             for message in channel.receive(0):
-                if enforcer and message["op"] == "recorded":  # What is being settled may wait for this.
-                    enforcer.access_log.confirmed(message["error"])
+                # Not queued: `wait_until_checked` may be waiting for a request that waits for this.
+                if enforcer and message["op"] == "logged":
+                    enforcer.access_log.on_logged(message["error"])
                 else:
                     inbox.put_nowait(message)
         except EOFError:
-            loop.remove_reader(channel.reading)
+            loop.remove_reader(channel.read_fd)
             inbox.put_nowait(None)
 
-    loop.add_reader(channel.reading, read)
+    loop.add_reader(channel.read_fd, read)
     if not (first := await inbox.get()):
         return
     enforcer = Enforcer(ProxySettings.from_json(first["settings"]), channel, first["call"])
-    front = ProxyServer(enforcer)
+    server = ProxyServer(enforcer)
     while message := await inbox.get():
         if message["op"] == "answer":
-            enforcer.answered(message["host"], message["port"], message["answer"])
+            enforcer.on_answer(message["host"], message["port"], message["answer"])
             continue
         if message["op"] == "stop":
             enforcer.decline_all()
-        await front.settle()
-        extra = await _act(enforcer, front, message)
-        channel.send("reply", serial=message["serial"], blocked=enforcer.access_log.news(), **extra)
+        await server.wait_until_checked()
+        extra = await _handle(enforcer, server, message)
+        channel.send("reply", serial=message["serial"], blocked=enforcer.access_log.take_blocked(), **extra)
     enforcer.access_log.close()
 
 
-async def _act(enforcer: Enforcer, front: ProxyServer, message: Message) -> Message:
+async def _handle(enforcer: Enforcer, server: ProxyServer, message: Message) -> Message:
     match message["op"]:
         case "attribute":
             enforcer.call = message["call"]
-        case "open_door":
-            enforcer.settings = replace(
-                enforcer.settings, authority=CertificateAuthority(*message["authority"])
-            )
-            enforcer.open_door(message["credential"], message["allow"], message["call"])
-            return {"port": front.door_port}
-        case "close_door":
-            enforcer.close_door(message["credential"])
+        case "open_host_endpoint":
+            enforcer.settings = replace(enforcer.settings, ca=CertificateAuthority(*message["ca"]))
+            enforcer.open_host_endpoint(message["credential"], message["allow"], message["call"])
+            return {"port": server.host_endpoint_port}
+        case "close_host_endpoint":
+            enforcer.close_host_endpoint(message["credential"])
         case "stop":
-            await front.drain(_DRAIN_SECONDS)
+            await server.drain(_DRAIN_SECONDS)
             enforcer.access_log.close()
     return {}

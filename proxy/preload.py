@@ -1,4 +1,4 @@
-"""Loading the proxy into a process that will fork one for each run."""
+"""Loads the proxy into the fork server, so that each run's proxy starts with a fork."""
 
 import asyncio
 import encodings.idna  # noqa: F401  Every lookup and TLS name needs it.
@@ -13,7 +13,7 @@ from .main import serve
 
 def preload() -> None:
     # The first use of each of these sets up tables in its library.
-    tls.facing_client.__wrapped__(ca.create("rehearsal"), "example.com")
-    exchange.page(ProxyError(403, ""))
+    tls.server_context.__wrapped__(ca.create("warm-up"), "example.com")
+    exchange.error_page(ProxyError(403, ""))
     asyncio.new_event_loop().close()
-    control_client.preloaded = serve
+    control_client.preloaded_serve = serve

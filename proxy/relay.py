@@ -1,4 +1,4 @@
-"""Carrying bytes that we do not read. Each direction has a thread, which on Linux never sees them."""
+"""Relays uninspected bytes. Each direction has a thread, which on Linux uses splice(2) and copies nothing."""
 
 import asyncio
 import fcntl
@@ -15,31 +15,29 @@ from .sockets import AsyncSocket
 
 
 async def relay(
-    client: AsyncSocket, origin: AsyncSocket, outcome: TransferOutcome, may_upload: Callable[[int], bool]
+    client: AsyncSocket, origin: AsyncSocket, outcome: TransferOutcome, reserve_upload: Callable[[int], bool]
 ) -> bool:
-    """Go on until both ends have finished. False if it was cut short by `may_upload`."""
+    """Relay until both ends have finished. Returns False if `reserve_upload` cut it short."""
     loop = asyncio.get_running_loop()
     within_budget = True
 
-    def sending(count: int) -> bool:
+    def count_sent(size: int) -> bool:
         nonlocal within_budget
-        within_budget = may_upload(count)
-        outcome.sent += count if within_budget else 0
+        within_budget = reserve_upload(size)
+        outcome.sent += size if within_budget else 0
         return within_budget
 
-    def receiving(count: int) -> bool:
-        outcome.received += count
+    def count_received(size: int) -> bool:
+        outcome.received += size
         return True
 
     def start(source: AsyncSocket, sink: AsyncSocket, count: Callable[[int], bool]) -> asyncio.Future[None]:
         done = loop.create_future()
-        ends = (
-            source.socket.dup(),
-            sink.socket.dup(),
-        )  # The thread's own, so that no number is reused under it.
+        # The thread gets its own descriptors, so that none is closed and reused while it runs.
+        ends = source.socket.dup(), sink.socket.dup()
 
         def run() -> None:
-            _carry(*ends, count)
+            _pump(*ends, count)
             loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(None))
 
         threading.Thread(target=run, daemon=True).start()
@@ -48,22 +46,22 @@ async def relay(
     client.socket.setblocking(True)
     origin.socket.setblocking(True)
     try:
-        await asyncio.gather(start(client, origin, sending), start(origin, client, receiving))
+        await asyncio.gather(start(client, origin, count_sent), start(origin, client, count_received))
     finally:
-        _cut(client.socket, origin.socket)
+        _shut_down(client.socket, origin.socket)
     return within_budget
 
 
-def _carry(source: socket.socket, sink: socket.socket, count: Callable[[int], bool]) -> None:
+def _pump(source: socket.socket, sink: socket.socket, count: Callable[[int], bool]) -> None:
     with source, sink:
         try:
             _copy(source, sink, count)
             sink.shutdown(socket.SHUT_WR)
         except OSError:
-            _cut(source, sink)
+            _shut_down(source, sink)
 
 
-def _cut(*ends: socket.socket) -> None:
+def _shut_down(*ends: socket.socket) -> None:
     for end in ends:
         with suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
@@ -72,26 +70,27 @@ def _cut(*ends: socket.socket) -> None:
 if sys.platform == "linux":
 
     def _copy(source: socket.socket, sink: socket.socket, count: Callable[[int], bool]) -> None:
-        reading, writing = os.pipe()
-        inward, outward, widened = source.fileno(), sink.fileno(), False
+        pipe_read, pipe_write = os.pipe()
+        source_fd, sink_fd, enlarged = source.fileno(), sink.fileno(), False
         try:
-            while left := os.splice(inward, writing, 1 << 20):
+            while left := os.splice(source_fd, pipe_write, 1 << 20):
                 if not count(left):
                     raise ConnectionAbortedError
-                if left >= 1 << 16 and not widened:  # A user has few pipe pages, so only bulk gets more.
-                    widened = True
+                # Pipe buffers count against a per-user limit, so only bulk transfers get a large one.
+                if left >= 1 << 16 and not enlarged:
+                    enlarged = True
                     with suppress(OSError):
-                        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 1 << 20)
+                        fcntl.fcntl(pipe_write, fcntl.F_SETPIPE_SZ, 1 << 20)
                 while left:
-                    left -= os.splice(reading, outward, left)
+                    left -= os.splice(pipe_read, sink_fd, left)
         finally:
-            os.close(reading)
-            os.close(writing)
+            os.close(pipe_read)
+            os.close(pipe_write)
 
 else:
 
     def _copy(source: socket.socket, sink: socket.socket, count: Callable[[int], bool]) -> None:
-        while data := source.recv(limits.PIECE):
+        while data := source.recv(limits.MAX_READ_BYTES):
             if not count(len(data)):
                 raise ConnectionAbortedError
             sink.sendall(data)

@@ -1,4 +1,4 @@
-"""A socket, plain or TLS, for coroutines. It reads only when asked, so a slow reader slows the sender."""
+"""An asyncio socket, plain or TLS. It reads only on demand, so a slow reader applies backpressure."""
 
 import asyncio
 import socket
@@ -10,11 +10,11 @@ from typing import TypeVar
 from . import limits
 
 T = TypeVar("T")
-_RECORD = 16384  # The most that one TLS read gives.
+_TLS_RECORD_BYTES = 16384  # One TLS read returns at most one record.
 
 
 class TooLongError(ValueError):
-    pass
+    """A head or a line is over `limits.MAX_HEAD_BYTES`."""
 
 
 class AsyncSocket:
@@ -23,60 +23,63 @@ class AsyncSocket:
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
-        self.buffer = b""  # Read, and not yet taken.
+        self.buffer = b""  # Received, and not yet consumed.
         self._loop = asyncio.get_running_loop()
         self._waiting: tuple[list[asyncio.Future[None]], list[asyncio.Future[None]]] = ([], [])
-        self._descriptor = connection.fileno()
+        self._fd = connection.fileno()
         self._failure: OSError | None = None
 
     async def start_tls(self, context: ssl.SSLContext, name: str | None = None) -> str | None:
-        """Shake hands, as the client if a server's `name` is given. Gives the agreed protocol."""
-        self.socket = secured = context.wrap_socket(
+        """Do the TLS handshake, as the client if a server's `name` is given. Returns the ALPN protocol."""
+        self.socket = tls_socket = context.wrap_socket(
             self.socket, server_side=name is None, server_hostname=name, do_handshake_on_connect=False
         )
-        await self._patiently(secured.do_handshake)
-        return secured.selected_alpn_protocol()
+        await self._retry_when_ready(tls_socket.do_handshake)
+        return tls_socket.selected_alpn_protocol()
 
     async def peek(self, known: int = 0) -> bytes:
-        """What has arrived, once that is more than `known` bytes. It stays there for the next reader."""
+        """Wait until more than `known` bytes have arrived, and return them without consuming them."""
         for tries in range(1, 100):  # About ten seconds.
-            data = await self._patiently(lambda: self.socket.recv(limits.HEAD, socket.MSG_PEEK))
+            data = await self._retry_when_ready(
+                lambda: self.socket.recv(limits.MAX_HEAD_BYTES, socket.MSG_PEEK)
+            )
             if len(data) > known:
                 return data
             if not data:
                 raise EOFError
-            if known >= limits.HEAD:
+            if known >= limits.MAX_HEAD_BYTES:
                 raise TooLongError
             await asyncio.sleep(0.002 * tries)  # The socket stays readable, so there is no event to wait for.
         raise TimeoutError
 
-    async def take(self, count: int) -> bytes:
-        """Exactly this much, with no reading ahead."""
+    async def read_exactly(self, count: int) -> bytes:
+        """Never reads ahead, so what follows stays in the kernel for TLS or the relay."""
         data = b""
         while len(data) < count:
-            if not (piece := await self._patiently(lambda: self.socket.recv(count - len(data)))):  # noqa: B023
+            piece = await self._retry_when_ready(lambda: self.socket.recv(count - len(data)))  # noqa: B023
+            if not piece:
                 raise EOFError
             data += piece
         return data
 
-    async def read(self, most: int = limits.PIECE) -> bytes:
-        """Some bytes, or none at the end."""
+    async def read(self, max_bytes: int = limits.MAX_READ_BYTES) -> bytes:
+        """Returns no bytes at the end of the stream."""
         if not self.buffer:
             await self.fill()
-        data, self.buffer = self.buffer[:most], self.buffer[most:]
+        data, self.buffer = self.buffer[:max_bytes], self.buffer[max_bytes:]
         return data
 
     async def fill(self) -> bool:
-        """Add to the buffer. False at the end."""
-        data = await self._patiently(self._receive)
+        """Add to the buffer. Returns False at the end of the stream."""
+        data = await self._retry_when_ready(self._receive)
         self.buffer += data
-        if len(data) >= limits.PIECE:
+        if len(data) >= limits.MAX_READ_BYTES:
             await asyncio.sleep(0)  # A fast stream never has to wait, and would starve the others.
         return bool(data)
 
-    async def line(self) -> bytes:
+    async def read_line(self) -> bytes:
         while (end := self.buffer.find(b"\n")) < 0:
-            if len(self.buffer) > limits.HEAD:
+            if len(self.buffer) > limits.MAX_HEAD_BYTES:
                 raise TooLongError
             if not await self.fill():
                 raise EOFError
@@ -89,7 +92,7 @@ class AsyncSocket:
             rest = rest[await self.write_some(rest) :]
 
     async def write_some(self, data: memoryview) -> int:
-        return await self._patiently(lambda: self.socket.send(data), writing=True)
+        return await self._retry_when_ready(lambda: self.socket.send(data), writing=True)
 
     def is_idle(self) -> bool:
         """Whether the other end is still there, and has sent nothing."""
@@ -101,8 +104,8 @@ class AsyncSocket:
             pass
         return False
 
-    def finish(self) -> None:
-        """Say that all has been sent. Without this, a TLS client takes the end for a cut."""
+    def shutdown_write(self) -> None:
+        """Send TLS close_notify, without which a client suspects truncation, and then a FIN."""
         with suppress(OSError, ValueError):
             if isinstance(self.socket, ssl.SSLSocket):
                 self.socket.unwrap()
@@ -115,22 +118,22 @@ class AsyncSocket:
             self._wake(True)
             self.socket.close()
 
-    async def readable(self) -> None:
+    async def wait_readable(self) -> None:
         """Waiting first is cheaper than a read that fails, and gives other connections their turn."""
         if not (isinstance(self.socket, ssl.SSLSocket) and self.socket.pending()):
-            await self.ready()
+            await self.wait_ready()
 
-    async def ready(self, writing: bool = False) -> None:
+    async def wait_ready(self, writing: bool = False) -> None:
         waiting, future = self._waiting[writing], self._loop.create_future()
         if not waiting:
             watch = self._loop.add_writer if writing else self._loop.add_reader
-            watch(self._descriptor, self._wake, writing)
+            watch(self._fd, self._wake, writing)
         waiting.append(future)
         await future
 
     def _wake(self, writing: bool) -> None:
         if waiting := self._waiting[writing]:
-            (self._loop.remove_writer if writing else self._loop.remove_reader)(self._descriptor)
+            (self._loop.remove_writer if writing else self._loop.remove_reader)(self._fd)
             for future in waiting:
                 if not future.done():
                     future.set_result(None)
@@ -139,24 +142,27 @@ class AsyncSocket:
     def _receive(self) -> bytes:
         if self._failure:
             raise self._failure
-        pieces = [self.socket.recv(limits.PIECE)]
+        pieces = [self.socket.recv(limits.MAX_READ_BYTES)]
         try:
-            while len(pieces[-1]) == _RECORD and len(pieces) < limits.PIECE // _RECORD:
-                pieces.append(self.socket.recv(_RECORD))
+            while (
+                len(pieces[-1]) == _TLS_RECORD_BYTES
+                and len(pieces) < limits.MAX_READ_BYTES // _TLS_RECORD_BYTES
+            ):
+                pieces.append(self.socket.recv(_TLS_RECORD_BYTES))
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
             pass
         except OSError as error:
             self._failure = error
         return b"".join(pieces)
 
-    async def _patiently(self, step: Callable[[], T], writing: bool = False) -> T:
+    async def _retry_when_ready(self, operation: Callable[[], T], writing: bool = False) -> T:
         while True:
             try:
-                return step()
+                return operation()
             except BlockingIOError:
-                wanted = writing
+                needs_write = writing
             except ssl.SSLWantReadError:
-                wanted = False
+                needs_write = False
             except ssl.SSLWantWriteError:
-                wanted = True
-            await self.ready(wanted)
+                needs_write = True
+            await self.wait_ready(needs_write)

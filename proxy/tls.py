@@ -1,4 +1,4 @@
-"""Both ends of inspection: the certificates that we show, and whom we trust for origins."""
+"""TLS interception: peeks at the ClientHello, and builds the contexts for the client's and the origin's side."""
 
 import glob
 import os
@@ -6,48 +6,29 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import NamedTuple
-
-from mitmproxy.tls import ClientHello
 
 from sandbox.egress import ca, ca_bundle
 from sandbox.egress.settings import CertificateAuthority
 
 from .sockets import AsyncSocket
 
-HANDSHAKE = b"\x16\x03"
-PROTOCOLS = ["h2", "http/1.1"]
+HANDSHAKE_RECORD = b"\x16\x03"
+_ALPN_PROTOCOLS = ["h2", "http/1.1"]
 
 
-class Hello(NamedTuple):
-    name: str | None
-    protocols: list[bytes]
-
-
-async def peek_hello(sock: AsyncSocket) -> Hello:
+async def peek_client_hello(sock: AsyncSocket) -> bytes:
+    """Return the body of the first handshake message, without consuming it."""
     data = b""
     while (message := _first_message(data)) is None:
         data = await sock.peek(len(data))
-    return parse_hello(message)
-
-
-def parse_hello(message: bytes) -> Hello:
-    try:
-        hello = ClientHello(message)
-        names = [body for kind, body in hello.extensions if kind == 0]
-        # A name that we cannot read, or a second one, may be the one that the origin goes by.
-        if len(names) != (hello.sni is not None):
-            raise ValueError
-        return Hello(hello.sni, hello.alpn_protocols)
-    except Exception:  # The parser is generated code, with errors of many types.
-        raise ValueError("the TLS handshake is malformed") from None
+    return message
 
 
 def _first_message(data: bytes) -> bytes | None:
-    """A handshake message may be spread over many records."""
+    """Reassemble a message that may be fragmented over many records. Returns None if it is incomplete."""
     message = b""
     while len(data) >= 5 and len(data) >= (end := 5 + int.from_bytes(data[3:5])):
-        if not data.startswith(HANDSHAKE):
+        if not data.startswith(HANDSHAKE_RECORD):
             raise ValueError("the TLS handshake is malformed")
         message, data = message + data[5:end], data[end:]
         if len(message) >= 4 and len(message) >= (size := 4 + int.from_bytes(message[1:4])):
@@ -56,36 +37,38 @@ def _first_message(data: bytes) -> bytes | None:
 
 
 @lru_cache(maxsize=256)
-def facing_client(signer: CertificateAuthority, host: str) -> ssl.SSLContext:
+def server_context(signer: CertificateAuthority, host: str) -> ssl.SSLContext:
+    """For the client's side: presents a certificate for `host` from the run's CA."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.set_alpn_protocols(PROTOCOLS)
+    context.set_alpn_protocols(_ALPN_PROTOCOLS)
     context.num_tickets = 0
     certificate, key = ca.issue(signer, host)
-    with _as_path(certificate) as public, _as_path(key) as private:
-        context.load_cert_chain(public, private)
+    with _as_path(certificate) as certificate_path, _as_path(key) as key_path:
+        context.load_cert_chain(certificate_path, key_path)
     return context
 
 
 @contextmanager
 def _as_path(text: str) -> Iterator[str]:
-    """The library reads keys only from a path. A pipe keeps them off the disk."""
-    reading, writing = os.pipe()
-    with open(reading, "rb"):
-        with open(writing, "w") as pipe:
+    """The ssl module reads keys only from a path. A pipe keeps them off the disk."""
+    read_fd, write_fd = os.pipe()
+    with open(read_fd, "rb"):
+        with open(write_fd, "w") as pipe:
             pipe.write(text)
-        yield f"/dev/fd/{reading}"
+        yield f"/dev/fd/{read_fd}"
 
 
 @cache
-def facing_origin(trusted: str, http2: bool) -> ssl.SSLContext:
+def client_context(extra_ca_pem: str, http2: bool) -> ssl.SSLContext:
+    """For the origin's side: verifies it against the system's CAs and those in `extra_ca_pem`."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.set_alpn_protocols(PROTOCOLS if http2 else PROTOCOLS[1:])
+    context.set_alpn_protocols(_ALPN_PROTOCOLS if http2 else _ALPN_PROTOCOLS[1:])
     # A folder of hashed names is read on demand. A bundle is parsed whole, in tens of milliseconds.
     if next(glob.iglob(f"{ca_bundle.SYSTEM_FOLDER}/*.0"), None):
         context.load_verify_locations(capath=ca_bundle.SYSTEM_FOLDER)
     else:
         context.load_verify_locations(ca_bundle.system_bundle())
-    if trusted:
-        context.load_verify_locations(cadata=trusted)
+    if extra_ca_pem:
+        context.load_verify_locations(cadata=extra_ca_pem)
     return context

@@ -1,4 +1,4 @@
-"""The host's own proxy, through which a company's network makes everything pass."""
+"""Chains to an upstream proxy: the one that the host's HTTP_PROXY or HTTPS_PROXY names."""
 
 from base64 import b64encode
 from collections.abc import Mapping
@@ -19,7 +19,8 @@ class UpstreamProxy(NamedTuple):
     authorization: bytes | None
 
 
-def parent_for(proxies: Mapping[str, str], scheme: str, host: str, port: int) -> UpstreamProxy | None:
+def select(proxies: Mapping[str, str], scheme: str, host: str, port: int) -> UpstreamProxy | None:
+    """The upstream proxy for this target, or None to connect directly."""
     url = proxies.get(scheme)
     if not url or hostnames.canonical(host) == "localhost" or is_exempt(proxies.get("no", ""), host, port):
         return None
@@ -37,31 +38,31 @@ def parent_for(proxies: Mapping[str, str], scheme: str, host: str, port: int) ->
 
 
 def is_exempt(no_proxy: str, host: str, port: int) -> bool:
-    """As curl and Go read NO_PROXY: a name takes in its subdomains, and an address may be a range."""
+    """As curl and Go read NO_PROXY: a name includes its subdomains, and an address may be a range."""
     for entry in no_proxy.lower().replace(",", " ").split():
         with suppress(ValueError):
             if ip_address(host) in ip_network(entry, strict=False):
                 return True
         with suppress(ValueError):
-            name, only = hostnames.split_authority(entry)
+            name, entry_port = hostnames.split_authority(entry)
             name = name.strip("*.[]")
-            if entry == "*" or (only in (None, port) and f".{host}".endswith(f".{name}")):
+            if entry == "*" or (entry_port in (None, port) and f".{host}".endswith(f".{name}")):
                 return True
     return False
 
 
-async def tunnel(sock: AsyncSocket, parent: UpstreamProxy, host: str, port: int) -> None:
+async def open_tunnel(sock: AsyncSocket, upstream: UpstreamProxy, host: str, port: int) -> None:
     target = hostnames.join_authority(host, port).encode()
-    login = b"Proxy-Authorization: %s\r\n" % parent.authorization if parent.authorization else b""
+    login = b"Proxy-Authorization: %s\r\n" % upstream.authorization if upstream.authorization else b""
     await sock.write(b"CONNECT %s HTTP/1.1\r\nHost: %s\r\n%s\r\n" % (target, target, login))
     data = b""
     while b"\r\n\r\n" not in data:
         data = await sock.peek(len(data))
-    status = (await sock.take(data.index(b"\r\n\r\n") + 4))[9:12]
+    status = (await sock.read_exactly(data.index(b"\r\n\r\n") + 4))[9:12]
     if not status.startswith(b"2"):
-        raise refusal(int(status) if status.isdigit() else 0)
+        raise error_for(int(status) if status.isdigit() else 0)
 
 
-def refusal(status: int) -> ProxyError:
+def error_for(status: int) -> ProxyError:
     hint = ": check the user and password in HTTPS_PROXY and HTTP_PROXY" if status == 407 else ""
     return ProxyError(502, f"the host's own proxy answered {status}{hint}")

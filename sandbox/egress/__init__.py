@@ -1,1 +1,1 @@
-"""The launcher's side of the network: certificates, the sidecar's life, and refusals."""
+"""The launcher's side of a sandbox's network: the proxy's life cycle and control channel, and the run's CA."""

@@ -1,4 +1,4 @@
-"""Asking the user about a host that no rule names."""
+"""Asks the user whether to allow a host that no rule names."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -8,16 +8,16 @@ from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
 Answer = Literal["once", "run", "always", "no"]
-# Gets the host, the port and a function for the answer, which any thread may call later. It must not block.
+# Takes the host, the port and a callback for the answer, which any thread may call later. It must not block.
 Ask = Callable[[str, int, Callable[[Answer], None]], None]
 
 
-def put_question(ask: Ask, host: str, port: int, deliver: Callable[[Answer], None]) -> None:
-    """Whatever is not plainly a yes is a no, an error in `ask` included."""
+def ask_user(ask: Ask, host: str, port: int, deliver: Callable[[Answer], None]) -> None:
+    """Fails closed: an unknown answer, or an error in `ask`, is delivered as a no."""
 
     def reply(answer: Answer) -> None:
         if answer == "always":
-            _remember(str(host_rule(host, port)))
+            _save_rule(str(host_rule(host, port)))
         deliver(answer if answer in ("once", "run", "always") else "no")
 
     try:
@@ -27,7 +27,7 @@ def put_question(ask: Ask, host: str, port: int, deliver: Callable[[Answer], Non
         deliver("no")
 
 
-def _remember(rule: str) -> None:
+def _save_rule(rule: str) -> None:
     from sandbox.policy import editing, layers
 
     try:

@@ -1,4 +1,4 @@
-"""Turning a policy and the host's environment into a proxy's settings."""
+"""Builds the proxy's settings from a policy and the host's environment."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,14 @@ from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError
 
-_SHORTEST_STAND_IN = 16
+_MIN_PLACEHOLDER_LENGTH = 16
 
 
-def from_policy(policy: Policy, workspace: str, environ: Mapping[str, str], *, asks: bool) -> ProxySettings:
+def from_policy(
+    policy: Policy, workspace: str, environ: Mapping[str, str], *, may_ask: bool
+) -> ProxySettings:
     network = policy.network
-    trusted = ca_bundle.named_by_host(environ)
+    trusted = ca_bundle.from_environment(environ)
     if network.upstream_ca:
         trusted += ca_bundle.read_certificates(Path(workspace, os.path.expanduser(network.upstream_ca)))
     return ProxySettings(
@@ -25,21 +27,21 @@ def from_policy(policy: Policy, workspace: str, environ: Mapping[str, str], *, a
         tunnel=network.tunnel,
         publish=network.publish,
         resolve=network.resolve,
-        asks=asks,
-        ceiling=SystemPolicy.load().allow,
-        upload=policy.limits.upload,
+        may_ask=may_ask,
+        system_allow=SystemPolicy.load().allow,
+        upload_limit=policy.limits.upload,
         secrets=[_secret(name, hosts, environ) for name, hosts in policy.secrets.items()],
-        trusted=trusted,
-        proxies=_proxies(environ),
+        upstream_ca_pem=trusted,
+        upstream_proxies=_upstream_proxies(environ),
     )
 
 
-def passwords(settings: ProxySettings) -> list[str]:
-    """Those of the host's proxies."""
+def upstream_passwords(settings: ProxySettings) -> list[str]:
+    """The upstream proxies' passwords, for redaction from the audit log. Short ones would match ordinary text."""
     found = []
     for scheme in ("http", "https"):
         try:
-            found.append(urlsplit(settings.proxies.get(scheme, "")).password or "")
+            found.append(urlsplit(settings.upstream_proxies.get(scheme, "")).password or "")
         except ValueError:
             continue  # The proxy reports it, if it is ever needed.
     return [password for password in found if len(password) >= 8]
@@ -53,16 +55,16 @@ def _secret(name: str, hosts: Sequence[str], environ: Mapping[str, str]) -> Secr
         raise PolicyError(
             f"the secret {name} has a line break or a control character, so no header can carry it"
         )
-    # With a stand-in of equal length, a response keeps its Content-Length when the two are swapped.
-    length = max(len(value.encode()), _SHORTEST_STAND_IN)
+    # With a placeholder of equal length, redaction does not change a response's Content-Length.
+    length = max(len(value.encode()), _MIN_PLACEHOLDER_LENGTH)
     return Secret(name, os.urandom(length).hex()[:length], value, hosts)
 
 
-def _proxies(environ: Mapping[str, str]) -> dict[str, str]:
-    def named(kind: str) -> str:
+def _upstream_proxies(environ: Mapping[str, str]) -> dict[str, str]:
+    def variable(kind: str) -> str:
         return (environ.get(f"{kind}_proxy") or environ.get(f"{kind.upper()}_PROXY") or "").strip()
 
-    urls = {scheme: url for scheme in ("http", "https") if (url := named(scheme) or named("all"))}
+    urls = {scheme: url for scheme in ("http", "https") if (url := variable(scheme) or variable("all"))}
     return {scheme: url if "://" in url else f"http://{url}" for scheme, url in urls.items()} | {
-        "no": named("no")
+        "no": variable("no")
     }

@@ -1,4 +1,4 @@
-"""Whom to trust for origins: the authorities that the host and the policy name, and stores made of them."""
+"""Reads the CA certificates that origins are verified against, and builds trust stores from certificates."""
 
 import binascii
 import hashlib
@@ -26,8 +26,8 @@ _HOST_VARIABLES = (
     "NODE_EXTRA_CA_CERTS",
     "GIT_SSL_CAINFO",
 )
-_BLOCK = r"(?s)-----BEGIN CERTIFICATE-----(.*?)-----END CERTIFICATE-----"
-_LARGEST = 8 << 20
+_PEM_BLOCK = r"(?s)-----BEGIN CERTIFICATE-----(.*?)-----END CERTIFICATE-----"
+_MAX_FILE_BYTES = 8 << 20
 
 
 def system_bundle() -> str:
@@ -43,10 +43,10 @@ def system_certificates() -> str:
     return read_certificates(Path(system_bundle()))
 
 
-def named_by_host(environ: Mapping[str, str]) -> str:
-    """What the host's variables add to the system's authorities.
+def from_environment(environ: Mapping[str, str]) -> str:
+    """The CAs that SSL_CERT_FILE and similar variables add to the system's, in PEM.
 
-    It is read before the sandbox runs, which may be able to write those files.
+    They are read before the sandbox runs, because it may be able to write those files.
     """
     paths = [environ[name] for name in _HOST_VARIABLES if environ.get(name)]
     for folder in environ.get("SSL_CERT_DIR", "").split(":"):
@@ -54,7 +54,7 @@ def named_by_host(environ: Mapping[str, str]) -> str:
             paths += map(str, Path(folder).glob("????????.[0-9]"))
     texts = []
     for path in set(map(os.path.realpath, paths)):
-        with suppress(PolicyError):  # The host's tools pass over a stale variable too.
+        with suppress(PolicyError):  # The host's tools ignore a stale variable too.
             texts.append("" if path in _SYSTEM_BUNDLES else read_certificates(Path(path)))
     return "".join(texts)
 
@@ -64,20 +64,20 @@ def read_certificates(path: Path) -> str:
     from sandbox.policy.files import read_small
 
     try:
-        found = _decoded(read_small(path, _LARGEST).decode("latin-1"))
+        found = _pem_to_der(read_small(path, _MAX_FILE_BYTES).decode("latin-1"))
     except ValueError as error:
         raise PolicyError(
             str(error) if isinstance(error, PolicyError) else f"{path} is damaged: {error}"
         ) from None
     if not found:
         raise PolicyError(f"{path} holds no certificate in PEM form (-----BEGIN CERTIFICATE-----)")
-    return "".join(map(_encoded, found))
+    return "".join(map(_der_to_pem, found))
 
 
 def java_store(certificates: str) -> bytes:
     """A JKS trust store, which every JVM reads without being given a password."""
     entries = []
-    for number, der in enumerate(_decoded(certificates)):
+    for number, der in enumerate(_pem_to_der(certificates)):
         alias = b"%d" % number
         entries.append(
             struct.pack(f">IH{len(alias)}sQH5sI", 2, len(alias), alias, 0, 5, b"X.509", len(der)) + der
@@ -87,13 +87,13 @@ def java_store(certificates: str) -> bytes:
     return body + hashlib.sha1(salted, usedforsecurity=False).digest()
 
 
-def _decoded(text: str) -> list[bytes]:
-    found = [binascii.a2b_base64(block) for block in re.findall(_BLOCK, text)]
+def _pem_to_der(text: str) -> list[bytes]:
+    found = [binascii.a2b_base64(block) for block in re.findall(_PEM_BLOCK, text)]
     if any(der[:2] != b"\x30\x82" or int.from_bytes(der[2:4]) != len(der) - 4 for der in found):
         raise ValueError("a certificate in it is cut short or altered")
     return found
 
 
-def _encoded(der: bytes) -> str:
+def _der_to_pem(der: bytes) -> str:
     lines = b"".join(binascii.b2a_base64(der[start : start + 48]) for start in range(0, len(der), 48))
     return f"-----BEGIN CERTIFICATE-----\n{lines.decode()}-----END CERTIFICATE-----\n"

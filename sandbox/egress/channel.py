@@ -1,7 +1,7 @@
 """The control channel between a launcher and its proxy: one JSON object a line, over any byte stream.
 
-To the proxy: `settings` (first), `sync`, `answer`, `attribute`, `open_door`, `close_door`, `recorded`.
-From it: `reply` (to each message that has a `serial`), `question`, `record`, `failed`.
+To the proxy: `settings` (first), `sync`, `answer`, `attribute`, `open_host_endpoint`, `close_host_endpoint`,
+`logged`, `stop`. From it: `reply` (to each message that has a `serial`), `question`, `log`, `failed`.
 """
 
 import json
@@ -11,29 +11,29 @@ import threading
 from typing import Any
 
 Message = dict[str, Any]
-_LONGEST = 32 << 20
+_MAX_MESSAGE_BYTES = 32 << 20
 
 
 class Channel:
-    def __init__(self, reading: int, writing: int) -> None:
-        self.reading, self._writing = reading, writing
+    def __init__(self, read_fd: int, write_fd: int) -> None:
+        self.read_fd, self._write_fd = read_fd, write_fd
         self._partial = b""
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
     def send(self, op: str, /, **fields: object) -> None:
         """Any thread may send. Raises OSError once the other end has gone."""
         line = memoryview(json.dumps({"op": op, **fields}).encode() + b"\n")
-        with self._sending:
+        with self._send_lock:
             while line:
-                line = line[os.write(self._writing, line) :]
+                line = line[os.write(self._write_fd, line) :]
 
     def receive(self, timeout: float | None) -> list[Message]:
-        """The whole messages that one read gives. Raises EOFError once the other end has gone."""
-        if not readable([self.reading], timeout):
+        """The complete messages after one read. Raises EOFError if the other end has gone or sent garbage."""
+        if not readable([self.read_fd], timeout):
             return []
         try:
-            data = os.read(self.reading, 1 << 18)
-            if not data or len(self._partial) > _LONGEST:
+            data = os.read(self.read_fd, 1 << 18)
+            if not data or len(self._partial) > _MAX_MESSAGE_BYTES:
                 raise EOFError
             *lines, self._partial = (self._partial + data).split(b"\n")
             return [{"op": message["op"], **message} for message in map(json.loads, lines)]
@@ -41,10 +41,10 @@ class Channel:
             raise EOFError from None
 
     def close(self) -> None:
-        with self._sending:
-            for descriptor in {self.reading, self._writing} - {-1}:
+        with self._send_lock:
+            for descriptor in {self.read_fd, self._write_fd} - {-1}:
                 os.close(descriptor)
-            self.reading = self._writing = -1
+            self.read_fd = self._write_fd = -1
 
 
 def readable(descriptors: list[int], timeout: float | None = 0) -> bool:

@@ -1,4 +1,4 @@
-"""A launcher's hold on a running proxy: how one is started, and the conversation with it."""
+"""Starts a proxy process, and talks to it over the control channel."""
 
 import os
 import socket
@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from sandbox.egress.channel import Channel, Message
 from sandbox.util import fork, paths
 
-# The proxy's `serve(reading, writing)`, put here by `proxy.preload` in a process that has loaded it.
-preloaded: Callable[[int, int], None] | None = None
+# The proxy's `serve(read_fd, write_fd)`, put here by `proxy.preload` in a process that has loaded it.
+preloaded_serve: Callable[[int, int], None] | None = None
 _BOOT = (
     "import sys; sys.path.append(sys.argv[1]); "
     f"from {paths.PROXY_PACKAGE}.main import serve; serve(*[int(sys.argv[2])] * 2)"
@@ -22,33 +22,35 @@ _TIMEOUT_SECONDS = 60
 
 @dataclass(frozen=True)
 class ProxyProcess:
-    """A proxy that has been started. Its descriptors now belong to the link."""
+    """A proxy that has been started. Its descriptors now belong to the `ControlClient`."""
 
-    reading: int
-    writing: int
-    end: Callable[[], None]
-    host_port: Callable[[int], int] = int  # The port on the host's loopback that leads to one of the proxy's.
+    read_fd: int
+    write_fd: int
+    stop: Callable[[], None]
+    # Maps a port of the proxy's to the port on the host's loopback that leads to it.
+    host_port: Callable[[int], int] = int
 
 
-def start_child(keep: Collection[int]) -> ProxyProcess:
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        serve, control = preloaded, theirs.fileno()
+def start_proxy(keep: Collection[int]) -> ProxyProcess:
+    """Start a proxy that inherits the descriptors in `keep`."""
+    launcher_end, proxy_end = socket.socketpair()
+    with launcher_end, proxy_end:
+        serve, control = preloaded_serve, proxy_end.fileno()
         arguments = ["-c", _BOOT, paths.import_root(), str(control)]
-        end = fork.start((lambda: serve(control, control)) if serve else None, arguments, [control, *keep])
-        descriptor = os.dup(ours.fileno())
-    return ProxyProcess(descriptor, descriptor, end)
+        stop = fork.start((lambda: serve(control, control)) if serve else None, arguments, [control, *keep])
+        descriptor = os.dup(launcher_end.fileno())
+    return ProxyProcess(descriptor, descriptor, stop)
 
 
 class ControlClient:
-    """Whichever thread waits for a reply reads the channel meanwhile, so none depends on the reactor."""
+    """Whichever thread waits for a reply reads the channel meanwhile, so none depends on the event loop."""
 
-    def __init__(self, started: ProxyProcess, handle: Callable[[Message], None]) -> None:
-        self.started, self._handle = started, handle
-        self.descriptor = started.reading
+    def __init__(self, process: ProxyProcess, on_message: Callable[[Message], None]) -> None:
+        self.process, self._on_message = process, on_message
+        self.descriptor = process.read_fd
         self.alive = True
-        self._channel = Channel(started.reading, started.writing)
-        self._reading = threading.RLock()
+        self._channel = Channel(process.read_fd, process.write_fd)
+        self._read_lock = threading.RLock()
         self._serial = 0
 
     def send(self, op: str, /, **fields: object) -> None:
@@ -56,8 +58,8 @@ class ControlClient:
             self._channel.send(op, **fields)
 
     def call(self, op: str, /, **fields: object) -> Message | None:
-        """Send a message and wait for its reply. There is none if the proxy has gone."""
-        with self._reading:
+        """Send a message and wait for its reply. Returns None if the proxy has gone."""
+        with self._read_lock:
             self._serial += 1
             self.send(op, serial=self._serial, **fields)
             deadline = time.monotonic() + _TIMEOUT_SECONDS
@@ -69,7 +71,7 @@ class ControlClient:
             return None
 
     def read(self, timeout: float = 0) -> list[Message]:
-        with self._reading:
+        with self._read_lock:
             try:
                 messages = self._channel.receive(timeout) if self.alive else []
             except EOFError:
@@ -79,20 +81,20 @@ class ControlClient:
                 if message["op"] == "failed":
                     self._fail(message["error"])
                 else:
-                    self._handle(message)
+                    self._on_message(message)
             return messages
 
     def close(self) -> None:
-        """Let the proxy finish its part of the record, then end it."""
-        with self._reading:
+        """Let the proxy write its last events, then end it."""
+        with self._read_lock:
             if self.alive:
                 self.call("stop")
             self.alive = False
             self._channel.close()
-            self.started.end()
+            self.process.stop()
 
     def _fail(self, error: str) -> None:
         if self.alive:
             self.alive = False
-            self.started.end()
-            self._handle({"op": "failed", "error": error})
+            self.process.stop()
+            self._on_message({"op": "failed", "error": error})

@@ -1,4 +1,4 @@
-"""What tells a sandbox's tools where the proxy is and whom to trust."""
+"""The variables and files that point a sandbox's tools at the proxy and at the run's CA."""
 
 import os
 from dataclasses import dataclass
@@ -10,14 +10,8 @@ from sandbox.egress.settings import ProxySettings
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 _BUNDLE_VARIABLES = (
-    *(
-        "SSL_CERT_FILE",
-        "CURL_CA_BUNDLE",
-        "REQUESTS_CA_BUNDLE",
-        "PIP_CERT",
-        "GIT_SSL_CAINFO",
-        "CARGO_HTTP_CAINFO",
-    ),
+    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT"),
+    *("GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"),
     *("NODE_EXTRA_CA_CERTS", "DENO_CERT", "AWS_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
     *("NIX_SSL_CERT_FILE", "HEX_CACERTS_PATH", "CONDA_SSL_VERIFY", "HTTPLIB2_CA_CERTS"),
 )
@@ -31,21 +25,21 @@ class GuestEnv:
     hosts: str
 
 
-def describe(settings: ProxySettings, proxy_url: str, folder: str) -> GuestEnv:
+def build(settings: ProxySettings, proxy_url: str, folder: str) -> GuestEnv:
+    """`folder` is where the sandbox will see the files. Of each secret it gets only the placeholder."""
     variables = dict.fromkeys(_PROXY_VARIABLES, proxy_url) | {"no_proxy": "localhost,127.0.0.1,::1"}
     variables |= {name.upper(): value for name, value in variables.items()}
     files = {}
-    if settings.authority:
-        bundle = settings.authority.certificate
-        if (
-            settings.tunnel
-        ):  # Only then does a client meet an origin's own certificate. A short list loads faster.
-            bundle += settings.trusted + Path(ca_bundle.system_bundle()).read_text("latin-1")
+    if settings.ca:
+        bundle = settings.ca.certificate
+        # Only in a tunnel does a client see an origin's own certificate, and a short bundle loads faster.
+        if settings.tunnel:
+            bundle += settings.upstream_ca_pem + Path(ca_bundle.system_bundle()).read_text("latin-1")
         files = {"ca.pem": bundle.encode("latin-1"), "ca.jks": ca_bundle.java_store(bundle)}
         variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{folder}/ca.pem")
         option = f"-Djavax.net.ssl.trustStore={folder}/ca.jks"
         variables["JAVA_TOOL_OPTIONS"] = f'"{option}"' if " " in option else option
     variables |= {secret.name: secret.placeholder for secret in settings.secrets}
     hosts = f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 {os.uname().nodename}\n"
-    # The first lookup may have to start the proxy, and one for a name that is asked about never waits.
+    # The timeout is long because the first lookup may have to start the proxy. None waits for the user's answer.
     return GuestEnv(variables, files, f"nameserver {OWN_ADDRESS}\nsearch .\noptions timeout:15\n", hosts)

@@ -1,10 +1,10 @@
-"""Makes sockets in a sandbox's network for a process outside it, which keeps its own network.
+"""The netns helper: makes sockets in a sandbox's network namespace, and passes them to a process outside it.
 
 This file also runs as a script, with the standard library alone:
-    factory.py DESCRIPTOR    serve that connection
-    factory.py PATH          serve whoever connects to PATH
+    netns_helper.py DESCRIPTOR    serve that connection
+    netns_helper.py PATH          serve whoever connects to PATH
 
-A request is a packet of words, which may bring a namespace to enter first. Its answer
+A request is a packet of words, which may carry the descriptor of a namespace to enter first. Its reply
 is an errno, 0 for success, with the socket if one was made.
 """
 
@@ -19,12 +19,12 @@ import sys
 OWN_ADDRESS = "127.77.0.1"
 IP_PKTINFO = 8
 _NS_GET_USERNS = 0xB701
-_LOOPBACK = 1  # The interface's index.
-_NEW_ADDRESS, _NEW_ROUTE = 20, 24
+_LOOPBACK_INDEX = 1
+_RTM_NEWADDR, _RTM_NEWROUTE = 20, 24
 _SO_ATTACH_FILTER = 26
 # Classic BPF, as (code, jump if true, jump if false, operand). It keeps the reset with which the kernel
-# answers a dial to a closed port, unless that port is on the sandbox's own 127.0.x.x.
-_REFUSED_DIALS = (
+# answers a SYN to a closed port, unless that port is on the sandbox's own 127.0.x.x.
+_RESET_FILTER = (
     (0xB1, 0, 0, 0),  # x = the length of the IP header
     (0x50, 0, 0, 13),  # the TCP flags
     (0x15, 0, 5, 0x14),  # are RST and ACK
@@ -54,16 +54,16 @@ def serve(connection: socket.socket) -> None:
         try:
             for namespace in namespaces:
                 enter(namespace)
-            made = _make(*request.decode().split())
+            sock = _handle_request(*request.decode().split())
         except OSError as error:
             connection.send(b"%d" % (error.errno or errno.EINVAL))
             continue
-        socket.send_fds(connection, [b"0"], [made.fileno()] if made else [])
-        if made:
-            made.close()
+        socket.send_fds(connection, [b"0"], [sock.fileno()] if sock else [])
+        if sock:
+            sock.close()
 
 
-def _make(kind: str, address: str = OWN_ADDRESS, port: str = "0") -> socket.socket | None:
+def _handle_request(kind: str, address: str = OWN_ADDRESS, port: str = "0") -> socket.socket | None:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     packed = socket.inet_pton(family, address)
     if kind == "listener":
@@ -71,32 +71,32 @@ def _make(kind: str, address: str = OWN_ADDRESS, port: str = "0") -> socket.sock
     if kind == "client":
         return socket.socket(family)
     if kind == "dns":
-        made = socket.socket(type=socket.SOCK_DGRAM)
-        made.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
-        made.bind(("0.0.0.0", 53))  # This also answers clients that bring their own server's address.
-        return made
+        sock = socket.socket(type=socket.SOCK_DGRAM)
+        sock.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
+        sock.bind(("0.0.0.0", 53))  # This also answers clients that bring their own server's address.
+        return sock
     if kind == "resets":
-        return _watch_resets()
+        return _make_reset_socket()
     if kind == "address":  # With no wait for duplicate detection, in the host's scope.
-        header = struct.pack("BBBBI", family, len(packed) * 8, 2, 254, _LOOPBACK)
-        _configure(_NEW_ADDRESS, header, {1: packed, 2: packed})
-    elif kind == "route":  # Every IPv4 address is local, so a dial to any of them can be seen.
+        header = struct.pack("BBBBI", family, len(packed) * 8, 2, 254, _LOOPBACK_INDEX)
+        _rtnetlink(_RTM_NEWADDR, header, {1: packed, 2: packed})
+    elif kind == "route":  # Every IPv4 address is local, so a connection to any of them can be seen.
         header = struct.pack("8BI", family, 0, 0, 0, 254, 3, 254, 2, 0)
-        _configure(_NEW_ROUTE, header, {4: struct.pack("I", _LOOPBACK), 7: packed})
+        _rtnetlink(_RTM_NEWROUTE, header, {4: struct.pack("I", _LOOPBACK_INDEX), 7: packed})
     return None
 
 
-def _watch_resets() -> socket.socket:
+def _make_reset_socket() -> socket.socket:
     from array import array
 
-    program = array("B", b"".join(struct.pack("HBBI", *step) for step in _REFUSED_DIALS))
-    made = socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_TCP)
-    where = struct.pack("HP", len(_REFUSED_DIALS), program.buffer_info()[0])
-    made.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, where)
-    return made
+    program = array("B", b"".join(struct.pack("HBBI", *step) for step in _RESET_FILTER))
+    sock = socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_TCP)
+    sock_fprog = struct.pack("HP", len(_RESET_FILTER), program.buffer_info()[0])
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, sock_fprog)
+    return sock
 
 
-def _configure(kind: int, header: bytes, attributes: dict[int, bytes]) -> None:
+def _rtnetlink(kind: int, header: bytes, attributes: dict[int, bytes]) -> None:
     """Make one change through rtnetlink(7)."""
     if sys.platform == "linux":
         body = header + b"".join(struct.pack("HH", 4 + len(v), name) + v for name, v in attributes.items())

@@ -1,4 +1,4 @@
-"""All that a proxy needs to know, as plain data. It reads no config, variable or file of the user's."""
+"""The proxy's settings, as plain data. The proxy reads none of the user's config, variables or files."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,28 +22,31 @@ class CertificateAuthority(NamedTuple):
 class Placement(NamedTuple):
     """Where a proxy that is not the launcher's child finds its sockets."""
 
-    factory: str | None = None  # The path at which `factory.py` listens, in the sandbox's network.
-    address: str = "127.0.0.1"  # Where the proxy listens for doors and published ports.
-    door_port: int = 0
-    host_loopback: str | None = None  # The address to dial in place of the host's loopback.
+    netns_helper_path: str | None = None  # The Unix socket on which `netns_helper.py` listens.
+    listen_address: str = "127.0.0.1"  # For host endpoints and published ports.
+    host_endpoint_port: int = 0
+    host_loopback: str | None = None  # The address to connect to in place of the host's loopback.
 
 
 @dataclass(frozen=True, repr=False)
 class ProxySettings:
+    """It has no generated repr, which would print the secrets and the CA's key."""
+
     allow: Sequence[str] = ()
     deny: Sequence[str] = ()
     tunnel: Sequence[str] = ()
     publish: Sequence[int] = ()
     resolve: Mapping[str, str] = field(default_factory=dict)
-    asks: bool = False
-    ceiling: Sequence[str] | None = None  # The most that an answer or a door may allow.
-    upload: int | None = None
+    may_ask: bool = False
+    # The system policy's allowlist, which bounds what an answer or a host endpoint can add.
+    system_allow: Sequence[str] | None = None
+    upload_limit: int | None = None
     secrets: Sequence[Secret] = ()
-    authority: CertificateAuthority | None = None
-    trusted: str = ""  # Authorities for origins, beyond the system's, in PEM.
-    proxies: Mapping[str, str] = field(default_factory=dict)  # The host's own, by `http`, `https` and `no`.
-    record: str | None = None  # With no path, events go over the control channel.
-    credential: str | None = None  # What a client of a `guarded` socket must show.
+    ca: CertificateAuthority | None = None
+    upstream_ca_pem: str = ""  # CAs for origins, beyond the system's.
+    upstream_proxies: Mapping[str, str] = field(default_factory=dict)  # By `http`, `https` and `no`.
+    audit_log_path: str | None = None  # With no path, events go over the control channel.
+    credential: str | None = None  # The sandbox's password for an `authenticated` listener.
     sockets: Sequence[tuple[str, int]] = ()  # The role and number of each inherited descriptor.
     placement: Placement = field(default_factory=Placement)
 
@@ -51,7 +54,7 @@ class ProxySettings:
     def from_json(cls, fields: Mapping[str, Any]) -> "ProxySettings":
         typed: dict[str, Any] = {
             "secrets": [Secret(*secret) for secret in fields["secrets"]],
-            "authority": fields["authority"] and CertificateAuthority(*fields["authority"]),
+            "ca": fields["ca"] and CertificateAuthority(*fields["ca"]),
             "placement": Placement(*fields["placement"]),
         }
         return cls(**{**fields, **typed})

@@ -1,4 +1,4 @@
-"""Servers on loopback that stand for the internet, and remember all that reaches them."""
+"""Servers on loopback that take the place of the internet, and keep every request that reaches them."""
 
 import fcntl
 import gzip
@@ -37,7 +37,7 @@ def trust_flags(env):
 
 
 def raise_loopback():
-    """In a new network namespace."""
+    """Bring `lo` up, in a new network namespace."""
     with socket.socket() as probe:
         fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running.
 
@@ -48,7 +48,7 @@ def free_port():
 
 
 def reach(env, port, name=NAME, allow=True):
-    """The flags that lead `name` to a port on loopback."""
+    """The flags that resolve `name` to loopback, trust its certificate and, by default, allow the port."""
     allowed = ["--allow", f"{name}:{port}"] if allow else []
     return [*allowed, "--resolve", f"{name}=127.0.0.1", *trust_flags(env)]
 
@@ -92,7 +92,7 @@ def tcp_server(env, serve):
 
 
 class Origin(Server):
-    """Echoes each request as JSON. `routes` maps a path to a function of the handler."""
+    """An HTTP/1 server. `routes` maps a path to a function of the handler, and /echo returns the request."""
 
     def __init__(self, env, name=NAME, tls=True, folder=None, port=0):
         self.name, self.requests, self.folder, self.context = name, [], folder, None
@@ -189,7 +189,7 @@ def _bytes(handler):
 
 
 def nginx(env, name=NAME):
-    """A server of HTTP/2, with the workspace's parent as its root. Gives its port."""
+    """Start an HTTP/2 server, with the workspace's parent as its root. Returns its port."""
     port, folder = free_port(), env.root / "nginx"
     certificate, key = credentials(env, name)
     temporary = "".join(
