@@ -1,4 +1,4 @@
-"""The allowlist and its record, on every backend."""
+"""The allowlist and the audit log, on every backend."""
 
 import json
 import socket
@@ -11,7 +11,7 @@ from support.origins import Origin, free_port, network_events, reach, tcp_server
 from sandbox import Policy, Sandbox
 
 
-def test_an_allowed_request_arrives_and_is_on_record_with_its_outcome(backend_env):
+def test_an_allowed_request_arrives_and_is_logged_with_its_outcome(backend_env):
     origin = Origin(backend_env)
     url = f"{origin.url}/echo?token=in-the-query"
     seen = json.loads(
@@ -56,13 +56,13 @@ def test_the_hosts_own_ports_are_closed_unless_named(backend_env):
 
 
 def test_a_secret_reaches_only_its_host_and_never_the_sandbox(backend_env):
-    ours, other = Origin(backend_env), Origin(backend_env, "other.test")
+    origin, other = Origin(backend_env), Origin(backend_env, "other.test")
     curl = 'curl -sSi -H "Authorization: Bearer $SERVICE_TOKEN"'
-    script = f"env; cat /proc/*/environ; {curl} {ours.url}/echo {other.url}/echo"
+    script = f"env; cat /proc/*/environ; {curl} {origin.url}/echo {other.url}/echo"
     output = backend_env.attempt(
-        script, [*ours.flags, *other.flags, "--secret", f"SERVICE_TOKEN@{ours.name}"]
+        script, [*origin.flags, *other.flags, "--secret", f"SERVICE_TOKEN@{origin.name}"]
     )
-    assert ours.requests[0]["headers"]["authorization"] == f"Bearer {SECRET}"
+    assert origin.requests[0]["headers"]["authorization"] == f"Bearer {SECRET}"
     assert SECRET not in output + json.dumps([other.requests[0], backend_env.events()])
     assert [event.get("secrets") for event in network_events(backend_env, protocol="http")] == [
         ["SERVICE_TOKEN"],
@@ -113,7 +113,7 @@ with socket.create_connection(("origin.test", {port})) as s:
     assert network_events(backend_env, protocol="tcp", verdict="allow", tunnelled=True)
 
 
-def test_a_live_sandbox_reports_each_commands_own_refusals(backend_env):
+def test_a_running_sandbox_reports_each_commands_own_refusals(backend_env):
     origin = Origin(backend_env)
     with Sandbox(Policy(network=origin.network, **backend_env.settings)) as box:
         refused = box.run(["curl", "-s", "https://other.test", "https://other.test"])

@@ -4,6 +4,7 @@ import pytest
 from support.origins import Origin
 
 from sandbox import Policy, Sandbox
+from sandbox.egress.approvals import ask_user
 
 
 @pytest.fixture
@@ -17,10 +18,18 @@ def origin(env):
 def test_a_callback_decides_about_an_unlisted_host(origin, answer, questions, requests):
     asked = []
     network = origin.network | {"allow": [], "deny": ["denied.test"]}
-    with Sandbox(Policy(network=network), ask=lambda *place: asked.append(place) or answer) as box:
+    with Sandbox(Policy(network=network), ask=lambda *target: asked.append(target) or answer) as box:
         for url in (origin.url, "https://denied.test", origin.url):
             box.run(["curl", "-s", url])
     assert (asked, len(origin.requests)) == ([(origin.name, origin.port)] * questions, requests)
+
+
+def test_anything_but_a_yes_is_delivered_as_a_no():
+    delivered = []
+    for answer in ("once", "run", "yes", True, None):
+        ask_user(lambda host, port, reply, answer=answer: reply(answer), "a.test", 443, delivered.append)
+    ask_user(lambda *_: 1 / 0, "a.test", 443, delivered.append)
+    assert delivered == ["once", "run", "no", "no", "no", "no"]
 
 
 def test_always_is_asked_on_the_terminal_and_kept_in_the_users_config(env, origin):

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from support.env import SECRET, ok, put
@@ -34,11 +36,11 @@ FETCH = "fetch(process.argv[1]).then(r => r.text()).then(t => process.stdout.wri
 
 
 @pytest.mark.parametrize("client", ["node", "java", "go", "aiohttp"])
-def test_a_client_that_ignores_proxy_variables_works_and_is_bound(env, client):
+def test_a_client_that_ignores_proxy_variables_works_and_obeys_the_rules(env, client):
     origin, other, flags = Origin(env), Origin(env, "other.test"), []
     if client == "aiohttp":
         command, flags = f"{sys.executable} {put(env.work / 'get.py', AIOHTTP)}", ["--read", sys.prefix]
-        flags += ["--read", sys.base_prefix]
+        flags += ["--read", sys.base_prefix, "--read", Path(find_spec("aiohttp").origin).parents[1]]
     else:
         with_tool(env, client)
         put(env.work / "Get.java", JAVA)
@@ -118,7 +120,7 @@ def test_git_clones_over_ssh(env):
         "PidFile=none",
         "LogLevel=QUIET",
     )
-    options = [f"-o{each}" for each in (*settings, f"ListenAddress=127.0.0.1:{port}", "UsePAM=yes")]
+    options = [f"-o{setting}" for setting in (*settings, f"ListenAddress=127.0.0.1:{port}", "UsePAM=yes")]
     daemon(env, ["/usr/sbin/sshd", "-Df", "/dev/null", "-h", keys / "host", *options], port)
     url = f"ssh://{getpass.getuser()}@origin.test:{port}{env.work}"
     script = f"GIT_SSH_COMMAND='ssh -i key -oStrictHostKeyChecking=no' git clone -q {url} /tmp/r && cat /tmp/r/a.txt"

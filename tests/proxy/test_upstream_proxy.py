@@ -1,4 +1,4 @@
-"""Behind the host's own proxy."""
+"""Chaining to the proxy that the host's HTTP_PROXY and HTTPS_PROXY name."""
 
 import base64
 import json
@@ -6,7 +6,8 @@ import select
 import socket
 
 import pytest
-from sandbox_first_proxy.upstream_proxy import is_exempt
+from sandbox_first_proxy import upstream_proxy
+from sandbox_first_proxy.enforcer import ProxyError
 from support.env import ok
 from support.origins import Origin, tcp_server, trust_flags
 
@@ -15,8 +16,8 @@ LOGIN = base64.b64encode(f"me:{PASSWORD}".encode())
 
 
 @pytest.fixture
-def company(env):
-    """It takes every name for loopback. Origins go by an address there, which needs no lookup."""
+def upstream(env):
+    """An upstream proxy that leads every target to 127.0.0.1. Origins have loopback addresses, to avoid lookups."""
     heads = []
 
     def serve(client):
@@ -45,9 +46,9 @@ def site(env):
 
 
 @pytest.mark.parametrize("more", [[], ["--tunnel", "127.0.0.9"]])
-def test_traffic_is_chained_and_the_login_goes_no_further(env, company, site, more):
+def test_traffic_is_chained_and_the_login_goes_no_further(env, upstream, site, more):
     output = ok(env.sh(f"env; curl -sSv {site.url}/echo http://127.0.0.9/a 2>&1", [*site.flags, *more]))
-    assert [head.split(b" HTTP")[0].decode() for head in company] == [
+    assert [head.split(b" HTTP")[0].decode() for head in upstream] == [
         f"CONNECT {site.place}",
         "GET http://127.0.0.9/a",
     ]
@@ -56,20 +57,30 @@ def test_traffic_is_chained_and_the_login_goes_no_further(env, company, site, mo
     assert "ssword" not in everything and LOGIN.decode() not in everything
 
 
-def test_a_refused_host_is_not_offered_to_the_company(env, company, site):
+def test_a_refused_host_is_not_offered_to_the_upstream_proxy(env, upstream, site):
     env.sh("curl -s https://127.0.0.8 http://127.0.0.8", site.flags)
-    assert company == []
+    assert upstream == []
+    assert ok(env.sh("curl -s http://127.0.0.9", site.flags)) == "cached"
 
 
-def test_a_wrong_password_is_explained(env, company, site):
-    env.environ["HTTPS_PROXY"] = env.environ["HTTPS_PROXY"].replace("fake", "wrong")
-    assert "check the user and password" in ok(env.run("curl", "-s", site.url, flags=site.flags))
+def test_a_wrong_password_is_explained(env, upstream, site):
+    for name in ("HTTPS_PROXY", "http_proxy"):
+        env.environ[name] = env.environ[name].replace("fake", "wrong")
+    output = ok(env.run("curl", "-s", site.url, "http://127.0.0.9", flags=site.flags))
+    assert output.count("check the user and password") == 2
 
 
-def test_an_exempt_host_is_dialled_directly(env, company, site):
+def test_the_login_is_sent_only_to_a_plain_http_proxy_and_never_for_localhost():
+    assert upstream_proxy.select({"https": "http://me:pw@proxy.test"}, "https", "a.test", 443).authorization
+    assert upstream_proxy.select({"https": "http://me:pw@proxy.test"}, "https", "localhost", 443) is None
+    with pytest.raises(ProxyError):  # It would be sent in the clear, where the user asked for TLS.
+        upstream_proxy.select({"https": "https://me:pw@proxy.test"}, "https", "a.test", 443)
+
+
+def test_an_exempt_host_is_connected_to_directly(env, upstream, site):
     env.environ["no_proxy"] = "example.com, 127.0.0.0/24"
     assert "Connection refused" in ok(env.run("curl", "-s", site.url, flags=site.flags))
-    assert company == []
+    assert upstream == []
 
 
 @pytest.mark.parametrize(
@@ -88,4 +99,4 @@ def test_an_exempt_host_is_dialled_directly(env, company, site):
     ],
 )
 def test_no_proxy_is_read_as_other_tools_read_it(listed, exempt):
-    assert is_exempt(listed, "a.example.com", 443) == bool(exempt)
+    assert upstream_proxy.is_exempt(listed, "a.example.com", 443) == bool(exempt)

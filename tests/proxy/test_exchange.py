@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -14,7 +15,8 @@ from support.env import ok, put, wait_for
 from support.origins import credentials, network_events, nginx, reach, tcp_server
 from websockets.sync.server import serve
 
-OUR_PYTHON = ["--read", sys.prefix, "--read", sys.base_prefix]
+PYTHON_FOLDERS = sys.prefix, sys.base_prefix, Path(grpc.__file__).parents[1]
+READ_PYTHON = [word for folder in PYTHON_FOLDERS for word in ("--read", folder)]
 
 
 @pytest.mark.parametrize("version", ["1.0", "1.1", "2"])
@@ -78,7 +80,7 @@ def test_a_response_that_is_cut_short_is_an_error(env, origin, version):
     ]
 
 
-def test_old_and_hasty_origins_work(env):
+def test_origins_that_use_http_1_0_or_answer_early_work(env):
     def old(connection):
         if b"POST" in connection.recv(4096):
             connection.sendall(b"HTTP/1.1 413 Too Large\r\nContent-Length: 3\r\n\r\nbig")
@@ -115,7 +117,8 @@ def test_a_websocket_carries_messages_both_ways(env, origin):
 with connect("wss://origin.test:{port}/chat") as ws:
     print(ws.recv()); ws.send("a" * 500000); print(ws.recv().count("A"))"""
     assert (
-        ok(env.run(sys.executable, "-c", source, flags=[*reach(env, port), *OUR_PYTHON])) == "first\n500000\n"
+        ok(env.run(sys.executable, "-c", source, flags=[*reach(env, port), *READ_PYTHON]))
+        == "first\n500000\n"
     )
     assert network_events(env, path="/chat", verdict="allow")
     assert wait_for(lambda: [event["status"] for event in env.events() if event["type"] == "outcome"]) == [
@@ -153,6 +156,6 @@ try: channel.unary_unary("/s/Missing")(b"")
 except grpc.RpcError as error: seen.append(error.code().name)
 print(json.dumps(seen))"""
     put(env.work / "client.py", client)
-    output = ok(env.run(sys.executable, "client.py", flags=[*reach(env, port), *OUR_PYTHON]))
+    output = ok(env.run(sys.executable, "client.py", flags=[*reach(env, port), *READ_PYTHON]))
     assert json.loads(output) == ["A", "B", "DATA_LOSS", {"total": "2"}, "UNIMPLEMENTED"]
     assert network_events(env, method="POST", path="/s/Chat")

@@ -1,0 +1,24 @@
+import pytest
+from support.env import put
+from support.origins import signer
+
+from sandbox.egress import ca_bundle
+from sandbox.util.errors import PolicyError
+
+
+def test_only_the_certificates_of_a_pem_file_are_read(tmp_path):
+    path = put(tmp_path / "both.pem", f"a comment\n{signer().key}{signer().certificate}")
+    assert ca_bundle.read_certificates(path) == signer().certificate
+    assert ca_bundle.from_environment({"SSL_CERT_FILE": str(path)}) == signer().certificate
+
+
+def test_a_file_without_whole_certificates_is_an_error(tmp_path):
+    lines = signer().certificate.splitlines(keepends=True)
+    cases = [
+        (signer().key, "holds no certificate"),
+        ("".join(lines[:3] + lines[4:]), "cut short"),
+        (signer().key.replace("PRIVATE KEY", "CERTIFICATE"), "cut short or altered"),
+    ]
+    for text, message in cases:
+        with pytest.raises(PolicyError, match=message):
+            ca_bundle.read_certificates(put(tmp_path / "ca.pem", text))
