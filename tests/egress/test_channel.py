@@ -33,7 +33,7 @@ def test_the_control_channel_returns_whole_messages_however_they_are_cut(serials
 
 
 def test_a_line_that_is_not_a_message_ends_the_control_channel():
-    for line in (b"", b"1", b"[]", b"{}", b"null", b'"op"', b"\xff", b'{"op": ', b"[" * 3000):
+    for line in (b"", b"1", b"[]", b"{}", b"null", b'"op"', b"\xff", b'{"op": ', b"[" * 60000):
         with pytest.raises(EOFError):
             received(b'{"op": "reply"}\n', line + b"\n")
 

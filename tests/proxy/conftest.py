@@ -37,7 +37,8 @@ answers = []
 for message in eval(sys.stdin.read()):
     with socket.create_connection(("127.0.0.1", port), timeout=20) as s:
         s.sendall(message)
-        s.shutdown(socket.SHUT_WR)
+        try: s.shutdown(socket.SHUT_WR)
+        except OSError: pass
         try: answers.append(s.makefile("rb").read())
         except ConnectionError: answers.append(b"")
 print(answers)"""
@@ -108,7 +109,8 @@ class InProcessProxy:
         """Send on a new connection, and return all that comes back."""
         with self.connect() as client:
             client.sendall(message)
-            client.shutdown(socket.SHUT_WR)
+            with suppress(OSError):  # A refusal may already have reset the connection.
+                client.shutdown(socket.SHUT_WR)
             answer = b""
             with suppress(ConnectionError):
                 while data := client.recv(65536):

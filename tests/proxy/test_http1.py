@@ -78,6 +78,25 @@ def test_a_body_that_is_received_must_be_framed_exactly():
     assert [receive(data) for data, _ in cases] == [expected for _, expected in cases]
 
 
+def test_a_connection_is_reusable_only_once_both_bodies_are_complete():
+    def reusable(end_request, read_response):
+        async def action(sock):
+            stream = http1.OriginStream(sock)
+            await stream.send_request(Request.make("POST", f"http://{NAME}/"), True)
+            await stream.read_response()
+            if end_request:
+                await stream.end(None)
+            if read_response:
+                await stream.receive()
+            found.append(stream.reusable)
+
+        found = []
+        with_socket(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok", action)
+        return found.pop()
+
+    assert (reusable(True, True), reusable(True, False), reusable(False, True)) == (True, False, False)
+
+
 def test_a_response_that_could_be_read_in_two_ways_is_not_passed_on(env, start_proxy):
     heads = [b"X: a\rSet-Cookie: b", b"X : a", b"X: a"]
 

@@ -10,6 +10,8 @@ from sandbox.egress import control_client
 from sandbox.egress.channel import Channel
 from sandbox.egress.settings import ProxySettings
 
+CURL_TIMED_OUT = 28
+
 
 def test_an_error_in_a_check_refuses_the_request(plain, start_proxy, logged, monkeypatch):
     proxy, request = start_proxy(allow=[plain.place]), f"GET {plain.url}/ HTTP/1.0\r\n\r\n".encode()
@@ -61,8 +63,9 @@ def test_the_proxy_exits_when_its_control_channel_closes():
 
 
 def test_nothing_gets_out_once_the_proxy_is_dead(env, origin):
-    again = f"curl -sm9 {origin.url}; curl -sm9 --noproxy '*' {origin.url}"
+    again = f"curl -sm9 --noproxy '*' {origin.url}; curl -sm9 {origin.url}"
     process = env.start(f"curl -s {origin.url}; echo; read _; {again}", origin.flags)
     env.proxy().kill()
     output, errors = process.communicate("\n")
-    assert (output, origin.connections) == ("", 1) and "the proxy failed" in errors
+    assert (output, origin.connections) == ("", 1) and process.returncode != CURL_TIMED_OUT
+    assert "the proxy failed" in errors

@@ -19,7 +19,7 @@ def sni(*names, name_type=0):
 
 
 ALPN = b"\0\x10" + vector(vector(vector(b"h2", 1)))
-NAMES = st.from_regex(r"[a-w][a-z0-9]{0,9}(\.[a-w]{1,9}){0,3}", fullmatch=True)
+NAMES = st.lists(st.text("abcz09", min_size=1, max_size=9), min_size=1, max_size=4).map(".".join)
 
 
 def hello(*extensions):
