@@ -37,11 +37,8 @@ async def open_connection(
     try:
         async with asyncio.timeout(limits.CONNECT_TIMEOUT_SECONDS):
             fixed = enforcer.settings.resolve.get(host)
-            upstream = (
-                None
-                if fixed
-                else upstream_proxy.select(enforcer.settings.upstream_proxies, scheme, host, port)
-            )
+            proxies = enforcer.settings.upstream_proxies
+            upstream = None if fixed else upstream_proxy.select(proxies, scheme, host, port)
             try:
                 found = [fixed] if fixed else await _resolve(host)
             except socket.gaierror:

@@ -1,6 +1,6 @@
 """The sandbox's DNS server. An allowed name gets a loopback address of its own, on which the proxy listens.
 
-No query is ever forwarded, which blocks DNS exfiltration.
+No query is ever forwarded, so a lookup alone cannot carry data out (DNS tunnelling).
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from ipaddress import IPv4Address
 from mitmproxy import dns
 from mitmproxy.net.dns import op_codes, response_codes, types
 
-from sandbox.egress.netns_helper import OWN_ADDRESS
+from sandbox.egress.netns_helper import GUEST_ADDRESS
 from sandbox.policy import hostnames
 from sandbox.policy.matcher import Verdict
 from sandbox.policy.rules import WEB_PORTS
@@ -72,10 +72,9 @@ class DnsServer:
             (port,) = struct.unpack_from("!H", packet, (packet[0] & 15) * 4)
             verdict = self._enforcer.rules.connection(host, port)
             if verdict.allowed:
-                verdict = Verdict(
-                    False, "it was reached by address, which needs a rule for that very address"
-                )
-            if host != OWN_ADDRESS:
+                reason = "it was reached by address, which needs a rule for that very address"
+                verdict = Verdict(False, reason)
+            if host != GUEST_ADDRESS:
                 self._enforcer.refuse(Attempt("tcp", host, port), verdict)
 
     async def answer(self, packet: bytes) -> bytes | None:
@@ -130,7 +129,7 @@ class DnsServer:
             oldest = self._addresses.pop(next(iter(self._addresses)))
             del self._names[oldest]
             self._unlisten(oldest)
-        candidates = (str(IPv4Address(OWN_ADDRESS) + number) for number in self._offsets)
+        candidates = (str(IPv4Address(GUEST_ADDRESS) + number) for number in self._offsets)
         address = next(candidate for candidate in candidates if candidate not in self._names)
         self._names[address] = name
         return address

@@ -1,7 +1,7 @@
 """The proxy's stateful checks: credentials, approvals, the system policy, the audit log and the upload limit.
 
-Nothing is resolved or connected to for a client until `log_and_allow` has returned. The stateless checks
-are in `checks.py`.
+No origin's name is resolved, and no origin is sent anything, until `log_and_allow` has returned.
+The stateless checks are in `checks.py`.
 """
 
 import asyncio

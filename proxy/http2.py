@@ -35,7 +35,7 @@ class GracefulGoawayConnection(H2Connection):
 
 
 class Http2Connection:
-    """With `serve`, a connection from a client, and that is called for each request. Otherwise, one to an origin."""
+    """A connection to an origin or, if `serve` is given, from a client. `serve` is called for each request."""
 
     def __init__(self, sock: AsyncSocket, serve: Callable[["Http2Stream"], None] | None = None) -> None:
         self.sock, self._serve = sock, serve

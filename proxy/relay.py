@@ -1,4 +1,4 @@
-"""Relays uninspected bytes. Each direction has a thread, which on Linux uses splice(2) and copies nothing."""
+"""Relays uninspected bytes, with a thread for each direction. Linux uses splice(2) to keep them in the kernel."""
 
 import asyncio
 import fcntl

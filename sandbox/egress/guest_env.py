@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandbox.egress import ca_bundle
-from sandbox.egress.netns_helper import OWN_ADDRESS
+from sandbox.egress.netns_helper import GUEST_ADDRESS
 from sandbox.egress.settings import ProxySettings
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
@@ -42,4 +42,4 @@ def build(settings: ProxySettings, proxy_url: str, folder: str) -> GuestEnv:
     variables |= {secret.name: secret.placeholder for secret in settings.secrets}
     hosts = f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 {os.uname().nodename}\n"
     # The timeout is long because the first lookup may have to start the proxy. None waits for the user's answer.
-    return GuestEnv(variables, files, f"nameserver {OWN_ADDRESS}\nsearch .\noptions timeout:15\n", hosts)
+    return GuestEnv(variables, files, f"nameserver {GUEST_ADDRESS}\nsearch .\noptions timeout:15\n", hosts)

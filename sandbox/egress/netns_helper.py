@@ -16,7 +16,7 @@ import struct
 import sys
 
 # Resolvers ignore IPv4 on a machine whose only address is 127.0.0.1, so the sandbox has this one too.
-OWN_ADDRESS = "127.77.0.1"
+GUEST_ADDRESS = "127.77.0.1"
 IP_PKTINFO = 8
 _NS_GET_USERNS = 0xB701
 _LOOPBACK_INDEX = 1
@@ -63,7 +63,7 @@ def serve(connection: socket.socket) -> None:
             sock.close()
 
 
-def _handle_request(kind: str, address: str = OWN_ADDRESS, port: str = "0") -> socket.socket | None:
+def _handle_request(kind: str, address: str = GUEST_ADDRESS, port: str = "0") -> socket.socket | None:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     packed = socket.inet_pton(family, address)
     if kind == "listener":

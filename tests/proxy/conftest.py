@@ -135,8 +135,9 @@ class InProcessProxy:
 
     def _run(self):
         async def serve():
-            ProxyServer(self.enforcer)
+            server = ProxyServer(self.enforcer)
             await self._stopped.wait()
+            await server.drain(2)  # A relay's threads must report to the loop before it closes.
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(serve())

@@ -1,6 +1,7 @@
 """When a connection to an origin is used again."""
 
 import pytest
+from sandbox_first_proxy import pool
 from support.origins import NAME, Origin, tcp_server
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -38,3 +39,11 @@ def test_only_a_safe_request_is_retried_when_a_reused_connection_closes(env, sta
         f"{method} http://{NAME}:{port}/ HTTP/1.1\r\n\r\n".encode() * 2
     )
     assert len(received) == sent
+
+
+def test_idle_connections_over_the_limit_are_closed(env, plain, start_proxy, monkeypatch):
+    monkeypatch.setattr(pool, "_MAX_IDLE", 1)
+    other = Origin(env, "other.test", tls=False)
+    requests = [f"GET {server.url}/ HTTP/1.1\r\n\r\n" for server in (plain, plain, other, plain)]
+    start_proxy(allow=[plain.place, other.place]).send("".join(requests).encode())
+    assert (len(plain.requests), plain.connections) == (3, 2)

@@ -18,6 +18,7 @@ def test_unreadable_traffic_needs_a_rule_for_the_whole_port(env, raw):
 def test_a_tunnel_and_a_fixed_address_allow_nothing(origin, statuses):
     assert statuses([*origin.unlisted, "--tunnel", origin.name], origin.url) == ["000"]
     assert origin.connections == 0
+    assert statuses([*origin.flags, "--tunnel", origin.name], origin.url) == ["200"]
 
 
 def test_tls_that_does_not_carry_http_is_refused_with_a_hint(origin, start_proxy, logged):
