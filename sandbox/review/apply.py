@@ -1,132 +1,153 @@
-"""Applying and undoing. What will be replaced is kept first, so either can be cut short and run again."""
+"""Applying held changes to the workspace, and undoing that.
+
+Both are crash-safe. Each file that will be replaced is backed up, and the manifest records the operation,
+before the first write. An interrupted operation can be run again.
+"""
 
 from dataclasses import replace
 
-from sandbox.review.classify import Assessment
-from sandbox.review.conflicts import Comparison, ConflictState, is_merged
+from sandbox.review.classify import ClassifiedChanges
+from sandbox.review.conflicts import ConflictChecker, ConflictState, is_merged
 from sandbox.review.entries import Change, Entry, Stage
 from sandbox.review.git import index, refs
-from sandbox.review.store import ChangeStore, Manifest, explained
-from sandbox.review.writer import Writer
+from sandbox.review.store import ChangeStore, Manifest, explain_os_errors
+from sandbox.review.writer import WorkspaceWriter
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import pluralize, printable
 
-_MOST_NAMED = 20
+_MAX_LISTED = 20
 
 
 class ConflictError(SandboxError):
-    """The workspace changed in a way that clashes with the run's changes. Nothing was written."""
+    """The workspace changed in a way that conflicts with the run's changes. Nothing was written."""
 
 
 def apply(
-    shelf: ChangeStore, manifest: Manifest, found: Assessment, chosen: list[Change], overwrite: bool
+    store: ChangeStore,
+    manifest: Manifest,
+    classified: ClassifiedChanges,
+    selected: list[Change],
+    overwrite: bool,
 ) -> None:
-    comparison = Comparison(found, chosen)
-    standings = {change.path: comparison.standing(change) for change in chosen}
-    clashes = {
-        path: each for path, each in standings.items() if each.firm or (each.conflict and not overwrite)
+    """Apply all of `selected`, or raise `ConflictError` before writing anything."""
+    checker = ConflictChecker(classified, selected)
+    states = {change.path: checker.check(change) for change in selected}
+    conflicts = {
+        path: state
+        for path, state in states.items()
+        if state.blocks_overwrite or (state.conflict and not overwrite)
     }
-    if clashes:
-        hint = f"name the paths that you want, as in `sandbox apply {shelf.run} PATH`"
-        if not any(each.firm for each in clashes.values()):
+    if conflicts:
+        hint = f"name the paths that you want, as in `sandbox apply {store.run} PATH`"
+        if not any(state.blocks_overwrite for state in conflicts.values()):
             hint += ", or add --overwrite"
-        raise _refusal("applied", clashes, found, hint)
-    with explained("keep the files that would be replaced", "nothing was applied"):
-        chosen = [_with_backup(change, standings[change.path], found) for change in chosen]
-        found.blobs.flush([e for change in chosen for e in (change.before, change.after) if e and e.blob])
-    hint = f"nothing is lost: `sandbox apply {shelf.run}` finishes the job, and --undo takes it back"
-    with explained("apply the changes", hint):
-        _write(shelf, manifest, found, chosen, standings, chosen, "applying")
-        shelf.keep(_staged(manifest, chosen, "applied"))
+        raise _conflict_error("applied", conflicts, classified, hint)
+    with explain_os_errors("keep the files that would be replaced", "nothing was applied"):
+        selected = [_with_backup(change, states[change.path], classified) for change in selected]
+        stored = [e for change in selected for e in (change.before, change.after) if e and e.blob]
+        classified.blobs.fsync(stored)
+    hint = f"nothing is lost: `sandbox apply {store.run}` finishes the job, and --undo takes it back"
+    with explain_os_errors("apply the changes", hint):
+        _write(store, manifest, classified, selected, states, selected, "applying")
+        store.save_and_prune(_with_stage(manifest, selected, "applied"))
 
 
-def undo(shelf: ChangeStore, manifest: Manifest, found: Assessment, chosen: list[Change]) -> None:
-    """`found` and `chosen` hold the changes reversed."""
-    # Objects stay, since later commits may need them.
+def undo(
+    store: ChangeStore, manifest: Manifest, classified: ClassifiedChanges, selected: list[Change]
+) -> None:
+    """Restore what `apply` replaced. `classified` and `selected` contain the changes reversed."""
+    # Added git objects stay, since later commits may need them, unless their whole repository goes.
     steps = [
         change
-        for change in chosen
-        if found.roles[change.path] != "object"
+        for change in selected
+        if classified.roles[change.path] != "object"
         or change.after
-        or found.git.folder_of(change) in found.git.removed
+        or classified.git.git_dir_of(change) in classified.git.removed
     ]
-    comparison = Comparison(found, steps, undoing=True)
-    standings = {change.path: comparison.standing(change) for change in steps}
-    if clashes := {path: each for path, each in standings.items() if each.conflict}:
-        hint = f"name the paths to restore, as in `sandbox apply --undo {shelf.run} PATH`"
-        raise _refusal("undone", clashes, found, hint)
-    forwards = [change.reversed() for change in chosen]
-    with explained(
-        "undo the changes", f"nothing is lost: `sandbox apply --undo {shelf.run}` finishes the job"
-    ):
-        _write(shelf, manifest, found, steps, standings, forwards, "undoing")
-        manifest = _staged(manifest, forwards, "held")
-        shelf.keep(replace(manifest, changes=[c for c in manifest.changes if c.before != c.after]))
+    checker = ConflictChecker(classified, steps, undoing=True)
+    states = {change.path: checker.check(change) for change in steps}
+    if conflicts := {path: state for path, state in states.items() if state.conflict}:
+        hint = f"name the paths to restore, as in `sandbox apply --undo {store.run} PATH`"
+        raise _conflict_error("undone", conflicts, classified, hint)
+    forwards = [change.reversed() for change in selected]
+    hint = f"nothing is lost: `sandbox apply --undo {store.run}` finishes the job"
+    with explain_os_errors("undo the changes", hint):
+        _write(store, manifest, classified, steps, states, forwards, "undoing")
+        manifest = _with_stage(manifest, forwards, "held")
+        store.save_and_prune(replace(manifest, changes=[c for c in manifest.changes if c.before != c.after]))
 
 
-def _refusal(verb: str, clashes: dict[str, ConflictState], found: Assessment, hint: str) -> ConflictError:
+def _conflict_error(
+    verb: str, conflicts: dict[str, ConflictState], classified: ClassifiedChanges, hint: str
+) -> ConflictError:
     lines = [
-        f"  {printable(found.shown(path))}: {printable(each.conflict)}" for path, each in clashes.items()
+        f"  {printable(classified.display_path(path))}: {printable(state.conflict)}"
+        for path, state in conflicts.items()
     ]
-    if len(lines) > _MOST_NAMED:
-        lines[_MOST_NAMED:] = [f"  and {len(lines) - _MOST_NAMED:,} more"]
+    if len(lines) > _MAX_LISTED:
+        lines[_MAX_LISTED:] = [f"  and {len(lines) - _MAX_LISTED:,} more"]
     return ConflictError(
-        "\n".join([f"nothing was {verb}: {pluralize(len(clashes), 'conflict')}", *lines, hint])
+        "\n".join([f"nothing was {verb}: {pluralize(len(conflicts), 'conflict')}", *lines, hint])
     )
 
 
-def _with_backup(change: Change, standing: ConflictState, found: Assessment) -> Change:
-    """The change as it will really be made, with all that it takes to reverse it."""
-    current, before = standing.current, change.before
-    if is_merged(change, found) or (change.stage != "held" and not standing.conflict):
+def _with_backup(change: Change, state: ConflictState, classified: ClassifiedChanges) -> Change:
+    """Back up what the change will replace, and return it with that as `before`, so it can be undone."""
+    current, before = state.current, change.before
+    if is_merged(change, classified) or (change.stage != "held" and not state.conflict):
         return change
-    if standing.done:
+    if state.up_to_date:
         before = change.after
     elif not (current and current.kind == "file"):
         before = current
     elif not (before and before.blob and before[:4] == current[:4]):
-        status = found.host.status(change.path)
-        keep = found.blobs.link if status and status.st_nlink == 1 else found.blobs.copy
-        before = keep(found.host, change.path, current)
+        status = classified.host.status(change.path)
+        back_up = classified.blobs.link if status and status.st_nlink == 1 else classified.blobs.copy
+        before = back_up(classified.host, change.path, current)
     return change._replace(before=before, contested=False)
 
 
 def _write(
-    shelf: ChangeStore,
+    store: ChangeStore,
     manifest: Manifest,
-    found: Assessment,
+    classified: ClassifiedChanges,
     changes: list[Change],
-    standings: dict[str, ConflictState],
-    run_log: list[Change],
+    states: dict[str, ConflictState],
+    recorded: list[Change],
     stage: Stage,
 ) -> None:
-    steps = [_step(c, standings[c.path].current, found) for c in changes if not standings[c.path].done]
-    steps = refs.as_files(steps, found.host, found.blobs)
-    shelf.save(_staged(manifest, run_log, stage))
-    # A ref leaves the packed list before its file goes, and none points at objects that have not arrived.
-    first = {step.path for step in steps if step.path not in found.roles}
+    """Save the manifest with `recorded` at `stage`, then make those `changes` that are still needed."""
+    steps = [_step(c, states[c.path].current, classified) for c in changes if not states[c.path].up_to_date]
+    steps = refs.as_files(steps, classified.host, classified.blobs)
+    store.save(_with_stage(manifest, recorded, stage))
+    # The order keeps a repository valid after a crash. packed-refs (the one step with no held change) goes
+    # first, or deleting a loose ref would uncover its stale packed value. Refs and the index go last, after
+    # the objects that they point to.
+    first = {step.path for step in steps if step.path not in classified.roles}
     last = {
         s.path
         for s in steps
-        if s.after and s.after.kind == "file" and found.roles.get(s.path) in ("ref", "index")
+        if s.after and s.after.kind == "file" and classified.roles.get(s.path) in ("ref", "index")
     }
-    Writer(found.host, found.blobs, shelf.run).write(
+    WorkspaceWriter(classified.host, classified.blobs, store.run).write(
         [step for step in steps if step.path in first],
         [step for step in steps if step.path not in first and step.path not in last],
         [step for step in steps if step.path in last],
     )
 
 
-def _step(change: Change, current: Entry | None, found: Assessment) -> Change:
-    if not is_merged(change, found):
+def _step(change: Change, current: Entry | None, classified: ClassifiedChanges) -> Change:
+    """The write that makes a change. For an index or a reflog, that is the result of a merge."""
+    if not is_merged(change, classified):
         return change if change.kinds == {"ref"} else change._replace(before=current)
-    if found.roles[change.path] == "index":
-        content = found.staging(change).merged()
+    if classified.roles[change.path] == "index":
+        content = classified.index_change(change).merged()
     else:
-        content = index.merged_log(change, found.host.read(change.path, index.LARGEST), found.blobs)
-    return index.as_file(change, current, content, found.blobs)
+        log = classified.host.read(change.path, index.MAX_BYTES)
+        content = index.merged_log(change, log, classified.blobs)
+    return index.as_file(change, current, content, classified.blobs)
 
 
-def _staged(manifest: Manifest, changes: list[Change], stage: Stage) -> Manifest:
-    moved = {change.path: change._replace(stage=stage) for change in changes}
-    return replace(manifest, changes=[moved.get(change.path, change) for change in manifest.changes])
+def _with_stage(manifest: Manifest, changes: list[Change], stage: Stage) -> Manifest:
+    updated = {change.path: change._replace(stage=stage) for change in changes}
+    return replace(manifest, changes=[updated.get(change.path, change) for change in manifest.changes])

@@ -1,9 +1,9 @@
-"""Comparing changes with the workspace as it is now."""
+"""Detecting conflicts between held changes and the workspace as it is now."""
 
 from dataclasses import dataclass
 
 from sandbox.filesystem.mounts import ancestors
-from sandbox.review.classify import Assessment
+from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import refs
 
@@ -11,61 +11,65 @@ from sandbox.review.git import refs
 @dataclass
 class ConflictState:
     current: Entry | None
-    done: bool = False  # The workspace has the result already.
+    up_to_date: bool = False  # The workspace already has the change's result.
     conflict: str = ""
-    firm: bool = False  # Overwriting cannot settle the conflict.
+    blocks_overwrite: bool = False  # Not even --overwrite resolves the conflict.
 
 
-class Comparison:
+class ConflictChecker:
     """`changes` are those to be made together. For an undo they have been reversed."""
 
-    def __init__(self, found: Assessment, changes: list[Change], *, undoing: bool = False) -> None:
-        self._found, self._host, self._undoing = found, found.host, undoing
+    def __init__(
+        self, classified: ClassifiedChanges, changes: list[Change], *, undoing: bool = False
+    ) -> None:
+        self._classified, self._host, self._undoing = classified, classified.host, undoing
         self._changes = {change.path: change for change in changes}
-        self._refs = refs.HostRefs(found.host)
-        self._ways: dict[str, tuple[str, bool]] = {}
+        self._refs = refs.HostRefs(classified.host)
+        self._parent_conflicts: dict[str, tuple[str, bool]] = {}
 
-    def standing(self, change: Change) -> ConflictState:
-        standing = self._compare(change)
-        if standing.done:
-            return standing
-        if self._found.roles[change.path] in ("ref", "index") and self._host.status(f"{change.path}.lock"):
+    def check(self, change: Change) -> ConflictState:
+        state = self._compare(change)
+        if state.up_to_date:
+            return state
+        role = self._classified.roles[change.path]
+        if role in ("ref", "index") and self._host.status(f"{change.path}.lock"):
             return ConflictState(
-                standing.current, False, "git is using it (there is a .lock file beside it)", True
+                state.current, False, "git is using it (there is a .lock file beside it)", True
             )
         if change.after:
-            why, firm = self._way_to(change.path.rpartition("/")[0])
-            if firm or (why and not self._found.roles[change.path]):  # Git removes its empty folders.
-                return ConflictState(standing.current, False, why, firm)
-        if is_a("folder", standing.current) and not is_a("folder", change.after) and not standing.firm:
-            return self._emptied(change, standing)
-        return standing
+            reason, blocks_overwrite = self._check_parents(change.path.rpartition("/")[0])
+            # In a git folder a missing parent is no conflict, since git removes its empty folders.
+            if blocks_overwrite or (reason and not role):
+                return ConflictState(state.current, False, reason, blocks_overwrite)
+        if is_a("folder", state.current) and not is_a("folder", change.after) and not state.blocks_overwrite:
+            return self._check_folder_removal(change, state)
+        return state
 
     def _compare(self, change: Change) -> ConflictState:
-        path, role = change.path, self._found.roles[change.path]
+        path, role = change.path, self._classified.roles[change.path]
         current = self._refs.entry(path) if change.kinds == {"ref"} else self._host.entry(path)
-        if is_merged(change, self._found) and (not current or is_a("file", current)):
-            staged = self._found.staging(change).conflicts() if role == "index" else []
+        if is_merged(change, self._classified) and (not current or is_a("file", current)):
+            staged = self._classified.index_change(change).conflicts() if role == "index" else []
             return ConflictState(
                 current, conflict=f"{', '.join(staged[:3])} was also staged outside" if staged else ""
             )
         if current and current.kind == "file":
             current = current._replace(value=self._host.digest(path))
-        fresh = change.stage in ("held", "applied")
-        both_made = (
+        uninterrupted = change.stage in ("held", "applied")
+        both_created = (
             is_a("folder", current) and is_a("folder", change.after) and not is_a("folder", change.before)
         )
-        if self._same(current, change.after) or (both_made and fresh):
-            return ConflictState(current, done=True)
+        if self._same(current, change.after) or (both_created and uninterrupted):
+            return ConflictState(current, up_to_date=True)
         if role == "object" and current and change.after:
-            return ConflictState(current, done=True)
-        if role == "note" and self._found.is_bookkeeping(change) and change.kinds == {"file"}:
+            return ConflictState(current, up_to_date=True)
+        if role == "inert" and self._classified.is_git_data(change) and change.kinds == {"file"}:
             return ConflictState(current)
         if change.contested and change.stage == "held":
             return ConflictState(current, conflict="it also changed outside while the run was going")
-        half_way = not fresh and (both_made or (current is None and len(change.kinds) > 1))
+        partly_replaced = not uninterrupted and (both_created or (current is None and len(change.kinds) > 1))
         removable = change.removes_folder and is_a("folder", current)
-        if self._same(current, change.before) or half_way or removable:
+        if self._same(current, change.before) or partly_replaced or removable:
             return ConflictState(current)
         verb = "deleted" if not current else "changed" if change.before else "made"
         return ConflictState(
@@ -76,18 +80,18 @@ class Comparison:
         if not (current and other):
             return current == other
         value = (
-            self._found.blobs.digest(other)
+            self._classified.blobs.digest(other)
             if other.kind == "file" and current[:3] == other[:3]
             else other.value
         )
         return current[:4] == (*other[:3], value)
 
-    def _way_to(self, folder: str) -> tuple[str, bool]:
-        """What is wrong with the folders that a file is to go in, and whether that is firm."""
-        if folder not in self._ways:
-            self._ways[folder] = "", False
-            for step in filter(self._host.has, (folder, *ancestors(folder))):
-                change, entry = self._changes.get(step), self._host.entry(step)
+    def _check_parents(self, folder: str) -> tuple[str, bool]:
+        """Why nothing can be written in `folder` (or ""), and whether that blocks --overwrite too."""
+        if folder not in self._parent_conflicts:
+            self._parent_conflicts[folder] = "", False
+            for parent in filter(self._host.contains, (folder, *ancestors(folder))):
+                change, entry = self._changes.get(parent), self._host.entry(parent)
                 if change and (
                     is_a("folder", change.after) or (change.kinds == {"ref"} and not change.after)
                 ):
@@ -95,21 +99,25 @@ class Comparison:
                 if is_a("folder", entry):
                     break
                 what = f"is a {'symlink' if is_a('link', entry) else 'file'} now" if entry else "is gone"
-                self._ways[folder] = f"its folder {self._found.shown(step)} {what}", bool(entry)
-        return self._ways[folder]
+                self._parent_conflicts[folder] = (
+                    f"its folder {self._classified.display_path(parent)} {what}",
+                    bool(entry),
+                )
+        return self._parent_conflicts[folder]
 
-    def _emptied(self, change: Change, standing: ConflictState) -> ConflictState:
-        """A folder can go only if all that is in it goes."""
+    def _check_folder_removal(self, change: Change, state: ConflictState) -> ConflictState:
+        """A folder may be removed only if everything in it is being removed too."""
         paths = [f"{change.path}/{name}" for name in self._host.names(change.path)]
         others = [path for path in paths if path not in self._changes or self._changes[path].after]
-        harmless = self._undoing or self._found.roles[change.path]  # Then the folder just stays.
+        harmless = self._undoing or self._classified.roles[change.path]  # Then the folder just stays.
         if others and (
             change.after or not (harmless or all(is_a("special", self._host.entry(p)) for p in others))
         ):
-            why = f"{self._found.shown(others[0])} was put in it outside"
-            return ConflictState(standing.current, False, why, bool(change.after))
-        return standing
+            reason = f"{self._classified.display_path(others[0])} was put in it outside"
+            return ConflictState(state.current, False, reason, bool(change.after))
+        return state
 
 
-def is_merged(change: Change, found: Assessment) -> bool:
-    return found.roles[change.path] in ("index", "log") and found.is_bookkeeping(change)
+def is_merged(change: Change, classified: ClassifiedChanges) -> bool:
+    """Whether the change is to an index or a reflog, which is merged instead of replaced."""
+    return classified.roles[change.path] in ("index", "log") and classified.is_git_data(change)

@@ -1,4 +1,4 @@
-"""The layer where there is no overlay: a copy of the workspace, with a listing to tell what changes."""
+"""The writable layer where there is no overlay: a copy of the workspace, and a listing to detect changes."""
 
 import json
 import os
@@ -12,52 +12,59 @@ from typing import NamedTuple
 from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
 
-Stamp = list[int]
+Fingerprint = list[int]
 
 
-class Copied(NamedTuple):
-    original: Stamp
-    copy: Stamp
+class ListingEntry(NamedTuple):
+    original: Fingerprint
+    copy: Fingerprint
 
 
-def stamp(status: os.stat_result) -> Stamp:
-    """What differs after any change. No unprivileged process can set a change time."""
+def fingerprint(status: os.stat_result) -> Fingerprint:
+    """Values that differ after any change. A run cannot fake them, as it cannot set a file's ctime."""
     if stat.S_ISDIR(status.st_mode):
         return [status.st_mode]
     return [status.st_mode, status.st_ino, status.st_ctime_ns, status.st_size]
 
 
-def read_listing(file: str) -> dict[str, Copied]:
-    return {path: Copied(*stamps) for path, stamps in json.loads(Path(file).read_bytes()).items()}
+def read_listing(file: str) -> dict[str, ListingEntry]:
+    return {
+        path: ListingEntry(*fingerprints)
+        for path, fingerprints in json.loads(Path(file).read_bytes()).items()
+    }
 
 
-def make_copy(root: str, layer: str, listing_file: str, spared: Collection[str]) -> None:
+def make_copy(root: str, layer: str, listing_file: str, excluded: Collection[str]) -> None:
+    """Copy `root` to `layer`. An `excluded` path gets only an empty mount point, never its content."""
     os.makedirs(layer)
-    spared, listing = set(spared), dict[str, Copied]()
+    excluded, listing = set(excluded), dict[str, ListingEntry]()
     folders = [(root, os.stat(root))]
     with NoFollowTree([root]) as host, NoFollowTree({root: layer}) as copy:
         for folder, _ in folders:
             with suppress(PermissionError):
                 for name in host.names(folder):
                     path, source, target = f"{folder}/{name}", host.folder(folder), copy.folder(folder)
-                    with suppress(PermissionError, *ABSENT):  # What we cannot read, the run could not either.
+                    # What we cannot read, the run could not either.
+                    with suppress(PermissionError, *ABSENT):
                         status = os.lstat(name, dir_fd=source)
                         if stat.S_ISDIR(status.st_mode):
                             os.mkdir(name, 0o700, dir_fd=target)
-                            folders += [] if path in spared else [(path, status)]
-                        elif path in spared:  # Only something to mount on.
+                            folders += [] if path in excluded else [(path, status)]
+                        elif path in excluded:
                             os.close(os.open(name, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target))
                         elif _copy_leaf(name, source, target, status):
-                            listing[path] = Copied(stamp(status), stamp(os.lstat(name, dir_fd=target)))
+                            listing[path] = ListingEntry(
+                                fingerprint(status), fingerprint(os.lstat(name, dir_fd=target))
+                            )
         for folder, status in reversed(folders):
             descriptor = copy.folder(folder)
-            _match(descriptor, status)
-            listing[folder] = Copied(stamp(status), stamp(os.fstat(descriptor)))
+            _copy_times_and_mode(descriptor, status)
+            listing[folder] = ListingEntry(fingerprint(status), fingerprint(os.fstat(descriptor)))
     del listing[root]
     Path(listing_file).write_text(json.dumps(listing))
-    # A write within the same tick of the file system's clock as the copy would leave the stamp as it is.
-    made = os.stat(listing_file).st_ctime_ns
-    while os.stat(listing_file).st_ctime_ns == made:
+    # Wait for the file system's clock to tick. A write in the same tick as the copy would keep its ctime.
+    listed_at = os.stat(listing_file).st_ctime_ns
+    while os.stat(listing_file).st_ctime_ns == listed_at:
         time.sleep(0.001)
         os.utime(listing_file)
 
@@ -74,12 +81,13 @@ def _copy_leaf(name: str, source: int, target: int, status: os.stat_result) -> b
     finally:
         os.close(original)
     try:
-        _match(descriptor, status)
+        _copy_times_and_mode(descriptor, status)
     finally:
         os.close(descriptor)
     return True
 
 
-def _match(descriptor: int, status: os.stat_result) -> None:
-    os.utime(descriptor, ns=(status.st_atime_ns, status.st_mtime_ns))  # Or every build would start afresh.
+def _copy_times_and_mode(descriptor: int, status: os.stat_result) -> None:
+    # With new mtimes, build tools would rebuild everything.
+    os.utime(descriptor, ns=(status.st_atime_ns, status.st_mtime_ns))
     os.fchmod(descriptor, stat.S_IMODE(status.st_mode))

@@ -1,4 +1,4 @@
-"""What a held change is, whichever mechanism caught it."""
+"""The data types of a held change. Manifests and archives store them as lists, so field order is fixed."""
 
 from typing import Literal, NamedTuple
 
@@ -13,18 +13,17 @@ class Entry(NamedTuple):
     kind: Kind
     mode: int = 0
     size: int = 0
-    value: str = ""  # A link's target, a ref's value, or a file's digest if it has been taken.
-    blob: str = ""  # The name under which a file's content is kept, if it is.
-    written: int = 0
+    value: str = ""  # A link's target, a ref's value, or a file's digest if it has been computed.
+    blob: str = ""  # The name of a file's content in the blob store, if it is stored.
+    written: int = 0  # A file's mtime, in nanoseconds.
 
 
 class Change(NamedTuple):
     path: str
     before: Entry | None
     after: Entry | None
-    contested: bool = (
-        False  # The path also changed outside during the run, so `before` is not what the run saw.
-    )
+    # The path also changed on the host during the run, so `before` is not what the run saw.
+    contested: bool = False
     stage: Stage = "held"
 
     @property

@@ -1,4 +1,4 @@
-"""What the kernel's overlay file system needs, and how it marks deletions."""
+"""Where overlayfs can be used, and how it marks deletions."""
 
 import os
 import stat
@@ -9,11 +9,12 @@ from sandbox.filesystem.mounts import within
 from sandbox.util import mountinfo
 
 # An upper layer needs whiteouts and user attributes. A lower one needs stable names, owners and times.
-_UPPER = frozenset({"ext4", "xfs", "btrfs", "f2fs", "bcachefs"})
-_LOWER = _UPPER | {"tmpfs", "zfs", "overlay"}
+_UPPER_FILE_SYSTEMS = frozenset({"ext4", "xfs", "btrfs", "f2fs", "bcachefs"})
+_LOWER_FILE_SYSTEMS = _UPPER_FILE_SYSTEMS | {"tmpfs", "zfs", "overlay"}
 
 
-def can_cover(root: str, store: str) -> bool:
+def is_supported(root: str, store: str) -> bool:
+    """Whether an overlay can be mounted on `root`, with its upper layer in `store`."""
     try:
         kinds = {mounted.path: mounted.kind for mounted in mountinfo.read("self")}
         owner = os.stat(root)
@@ -24,8 +25,8 @@ def can_cover(root: str, store: str) -> bool:
         return kinds.get(max((point for point in kinds if within(path, point)), key=len, default=""), "")
 
     return (
-        kind(store) in _UPPER
-        and kind(root) in _LOWER
+        kind(store) in _UPPER_FILE_SYSTEMS
+        and kind(root) in _LOWER_FILE_SYSTEMS
         and not within(store, root)
         and not any(point != root and within(point, root) for point in kinds)
         # Only our own ids exist in the sandbox's namespace, and a file with others cannot be copied up.

@@ -1,15 +1,15 @@
-"""Copying one file as cheaply as its file system allows."""
+"""Copying one file as cheaply as its file system allows: by reflink if possible, and keeping holes."""
 
 import errno
 import os
 import sys
 from contextlib import suppress
 
-_PIECE = 8 << 20
+_CHUNK_BYTES = 8 << 20
 
 
 def clone(source: int, name: str, folder: int | None = None) -> int:
-    """Make a new private file with the content of the descriptor `source`, and return it open."""
+    """Create a private file with the content of the descriptor `source`, and return its descriptor."""
     if sys.platform == "darwin" and folder is not None:
         import ctypes
 
@@ -49,5 +49,5 @@ def _copy_range(source: int, target: int, start: int, end: int) -> None:
         with suppress(OSError):
             while start < end and (count := os.copy_file_range(source, target, end - start, start, start)):
                 start += count
-    while start < end and (piece := os.pread(source, min(_PIECE, end - start), start)):
-        start += os.pwrite(target, piece, start)
+    while start < end and (chunk := os.pread(source, min(_CHUNK_BYTES, end - start), start)):
+        start += os.pwrite(target, chunk, start)

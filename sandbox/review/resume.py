@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sandbox.filesystem.mounts import ancestors, within
 from sandbox.review import overlay
-from sandbox.review.collect import collect_changes, is_among
+from sandbox.review.collect import collect_changes, is_under_any
 from sandbox.review.entries import Change, is_a
 from sandbox.review.git import refs
 from sandbox.review.safe_fs import NoFollowTree
@@ -15,10 +15,10 @@ from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 
 
-def inherit(shelf: ChangeStore, earlier_run: str | None, roots: list[str]) -> Manifest:
-    """Move what the earlier run still holds to `shelf`. What it has applied stays, to be undone."""
-    if shelf.exists():  # A first try at launching has moved it already.
-        return shelf.load()
+def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Manifest:
+    """Move the earlier run's pending changes to `store`. Its applied ones stay with it, for undo."""
+    if store.exists():  # An earlier launch attempt has moved them already.
+        return store.load()
     if not earlier_run or not (earlier := ChangeStore(earlier_run)).exists():
         return Manifest(roots)
     with earlier.locked():
@@ -31,78 +31,84 @@ def inherit(shelf: ChangeStore, earlier_run: str | None, roots: list[str]) -> Ma
             )
         manifest = Manifest(roots, old.pending)
         if manifest.changes:
-            paths.make_private(shelf.blobs.folder)
+            paths.make_private(store.blobs.folder)
             entries = {
                 e.blob: e for change in old.pending for e in (change.before, change.after) if e and e.blob
             }
             for entry in entries.values():
-                os.link(earlier.blobs.path(entry), shelf.blobs.path(entry))
-            shelf.save(manifest)
-            earlier.keep(
+                os.link(earlier.blobs.path(entry), store.blobs.path(entry))
+            store.save(manifest)
+            earlier.save_and_prune(
                 replace(old, changes=[change for change in old.changes if change.stage == "applied"])
             )
     return manifest
 
 
-def replay(shelf: ChangeStore, manifest: Manifest, layers: Layers) -> None:
-    """Make fresh layers show the inherited changes."""
-    spared = set(layers.spared)
+def replay(store: ChangeStore, manifest: Manifest, layers: Layers) -> None:
+    """Write the inherited changes into the new run's layers."""
+    excluded = set(layers.excluded)
     with NoFollowTree(manifest.roots) as host:
-        changes = [change for change in manifest.changes if not is_among(change.path, spared)]
-        steps = refs.as_files(changes, host, shelf.blobs)
+        changes = [change for change in manifest.changes if not is_under_any(change.path, excluded)]
+        steps = refs.as_files(changes, host, store.blobs)
         for number, root in enumerate(manifest.roots):
-            if os.path.isdir(layer := shelf.layer(number)):
+            if os.path.isdir(layer := store.layer(number)):
                 deeper = {other for other in manifest.roots if other != root and within(other, root)}
-                own = [step for step in steps if within(step.path, root) and not is_among(step.path, deeper)]
-                _Replay(shelf, host, root, layer, root in layers.overlays).run(own)
+                root_steps = [
+                    step for step in steps if within(step.path, root) and not is_under_any(step.path, deeper)
+                ]
+                _Replay(store, host, root, layer, root in layers.overlays).run(root_steps)
 
 
 class _Replay:
-    """Nothing else uses the layer yet, and each folder on a path is made real before it is entered."""
+    """Writes changes into one layer.
+
+    Plain paths are safe from symlink attacks here: nothing else uses the layer yet, and `make_folder`
+    replaces any symlink on a path with a real folder.
+    """
 
     def __init__(
-        self, shelf: ChangeStore, host: NoFollowTree, root: str, layer: str, is_overlay: bool
+        self, store: ChangeStore, host: NoFollowTree, root: str, layer: str, is_overlay: bool
     ) -> None:
-        self.shelf, self.host, self.root, self.layer, self.is_overlay = shelf, host, root, layer, is_overlay
+        self.store, self.host, self.root, self.layer, self.is_overlay = store, host, root, layer, is_overlay
         self.modes: dict[str, int] = {}
 
     def run(self, steps: list[Change]) -> None:
         leaves: set[str] = set()
         for step in sorted(steps, key=lambda step: step.path.split("/")):
-            if is_among(step.path, leaves) or not (step.after or self.host.status(step.path)):
+            if is_under_any(step.path, leaves) or not (step.after or self.host.status(step.path)):
                 continue
             for folder in reversed([folder for folder in ancestors(step.path) if within(folder, self.root)]):
-                self.enter(folder)
+                self.make_folder(folder)
             if step.after and step.after.kind == "folder":
-                self.enter(step.path)
+                self.make_folder(step.path)
                 self.modes[step.path] = step.after.mode
             else:
                 leaves.add(step.path)
                 self.put(step)
         for folder, mode in reversed(self.modes.items()):
-            os.chmod(self.place(folder), mode)
+            os.chmod(self.in_layer(folder), mode)
 
-    def place(self, path: str) -> str:
+    def in_layer(self, path: str) -> str:
         return self.layer + path[len(self.root) :]
 
-    def enter(self, folder: str) -> None:
+    def make_folder(self, folder: str) -> None:
         if folder not in self.modes:
-            place, outside = self.place(folder), self.host.entry(folder)
-            self.modes[folder] = outside.mode if outside and is_a("folder", outside) else 0o755
-            if os.path.islink(place) or os.path.isfile(place):
-                os.unlink(place)
-            os.makedirs(place, exist_ok=True)
-            os.chmod(place, 0o700)
+            target, host_entry = self.in_layer(folder), self.host.entry(folder)
+            self.modes[folder] = host_entry.mode if host_entry and is_a("folder", host_entry) else 0o755
+            if os.path.islink(target) or os.path.isfile(target):
+                os.unlink(target)
+            os.makedirs(target, exist_ok=True)
+            os.chmod(target, 0o700)
 
     def put(self, step: Change) -> None:
-        place = self.place(step.path)
-        if os.path.islink(place) or os.path.isfile(place):
-            os.unlink(place)
-        remove_tree(place)
+        target = self.in_layer(step.path)
+        if os.path.islink(target) or os.path.isfile(target):
+            os.unlink(target)
+        remove_tree(target)
         if step.after and step.after.kind == "link":
-            os.symlink(step.after.value, place)
+            os.symlink(step.after.value, target)
         elif step.after:
-            os.link(self.shelf.blobs.path(step.after), place)
-            os.chmod(place, step.after.mode)
+            os.link(self.store.blobs.path(step.after), target)
+            os.chmod(target, step.after.mode)
         elif self.is_overlay:
-            overlay.make_whiteout(place)
+            overlay.make_whiteout(target)

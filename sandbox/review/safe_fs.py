@@ -1,4 +1,8 @@
-"""Reaching files in a hostile folder one name at a time, so that no symlink is ever followed."""
+"""File access in sandbox-writable folders that never follows a symlink.
+
+Each path component is opened with O_NOFOLLOW, relative to its parent's descriptor. That blocks symlink
+attacks, including a link swapped in between a check and its use (TOCTOU).
+"""
 
 import errno
 import hashlib
@@ -12,17 +16,20 @@ from sandbox.filesystem.mounts import within
 from sandbox.review.entries import Entry
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_LONGEST_PATH = 4096
+_OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_PATH_LENGTH = 4096
 
 
 class NoFollowTree:
-    """Some folders, addressed by the paths that they have in the workspace, wherever they really lie."""
+    """The files under some root folders, addressed by their absolute paths in the workspace.
+
+    If `roots` is a mapping, each value is where that root's files really are, such as in a layer.
+    """
 
     def __init__(self, roots: Mapping[str, str] | Iterable[str]) -> None:
-        places = roots if isinstance(roots, Mapping) else {root: root for root in roots}
-        self._roots = sorted(places.items(), reverse=True)
-        self._open: tuple[str, int] | None = None
+        locations = roots if isinstance(roots, Mapping) else {root: root for root in roots}
+        self._roots = sorted(locations.items(), reverse=True)
+        self._cached: tuple[str, int] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -31,24 +38,24 @@ class NoFollowTree:
         self.close()
 
     def close(self) -> None:
-        if self._open:
-            os.close(self._open[1])
-        self._open = None
+        if self._cached:
+            os.close(self._cached[1])
+        self._cached = None
 
-    def has(self, path: str) -> bool:
+    def contains(self, path: str) -> bool:
         return any(within(path, root) for root, _ in self._roots)
 
     def folder(self, path: str) -> int:
-        """A descriptor, good until the next call."""
-        if self._open and self._open[0] == path:
-            return self._open[1]
-        if len(path) > _LONGEST_PATH:
+        """A descriptor for the folder. It is valid only until another folder is opened through this tree."""
+        if self._cached and self._cached[0] == path:
+            return self._cached[1]
+        if len(path) > _MAX_PATH_LENGTH:
             raise OSError(errno.ENAMETOOLONG, "folders are nested too deeply", path[:200])
         root, real = next((pair for pair in self._roots if within(path, pair[0])), ("", ""))
-        descriptor = os.open(real, _FOLDER)
+        descriptor = os.open(real, _OPEN_FOLDER)
         for name in path[len(root) :].split("/")[1:]:
             try:
-                child = os.open(name, _FOLDER, dir_fd=descriptor)
+                child = os.open(name, _OPEN_FOLDER, dir_fd=descriptor)
             except OSError as error:
                 code = errno.ENOTDIR if error.errno == errno.ELOOP else error.errno
                 raise OSError(code, error.strerror, path) from None
@@ -56,7 +63,7 @@ class NoFollowTree:
                 os.close(descriptor)
             descriptor = child
         self.close()
-        self._open = path, descriptor
+        self._cached = path, descriptor
         return descriptor
 
     def locate(self, path: str) -> tuple[int, str]:
@@ -91,13 +98,13 @@ class NoFollowTree:
 
     def open(self, path: str) -> BinaryIO:
         folder, name = self.locate(path)
-        return open_plain(name, folder)
+        return open_regular(name, folder)
 
-    def read(self, path: str, most: int) -> bytes:
-        """The start of a file; nothing if there is no such file."""
+    def read(self, path: str, max_bytes: int) -> bytes:
+        """Up to `max_bytes` of a regular file. Returns no bytes for anything else."""
         if (status := self.status(path)) and stat.S_ISREG(status.st_mode):
             with self.open(path) as file:
-                return file.read(min(most, status.st_size))
+                return file.read(min(max_bytes, status.st_size))
         return b""
 
     def digest(self, path: str) -> str:
@@ -110,14 +117,14 @@ class NoFollowTree:
 
 
 def digest(file: BinaryIO) -> str:
-    total = hashlib.sha256()
-    while piece := file.read(1 << 20):
-        total.update(piece)
-    return total.hexdigest()
+    hasher = hashlib.sha256()
+    while chunk := file.read(1 << 20):
+        hasher.update(chunk)
+    return hasher.hexdigest()
 
 
-def open_plain(name: str | Path, folder: int | None = None) -> BinaryIO:
-    """Open a regular file. A symlink is not followed, and a pipe is not waited on."""
+def open_regular(name: str | Path, folder: int | None = None) -> BinaryIO:
+    """Open a regular file, without following a symlink or blocking on a FIFO."""
     descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Where a run's held changes are kept: a manifest, the blobs and, during the run, its layers."""
+"""The change store: a run's manifest (held.json), its blobs and, until they are collected, its layers."""
 
 import fcntl
 import json
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sandbox.review.blobs import Blobs, flush
+from sandbox.review.blobs import BlobStore, fsync_path
 from sandbox.review.entries import Change, Entry
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
@@ -23,16 +23,18 @@ class BusyError(SandboxError):
 
 
 class Layers(NamedTuple):
-    """A run's writable layers, which have not been read into changes yet."""
+    """A run's writable layers, before they are collected. Stored as a list, so field order is fixed."""
 
-    started: int
+    started: int  # In nanoseconds since the epoch.
     overlays: list[str]  # The roots that have an overlay. The others have a copy.
-    spared: list[str]  # Hidden and read-only paths, which the run cannot have changed.
+    excluded: list[str]  # Hidden and read-only paths, which the run cannot have changed.
     originals: dict[str, Entry]  # Each repository's index and packed refs, as they were at the start.
 
 
 @dataclass
 class Manifest:
+    """The content of held.json. The field names are its keys."""
+
     roots: list[str]  # The workspace, then a linked worktree's shared git folder.
     changes: list[Change] = field(default_factory=list)
     layers: Layers | None = None
@@ -47,22 +49,23 @@ class Manifest:
 
 
 class ChangeStore:
-    """One run's folder. Whoever changes it holds its lock, as the run itself does while it lives."""
+    """One run's folder in the store. Every writer must hold its lock, which a live run holds throughout."""
 
     def __init__(self, run: str) -> None:
+        # The id becomes a folder name, so this blocks path traversal.
         if not (run.isascii() and run.replace("-", "").isalnum()):
             raise SandboxError(f"{run!r} is not the id of a run")
         self.run = run
         self.folder = Path(os.path.realpath(paths.state()), "held", run)
-        self.blobs = Blobs(self.folder / "blobs")
-        self.live = self.folder / "live"
+        self.blobs = BlobStore(self.folder / "blobs")
+        self.layers_folder = self.folder / "live"
         self._manifest = self.folder / "held.json"
 
     def exists(self) -> bool:
         return self._manifest.exists()
 
     def layer(self, number: int, part: str = "files") -> str:
-        return f"{self.live}/{number}/{part}"
+        return f"{self.layers_folder}/{number}/{part}"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -95,25 +98,27 @@ class ChangeStore:
             ) from None
 
     def save(self, manifest: Manifest, *, durable: bool = True) -> None:
-        draft = self.folder / "held.draft"
-        draft.write_text(json.dumps({"v": VERSION, **vars(manifest)}))
+        """Replace the manifest atomically."""
+        temporary = self.folder / "held.draft"
+        temporary.write_text(json.dumps({"v": VERSION, **vars(manifest)}))
         if durable:
-            flush(draft)
-        os.replace(draft, self._manifest)
+            fsync_path(temporary)
+        os.replace(temporary, self._manifest)
         if durable:
-            flush(self.folder)
+            fsync_path(self.folder)
 
-    def keep(self, manifest: Manifest) -> None:
-        """Save settled changes and drop all that they do not need. If there are none, nothing is left."""
+    def save_and_prune(self, manifest: Manifest) -> None:
+        """Save collected changes, and delete the layers and unused blobs. With no changes, delete it all."""
         if manifest.changes:
             self.save(manifest)
-            remove_tree(self.live)
-            self.blobs.keep_only(manifest.changes)
+            remove_tree(self.layers_folder)
+            self.blobs.remove_unused(manifest.changes)
         else:
-            self.erase()
+            self.delete()
 
-    def erase(self) -> None:
-        self._manifest.unlink(missing_ok=True)  # First, or half-erased layers would read as deletions.
+    def delete(self) -> None:
+        # The manifest goes first. After a crash, a half-deleted layer would read as the run's deletions.
+        self._manifest.unlink(missing_ok=True)
         remove_tree(self.folder)
 
 
@@ -127,30 +132,31 @@ def check_version(version: int, what: str) -> None:
 
 
 @contextmanager
-def explained(doing: str, hint: str = "") -> Iterator[None]:
+def explain_os_errors(action: str, hint: str = "") -> Iterator[None]:
+    """Turn an `OSError` into a `SandboxError` that says which action failed."""
     try:
         yield
     except OSError as error:
-        place = f" ({error.filename})" if isinstance(error.filename, str) else ""
-        raise SandboxError(f"cannot {doing}: {error.strerror or error}{place}\n{hint}".strip()) from None
+        location = f" ({error.filename})" if isinstance(error.filename, str) else ""
+        raise SandboxError(f"cannot {action}: {error.strerror or error}{location}\n{hint}".strip()) from None
 
 
 def held_size(run: str) -> int | None:
     """The bytes that a run's held changes take up, or None if nothing waits to be applied."""
-    shelf = ChangeStore(run)
-    if not shelf.exists():
+    store = ChangeStore(run)
+    if not store.exists():
         return None
     with suppress(SandboxError, OSError):  # What cannot be read counts as held, so that nothing deletes it.
-        manifest = shelf.load()
+        manifest = store.load()
         if manifest.layers:
             from sandbox.review.collect import collect_changes
 
-            with shelf.locked():
-                manifest = collect_changes(shelf)
+            with store.locked():
+                manifest = collect_changes(store)
         pending = manifest.pending
         return sum(change.after.size for change in pending if change.after) if pending else None
     size = 0
-    for folder, _, names in os.walk(shelf.folder):
+    for folder, _, names in os.walk(store.folder):
         with suppress(OSError):
             size += sum(os.lstat(f"{folder}/{name}").st_size for name in names)
     return size
@@ -158,17 +164,17 @@ def held_size(run: str) -> int | None:
 
 def remove(run: str) -> None:
     """Delete a run's held changes, and what `apply --undo` would need."""
-    shelf = ChangeStore(run)
-    if shelf.folder.exists():
-        with explained(f"remove the changes of run {run}"), shelf.locked():
-            shelf.erase()
+    store = ChangeStore(run)
+    if store.folder.exists():
+        with explain_os_errors(f"remove the changes of run {run}"), store.locked():
+            store.delete()
 
 
 def pack(run: str, file: str | Path) -> None:
     """Write a run's held changes to one file, for `unpack` on another machine."""
     from sandbox.review import archive
 
-    with explained(f"pack the changes of run {run}"):
+    with explain_os_errors(f"pack the changes of run {run}"):
         archive.pack(ChangeStore(run), Path(file))
 
 
@@ -176,5 +182,5 @@ def unpack(file: str | Path, run: str, workspace: str | Path) -> None:
     """Hold the changes in a file from `pack` as those of `run`, for a workspace with the same content."""
     from sandbox.review import archive
 
-    with explained(f"unpack the changes of run {run}"):
+    with explain_os_errors(f"unpack the changes of run {run}"):
         archive.unpack(Path(file), ChangeStore(run), os.path.realpath(workspace))

@@ -9,7 +9,7 @@ from support.env import ok, put, wait_for
 from support.trees import snapshot
 
 from sandbox import Changes, Policy, Sandbox, SandboxError
-from sandbox.review.writer import Writer
+from sandbox.review.writer import WorkspaceWriter
 
 
 def under_review(workspace, script):
@@ -145,7 +145,7 @@ def test_apply_never_follows_a_symlink_out(review_env, who):
 
 @pytest.mark.parametrize("ending", ["apply", "undo"])
 def test_an_apply_that_is_cut_short_at_any_step_can_be_finished_or_undone(review_env, monkeypatch, ending):
-    put_file = Writer._put
+    put_file = WorkspaceWriter._put
     for stop in range(4):
         folder = put(review_env.work / f"w{stop}/a", "old").parent
         put(folder / "gone/inner", "old")
@@ -160,7 +160,7 @@ def test_an_apply_that_is_cut_short_at_any_step_can_be_finished_or_undone(review
             return put_file(*arguments)
 
         with monkeypatch.context() as patched, pytest.raises(SandboxError, match="nothing is lost"):
-            patched.setattr(Writer, "_put", fill_up)
+            patched.setattr(WorkspaceWriter, "_put", fill_up)
             changes.apply()
         with pytest.raises(SandboxError, match="half applied"):
             changes.discard()

@@ -1,4 +1,4 @@
-"""What each file in a git folder is for. What is not known to be plain data is `other`, and is flagged."""
+"""The role of each file in a git folder. Anything not known to be plain data is `other`, and is flagged."""
 
 import os
 import re
@@ -9,10 +9,10 @@ from sandbox.filesystem import git
 from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
 
-Role = Literal["object", "cache", "ref", "packed", "index", "log", "note", "other"]
+Role = Literal["object", "cache", "ref", "packed", "index", "log", "inert", "other"]
 
 _ROLES: dict[Role, str] = {
-    # Never needed, and git believes them unchecked.
+    # Caches, locks and temporary files. They are never needed, and git trusts them without verification.
     "cache": r"objects/info/(packs|commit-graph|commit-graphs/.*)"
     r"|objects/pack/(multi-pack-index.*|.*\.(rev|bitmap))"
     r"|objects/(.*/)?\.?tmp[_-].*|.*\.lock|gc\.(log|pid)|info/refs|rr-cache/.*|lfs/tmp/.*",
@@ -22,7 +22,8 @@ _ROLES: dict[Role, str] = {
     "packed": r"packed-refs",
     "index": r"index",
     "log": r"logs/(HEAD|refs/.+)",
-    "note": r"(ORIG|FETCH|REBASE)_HEAD|(COMMIT|TAG)_EDITMSG|AUTO_MERGE|MERGE_RR"
+    # Messages, samples and transient state, which make git run nothing.
+    "inert": r"(ORIG|FETCH|REBASE)_HEAD|(COMMIT|TAG)_EDITMSG|AUTO_MERGE|MERGE_RR"
     r"|description|hooks/[\w-]+\.sample",
 }
 _PATTERNS = {role: re.compile(pattern) for role, pattern in _ROLES.items()}
@@ -34,13 +35,13 @@ def role_of_name(name: str) -> Role:
     return next((role for role, pattern in _PATTERNS.items() if pattern.fullmatch(name)), "other")
 
 
-def is_merged(path: str) -> bool:
+def may_be_merged(path: str) -> bool:
     """Whether this may be one of the files that are merged by content, so that the old content is needed."""
     return bool(_MERGED.search(path))
 
 
 class GitFiles:
-    """Places changes in their git folders: each `.git`, and those of other names that exist already."""
+    """Finds a change's git folder and role. A git folder is any `.git`, or an existing one of any name."""
 
     def __init__(self, host: NoFollowTree, changes: Iterable[Change]) -> None:
         self.host = host
@@ -49,12 +50,12 @@ class GitFiles:
         self.removed = {change.path[:-5] for change in heads if not change.after}
         self.created = {change.path[:-5] for change in heads if not change.before}
 
-    def folder_of(self, change: Change) -> str | None:
+    def git_dir_of(self, change: Change) -> str | None:
         return self._owner(change.path if change.kinds == {"folder"} else change.path.rpartition("/")[0])
 
-    def common_of(self, change: Change) -> str | None:
+    def common_dir_of(self, change: Change) -> str | None:
         """The folder with the objects and branches, which linked worktrees share."""
-        folder = self.folder_of(change)
+        folder = self.git_dir_of(change)
         if (
             folder
             and os.path.dirname(folder).endswith("/worktrees")
@@ -64,25 +65,26 @@ class GitFiles:
         return folder
 
     def role(self, change: Change) -> Role | None:
-        if not (folder := self.folder_of(change)):
+        if not (folder := self.git_dir_of(change)):
             return None
         name, kinds = change.path[len(folder) + 1 :], change.kinds
         if kinds == {"folder"}:
             plain = _PLAIN_FOLDERS.fullmatch(name) and not (change.before and change.after)
-            return "note" if plain else "other"
+            return "inert" if plain else "other"
         role = role_of_name(name)
         if kinds == {"file", "folder"} and role in ("ref", "log") and name != "HEAD":
-            return "ref" if role == "ref" else "note"  # The branch `a` gave way to `a/b`, or the reverse.
+            # The branch `a` was replaced by `a/b`, or the reverse.
+            return "ref" if role == "ref" else "inert"
         return role if kinds == {"file"} or (kinds == {"ref"} and role == "ref") else "other"
 
     def is_dropped(self, change: Change) -> bool:
-        """Housekeeping is not carried over. The host keeps all its objects, whatever `git gc` did inside."""
-        folder, role = self.folder_of(change), self.role(change)
+        """Whether to drop it as housekeeping. The host keeps its objects, whatever `git gc` did in the run."""
+        folder, role = self.git_dir_of(change), self.role(change)
         if folder in self.removed:
             return False
-        tidied = role == "object" or (is_a("folder", change.before) and role == "note")
+        is_housekeeping = role == "object" or (is_a("folder", change.before) and role == "inert")
         return role == "cache" or (
-            tidied and not change.after and not change.path.startswith(f"{folder}/logs")
+            is_housekeeping and not change.after and not change.path.startswith(f"{folder}/logs")
         )
 
     def _owner(self, folder: str) -> str | None:
@@ -94,10 +96,10 @@ class GitFiles:
         for folder in reversed(pending):
             if owner is None or folder.startswith((f"{owner}/modules/", f"{owner}/worktrees/")):
                 named = owner is None and folder.endswith("/.git")
-                if named or (git.is_git_dir(folder) and self._is_real(folder)):
+                if named or (git.is_git_dir(folder) and self._exists_on_host(folder)):
                     owner = folder
             self._owners[folder] = owner
         return owner
 
-    def _is_real(self, folder: str) -> bool:
+    def _exists_on_host(self, folder: str) -> bool:
         return is_a("file", self.host.entry(f"{folder}/HEAD"))

@@ -1,4 +1,4 @@
-"""What a run did to one repository, told as commits."""
+"""What a run did to one repository: the refs that it moved, its new commits, and what it staged."""
 
 import os
 from dataclasses import dataclass, field
@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from sandbox.review.entries import Change
 from sandbox.review.git import refs
-from sandbox.review.git.index import Staging
+from sandbox.review.git.index import IndexChange
 from sandbox.review.git.scratch_repo import GitError, ScratchRepo
 
-MOST_COMMITS = 1000
-_MOST_TOLD = 20  # Refs for each repository, and commits for each ref.
+_MAX_COMMITS = 1000
+_MAX_DETAILED = 20  # How many refs of a repository, and commits of a ref, are described.
 
 
-class Carried(NamedTuple):
+class FileVersion(NamedTuple):
     """A version of a file in a new commit or in the index. A deletion has a mode of zeros."""
 
     path: str
@@ -29,7 +29,7 @@ class Commit(NamedTuple):
 
 
 @dataclass
-class Move:
+class RefUpdate:
     path: str
     name: str
     old: str | None
@@ -42,81 +42,92 @@ class Move:
 @dataclass
 class History:
     folder: str
-    moves: list[Move] = field(default_factory=list)
+    ref_updates: list[RefUpdate] = field(default_factory=list)
     staged: list[str] = field(default_factory=list)
-    carried: set[Carried] = field(default_factory=set)
-    doubt: str = ""  # Why it could not be checked in full.
+    versions: set[FileVersion] = field(default_factory=set)
+    unchecked_reason: str = ""  # Why it could not be checked in full.
 
 
 def read_history(
-    bench: ScratchRepo, moves: dict[str, Change], indexes: list[Change], logged: set[str]
+    scratch: ScratchRepo, ref_updates: dict[str, Change], indexes: list[Change], stash_ids: set[str]
 ) -> History:
-    """`moves` has each ref's change by its name. `logged` has the stashes, which only a reflog names."""
-    history = History(bench.repository)
+    """`ref_updates` maps ref names to changes. `stash_ids` are commits that only the stash reflog names."""
+    history = History(scratch.repository)
     for name, change in sorted(
-        moves.items(), key=lambda pair: (not pair[0].startswith("refs/heads/"), pair[0])
+        ref_updates.items(), key=lambda pair: (not pair[0].startswith("refs/heads/"), pair[0])
     ):
         old, new = (entry and entry.value for entry in (change.before, change.after))
-        history.moves.append(Move(change.path, name, old, new))
+        history.ref_updates.append(RefUpdate(change.path, name, old, new))
     try:
         for change in indexes:
-            for path, entries in Staging(change, bench).wanted.items():
+            for path, entries in IndexChange(change, scratch).updates.items():
                 history.staged.append(path)
-                history.carried |= {Carried(path, *about.split()[:2]) for about in entries}
-        _read_commits(bench, history, logged)
+                history.versions |= {FileVersion(path, *entry.split()[:2]) for entry in entries}
+        _read_commits(scratch, history, stash_ids)
     except GitError as error:
-        history.doubt = f"its commits could not be checked ({error})"
+        history.unchecked_reason = f"its commits could not be checked ({error})"
     return history
 
 
-def _read_commits(bench: ScratchRepo, history: History, logged: set[str]) -> None:
-    known = "".join(f"^{tip}\n" for tip in refs.HostRefs(bench.host).tips(bench.repository))
-    tips = "".join(f"{tip}\n" for tip in {*logged, *(move.new for move in history.moves)} if _is_id(tip))
-    staged = "".join(f"{file.id}\n" for file in history.carried if file.mode != "160000")
+def _read_commits(scratch: ScratchRepo, history: History, stash_ids: set[str]) -> None:
+    known = "".join(f"^{tip}\n" for tip in refs.HostRefs(scratch.host).tips(scratch.repository))
+    tips = "".join(
+        f"{tip}\n" for tip in {*stash_ids, *(update.new for update in history.ref_updates)} if _is_id(tip)
+    )
+    staged = "".join(f"{file.id}\n" for file in history.versions if file.mode != "160000")
     if not tips + staged:
         commits = []
     else:
-        missing = "--missing=allow-any" if bench.is_partial else "--missing=error"
-        bench.git("rev-list", "--objects", "--quiet", missing, "--stdin", given=tips + staged + known)
-        commits = bench.git(
-            "rev-list", f"--max-count={MOST_COMMITS + 1}", "--stdin", given=tips + known
+        missing = "--missing=allow-any" if scratch.is_partial else "--missing=error"
+        # A connectivity check: this fails if the new commits or the index need a missing object.
+        scratch.git("rev-list", "--objects", "--quiet", missing, "--stdin", input_text=tips + staged + known)
+        commits = scratch.git(
+            "rev-list", f"--max-count={_MAX_COMMITS + 1}", "--stdin", input_text=tips + known
         ).split()
-    if len(commits) > MOST_COMMITS:
-        history.doubt = f"it gains more than {MOST_COMMITS:,} commits, too many to check"
-    files = _files(bench, commits[:MOST_COMMITS])
-    history.carried.update(*files.values())
-    for move in history.moves[:_MOST_TOLD]:
-        if _is_id(move.old):
+    if len(commits) > _MAX_COMMITS:
+        history.unchecked_reason = f"it gains more than {_MAX_COMMITS:,} commits, too many to check"
+    files = _files_by_commit(scratch, commits[:_MAX_COMMITS])
+    history.versions.update(*files.values())
+    for update in history.ref_updates[:_MAX_DETAILED]:
+        if _is_id(update.old):
             others = (
-                f"^{move.new}\n" if _is_id(move.new) else known.replace(f"^{move.old}\n", "") + _not(tips)
+                f"^{update.new}\n"
+                if _is_id(update.new)
+                else known.replace(f"^{update.old}\n", "") + _negated(tips)
             )
-            move.dropped = int(bench.git("rev-list", "--count", "--stdin", given=f"{move.old}\n{others}"))
-        if _is_id(move.new):
-            span = f"{move.new}\n" + (f"^{move.old}\n" if _is_id(move.old) else known)
-            move.added = int(bench.git("rev-list", "--count", "--stdin", given=span))
-            told = bench.git("log", "-z", f"-{_MOST_TOLD}", "--format=%H%n%an%n%s", "--stdin", given=span)
-            for record in told.split("\0")[:-1]:
+            update.dropped = int(
+                scratch.git("rev-list", "--count", "--stdin", input_text=f"{update.old}\n{others}")
+            )
+        if _is_id(update.new):
+            revisions = f"{update.new}\n" + (f"^{update.old}\n" if _is_id(update.old) else known)
+            update.added = int(scratch.git("rev-list", "--count", "--stdin", input_text=revisions))
+            log = scratch.git(
+                "log", "-z", f"-{_MAX_DETAILED}", "--format=%H%n%an%n%s", "--stdin", input_text=revisions
+            )
+            for record in log.split("\0")[:-1]:
                 commit, author, subject = [*record.split("\n", 2), "", ""][:3]
                 paths = sorted({file.path for file in files.get(commit, ())})
-                move.commits.append(Commit(commit, author[:100], subject[:200], paths))
+                update.commits.append(Commit(commit, author[:100], subject[:200], paths))
 
 
-def _files(bench: ScratchRepo, commits: list[str]) -> dict[str, list[Carried]]:
-    files: dict[str, list[Carried]] = {}
+def _files_by_commit(scratch: ScratchRepo, commits: list[str]) -> dict[str, list[FileVersion]]:
+    files: dict[str, list[FileVersion]] = {}
     if commits:
         options = ("-r", "-m", "-z", "--root", "--raw", "--no-abbrev", "--no-renames", "--stdin")
-        words = iter(bench.git("diff-tree", *options, given="\n".join(commits) + "\n").split("\0")[:-1])
-        current: list[Carried] = []
+        words = iter(
+            scratch.git("diff-tree", *options, input_text="\n".join(commits) + "\n").split("\0")[:-1]
+        )
+        current: list[FileVersion] = []
         for word in words:
             if word.startswith(":"):
                 _, mode, _, blob, _ = word.split()
-                current.append(Carried(os.path.normpath(next(words)), mode, blob))
+                current.append(FileVersion(os.path.normpath(next(words)), mode, blob))
             else:
                 current = files.setdefault(word, [])
     return files
 
 
-def _not(tips: str) -> str:
+def _negated(tips: str) -> str:
     return "".join(f"^{tip}\n" for tip in tips.split())
 
 

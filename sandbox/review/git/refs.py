@@ -1,31 +1,30 @@
-"""Branches, tags and HEAD as values, so that it does not matter whether either side has packed them."""
+"""Branches, tags and HEAD as values, whether the run or the host stores them loose or in packed-refs."""
 
 import os
 import re
 from collections import defaultdict
 
 from sandbox.filesystem.mounts import ancestors
-from sandbox.review.blobs import Blobs
+from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git.files import GitFiles, role_of_name
 from sandbox.review.safe_fs import NoFollowTree
-from sandbox.review.store import Layers
 
 ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _VALUE = re.compile(rf"{ID.pattern}|ref: refs/(?!.*\.\.)[^\x00-\x20\x7f]+")
-_LARGEST_PACKED = 256 << 20
+_MAX_PACKED_BYTES = 256 << 20
 
 
 def is_value(text: str) -> bool:
     return bool(_VALUE.fullmatch(text))
 
 
-def _loose(content: bytes) -> str:
+def _parse_loose(content: bytes) -> str:
     return os.fsdecode(content).removesuffix("\n")
 
 
-def _packed(content: bytes) -> dict[str, str]:
-    """Lines that git would not accept are left out. The file itself is never carried over."""
+def _parse_packed(content: bytes) -> dict[str, str]:
+    """Parse packed-refs, leaving out invalid lines. A run's own packed-refs is never copied to the host."""
     pairs = (line.partition(" ") for line in os.fsdecode(content).split("\n"))
     return {
         name: value
@@ -43,15 +42,15 @@ class HostRefs:
 
     def __init__(self, host: NoFollowTree) -> None:
         self._host = host
-        self._packs: dict[str, dict[str, str]] = {}
+        self._packed: dict[str, dict[str, str]] = {}
 
     def packed(self, folder: str) -> dict[str, str]:
-        if folder not in self._packs:
-            self._packs[folder] = _packed(self._host.read(f"{folder}/packed-refs", _LARGEST_PACKED))
-        return self._packs[folder]
+        if folder not in self._packed:
+            self._packed[folder] = _parse_packed(self._host.read(f"{folder}/packed-refs", _MAX_PACKED_BYTES))
+        return self._packed[folder]
 
     def loose(self, path: str) -> str:
-        return _loose(self._host.read(path, 4096))
+        return _parse_loose(self._host.read(path, 4096))
 
     def split(self, path: str) -> tuple[str, str]:
         """The git folder and the ref's name."""
@@ -72,25 +71,31 @@ class HostRefs:
         return set(filter(ID.fullmatch, values))
 
 
-def from_files(changes: list[Change], git: GitFiles, blobs: Blobs, layers: Layers) -> list[Change]:
+def from_files(
+    changes: list[Change], git: GitFiles, blobs: BlobStore, originals: dict[str, Entry]
+) -> list[Change]:
     """Replace the changes to loose and packed refs by one change for each ref whose value has moved."""
     kept, by_folder = [], defaultdict[str, dict[str, Change]](dict)
     for change in changes:
-        folder, role = git.folder_of(change), git.role(change)
-        sound = role == "ref" and (not is_a("file", change.after) or is_value(_value(change.after, blobs)))
-        if folder and folder not in git.removed and (sound or role == "packed"):
+        folder, role = git.git_dir_of(change), git.role(change)
+        valid = role == "ref" and (not is_a("file", change.after) or is_value(_value(change.after, blobs)))
+        if folder and folder not in git.removed and (valid or role == "packed"):
             by_folder[folder][change.path[len(folder) + 1 :]] = change
         else:
             kept.append(change)
-    now = HostRefs(git.host)
+    host_refs = HostRefs(git.host)
     for folder, files in by_folder.items():
-        packing = files.pop("packed-refs", None)
-        original = layers.originals.get(f"{folder}/packed-refs") or (packing and packing.before)
-        old = _packed(blobs.read(original, _LARGEST_PACKED)) if original or packing else now.packed(folder)
-        new = _packed(blobs.read(packing.after, _LARGEST_PACKED)) if packing else old
+        packed_change = files.pop("packed-refs", None)
+        original = originals.get(f"{folder}/packed-refs") or (packed_change and packed_change.before)
+        old = (
+            _parse_packed(blobs.read(original, _MAX_PACKED_BYTES))
+            if original or packed_change
+            else host_refs.packed(folder)
+        )
+        new = _parse_packed(blobs.read(packed_change.after, _MAX_PACKED_BYTES)) if packed_change else old
         for name in {*files, *(name for name, _ in old.items() ^ new.items())}:
             path, loose = f"{folder}/{name}", files.get(name)
-            before = _value(loose.before, blobs) if loose else now.loose(path)
+            before = _value(loose.before, blobs) if loose else host_refs.loose(path)
             after = _value(loose.after, blobs) if loose else before
             values = _entry(before or old.get(name)), _entry(after or new.get(name))
             if values[0] != values[1]:
@@ -98,32 +103,32 @@ def from_files(changes: list[Change], git: GitFiles, blobs: Blobs, layers: Layer
     return kept
 
 
-def _value(entry: Entry | None, blobs: Blobs) -> str:
-    return _loose(blobs.read(entry, 4096))
+def _value(entry: Entry | None, blobs: BlobStore) -> str:
+    return _parse_loose(blobs.read(entry, 4096))
 
 
-def as_files(changes: list[Change], host: NoFollowTree, blobs: Blobs) -> list[Change]:
-    """The same changes, with those of refs spelled out for the repository as it is now."""
-    now = HostRefs(host)
+def as_files(changes: list[Change], host: NoFollowTree, blobs: BlobStore) -> list[Change]:
+    """The same changes, with each ref change turned into file writes for the repository as it is now."""
+    host_refs = HostRefs(host)
     steps = {change.path: change for change in changes if "ref" not in change.kinds}
-    moves = [change for change in changes if "ref" in change.kinds]
-    needed = {folder for move in moves if move.after for folder in ancestors(move.path)}
+    ref_updates = [change for change in changes if "ref" in change.kinds]
+    needed = {folder for update in ref_updates if update.after for folder in ancestors(update.path)}
     unpacked = defaultdict[str, set[bytes]](set)
-    for move in moves:
-        current, (folder, name) = host.entry(move.path), now.split(move.path)
-        if move.after:
+    for update in ref_updates:
+        current, (folder, name) = host.entry(update.path), host_refs.split(update.path)
+        if update.after:
             head = host.entry(f"{folder}/HEAD")
-            file = blobs.add(os.fsencode(move.after.value) + b"\n", head.mode if head else 0o644)
-            steps[move.path] = Change(move.path, current, file)
+            file = blobs.add(os.fsencode(update.after.value) + b"\n", head.mode if head else 0o644)
+            steps[update.path] = Change(update.path, current, file)
         elif is_a("file", current):
-            steps[move.path] = Change(
-                move.path, current, Entry("folder", 0o755) if move.path in needed else None
+            steps[update.path] = Change(
+                update.path, current, Entry("folder", 0o755) if update.path in needed else None
             )
-        if not move.after and name in now.packed(folder):
+        if not update.after and name in host_refs.packed(folder):
             unpacked[f"{folder}/packed-refs"].add(os.fsencode(name))
     for path, names in unpacked.items():
         # A line that starts with ^ belongs to the tag before it.
-        records = re.findall(rb"[^\n]*\n(?:\^[^\n]*\n)?", host.read(path, _LARGEST_PACKED))
+        records = re.findall(rb"[^\n]*\n(?:\^[^\n]*\n)?", host.read(path, _MAX_PACKED_BYTES))
         rest = b"".join(
             record for record in records if record.split(b"\n")[0].partition(b" ")[2] not in names
         )

@@ -1,6 +1,8 @@
-"""The only place where the host runs git: a scratch repository whose config, hooks and refs are our own.
+"""The only place where review runs git on the host: a scratch repository with our own config and no hooks.
 
-It borrows objects from the real repository and from the held changes, and nothing else of either.
+Running git in a sandbox-writable repository would execute whatever its config or hooks name. The scratch
+repository borrows only data from the real one and from the held changes: objects, the shallow list and an
+index.
 """
 
 import os
@@ -14,15 +16,15 @@ from pathlib import Path
 from typing import Self
 
 from sandbox.filesystem import gitconfig
-from sandbox.review.blobs import Blobs
+from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 
-_USUAL = ("/usr/bin", "/usr/local/bin", "/opt/homebrew/bin", "/run/current-system/sw/bin")
+_SYSTEM_BIN_FOLDERS = ("/usr/bin", "/usr/local/bin", "/opt/homebrew/bin", "/run/current-system/sw/bin")
 _TIMEOUT_SECONDS = 300
-_MOST_OUTPUT = 256 << 20
+_MAX_OUTPUT_BYTES = 256 << 20
 _BORROWED = re.compile(r"objects/[0-9a-f]{2}/.*|objects/pack/.*\.(pack|idx)|shallow")
 
 
@@ -31,8 +33,10 @@ class GitError(SandboxError):
 
 
 class ScratchRepo:
+    """A temporary repository with the objects of `repository` and those that `changes` add."""
+
     def __init__(
-        self, host: NoFollowTree, blobs: Blobs, repository: str, changes: Iterable[Change] = ()
+        self, host: NoFollowTree, blobs: BlobStore, repository: str, changes: Iterable[Change] = ()
     ) -> None:
         self.host, self.blobs, self.repository = host, blobs, repository
         self._changes = [change for change in changes if is_a("file", change.after)]
@@ -41,7 +45,7 @@ class ScratchRepo:
         self.folder = Path(tempfile.mkdtemp(dir=self.blobs.folder.parent, prefix="git-"))
         self.git_dir, self.files = self.folder / "git", self.folder / "files"
         try:
-            self._furnish()
+            self._populate()
         except BaseException:
             remove_tree(self.folder)
             raise
@@ -50,7 +54,7 @@ class ScratchRepo:
     def __exit__(self, *_: object) -> None:
         remove_tree(self.folder)
 
-    def _furnish(self) -> None:
+    def _populate(self) -> None:
         for folder in (self.files, self.git_dir / "refs", self.git_dir / "objects/info"):
             folder.mkdir(parents=True)
         config = self.host.read(f"{self.repository}/config", 1 << 20)
@@ -67,16 +71,18 @@ class ScratchRepo:
         settings = dict(gitconfig.parse(os.fsdecode(config))[0])
         self.hash = "sha256" if settings.get("extensions.objectformat") == "sha256" else "sha1"
         self.is_partial = any(key.endswith((".promisor", ".partialclone")) for key in settings)
-        ours = {"core.repositoryformatversion": "1", "extensions.objectformat": self.hash}
-        ours |= dict.fromkeys(("core.commitgraph", "core.multipackindex", "core.splitindex"), "false")
-        (self.git_dir / "config").write_text(gitconfig.render(list(ours.items())))
+        scratch_config = {"core.repositoryformatversion": "1", "extensions.objectformat": self.hash}
+        scratch_config |= dict.fromkeys(
+            ("core.commitgraph", "core.multipackindex", "core.splitindex"), "false"
+        )
+        (self.git_dir / "config").write_text(gitconfig.render(list(scratch_config.items())))
         (self.git_dir / "HEAD").write_text("ref: refs/heads/none\n")
         if is_a("folder", self.host.entry(objects := f"{self.repository}/objects")):
             quoted = "".join(f"\\{byte:03o}" for byte in os.fsencode(objects))
             (self.git_dir / "objects/info/alternates").write_text(f'"{quoted}"\n')
 
     def put_index(self, folder: str, content: bytes) -> Path:
-        """Make this the scratch repository's index. `folder` may hold its other half, if it is split."""
+        """Make `content` the scratch index. If it is a split index, its shared part is in `folder`."""
         index = self.git_dir / "index"
         index.unlink(missing_ok=True)
         if content:
@@ -84,11 +90,14 @@ class ScratchRepo:
         held = {os.path.basename(c.path): c.after for c in self._changes if os.path.dirname(c.path) == folder}
         for name in {*self.host.names(folder), *held}:
             if name.startswith("sharedindex.") and not (self.git_dir / name).exists():
-                half = self.host.read(f"{folder}/{name}", _MOST_OUTPUT)
-                (self.git_dir / name).write_bytes(half or self.blobs.read(held.get(name), _MOST_OUTPUT))
+                shared_index = self.host.read(f"{folder}/{name}", _MAX_OUTPUT_BYTES)
+                (self.git_dir / name).write_bytes(
+                    shared_index or self.blobs.read(held.get(name), _MAX_OUTPUT_BYTES)
+                )
         return index
 
-    def git(self, *arguments: str, given: str = "", fine: tuple[int, ...] = (0,)) -> str:
+    def git(self, *arguments: str, input_text: str = "", ok_statuses: tuple[int, ...] = (0,)) -> str:
+        """Run git without the user's environment or config, with limits on time and output."""
         environment = {
             "GIT_DIR": str(self.git_dir),
             "GIT_WORK_TREE": str(self.files),
@@ -98,12 +107,12 @@ class ScratchRepo:
             "HOME": str(self.folder),
             "LC_ALL": "C",
         }
-        (self.folder / "input").write_bytes(os.fsencode(given))
+        (self.folder / "input").write_bytes(os.fsencode(input_text))
         with (
             open(self.folder / "input", "rb") as stdin,
             open(self.folder / "errors", "w+b") as stderr,
             subprocess.Popen(
-                [self._program(), *arguments],
+                [self._find_git(), *arguments],
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
@@ -115,20 +124,21 @@ class ScratchRepo:
             timer = threading.Timer(_TIMEOUT_SECONDS, process.kill)
             timer.start()
             try:
-                if len(output := process.stdout.read(_MOST_OUTPUT)) == _MOST_OUTPUT:
+                if len(output := process.stdout.read(_MAX_OUTPUT_BYTES)) == _MAX_OUTPUT_BYTES:
                     process.kill()
                 status = process.wait()
             finally:
                 timer.cancel()
-            if status not in fine:
+            if status not in ok_statuses:
                 stderr.seek(0)
-                said = os.fsdecode(stderr.readline(300)).strip()
-                raise GitError(f"git {arguments[0]} failed: {said or 'there is too much to read'}")
+                message = os.fsdecode(stderr.readline(300)).strip()
+                raise GitError(f"git {arguments[0]} failed: {message or 'there is too much to read'}")
         return os.fsdecode(output)
 
-    def _program(self) -> str:
-        for folder in (*_USUAL, *filter(os.path.isabs, os.get_exec_path())):
+    def _find_git(self) -> str:
+        """Find a git outside the workspace, where a run could have planted one on the PATH."""
+        for folder in (*_SYSTEM_BIN_FOLDERS, *filter(os.path.isabs, os.get_exec_path())):
             found = shutil.which("git", path=folder)
-            if found and not self.host.has(found) and not self.host.has(os.path.realpath(found)):
+            if found and not self.host.contains(found) and not self.host.contains(os.path.realpath(found)):
                 return found
         raise GitError("git is not installed on the host")
