@@ -128,7 +128,7 @@ class Changes:
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[Manifest, BlobStore]]:
-        """The changes, for reading. If the store is locked, as by a live run, this is a temporary snapshot."""
+        """The changes, for reading. While the store is locked, as by a live run, a temporary snapshot."""
         store = self._store
         with ExitStack() as stack, explain_os_errors(f"read the changes of run {self.run}"):
             try:

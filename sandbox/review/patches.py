@@ -128,7 +128,8 @@ def hunks(before: bytes, after: bytes) -> Iterator[str]:
             for group in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES)
         ]
     for group in groups:
-        yield f"@@ -{_hunk_range(head, group[0][1], group[-1][2])} +{_hunk_range(head, group[0][3], group[-1][4])} @@"
+        first, last = group[0], group[-1]
+        yield f"@@ -{_hunk_range(head, first[1], last[2])} +{_hunk_range(head, first[3], last[4])} @@"
         for tag, start, end, new_start, new_end in group:
             marked = [(" " if tag == "equal" else "-") + line for line in old[start:end]]
             marked += [] if tag == "equal" else ["+" + line for line in new[new_start:new_end]]

@@ -78,7 +78,7 @@ class GitFiles:
         return role if kinds == {"file"} or (kinds == {"ref"} and role == "ref") else "other"
 
     def is_dropped(self, change: Change) -> bool:
-        """Whether to drop it as housekeeping. The host keeps its objects, whatever `git gc` did in the run."""
+        """Whether to drop it as housekeeping. The host keeps its objects, even after a run's `git gc`."""
         folder, role = self.git_dir_of(change), self.role(change)
         if folder in self.removed:
             return False
