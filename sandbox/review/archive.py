@@ -18,7 +18,7 @@ from sandbox.review.collect import collect_changes
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import refs
 from sandbox.review.safe_fs import digest
-from sandbox.review.store import VERSION, ChangeStore, Manifest, check_version
+from sandbox.review.store import VERSION, ChangeStore, Manifest, check_version, explain_os_errors
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 
@@ -36,7 +36,19 @@ class _ArchiveHeader(_Versioned):
     blobs: dict[Annotated[str, Field(pattern=r"^[0-9a-f]{20}$")], Annotated[int, Field(ge=0)]]
 
 
-def pack(store: ChangeStore, file: Path) -> None:
+def pack(run: str, file: str | Path) -> None:
+    """Write a run's held changes to one file, for `unpack` on another machine."""
+    with explain_os_errors(f"pack the changes of run {run}"):
+        _pack(ChangeStore(run), Path(file))
+
+
+def unpack(file: str | Path, run: str, workspace: str | Path) -> None:
+    """Hold the changes in a file from `pack` as those of `run`, for a workspace with the same content."""
+    with explain_os_errors(f"unpack the changes of run {run}"):
+        _unpack(Path(file), ChangeStore(run), os.path.realpath(workspace))
+
+
+def _pack(store: ChangeStore, file: Path) -> None:
     if not store.exists():
         raise SandboxError(f"run {store.run} holds no changes")
     with store.locked(), open(file, "wb") as archive:
@@ -53,7 +65,7 @@ def pack(store: ChangeStore, file: Path) -> None:
                 shutil.copyfileobj(content, archive)
 
 
-def unpack(file: Path, store: ChangeStore, workspace: str) -> None:
+def _unpack(file: Path, store: ChangeStore, workspace: str) -> None:
     roots = [workspace, *filter(None, [git.shared_dir(workspace)])]
     with open(file, "rb") as archive:
         try:

@@ -174,13 +174,11 @@ def pack(run: str, file: str | Path) -> None:
     """Write a run's held changes to one file, for `unpack` on another machine."""
     from sandbox.review import archive
 
-    with explain_os_errors(f"pack the changes of run {run}"):
-        archive.pack(ChangeStore(run), Path(file))
+    archive.pack(run, file)
 
 
 def unpack(file: str | Path, run: str, workspace: str | Path) -> None:
     """Hold the changes in a file from `pack` as those of `run`, for a workspace with the same content."""
     from sandbox.review import archive
 
-    with explain_os_errors(f"unpack the changes of run {run}"):
-        archive.unpack(Path(file), ChangeStore(run), os.path.realpath(workspace))
+    archive.unpack(file, run, workspace)
