@@ -15,10 +15,8 @@ def test_a_run_under_review_changes_nothing_until_it_is_applied(backend_env):
         backend_env.host("git log --format=%s; git status --short; git fsck")
         == "second\nfirst\n?? .env\n?? b.txt\n"
     )
-    assert (
-        not (backend_env.work / ".git/hooks/pre-commit").exists()
-        and (backend_env.work / ".env").read_text() == SECRET
-    )
+    assert not (backend_env.work / ".git/hooks/pre-commit").exists()
+    assert (backend_env.work / ".env").read_text() == SECRET
 
 
 def test_only_a_path_named_by_write_changes_under_review(backend_env):

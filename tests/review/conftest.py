@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(params=["overlay", "copy"])
 def review_env(request, env, monkeypatch):
-    """A world whose runs are under review, by each mechanism."""
+    """An `env` whose runs are under review, once with an overlay and once with a copy."""
     env.flags = ["--review"]
     if request.param == "copy":
         env.environ["SANDBOX_OVERLAY"] = "0"

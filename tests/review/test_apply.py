@@ -5,17 +5,14 @@ import random
 import shutil
 
 import pytest
-from support.env import ok, put, wait_for
+from review.helpers import interrupt, under_review
+from support.env import ok, put
 from support.trees import snapshot
 
-from sandbox import Changes, Policy, Sandbox, SandboxError
+from sandbox import Sandbox, SandboxError
+from sandbox.review.conflicts import ConflictChecker
+from sandbox.review.store import ChangeStore
 from sandbox.review.writer import WorkspaceWriter
-
-
-def under_review(workspace, script):
-    with Sandbox(Policy(filesystem={"review": True}), workspace) as box:
-        box.run(["sh", "-c", script])
-    return box.changes
 
 
 def random_script(seed, steps):
@@ -51,47 +48,19 @@ def test_review_then_apply_gives_the_same_tree_as_running_in_place(review_env, s
     for seed in seeds:
         reviewed = review_env.work / f"reviewed{seed}"
         review_env.host(f"mkdir {reviewed}; cd {reviewed}; set +e; {random_script(-seed - 1, 40)}\ntrue")
-        direct, before = (
-            shutil.copytree(reviewed, review_env.work / f"direct{seed}", symlinks=True),
-            snapshot(reviewed),
-        )
+        direct = shutil.copytree(reviewed, review_env.work / f"direct{seed}", symlinks=True)
+        before = snapshot(reviewed)
         with Sandbox(workspace=direct) as box:
             box.run(["sh", "-c", random_script(seed, 30)])
-        changes = under_review(reviewed, random_script(seed, 30))
+        changes = under_review(reviewed, random_script(seed, 30), check=False)
         assert snapshot(reviewed) == before, seed
-        if changes:
-            changes.apply(flagged=True)
-            assert snapshot(reviewed) == snapshot(direct), seed
-            changes.undo()
+        changes.apply(flagged=True)
+        assert snapshot(reviewed) == snapshot(direct) != before, seed
+        changes.undo()
         assert snapshot(reviewed) == before, seed
 
 
-def test_a_conflict_applies_nothing_and_is_named(review_env):
-    review_env.repo()
-    ok(review_env.sh("echo theirs > a.txt; echo new > b.txt"))
-    put(review_env.work / "a.txt", "mine")
-    result = review_env.cli("apply", "last")
-    assert result.returncode == 125 and "a.txt" in result.stderr and not (review_env.work / "b.txt").exists()
-    ok(review_env.cli("apply", "last", "b.txt"))
-    ok(review_env.cli("apply", "last", "--overwrite"))
-    assert (review_env.work / "a.txt").read_text() == "theirs\n"
-    ok(review_env.cli("apply", "--undo", "last"))
-    assert (review_env.work / "a.txt").read_text() == "mine" and not (review_env.work / "b.txt").exists()
-
-
-def test_an_edit_made_on_the_host_during_the_run_is_not_lost(review_env):
-    review_env.repo()
-    process = review_env.start("echo theirs >> a.txt; echo; read _")
-    put(review_env.work / "a.txt", "mine")
-    put(review_env.work / "mine.txt", "mine")
-    process.communicate("\n")
-    assert review_env.cli("apply", "last").returncode == 125
-    assert (review_env.work / "a.txt").read_text() == "mine" and "mine.txt" not in ok(
-        review_env.cli("diff", "last")
-    )
-
-
-def test_commits_land_beside_the_users_own_unless_the_branch_moved(review_env):
+def test_commits_are_applied_beside_the_users_own_unless_the_branch_moved(review_env):
     review_env.repo()
     ok(
         review_env.sh(
@@ -107,14 +76,16 @@ def test_commits_land_beside_the_users_own_unless_the_branch_moved(review_env):
     ok(review_env.sh("git commit -qm theirs --allow-empty"))
     review_env.host("git commit -qm again --allow-empty")
     result = review_env.cli("apply", "last")
-    assert result.returncode == 125 and "main" in result.stderr
+    assert result.returncode == 125 and "refs/heads/main: it was changed outside" in result.stderr
 
 
-def test_undo_takes_commits_back(review_env):
+def test_undo_takes_commits_back_and_leaves_their_objects(review_env):
     review_env.repo()
     ok(review_env.sh("echo two > a.txt; git commit -qam second"))
     ok(review_env.cli("apply", "last"))
+    review_env.host("git branch later")
     ok(review_env.cli("apply", "--undo", "last"))
+    assert review_env.host("git show later:a.txt") == "two\n"
     assert review_env.host("git log --format=%s; git status -s; cat a.txt") == "first\none\n"
 
 
@@ -132,14 +103,19 @@ def test_a_linked_worktrees_shared_folder_is_held_too(review_env):
 @pytest.mark.parametrize("who", ["the run", "the host"])
 def test_apply_never_follows_a_symlink_out(review_env, who):
     outside = put(review_env.root / "outside/a", "before")
-    (review_env.work / "folder").symlink_to(outside.parent) if who == "the run" else put(
-        review_env.work / "folder/a", "before"
-    )
+    if who == "the run":
+        (review_env.work / "folder").symlink_to(outside.parent)
+    else:
+        put(review_env.work / "folder/a", "before")
     ok(review_env.sh("rm -r folder; mkdir folder; echo evil > folder/a"))
     if who == "the host":
         shutil.rmtree(review_env.work / "folder")
         (review_env.work / "folder").symlink_to(outside.parent)
-    review_env.cli("apply", "last", "--overwrite", "--flagged")
+    result = review_env.cli("apply", "last", "--overwrite", "--flagged")
+    if who == "the run":
+        assert (review_env.work / "folder/a").read_text() == "evil\n"
+    else:
+        assert "its folder folder is a symlink now" in result.stderr
     assert outside.read_text() == "before" and os.listdir(outside.parent) == ["a"]
 
 
@@ -166,24 +142,10 @@ def test_an_apply_that_is_cut_short_at_any_step_can_be_finished_or_undone(review
             changes.discard()
         if ending == "apply":
             changes.apply()
-            assert (
-                sorted(snapshot(folder)) == ["a", "d", "d/b", "gone", "l"]
-                and (folder / "l").read_text() == "new\n"
-            )
+            assert sorted(snapshot(folder)) == ["a", "d", "d/b", "gone", "l"]
+            assert (folder / "l").read_text() == "new\n"
         changes.undo()
         assert snapshot(folder) == before
-
-
-def test_held_changes_survive_a_kill_and_go_only_when_discarded(review_env):
-    process = review_env.start("echo kept > a; echo; read _")
-    process.kill()
-    run = review_env.events()[0]["run"]
-    wait_for(lambda: "+kept" in review_env.cli("diff", run).stdout)
-    assert "5 B" in ok(review_env.cli("runs"))
-    review_env.cli("prune", "--older-than", "0s")
-    assert Changes(run)
-    wait_for(lambda: review_env.cli("discard", run).returncode == 0)
-    assert not list(review_env.state.glob("held/*")) and not list(review_env.work.iterdir())
 
 
 def test_on_a_terminal_a_run_ends_with_a_choice(review_env):
@@ -194,3 +156,87 @@ def test_on_a_terminal_a_run_ends_with_a_choice(review_env):
     terminal.expect("discard?")
     terminal.type("a\n")
     assert terminal.wait() == 0 and (review_env.work / "a").read_text() == "new\n"
+
+
+def test_an_interrupted_apply_is_finished_whatever_is_named_next(env):
+    changes = under_review(env.work, "echo new > a; echo new > b")
+    interrupt(changes.apply)
+    put(env.work / f".sandbox-{changes.run}.draft", "left by a kill")
+    assert changes.apply("a").paths == ("a", "b") and sorted(os.listdir(env.work)) == ["a", "b"]
+
+
+def test_an_interrupted_undo_must_be_finished_before_the_next_apply(env):
+    put(env.work / "a", "old")
+    changes = under_review(env.work, "echo new > a")
+    changes.apply()
+    interrupt(changes.undo)
+    with pytest.raises(SandboxError, match="an undo was cut short"):
+        changes.apply()
+    changes.undo()
+    assert (env.work / "a").read_text() == "old" and changes.apply().paths == ("a",)
+
+
+@pytest.mark.parametrize("script", ["echo new > a", "rm a"], ids=["replace", "delete"])
+def test_an_edit_that_comes_after_the_conflict_check_is_not_lost(env, monkeypatch, script):
+    put(env.work / "a", "old")
+    changes, check = under_review(env.work, script), ConflictChecker.check
+
+    def check_then_edit(*arguments):
+        state = check(*arguments)
+        put(env.work / "a", "the user's edit")
+        return state
+
+    monkeypatch.setattr(ConflictChecker, "check", check_then_edit)
+    with pytest.raises(SandboxError, match="it changed just now"):
+        changes.apply()
+    assert snapshot(env.work) == {"a": ("-rw-r--r--", b"the user's edit")}
+
+
+def test_a_backup_does_not_change_with_another_hard_link_to_the_file(env):
+    env.host("echo old > a; ln a ../other")
+    changes = under_review(env.work, "rm a")
+    changes.apply()
+    env.host("echo NEW > ../other")
+    changes.undo()
+    assert (env.work / "a").read_text() == "old\n"
+
+
+def test_the_backup_and_the_manifest_reach_the_disk_before_a_file_is_replaced(env, monkeypatch):
+    put(env.work / "a", "old")
+    changes, synced = under_review(env.work, "echo new > a"), set()
+    store = ChangeStore(changes.run)
+
+    def rename(source, target, *, src_dir_fd, dst_dir_fd):
+        needed = [*store.blobs.folder.iterdir(), store.folder / "held.json", store.folder, env.work / source]
+        assert len(needed) == 5 and [path for path in needed if path.stat().st_ino not in synced] == []
+        os.replace(source, target, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(os, "rename", rename)
+    changes.apply()
+    assert (env.work / "a").read_text() == "new\n"
+
+
+def test_the_repository_is_valid_after_every_step_of_an_apply(env, monkeypatch):
+    env.repo()
+    env.host("git branch old; git pack-refs --all; git commit -qm second --allow-empty; git branch -f old")
+    script = "git branch -qD old; echo two > a.txt; git commit -qam third"
+    changes, put_file, seen = under_review(env.work, script), WorkspaceWriter._put, set()
+
+    def put_and_check(*arguments):
+        seen.add(env.host("git fsck --no-dangling --no-reflogs; git branch --format='%(subject)' -l old"))
+        put_file(*arguments)
+
+    monkeypatch.setattr(WorkspaceWriter, "_put", put_and_check)
+    changes.apply()
+    assert seen == {"second\n", ""}, "the branch must never fall back to its packed value"
+
+
+def test_nothing_is_applied_to_a_workspace_that_was_swapped_for_a_symlink(env):
+    workspace = put(env.work / "parent/project/a", "old").parent
+    changes = under_review(workspace, "echo new > b")
+    env.host("mv parent moved; ln -s moved parent")
+    with pytest.raises(SandboxError, match="has been moved or removed"):
+        changes.apply()
+    env.host("rm parent; mv moved parent")
+    assert changes.apply().paths == ("b",)

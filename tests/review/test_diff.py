@@ -1,9 +1,13 @@
 import json
+import os
 import shutil
 import subprocess
 
+from review.helpers import under_review
 from support.env import ok, put
 from support.trees import snapshot
+
+from sandbox.review import overview
 
 VARIETY = r"""echo two >> a.txt; rm gone; chmod +x mode; ln -s a.txt link; printf '\0\1\2' > binary
 mkdir -p deep/er; printf 'no end' > 'deep/er/odd "name" é'; printf x > "$(printf 'new\nline\377')"; : > empty
@@ -31,7 +35,7 @@ def test_the_diff_its_summary_and_its_json_name_each_change(review_env):
     ok(review_env.sh(VARIETY))
     full, stat = ok(review_env.cli("diff", "last")), ok(review_env.cli("diff", "last", "--stat"))
     assert "+two" in full and "+two" not in stat and full.startswith(stat)
-    listed = {each["path"] for each in json.loads(ok(review_env.cli("diff", "last", "--json")))["files"]}
+    listed = {file["path"] for file in json.loads(ok(review_env.cli("diff", "last", "--json")))["files"]}
     assert {"a.txt", "gone", "mode", "link", "binary", "empty", "folder", "folder/inner"} <= listed
 
 
@@ -53,13 +57,13 @@ def test_what_the_host_would_run_comes_first_and_is_held_back(review_env):
     stat = ok(review_env.cli("diff", "last", "--stat"))
     assert all(stat.index(name) < stat.index("plain") for name in flagged), stat
     ok(review_env.cli("apply", "last"))
-    assert [name for name in ("plain", *flagged) if (review_env.work / name).exists()] == ["plain"]
+    assert [name for name in ("plain", *flagged) if os.path.lexists(name)] == ["plain"]
     assert (review_env.work / ".git/config").read_text() == config
     ok(review_env.cli("apply", "last", ".envrc"))
-    assert [name for name in flagged if (review_env.work / name).exists()] == [".envrc"]
+    assert [name for name in flagged if os.path.lexists(name)] == [".envrc"]
 
 
-def test_ignored_bulk_is_one_line_unless_the_run_itself_ignored_it(review_env):
+def test_an_ignored_folder_is_one_line_unless_the_run_itself_ignored_it(review_env):
     put(review_env.work / ".gitignore", "node_modules\n")
     review_env.repo()
     script = "mkdir node_modules sly; for n in $(seq 50); do echo $n > node_modules/f$n; done"
@@ -78,8 +82,43 @@ def test_nothing_in_a_diff_reaches_the_terminal_or_runs_on_the_host(review_env):
         git add -A; git commit -qm "$odd"
         for key in core.fsmonitor diff.external core.pager; do git config $key 'touch {ran}'; done"""
     ok(review_env.sh(script))
-    shown = (
-        review_env.cli("diff", "last", text=False).stdout.decode() + review_env.cli("apply", "last").stderr
-    )
+    diff = ok(review_env.cli("diff", "last", text=False)).decode()
+    patch = ok(review_env.cli("diff", "last", "--patch", text=False)).decode()
+    applied = review_env.cli("apply", "last")
     review_env.host("git status; git log -p")
-    assert shown.replace("\n", "").replace("\t", "").isprintable() and not ran.exists()
+    assert r"+\x1b]0;x\x07\r\u202e" in diff and r"\x1b[2J (Test)" in diff and r'"b/a\033[2J"' in patch
+    assert applied.returncode == 0 and ".git/config" in applied.stderr and not ran.exists()
+    assert (diff + patch + applied.stderr).replace("\n", "").replace("\t", "").isprintable()
+
+
+def test_an_ignore_rule_hides_no_flagged_path_and_no_edit_to_existing_code(env):
+    put(env.work / ".gitignore", "build\ntracked\n")
+    put(env.work / "src/a", "old")
+    env.host("git init -q; mkdir tracked; echo old > tracked/a; git add -f tracked")
+    script = """mkdir build; echo x > build/out; echo x > build/.envrc; echo new > tracked/a
+        echo src >> .gitignore; for n in $(seq 30); do echo x > src/$n; done"""
+    summary = under_review(env.work, script).summary()
+    assert [folder["path"] for folder in summary["ignored"]] == ["build"]
+    assert {"build/.envrc", "tracked/a", "src/1"} <= {file["path"] for file in summary["files"]}
+
+
+def test_a_diff_leaves_out_content_that_is_too_large_or_no_longer_what_the_run_saw(env, monkeypatch):
+    monkeypatch.setattr(overview, "_MAX_DIFF_BYTES", 10)
+    env.host("echo old > edited; echo old > same")
+    changes = under_review(env.work, "rm edited same; echo small > small; echo far too large > large")
+    put(env.work / "edited", "new\n")
+    lines = changes.diff().splitlines()
+    assert [line.split()[2] for line in lines if line.startswith("Not shown")] == ["edited", "large"]
+    assert "-old" in lines and "+small" in lines
+
+
+def test_the_patch_has_nothing_from_inside_a_git_folder(env):
+    env.host("git init -q --bare bare")
+    script = "mkdir .GIT; echo evil > .GIT/config; echo evil > bare/hooks/update; echo good > a"
+    patch = under_review(env.work, script).patch()
+    assert b"+good" in patch and b"evil" not in patch
+
+
+def test_a_run_cannot_hide_a_file_from_the_diff_by_making_it_unreadable(review_env):
+    ok(review_env.sh("mkdir closed; echo payload > closed/a; chmod 0 closed/a closed"))
+    assert "+payload" in ok(review_env.cli("diff", "last"))

@@ -3,7 +3,7 @@ import stat
 
 
 def snapshot(root, skip=(".git",)):
-    """All that a tree holds, as comparable data."""
+    """The mode and content of each path under `root`, for comparing trees."""
     found = {}
     for folder, folders, files in os.walk(root):
         folders[:] = [name for name in folders if name not in skip]
