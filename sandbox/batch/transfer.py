@@ -13,7 +13,7 @@ from sandbox.audit.signer import Signer
 from sandbox.audit.writer import AuditLog
 from sandbox.filesystem.plan import build_mount_plan
 from sandbox.policy.models import Policy
-from sandbox.review import store
+from sandbox.review.archive import pack, unpack
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError, SandboxError
 
@@ -53,7 +53,7 @@ def unpack_workspace(content: bytes, folder: Path) -> None:
 
 def pack_artifacts(run: str, held: bool, scratch: Path) -> Artifacts:
     if held:
-        store.pack(run, scratch / "changes")
+        pack(run, scratch / "changes")
     return Artifacts(runs.record_path(run).read_bytes(), (scratch / "changes").read_bytes() if held else None)
 
 
@@ -98,4 +98,4 @@ def store_artifacts(run: str, artifacts: Artifacts, folder: Path) -> None:
         with tempfile.NamedTemporaryFile(dir=paths.state()) as file:
             file.write(artifacts.changes)
             file.flush()
-            store.unpack(file.name, run, folder)
+            unpack(file.name, run, folder)

@@ -63,9 +63,9 @@ def command(
 
 
 def _held(source: sources.Source) -> int | None:
-    from sandbox.review import store
+    from sandbox.review.size import held_size
 
-    return store.held_size(source.path.stem) if sources.is_own(source.path) else None
+    return held_size(source.path.stem) if sources.is_own(source.path) else None
 
 
 def _row(source: sources.Source) -> Event:

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -141,44 +141,9 @@ def explain_os_errors(action: str, hint: str = "") -> Iterator[None]:
         raise SandboxError(f"cannot {action}: {error.strerror or error}{location}\n{hint}".strip()) from None
 
 
-def held_size(run: str) -> int | None:
-    """The bytes that a run's held changes take up, or None if nothing waits to be applied."""
-    store = ChangeStore(run)
-    if not store.exists():
-        return None
-    with suppress(SandboxError, OSError):  # What cannot be read counts as held, so that nothing deletes it.
-        manifest = store.load()
-        if manifest.layers:
-            from sandbox.review.collect import collect_changes
-
-            with store.locked():
-                manifest = collect_changes(store)
-        pending = manifest.pending
-        return sum(change.after.size for change in pending if change.after) if pending else None
-    size = 0
-    for folder, _, names in os.walk(store.folder):
-        with suppress(OSError):
-            size += sum(os.lstat(f"{folder}/{name}").st_size for name in names)
-    return size
-
-
 def remove(run: str) -> None:
     """Delete a run's held changes, and what `apply --undo` would need."""
     store = ChangeStore(run)
     if store.folder.exists():
         with explain_os_errors(f"remove the changes of run {run}"), store.locked():
             store.delete()
-
-
-def pack(run: str, file: str | Path) -> None:
-    """Write a run's held changes to one file, for `unpack` on another machine."""
-    from sandbox.review import archive
-
-    archive.pack(run, file)
-
-
-def unpack(file: str | Path, run: str, workspace: str | Path) -> None:
-    """Hold the changes in a file from `pack` as those of `run`, for a workspace with the same content."""
-    from sandbox.review import archive
-
-    archive.unpack(file, run, workspace)

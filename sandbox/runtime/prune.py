@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sandbox.audit import reader, run_state, runs, times
 from sandbox.review import store
+from sandbox.review.size import held_size
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
@@ -34,7 +35,7 @@ def older_than(limit: str) -> list[Old]:
             if match := _NAME.fullmatch(path.name):
                 left[match[1]].append(path)
     return [
-        Old(run, tuple(files), store.held_size(run))
+        Old(run, tuple(files), held_size(run))
         for run, files in sorted(left.items())
         if _last_active(run, files) <= limit and not run_state.is_live(run)
     ]
