@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from sandbox.audit import run_state, runs
 from sandbox.egress.approvals import Ask
+from sandbox.policy.agent_tables import Mode
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine
 from sandbox.runtime.api import InternalSandbox
@@ -89,15 +90,15 @@ class Agent:
             self.approver = Approver(self.env, interface)
             self.model = Model(policy.agent, url, self.env.model_key)
             self._cleanup.callback(self.model.close)
-            self.extensions = Extensions(self, layers)
+            self.extensions = Extensions(self, self.env, self.conversation, layers, self._notify)
             self._cleanup.callback(self.extensions.close)
-            every = [*built_in_tools(self.env), *self.extensions.tools()]
+            every = [*built_in_tools(self.env), *self.extensions.load_tools(discover=discover)]
             self.tools = offered(every, self.env, self.approver.permissions)
-            self.loop = self._loop(self.conversation, self.tools, prompt.INSTRUCTIONS, self.extensions, None)
+            self.loop = self._loop(self.conversation, self.tools, prompt.INSTRUCTIONS, self.extensions.hooks)
             self.runner = self.loop.runner
             self.runner.seen.update(self.conversation.state.get("seen", {}))
             for warning in (*settings.warnings(self.approver.permissions), *self._misspelt(every)):
-                interface.show(Notice(warning))
+                self._notify(warning)
             self._cleanup = self._cleanup.pop_all()
 
     def __enter__(self) -> Self:
@@ -112,6 +113,14 @@ class Agent:
     @property
     def run_id(self) -> str:
         return self.env.run_id
+
+    @property
+    def permission_mode(self) -> Mode:
+        return self.approver.permissions.mode
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool.name for tool in self.tools]
 
     def send(self, task: str) -> TaskOutcome:
         """Carry out one task, or one turn of a chat, on a full budget."""
@@ -160,6 +169,9 @@ class Agent:
             self.conversation.keep_as(self.run_id)
             self.tell(RESTARTED)
 
+    def _notify(self, text: str) -> None:
+        self.interface.show(Notice(text))
+
     @contextmanager
     def _task(self) -> Iterator[None]:
         try:
@@ -176,7 +188,7 @@ class Agent:
         tools: list[Tool],
         instructions: str,
         hooks: HookPoints,
-        name: str | None,
+        name: str | None = None,
     ) -> Loop:
         def sections() -> dict[str, str]:
             return {
@@ -184,7 +196,9 @@ class Agent:
                 "developer_instructions": self.env.policy.agent.developer_instructions.strip(),
             } | self._sections
 
-        runner = Runner(tools, self.env, self.approver, self.interface, self.interrupt, self.extensions, name)
+        runner = Runner(
+            tools, self.env, self.approver, self.interface, self.interrupt, self.extensions.hooks, name
+        )
         text = f"{prompt.IDENTITY}\n\n{instructions}"
         return Loop(self.model, runner, conversation, self.budget, text, sections, hooks)
 

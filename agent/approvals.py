@@ -10,10 +10,10 @@ from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError
 
+from .core.environment import Environment
 from .core.events import Answer, Interface, Question
 from .core.hooks import HookDecision
 from .core.tool import Intent, Refused, ToolContext
-from .environment import SandboxEnvironment
 from .permissions import settings
 from .permissions.evaluate import Decision, Permissions, PermissionVerdict
 
@@ -21,7 +21,7 @@ from .permissions.evaluate import Decision, Permissions, PermissionVerdict
 class Approver:
     """Its methods may be called from any thread. Those that change something raise PolicyError if they cannot."""
 
-    def __init__(self, env: SandboxEnvironment, interface: Interface) -> None:
+    def __init__(self, env: Environment, interface: Interface) -> None:
         self._env, self._interface = env, interface
         self._asking, self._changing = threading.Lock(), threading.RLock()
         self._network = Rules(env.policy.network.allow, env.policy.network.deny)
@@ -58,7 +58,7 @@ class Approver:
                 verdict = self._judge(tool, intent, ruling)  # An earlier answer may have settled it.
                 if verdict.decision == "ask":
                     verdict = self._put_to_user(tool, intent, context, verdict)
-        self._env.record.write(
+        self._env.audit_log.write(
             "permission",
             call=context.call,
             tool=tool,
@@ -77,7 +77,7 @@ class Approver:
         if network and not network.allowed and network.rule:
             return PermissionVerdict("deny", f"{intent.host} is {network.reason}", str(network.rule))
         verdict = self.permissions.judge(
-            tool, intent, self._env.resolve, reachable=bool(network and network.allowed)
+            tool, intent, self._env.resolve_symlinks, reachable=bool(network and network.allowed)
         )
         if ruling.decision == "ask" and verdict.decision == "allow":
             return replace(verdict, decision="ask", reason=ruling.reason or "a hook asks for it", rule="hook")

@@ -1,17 +1,19 @@
 """The live sandbox in which every tool acts, and the keys that are kept out of it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from sandbox.audit.writer import AuditLog
+from sandbox.egress.proxy_manager import HostEndpoint
+from sandbox.filesystem import explain
 from sandbox.filesystem.mounts import within
 from sandbox.policy.agent_tables import PermissionSettings
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime.api import InternalSandbox
-from sandbox.runtime.process import Result
+from sandbox.runtime.process import Process, Result
 from sandbox.runtime.session import RunConfig
 from sandbox.util.errors import PolicyError
 
@@ -73,11 +75,11 @@ class SandboxEnvironment:
         self.open(self.policy.permissions, run_config.resume)
 
     def open(self, permissions: PermissionSettings, resume: str | None) -> None:
-        command = tuple(map(self.concealed, self.run_config.command))
+        command = tuple(map(self.redact, self.run_config.command))
         self.confined = replace(confined(self.run_config, permissions), resume=resume, command=command)
         self.box = InternalSandbox(self.confined)
         for key in self.keys:
-            self.record.add_secret(key)
+            self.audit_log.add_secret(key)
 
     def close(self) -> None:
         self.box.close()
@@ -87,10 +89,18 @@ class SandboxEnvironment:
         return self.box.id
 
     @property
-    def record(self) -> AuditLog:
+    def backend(self) -> str:
+        return self.box.session.backend
+
+    @property
+    def home(self) -> str:
+        return self.box.session.mount_plan.home
+
+    @property
+    def audit_log(self) -> AuditLog:
         return self.box.session.run_log.audit_log
 
-    def concealed(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         for key in self.keys:
             text = text.replace(key, "[secret]")
         return text
@@ -104,7 +114,6 @@ class SandboxEnvironment:
         input: bytes = b"",
         env: Mapping[str, str] | None = None,
     ) -> Result[bytes]:
-        """Run a command inside. An interrupt ends its whole tree, and raises Interrupted."""
         process = self.box.spawn(argv, timeout=timeout, env=env, max_output=_LARGEST_OUTPUT)
         with interrupt.calling(process.kill):
             with suppress(BrokenPipeError):  # A command need not read its input.
@@ -115,16 +124,37 @@ class SandboxEnvironment:
             raise Interrupted
         return result
 
-    def resolve(self, path: str) -> str:
-        """Where `path` leads inside, through any symlinks. It need not exist."""
-        real = self.box.run_unlogged(["sh", "-c", _RESOLVE, "sh", self.place(path)]).decode(
+    def run_uninterrupted(self, argv: Sequence[str]) -> Result[bytes]:
+        return self.box.run(argv, timeout=30)
+
+    def spawn(self, argv: Sequence[str], *, max_output: int) -> Process[bytes]:
+        return self.box.spawn(argv, max_output=max_output)
+
+    def read_file(self, path: str, *, max_size: int) -> bytes:
+        return self.box.read_file(path, max_size=max_size)
+
+    def write_file(self, path: str, content: bytes) -> None:
+        self.box.write_file(path, content)
+
+    def resolve_symlinks(self, path: str) -> str:
+        real = self.box.run_unlogged(["sh", "-c", _RESOLVE, "sh", self.to_guest_path(path)]).decode(
             errors="surrogateescape"
         )
-        inner = self.place(self.workspace)
+        inner = self.to_guest_path(self.workspace)
         if within(real, inner):
             return self.workspace + real[len(inner) :]
         return "/" + real.lstrip("/") if real else path
 
-    def place(self, path: str) -> str:
-        """How a command must name `path`."""
+    def to_guest_path(self, path: str) -> str:
         return self.box.session.instance.to_guest_path(path)
+
+    def failure_hints(self, stderr: str) -> list[str]:
+        return explain.hints(self.box.session.mount_plan, stderr)
+
+    def attribute_traffic(self, call: str) -> AbstractContextManager[None]:
+        return self.box.session.proxy.attribute(call)
+
+    def open_host_endpoint(
+        self, allow: Iterable[str], call: str | None = None
+    ) -> AbstractContextManager[HostEndpoint]:
+        return self.box.session.proxy.open_host_endpoint(allow, call)

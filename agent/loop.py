@@ -141,7 +141,7 @@ class Loop:
         )
         self.budget.spend(reply.usage)
         counts: dict[str, Any] = vars(reply.usage) | {"duration": round(time.monotonic() - began, 6)}
-        self.runner.env.record.write("model", turn=turn, model=self.model.name, **counts, agent=agent)
+        self.runner.env.audit_log.write("model", turn=turn, model=self.model.name, **counts, agent=agent)
         calls = 0 if aside else sum(item["type"] == "function_call" for item in reply.items)
         self._show(ModelReplied(turn, "" if aside else _said(reply), calls, **counts, agent=agent))
         return turn, reply

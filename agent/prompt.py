@@ -94,9 +94,9 @@ def _listed(label: str, items: Iterable[str], most: int = 20) -> str:
 
 
 def environment_section(env: SandboxEnvironment) -> str:
-    system = "Linux" if env.box.session.backend == "docker" else os.uname().sysname
+    system = "Linux" if env.backend == "docker" else os.uname().sysname
     copied = " (commands start in a copy, so give them relative paths)" * (
-        env.place(env.workspace) != env.workspace
+        env.to_guest_path(env.workspace) != env.workspace
     )
     return f"Workspace: {printable(env.workspace)}{copied}\nSystem: {system}\nDate: {datetime.date.today()}"
 
@@ -130,12 +130,12 @@ def _guide_in(env: SandboxEnvironment, folder: str) -> tuple[str, bytes] | None:
     for name in GUIDES:
         path = os.path.join(folder, name)
         try:
-            content = env.box.read_file(path, max_size=LARGEST_GUIDES)
+            content = env.read_file(path, max_size=LARGEST_GUIDES)
         except (FileNotFoundError, PermissionError):
             continue
         except OSError:
             head = 'test -f "$1" && head -c "$2" "$1"'
-            content = env.box.run(["sh", "-c", head, "sh", path, str(LARGEST_GUIDES + 1)], timeout=30).stdout
+            content = env.run_uninterrupted(["sh", "-c", head, "sh", path, str(LARGEST_GUIDES + 1)]).stdout
         if content.strip():
             return path, content
     return None

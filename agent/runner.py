@@ -11,11 +11,11 @@ from typing import Any
 from sandbox.audit.writer import AuditLogError
 
 from .approvals import Approver
+from .core.environment import Environment
 from .core.events import Interface, ToolFinished, ToolStarted
 from .core.hooks import HookDecision, HookPoints
 from .core.interrupt import Interrupt, Interrupted
 from .core.tool import Intent, Refused, Tool, ToolContext, ToolError, ToolOutput, capped
-from .environment import SandboxEnvironment
 
 INTERRUPTED = "Interrupted before it finished. It may have done part of its work."
 _SIDE_BY_SIDE = ("read", "fetch", "search")
@@ -44,7 +44,7 @@ class Runner:
     def __init__(
         self,
         tools: Iterable[Tool],
-        env: SandboxEnvironment,
+        env: Environment,
         approver: Approver,
         interface: Interface,
         interrupt: Interrupt,
@@ -95,7 +95,7 @@ class Runner:
             return replace(step, problem=_explained(error))
 
     def _carry_out(self, step: _Step) -> ToolOutput:
-        began, call, record = time.monotonic(), step.context.call, self.env.record
+        began, call, record = time.monotonic(), step.context.call, self.env.audit_log
         name, summary = step.name[:200], step.intent.summary if step.intent else ""
         record.write("tool", call=call, turn=step.context.turn, tool=name, summary=summary, agent=self.agent)
         self.interface.show(ToolStarted(call, name, summary, step.arguments, self.agent))
@@ -126,8 +126,7 @@ class Runner:
             intent = tool.intent(arguments, context)
         context = replace(context, opened=self.approver.admit(tool.name, intent, context, ruling))
         self.interrupt.check()
-        proxy = self.env.box.session.proxy
-        with proxy.attribute(context.call) if intent.effect == "execute" else nullcontext():
+        with self.env.attribute_traffic(context.call) if intent.effect == "execute" else nullcontext():
             output = tool.run(arguments, context)
         return self.hooks.post_tool_use(tool.name, arguments, output, context)
 

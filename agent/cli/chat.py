@@ -9,21 +9,12 @@ from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
 from ..agent import Agent, setup_from
-from . import options
+from .options import AgentOptions, with_agent_options
 
 
 @with_policy
-def command(
-    chosen: PolicyOptions,
-    model: options.Model = None,
-    base_url: options.BaseUrl = None,
-    resume: options.Resume = None,
-    mode: options.Mode = None,
-    allowed: options.Allowed = None,
-    disallowed: options.Disallowed = None,
-    max_turns: options.MaxTurns = None,
-    max_tokens: options.MaxTokens = None,
-) -> int:
+@with_agent_options
+def command(chosen: PolicyOptions, flags: AgentOptions) -> int:
     """Talk to the agent. It asks about unlisted hosts, and its changes are held unless you pass --in-place."""
     if chosen.dry_run or chosen.status_file or not (os.isatty(0) and os.isatty(1)):
         raise SandboxError(
@@ -31,18 +22,9 @@ def command(
         )
     from .tui.app import Chat
 
-    chosen = options.with_flags(
-        chosen,
-        mode,
-        allowed,
-        disallowed,
-        model=model,
-        base_url=base_url,
-        max_turns=max_turns,
-        max_tokens=max_tokens,
-    )
+    chosen = flags.apply(chosen)
     app = Chat()
-    run_config = setup_from(chosen, app, ("chat",), ask=in_a_thread(app.ask_about_host), resume=resume)
+    run_config = setup_from(chosen, app, ("chat",), ask=in_a_thread(app.ask_about_host), resume=flags.resume)
     with Agent(run_config, app, chosen.layers, discover=chosen.discover) as app.agent:
         try:
             app.run()

@@ -9,17 +9,15 @@ from sandbox.runtime.session import RunConfig, Session
 from sandbox.util.text import printable
 
 from ..environment import SandboxEnvironment, confined
-from . import options
+from .options import AgentOptions, AllowedTools, DisallowedTools
 
 
 @with_policy
-def command(
-    chosen: PolicyOptions, allowed: options.Allowed = None, disallowed: options.Disallowed = None
-) -> None:
+def command(chosen: PolicyOptions, allowed: AllowedTools = None, disallowed: DisallowedTools = None) -> None:
     """Serve Bash and the file tools to an MCP client on stdio, all in one live sandbox."""
     from ..mcp_server import serve
 
-    chosen = options.with_flags(chosen, None, allowed, disallowed)
+    chosen = AgentOptions(allowed=allowed, disallowed=disallowed).apply(chosen)
     run_config = RunConfig(chosen.policy, chosen.workspace, ("mcp",), environ=os.environ)
     if chosen.dry_run:
         print(printable(Session(confined(run_config)).describe(), keep="\n"))

@@ -1,8 +1,9 @@
-"""The options that `run` and `chat` have beside exec's."""
+"""The options that `run` and `chat` add to those of `exec`."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Annotated
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,36 +13,59 @@ from sandbox.policy.layers import combine
 
 from ..permissions.rules import split_list
 
-Model = Annotated[str | None, Option(metavar="NAME", help="The model.")]
-BaseUrl = Annotated[str | None, Option(metavar="URL", help="A server of the Responses API.")]
-Resume = Annotated[str | None, Option(metavar="RUN", help="Go on from this run, with its held changes.")]
-Mode = Annotated[
-    str | None, Option("--permission-mode", metavar="MODE", help="auto, ask, acceptEdits or plan.")
-]
-Allowed = Annotated[
+AllowedTools = Annotated[
     list[str] | None, Option("--allowedTools", metavar="RULES", help="Calls that need no question.")
 ]
-Disallowed = Annotated[
+DisallowedTools = Annotated[
     list[str] | None, Option("--disallowedTools", metavar="RULES", help="Calls to refuse.")
 ]
-MaxTurns = Annotated[str | None, Option(metavar="N", help="Model calls for one task.")]
-MaxTokens = Annotated[str | None, Option(metavar="N", help="Tokens for one task, in and out.")]
 
 
-def with_flags(
-    chosen: PolicyOptions,
-    mode: str | None,
-    allowed: list[str] | None,
-    disallowed: list[str] | None,
-    **agent: str | None,
-) -> PolicyOptions:
-    allow, deny = (
-        [rule for text in each or () for rule in split_list(text)] for each in (allowed, disallowed)
-    )
-    tables: dict[str, Mapping[str, object]] = {
-        "agent": agent,
-        "permissions": {"mode": mode, "allow": allow, "deny": deny},
-    }
-    given = {name: {key: value for key, value in table.items() if value} for name, table in tables.items()}
-    layers = [*chosen.layers, Layer.of("the command line", given)]
-    return replace(chosen, layers=layers, policy=combine(layers))
+@dataclass(frozen=True)
+class AgentOptions:
+    model: Annotated[str | None, Option(metavar="NAME", help="The model.")] = None
+    base_url: Annotated[str | None, Option(metavar="URL", help="A server of the Responses API.")] = None
+    resume: Annotated[
+        str | None, Option(metavar="RUN", help="Go on from this run, with its held changes.")
+    ] = None
+    mode: Annotated[
+        str | None, Option("--permission-mode", metavar="MODE", help="auto, ask, acceptEdits or plan.")
+    ] = None
+    allowed: AllowedTools = None
+    disallowed: DisallowedTools = None
+    max_turns: Annotated[str | None, Option(metavar="N", help="Model calls for one task.")] = None
+    max_tokens: Annotated[str | None, Option(metavar="N", help="Tokens for one task, in and out.")] = None
+
+    def apply(self, options: PolicyOptions) -> PolicyOptions:
+        """`options` with these flags as its top config layer."""
+        allow, deny = (
+            [rule for value in values or () for rule in split_list(value)]
+            for values in (self.allowed, self.disallowed)
+        )
+        tables: dict[str, Mapping[str, object]] = {
+            "agent": {key: getattr(self, key) for key in ("model", "base_url", "max_turns", "max_tokens")},
+            "permissions": {"mode": self.mode, "allow": allow, "deny": deny},
+        }
+        given = {
+            name: {key: value for key, value in table.items() if value} for name, table in tables.items()
+        }
+        layers = [*options.layers, Layer.of("the command line", given)]
+        return replace(options, layers=layers, policy=combine(layers))
+
+
+def with_agent_options[T](command: Callable[..., T]) -> Callable[..., T]:
+    """Give a command one option for each field of AgentOptions, in place of its parameter `flags`."""
+    shared = inspect.signature(AgentOptions).parameters
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for parameter in (shared.values() if own.name == "flags" else [own])
+    ]
+
+    def wrapper(**given: Any) -> T:
+        flags = AgentOptions(**{name: given.pop(name) for name in shared})
+        return command(flags=flags, **given)
+
+    wrapper.__doc__ = command.__doc__
+    wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
+    return wrapper

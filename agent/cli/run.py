@@ -20,24 +20,18 @@ from sandbox.util.text import printable, say
 
 from ..agent import Agent, setup_from
 from ..environment import confined
-from . import options
 from .console import Console
+from .options import AgentOptions, with_agent_options
 
 _LONGEST_TASK = 4 << 20
 
 
 @with_policy
+@with_agent_options
 def command(
     task: Annotated[list[str], Argument(metavar="TASK", help="What to do, or - to read it from stdin.")],
     chosen: PolicyOptions,
-    model: options.Model = None,
-    base_url: options.BaseUrl = None,
-    resume: options.Resume = None,
-    mode: options.Mode = None,
-    allowed: options.Allowed = None,
-    disallowed: options.Disallowed = None,
-    max_turns: options.MaxTurns = None,
-    max_tokens: options.MaxTokens = None,
+    flags: AgentOptions,
     as_json: Annotated[bool, Option("--json", help="Print events as JSON Lines.")] = False,
 ) -> int:
     """Have the agent carry out a task. Its changes are held for review unless you pass --in-place.
@@ -49,19 +43,10 @@ def command(
         raise PolicyError(f"the task is over the limit of {_LONGEST_TASK >> 20} MiB")
     if not (text := given.decode("utf-8-sig", "replace")).strip():
         raise PolicyError("the task is empty")
-    chosen = options.with_flags(
-        chosen,
-        mode,
-        allowed,
-        disallowed,
-        model=model,
-        base_url=base_url,
-        max_turns=max_turns,
-        max_tokens=max_tokens,
-    )
+    chosen = flags.apply(chosen)
     console = Console(as_json=as_json, quiet=chosen.quiet)
     ask = in_a_thread(console.ask_about_host) if chosen.ask else None
-    run_config = setup_from(chosen, console, ("run", text[:2000]), ask=ask, resume=resume)
+    run_config = setup_from(chosen, console, ("run", text[:2000]), ask=ask, resume=flags.resume)
     if chosen.dry_run:
         print(printable(Session(confined(run_config)).describe(), keep="\n"))
         return 0

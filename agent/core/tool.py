@@ -4,14 +4,12 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from .environment import Environment
 from .interrupt import Interrupt
-
-if TYPE_CHECKING:
-    from ..environment import SandboxEnvironment
 
 # read: only looks, so it is free and runs beside others.     internal: free, but runs alone and in order.
 # edit: changes `paths`.    execute: runs code in a sandbox.   fetch: gets a page from `host`.
@@ -56,7 +54,7 @@ class ToolContext:
     call: str
     turn: int
     agent: str | None
-    env: "SandboxEnvironment"
+    env: Environment
     interrupt: Interrupt
     seen: dict[str, str]  # The hash of each file as this conversation last saw it.
     limit: int  # How many characters of output the model is shown.
@@ -69,7 +67,7 @@ class ToolContext:
         if not written or "\0" in written:
             raise ToolError("the path is empty or holds a NUL character")
         if written == "~" or written.startswith("~/"):
-            written = self.env.box.session.mount_plan.home + written[1:]
+            written = self.env.home + written[1:]
         return "/" + os.path.normpath(os.path.join(self.env.workspace, written)).lstrip("/")
 
     def short(self, path: str) -> str:

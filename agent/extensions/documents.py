@@ -57,7 +57,7 @@ def parse(path: str, content: bytes) -> Document:
 
 def inside(env: SandboxEnvironment, folders: Sequence[str], ending: str) -> Iterator[tuple[str, bytes]]:
     """Each `FOLDER/*ENDING`, read in the sandbox, where one that is a symlink to a key leads nowhere."""
-    argv = ["sh", "-c", _CAT, "sh", ending, str(LARGEST + 1), *map(env.place, folders)]
+    argv = ["sh", "-c", _CAT, "sh", ending, str(LARGEST + 1), *map(env.to_guest_path, folders)]
     parts = env.box.run_unlogged(argv).split(b"\0")[: 2 * _MOST]
     yield from zip((path.decode(errors="replace") for path in parts[::2]), parts[1::2], strict=False)
 

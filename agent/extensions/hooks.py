@@ -8,21 +8,20 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import user_file
 from sandbox.util.errors import PolicyError
 
-from ..core.events import Notice
 from ..core.hooks import HookDecision, HookPoints
 from ..core.tool import Refused, ToolContext, ToolOutput
+from ..environment import SandboxEnvironment
 from ..permissions.rules import stands_for
+from ..permissions.settings import Tell
 from ..tools import patchformats, shell
-
-if TYPE_CHECKING:
-    from ..agent import Agent
+from .host import ExtensionHost
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,10 @@ class _Reply:
 
 
 class HookRunner(HookPoints):
-    def __init__(self, agent: "Agent", layers: Sequence[Layer]) -> None:
-        self.agent, self._hooks = agent, agent.env.policy.hooks
+    def __init__(
+        self, host: ExtensionHost, env: SandboxEnvironment, layers: Sequence[Layer], tell: Tell
+    ) -> None:
+        self._agent, self._env, self._notify, self._hooks = host, env, tell, env.policy.hooks
         own = [layer.tables.get("hooks", {}) for layer in layers if layer.source == str(user_file())]
         for event, hooks in self._hooks:
             vouched = [Hook(**each) for table in own for each in table.get(event, ())]
@@ -98,9 +99,9 @@ class HookRunner(HookPoints):
                     )
 
     def _run(self, event: str, hook: Hook, **fields: object) -> _Reply:
-        agent, env = self.agent, self.agent.env
-        folder = env.workspace if hook.host else env.place(env.workspace)
-        common = {"session_id": env.run_id, "cwd": folder, "permission_mode": agent.approver.permissions.mode}
+        agent, env = self._agent, self._env
+        folder = env.workspace if hook.host else env.to_guest_path(env.workspace)
+        common = {"session_id": env.run_id, "cwd": folder, "permission_mode": agent.permission_mode}
         message = json.dumps(common | {"hook_event_name": event} | fields).encode()
         argv, variables = shell.argv_for(hook.command), {"CLAUDE_PROJECT_DIR": folder}
         if hook.host:
@@ -112,7 +113,7 @@ class HookRunner(HookPoints):
             event, code, *(data.decode("utf-8-sig", "replace").strip()[:100_000] for data in (stdout, stderr))
         )
         if reply.failure:
-            agent.interface.show(Notice(f"{reply.failure} ({hook.command[:200]})"))
+            self._notify(f"{reply.failure} ({hook.command[:200]})")
         if reply.halt and event in ("PreToolUse", "PostToolUse"):
             agent.interrupt.set()
         return reply

@@ -1,4 +1,4 @@
-"""All the extensions of one agent."""
+"""Loads all the extensions of one agent: hooks, subagents, tasks, skills, custom tools and MCP servers."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -6,50 +6,57 @@ from typing import TYPE_CHECKING
 from sandbox.policy.files import Layer
 from sandbox.util.errors import PolicyError
 
-from ..core.events import Notice
+from ..core.conversation import Conversation
 from ..core.tool import Tool
+from ..environment import SandboxEnvironment
 from ..permissions.rules import BUILT_IN
+from ..permissions.settings import Tell
 from . import custom, skills, subagents, tasks
 from .hooks import HookRunner
+from .host import ExtensionHost
 
 if TYPE_CHECKING:
-    from ..agent import Agent
     from .mcp_client import McpClient
 
 
-class Extensions(HookRunner):
-    """Made once the sandbox is open. All of `agent` is ready by then but `.tools`, `.runner` and `.loop`."""
+class Extensions:
+    """Needs a running sandbox, in which it reads the workspace's skills and subagents."""
 
-    def __init__(self, agent: "Agent", layers: Sequence[Layer]) -> None:
-        super().__init__(agent, layers)
-        self.tasks = tasks.Tasks(agent.conversation)
-        self.servers: McpClient | None = None
+    def __init__(
+        self,
+        host: ExtensionHost,
+        env: SandboxEnvironment,
+        conversation: Conversation,
+        layers: Sequence[Layer],
+        tell: Tell,
+    ) -> None:
+        self._host, self._env, self._notify = host, env, tell
+        self.hooks = HookRunner(host, env, layers, tell)
+        self.tasks = tasks.Tasks(conversation)
+        self.mcp: McpClient | None = None
 
-    def tools(self) -> list[Tool]:
-        """More tools, in a stable order. This is asked once."""
-        agent, env = self.agent, self.agent.env
-
-        def tell(text: str) -> None:
-            agent.interface.show(Notice(text))
-
-        found: list[Tool] = [
-            subagents.Delegate(agent, subagents.find(env, agent.discover, tell)),
+    def load_tools(self, *, discover: bool) -> list[Tool]:
+        """The extensions' tools, in a stable order. This starts the MCP servers, so call it once."""
+        env, tell = self._env, self._notify
+        tools: list[Tool] = [
+            subagents.Delegate(self._host, subagents.find(env, discover, tell)),
             *self.tasks.tools(),
         ]
-        if known := skills.find(env, agent.discover, tell):
-            found.append(skills.LoadSkill(known))
-        taken = {name.lower() for name in (*BUILT_IN, "Skill", *(tool.name for tool in found))}
+        if found_skills := skills.find(env, discover, tell):
+            tools.append(skills.LoadSkill(found_skills))
+        # Rules go by name, so a custom tool with another tool's name would get that tool's permissions.
+        reserved = {name.lower() for name in (*BUILT_IN, "Skill", *(tool.name for tool in tools))}
         for tool in custom.find(env.policy, tell):
-            if tool.name.lower() in taken or tool.name.startswith("mcp__"):
+            if tool.name.lower() in reserved or tool.name.startswith("mcp__"):
                 raise PolicyError(f"tools.{tool.name}: that name is taken by a built-in tool")
-            found.append(tool)
+            tools.append(tool)
         if env.policy.mcp:
             from .mcp_client import McpClient
 
-            self.servers = McpClient(env)
-            found += self.servers.connect(tell)
-        return found
+            self.mcp = McpClient(env)
+            tools += self.mcp.connect(tell)
+        return tools
 
     def close(self) -> None:
-        if self.servers:
-            self.servers.close()
+        if self.mcp:
+            self.mcp.close()

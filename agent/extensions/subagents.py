@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
@@ -16,9 +15,7 @@ from ..environment import SandboxEnvironment
 from ..permissions.rules import READERS, PermissionRule, split_list, stands_for
 from ..permissions.settings import Tell
 from . import documents
-
-if TYPE_CHECKING:
-    from ..agent import Agent
+from .host import ExtensionHost
 
 _FOLDERS = (".claude/agents", ".sandbox/agents")
 _ONLY_LOOK = frozenset({"Read", "Grep", "Glob", "WebFetch", "WebSearch", "Skill", "TaskList", "TaskGet"})
@@ -81,8 +78,8 @@ class _AgentArguments(Arguments):
 class Delegate(TypedTool[_AgentArguments]):
     name, takes = "Agent", _AgentArguments
 
-    def __init__(self, agent: "Agent", subagents: dict[str, Subagent]) -> None:
-        self._agent, self._subagents = agent, subagents
+    def __init__(self, host: ExtensionHost, subagents: dict[str, Subagent]) -> None:
+        self._host, self._subagents = host, subagents
         listing = "".join(f"\n- {name}: {each.description}" for name, each in subagents.items())
         self.description = f"Hand a task to a subagent and get its answer. The types:{listing}"
 
@@ -94,7 +91,7 @@ class Delegate(TypedTool[_AgentArguments]):
     def act(self, arguments: _AgentArguments, context: ToolContext) -> ToolOutput:
         name = arguments.subagent_type
         instructions = f"{self._subagents[name].instructions}\n\n{_ENDING}"
-        outcome = self._agent.delegate(name, instructions, arguments.prompt, self._tools(name))
+        outcome = self._host.delegate(name, instructions, arguments.prompt, self._tools(name))
         if outcome.status != "finished":
             raise ToolError(f"the subagent did not finish: {outcome.reason}")
         return ToolOutput(outcome.answer)
@@ -102,4 +99,4 @@ class Delegate(TypedTool[_AgentArguments]):
     def _tools(self, name: str) -> list[str]:
         if name not in self._subagents:
             raise ToolError(f"there is no such subagent. The types are: {', '.join(self._subagents)}")
-        return [tool.name for tool in self._agent.tools if self._subagents[name].may_use(tool.name)]
+        return [tool for tool in self._host.tool_names if self._subagents[name].may_use(tool)]

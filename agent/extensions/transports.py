@@ -1,7 +1,6 @@
 """The two ways to an MCP server: its stdio in a sandbox of its own, and HTTP through the run's proxy."""
 
 import re
-import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
@@ -21,7 +20,7 @@ from sandbox.runtime.process import Process
 from sandbox.util.errors import PolicyError
 
 from ..environment import SandboxEnvironment
-from ..tools.web import place_of
+from ..tools.web import client_options, place_of
 
 _LONGEST_MESSAGE = 32 << 20
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
@@ -100,15 +99,13 @@ def over_http(env: SandboxEnvironment, server: McpServer) -> Iterator[Any]:
     environ = env.confined.environ
     url = expanded(server.url or "", environ)
     headers = {name: expanded(value, environ) for name, value in server.headers.items()}
-    with env.box.session.proxy.open_host_endpoint([hostnames.join_authority(*place_of(url))]) as door:
+    with env.open_host_endpoint([hostnames.join_authority(*place_of(url))]) as endpoint:
 
         @asynccontextmanager
         async def transport() -> AsyncIterator[Any]:
-            trust, patience = ssl.create_default_context(cadata=door.ca_pem), httpx2.Timeout(30, read=None)
+            timeout = httpx2.Timeout(30, read=None)
             async with (
-                httpx2.AsyncClient(
-                    proxy=door.proxy_url, verify=trust, trust_env=False, headers=headers, timeout=patience
-                ) as client,
+                httpx2.AsyncClient(**client_options(endpoint), headers=headers, timeout=timeout) as client,
                 streamable_http_client(url, http_client=client) as streams,
             ):
                 yield streams

@@ -1,7 +1,7 @@
 """The built-in tools, in the order in which the model is told of them."""
 
+from ..core.environment import Environment
 from ..core.tool import Tool
-from ..environment import SandboxEnvironment
 from . import files, patch, search, shell, web
 
 
@@ -12,5 +12,5 @@ def local_tools() -> list[Tool]:
     return [search.Glob(), search.Grep(), files.Read(), *editing, *running]
 
 
-def built_in_tools(env: SandboxEnvironment) -> list[Tool]:
+def built_in_tools(env: Environment) -> list[Tool]:
     return [*local_tools(), web.WebFetch(), *([web.WebSearch()] if env.tavily_key else [])]

@@ -75,7 +75,7 @@ def _worked_out(
 
 
 def _is_executable(path: str, context: ToolContext) -> bool:
-    return not context.env.box.run(["test", "-x", context.env.place(path)], timeout=30).exit_code
+    return not context.env.run_uninterrupted(["test", "-x", context.env.to_guest_path(path)]).exit_code
 
 
 def _put(path: str, content: bytes | None, executable: bool | None, context: ToolContext) -> None:
@@ -83,9 +83,9 @@ def _put(path: str, content: bytes | None, executable: bool | None, context: Too
         textfiles.store(path, content, context)
     if content is None or executable is not None:
         command = ["rm", "-f"] if content is None else ["chmod", "+x" if executable else "a-x"]
-        result = context.env.box.run([*command, context.env.place(path)], timeout=30, text=True)
+        result = context.env.run_uninterrupted([*command, context.env.to_guest_path(path)])
         if result.exit_code:
-            raise ToolError(result.stderr.strip())
+            raise ToolError(result.stderr.decode(errors="replace").strip())
 
 
 def _diff(before: Contents, after: Contents, context: ToolContext) -> str:

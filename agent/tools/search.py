@@ -34,7 +34,7 @@ class Glob(TypedTool[_GlobArguments]):
         (folder, pattern), env = _split(arguments, context), context.env
         last = pattern.rpartition("/")[2]
         depth = "" if "**" in pattern else f"-maxdepth {pattern.count('/') + 1}"
-        argv = ["sh", "-c", _FIND, "sh", env.place(folder), "*" if "{" in pattern else last, depth]
+        argv = ["sh", "-c", _FIND, "sh", env.to_guest_path(folder), "*" if "{" in pattern else last, depth]
         found = env.run(argv, context.interrupt)
         if found.exit_code:
             raise ToolError(
@@ -45,7 +45,7 @@ class Glob(TypedTool[_GlobArguments]):
         if not names:
             return ToolOutput("no files match")
         timed = env.run(
-            ["sh", "-c", _TIMES, "sh", env.place(folder)], context.interrupt, input=b"\0".join(names)
+            ["sh", "-c", _TIMES, "sh", env.to_guest_path(folder)], context.interrupt, input=b"\0".join(names)
         )
         times = {name: float(time) for time, name in re.findall(rb"(?m)^(\d+\.?\d*) (.*)$", timed.stdout)}
         names.sort(key=lambda name: (-times.get(name, 0), name))

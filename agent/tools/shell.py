@@ -5,7 +5,6 @@ from itertools import count
 from pydantic import Field
 
 from sandbox.egress import blocked
-from sandbox.filesystem import explain
 from sandbox.runtime.process import Process, Result
 
 from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool, capped
@@ -24,7 +23,7 @@ def describe(result: Result[bytes], context: ToolContext) -> ToolOutput:
     stdout, stderr = (data.decode(errors="replace").rstrip("\n") for data in (result.stdout, result.stderr))
     notes = blocked.summary(result.blocked)
     if result.exit_code and not result.timed_out:
-        notes += explain.hints(context.env.box.session.mount_plan, stderr[-8192:])
+        notes += context.env.failure_hints(stderr[-8192:])
     lines = [
         f"exit code {result.exit_code}{' (timed out)' * result.timed_out}",
         *(f"sandbox: {n}" for n in notes),
@@ -45,7 +44,7 @@ class Jobs:
         if sum(job.poll() is None for job in self._jobs.values()) >= _MOST_JOBS:
             raise ToolError(f"{_MOST_JOBS} jobs are running: stop one with KillShell")
         name = f"job{next(self._numbers)}"
-        self._jobs[name] = context.env.box.spawn(argv, max_output=1 << 20)
+        self._jobs[name] = context.env.spawn(argv, max_output=1 << 20)
         self._jobs[name].close_stdin()
         return name
 

@@ -41,7 +41,7 @@ def lines_of(body: str) -> list[str]:
 
 def load(path: str, context: ToolContext) -> bytes | None:
     try:
-        return context.env.box.read_file(path, max_size=LARGEST)
+        return context.env.read_file(path, max_size=LARGEST)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -50,7 +50,7 @@ def load(path: str, context: ToolContext) -> bytes | None:
 
 def store(path: str, content: bytes, context: ToolContext) -> None:
     try:
-        context.env.box.write_file(path, content)
+        context.env.write_file(path, content)
     except OSError as error:
         raise ToolError(f"cannot write {context.short(path)}: {error.strerror}") from None
     note_seen(path, content, context)

@@ -10,6 +10,7 @@ from urllib.parse import urljoin, urlsplit
 import httpx2
 from pydantic import Field
 
+from sandbox.egress.proxy_manager import HostEndpoint
 from sandbox.policy import hostnames
 from sandbox.policy.rules import SCHEME_PORTS
 
@@ -28,12 +29,17 @@ def place_of(url: str) -> tuple[str, int]:
         raise ToolError(f"bad URL: {error}") from None
 
 
+def client_options(endpoint: HostEndpoint) -> dict[str, Any]:
+    """Arguments for an httpx client that uses only the run's proxy, and trusts only the run's CA."""
+    tls = ssl.create_default_context(cadata=endpoint.ca_pem)
+    return {"proxy": endpoint.proxy_url, "verify": tls, "trust_env": False}
+
+
 @contextmanager
 def _client(context: ToolContext, opened: Sequence[str]) -> Iterator[httpx2.Client]:
-    with context.env.box.session.proxy.open_host_endpoint(opened, context.call) as door:
-        trust = ssl.create_default_context(cadata=door.ca_pem)
+    with context.env.open_host_endpoint(opened, context.call) as endpoint:
         try:
-            with httpx2.Client(proxy=door.proxy_url, verify=trust, trust_env=False, timeout=30) as client:
+            with httpx2.Client(**client_options(endpoint), timeout=30) as client:
                 yield client
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             context.interrupt.check()
@@ -57,7 +63,7 @@ def _tavily(action: str, request: Mapping[str, Any], context: ToolContext) -> li
     with _client(context, [hostnames.join_authority(*place_of(url))]) as client:
         response = client.post(url, json=request, headers={"Authorization": f"Bearer {env.tavily_key}"})
     if response.status_code != 200:
-        raise ToolError(f"Tavily answered {response.status_code}: {env.concealed(response.text)[:300]}")
+        raise ToolError(f"Tavily answered {response.status_code}: {env.redact(response.text)[:300]}")
     return list(response.json()["results"])
 
 

@@ -10,7 +10,7 @@ from support.env import COMMAND, SECRET, ok, put
 from support.origins import Origin, daemon, free_port, network_events
 from support.scripted import call
 
-PYTHON = [sys.prefix, sys.base_prefix]
+PYTHON = [sys.prefix, sys.base_prefix, str(Path(anyio.__file__).parents[1])]
 
 
 @pytest.fixture

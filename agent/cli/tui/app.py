@@ -184,7 +184,7 @@ class Chat(App[None]):
 
     def _refresh_panels(self) -> None:
         agent = self.agent
-        self._hosts.follow(agent.env.record.path)
+        self._hosts.follow(agent.env.audit_log.path)
         state = "working (Esc stops)" if self.working else agent.approver.settings.mode
         self._status.update(
             plain(f"{state} · {tokens(*vars(agent.budget.usage).values())} · {agent.model.name}")

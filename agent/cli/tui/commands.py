@@ -38,7 +38,7 @@ def perform(agent: Agent, line: str) -> str:
         case "/tasks":
             return agent.extensions.tasks.listing()
         case "/mcp":
-            servers = agent.extensions.servers.all if agent.extensions.servers else ()
+            servers = agent.extensions.mcp.all if agent.extensions.mcp else ()
             lines = (f"{s.name}: {s.problem or ', '.join(tool.name for tool in s.tools)}" for s in servers)
             return "\n".join(lines) or "no MCP servers; add one under [mcp] in the config"
         case "/help":

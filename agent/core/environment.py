@@ -1,0 +1,68 @@
+"""What tools and the runner need of the running sandbox."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from sandbox.audit.writer import AuditLog
+from sandbox.egress.proxy_manager import HostEndpoint
+from sandbox.policy.models import Policy
+from sandbox.runtime.process import Process, Result
+
+from .interrupt import Interrupt
+
+
+class Environment(Protocol):
+    """Commands and file operations happen inside the sandbox, so a symlink cannot lead them to the host."""
+
+    workspace: str
+    policy: Policy  # With the system policy applied.
+    tavily_key: str
+
+    @property
+    def home(self) -> str: ...
+
+    @property
+    def audit_log(self) -> AuditLog: ...
+
+    def run(
+        self,
+        argv: Sequence[str],
+        interrupt: Interrupt,
+        *,
+        timeout: float | None = 60,
+        input: bytes = b"",
+        env: Mapping[str, str] | None = None,
+    ) -> Result[bytes]:
+        """Run a command to its end. An interrupt kills its process tree and raises Interrupted."""
+
+    def run_uninterrupted(self, argv: Sequence[str]) -> Result[bytes]:
+        """Run a quick command that must not be cut off, such as one step of a patch."""
+
+    def spawn(self, argv: Sequence[str], *, max_output: int) -> Process[bytes]: ...
+
+    def read_file(self, path: str, *, max_size: int) -> bytes:
+        """Raises OSError as `open` does, and also for a file over `max_size`."""
+
+    def write_file(self, path: str, content: bytes) -> None:
+        """Creates missing folders. Raises OSError as `open` does."""
+
+    def resolve_symlinks(self, path: str) -> str:
+        """Where `path` leads in the sandbox. It need not exist."""
+
+    def to_guest_path(self, path: str) -> str:
+        """The path as a command must write it, which differs if the workspace is a copy."""
+
+    def failure_hints(self, stderr: str) -> list[str]:
+        """Hints about the errors in a command's stderr that the mount plan may have caused."""
+
+    def redact(self, text: str) -> str:
+        """`text` without the agent's API keys."""
+
+    def attribute_traffic(self, call: str) -> AbstractContextManager[None]:
+        """Label the block's network events in the audit log with a tool call's id."""
+
+    def open_host_endpoint(
+        self, allow: Iterable[str], call: str | None = None
+    ) -> AbstractContextManager[HostEndpoint]:
+        """An authenticated proxy port with extra allow rules that sandboxed commands cannot use."""
