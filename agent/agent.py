@@ -1,4 +1,4 @@
-"""Putting an agent together: from the options to a `RunConfig`, and from that to a sandbox with a loop on it."""
+"""Builds an agent: from the CLI's options to a `RunConfig`, and from that to a sandbox with a loop on it."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ from .environment import SandboxEnvironment, with_system_policy
 from .extensions import claude
 from .extensions.registry import Extensions
 from .loop import Loop
-from .model import Model, ModelError, endpoint
+from .model import ModelClient, ModelError, endpoint
 from .permissions import settings
 from .permissions.evaluate import Permissions
 from .permissions.rules import BUILT_IN, tool_name
@@ -38,35 +38,42 @@ if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
 
 
-def setup_from(
-    chosen: "PolicyOptions",
+def build_run_config(
+    options: "PolicyOptions",
     interface: Interface,
     command: Sequence[str],
     *,
     ask: Ask | None = None,
     resume: str | None = None,
 ) -> RunConfig:
-    """Add Claude Code's settings and the saved answers below the config, and hold changes unless told not to."""
-    found = settings.found_layers(chosen.workspace, lambda text: interface.show(Notice(text)))
+    """Layer the config over Claude Code's settings and the saved answers. Changes are held by default."""
+    permission_layers = settings.find_layers(options.workspace, lambda text: interface.show(Notice(text)))
     default = Layer("the agent's default", {"filesystem": {"review": True}})
-    extras = claude.found_layers(chosen.workspace, lambda text: interface.show(Notice(text)))
-    policy = combine([default, *((*found, *extras) if chosen.discover else ()), *chosen.layers])
-    earlier = runs.find(resume, chosen.workspace) if resume is not None else None
-    return RunConfig(policy, chosen.workspace, tuple(command), ask, os.environ, earlier)
+    extension_layers = claude.find_layers(options.workspace, lambda text: interface.show(Notice(text)))
+    policy = combine(
+        [default, *((*permission_layers, *extension_layers) if options.discover else ()), *options.layers]
+    )
+    resumed = runs.find(resume, options.workspace) if resume is not None else None
+    return RunConfig(policy, options.workspace, tuple(command), ask, os.environ, resumed)
 
 
-def offered(tools: Iterable[Tool], env: SandboxEnvironment, permissions: Permissions) -> list[Tool]:
-    """Those that are neither switched off nor removed by a bare name in deny."""
-    off = {tool_name(name).lower() for name, on in env.policy.agent.tools.items() if not on}
-    off |= {"bashoutput", "killshell"} if "bash" in off else set()
-    return [tool for tool in tools if tool.name.lower() not in off and not permissions.removes(tool.name)]
+def enabled_tools(tools: Iterable[Tool], env: SandboxEnvironment, permissions: Permissions) -> list[Tool]:
+    """The tools that are neither switched off in the config nor removed by a bare name in deny."""
+    disabled = {tool_name(name).lower() for name, enabled in env.policy.agent.tools.items() if not enabled}
+    disabled |= {"bashoutput", "killshell"} if "bash" in disabled else set()
+    return [
+        tool
+        for tool in tools
+        if tool.name.lower() not in disabled and not permissions.removing_rule(tool.name)
+    ]
 
 
 class Agent:
-    """One conversation in one live sandbox. The sandbox is opened here, so a broken one costs no model call.
+    """One conversation in one running sandbox. The sandbox starts here, so a broken one costs no model call.
 
-    `send`, `compact` and `closed` block, and take turns. Any thread may call `interrupt.set()` or the `gate`.
-    `layers` are the config's, for extensions to know who set what. `discover` permits reading the user's own files.
+    `send`, `compact` and `restarting` block, and must not overlap. Any thread may call `interrupt.set()` or
+    the `approver`. `layers` are the config's, from which extensions learn which file set what. `discover`
+    permits reading the user's own guide, skills and subagents. This class implements ExtensionHost.
     """
 
     def __init__(
@@ -81,23 +88,28 @@ class Agent:
         url = endpoint(policy.agent, run_config.environ)
         self.interface, self.discover, self.interrupt = interface, discover, Interrupt()
         self.budget = Budget(policy.agent.max_turns, policy.agent.max_tokens, policy.limits.timeout)
-        self.conversation = _conversation(run_config)
+        self.conversation = _open_conversation(run_config)
         self._sections: dict[str, str] = {}
         with ExitStack() as self._cleanup:
             self.env = SandboxEnvironment(run_config)
             self._cleanup.callback(self.env.close)
-            self.conversation.keep_as(self.env.run_id)
+            self.conversation.save_as(self.env.run_id)
             self.approver = Approver(self.env, interface)
-            self.model = Model(policy.agent, url, self.env.model_key)
+            self.model = ModelClient(policy.agent, url, self.env.model_key)
             self._cleanup.callback(self.model.close)
             self.extensions = Extensions(self, self.env, self.conversation, layers, self._notify)
             self._cleanup.callback(self.extensions.close)
-            every = [*built_in_tools(self.env), *self.extensions.load_tools(discover=discover)]
-            self.tools = offered(every, self.env, self.approver.permissions)
-            self.loop = self._loop(self.conversation, self.tools, prompt.INSTRUCTIONS, self.extensions.hooks)
+            all_tools = [*built_in_tools(self.env), *self.extensions.load_tools(discover=discover)]
+            self.tools = enabled_tools(all_tools, self.env, self.approver.permissions)
+            self.loop = self._build_loop(
+                self.conversation, self.tools, prompt.INSTRUCTIONS, self.extensions.hooks
+            )
             self.runner = self.loop.runner
-            self.runner.seen.update(self.conversation.state.get("seen", {}))
-            for warning in (*settings.warnings(self.approver.permissions), *self._misspelt(every)):
+            self.runner.file_hashes.update(self.conversation.state.get("seen", {}))
+            for warning in (
+                *settings.warnings(self.approver.permissions),
+                *self._misspelt_tool_warnings(all_tools),
+            ):
                 self._notify(warning)
             self._cleanup = self._cleanup.pop_all()
 
@@ -125,7 +137,7 @@ class Agent:
     def send(self, task: str) -> TaskOutcome:
         """Carry out one task, or one turn of a chat, on a full budget."""
         self._sections = {
-            "project_instructions": prompt.guides_section(self.env, users=self.discover),
+            "project_instructions": prompt.guides_section(self.env, include_user=self.discover),
             "environment": prompt.environment_section(self.env),
         }
         with self._task():
@@ -144,21 +156,21 @@ class Agent:
             return TaskOutcome("failed", reason=str(error))
         return TaskOutcome("finished")
 
-    def tell(self, text: str) -> None:
-        """Let the model know of something that happened between its turns."""
-        self.conversation.remember("notes", [*self.conversation.state.get("notes", ()), text])
+    def add_note(self, text: str) -> None:
+        """Tell the model, at the start of its next task, of something that happened in between."""
+        self.conversation.set_state("notes", [*self.conversation.state.get("notes", ()), text])
 
     def delegate(self, name: str, instructions: str, task: str, tools: Collection[str]) -> TaskOutcome:
-        """Run the same loop in a fresh context, with those of our tools that are named, on our budget and rules."""
-        chosen = [tool for tool in self.tools if tool.name in tools]
-        loop = self._loop(Conversation(self.env.workspace), chosen, instructions, HookPoints(), name)
+        """Run a subagent: a new conversation with the named tools, sharing our budget, rules and tool hooks."""
+        permitted = [tool for tool in self.tools if tool.name in tools]
+        loop = self._build_loop(Conversation(self.env.workspace), permitted, instructions, HookPoints(), name)
         return loop.run(task)
 
     @contextmanager
-    def closed(self) -> Iterator[str]:
-        """Close the sandbox and give its run's id, so that its held changes can be applied or discarded.
+    def restarting(self) -> Iterator[str]:
+        """Close the sandbox and yield its run's id, so that its held changes can be applied or discarded.
 
-        Then a new run opens, with whatever is still held, the rules now in force, and the same conversation.
+        Afterwards a new run starts, with whatever is still held, the current rules and the same conversation.
         """
         run = self.run_id
         self.env.close()
@@ -166,8 +178,8 @@ class Agent:
             yield run
         finally:
             self.env.open(self.approver.settings, run)
-            self.conversation.keep_as(self.run_id)
-            self.tell(RESTARTED)
+            self.conversation.save_as(self.run_id)
+            self.add_note(RESTARTED)
 
     def _notify(self, text: str) -> None:
         self.interface.show(Notice(text))
@@ -179,10 +191,10 @@ class Agent:
                 yield
         finally:
             self.interrupt.clear()
-            if self.runner.seen != self.conversation.state.get("seen", {}):
-                self.conversation.remember("seen", self.runner.seen)
+            if self.runner.file_hashes != self.conversation.state.get("seen", {}):
+                self.conversation.set_state("seen", self.runner.file_hashes)
 
-    def _loop(
+    def _build_loop(
         self,
         conversation: Conversation,
         tools: list[Tool],
@@ -202,29 +214,29 @@ class Agent:
         text = f"{prompt.IDENTITY}\n\n{instructions}"
         return Loop(self.model, runner, conversation, self.budget, text, sections, hooks)
 
-    def _misspelt(self, tools: list[Tool]) -> Iterator[str]:
-        """A denial that names no tool guards nothing, so one that is close to a name gets a warning."""
+    def _misspelt_tool_warnings(self, tools: list[Tool]) -> Iterator[str]:
+        """A deny rule with a misspelt tool name denies nothing, so warn of names that are close to a real one."""
         names = {name.lower(): name for name in (*BUILT_IN, *(tool.name for tool in tools))}
         permissions = self.approver.permissions
         used = [rule.tool for rule in (*permissions.deny, *permissions.ask, *permissions.allow)]
         for name in dict.fromkeys((*used, *map(tool_name, self.env.policy.agent.tools))):
             if name.lower() not in names and "*" not in name and not name.startswith("mcp__"):
-                for near in get_close_matches(name.lower(), names, n=1, cutoff=0.75):
-                    yield f"there is no tool {name}, so its setting does nothing; did you mean {names[near]}?"
+                for suggestion in get_close_matches(name.lower(), names, n=1, cutoff=0.75):
+                    yield f"there is no tool {name}, so its setting does nothing; did you mean {names[suggestion]}?"
 
 
 def unattended(run_config: RunConfig, task: str) -> tuple[InternalSandbox, dict[str, object]]:
-    """Carry out one task of a batch. Gives its sandbox, which has been closed, and the result's fields."""
+    """Carry out one task of a batch. Returns its sandbox, which has been closed, and the result's fields."""
     with Agent(run_config, Unattended(), discover=False) as agent:
         outcome = agent.send(task)
-        agent.env.box.set_outcome(**outcome.ending)
-    return agent.env.box, {**outcome.ending, "stdout": outcome.answer, "stderr": outcome.reason}
+        agent.env.sandbox.set_outcome(**outcome.exit_fields)
+    return agent.env.sandbox, {**outcome.exit_fields, "stdout": outcome.answer, "stderr": outcome.reason}
 
 
 RESTARTED = "The sandbox was restarted: /tmp is empty and background jobs have ended."
 
 
-def _conversation(run_config: RunConfig) -> Conversation:
+def _open_conversation(run_config: RunConfig) -> Conversation:
     if not run_config.resume:
         return Conversation(str(run_config.workspace))
     conversation = Conversation.load(run_config.resume)
@@ -234,5 +246,5 @@ def _conversation(run_config: RunConfig) -> Conversation:
         raise SandboxError(
             f"run {run_config.resume} belongs to another workspace\nadd: -C {conversation.workspace}"
         )
-    conversation.remember("notes", [*conversation.state.get("notes", ()), RESTARTED])
+    conversation.set_state("notes", [*conversation.state.get("notes", ()), RESTARTED])
     return conversation

@@ -1,4 +1,4 @@
-"""The live sandbox in which every tool acts, and the keys that are kept out of it."""
+"""The running sandbox in which every tool acts, and the code that keeps the agent's API keys out of it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -18,12 +18,13 @@ from sandbox.runtime.session import RunConfig
 from sandbox.util.errors import PolicyError
 
 from .core.interrupt import Interrupt, Interrupted
-from .permissions.settings import compiled
+from .permissions.settings import compile_denials
 
 TAVILY_KEY = "TAVILY_API_KEY"
-_SHORTEST_KEY = 12  # Local servers take any word as a key, and "x" is no secret wherever it appears.
-_LARGEST_OUTPUT = 8 << 20
-# `readlink -f` needs all but the last name to exist, and `realpath -m` is not everywhere.
+# Local servers accept any word as a key. A dummy key such as "x" is not searched for in other values.
+_MIN_KEY_LENGTH = 12
+_MAX_OUTPUT_BYTES = 8 << 20
+# `readlink -f` needs all but the last component to exist, and `realpath -m` is not portable.
 _RESOLVE = """p=$1 rest=
 while [ ! -e "$p" ] && [ ! -L "$p" ] && [ -n "$p" ]; do rest=/${p##*/}$rest p=${p%/*}; done
 printf %s "$(readlink -f -- "${p:-/}")$rest"
@@ -34,71 +35,76 @@ def with_system_policy(run_config: RunConfig) -> Policy:
     return SystemPolicy.load().apply(run_config.policy, Path(run_config.workspace))
 
 
-def confined(run_config: RunConfig, permissions: PermissionSettings | None = None) -> RunConfig:
-    """`setup` as the sandbox gets it: with the Read and Edit denials, and with neither key under any name."""
-    policy, keys = with_system_policy(run_config), known_keys(run_config)
-    named = (policy.agent.api_key_env, TAVILY_KEY)
-    if taken := next((name for name in named if name in policy.secrets), None):
+def confine(run_config: RunConfig, permissions: PermissionSettings | None = None) -> RunConfig:
+    """The config that the sandbox gets: Read and Edit denials are compiled in, and the API keys removed.
+
+    A variable is removed if it has a key's name or holds a key's value. Variables named in [secrets] stay,
+    since the sandbox gets only a placeholder for them.
+    """
+    policy, keys = with_system_policy(run_config), api_keys(run_config)
+    key_variables = (policy.agent.api_key_env, TAVILY_KEY)
+    if taken := next((name for name in key_variables if name in policy.secrets), None):
         raise PolicyError(f"{taken} is the agent's own key: give the sandbox its secret under another name")
 
-    def is_key(name: str, value: str) -> bool:
+    def holds_key(name: str, value: str) -> bool:
         return name not in policy.secrets and any(key in value for key in keys)
 
     environ = {
         name: value
         for name, value in run_config.environ.items()
-        if name not in named and not is_key(name, value)
+        if name not in key_variables and not holds_key(name, value)
     }
-    variables = {name: value for name, value in policy.env.set.items() if not is_key(name, value)}
+    variables = {name: value for name, value in policy.env.set.items() if not holds_key(name, value)}
     changes = {"env": policy.env.model_copy(update={"set": variables})} if variables != policy.env.set else {}
     policy = policy.model_copy(update=changes | ({"permissions": permissions} if permissions else {}))
-    return replace(run_config, policy=compiled(policy, Path(run_config.workspace)), environ=environ)
+    return replace(run_config, policy=compile_denials(policy, Path(run_config.workspace)), environ=environ)
 
 
-def known_keys(run_config: RunConfig) -> list[str]:
+def api_keys(run_config: RunConfig) -> list[str]:
+    """The values of the model's key and Tavily's, if they are long enough to be real."""
     values = (
         run_config.environ.get(name, "").strip()
         for name in (with_system_policy(run_config).agent.api_key_env, TAVILY_KEY)
     )
-    return [value for value in values if len(value) >= _SHORTEST_KEY]
+    return [value for value in values if len(value) >= _MIN_KEY_LENGTH]
 
 
 class SandboxEnvironment:
-    """`box` is replaced when the sandbox is reopened, so ask for it each time."""
+    """Implements Environment. `sandbox` is replaced on a restart, so do not keep a reference to it."""
 
     def __init__(self, run_config: RunConfig) -> None:
         self.run_config, self.workspace = run_config, str(run_config.workspace)
         self.policy = with_system_policy(run_config)
         self.model_key = run_config.environ.get(self.policy.agent.api_key_env, "").strip()
         self.tavily_key = run_config.environ.get(TAVILY_KEY, "").strip()
-        self.keys = known_keys(run_config)
+        self.keys = api_keys(run_config)
         self.open(self.policy.permissions, run_config.resume)
 
     def open(self, permissions: PermissionSettings, resume: str | None) -> None:
         command = tuple(map(self.redact, self.run_config.command))
-        self.confined = replace(confined(self.run_config, permissions), resume=resume, command=command)
-        self.box = InternalSandbox(self.confined)
+        self.confined_config = replace(confine(self.run_config, permissions), resume=resume, command=command)
+        self.sandbox = InternalSandbox(self.confined_config)
         for key in self.keys:
             self.audit_log.add_secret(key)
 
     def close(self) -> None:
-        self.box.close()
+        self.sandbox.close()
 
     @property
     def run_id(self) -> str:
-        return self.box.id
+        return self.sandbox.id
 
     @property
     def backend(self) -> str:
-        return self.box.session.backend
+        return self.sandbox.session.backend
 
     @property
     def home(self) -> str:
-        return self.box.session.mount_plan.home
+        return self.sandbox.session.mount_plan.home
 
     @property
     def audit_log(self) -> AuditLog:
-        return self.box.session.run_log.audit_log
+        return self.sandbox.session.run_log.audit_log
 
     def redact(self, text: str) -> str:
         for key in self.keys:
@@ -114,8 +120,8 @@ class SandboxEnvironment:
         input: bytes = b"",
         env: Mapping[str, str] | None = None,
     ) -> Result[bytes]:
-        process = self.box.spawn(argv, timeout=timeout, env=env, max_output=_LARGEST_OUTPUT)
-        with interrupt.calling(process.kill):
+        process = self.sandbox.spawn(argv, timeout=timeout, env=env, max_output=_MAX_OUTPUT_BYTES)
+        with interrupt.on_interrupt(process.kill):
             with suppress(BrokenPipeError):  # A command need not read its input.
                 process.write(input)
             process.close_stdin()
@@ -125,36 +131,36 @@ class SandboxEnvironment:
         return result
 
     def run_uninterrupted(self, argv: Sequence[str]) -> Result[bytes]:
-        return self.box.run(argv, timeout=30)
+        return self.sandbox.run(argv, timeout=30)
 
     def spawn(self, argv: Sequence[str], *, max_output: int) -> Process[bytes]:
-        return self.box.spawn(argv, max_output=max_output)
+        return self.sandbox.spawn(argv, max_output=max_output)
 
     def read_file(self, path: str, *, max_size: int) -> bytes:
-        return self.box.read_file(path, max_size=max_size)
+        return self.sandbox.read_file(path, max_size=max_size)
 
     def write_file(self, path: str, content: bytes) -> None:
-        self.box.write_file(path, content)
+        self.sandbox.write_file(path, content)
 
     def resolve_symlinks(self, path: str) -> str:
-        real = self.box.run_unlogged(["sh", "-c", _RESOLVE, "sh", self.to_guest_path(path)]).decode(
+        real = self.sandbox.run_unlogged(["sh", "-c", _RESOLVE, "sh", self.to_guest_path(path)]).decode(
             errors="surrogateescape"
         )
-        inner = self.to_guest_path(self.workspace)
-        if within(real, inner):
-            return self.workspace + real[len(inner) :]
+        guest_workspace = self.to_guest_path(self.workspace)
+        if within(real, guest_workspace):
+            return self.workspace + real[len(guest_workspace) :]
         return "/" + real.lstrip("/") if real else path
 
     def to_guest_path(self, path: str) -> str:
-        return self.box.session.instance.to_guest_path(path)
+        return self.sandbox.session.instance.to_guest_path(path)
 
     def failure_hints(self, stderr: str) -> list[str]:
-        return explain.hints(self.box.session.mount_plan, stderr)
+        return explain.hints(self.sandbox.session.mount_plan, stderr)
 
     def attribute_traffic(self, call: str) -> AbstractContextManager[None]:
-        return self.box.session.proxy.attribute(call)
+        return self.sandbox.session.proxy.attribute(call)
 
     def open_host_endpoint(
         self, allow: Iterable[str], call: str | None = None
     ) -> AbstractContextManager[HostEndpoint]:
-        return self.box.session.proxy.open_host_endpoint(allow, call)
+        return self.sandbox.session.proxy.open_host_endpoint(allow, call)

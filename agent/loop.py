@@ -13,17 +13,17 @@ from .core.events import Compacted, ModelReplied, Retrying, TaskOutcome, TextDel
 from .core.hooks import HookPoints
 from .core.interrupt import Interrupted
 from .core.tool import Refused, ToolError
-from .model import ContextFull, Model, ModelError, Reply
+from .model import ContextFull, ModelClient, ModelError, Reply
 from .runner import INTERRUPTED, Call, Runner, parse_arguments
 
-WARN_AFTER, STOP_AFTER = 2, 5  # Steps in a row that bring nothing new.
+WARN_AFTER, STOP_AFTER = 2, 5  # Consecutive steps that only repeat earlier calls and results.
 REPEATED = "\n[You have made this very call before, with this same result. Do something else, or answer.]"
 
 
 class Loop:
     def __init__(
         self,
-        model: Model,
+        model: ModelClient,
         runner: Runner,
         conversation: Conversation,
         budget: Budget,
@@ -31,17 +31,19 @@ class Loop:
         sections: Callable[[], Mapping[str, str]],
         hooks: HookPoints,
     ) -> None:
-        """`sections` is asked before every model call, so it must be quick."""
+        """`sections` returns the prompt's changeable sections. It runs before every model call, so keep it quick."""
         self.model, self.runner, self.conversation, self.budget = model, runner, conversation, budget
         self._sections, self._hooks, self._show = sections, hooks, runner.interface.show
         tools = prompt.definitions(runner.tools.values())
-        self._fixed: dict[str, Any] = {"instructions": instructions} | ({"tools": tools} if tools else {})
-        self._calls = {item["call_id"] for item in conversation.items if item["type"] == "function_call"}
+        self._request_base: dict[str, Any] = {"instructions": instructions} | (
+            {"tools": tools} if tools else {}
+        )
+        self._call_ids = {item["call_id"] for item in conversation.items if item["type"] == "function_call"}
 
     def run(self, task: str) -> TaskOutcome:
         try:
-            self._begin(task)
-            return self._work()
+            self._add_task(task)
+            return self._run_until_answer()
         except Interrupted:
             if self.budget.timed_out:
                 return TaskOutcome(
@@ -53,41 +55,41 @@ class Loop:
         except (ModelError, Refused) as error:
             return TaskOutcome("failed", reason=str(error))
 
-    def _begin(self, task: str) -> None:
+    def _add_task(self, task: str) -> None:
         conversation = self.conversation
         added = self._hooks.user_prompt_submit(task)
-        self._answer_leftovers()
-        prompt.brief(conversation, self._sections())
+        self._close_unanswered_calls()
+        prompt.update_sections(conversation, self._sections())
         prompts = [*conversation.state.get("prompts", ())[-19:], task]
         notes = "\n".join(dict.fromkeys(conversation.state.get("notes", ())))
         conversation.add(
             [message("user", text) for text in (notes, task, added) if text], prompts=prompts, notes=[]
         )
 
-    def _work(self) -> TaskOutcome:
-        known: set[int] = set()  # Each call so far, with its result.
-        stale, continued = 0, False
+    def _run_until_answer(self) -> TaskOutcome:
+        signatures: set[int] = set()  # A hash of each call so far, with its result.
+        stalled, continued = 0, False
         while True:
             turn, reply, calls = self._step()
             if calls:
-                stale += 1
+                stalled += 1
                 for call, output in self.runner.run(calls, turn):
                     signature = hash((call.name, _canonical(call.arguments), output.text))
-                    stale = stale if signature in known else 0
-                    known.add(signature)
+                    stalled = stalled if signature in signatures else 0
+                    signatures.add(signature)
                     self.conversation.add(
-                        [call_output(call.id, output.text + REPEATED * (stale >= WARN_AFTER))]
+                        [call_output(call.id, output.text + REPEATED * (stalled >= WARN_AFTER))]
                     )
-                if stale >= STOP_AFTER:
+                if stalled >= STOP_AFTER:
                     return TaskOutcome(
                         "failed", reason=f"the model keeps repeating its call to {calls[-1].name[:100]}"
                     )
                 continue
-            answer = _said(reply)
+            answer = _reply_text(reply)
             if reply.cut_short:
                 return TaskOutcome("failed", answer, f"the model's answer was cut short ({reply.cut_short})")
             if not answer:
-                if (stale := stale + 1) > WARN_AFTER:
+                if (stalled := stalled + 1) > WARN_AFTER:
                     return TaskOutcome("failed", reason="the model's replies are empty")
                 self.conversation.add(
                     [message("user", "Your reply was empty. Call a tool, or answer in text.")]
@@ -99,64 +101,71 @@ class Loop:
                 return TaskOutcome("finished", answer)
 
     def _step(self) -> tuple[int, Reply, list[Call]]:
-        """Ask the model what comes next, and save what it says before anything is run."""
+        """Call the model, and save its reply before any tool runs."""
         conversation = self.conversation
-        prompt.brief(conversation, self._sections())
-        if compaction.is_due(conversation, self.model.window):
+        prompt.update_sections(conversation, self._sections())
+        if compaction.is_due(conversation, self.model.context_window):
             self.compact()
         try:
-            turn, reply = self._ask(conversation.items)
+            turn, reply = self._call_model(conversation.items)
         except ContextFull as error:
-            self.model.window = min(self.model.window, error.window or self.model.window)
+            self.model.context_window = min(
+                self.model.context_window, error.window or self.model.context_window
+            )
             if not any(item.get("role") not in ("user", "developer") for item in conversation.items):
                 raise
             self.compact()
-            turn, reply = self._ask(conversation.items)
-        calls = [self._as_call(item) for item in reply.items if item["type"] == "function_call"]
+            turn, reply = self._call_model(conversation.items)
+        calls = [self._repair_call(item) for item in reply.items if item["type"] == "function_call"]
         conversation.add(reply.items)
-        conversation.remember(
-            "measured", (reply.usage.total or compaction.estimate(conversation), conversation.size)
+        conversation.set_state(
+            "measured", (reply.usage.total or compaction.estimate_tokens(conversation), conversation.size)
         )
         return turn, reply, calls
 
     def compact(self, focus: str = "") -> None:
-        self._answer_leftovers()
-        before = compaction.estimate(self.conversation)
+        self._close_unanswered_calls()
+        before = compaction.estimate_tokens(self.conversation)
         compaction.compact(
-            self.conversation, self.model.window, lambda items: self._ask(items, aside=True)[1], focus
+            self.conversation,
+            self.model.context_window,
+            lambda items: self._call_model(items, for_summary=True)[1],
+            focus,
         )
-        self._show(Compacted(before, compaction.estimate(self.conversation), self.runner.agent))
+        self._show(Compacted(before, compaction.estimate_tokens(self.conversation), self.runner.agent))
 
-    def _ask(self, items: list[Item], *, aside: bool = False) -> tuple[int, Reply]:
-        """An `aside` is a call whose text is not for the user."""
+    def _call_model(self, items: list[Item], *, for_summary: bool = False) -> tuple[int, Reply]:
+        """With `for_summary`, tools are off and the text is not shown to the user."""
         self.runner.interrupt.check()
-        turn, began, agent = self.budget.take_turn(), time.monotonic(), self.runner.agent
+        turn, started, agent = self.budget.next_turn(), time.monotonic(), self.runner.agent
         reply = self.model.respond(
-            self._fixed
+            self._request_base
             | {"input": list(items)}
-            | ({"tool_choice": "none"} if aside and self.runner.tools else {}),
+            | ({"tool_choice": "none"} if for_summary and self.runner.tools else {}),
             self.runner.interrupt,
-            on_text=lambda text: None if aside else self._show(TextDelta(text, agent)),
+            on_text=lambda text: None if for_summary else self._show(TextDelta(text, agent)),
             on_retry=lambda reason, attempt, delay: self._show(Retrying(reason, attempt, delay, agent)),
         )
         self.budget.spend(reply.usage)
-        counts: dict[str, Any] = vars(reply.usage) | {"duration": round(time.monotonic() - began, 6)}
+        counts: dict[str, Any] = vars(reply.usage) | {"duration": round(time.monotonic() - started, 6)}
         self.runner.env.audit_log.write("model", turn=turn, model=self.model.name, **counts, agent=agent)
-        calls = 0 if aside else sum(item["type"] == "function_call" for item in reply.items)
-        self._show(ModelReplied(turn, "" if aside else _said(reply), calls, **counts, agent=agent))
+        calls = 0 if for_summary else sum(item["type"] == "function_call" for item in reply.items)
+        self._show(
+            ModelReplied(turn, "" if for_summary else _reply_text(reply), calls, **counts, agent=agent)
+        )
         return turn, reply
 
-    def _as_call(self, item: Item) -> Call:
-        """Also mends the item where a server would refuse to take it back: a reused id, or broken JSON."""
-        given = item.get("call_id")
+    def _repair_call(self, item: Item) -> Call:
+        """Return the item's call, and mend what a server would reject in the history: a reused id, or bad JSON."""
+        call_id = item.get("call_id")
         item["call_id"] = (
-            given if isinstance(given, str) and given and given not in self._calls else _new_id()
+            call_id if isinstance(call_id, str) and call_id and call_id not in self._call_ids else _new_id()
         )
         item["name"] = str(item.get("name", ""))
-        self._calls.add(item["call_id"])
-        written = item.get("arguments", "")
+        self._call_ids.add(item["call_id"])
+        arguments = item.get("arguments", "")
         call = Call(
-            item["call_id"], item["name"], written if isinstance(written, str) else json.dumps(written)
+            item["call_id"], item["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)
         )
         try:
             item["arguments"] = call.arguments if parse_arguments(call.arguments) else "{}"
@@ -164,13 +173,13 @@ class Loop:
             item["arguments"] = "{}"
         return call
 
-    def _answer_leftovers(self) -> None:
-        """After a kill, calls may be left with no output, which servers refuse."""
-        if left := self.conversation.unanswered():
-            self.conversation.add(call_output(call, INTERRUPTED) for call in left)
+    def _close_unanswered_calls(self) -> None:
+        """A killed run may leave calls with no output, and servers reject such a history."""
+        if unanswered := self.conversation.unanswered_calls():
+            self.conversation.add(call_output(call, INTERRUPTED) for call in unanswered)
 
 
-def _said(reply: Reply) -> str:
+def _reply_text(reply: Reply) -> str:
     return "\n\n".join(text_of(item) for item in reply.items if item["type"] == "message").strip()
 
 

@@ -1,4 +1,4 @@
-"""Our tools as an MCP server. A client's calls are judged and recorded as the agent's own are."""
+"""Serves the built-in tools over MCP. A client's calls are authorised and logged as the agent's own are."""
 
 import os
 from typing import Any
@@ -10,7 +10,7 @@ from mcp.server.stdio import stdio_server
 
 from sandbox.util.version import VERSION
 
-from .agent import offered
+from .agent import enabled_tools
 from .approvals import Approver
 from .core.events import Unattended
 from .core.interrupt import Interrupt
@@ -22,9 +22,9 @@ from .tools.catalogue import local_tools
 
 def serve(env: SandboxEnvironment) -> None:
     approver = Approver(env, Unattended())
-    tools = offered(local_tools(), env, approver.permissions)
-    seen: dict[str, str] = {}
-    editing = anyio.Lock()
+    tools = enabled_tools(local_tools(), env, approver.permissions)
+    file_hashes: dict[str, str] = {}
+    edit_lock = anyio.Lock()
 
     async def list_tools(*_: object) -> types.ListToolsResult:
         listed = [
@@ -40,10 +40,10 @@ def serve(env: SandboxEnvironment) -> None:
 
     async def call_tool(_: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
         runner = Runner(tools, env, approver, Unattended(), Interrupt())
-        runner.seen = seen
+        runner.file_hashes = file_hashes
         call = Call(f"call_{os.urandom(8).hex()}", request.name, request.arguments or {})
         try:
-            async with editing if request.name in EDITORS else anyio.Lock():
+            async with edit_lock if request.name in EDITORS else anyio.Lock():
                 output = await anyio.to_thread.run_sync(runner.call, call, abandon_on_cancel=True)
         finally:
             runner.interrupt.set()  # This ends the command of a call that the client has cancelled.
@@ -51,7 +51,7 @@ def serve(env: SandboxEnvironment) -> None:
 
     async def run() -> None:
         server = Server("sandbox", version=VERSION, on_list_tools=list_tools, on_call_tool=call_tool)
-        async with stdio_server() as (reading, writing):
-            await server.run(reading, writing, server.create_initialization_options())
+        async with stdio_server() as (read_stream, write_stream):
+            await server.run(read_stream, write_stream, server.create_initialization_options())
 
     anyio.run(run)

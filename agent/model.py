@@ -1,4 +1,4 @@
-"""One call to a Responses API server: streamed, stateless, interruptible, and tried again when that may help."""
+"""The client of a Responses API server. Calls are streamed, stateless, interruptible, and retried if that may help."""
 
 import queue
 import random
@@ -23,21 +23,21 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "gpt-6.2-sol"
 OPENAI_URL = "https://api.openai.com/v1"
-FIRST_DELAY, _LONGEST_DELAY = 0.5, 60.0
-_TOO_LONG = re.compile(
+FIRST_DELAY, _MAX_DELAY = 0.5, 60.0
+_CONTEXT_OVERFLOW = re.compile(
     r"context[_ ](?:length|size|window)|maximum model length|prompt is too long", re.IGNORECASE
 )
-_FINAL = ("response.completed", "response.incomplete")
+_FINAL_EVENTS = ("response.completed", "response.incomplete")
 
 
 class ModelError(Exception):
-    def __init__(self, message: str, *, passing: bool = False, wait: float | None = None) -> None:
+    def __init__(self, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)
-        self.passing, self.wait = passing, wait
+        self.retryable, self.retry_after = retryable, retry_after
 
 
 class ContextFull(ModelError):
-    window: int | None = None  # The true size, if the server names it.
+    window: int | None = None  # The real context window, if the server names it.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Reply:
 
 
 def endpoint(settings: AgentSettings, environ: Mapping[str, str]) -> str:
-    """The server's URL, once it is clear that it can be used."""
+    """The server's URL. Raises SandboxError if the API key is needed and missing, or is malformed."""
     url = settings.base_url or environ.get("OPENAI_BASE_URL", "").strip().rstrip("/") or OPENAI_URL
     key = environ.get(settings.api_key_env, "").strip()
     if url == OPENAI_URL and not key:
@@ -61,10 +61,10 @@ def endpoint(settings: AgentSettings, environ: Mapping[str, str]) -> str:
     return url
 
 
-class Model:
+class ModelClient:
     def __init__(self, settings: AgentSettings, url: str, key: str) -> None:
         self.name, self.url = settings.model or DEFAULT_MODEL, url
-        self.window = settings.context_window
+        self.context_window = settings.context_window
         self._settings, self._key = settings, key
 
     @cached_property
@@ -92,22 +92,22 @@ class Model:
         attempt = 0
         while True:
             try:
-                with closing(self._events(body, interrupt)) as events:
-                    return _gather(events, on_text)
+                with closing(self._stream_events(body, interrupt)) as events:
+                    return _collect_reply(events, on_text)
             except Interrupted:
                 raise
             except Exception as error:
-                problem = self._explain(error)
+                problem = self._to_model_error(error)
             attempt += 1
-            if not problem.passing or attempt > self._settings.retries:
+            if not problem.retryable or attempt > self._settings.retries:
                 raise problem
             backoff = FIRST_DELAY * 2 ** (attempt - 1) * random.uniform(0.8, 1.2)
-            delay = min(_LONGEST_DELAY, backoff if problem.wait is None else problem.wait)
+            delay = min(_MAX_DELAY, backoff if problem.retry_after is None else problem.retry_after)
             on_retry(str(problem).partition("\n")[0], attempt, delay)
             interrupt.sleep(delay)
 
-    def _events(self, body: Mapping[str, Any], interrupt: Interrupt) -> Any:
-        """A thread does the reading, so that an interrupt never waits for the server."""
+    def _stream_events(self, body: Mapping[str, Any], interrupt: Interrupt) -> Any:
+        """Yield the server's events. A thread reads them, so that an interrupt never waits for the server."""
         import openai
 
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -116,7 +116,8 @@ class Model:
 
         def read() -> None:
             try:
-                # Plain data both ways: the SDK's typed walk over the input would grow with the conversation.
+                # Plain dicts both ways: the SDK's typed transform of the input gets slower as the
+                # conversation grows.
                 stream = client.post(
                     "/responses",
                     body={"model": self.name, "stream": True, **body},
@@ -138,7 +139,7 @@ class Model:
 
         threading.Thread(target=read, name="model", daemon=True).start()
         try:
-            with interrupt.calling(lambda: inbox.put(Interrupted())):
+            with interrupt.on_interrupt(lambda: inbox.put(Interrupted())):
                 while (event := inbox.get()) is not None:
                     if isinstance(event, Exception):
                         raise event
@@ -149,31 +150,35 @@ class Model:
                 if interrupt.is_set():  # This tells a local server to stop generating.
                     connection[0].shutdown(socket.SHUT_RDWR)
 
-    def _explain(self, error: Exception) -> ModelError:
+    def _to_model_error(self, error: Exception) -> ModelError:
         import openai
 
         if isinstance(error, openai.APIConnectionError):
             cause = error.__cause__ or error
-            return ModelError(f"no answer from {self.url}: {cause}\nis a server running there?", passing=True)
+            return ModelError(
+                f"no answer from {self.url}: {cause}\nis a server running there?", retryable=True
+            )
         if isinstance(error, openai.APIStatusError):
-            return self._refusal(error.status_code, error.body, error.response.headers.get("retry-after", ""))
+            return self._status_error(
+                error.status_code, error.body, error.response.headers.get("retry-after", "")
+            )
         if isinstance(error, _StreamFailed | openai.APIError):
             code = error.body.get("code") if isinstance(error.body, dict) else None
             status = code if isinstance(code, int) else 400 if "invalid" in str(code) else 500
-            return self._refusal(status, error.body, "")
+            return self._status_error(status, error.body, "")
         if isinstance(error, ModelError):
             return error
         if isinstance(error, ValueError | KeyError | TypeError | AttributeError):
             return ModelError(f"{self.url} does not answer as the Responses API does: {error!r}")
         raise error
 
-    def _refusal(self, status: int, body: object, retry_after: str) -> ModelError:
+    def _status_error(self, status: int, body: object, retry_after: str) -> ModelError:
         details = body if isinstance(body, dict) else {}
-        said = " ".join(str(details.get("message") or body or "").split())[:500]
-        said = said.replace(self._key, "[secret]") if len(self._key) > 8 else said
+        detail = " ".join(str(details.get("message") or body or "").split())[:500]
+        detail = detail.replace(self._key, "[secret]") if len(self._key) > 8 else detail
         kind = f"{details.get('code')} {details.get('type')}"
-        message = f"{self.url} answered {status}: {said}"
-        if status != 429 and _TOO_LONG.search(f"{kind} {said}"):
+        message = f"{self.url} answered {status}: {detail}"
+        if status != 429 and _CONTEXT_OVERFLOW.search(f"{kind} {detail}"):
             full = ContextFull(
                 f"{message}\nset agent.context_window to the model's true size, or give it more"
             )
@@ -181,16 +186,16 @@ class Model:
             return full
         if status in (401, 403):
             return ModelError(f"{message}\ncheck the key in {self._settings.api_key_env}")
-        if status == 404 and "model" in f"{kind} {said}".lower():
+        if status == 404 and "model" in f"{kind} {detail}".lower():
             return ModelError(f"{message}\nname one of its models with --model")
         if status in (404, 405, 501):
             return ModelError(
                 f"{message}\nit has no Responses API at {self.url}/responses: check that --base-url ends in /v1, "
                 "and upgrade a server that knows only Chat Completions"
             )
-        passing = (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in kind
-        wait = float(retry_after) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", retry_after) else None
-        return ModelError(message, passing=passing, wait=wait)
+        retryable = (status in (408, 409, 429) or status >= 500) and "insufficient_quota" not in kind
+        delay = float(retry_after) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", retry_after) else None
+        return ModelError(message, retryable=retryable, retry_after=delay)
 
 
 class _StreamFailed(Exception):
@@ -198,7 +203,7 @@ class _StreamFailed(Exception):
         self.body = body
 
 
-def _gather(events: Iterator[Any], on_text: Callable[[str], None]) -> Reply:
+def _collect_reply(events: Iterator[Any], on_text: Callable[[str], None]) -> Reply:
     done: list[Item] = []
     final = None
     for event in events:
@@ -209,10 +214,10 @@ def _gather(events: Iterator[Any], on_text: Callable[[str], None]) -> Reply:
             done.append(event["item"])
         elif kind in ("error", "response.failed"):
             raise _StreamFailed(event if kind == "error" else event["response"].get("error"))
-        elif kind in _FINAL:
+        elif kind in _FINAL_EVENTS:
             final = event["response"]
     if final is None:
-        raise ModelError("the server's stream ended before the response did", passing=True)
+        raise ModelError("the server's stream ended before the response did", retryable=True)
     usage = final.get("usage") or {}
     counts = usage.get("input_tokens"), (usage.get("input_tokens_details") or {}).get("cached_tokens")
     reason = (final.get("incomplete_details") or {}).get("reason", "unknown")
@@ -224,12 +229,13 @@ def _gather(events: Iterator[Any], on_text: Callable[[str], None]) -> Reply:
 
 
 def _replayable(items: Sequence[Item]) -> list[Item]:
+    """The output items, in a form that the server accepts as the next request's input."""
     known = ("message", "reasoning", "function_call")
     kept = [
         {key: value for key, value in item.items() if value is not None}
         for item in items
         if item["type"] in known
     ]
-    while kept and kept[-1]["type"] == "reasoning":  # Servers refuse reasoning that leads to nothing.
+    while kept and kept[-1]["type"] == "reasoning":  # Servers reject a reasoning item that nothing follows.
         kept.pop()
     return kept

@@ -1,4 +1,4 @@
-"""The prompt, from what never changes to what changes most, so that each request begins with the one before."""
+"""Builds the prompt. Stable parts come first and changes are appended, so the provider's prompt cache hits."""
 
 import datetime
 import os
@@ -25,7 +25,7 @@ INSTRUCTIONS = """\
 - Say plainly what failed and what you did not check."""
 
 GUIDES = ("AGENTS.md", "CLAUDE.md")
-LARGEST_GUIDES = 32 << 10
+MAX_GUIDE_BYTES = 32 << 10
 _FROM_DEVELOPER = ("permissions", "developer_instructions")
 _MODES = {
     "auto": "Whatever stays inside the sandbox needs no approval.",
@@ -40,24 +40,24 @@ def definitions(tools: Iterable[Tool]) -> list[dict[str, Any]]:
         # Left out, `strict` defaults to true at OpenAI, which makes every optional argument required.
         {
             "type": "function",
-            "name": t.name,
-            "description": t.description,
-            "parameters": t.parameters,
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.parameters,
             "strict": False,
         }
-        for t in tools
+        for tool in tools
     ]
 
 
-def brief(conversation: Conversation, sections: Mapping[str, str]) -> None:
-    """Append each section that the model has not been told in these words."""
-    told: dict[str, str] = conversation.state.get("told", {})
-    if news := {tag: text for tag, text in sections.items() if text != told.get(tag, "")}:
-        conversation.add(messages(news, opening=not conversation.items), told=told | news)
+def update_sections(conversation: Conversation, sections: Mapping[str, str]) -> None:
+    """Append each section whose text differs from what the model was last sent."""
+    sent: dict[str, str] = conversation.state.get("told", {})
+    if changed := {tag: text for tag, text in sections.items() if text != sent.get(tag, "")}:
+        conversation.add(messages(changed, opening=not conversation.items), told=sent | changed)
 
 
 def messages(sections: Mapping[str, str], *, opening: bool) -> list[Item]:
-    """Many local chat templates take a developer's message only at the start."""
+    """The sections as messages. Many local chat templates accept a developer message only at the start."""
     by_role: dict[str, list[str]] = {"developer": [], "user": []}
     for tag, text in sections.items():
         role = "developer" if opening and tag in _FROM_DEVELOPER else "user"
@@ -72,25 +72,27 @@ def permissions_section(env: SandboxEnvironment, permissions: Permissions) -> st
     lines = [
         f"The workspace is {'read-only' if files.read_only else 'writable'}.{held} /tmp and home are private scratch. "
         "System folders are read-only, and the rest of the machine is hidden.",
-        _listed("Also readable", files.read),
-        _listed("Also writable", files.write),
-        _listed("Hidden", files.hide),
-        _listed("Commands can reach only these hosts", network.allow) or "Commands have no network.",
-        _listed(
+        _list_line("Also readable", files.read),
+        _list_line("Also writable", files.write),
+        _list_line("Hidden", files.hide),
+        _list_line("Commands can reach only these hosts", network.allow) or "Commands have no network.",
+        _list_line(
             "These variables hold stand-ins that work only with their own hosts", list(env.policy.secrets)
         ),
         _MODES[permissions.mode],
-        _listed("Denied", [rule.text for rule in permissions.deny if rule.specifier]),
-        _listed("Always needs approval", [rule.text for rule in permissions.ask]),
-        _listed("Allowed", [rule.text for rule in permissions.allow]) if permissions.mode != "auto" else "",
+        _list_line("Denied", [rule.text for rule in permissions.deny if rule.specifier]),
+        _list_line("Always needs approval", [rule.text for rule in permissions.ask]),
+        _list_line("Allowed", [rule.text for rule in permissions.allow])
+        if permissions.mode != "auto"
+        else "",
     ]
     return "\n".join(filter(None, lines))
 
 
-def _listed(label: str, items: Iterable[str], most: int = 20) -> str:
-    every = [item[:120] for item in items]
-    more = f" and {len(every) - most} more" if len(every) > most else ""
-    return f"{label}: {', '.join(every[:most])}{more}" if every else ""
+def _list_line(label: str, items: Iterable[str], max_items: int = 20) -> str:
+    shortened = [item[:120] for item in items]
+    more = f" and {len(shortened) - max_items} more" if len(shortened) > max_items else ""
+    return f"{label}: {', '.join(shortened[:max_items])}{more}" if shortened else ""
 
 
 def environment_section(env: SandboxEnvironment) -> str:
@@ -101,22 +103,26 @@ def environment_section(env: SandboxEnvironment) -> str:
     return f"Workspace: {printable(env.workspace)}{copied}\nSystem: {system}\nDate: {datetime.date.today()}"
 
 
-def guides_section(env: SandboxEnvironment, *, users: bool) -> str:
-    """The user's own guide, then the repository's from its root down. The nearest have first call on the room."""
+def guides_section(env: SandboxEnvironment, *, include_user: bool) -> str:
+    """The user's AGENTS.md or CLAUDE.md, then the repository's from its root down to the workspace.
+
+    If they do not all fit, the user's has priority, and then those nearest to the workspace.
+    """
     found = [guide for folder in _folders(env.workspace) if (guide := _guide_in(env, folder))]
-    own = _users_guide() if users else None
-    room = min(LARGEST_GUIDES, env.policy.agent.context_window)
+    user_guide = _user_guide() if include_user else None
+    remaining = min(MAX_GUIDE_BYTES, env.policy.agent.context_window)
     shown = {}
-    for name, content in [*([own] if own else []), *reversed(found)]:
-        text = content[:room].decode("utf-8-sig", "replace").replace("\r\n", "\n").strip()
+    for name, content in [*([user_guide] if user_guide else []), *reversed(found)]:
+        text = content[:remaining].decode("utf-8-sig", "replace").replace("\r\n", "\n").strip()
         shown[name] = f"# From {printable(name)}\n{text}" + (
-            "\n[cut: too long]" if len(content) > room else ""
+            "\n[cut: too long]" if len(content) > remaining else ""
         )
-        room = max(0, room - len(content))
-    return "\n\n".join(shown[name] for name, _ in [*([own] if own else []), *found])
+        remaining = max(0, remaining - len(content))
+    return "\n\n".join(shown[name] for name, _ in [*([user_guide] if user_guide else []), *found])
 
 
 def _folders(workspace: str) -> list[str]:
+    """From the repository's root down to the workspace. Outside a repository, only the workspace."""
     folders = [workspace]
     while not os.path.lexists(os.path.join(folders[0], ".git")):
         if folders[0] == "/":
@@ -126,22 +132,22 @@ def _folders(workspace: str) -> list[str]:
 
 
 def _guide_in(env: SandboxEnvironment, folder: str) -> tuple[str, bytes] | None:
-    """Read inside, where a guide that is a symlink to a key leads nowhere."""
+    """Read in the sandbox, so that a guide that is a symlink cannot send a host file to the model."""
     for name in GUIDES:
         path = os.path.join(folder, name)
         try:
-            content = env.read_file(path, max_size=LARGEST_GUIDES)
+            content = env.read_file(path, max_size=MAX_GUIDE_BYTES)
         except (FileNotFoundError, PermissionError):
             continue
         except OSError:
             head = 'test -f "$1" && head -c "$2" "$1"'
-            content = env.run_uninterrupted(["sh", "-c", head, "sh", path, str(LARGEST_GUIDES + 1)]).stdout
+            content = env.run_uninterrupted(["sh", "-c", head, "sh", path, str(MAX_GUIDE_BYTES + 1)]).stdout
         if content.strip():
             return path, content
     return None
 
 
-def _users_guide() -> tuple[str, bytes] | None:
+def _user_guide() -> tuple[str, bytes] | None:
     for path in (*(paths.config() / name for name in GUIDES), paths.home() / ".claude/CLAUDE.md"):
         if path.exists():
             try:

@@ -1,4 +1,4 @@
-"""Carrying out the model's calls: check, hooks, permissions, record, run. Every call gets an output."""
+"""Runs the model's tool calls: validation, hooks, permissions, then the tool. Each is logged and gets an output."""
 
 import json
 import time
@@ -15,10 +15,10 @@ from .core.environment import Environment
 from .core.events import Interface, ToolFinished, ToolStarted
 from .core.hooks import HookDecision, HookPoints
 from .core.interrupt import Interrupt, Interrupted
-from .core.tool import Intent, Refused, Tool, ToolContext, ToolError, ToolOutput, capped
+from .core.tool import Intent, Refused, Tool, ToolContext, ToolError, ToolOutput, truncate
 
 INTERRUPTED = "Interrupted before it finished. It may have done part of its work."
-_SIDE_BY_SIDE = ("read", "fetch", "search")
+_CONCURRENT_EFFECTS = ("read", "fetch", "search")
 _WORKERS = 8
 
 
@@ -30,17 +30,19 @@ class Call:
 
 
 @dataclass(frozen=True)
-class _Step:
-    """A call that has been looked at: it has a tool and an intent, or else a problem."""
+class _PreparedCall:
+    """A call after validation. It has an intent, or else the text of an error."""
 
     name: str
     context: ToolContext
     arguments: Mapping[str, Any] = field(default_factory=dict)
     intent: Intent | None = None
-    problem: str = ""
+    error_text: str = ""
 
 
 class Runner:
+    """Runs the calls of one conversation. `agent` is a subagent's name, or None for the main one."""
+
     def __init__(
         self,
         tools: Iterable[Tool],
@@ -54,77 +56,82 @@ class Runner:
         self.tools = {tool.name: tool for tool in tools}
         self.env, self.approver, self.interface, self.interrupt = env, approver, interface, interrupt
         self.hooks, self.agent = hooks or HookPoints(), agent
-        self.seen: dict[str, str] = {}
+        self.file_hashes: dict[str, str] = {}
         settings = env.policy.agent
         # A character is about a quarter of a token, so no output takes more than a quarter of the context.
-        self.limit = max(200, min(settings.max_output, settings.context_window))
+        self.max_output = max(200, min(settings.max_output, settings.context_window))
 
     def run(self, calls: Sequence[Call], turn: int = 0) -> Iterator[tuple[Call, ToolOutput]]:
-        """Give each call's output in order. Neighbours that only read run side by side."""
+        """Yield each call's output in order. Adjacent calls that change nothing run concurrently."""
         with ThreadPoolExecutor(_WORKERS, "tool") as pool:
-            reading: list[tuple[Call, Future[ToolOutput]]] = []
+            pending: list[tuple[Call, Future[ToolOutput]]] = []
             for call in calls:
-                step = self._look_at(call, turn)
-                if len(calls) > 1 and (not step.intent or step.intent.effect in _SIDE_BY_SIDE):
-                    reading.append((call, pool.submit(self._carry_out, step)))
+                prepared = self._prepare(call, turn)
+                if len(calls) > 1 and (not prepared.intent or prepared.intent.effect in _CONCURRENT_EFFECTS):
+                    pending.append((call, pool.submit(self._run_and_log, prepared)))
                     continue
-                yield from ((earlier, future.result()) for earlier, future in reading)
-                reading = []
-                yield call, self._carry_out(step)
-            yield from ((earlier, future.result()) for earlier, future in reading)
+                yield from ((earlier, future.result()) for earlier, future in pending)
+                pending = []
+                yield call, self._run_and_log(prepared)
+            yield from ((earlier, future.result()) for earlier, future in pending)
 
     def call(self, call: Call) -> ToolOutput:
-        return self._carry_out(self._look_at(call, 0))
+        return self._run_and_log(self._prepare(call, 0))
 
-    def _look_at(self, call: Call, turn: int) -> _Step:
-        def permit(intent: Intent) -> tuple[str, ...]:
-            return self.approver.admit(call.name, intent, context, HookDecision())
+    def _prepare(self, call: Call, turn: int) -> _PreparedCall:
+        def authorise(intent: Intent) -> tuple[str, ...]:
+            return self.approver.authorise(call.name, intent, context, HookDecision())
 
         context = ToolContext(
-            call.id, turn, self.agent, self.env, self.interrupt, self.seen, self.limit, permit
+            call.id, turn, self.agent, self.env, self.interrupt, self.file_hashes, self.max_output, authorise
         )
-        step = _Step(call.name, context)
+        prepared = _PreparedCall(call.name, context)
         try:
             if call.name not in self.tools:
                 raise ToolError(
                     f"there is no tool {call.name[:100]!r}. The tools are: {', '.join(self.tools)}"
                 )
-            step = replace(step, arguments=parse_arguments(call.arguments))
-            return replace(step, intent=self.tools[call.name].intent(step.arguments, context))
+            prepared = replace(prepared, arguments=parse_arguments(call.arguments))
+            return replace(prepared, intent=self.tools[call.name].intent(prepared.arguments, context))
         except Exception as error:
-            return replace(step, problem=_explained(error))
+            return replace(prepared, error_text=_error_text(error))
 
-    def _carry_out(self, step: _Step) -> ToolOutput:
-        began, call, record = time.monotonic(), step.context.call, self.env.audit_log
-        name, summary = step.name[:200], step.intent.summary if step.intent else ""
-        record.write("tool", call=call, turn=step.context.turn, tool=name, summary=summary, agent=self.agent)
-        self.interface.show(ToolStarted(call, name, summary, step.arguments, self.agent))
+    def _run_and_log(self, prepared: _PreparedCall) -> ToolOutput:
+        started, call, audit_log = time.monotonic(), prepared.context.call, self.env.audit_log
+        name, summary = prepared.name[:200], prepared.intent.summary if prepared.intent else ""
+        audit_log.write(
+            "tool", call=call, turn=prepared.context.turn, tool=name, summary=summary, agent=self.agent
+        )
+        self.interface.show(ToolStarted(call, name, summary, prepared.arguments, self.agent))
         refused = False
         try:
-            output = self._attempt(step)
+            output = self._authorise_and_run(prepared)
         except AuditLogError:
             raise
         except Exception as error:
             refused = isinstance(error, Refused)
-            output = ToolOutput(_explained(error), ok=False)
-        output = replace(output, text=capped(output.text, self.limit) or "(no output)")
-        duration = round(time.monotonic() - began, 6)
-        record.write("tool_result", call=call, ok=output.ok, duration=duration, changed=output.changed)
+            output = ToolOutput(_error_text(error), ok=False)
+        output = replace(output, text=truncate(output.text, self.max_output) or "(no output)")
+        duration = round(time.monotonic() - started, 6)
+        audit_log.write("tool_result", call=call, ok=output.ok, duration=duration, changed=output.changed)
         self.interface.show(
             ToolFinished(call, name, output.ok, output.text, output.diff, duration, refused, self.agent)
         )
         return output
 
-    def _attempt(self, step: _Step) -> ToolOutput:
-        if not step.intent:
-            return ToolOutput(step.problem, ok=False)
+    def _authorise_and_run(self, prepared: _PreparedCall) -> ToolOutput:
+        if not prepared.intent:
+            return ToolOutput(prepared.error_text, ok=False)
         self.interrupt.check()
-        tool, arguments, intent, context = self.tools[step.name], step.arguments, step.intent, step.context
-        ruling = _failing_closed(lambda: self.hooks.pre_tool_use(tool.name, arguments, context))
-        if ruling.arguments is not None and ruling.decision != "deny":
-            arguments = ruling.arguments
+        tool, context = self.tools[prepared.name], prepared.context
+        arguments, intent = prepared.arguments, prepared.intent
+        hook_decision = _fail_closed(lambda: self.hooks.pre_tool_use(tool.name, arguments, context))
+        if hook_decision.arguments is not None and hook_decision.decision != "deny":
+            arguments = hook_decision.arguments
             intent = tool.intent(arguments, context)
-        context = replace(context, opened=self.approver.admit(tool.name, intent, context, ruling))
+        context = replace(
+            context, network_rules=self.approver.authorise(tool.name, intent, context, hook_decision)
+        )
         self.interrupt.check()
         with self.env.attribute_traffic(context.call) if intent.effect == "execute" else nullcontext():
             output = tool.run(arguments, context)
@@ -136,14 +143,15 @@ def parse_arguments(arguments: str | Mapping[str, Any]) -> Mapping[str, Any]:
         value = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
         raise ToolError(
-            f"the arguments are not valid JSON ({error}): {capped(str(arguments), 300)}"
+            f"the arguments are not valid JSON ({error}): {truncate(str(arguments), 300)}"
         ) from None
     if not isinstance(value, Mapping):
         raise ToolError("the arguments must be a JSON object")
     return value
 
 
-def _failing_closed(hook: Callable[[], HookDecision]) -> HookDecision:
+def _fail_closed(hook: Callable[[], HookDecision]) -> HookDecision:
+    """A hook that raises denies the call."""
     try:
         return hook()
     except (Interrupted, AuditLogError):
@@ -152,7 +160,7 @@ def _failing_closed(hook: Callable[[], HookDecision]) -> HookDecision:
         return HookDecision("deny", f"a hook failed: {error}")
 
 
-def _explained(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     if isinstance(error, Interrupted):
         return INTERRUPTED
     if isinstance(error, ToolError):

@@ -8,7 +8,7 @@ from sandbox.runtime.sandbox_thread import in_a_thread
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
-from ..agent import Agent, setup_from
+from ..agent import Agent, build_run_config
 from .options import AgentOptions, with_agent_options
 
 
@@ -20,16 +20,18 @@ def command(chosen: PolicyOptions, flags: AgentOptions) -> int:
         raise SandboxError(
             "chat needs a terminal; for scripts, --dry-run and --status-file use `sandbox run`"
         )
-    from .tui.app import Chat
+    from .tui.app import ChatApp
 
     chosen = flags.apply(chosen)
-    app = Chat()
-    run_config = setup_from(chosen, app, ("chat",), ask=in_a_thread(app.ask_about_host), resume=flags.resume)
+    app = ChatApp()
+    run_config = build_run_config(
+        chosen, app, ("chat",), ask=in_a_thread(app.ask_about_host), resume=flags.resume
+    )
     with Agent(run_config, app, chosen.layers, discover=chosen.discover) as app.agent:
         try:
             app.run()
         finally:
-            app.stop_working()
+            app.stop_worker()
     if app.agent.conversation.items:
         say(f"to go on: sandbox chat --resume {app.agent.run_id}")
     conclude(app.agent.run_id, chosen.quiet)

@@ -16,10 +16,12 @@ from sandbox.util.text import printable, say
 from ..core import events
 from ..core.events import Answer, Event, Question
 
-_WORDS: dict[Answer, str] = {"once": "[o]nce", "run": "this [r]un", "always": "[a]lways", "no": "[N]o"}
+_LABELS: dict[Answer, str] = {"once": "[o]nce", "run": "this [r]un", "always": "[a]lways", "no": "[N]o"}
 
 
 class Console:
+    """Text from the model or the sandbox is escaped, against terminal escape injection."""
+
     def __init__(self, *, as_json: bool, quiet: bool) -> None:
         self._as_json, self._quiet = as_json, quiet
         self._lock = threading.RLock()  # Nothing is printed over an open question.
@@ -34,27 +36,28 @@ class Console:
             self.emit(re.sub("(?<=.)([A-Z])", r"_\1", type(event).__name__).lower(), **vars(event))
         elif isinstance(event, events.Notice):
             say(event.text)
-        elif not self._quiet and (line := progress(event)):
+        elif not self._quiet and (line := progress_line(event)):
             with self._lock, suppress(OSError):
                 print(printable(f"[{event.agent}] " * bool(event.agent) + line), file=sys.stderr, flush=True)
 
     def ask(self, question: Question) -> Answer | None:
         text = f"{question.preview}{question.tool}: {question.summary}\n{question.reason}"
-        return self._put(text, question.choices)
+        return self._prompt(text, question.choices)
 
     def ask_about_host(self, host: str, port: int) -> Answer:
-        return self._put(f"a command wants to reach {join_authority(host, port)}", tuple(_WORDS)) or "no"
+        return self._prompt(f"a command wants to reach {join_authority(host, port)}", tuple(_LABELS)) or "no"
 
-    def _put(self, text: str, choices: Sequence[Answer]) -> Answer | None:
+    def _prompt(self, text: str, choices: Sequence[Answer]) -> Answer | None:
         if not (os.isatty(0) and os.isatty(2)):
             return None
         with self._lock:
             say(text)
             while True:
                 with suppress(termios.error):
-                    termios.tcflush(0, termios.TCIFLUSH)  # Only what is typed after the question counts.
+                    # Discard type-ahead, so that it cannot answer the question.
+                    termios.tcflush(0, termios.TCIFLUSH)
                 print(
-                    f"sandbox: allow it? {' / '.join(map(_WORDS.__getitem__, choices))}: ",
+                    f"sandbox: allow it? {' / '.join(map(_LABELS.__getitem__, choices))}: ",
                     end="",
                     file=sys.stderr,
                     flush=True,
@@ -70,15 +73,16 @@ class Console:
                     return answer
 
 
-def progress(event: Event) -> str | None:
+def progress_line(event: Event) -> str | None:
     match event:
         case events.ModelReplied():
-            said = f"{_brief(event.text)} " if event.calls and event.text else ""
-            return f"turn {event.turn}: {said}({tokens(event.input_tokens, event.cached_tokens, event.output_tokens)})"
+            text = f"{_one_line(event.text)} " if event.calls and event.text else ""
+            tokens = format_tokens(event.input_tokens, event.cached_tokens, event.output_tokens)
+            return f"turn {event.turn}: {text}({tokens})"
         case events.ToolStarted():
-            return f"  {event.tool} {_brief(event.summary)}"
+            return f"  {event.tool} {_one_line(event.summary)}"
         case events.ToolFinished(ok=False):
-            return f"    {_brief(event.output)}"
+            return f"    {_one_line(event.output)}"
         case events.Retrying():
             return f"{event.reason}; trying again in {event.delay:.1f} s"
         case events.Compacted():
@@ -86,10 +90,10 @@ def progress(event: Event) -> str | None:
     return None
 
 
-def tokens(given: int, cached: int, made: int) -> str:
-    return f"{given:,} tokens in, {cached:,} cached, {made:,} out"
+def format_tokens(input_tokens: int, cached_tokens: int, output_tokens: int) -> str:
+    return f"{input_tokens:,} tokens in, {cached_tokens:,} cached, {output_tokens:,} out"
 
 
-def _brief(text: str) -> str:
+def _one_line(text: str) -> str:
     line = " ".join(text[:2000].split())
     return line if len(line) <= 240 else f"{line[:240]}..."

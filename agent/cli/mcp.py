@@ -8,7 +8,7 @@ from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.runtime.session import RunConfig, Session
 from sandbox.util.text import printable
 
-from ..environment import SandboxEnvironment, confined
+from ..environment import SandboxEnvironment, confine
 from .options import AgentOptions, AllowedTools, DisallowedTools
 
 
@@ -20,7 +20,7 @@ def command(chosen: PolicyOptions, allowed: AllowedTools = None, disallowed: Dis
     chosen = AgentOptions(allowed=allowed, disallowed=disallowed).apply(chosen)
     run_config = RunConfig(chosen.policy, chosen.workspace, ("mcp",), environ=os.environ)
     if chosen.dry_run:
-        print(printable(Session(confined(run_config)).describe(), keep="\n"))
+        print(printable(Session(confine(run_config)).describe(), keep="\n"))
         return
     with closing(SandboxEnvironment(run_config)) as env:
         serve(env)

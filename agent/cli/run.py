@@ -18,12 +18,12 @@ from sandbox.runtime.session import Session
 from sandbox.util.errors import PolicyError
 from sandbox.util.text import printable, say
 
-from ..agent import Agent, setup_from
-from ..environment import confined
+from ..agent import Agent, build_run_config
+from ..environment import confine
 from .console import Console
 from .options import AgentOptions, with_agent_options
 
-_LONGEST_TASK = 4 << 20
+_MAX_TASK_BYTES = 4 << 20
 
 
 @with_policy
@@ -38,34 +38,34 @@ def command(
 
     The exit status is 0 if it finished, 1 if it failed, 3 out of turns or tokens, and 124 out of time.
     """
-    given = sys.stdin.buffer.read(_LONGEST_TASK + 1) if task == ["-"] else os.fsencode(" ".join(task))
-    if len(given) > _LONGEST_TASK:
-        raise PolicyError(f"the task is over the limit of {_LONGEST_TASK >> 20} MiB")
-    if not (text := given.decode("utf-8-sig", "replace")).strip():
+    raw_task = sys.stdin.buffer.read(_MAX_TASK_BYTES + 1) if task == ["-"] else os.fsencode(" ".join(task))
+    if len(raw_task) > _MAX_TASK_BYTES:
+        raise PolicyError(f"the task is over the limit of {_MAX_TASK_BYTES >> 20} MiB")
+    if not (text := raw_task.decode("utf-8-sig", "replace")).strip():
         raise PolicyError("the task is empty")
     chosen = flags.apply(chosen)
     console = Console(as_json=as_json, quiet=chosen.quiet)
     ask = in_a_thread(console.ask_about_host) if chosen.ask else None
-    run_config = setup_from(chosen, console, ("run", text[:2000]), ask=ask, resume=flags.resume)
+    run_config = build_run_config(chosen, console, ("run", text[:2000]), ask=ask, resume=flags.resume)
     if chosen.dry_run:
-        print(printable(Session(confined(run_config)).describe(), keep="\n"))
+        print(printable(Session(confine(run_config)).describe(), keep="\n"))
         return 0
     status = StatusFile(chosen.status_file) if chosen.status_file else None
     with Agent(run_config, console, chosen.layers, discover=chosen.discover) as agent:
         console.stopped = agent.interrupt.is_set
-        stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        # A handler may run while this thread holds one of the locks that an interrupt takes.
-        before = {
-            n: signal.signal(n, lambda *_: threading.Thread(target=agent.interrupt.set).start())
-            for n in stops
+        stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        # Set it from a new thread: a handler may run while this one holds a lock that an interrupt takes.
+        old_handlers = {
+            number: signal.signal(number, lambda *_: threading.Thread(target=agent.interrupt.set).start())
+            for number in stop_signals
         }
         try:
             outcome = agent.send(text)
         finally:
-            for number, handler in before.items():
+            for number, handler in old_handlers.items():
                 signal.signal(number, handler)
-        agent.env.box.set_outcome(**outcome.ending)
-    run, session = agent.run_id, agent.env.box.session
+        agent.env.sandbox.set_outcome(**outcome.exit_fields)
+    run, session = agent.run_id, agent.env.sandbox.session
     if as_json:
         console.emit("result", run=run, **vars(outcome), turns=agent.budget.turns, **vars(agent.budget.usage))
     elif outcome.answer:
@@ -75,8 +75,8 @@ def command(
     if outcome.reason:
         say(f"{outcome.reason}\nto go on: sandbox run --resume {run} TASK")
     if status:
-        ending = outcome.ending | {"signal": None}
-        refused = [asdict(each) for each in session.blocked]
-        status.write(run=run, backend=session.backend, **ending, error=session.failure, blocked=refused)
+        exit_fields = outcome.exit_fields | {"signal": None}
+        refused = [asdict(refusal) for refusal in session.blocked]
+        status.write(run=run, backend=session.backend, **exit_fields, error=session.failure, blocked=refused)
     conclude(run, chosen.quiet, may_ask=not as_json)
     return outcome.exit_code

@@ -1,4 +1,4 @@
-"""What a task may spend. Subagents draw on their parent's."""
+"""Limits on a task's turns, tokens and time. Subagents share their parent's budget."""
 
 import threading
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ class OutOfBudget(Exception):
 @dataclass(frozen=True)
 class Usage:
     input_tokens: int = 0
-    cached_tokens: int = 0  # The part of the input that the provider's cache held.
+    cached_tokens: int = 0  # The input tokens that were in the provider's prompt cache.
     output_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -33,7 +33,7 @@ class Usage:
 
 
 class Budget:
-    """`turns` and `usage` count the whole conversation. The limits hold for each task in it."""
+    """`turns` and `usage` count the whole conversation. The limits apply to each task in it."""
 
     def __init__(self, turns: int, tokens: int | None, seconds: float | None) -> None:
         self.max_turns, self.max_tokens, self.max_seconds = turns, tokens, seconds
@@ -43,7 +43,7 @@ class Budget:
 
     @contextmanager
     def task(self, interrupt: Interrupt) -> Iterator[None]:
-        """Start afresh, and interrupt the task when its time is up."""
+        """Start counting for a new task, and interrupt it when its time is up."""
         self._turns_before, self._tokens_before, self.timed_out = self.turns, self.usage.total, False
 
         def expire() -> None:
@@ -59,8 +59,8 @@ class Budget:
         finally:
             timer.cancel()
 
-    def take_turn(self) -> int:
-        """The number of the next model call, if there may be one."""
+    def next_turn(self) -> int:
+        """Count a model call and return its number, or raise OutOfBudget."""
         with self._lock:
             if self.turns - self._turns_before >= self.max_turns:
                 raise OutOfBudget(

@@ -1,4 +1,4 @@
-"""A conversation, and the file that it is appended to after every step."""
+"""A conversation's history and state, appended to a JSON-lines file after every step."""
 
 import json
 import os
@@ -30,12 +30,12 @@ def text_of(item: Item) -> str:
     return "".join(part.get("text") or part.get("refusal") or "" for part in content)
 
 
-def stored_at(run: str) -> Path:
+def conversation_path(run: str) -> Path:
     return paths.state() / "conversations" / run / "conversation.jsonl"
 
 
 class Conversation:
-    """`items` only grows, until it is compacted. `state` holds what else must outlast a restart, as JSON."""
+    """`items` only grows, until it is compacted. `state` holds other JSON values that a resumed run needs."""
 
     def __init__(self, workspace: str) -> None:
         self.workspace = workspace
@@ -47,58 +47,60 @@ class Conversation:
 
     @classmethod
     def load(cls, run: str) -> "Conversation":
-        path = stored_at(run)
+        path = conversation_path(run)
         try:
-            # What follows the last line feed was being written when the run was killed.
+            # Anything after the last line feed is a partial line, left by a run that was killed.
             header, *entries = map(json.loads, path.read_bytes().split(b"\n")[:-1])
             if header["v"] > VERSION:
                 raise SandboxError(f"{path} was written by a newer release: upgrade to resume it")
             conversation = cls(header["workspace"])
             for entry in entries:
-                conversation._enter(entry)
+                conversation._append(entry)
         except FileNotFoundError:
             raise SandboxError(f"run {run} has no conversation; `sandbox runs` lists the others") from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise SandboxError(f"cannot read the conversation {path}: {error}") from None
         return conversation
 
-    def keep_as(self, run: str) -> None:
-        """Store all of it under `run`, and each later step as it happens."""
+    def save_as(self, run: str) -> None:
+        """Write the conversation so far under `run`, and append each later step as it happens."""
         header = {"v": VERSION, "run": run, "workspace": self.workspace}
         with self._lock:
-            self._path = stored_at(run)
+            self._path = conversation_path(run)
             try:
                 paths.replace_file(
-                    self._path, _line(header) + _line({"add": self.items, "state": self.state})
+                    self._path, _json_line(header) + _json_line({"add": self.items, "state": self.state})
                 )
             except OSError as error:
-                raise self._failure(error) from None
+                raise self._save_error(error) from None
 
     def add(self, items: Iterable[Item], **state: object) -> None:
-        self._enter({"add": list(items)} | ({"state": state} if state else {}))
+        self._append({"add": list(items)} | ({"state": state} if state else {}))
 
-    def remember(self, key: str, value: object) -> None:
-        self._enter({"state": {key: value}})
+    def set_state(self, key: str, value: object) -> None:
+        self._append({"state": {key: value}})
 
-    def restart(self, items: Iterable[Item], **state: object) -> None:
-        """Put `items` in the place of the history, which stays in the file."""
-        self._enter({"restart": True, "add": list(items), "state": state})
+    def replace_history(self, items: Iterable[Item], **state: object) -> None:
+        """Replace the history by `items`. The old history stays in the file."""
+        self._append({"restart": True, "add": list(items), "state": state})
 
-    def unanswered(self) -> list[str]:
-        """The calls that have no output."""
+    def unanswered_calls(self) -> list[str]:
+        """The ids of the tool calls that have no output."""
         answered = {item["call_id"] for item in self.items if item["type"] == "function_call_output"}
         calls = (item["call_id"] for item in self.items if item["type"] == "function_call")
         return [call for call in calls if call not in answered]
 
-    def _enter(self, entry: dict[str, Any]) -> None:
-        line = _line(entry)
-        entry = json.loads(line)  # Exactly what a resumed run will read, and shared with no caller.
+    def _append(self, entry: dict[str, Any]) -> None:
+        line = _json_line(entry)
+        # A round trip, so that we hold exactly what a resumed run will read, and share no object with the
+        # caller.
+        entry = json.loads(line)
         with self._lock:
             if entry.get("restart"):
                 self.items, self.size = [], 0
             if added := entry.get("add"):
                 self.items += added
-                self.size += len(_line(added) if "state" in entry else line)
+                self.size += len(_json_line(added) if "state" in entry else line)
             self.state.update(entry.get("state", {}))
             if self._path:
                 try:
@@ -107,11 +109,11 @@ class Conversation:
                     ) as file:
                         file.write(line)
                 except OSError as error:
-                    raise self._failure(error) from None
+                    raise self._save_error(error) from None
 
-    def _failure(self, error: OSError) -> SandboxError:
+    def _save_error(self, error: OSError) -> SandboxError:
         return SandboxError(f"cannot save the conversation in {self._path}: {error.strerror}")
 
 
-def _line(value: object) -> bytes:
+def _json_line(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace") + b"\n"

@@ -1,10 +1,13 @@
-"""What the agent tells a user interface, and what it asks of one."""
+"""The events that the agent sends to a user interface, and the questions that it asks through one.
+
+The events' class names and fields are also the output of `sandbox run --json`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-# Every text here may come from the model or the sandbox, so an interface must show it as plain text.
+# Any text here may come from the model or the sandbox, so an interface must show it as plain text.
 # `agent` is the name of the subagent that caused an event, and None for the main conversation.
 
 Answer = Literal["once", "run", "always", "no"]
@@ -35,7 +38,7 @@ class ModelReplied:
 
 @dataclass(frozen=True)
 class Retrying:
-    """A model call failed. Whatever it had streamed is void."""
+    """A model call failed and will be retried. Discard the text that it had streamed."""
 
     reason: str
     attempt: int
@@ -85,7 +88,7 @@ Event = TextDelta | ModelReplied | Retrying | ToolStarted | ToolFinished | Compa
 
 @dataclass(frozen=True)
 class Question:
-    """May this call run? The answers `run` and `always` add `rules` to those that are allowed."""
+    """Asks whether a tool call may run. The answers `run` and `always` add `rules` to the allow rules."""
 
     call: str
     tool: str
@@ -106,8 +109,8 @@ class TaskOutcome:
     reason: str = ""
 
     @property
-    def ending(self) -> dict[str, object]:
-        """As the record, a status file and a batch's result give it."""
+    def exit_fields(self) -> dict[str, object]:
+        """The fields that the audit log, a status file and a batch's result have for this outcome."""
         return {"exit_code": self.exit_code, "timed_out": self.status == "timed_out"}
 
     @property
@@ -127,7 +130,7 @@ class Interface(Protocol):
 
 
 class Unattended:
-    """The interface when nobody is there."""
+    """An interface with no user: it shows nothing and cannot ask."""
 
     def show(self, event: Event) -> None:
         pass

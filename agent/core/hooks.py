@@ -1,4 +1,4 @@
-"""The four points at which the loop lets others have a say. Here each does nothing."""
+"""The four points at which the loop calls hooks. This base class does nothing at each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,30 +9,31 @@ from .tool import ToolContext, ToolOutput
 
 @dataclass(frozen=True)
 class HookDecision:
-    """`allow` spares a question that only the mode would ask. It lifts no rule, and not plan mode."""
+    """A PreToolUse hook's result. `allow` skips a question that only the mode asks: rules and plan mode win."""
 
     decision: Literal["allow", "ask", "deny"] | None = None
     reason: str = ""
-    arguments: Mapping[str, Any] | None = None  # To use in place of the model's. They are judged afresh.
+    # Replaces the model's arguments. The permissions are evaluated on the new ones.
+    arguments: Mapping[str, Any] | None = None
 
 
 class HookPoints:
-    """The tool points also serve subagents, and are called from several threads."""
+    """The two tool hooks also run for subagents' calls, and are called from several threads."""
 
     def pre_tool_use(self, tool: str, arguments: Mapping[str, Any], context: ToolContext) -> HookDecision:
-        """Called before the permissions are. Any exception refuses the call."""
+        """Called before the permissions are evaluated. Any exception refuses the call."""
         return HookDecision()
 
     def post_tool_use(
         self, tool: str, arguments: Mapping[str, Any], output: ToolOutput, context: ToolContext
     ) -> ToolOutput:
-        """What the model is shown of a call that ran."""
+        """Called after a tool has run. Returns the output that the model is shown."""
         return output
 
     def user_prompt_submit(self, prompt: str) -> str:
-        """Text to add after the user's. Raising Refused drops the prompt."""
+        """Returns text to add after the user's prompt. Raising Refused drops the prompt."""
         return ""
 
     def stop(self, answer: str, continued: bool) -> str | None:
-        """A reason for the model to go on, if any. `continued` says that one was given before in this task."""
+        """Returns a reason for the model to go on, or None. `continued` is true if this task has had one."""
         return None

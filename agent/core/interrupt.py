@@ -1,4 +1,4 @@
-"""Stopping the work in hand, from another thread."""
+"""Cancelling the current task from another thread."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Interrupted(Exception):
-    """The user, or the clock, has stopped the work in hand."""
+    """The user or the timeout has stopped the current task."""
 
 
 class Interrupt:
@@ -33,8 +33,8 @@ class Interrupt:
             raise Interrupted
 
     @contextmanager
-    def calling(self, callback: Callable[[], object]) -> Iterator[None]:
-        """Have an interrupt call `callback`, which must be quick and safe to repeat, while the block runs."""
+    def on_interrupt(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Call `callback` on an interrupt while the block runs. It must be quick and safe to repeat."""
         self._callbacks.append(callback)
         try:
             if self.is_set():

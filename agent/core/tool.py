@@ -1,4 +1,4 @@
-"""What a tool is: it says what a call would do, and then, if that is permitted, does it."""
+"""The tool interface. A tool first declares what a call would do, and runs only if that is permitted."""
 
 import os
 from abc import ABC, abstractmethod
@@ -11,32 +11,36 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from .environment import Environment
 from .interrupt import Interrupt
 
-# read: only looks, so it is free and runs beside others.     internal: free, but runs alone and in order.
-# edit: changes `paths`.    execute: runs code in a sandbox.   fetch: gets a page from `host`.
-# search: sends a query out and changes nothing.               external: may act outside any sandbox.
+# read      changes nothing. It is allowed by default, and runs concurrently with other reads.
+# internal  changes only the agent's own state. It is allowed by default, and runs alone and in order.
+# edit      changes `paths`.
+# execute   runs code in a sandbox.
+# fetch     gets a page from `host`.
+# search    sends a query out and changes nothing.
+# external  may act outside any sandbox.
 Effect = Literal["read", "internal", "edit", "execute", "fetch", "search", "external"]
 
 
 class ToolError(Exception):
-    """A call cannot be done. The message goes back to the model."""
+    """A call cannot be carried out. The message goes back to the model."""
 
 
 class Refused(ToolError):
-    """A rule, a hook or the user said no."""
+    """A rule, a hook or the user has refused the call."""
 
 
 @dataclass(frozen=True)
 class Intent:
-    """What a call would do, which is what the permissions judge."""
+    """What a call would do. Permission rules are evaluated against this."""
 
     effect: Effect
-    summary: str  # For the user and the record.
+    summary: str  # For the user and the audit log.
     paths: tuple[str, ...] = ()  # Absolute.
     command: str | None = None
     host: str | None = None
     port: int | None = None
-    subject: str | None = None  # What any other rule's specifier names, as in Agent(explorer).
-    preview: Callable[[], str] | None = None  # Gives a diff to show with a question.
+    subject: str | None = None  # What a specifier matches for other tools, as in Agent(explorer).
+    preview: Callable[[], str] | None = None  # Returns a diff to show with a question.
 
 
 @dataclass(frozen=True)
@@ -49,28 +53,28 @@ class ToolOutput:
 
 @dataclass(frozen=True)
 class ToolContext:
-    """One call's surroundings."""
+    """What a tool is given for one call."""
 
     call: str
     turn: int
     agent: str | None
     env: Environment
     interrupt: Interrupt
-    seen: dict[str, str]  # The hash of each file as this conversation last saw it.
-    limit: int  # How many characters of output the model is shown.
-    # Judges a further step, such as a redirect. It raises Refused, or gives what `opened` would hold.
-    permit: Callable[[Intent], tuple[str, ...]] = field(repr=False)
-    opened: tuple[str, ...] = ()  # Network rules that the verdict adds for this call alone.
+    file_hashes: dict[str, str]  # Each file's hash when this conversation last read or wrote it.
+    max_output: int  # How many characters of output the model is shown.
+    # Checks a further step, such as a redirect. Raises Refused, or returns that step's network rules.
+    authorise: Callable[[Intent], tuple[str, ...]] = field(repr=False)
+    network_rules: tuple[str, ...] = ()  # Extra allow rules for the proxy, for this call only.
 
-    def path(self, written: str) -> str:
-        """The absolute form of a path that the model wrote. It means something only inside the sandbox."""
-        if not written or "\0" in written:
+    def absolute_path(self, path: str) -> str:
+        """The absolute form of a path that the model wrote. Use it only inside the sandbox."""
+        if not path or "\0" in path:
             raise ToolError("the path is empty or holds a NUL character")
-        if written == "~" or written.startswith("~/"):
-            written = self.env.home + written[1:]
-        return "/" + os.path.normpath(os.path.join(self.env.workspace, written)).lstrip("/")
+        if path == "~" or path.startswith("~/"):
+            path = self.env.home + path[1:]
+        return "/" + os.path.normpath(os.path.join(self.env.workspace, path)).lstrip("/")
 
-    def short(self, path: str) -> str:
+    def display_path(self, path: str) -> str:
         return "." if path == self.env.workspace else path.removeprefix(self.env.workspace + "/")
 
 
@@ -88,7 +92,7 @@ class Tool(Protocol):
         """A JSON Schema of the arguments."""
 
     def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
-        """Check the arguments and say what they would do, without doing any of it."""
+        """Validate the arguments and describe what they would do, with no side effects."""
 
     def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput: ...
 
@@ -102,7 +106,7 @@ class TypedTool[A: Arguments](ABC):
 
     name: str
     description: str
-    takes: type[A]
+    arguments_model: type[A]
 
     @abstractmethod
     def plan(self, arguments: A, context: ToolContext) -> Intent: ...
@@ -112,8 +116,8 @@ class TypedTool[A: Arguments](ABC):
 
     @property
     def parameters(self) -> Mapping[str, Any]:
-        schema = self.takes.model_json_schema()
-        properties = {name: _brief(each) for name, each in schema["properties"].items()}
+        schema = self.arguments_model.model_json_schema()
+        properties = {name: _simplify_schema(value) for name, value in schema["properties"].items()}
         definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
         return {
             "type": "object",
@@ -122,37 +126,37 @@ class TypedTool[A: Arguments](ABC):
         } | definitions
 
     def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
-        return self.plan(self._checked(arguments), context)
+        return self.plan(self._validate(arguments), context)
 
     def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput:
-        return self.act(self._checked(arguments), context)
+        return self.act(self._validate(arguments), context)
 
-    def _checked(self, arguments: Mapping[str, Any]) -> A:
+    def _validate(self, arguments: Mapping[str, Any]) -> A:
         try:
-            return self.takes.model_validate(
+            return self.arguments_model.model_validate(
                 {key: value for key, value in arguments.items() if value is not None}
             )
         except ValidationError as error:
             problems = "; ".join(
-                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]
+                f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:5]
             )
-            names = ", ".join(self.takes.model_fields) or "no arguments"
+            names = ", ".join(self.arguments_model.model_fields) or "no arguments"
             raise ToolError(f"bad arguments ({problems}). {self.name} takes: {names}") from None
 
 
-def _brief(schema: dict[str, Any]) -> dict[str, Any]:
-    """Without what only costs tokens, and without the unions with null that small servers cannot read."""
+def _simplify_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """Drop keywords that only cost tokens, and unions with null, which small servers cannot read."""
     options = [option for option in schema.get("anyOf", ()) if option != {"type": "null"}]
     if len(options) == 1:
         schema = options[0] | {key: value for key, value in schema.items() if key != "anyOf"}
-    return {key: value for key, value in schema.items() if key not in _UNSAID}
+    return {key: value for key, value in schema.items() if key not in _OMITTED_KEYWORDS}
 
 
-_UNSAID = ("title", "default", "minimum", "exclusiveMinimum", "maximum", "minLength", "maxLength")
+_OMITTED_KEYWORDS = ("title", "default", "minimum", "exclusiveMinimum", "maximum", "minLength", "maxLength")
 
 
-def capped(text: str, limit: int) -> str:
-    """At most about `limit` characters: the head and the tail, where errors and totals are."""
+def truncate(text: str, limit: int) -> str:
+    """Cut `text` to about `limit` characters. The head and the tail are kept, where errors and totals are."""
     if len(text) <= limit:
         return text
     half = limit // 2

@@ -1,1 +1,1 @@
-"""What is added to the loop from outside it."""
+"""Hooks, subagents, skills, the to-do list, custom tools and MCP servers."""

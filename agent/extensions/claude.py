@@ -1,4 +1,4 @@
-"""The hooks, MCP servers and skills that were set up for Claude Code, as layers of our config."""
+"""Turns the hooks, MCP servers and skills that were set up for Claude Code into layers of our config."""
 
 import json
 import os
@@ -16,17 +16,18 @@ from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
-from ..permissions.settings import CLAUDE_FILES, Tell
+from ..permissions.settings import CLAUDE_FILES, Notify
 from . import skills
 
-_UNDERSTOOD = ("$schema", "permissions", "hooks", "mcpServers")
+_SUPPORTED_KEYS = ("$schema", "permissions", "hooks", "mcpServers")
 
 
-def found_layers(workspace: Path, tell: Tell) -> Iterator[Layer]:
+def find_layers(workspace: Path, notify: Notify) -> Iterator[Layer]:
+    """A workspace's hooks and servers count only once the user has trusted the exact content of their file."""
     home = paths.home()
     for folder, name in (
         (home, CLAUDE_FILES[0]),
-        *((workspace, each) for each in (*CLAUDE_FILES, ".mcp.json")),
+        *((workspace, file) for file in (*CLAUDE_FILES, ".mcp.json")),
     ):
         if not os.path.lexists(path := folder / name):
             continue
@@ -34,44 +35,46 @@ def found_layers(workspace: Path, tell: Tell) -> Iterator[Layer]:
         try:
             given = json.loads(content.decode("utf-8-sig").strip() or "{}")
             tables = (
-                {"mcp": _servers(path, given, tell)}
+                {"mcp": _servers(path, given, notify)}
                 if name == ".mcp.json"
-                else {"hooks": _hooks(path, given, tell)}
+                else {"hooks": _hooks(path, given, notify)}
             )
-            unused = [key for key in given if key not in _UNDERSTOOD]
+            unsupported = [key for key in given if key not in _SUPPORTED_KEYS]
         except (ValueError, RecursionError) as error:
             raise PolicyError(
                 f"{path} is not valid JSON in UTF-8: {error}\nto run without it: --no-config"
             ) from None
         except (TypeError, AttributeError, KeyError):
             raise PolicyError(f"{path} does not have the shape that Claude Code gives that file") from None
-        if unused:
-            tell(f"{path}: not supported, and passed over: {', '.join(unused)}")
+        if unsupported:
+            notify(f"{path}: not supported, and passed over: {', '.join(unsupported)}")
         if not any(tables.values()):
             continue
         if folder == workspace and not trust.is_trusted(path, content):
             what = "servers" if "mcp" in tables else "hooks"
-            tell(
+            notify(
                 f"{path} is not trusted, so its {what} are passed over\nto accept them: sandbox trust {name}"
             )
         else:
             yield Layer.of(str(path), tables)
-    own = [path.parent for name in skills.FOLDERS for path in sorted(home.glob(f"{name}/*/SKILL.md"))]
-    ceiling = SystemPolicy.load()
-    for path in (*own, *home.glob(".claude/hooks")):
-        with suppress(PolicyError):  # What the ceiling does not let in is not found.
+    user_skills = [path.parent for name in skills.FOLDERS for path in sorted(home.glob(f"{name}/*/SKILL.md"))]
+    system_policy = SystemPolicy.load()
+    for path in (*user_skills, *home.glob(".claude/hooks")):
+        with suppress(PolicyError):  # A folder that the system policy does not allow is left out.
             layer = Layer.of("your skills and hooks", {"filesystem": {"read": [path]}})
-            ceiling.apply(combine([layer]), workspace)
+            system_policy.apply(combine([layer]), workspace)
             yield layer
 
 
-def _hooks(path: Path, given: dict[str, Any], tell: Tell) -> dict[str, list[dict[str, Any]]]:
+def _hooks(path: Path, given: dict[str, Any], notify: Notify) -> dict[str, list[dict[str, Any]]]:
     found: dict[str, list[dict[str, Any]]] = {}
     for event, groups in (given.get("hooks") or {}).items():
         for group in groups:
             for hook in group["hooks"]:
                 if event not in Hooks.model_fields or hook.get("type", "command") != "command":
-                    tell(f"{path}: not supported, and passed over: a {event} hook of type {hook.get('type')}")
+                    notify(
+                        f"{path}: not supported, and passed over: a {event} hook of type {hook.get('type')}"
+                    )
                     continue
                 timeout = {"timeout": hook["timeout"]} if "timeout" in hook else {}
                 matcher = group.get("matcher") or ""
@@ -81,12 +84,12 @@ def _hooks(path: Path, given: dict[str, Any], tell: Tell) -> dict[str, list[dict
     return found
 
 
-def _servers(path: Path, given: dict[str, Any], tell: Tell) -> dict[str, dict[str, Any]]:
+def _servers(path: Path, given: dict[str, Any], notify: Notify) -> dict[str, dict[str, Any]]:
     found = {}
-    for written, server in (given.get("mcpServers") or {}).items():
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", written)
+    for raw_name, server in (given.get("mcpServers") or {}).items():
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", raw_name)
         if server.get("type") not in (None, "stdio", "http", "streamable-http"):
-            tell(f"{path}: not supported, and passed over: {written}, of type {server['type']}")
+            notify(f"{path}: not supported, and passed over: {raw_name}, of type {server['type']}")
         elif "url" in server:
             found[name] = {"url": server["url"], "headers": server.get("headers") or {}}
         else:

@@ -1,4 +1,4 @@
-"""Tools from the config or from an installed package: a command in the sandbox, with its arguments on stdin."""
+"""Custom tools, from the config or an installed package. Each is a sandboxed command with JSON arguments on stdin."""
 
 import json
 from collections.abc import Mapping
@@ -11,39 +11,41 @@ from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError
 
 from ..core.tool import Intent, ToolContext, ToolError, ToolOutput
-from ..permissions.settings import Tell
+from ..permissions.settings import Notify
 from ..tools import shell
 
-GROUP = "sandbox.tools"
+ENTRY_POINT_GROUP = "sandbox.tools"
 
 
-def find(policy: Policy, tell: Tell) -> list["Custom"]:
-    """An entry point names a dict with the keys of a `[tools.NAME]` table."""
+def find(policy: Policy, notify: Notify) -> list["CommandTool"]:
+    """An entry point names a dict with the keys of a `[tools.NAME]` table.
+
+    Entry points are not loaded if the system policy lists the permitted tools.
+    """
     tables: dict[str, CustomTool] = {}
-    for point in () if "tools" in SystemPolicy.load().layer.tables else entry_points(group=GROUP):
+    for entry_point in (
+        () if "tools" in SystemPolicy.load().layer.tables else entry_points(group=ENTRY_POINT_GROUP)
+    ):
         try:
-            tables |= Policy(tools={point.name: point.load()}).tools
+            tables |= Policy(tools={entry_point.name: entry_point.load()}).tools
         except Exception as error:
-            tell(f"the tool {point.name} of an installed package is passed over: {error}")
-    return [Custom(name, table) for name, table in sorted((tables | policy.tools).items())]
+            notify(f"the tool {entry_point.name} of an installed package is passed over: {error}")
+    return [CommandTool(name, config) for name, config in sorted((tables | policy.tools).items())]
 
 
-class Custom:
-    def __init__(self, name: str, table: CustomTool) -> None:
+class CommandTool:
+    def __init__(self, name: str, config: CustomTool) -> None:
         from jsonschema import Draft202012Validator, SchemaError
         from referencing import Registry
 
-        self.name, self.description, self.parameters, self._table = (
-            name,
-            table.description,
-            table.parameters,
-            table,
-        )
+        self.name, self._config = name, config
+        self.description, self.parameters = config.description, config.parameters
         try:
-            Draft202012Validator.check_schema(table.parameters)
+            Draft202012Validator.check_schema(config.parameters)
         except SchemaError as error:
             raise PolicyError(f"tools.{name}.parameters is not a JSON Schema: {error.message}") from None
-        self._validator = Draft202012Validator(table.parameters, registry=Registry())  # It fetches no $ref.
+        # With an empty registry, a remote $ref is not fetched from the host (SSRF).
+        self._validator = Draft202012Validator(config.parameters, registry=Registry())
 
     def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
         if problems := [
@@ -53,8 +55,8 @@ class Custom:
         return Intent("execute", json.dumps(arguments, ensure_ascii=False)[:200])
 
     def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput:
-        table, feed = self._table, json.dumps(arguments).encode()
-        result = context.env.run(table.command, context.interrupt, timeout=table.timeout, input=feed)
+        config, stdin = self._config, json.dumps(arguments).encode()
+        result = context.env.run(config.command, context.interrupt, timeout=config.timeout, input=stdin)
         if result.exit_code or result.blocked:
             return shell.describe(result, context)
         return ToolOutput(result.stdout.decode(errors="replace").rstrip("\n"))

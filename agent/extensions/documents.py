@@ -1,4 +1,4 @@
-"""Markdown files with front matter, which is how skills and subagents are written."""
+"""Reads Markdown files with YAML front matter, the format of skills and subagents."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,14 @@ from typing import Any
 import yaml
 
 from ..environment import SandboxEnvironment
-from ..permissions.settings import Tell
+from ..permissions.settings import Notify
 
-LARGEST = 256 << 10
-_MOST = 200
-_FRONT = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
-_CAT = """ending=$1 most=$2; shift 2
-for folder; do for file in "$folder"/*$ending; do
-    [ -f "$file" ] && printf '%s\\0' "$file" && head -c "$most" "$file" | tr '\\0' '\\377' && printf '\\0'
+MAX_BYTES = 256 << 10
+_MAX_FILES = 200
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+_CAT = """suffix=$1 max_bytes=$2; shift 2
+for folder; do for file in "$folder"/*$suffix; do
+    [ -f "$file" ] && printf '%s\\0' "$file" && head -c "$max_bytes" "$file" | tr '\\0' '\\377' && printf '\\0'
 done; done 2>/dev/null"""
 
 
@@ -29,17 +29,17 @@ class Document:
         value = self.fields.get(field)
         return " ".join(value.split()) if isinstance(value, str) else ""
 
-    def tell_unused(self, known: Sequence[str], tell: Tell) -> None:
-        if unused := [field for field in self.fields if field not in known]:
-            tell(f"{self.path}: not supported, and passed over: {', '.join(unused)}")
+    def warn_unsupported(self, supported: Sequence[str], notify: Notify) -> None:
+        if unsupported := [field for field in self.fields if field not in supported]:
+            notify(f"{self.path}: not supported, and passed over: {', '.join(unsupported)}")
 
 
 def parse(path: str, content: bytes) -> Document:
     """Raises ValueError."""
-    if len(content) > LARGEST:
-        raise ValueError(f"it is larger than the limit of {LARGEST >> 10} KiB")
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 10} KiB")
     try:
-        match = _FRONT.match(content.decode("utf-8-sig").replace("\r\n", "\n"))
+        match = _FRONT_MATTER.match(content.decode("utf-8-sig").replace("\r\n", "\n"))
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text") from None
     if not match:
@@ -47,7 +47,8 @@ def parse(path: str, content: bytes) -> Document:
     # Claude Code takes a one-line description as it stands, colons and all, which YAML does not.
     front = re.sub(r"(?im)^( *description *:) *(?=[^\s'\"|>].*: )(.*)$", r"\1 >-\n    \2", match[1])
     try:
-        fields = yaml.load(front, yaml.BaseLoader)  # This makes only text, lists and tables.
+        # BaseLoader builds only strings, lists and dicts, so a YAML tag cannot run code.
+        fields = yaml.load(front, yaml.BaseLoader)
         return Document(path, {key.strip().lower(): value for key, value in fields.items()}, match[2].strip())
     except (yaml.YAMLError, AttributeError, RecursionError) as error:
         raise ValueError(
@@ -55,20 +56,23 @@ def parse(path: str, content: bytes) -> Document:
         ) from None
 
 
-def inside(env: SandboxEnvironment, folders: Sequence[str], ending: str) -> Iterator[tuple[str, bytes]]:
-    """Each `FOLDER/*ENDING`, read in the sandbox, where one that is a symlink to a key leads nowhere."""
-    argv = ["sh", "-c", _CAT, "sh", ending, str(LARGEST + 1), *map(env.to_guest_path, folders)]
-    parts = env.box.run_unlogged(argv).split(b"\0")[: 2 * _MOST]
+def read_in_sandbox(
+    env: SandboxEnvironment, folders: Sequence[str], suffix: str
+) -> Iterator[tuple[str, bytes]]:
+    """Yield each `FOLDER/*SUFFIX`. They are read in the sandbox, so a symlink cannot expose a host file."""
+    argv = ["sh", "-c", _CAT, "sh", suffix, str(MAX_BYTES + 1), *map(env.to_guest_path, folders)]
+    parts = env.sandbox.run_unlogged(argv).split(b"\0")[: 2 * _MAX_FILES]
     yield from zip((path.decode(errors="replace") for path in parts[::2]), parts[1::2], strict=False)
 
 
-def parsed(files: Iterator[tuple[str, bytes]], tell: Tell) -> Iterator[Document]:
+def parse_all(files: Iterator[tuple[str, bytes]], notify: Notify) -> Iterator[Document]:
+    """Parse each file. One that is invalid is skipped with a notice."""
     for path, content in files:
         try:
             document = parse(path, content)
             if not document.text("description"):
                 raise ValueError("it has no description")
         except ValueError as error:
-            tell(f"{path} is passed over: {error}")
+            notify(f"{path} is passed over: {error}")
         else:
             yield document

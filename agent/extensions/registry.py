@@ -10,7 +10,7 @@ from ..core.conversation import Conversation
 from ..core.tool import Tool
 from ..environment import SandboxEnvironment
 from ..permissions.rules import BUILT_IN
-from ..permissions.settings import Tell
+from ..permissions.settings import Notify
 from . import custom, skills, subagents, tasks
 from .hooks import HookRunner
 from .host import ExtensionHost
@@ -28,25 +28,25 @@ class Extensions:
         env: SandboxEnvironment,
         conversation: Conversation,
         layers: Sequence[Layer],
-        tell: Tell,
+        notify: Notify,
     ) -> None:
-        self._host, self._env, self._notify = host, env, tell
-        self.hooks = HookRunner(host, env, layers, tell)
-        self.tasks = tasks.Tasks(conversation)
+        self._host, self._env, self._notify = host, env, notify
+        self.hooks = HookRunner(host, env, layers, notify)
+        self.tasks = tasks.TodoList(conversation)
         self.mcp: McpClient | None = None
 
     def load_tools(self, *, discover: bool) -> list[Tool]:
         """The extensions' tools, in a stable order. This starts the MCP servers, so call it once."""
-        env, tell = self._env, self._notify
+        env, notify = self._env, self._notify
         tools: list[Tool] = [
-            subagents.Delegate(self._host, subagents.find(env, discover, tell)),
+            subagents.Delegate(self._host, subagents.find(env, discover, notify)),
             *self.tasks.tools(),
         ]
-        if found_skills := skills.find(env, discover, tell):
+        if found_skills := skills.find(env, discover, notify):
             tools.append(skills.LoadSkill(found_skills))
         # Rules go by name, so a custom tool with another tool's name would get that tool's permissions.
         reserved = {name.lower() for name in (*BUILT_IN, "Skill", *(tool.name for tool in tools))}
-        for tool in custom.find(env.policy, tell):
+        for tool in custom.find(env.policy, notify):
             if tool.name.lower() in reserved or tool.name.startswith("mcp__"):
                 raise PolicyError(f"tools.{tool.name}: that name is taken by a built-in tool")
             tools.append(tool)
@@ -54,7 +54,7 @@ class Extensions:
             from .mcp_client import McpClient
 
             self.mcp = McpClient(env)
-            tools += self.mcp.connect(tell)
+            tools += self.mcp.connect(notify)
         return tools
 
     def close(self) -> None:

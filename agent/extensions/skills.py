@@ -6,12 +6,12 @@ from sandbox.util import paths
 
 from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
 from ..environment import SandboxEnvironment
-from ..permissions.settings import Tell
+from ..permissions.settings import Notify
 from . import documents
 from .documents import Document
 
 FOLDERS = (".claude/skills", ".agents/skills")
-_KNOWN = (
+_SUPPORTED_FIELDS = (
     "name",
     "description",
     "license",
@@ -22,13 +22,15 @@ _KNOWN = (
 )
 
 
-def find(env: SandboxEnvironment, users: bool, tell: Tell) -> dict[str, Document]:
-    """Of two with one name, the user's own wins."""
-    roots = [env.workspace, *([str(paths.home())] if users else [])]
-    files = documents.inside(env, [f"{root}/{name}" for root in roots for name in FOLDERS], "/SKILL.md")
+def find(env: SandboxEnvironment, include_user: bool, notify: Notify) -> dict[str, Document]:
+    """The skills by name. The user's own wins over the workspace's of the same name."""
+    roots = [env.workspace, *([str(paths.home())] if include_user else [])]
+    files = documents.read_in_sandbox(
+        env, [f"{root}/{name}" for root in roots for name in FOLDERS], "/SKILL.md"
+    )
     found = {}
-    for skill in documents.parsed(files, tell):
-        skill.tell_unused(_KNOWN, tell)
+    for skill in documents.parse_all(files, notify):
+        skill.warn_unsupported(_SUPPORTED_FIELDS, notify)
         if skill.text("disable-model-invocation").lower() != "true":
             found[skill.text("name")[:64] or os.path.basename(os.path.dirname(skill.path))] = skill
     return dict(sorted(found.items()))
@@ -39,7 +41,7 @@ class _SkillArguments(Arguments):
 
 
 class LoadSkill(TypedTool[_SkillArguments]):
-    name, takes = "Skill", _SkillArguments
+    name, arguments_model = "Skill", _SkillArguments
 
     def __init__(self, skills: dict[str, Document]) -> None:
         self._skills = skills

@@ -12,43 +12,54 @@ from sandbox.util.errors import PolicyError
 
 from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
 from ..environment import SandboxEnvironment
-from ..permissions.rules import READERS, PermissionRule, split_list, stands_for
-from ..permissions.settings import Tell
+from ..permissions.rules import READERS, PermissionRule, equivalent_names, split_list
+from ..permissions.settings import Notify
 from . import documents
 from .host import ExtensionHost
 
 _FOLDERS = (".claude/agents", ".sandbox/agents")
-_ONLY_LOOK = frozenset({"Read", "Grep", "Glob", "WebFetch", "WebSearch", "Skill", "TaskList", "TaskGet"})
-_ENDING = "Your last message is all that the agent who called you will see, so make it complete."
+_READ_ONLY_TOOLS = frozenset(
+    {"Read", "Grep", "Glob", "WebFetch", "WebSearch", "Skill", "TaskList", "TaskGet"}
+)
+_CLOSING_INSTRUCTIONS = (
+    "Your last message is all that the agent who called you will see, so make it complete."
+)
 
 
 @dataclass(frozen=True)
 class Subagent:
     description: str
     instructions: str
-    tools: tuple[PermissionRule, ...] | None  # None is all of the parent's.
+    tools: tuple[PermissionRule, ...] | None  # None stands for all of the parent's tools.
     disallowed: tuple[PermissionRule, ...] = ()
 
     def may_use(self, tool: str) -> bool:
-        if tool == "Agent" or any(rule.names(name) for rule in self.disallowed for name in stands_for(tool)):
+        """A subagent cannot start another. A rule with a specifier grants nothing, and disallows the whole tool."""
+        if tool == "Agent" or any(
+            rule.matches_tool(name) for rule in self.disallowed for name in equivalent_names(tool)
+        ):
             return False
-        return self.tools is None or any(rule.names(tool) and not rule.specifier for rule in self.tools)
+        return self.tools is None or any(
+            rule.matches_tool(tool) and not rule.specifier for rule in self.tools
+        )
 
 
-def find(env: SandboxEnvironment, users: bool, tell: Tell) -> dict[str, Subagent]:
+def find(env: SandboxEnvironment, include_user: bool, notify: Notify) -> dict[str, Subagent]:
     readers = tuple(PermissionRule.parse(name, "/") for name in READERS)
     instructions = "Find the answer in the workspace's files. Give exact paths and line numbers."
     found = {"explorer": Subagent("searches and reads code, and changes nothing", instructions, readers)}
-    workspaces = documents.inside(env, [f"{env.workspace}/{name}" for name in _FOLDERS], ".md")
-    for document in documents.parsed(chain(_users() if users else (), workspaces), tell):
-        document.tell_unused(("name", "description", "tools", "disallowedtools"), tell)
+    workspace_files = documents.read_in_sandbox(env, [f"{env.workspace}/{name}" for name in _FOLDERS], ".md")
+    for document in documents.parse_all(
+        chain(_user_files() if include_user else (), workspace_files), notify
+    ):
+        document.warn_unsupported(("name", "description", "tools", "disallowedtools"), notify)
         try:
             tools, disallowed = (_rules(document.fields.get(field)) for field in ("tools", "disallowedtools"))
         except PolicyError as error:
-            tell(f"{document.path} is passed over: {error}")
+            notify(f"{document.path} is passed over: {error}")
             continue
         if partial := [rule.text for rule in (*(tools or ()), *(disallowed or ())) if rule.specifier]:
-            tell(
+            notify(
                 f"{document.path}: a subagent has a tool whole or not at all, so it has none for {partial[0]}"
             )
         name = document.text("name")[:64] or document.path.rpartition("/")[2].removesuffix(".md")
@@ -56,7 +67,7 @@ def find(env: SandboxEnvironment, users: bool, tell: Tell) -> dict[str, Subagent
     return dict(sorted(found.items()))
 
 
-def _users() -> Iterator[tuple[str, bytes]]:
+def _user_files() -> Iterator[tuple[str, bytes]]:
     for folder in (paths.home() / _FOLDERS[0], paths.config() / "agents"):
         yield from ((str(path), read_small(path)) for path in sorted(folder.glob("*.md")))
 
@@ -76,21 +87,22 @@ class _AgentArguments(Arguments):
 
 
 class Delegate(TypedTool[_AgentArguments]):
-    name, takes = "Agent", _AgentArguments
+    name, arguments_model = "Agent", _AgentArguments
 
     def __init__(self, host: ExtensionHost, subagents: dict[str, Subagent]) -> None:
         self._host, self._subagents = host, subagents
-        listing = "".join(f"\n- {name}: {each.description}" for name, each in subagents.items())
+        listing = "".join(f"\n- {name}: {subagent.description}" for name, subagent in subagents.items())
         self.description = f"Hand a task to a subagent and get its answer. The types:{listing}"
 
     def plan(self, arguments: _AgentArguments, context: ToolContext) -> Intent:
-        # Readers run side by side, and any other runs alone. Each of its calls is judged as the parent's are.
-        reads = _ONLY_LOOK.issuperset(self._tools(name := arguments.subagent_type))
-        return Intent("read" if reads else "internal", f"{name}: {arguments.prompt[:200]}", subject=name)
+        # Read-only subagents run concurrently, and any other runs alone. Each of a subagent's own calls is
+        # authorised as the parent's are.
+        read_only = _READ_ONLY_TOOLS.issuperset(self._tools(name := arguments.subagent_type))
+        return Intent("read" if read_only else "internal", f"{name}: {arguments.prompt[:200]}", subject=name)
 
     def act(self, arguments: _AgentArguments, context: ToolContext) -> ToolOutput:
         name = arguments.subagent_type
-        instructions = f"{self._subagents[name].instructions}\n\n{_ENDING}"
+        instructions = f"{self._subagents[name].instructions}\n\n{_CLOSING_INSTRUCTIONS}"
         outcome = self._host.delegate(name, instructions, arguments.prompt, self._tools(name))
         if outcome.status != "finished":
             raise ToolError(f"the subagent did not finish: {outcome.reason}")

@@ -1,4 +1,4 @@
-"""The two ways to an MCP server: its stdio in a sandbox of its own, and HTTP through the run's proxy."""
+"""The transports to an MCP server: stdio, in a sandbox of its own, and HTTP through the run's proxy."""
 
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -20,13 +20,15 @@ from sandbox.runtime.process import Process
 from sandbox.util.errors import PolicyError
 
 from ..environment import SandboxEnvironment
-from ..tools.web import client_options, place_of
+from ..tools.web import client_options, host_and_port
 
-_LONGEST_MESSAGE = 32 << 20
+_MAX_MESSAGE_BYTES = 32 << 20
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
-def expanded(text: str, environ: Mapping[str, str]) -> str:
+def expand_variables(text: str, environ: Mapping[str, str]) -> str:
+    """Replace ${NAME} and ${NAME:-default}."""
+
     def value(match: re.Match[str]) -> str:
         if not environ.get(match[1]) and match[2] is None:
             raise PolicyError(f"the variable {match[1]} is not set")
@@ -35,9 +37,9 @@ def expanded(text: str, environ: Mapping[str, str]) -> str:
     return _VARIABLE.sub(value, text)
 
 
-def own_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> InternalSandbox:
-    """It has the agent's denials and limits, none of the agent's grants, and the workspace read-only."""
-    run_config = env.confined
+def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> InternalSandbox:
+    """A stdio server's sandbox: the agent's denials and limits, none of its grants, and a read-only workspace."""
+    run_config = env.confined_config
     parent, environ = run_config.policy, run_config.environ
     policy = Policy(
         **parent.model_dump(include={"backend", "image", "audit"}, exclude_unset=True),
@@ -47,41 +49,43 @@ def own_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Intern
         network=parent.network.model_dump(include={"deny", "resolve", "upstream_ca"})
         | {"allow": server.allow},
         secrets=server.secrets,
-        env={"set": {key: expanded(value, environ) for key, value in server.env.items()}},
+        env={"set": {key: expand_variables(value, environ) for key, value in server.env.items()}},
     )
-    box = InternalSandbox(
+    sandbox = InternalSandbox(
         replace(run_config, policy=policy, command=("mcp server", name, env.run_id), ask=None, resume=None)
     )
     for match in _VARIABLE.finditer(" ".join(server.command)):
         if len(value := environ.get(match[1], "")) >= 8:
-            box.session.run_log.audit_log.add_secret(value)
-    return box
+            sandbox.session.run_log.audit_log.add_secret(value)
+    return sandbox
 
 
 @asynccontextmanager
-async def over_stdio(process: Process[bytes], errors: bytearray) -> AsyncIterator[tuple[Any, Any]]:
-    """`errors` gets the end of its stderr."""
-    deliver, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](0)
-    outgoing, collect = anyio.create_memory_object_stream[SessionMessage](0)
+async def stdio_transport(process: Process[bytes], stderr_tail: bytearray) -> AsyncIterator[tuple[Any, Any]]:
+    """Exchange JSON-RPC lines with a process. `stderr_tail` is kept filled with the end of its stderr."""
+    incoming_sender, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](0)
+    outgoing, outgoing_receiver = anyio.create_memory_object_stream[SessionMessage](0)
 
     async def read() -> None:
         pending = b""
-        with deliver, suppress(anyio.BrokenResourceError):
-            while len(pending) <= _LONGEST_MESSAGE:
+        with incoming_sender, suppress(anyio.BrokenResourceError):
+            while len(pending) <= _MAX_MESSAGE_BYTES:
                 ended = process.poll() is not None
-                data, complaints = await anyio.to_thread.run_sync(process.read, None, abandon_on_cancel=True)
-                errors[:] = (errors + complaints)[-2000:]
+                data, stderr = await anyio.to_thread.run_sync(process.read, None, abandon_on_cancel=True)
+                stderr_tail[:] = (stderr_tail + stderr)[-2000:]
                 *lines, pending = (pending + data).split(b"\n")
                 for line in lines:
-                    with suppress(ValueError):  # Servers print all sorts of things.
-                        await deliver.send(SessionMessage(types.jsonrpc_message_adapter.validate_json(line)))
+                    with suppress(ValueError):  # Some servers also print other text on stdout.
+                        await incoming_sender.send(
+                            SessionMessage(types.jsonrpc_message_adapter.validate_json(line))
+                        )
                 if ended:
                     return
 
     async def write() -> None:
-        with collect, suppress(OSError):
-            async for each in collect:
-                line = each.message.model_dump_json(by_alias=True, exclude_unset=True) + "\n"
+        with outgoing_receiver, suppress(OSError):
+            async for item in outgoing_receiver:
+                line = item.message.model_dump_json(by_alias=True, exclude_unset=True) + "\n"
                 await anyio.to_thread.run_sync(process.write, line, abandon_on_cancel=True)
 
     async with anyio.create_task_group() as group:
@@ -95,11 +99,11 @@ async def over_stdio(process: Process[bytes], errors: bytearray) -> AsyncIterato
 
 
 @contextmanager
-def over_http(env: SandboxEnvironment, server: McpServer) -> Iterator[Any]:
-    environ = env.confined.environ
-    url = expanded(server.url or "", environ)
-    headers = {name: expanded(value, environ) for name, value in server.headers.items()}
-    with env.open_host_endpoint([hostnames.join_authority(*place_of(url))]) as endpoint:
+def http_transport(env: SandboxEnvironment, server: McpServer) -> Iterator[Any]:
+    environ = env.confined_config.environ
+    url = expand_variables(server.url or "", environ)
+    headers = {name: expand_variables(value, environ) for name, value in server.headers.items()}
+    with env.open_host_endpoint([hostnames.join_authority(*host_and_port(url))]) as endpoint:
 
         @asynccontextmanager
         async def transport() -> AsyncIterator[Any]:

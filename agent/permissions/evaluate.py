@@ -1,4 +1,4 @@
-"""The verdict on a call: deny rules, then ask rules, then allow rules, then the mode. Nothing here does I/O."""
+"""Evaluates a tool call: deny rules, then ask rules, then allow rules, then the mode. Nothing here does I/O."""
 
 import os
 import re
@@ -15,10 +15,10 @@ from sandbox.policy.rules import WEB_PORTS
 
 from ..core.tool import Intent
 from . import shell
-from .rules import EDITORS, JOBS, READERS, PermissionRule, stands_for
+from .rules import EDITORS, JOBS, READERS, PermissionRule, equivalent_names
 
 Decision = Literal["allow", "ask", "deny"]
-Resolve = Callable[[str], str]  # Where a path really leads, inside the sandbox.
+Resolve = Callable[[str], str]  # Resolves a path's symlinks, inside the sandbox.
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,14 @@ class PermissionVerdict:
     decision: Decision
     reason: str
     rule: str | None = None
-    wanted: tuple[str, ...] = ()  # The allow rules that would spare this question, if any would.
-    opened: tuple[str, ...] = ()  # Network rules for this call alone.
+    suggested_rules: tuple[str, ...] = ()  # Allow rules that would make this question unnecessary.
+    network_rules: tuple[str, ...] = ()  # Extra allow rules for the proxy, for this call only.
 
 
 @dataclass(frozen=True)
 class Permissions:
+    """The parsed rules and the mode."""
+
     workspace: str
     mode: Mode
     allow: tuple[PermissionRule, ...]
@@ -47,25 +49,31 @@ class Permissions:
             workspace, settings.mode, parsed(settings.allow), parsed(settings.ask), parsed(settings.deny)
         )
 
-    def removes(self, tool: str) -> PermissionRule | None:
-        """The bare name in deny that takes a tool away. Ours go with the tools that they stand in for."""
-        kin = (tool, "Bash") if tool in JOBS else stands_for(tool)
-        return next((rule for rule in self.deny if not rule.specifier and any(map(rule.names, kin))), None)
+    def removing_rule(self, tool: str) -> PermissionRule | None:
+        """The bare name in deny that removes a tool. Job tools go with Bash, and ApplyPatch with Edit or Write."""
+        names = (tool, "Bash") if tool in JOBS else equivalent_names(tool)
+        return next(
+            (rule for rule in self.deny if not rule.specifier and any(map(rule.matches_tool, names))), None
+        )
 
-    def judge(
+    def evaluate(
         self, tool: str, intent: Intent, resolve: Resolve = str, *, reachable: bool = False
     ) -> PermissionVerdict:
         """`reachable` says that the sandbox's own network rules allow the intent's host."""
-        case = _Case(self, tool, intent, resolve)
-        if rule := self.removes(tool) or case.caught_by(rule for rule in self.deny if rule.specifier):
+        evaluation = _Evaluation(self, tool, intent, resolve)
+        with_specifier = (rule for rule in self.deny if rule.specifier)
+        if rule := self.removing_rule(tool) or evaluation.first_restriction(with_specifier):
             return PermissionVerdict("deny", f"denied by the rule {rule.text}", rule.text)
         if self.mode == "plan" and intent.effect in ("edit", "execute", "external"):
             return PermissionVerdict("deny", "plan mode only reads: answer with a plan")
-        if rule := case.caught_by(self.ask):
+        if rule := evaluation.first_restriction(self.ask):
             return PermissionVerdict(
-                "ask", f"the rule {rule.text} asks for it", rule.text, opened=case.named_host
+                "ask",
+                f"the rule {rule.text} asks for it",
+                rule.text,
+                network_rules=evaluation.exact_host_rule,
             )
-        if intent.command is not None and (rule := case.unchecked_by((*self.deny, *self.ask))):
+        if intent.command is not None and (rule := evaluation.first_uncheckable((*self.deny, *self.ask))):
             return PermissionVerdict(
                 "ask", f"it cannot be checked against {rule.text}: write it more plainly", rule.text
             )
@@ -73,14 +81,16 @@ class Permissions:
             return PermissionVerdict("allow", "it changes nothing")
         if (self.mode, intent.effect) in (("auto", "edit"), ("auto", "execute"), ("acceptEdits", "edit")):
             return PermissionVerdict("allow", f"{self.mode} mode allows it inside the sandbox")
-        verdict = case.allowed()
+        verdict = evaluation.allowed()
         if verdict.decision == "ask" and reachable and self.mode == "auto":
             return PermissionVerdict("allow", "the sandbox may reach this host")
         return verdict
 
 
 @dataclass
-class _Case:
+class _Evaluation:
+    """Matches one call against rules. Restrictions (deny and ask) match broadly, and allow rules narrowly."""
+
     permissions: Permissions
     tool: str
     intent: Intent
@@ -91,55 +101,59 @@ class _Case:
         return shell.parse(self.intent.command or "")
 
     @cached_property
-    def written(self) -> list[str | None]:
+    def redirect_targets(self) -> list[str | None]:
         return [path and self._absolute(path) for path in self.script.writes]
 
     @cached_property
-    def _real(self) -> dict[str, str]:
-        return {path: self.resolve(path) for path in (*self.intent.paths, *self.written) if path}
+    def _real_paths(self) -> dict[str, str]:
+        return {path: self.resolve(path) for path in (*self.intent.paths, *self.redirect_targets) if path}
 
     @property
-    def named_host(self) -> tuple[str, ...]:
+    def exact_host_rule(self) -> tuple[str, ...]:
         return (hostnames.join_authority(self.intent.host, self.intent.port),) if self.intent.host else ()
 
-    def caught_by(self, rules: Iterable[PermissionRule]) -> PermissionRule | None:
-        return next((rule for rule in rules if self._catches(rule)), None)
+    def first_restriction(self, rules: Iterable[PermissionRule]) -> PermissionRule | None:
+        return next((rule for rule in rules if self._restricts(rule)), None)
 
-    def unchecked_by(self, rules: Iterable[PermissionRule]) -> PermissionRule | None:
-        rule = next((rule for rule in rules if rule.specifier and rule.names(self.tool)), None)
-        return rule if rule and self.script.opaque else None
+    def first_uncheckable(self, rules: Iterable[PermissionRule]) -> PermissionRule | None:
+        """The first rule with a pattern for this tool, if the command is unparseable and so might evade it."""
+        rule = next((rule for rule in rules if rule.specifier and rule.matches_tool(self.tool)), None)
+        return rule if rule and self.script.unparseable else None
 
-    def _catches(self, rule: PermissionRule) -> bool:
+    def _restricts(self, rule: PermissionRule) -> bool:
         intent = self.intent
         if not rule.specifier:
-            return rule.names(self.tool) or (rule.tool == "Edit" and intent.effect == "edit")
+            return rule.matches_tool(self.tool) or (rule.tool == "Edit" and intent.effect == "edit")
         if rule.tool in (*READERS, *EDITORS):
-            # What may not be read may not be changed either, since an edit shows what it replaces.
+            # A Read rule also restricts edits, since an edit shows the text that it replaces.
             applies = rule.tool in READERS or intent.effect != "read"
-            paths = (*intent.paths, *self.written) if applies else ()
+            paths = (*intent.paths, *self.redirect_targets) if applies else ()
             return any(
-                rule.matches_path(path) or rule.matches_path(self._real[path]) for path in paths if path
+                rule.matches_path(path) or rule.matches_path(self._real_paths[path]) for path in paths if path
             )
-        if not rule.names(self.tool):
+        if not rule.matches_tool(self.tool):
             return False
         if intent.command is not None:
-            return any(map(rule.matches_text, (intent.command.strip(), *self.script.guises)))
+            return any(map(rule.matches_text, (intent.command.strip(), *self.script.deny_candidates)))
         if intent.host:
             return rule.matches_host(intent.host, intent.port, denying=True)
-        # A specifier that a tool has no use for must not make a denial void.
+        # If the tool has nothing to match a specifier against, the rule applies: fail closed.
         return intent.subject is None or rule.matches_text(intent.subject)
 
     def allowed(self) -> PermissionVerdict:
+        """The verdict of the allow rules alone: allow if they cover all that the call does, and ask otherwise."""
         intent = self.intent
-        rules = [rule for rule in self.permissions.allow if rule.names(self.tool)]
+        rules = [rule for rule in self.permissions.allow if rule.matches_tool(self.tool)]
         if intent.host:
             return self._host_allowed(intent.host, rules)
-        if whole := next((rule for rule in rules if not rule.specifier), None):
-            return self._verdict({whole.text: whole})
+        if bare := next((rule for rule in rules if not rule.specifier), None):
+            return self._verdict({bare.text: bare})
         if intent.command is not None:
             return self._command_allowed(intent.command.strip(), rules)
         if intent.effect == "edit" and intent.paths:
-            return self._verdict({self._edit_rule(path): self._editable(path) for path in intent.paths})
+            return self._verdict(
+                {self._suggest_edit_rule(path): self._rule_allowing_edit(path) for path in intent.paths}
+            )
         if intent.subject is None:
             return self._verdict({self.tool: None})
         found = next((rule for rule in rules if rule.matches_text(intent.subject)), None)
@@ -147,35 +161,43 @@ class _Case:
 
     def _host_allowed(self, host: str, rules: list[PermissionRule]) -> PermissionVerdict:
         port = self.intent.port
-        fitting = [rule for rule in rules if rule.matches_host(host, port, denying=False)]
-        found = min(fitting, key=lambda rule: rule.domain.wildcard, default=None)
+        matching = [rule for rule in rules if rule.matches_host(host, port, denying=False)]
+        found = min(matching, key=lambda rule: rule.domain.wildcard, default=None)
         domain = hostnames.join_authority(host, None if port in WEB_PORTS else port)
         verdict = self._verdict({f"WebFetch(domain:{domain})": found})
-        return replace(verdict, opened=(found.opens(host, port),) if found else self.named_host)
+        return replace(
+            verdict, network_rules=(found.network_rule(host, port),) if found else self.exact_host_rule
+        )
 
     def _command_allowed(self, command: str, rules: list[PermissionRule]) -> PermissionVerdict:
         if exact := next((rule for rule in rules if rule.specifier == command and "*" not in command), None):
             return self._verdict({exact.text: exact})
-        if self.script.opaque or not self.script.parts:
+        if self.script.unparseable or not self.script.commands:
             return PermissionVerdict("ask", "the command cannot be taken apart, so no pattern allows it")
         needs: dict[str, PermissionRule | None] = {}
-        for part in self.script.parts:
-            found = next((rule for rule in rules if any(map(rule.matches_text, part.spellings))), None)
-            needs[f"{self.tool}({part.spellings[-1]})"] = found
+        for simple in self.script.commands:
+            found = next(
+                (rule for rule in rules if any(map(rule.matches_text, simple.allow_candidates))), None
+            )
+            needs[f"{self.tool}({simple.allow_candidates[-1]})"] = found
         if self.permissions.mode != "acceptEdits":
-            needs |= {self._edit_rule(path): self._editable(path) for path in self.written}
+            needs |= {
+                self._suggest_edit_rule(path): self._rule_allowing_edit(path)
+                for path in self.redirect_targets
+            }
         return self._verdict(needs)
 
-    def _editable(self, path: str | None) -> PermissionRule | None:
+    def _rule_allowing_edit(self, path: str | None) -> PermissionRule | None:
+        """Matches the real path only, so a symlink in an allowed folder cannot lead an edit out of it."""
         for rule in self.permissions.allow:
             if not rule.specifier:
                 if rule.tool == "Edit":
                     return rule
-            elif path and rule.tool in EDITORS and rule.matches_path(self._real[path]):
+            elif path and rule.tool in EDITORS and rule.matches_path(self._real_paths[path]):
                 return rule
         return None
 
-    def _edit_rule(self, path: str | None) -> str:
+    def _suggest_edit_rule(self, path: str | None) -> str:
         if not path:
             return "Edit"
         inside = path.removeprefix(self.permissions.workspace + "/")
@@ -185,12 +207,12 @@ class _Case:
         return os.path.normpath(os.path.join(self.permissions.workspace, os.path.expanduser(path)))
 
     def _verdict(self, needs: dict[str, PermissionRule | None]) -> PermissionVerdict:
-        """`needs` has the narrowest rule for each thing that the call does, and the rule that allows it."""
-        if missing := tuple(wanted for wanted, rule in needs.items() if not rule):
+        """`needs` maps the narrowest rule for each thing that the call does to the rule that allows it, if any."""
+        if missing := tuple(text for text, rule in needs.items() if not rule):
             # A `*` in a command would become a wildcard in the rule, and allow more than was shown.
-            exact = not any(re.match(r"(?!Edit\().*\*|.{2000}", wanted, re.DOTALL) for wanted in missing)
+            exact = not any(re.match(r"(?!Edit\().*\*|.{2000}", text, re.DOTALL) for text in missing)
             return PermissionVerdict(
-                "ask", f"no rule allows {', '.join(missing)[:500]}", wanted=missing if exact else ()
+                "ask", f"no rule allows {', '.join(missing)[:500]}", suggested_rules=missing if exact else ()
             )
         used = ", ".join(dict.fromkeys(rule.text for rule in needs.values() if rule))
         return PermissionVerdict("allow", f"allowed by {used}", used)

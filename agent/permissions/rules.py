@@ -22,15 +22,15 @@ BUILT_IN = ("Bash", *JOBS, *READERS, *EDITORS, "WebFetch", "WebSearch")
 # Claude Code's other names for the same things.
 _ALIASES = {"multiedit": "Edit", "task": "Agent", "killbash": "KillShell"}
 _NAMES = {name.lower(): name for name in BUILT_IN} | _ALIASES
-_GLOB = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
+_GLOB_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
 
 
-def tool_name(written: str) -> str:
-    return _NAMES.get(written.lower(), written)
+def tool_name(name: str) -> str:
+    return _NAMES.get(name.lower(), name)
 
 
-def stands_for(tool: str) -> tuple[str, ...]:
-    """The names under which a tool is denied or hooked. Rules written for Claude Code know no ApplyPatch."""
+def equivalent_names(tool: str) -> tuple[str, ...]:
+    """The names by which a denial or a hook matches a tool. Rules written for Claude Code never name ApplyPatch."""
     return (tool, "Edit", "Write") if tool == "ApplyPatch" else (tool,)
 
 
@@ -54,20 +54,22 @@ class PermissionRule:
             raise PolicyError(str(error)) from None
         return rule
 
-    def names(self, tool: str) -> bool:
+    def matches_tool(self, tool: str) -> bool:
         """`mcp__server` stands for all of a server's tools, and `*` is a wildcard."""
         if self.tool.startswith("mcp__") and tool.startswith(self.tool + "__"):
             return True
         return fnmatchcase(tool.lower(), self.tool.lower())
 
     def matches_text(self, text: str) -> bool:
-        """Whether a command, or another tool's subject, fits. `*` is any text; a final ` *` may be nothing."""
+        """Match a command, or another tool's subject. `*` is any text, and a final ` *` is optional."""
         pattern = re.sub(r"\s+", " ", re.sub(r":\*$", " *", self.specifier or "*"))
-        return _fits(pattern, text) or (pattern.endswith(" *") and _fits(pattern[:-2], text))
+        return _wildcard_match(pattern, text) or (
+            pattern.endswith(" *") and _wildcard_match(pattern[:-2], text)
+        )
 
     def matches_path(self, path: str) -> bool:
-        """As in .gitignore, what matches a folder matches all that is in it."""
-        return bool(self._paths.match(path))
+        """As in .gitignore, a pattern that matches a folder matches everything in it."""
+        return bool(self._path_matcher.match(path))
 
     @cached_property
     def domain(self) -> HostRule:
@@ -81,51 +83,57 @@ class PermissionRule:
         everything = denying and self.domain.host == "*"
         return (everything or self.domain.names(host)) and self.domain.port in (None, port)
 
-    def opens(self, host: str, port: int | None) -> str:
-        """The network rule for one fetch. A wildcard stays one, so that it opens no private address."""
+    def network_rule(self, host: str, port: int | None) -> str:
+        """The proxy's allow rule for one fetch.
+
+        A wildcard stays a wildcard, since the proxy lets only an exact name reach a private address (SSRF).
+        """
         return hostnames.join_authority(self.domain.host if self.domain.wildcard else host, port)
 
     @property
     def sandbox_glob(self) -> str:
         """The path as `filesystem.hide` and `filesystem.protect` spell it."""
-        written = (self.specifier or "**").rstrip("/") or "**"
-        if written.startswith("//"):
-            return "/" + written.lstrip("/")
-        if written.startswith("/"):
-            return "." + written
-        return written if "/" in written or written in ("~", ".", "..") else f"**/{written}"
+        pattern = (self.specifier or "**").rstrip("/") or "**"
+        if pattern.startswith("//"):
+            return "/" + pattern.lstrip("/")
+        if pattern.startswith("/"):
+            return "." + pattern
+        return pattern if "/" in pattern or pattern in ("~", ".", "..") else f"**/{pattern}"
 
     @property
     def looks_absolute(self) -> bool:
-        written = self.specifier or ""
-        if self.tool not in (*READERS, *EDITORS) or not re.match(r"/[^/]", written):
+        """Whether the author probably meant an absolute path, although one leading slash is the workspace."""
+        pattern = self.specifier or ""
+        if self.tool not in (*READERS, *EDITORS) or not re.match(r"/[^/]", pattern):
             return False
-        first = written.split("/")[1]
+        first = pattern.split("/")[1]
         known = os.path.lexists(f"/{first}") or first in ("Users", "home")
         return known and not os.path.lexists(os.path.join(self.workspace, first))
 
     @cached_property
-    def _paths(self) -> glob.WcMatcher[str]:
-        written, base = self.sandbox_glob, self.workspace
-        if written == "~" or written.startswith("~/"):
-            written, base = written[2:], str(paths.home())
-        elif written.startswith("/"):
-            written, base = written[1:], "/"
-        # A name such as `[id]` is taken both as a glob and as it stands.
+    def _path_matcher(self) -> glob.WcMatcher[str]:
+        pattern, base = self.sandbox_glob, self.workspace
+        if pattern == "~" or pattern.startswith("~/"):
+            pattern, base = pattern[2:], str(paths.home())
+        elif pattern.startswith("/"):
+            pattern, base = pattern[1:], "/"
+        # A name such as `[id]` is matched both as a glob and literally.
         patterns = {
             os.path.normpath(os.path.join(glob.escape(start), rest)).removesuffix("/**")
             for start in (base, os.path.realpath(base))
-            for rest in (written, glob.escape(written))
+            for rest in (pattern, glob.escape(pattern))
         }
-        return glob.compile([each + tail for each in patterns for tail in ("", "/**")], flags=_GLOB)
+        return glob.compile(
+            [pattern + tail for pattern in patterns for tail in ("", "/**")], flags=_GLOB_FLAGS
+        )
 
 
-def _fits(pattern: str, text: str) -> bool:
+def _wildcard_match(pattern: str, text: str) -> bool:
     return fnmatchcase(text, re.sub(r"[\[?]", r"[\g<0>]", pattern))
 
 
 def split_list(text: str) -> list[str]:
-    """The rules in a flag's value, which commas or spaces part outside brackets."""
+    """Split a flag's value into rules, at commas and spaces that are outside parentheses."""
     rules, depth = [""], 0
     for character in text:
         depth += (character == "(") - (character == ")")

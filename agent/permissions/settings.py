@@ -1,4 +1,4 @@
-"""Where permission rules come from besides the config, and how they are compiled into the sandbox's policy."""
+"""Loads rules from Claude Code's settings and from saved answers, and compiles denials into the sandbox's policy."""
 
 import json
 import os
@@ -27,11 +27,11 @@ _CLAUDE_MODES = {
     "plan": "plan",
     "auto": "auto",
 }
-Tell = Callable[[str], None]
+Notify = Callable[[str], None]
 
 
 def saved_file(workspace: str | Path) -> Path:
-    """The answers of `always`. They hold for one workspace, and are kept where it cannot reach them."""
+    """The file of one workspace's `always` answers. It is outside the workspace, so the sandbox cannot edit it."""
     return paths.workspace_state(workspace) / "permissions.toml"
 
 
@@ -43,23 +43,24 @@ def forget(workspace: str, kind: str, rule: str) -> None:
     path = saved_file(workspace)
     if path.exists():
         saved = dict(read_layer(path).tables.get("permissions", {}))
-        saved[kind] = [each for each in saved.get(kind, ()) if each != rule]
+        saved[kind] = [existing for existing in saved.get(kind, ()) if existing != rule]
         paths.replace_file(path, tomlkit.dumps({"permissions": saved}).encode())
 
 
-def found_layers(workspace: Path, tell: Tell) -> Iterator[Layer]:
+def find_layers(workspace: Path, notify: Notify) -> Iterator[Layer]:
     """Claude Code's settings, the user's and then the workspace's, and the saved answers."""
     for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES)):
         if os.path.lexists(folder / name):
             content = read_small(folder / name)
             trusted = folder != workspace or trust.is_trusted(folder / name, content)
-            yield _claude_layer(folder / name, content, trusted, tell)
+            yield _claude_layer(folder / name, content, trusted, notify)
     if saved_file(workspace).exists():
         yield read_layer(saved_file(workspace))
 
 
-def _claude_layer(path: Path, content: bytes, trusted: bool, tell: Tell) -> Layer:
-    # A file that cannot be read may hold denials, so it is an error and not a notice.
+def _claude_layer(path: Path, content: bytes, trusted: bool, notify: Notify) -> Layer:
+    """The permissions of a settings file. If it is untrusted, only those that restrict are kept."""
+    # Fail closed: a file that cannot be parsed may hold denials, so it is an error and not a notice.
     try:
         given = json.loads(content.decode("utf-8-sig").strip() or "{}").get("permissions") or {}
         lists = {kind: given.get(kind) or [] for kind in _KINDS}
@@ -69,38 +70,41 @@ def _claude_layer(path: Path, content: bytes, trusted: bool, tell: Tell) -> Laye
         ) from None
     except AttributeError:
         raise PolicyError(f"{path}: the file and its permissions must be JSON objects") from None
-    table: dict[str, Any] = {kind: _usable(path, kind, rules, tell) for kind, rules in lists.items()}
+    table: dict[str, Any] = {kind: _valid_rules(path, kind, rules, notify) for kind, rules in lists.items()}
     if mode := _CLAUDE_MODES.get(str(given.get("defaultMode"))):
         table["mode"] = mode
-    if unused := [
+    if unsupported := [
         key for key in given if key not in _KINDS and not (key == "defaultMode" and mode) and given[key]
     ]:
-        tell(f"{path}: not supported, and passed over: {', '.join(f'permissions.{key}' for key in unused)}")
+        notify(
+            f"{path}: not supported, and passed over: {', '.join(f'permissions.{key}' for key in unsupported)}"
+        )
     widening = [key for key in ("allow", "mode") if table.get(key) and table[key] != "plan"]
     if widening and not trusted:
-        tell(
+        notify(
             f"{path} is not trusted, so only its deny and ask rules count\nto accept the rest: sandbox trust"
         )
         table = {key: value for key, value in table.items() if key not in widening}
     return Layer.of(str(path), {"permissions": {key: value for key, value in table.items() if value}})
 
 
-def _usable(path: Path, kind: str, rules: object, tell: Tell) -> list[str]:
+def _valid_rules(path: Path, kind: str, rules: object, notify: Notify) -> list[str]:
+    """A bad allow rule is skipped with a notice. A bad deny or ask rule is an error."""
     if not isinstance(rules, list) or not all(isinstance(rule, str) for rule in rules):
         raise PolicyError(f"{path}: permissions.{kind} must be a list of rules in quotes")
-    usable = []
+    valid = []
     for rule in filter(str.strip, rules):
         try:
-            usable.append(PermissionRule.parse(rule, "/").text)
+            valid.append(PermissionRule.parse(rule, "/").text)
         except PolicyError as error:
             if kind != "allow":
                 raise PolicyError(f"{path}: {error}") from None
-            tell(f"{path}: passed over a {error}")
-    return usable
+            notify(f"{path}: passed over a {error}")
+    return valid
 
 
-def compiled(policy: Policy, workspace: Path) -> Policy:
-    """Put the Read and Edit denials into the sandbox's own policy, so that no script gets round them."""
+def compile_denials(policy: Policy, workspace: Path) -> Policy:
+    """Add the Read and Edit denials to the sandbox's own policy, so that they also apply to commands."""
     denials = [rule for rule in Permissions.of(policy.permissions, str(workspace)).deny if rule.specifier]
     added = {
         "hide": tuple(rule.sandbox_glob for rule in denials if rule.tool in READERS),

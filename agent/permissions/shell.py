@@ -1,4 +1,8 @@
-"""Splitting a shell command into the parts that rules are matched against. Nothing here runs anything."""
+"""Splits a shell command into the simple commands that rules are matched against. Nothing is run.
+
+Where the tree-sitter grammar and the shell may disagree, the command is marked as unparseable. No allow
+pattern matches such a command, and it needs approval if a deny or ask pattern exists.
+"""
 
 import re
 import shlex
@@ -9,35 +13,21 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 _BASH = Language(tree_sitter_bash.language())
-_LONGEST, _DEEPEST, _MOST_WORDS = 200_000, 5, 200
+_MAX_LENGTH, _MAX_DEPTH, _MAX_WORDS = 200_000, 5, 200
 
-# An allow rule sees past these variables and wrappers, which change no program's identity.
-_HARMLESS = re.compile(
+# An allow rule ignores these variables and wrappers, which do not change which program runs.
+_HARMLESS_ASSIGNMENT = re.compile(
     r"(?:CI|DEBUG|TZ|TERM|LANG|LC_[A-Z]+|NO_COLOR|FORCE_COLOR|COLUMNS|NODE_ENV|RUST_LOG|RUST_BACKTRACE"
     r"|PYTHON(?:UNBUFFERED|DONTWRITEBYTECODE|HASHSEED|UTF8)|GOOS|GOARCH|CGO_ENABLED)=[\w.,:=+-]*"
 )
-_TRANSPARENT = re.compile(
+_HARMLESS_PREFIX = re.compile(
     r"(?:timeout(?: -[sk] ?\w+| --[a-z-]+(?:=\w+)?)* [0-9.]+[smhd]?|nice(?: -n ?-?[0-9]+)?|time(?: -p)?|nohup"
-    rf"|stdbuf(?: -[ioe] ?\w+)+|command|env|{_HARMLESS.pattern}) (?!-)"
+    rf"|stdbuf(?: -[ioe] ?\w+)+|command|env|{_HARMLESS_ASSIGNMENT.pattern}) (?!-)"
 )
-# A deny or ask rule is tried at every word after one of these.
+# Programs that run other programs. A deny or ask rule is tried at every word after one of these.
 _WRAPPERS = frozenset(
-    {
-        *("timeout", "nice", "time", "nohup", "stdbuf", "command", "env", "builtin", "exec", "sudo", "doas"),
-        *(
-            "xargs",
-            "find",
-            "setsid",
-            "ionice",
-            "chrt",
-            "taskset",
-            "flock",
-            "watch",
-            "busybox",
-            "strace",
-            "coproc",
-        ),
-    }
+    "timeout nice time nohup stdbuf command env builtin exec sudo doas xargs find setsid ionice chrt taskset "
+    "flock watch busybox strace coproc".split()
 )
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "ash"})
 _EXPANSIONS = frozenset(
@@ -47,60 +37,58 @@ _NOT_FILES = ("/dev/null", "/dev/stdout", "/dev/stderr")
 
 
 @dataclass(frozen=True)
-class Part:
-    """One simple command."""
-
-    spellings: tuple[
-        str, ...
-    ]  # What an allow rule may match. The first is as written, and the last is barest.
+class SimpleCommand:
+    # What an allow rule may match: first as written, then without needless quotes and harmless prefixes.
+    allow_candidates: tuple[str, ...]
 
 
 @dataclass
 class Script:
-    parts: list[Part] = field(default_factory=list)
-    guises: list[str] = field(default_factory=list)  # All that a deny or ask rule may match.
-    writes: list[str | None] = field(
-        default_factory=list
-    )  # Redirections' files; None is one that is computed.
-    opaque: bool = False  # It may run something that is not among the parts.
+    commands: list[SimpleCommand] = field(default_factory=list)
+    # Every text that a deny or ask rule is tried on.
+    deny_candidates: list[str] = field(default_factory=list)
+    # The files that redirections write. None stands for a path that is only known at run time.
+    writes: list[str | None] = field(default_factory=list)
+    unparseable: bool = False  # It may run something that is not in `commands`.
 
 
 @dataclass(frozen=True)
 class _Word:
-    written: str
-    value: str
-    fixed: bool
+    source: str
+    value: str  # With quotes removed.
+    literal: bool  # It has no expansion or glob, so `value` is what the shell will use.
 
 
 def parse(command: str, depth: int = 0) -> Script:
-    # The grammar reads a carriage return, or a continuation inside a word, as a space. The shell does not.
-    if len(command) > _LONGEST or depth > _DEEPEST:
-        return Script(opaque=True)
+    if len(command) > _MAX_LENGTH or depth > _MAX_DEPTH:
+        return Script(unparseable=True)
     root = Parser(_BASH).parse(command.encode(errors="replace")).root_node
-    script = Script(opaque=root.has_error or bool(re.search(r"[\r\v\f\0]|\S\\\n\S", command)))
-    commands: list[tuple[list[str], list[_Word]]] = []
+    # The grammar reads a carriage return, or a continuation inside a word, as a space. The shell does not.
+    script = Script(unparseable=root.has_error or bool(re.search(r"[\r\v\f\0]|\S\\\n\S", command)))
+    found: list[tuple[list[str], list[_Word]]] = []
     for node in _walk(root):
         if node.type == "command":
-            prefixes = [_text(child) for child in node.children if child.type == "variable_assignment"]
+            assignments = [_text(child) for child in node.children if child.type == "variable_assignment"]
             named = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-            commands.append((prefixes, [_word(child) for child in named]))
-        elif _stands_alone(node):
-            script.parts.append(Part((_text(node),)))
-            script.guises.append(_text(node))
+            found.append((assignments, [_word(child) for child in named]))
+        elif _changes_shell_state(node):
+            script.commands.append(SimpleCommand((_text(node),)))
+            script.deny_candidates.append(_text(node))
         elif node.type in ("file_redirect", "heredoc_redirect"):
             # The grammar takes the words after a redirection for more of its targets. They are arguments.
             targets = [_word(child) for child in node.children_by_field_name("destination")]
             extra = targets[1:] + [_word(child) for child in node.children_by_field_name("argument")]
-            if extra and commands:
-                commands[-1][1].extend(extra)
+            if extra and found:
+                found[-1][1].extend(extra)
             if targets and _writes_file(node, targets[0].value):
-                script.writes.append(targets[0].value if targets[0].fixed else None)
-        script.opaque |= _hides_substitution(node)
-    for prefixes, words in commands:
-        script.parts.append(_part(prefixes, words))
-        script.guises += script.parts[-1].spellings
-        _unmask(words, script, depth)
-    if any(word.value in ("cd", "pushd") for _, words in commands for word in words[:2]):
+                script.writes.append(targets[0].value if targets[0].literal else None)
+        script.unparseable |= _has_missed_substitution(node)
+    for assignments, words in found:
+        script.commands.append(_simple_command(assignments, words))
+        script.deny_candidates += script.commands[-1].allow_candidates
+        _add_deny_candidates(words, script, depth)
+    # After a change of directory, a relative path could be anywhere.
+    if any(word.value in ("cd", "pushd") for _, words in found for word in words[:2]):
         script.writes = [path if path and path.startswith("/") else None for path in script.writes]
     return script
 
@@ -118,26 +106,27 @@ def _text(node: Node) -> str:
 
 
 def _word(node: Node) -> _Word:
-    written = _text(node)
+    source = _text(node)
     inner = list(_walk(node))
-    if any(each.type in _EXPANSIONS or each.type in ("ansi_c_string", "translated_string") for each in inner):
-        return _Word(written, written, False)
+    if any(
+        child.type in _EXPANSIONS or child.type in ("ansi_c_string", "translated_string") for child in inner
+    ):
+        return _Word(source, source, False)
     try:
-        (value,) = shlex.split(written)
+        (value,) = shlex.split(source)
     except ValueError:
-        return _Word(written, written, False)
-    return _Word(
-        written, value, not any(e.type == "word" and re.search(r"[*?\[{$]", _text(e)) for e in inner)
-    )
+        return _Word(source, source, False)
+    has_glob = any(child.type == "word" and re.search(r"[*?\[{$]", _text(child)) for child in inner)
+    return _Word(source, value, not has_glob)
 
 
-def _stands_alone(node: Node) -> bool:
-    """Whether this is no command to the grammar, yet can change what later commands do."""
+def _changes_shell_state(node: Node) -> bool:
+    """Whether the grammar does not call this a command, but it can change what later ones do, as PATH=x does."""
     if node.type in ("declaration_command", "unset_command", "test_command"):
         return True
     parent = node.parent.type if node.type in ("variable_assignment", "variable_name") and node.parent else ""
     if node.type == "variable_assignment" and parent not in ("command", "declaration_command"):
-        return not _text(node)[:1].islower() and not _HARMLESS.fullmatch(_text(node))
+        return not _text(node)[:1].islower() and not _HARMLESS_ASSIGNMENT.fullmatch(_text(node))
     return parent == "for_statement" and not _text(node).islower()
 
 
@@ -146,7 +135,7 @@ def _writes_file(redirect: Node, target: str) -> bool:
     return ">" in operator and target not in _NOT_FILES and not (operator == ">&" and target.isdigit())
 
 
-def _hides_substitution(node: Node) -> bool:
+def _has_missed_substitution(node: Node) -> bool:
     """The grammar misses some substitutions: in here-documents, in `${...}`, and in nested backquotes."""
     if node.type == "command_substitution":
         return _text(node).startswith("`") and "\\`" in _text(node)
@@ -155,7 +144,7 @@ def _hides_substitution(node: Node) -> bool:
         start, body = pieces.get("heredoc_start"), pieces.get("heredoc_body")
         if not start or not body or re.search(r"['\"\\]", _text(start)):
             return False
-        found = sum(each.type in ("command_substitution", "arithmetic_expansion") for each in _walk(body))
+        found = sum(child.type in ("command_substitution", "arithmetic_expansion") for child in _walk(body))
         return _count_substitutions(body) > found
     in_expansion = node.type == "raw_string" and node.parent is not None and node.parent.type == "expansion"
     plain = node.type in ("word", "regex", "string_content", "extglob_pattern")
@@ -166,29 +155,29 @@ def _count_substitutions(node: Node) -> int:
     return len(re.findall(r"`|\$\(", re.sub(r"\\.", "", _text(node))))
 
 
-def _part(prefixes: list[str], words: list[_Word]) -> Part:
-    spellings = [" ".join([*prefixes, *(word.written for word in words)])]
+def _simple_command(assignments: list[str], words: list[_Word]) -> SimpleCommand:
+    allow_candidates = [" ".join([*assignments, *(word.source for word in words)])]
     # Only quotes that change nothing are dropped, so that one word cannot pass for two.
     plain = (
-        word.value if word.fixed and re.fullmatch(r"[^\s=]+", word.value) else word.written for word in words
+        word.value if word.literal and re.fullmatch(r"[^\s=]+", word.value) else word.source for word in words
     )
-    spellings.append(" ".join([*prefixes, *plain]))
-    while len(spellings) < _MOST_WORDS and (wrapper := _TRANSPARENT.match(spellings[-1])):
-        spellings.append(spellings[-1][wrapper.end() :])
-    return Part(tuple(dict.fromkeys(spellings)))
+    allow_candidates.append(" ".join([*assignments, *plain]))
+    while len(allow_candidates) < _MAX_WORDS and (wrapper := _HARMLESS_PREFIX.match(allow_candidates[-1])):
+        allow_candidates.append(allow_candidates[-1][wrapper.end() :])
+    return SimpleCommand(tuple(dict.fromkeys(allow_candidates)))
 
 
-def _unmask(words: list[_Word], script: Script, depth: int) -> None:
+def _add_deny_candidates(words: list[_Word], script: Script, depth: int) -> None:
     """Add each command that these words may run: behind a path, a wrapper, `sh -c` or `eval`."""
     if not words:
         return
     names = [word.value.rpartition("/")[2] for word in words]
     wrapped = names[0] in _WRAPPERS
-    script.opaque |= not words[0].fixed and not re.fullmatch(r"[\w.-]+\"?", names[0])
-    script.opaque |= wrapped and len(words) > _MOST_WORDS
-    for start in range(min(len(words), _MOST_WORDS) if wrapped else 1):
+    script.unparseable |= not words[0].literal and not re.fullmatch(r"[\w.-]+\"?", names[0])
+    script.unparseable |= wrapped and len(words) > _MAX_WORDS
+    for start in range(min(len(words), _MAX_WORDS) if wrapped else 1):
         name, rest = names[start], words[start + 1 :]
-        script.guises.append(" ".join([name, *(word.value for word in rest)]))
+        script.deny_candidates.append(" ".join([name, *(word.value for word in rest)]))
         if name == "eval":
             code = rest
         elif name in _SHELLS:
@@ -199,9 +188,9 @@ def _unmask(words: list[_Word], script: Script, depth: int) -> None:
                 [] if flag is None else [word for word in rest[flag:] if not word.value.startswith("-")][:1]
             )
             # With neither a file nor -c, a shell runs whatever is piped to it.
-            script.opaque |= start == 0 and all(re.fullmatch(r"-[a-z]*", word.value) for word in rest)
+            script.unparseable |= start == 0 and all(re.fullmatch(r"-[a-z]*", word.value) for word in rest)
         else:
             continue
         inner = parse(" ".join(word.value for word in code), depth + 1)
-        script.guises += inner.guises
-        script.opaque |= inner.opaque or not all(word.fixed for word in code)
+        script.deny_candidates += inner.deny_candidates
+        script.unparseable |= inner.unparseable or not all(word.literal for word in code)

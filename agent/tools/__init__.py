@@ -1,1 +1,1 @@
-"""What the model can call. Every tool acts inside the sandbox or through its proxy."""
+"""The built-in tools. Every one acts inside the sandbox or through its proxy."""

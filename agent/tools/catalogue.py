@@ -1,4 +1,4 @@
-"""The built-in tools, in the order in which the model is told of them."""
+"""The built-in tools, in the order in which they are listed to the model."""
 
 from ..core.environment import Environment
 from ..core.tool import Tool
@@ -6,7 +6,7 @@ from . import files, patch, search, shell, web
 
 
 def local_tools() -> list[Tool]:
-    jobs = shell.Jobs()
+    jobs = shell.BackgroundJobs()
     editing: list[Tool] = [files.Edit(), files.Write(), patch.ApplyPatch()]
     running: list[Tool] = [shell.Bash(jobs), shell.BashOutput(jobs), shell.KillShell(jobs)]
     return [search.Glob(), search.Grep(), files.Read(), *editing, *running]

@@ -6,9 +6,9 @@ from pydantic import Field
 
 from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
 from . import textfiles
-from .textfiles import Text
+from .textfiles import FileText
 
-_LONGEST_LINE = 2000
+_MAX_LINE_LENGTH = 2000
 
 
 class _FileArguments(Arguments):
@@ -21,67 +21,72 @@ class _ReadArguments(_FileArguments):
 
 
 class Read(TypedTool[_ReadArguments]):
-    name, takes, description = "Read", _ReadArguments, "Read a text file, with line numbers."
+    name, arguments_model, description = "Read", _ReadArguments, "Read a text file, with line numbers."
 
     def plan(self, arguments: _ReadArguments, context: ToolContext) -> Intent:
-        path = context.path(arguments.file_path)
-        return Intent("read", context.short(path), (path,))
+        path = context.absolute_path(arguments.file_path)
+        return Intent("read", context.display_path(path), (path,))
 
     def act(self, arguments: _ReadArguments, context: ToolContext) -> ToolOutput:
-        path = context.path(arguments.file_path)
+        path = context.absolute_path(arguments.file_path)
         if (content := textfiles.load(path, context)) is None:
-            raise ToolError(f"{context.short(path)} does not exist, or is outside the sandbox")
-        lines, first = textfiles.lines_of(Text.of(content).body), max(arguments.offset, 1)
-        textfiles.note_seen(path, content, context)
+            raise ToolError(f"{context.display_path(path)} does not exist, or is outside the sandbox")
+        lines, first = textfiles.lines_of(FileText.of(content).body), max(arguments.offset, 1)
+        textfiles.record_read(path, content, context)
         if first > len(lines):
             return ToolOutput(f"(the file has {len(lines)} lines)" if lines else "(the file is empty)")
-        shown, room = list[str](), context.limit - 80
+        shown, remaining = list[str](), context.max_output - 80
         for number, line in enumerate(lines[first - 1 : first - 1 + arguments.limit], first):
             line = line.rstrip("\r\n").encode(errors="surrogateescape").decode(errors="replace")
-            row = f"{number}\t{line[:_LONGEST_LINE]}{' [line cut]' * (len(line) > _LONGEST_LINE)}"
-            if (room := room - len(row) - 1) < 0 and shown:
+            row = f"{number}\t{line[:_MAX_LINE_LENGTH]}{' [line cut]' * (len(line) > _MAX_LINE_LENGTH)}"
+            if (remaining := remaining - len(row) - 1) < 0 and shown:
                 break
             shown.append(row)
-        if (following := first + len(shown)) <= len(lines):
-            shown.append(f"[{len(lines)} lines in all; go on with offset={following}]")
+        if (next_line := first + len(shown)) <= len(lines):
+            shown.append(f"[{len(lines)} lines in all; go on with offset={next_line}]")
         return ToolOutput("\n".join(shown))
 
 
-class _Changing[A: _FileArguments](TypedTool[A]):
-    def changed(self, arguments: A, before: bytes | None) -> bytes:
+class _FileWriter[A: _FileArguments](TypedTool[A]):
+    """The base of Write and Edit. A file with content must have been read since it last changed."""
+
+    def new_content(self, arguments: A, before: bytes | None) -> bytes:
         raise NotImplementedError
 
     def plan(self, arguments: A, context: ToolContext) -> Intent:
-        path = context.path(arguments.file_path)
-        name = context.short(path)
+        path = context.absolute_path(arguments.file_path)
+        name = context.display_path(path)
         return Intent(
-            "edit", name, (path,), preview=lambda: textfiles.diff(name, *self._both(arguments, context))
+            "edit",
+            name,
+            (path,),
+            preview=lambda: textfiles.diff(name, *self._before_and_after(arguments, context)),
         )
 
     def act(self, arguments: A, context: ToolContext) -> ToolOutput:
-        path = context.path(arguments.file_path)
-        name, (before, after) = context.short(path), self._both(arguments, context)
+        path = context.absolute_path(arguments.file_path)
+        name, (before, after) = context.display_path(path), self._before_and_after(arguments, context)
         textfiles.store(path, after, context)
         verb = "created" if before is None else "changed"
         return ToolOutput(f"{verb} {name}", changed=(name,), diff=textfiles.diff(name, before, after))
 
-    def _both(self, arguments: A, context: ToolContext) -> tuple[bytes | None, bytes]:
-        path = context.path(arguments.file_path)
+    def _before_and_after(self, arguments: A, context: ToolContext) -> tuple[bytes | None, bytes]:
+        path = context.absolute_path(arguments.file_path)
         if before := textfiles.load(path, context):
-            textfiles.require_seen(path, before, context)
-        return before, self.changed(arguments, before)
+            textfiles.require_fresh_read(path, before, context)
+        return before, self.new_content(arguments, before)
 
 
 class _WriteArguments(_FileArguments):
     content: str
 
 
-class Write(_Changing[_WriteArguments]):
-    name, takes = "Write", _WriteArguments
+class Write(_FileWriter[_WriteArguments]):
+    name, arguments_model = "Write", _WriteArguments
     description = "Create a file, or replace one that you have read. For a small change use Edit."
 
-    def changed(self, arguments: _WriteArguments, before: bytes | None) -> bytes:
-        return Text.of(before or b"").saved(arguments.content)
+    def new_content(self, arguments: _WriteArguments, before: bytes | None) -> bytes:
+        return FileText.of(before or b"").encode(arguments.content)
 
 
 class _EditArguments(_FileArguments):
@@ -90,25 +95,25 @@ class _EditArguments(_FileArguments):
     replace_all: bool = False
 
 
-class Edit(_Changing[_EditArguments]):
-    name, takes = "Edit", _EditArguments
+class Edit(_FileWriter[_EditArguments]):
+    name, arguments_model = "Edit", _EditArguments
     description = (
         "Replace exact text in a file that you have read. old_string must be unique, unless replace_all."
     )
 
-    def changed(self, arguments: _EditArguments, before: bytes | None) -> bytes:
+    def new_content(self, arguments: _EditArguments, before: bytes | None) -> bytes:
         if before is None:
             raise ToolError("the file does not exist: create it with Write")
         if arguments.old_string == arguments.new_string:
             raise ToolError("old_string and new_string are the same")
-        text = Text.of(before)
-        old, new = (each.replace("\r\n", "\n") for each in (arguments.old_string, arguments.new_string))
+        text = FileText.of(before)
+        old, new = (string.replace("\r\n", "\n") for string in (arguments.old_string, arguments.new_string))
         pattern = re.compile(r"\r?\n".join(map(re.escape, old.split("\n"))))  # A file may mix its line ends.
         found = len(pattern.findall(text.body))
         if not found:
             raise ToolError("old_string is not in the file: copy it exactly, without the line numbers")
         if found > 1 and not arguments.replace_all:
             raise ToolError(f"old_string is there {found} times: add lines around it, or set replace_all")
-        return text.saved(
+        return text.encode(
             pattern.sub(lambda m: new.replace("\n", "\r\n") if "\r\n" in m[0] else new, text.body)
         )

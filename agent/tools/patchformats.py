@@ -1,4 +1,4 @@
-"""Reading unified diffs and Codex's patch format, and applying their hunks. Nothing here does I/O."""
+"""Parses unified diffs and Codex's patch format, and applies their hunks. Nothing here does I/O."""
 
 import codecs
 import re
@@ -10,16 +10,16 @@ from .textfiles import lines_of
 
 _RANGE = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d{1,9}(?:,(\d{1,9}))? @@")
 _CODEX_FILE = re.compile(r"\*\*\* (Add|Update|Delete) File: (.+)")
-_LOOSER: tuple[Callable[[str], str], ...] = (lambda line: line.rstrip("\r\n"), str.rstrip, str.strip)
+_NORMALISERS: tuple[Callable[[str], str], ...] = (lambda line: line.rstrip("\r\n"), str.rstrip, str.strip)
 
 
 @dataclass
 class Hunk:
     lines: list[str] = field(default_factory=list)  # Each starts with a space, `-` or `+`.
-    near: int | None = None  # How many lines a unified diff says come before it.
-    after: list[str] = field(default_factory=list)  # Lines that Codex's format says come before it.
+    line_hint: int | None = None  # How many lines a unified diff says come before it.
+    anchors: list[str] = field(default_factory=list)  # Lines that Codex's format says come before it.
     at_end: bool = False
-    bare: str = ""  # The marks of the lines that have no line feed.
+    no_newline: str = ""  # The prefixes (space, `-`, `+`) of lines that have no line feed.
 
 
 @dataclass
@@ -33,22 +33,26 @@ class FilePatch:
 def parse(text: str) -> list[FilePatch]:
     lines = text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n").split("\n")
     is_codex = any(map(_CODEX_FILE.match, lines))
-    files = list(_codex(lines) if is_codex else _unified(lines))
-    if not files or any(not (each.old or each.new) for each in files):
+    files = list(_parse_codex(lines) if is_codex else _parse_unified(lines))
+    if not files or any(not (patch.old or patch.new) for patch in files):
         raise ToolError(
             "no file is named: write a unified diff, or *** Begin Patch with *** Update File: PATH"
         )
-    for each in files:
-        if each.old == each.new and each.executable is None and not any(hunk.lines for hunk in each.hunks):
-            raise ToolError(f"the patch for {each.old} has no lines")
+    for patch in files:
+        if (
+            patch.old == patch.new
+            and patch.executable is None
+            and not any(hunk.lines for hunk in patch.hunks)
+        ):
+            raise ToolError(f"the patch for {patch.old} has no lines")
     return files
 
 
 def file_names(text: str) -> list[str]:
-    return [name for each in parse(text) for name in (each.old, each.new) if name]
+    return [name for patch in parse(text) for name in (patch.old, patch.new) if name]
 
 
-def _codex(lines: list[str]) -> Iterator[FilePatch]:
+def _parse_codex(lines: list[str]) -> Iterator[FilePatch]:
     patch = None
     for line in lines:
         if line.strip() == "*** End Patch":
@@ -67,7 +71,9 @@ def _codex(lines: list[str]) -> Iterator[FilePatch]:
             patch.hunks[-1].at_end = True
         elif line.startswith("@@"):
             patch.hunks += [Hunk()] if patch.hunks[-1].lines else []
-            patch.hunks[-1].after += [anchor] if (anchor := _RANGE.sub("", line).lstrip("@").strip()) else []
+            patch.hunks[-1].anchors += (
+                [anchor] if (anchor := _RANGE.sub("", line).lstrip("@").strip()) else []
+            )
         elif line[:1] in " +-":
             patch.hunks[-1].lines.append(line or (" " if patch.old else "+"))
         else:
@@ -75,10 +81,10 @@ def _codex(lines: list[str]) -> Iterator[FilePatch]:
     yield from [patch] if patch else []
 
 
-def _unified(lines: list[str]) -> list[FilePatch]:
+def _parse_unified(lines: list[str]) -> list[FilePatch]:
     """Models miscount, so a hunk's counts only decide whether `--- ` starts a file or removes a line."""
     files: list[FilePatch] = []
-    hunk, owed, skip, announced = None, 0, False, False
+    hunk, old_lines_left, skip, has_git_header = None, 0, False, False
     for line, following, third in zip(lines, [*lines[1:], ""], [*lines[2:], "", ""], strict=False):
         if skip:
             skip = False
@@ -86,28 +92,30 @@ def _unified(lines: list[str]) -> list[FilePatch]:
             names = line.removeprefix("diff --git ")
             name = _name(names[len(names) // 2 + 1 :])
             files.append(FilePatch(name, name))
-            hunk, announced = None, True
+            hunk, has_git_header = None, True
         elif (
-            line.startswith("--- ") and following.startswith("+++ ") and (owed <= 0 or third.startswith("@@"))
+            line.startswith("--- ")
+            and following.startswith("+++ ")
+            and (old_lines_left <= 0 or third.startswith("@@"))
         ):
-            files += [] if announced else [FilePatch(None, None)]
+            files += [] if has_git_header else [FilePatch(None, None)]
             files[-1].old, files[-1].new = _name(line[4:]), _name(following[4:])
-            hunk, skip, announced = None, True, False
+            hunk, skip, has_git_header = None, True, False
         elif not files:
             continue
         elif line.startswith("@@"):
             numbers = _RANGE.match(line)
-            owed = int(numbers[2] or 1) if numbers else 0
+            old_lines_left = int(numbers[2] or 1) if numbers else 0
             files[-1].hunks.append(
-                hunk := Hunk(near=max(0, int(numbers[1]) - bool(owed)) if numbers else None)
+                hunk := Hunk(line_hint=max(0, int(numbers[1]) - bool(old_lines_left)) if numbers else None)
             )
         elif not hunk:
             _git_header(files[-1], line)
         elif line.startswith("\\") and hunk.lines:
-            hunk.bare += hunk.lines[-1][0]
+            hunk.no_newline += hunk.lines[-1][0]
         elif line[:1] in " +-":
             hunk.lines.append(line or " ")
-            owed -= line[:1] != "+"
+            old_lines_left -= line[:1] != "+"
         elif not line.startswith(("```", "diff ", "Index: ", "====")):
             raise ToolError(f"a line of the patch starts with none of space, + and -: {line[:100]!r}")
     return files
@@ -127,8 +135,8 @@ def _git_header(patch: FilePatch, line: str) -> None:
         patch.executable = line.endswith("755")
 
 
-def _name(written: str, prefixed: bool = True) -> str | None:
-    name = written.partition("\t")[0].strip()
+def _name(text: str, prefixed: bool = True) -> str | None:
+    name = text.partition("\t")[0].strip()
     if len(name) > 1 and name[0] == name[-1] == '"':  # Git quotes odd names as C does.
         try:
             name = codecs.escape_decode(name[1:-1].encode())[0].decode(errors="surrogateescape")
@@ -137,38 +145,39 @@ def _name(written: str, prefixed: bool = True) -> str | None:
     return None if name == "/dev/null" else re.sub("^[ab]/", "", name) if prefixed else name
 
 
-def applied(body: str, hunks: list[Hunk]) -> str:
+def apply_hunks(body: str, hunks: list[Hunk]) -> str:
     lines, result, position = lines_of(body), list[str](), 0
-    bare = bool(body) and not body.endswith("\n")
-    for number, hunk in enumerate((each for each in hunks if each.lines), 1):
+    no_final_newline = bool(body) and not body.endswith("\n")
+    for number, hunk in enumerate((hunk for hunk in hunks if hunk.lines), 1):
         start = _locate(lines, hunk, position)
         if start is None:
-            wanted = "\n".join(line[1:] for line in hunk.lines if line[0] != "+")[:300]
-            raise ToolError(f"hunk {number} does not match the file. It expects:\n{wanted}")
+            expected = "\n".join(line[1:] for line in hunk.lines if line[0] != "+")[:300]
+            raise ToolError(f"hunk {number} does not match the file. It expects:\n{expected}")
         result += lines[position:start]
         position = start
         for line in hunk.lines:
             if line[0] != "-":  # Context is kept as the file has it.
                 result.append(f"{line[1:]}\n" if line[0] == "+" else lines[position])
             position += line[0] != "+"
-        bare = hunk.bare.strip("-") != "" if hunk.bare else bare
+        no_final_newline = hunk.no_newline.strip("-") != "" if hunk.no_newline else no_final_newline
     text = "".join(line if line.endswith("\n") else f"{line}\n" for line in (*result, *lines[position:]))
-    return text.removesuffix("\n") if bare else text
+    return text.removesuffix("\n") if no_final_newline else text
 
 
 def _locate(lines: list[str], hunk: Hunk, position: int) -> int | None:
-    for anchor in hunk.after:
+    """The index at which a hunk applies. Whitespace is ignored step by step until its old lines match."""
+    for anchor in hunk.anchors:
         position = next((n for n in range(position, len(lines)) if lines[n].strip() == anchor), position)
     old = [line[1:] for line in hunk.lines if line[0] != "+"]
     if not old:
-        wanted = position + 1 if hunk.after else len(lines) if hunk.near is None else hunk.near
-        return min(len(lines), max(position, wanted))
-    for loosen in _LOOSER:
-        have, want = list(map(loosen, lines)), list(map(loosen, old))
+        target = position + 1 if hunk.anchors else len(lines) if hunk.line_hint is None else hunk.line_hint
+        return min(len(lines), max(position, target))
+    for normalise in _NORMALISERS:
+        have, want = list(map(normalise, lines)), list(map(normalise, old))
         starts = [
             n for n in range(position, len(have)) if have[n] == want[0] and have[n : n + len(want)] == want
         ]
         if starts:
-            aim = len(lines) if hunk.at_end else hunk.near or 0
-            return min(starts, key=lambda start: abs(start - aim))
+            target = len(lines) if hunk.at_end else hunk.line_hint or 0
+            return min(starts, key=lambda start: abs(start - target))
     return None

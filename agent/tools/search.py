@@ -1,4 +1,4 @@
-"""Glob and Grep. The walking is done inside, where no symlink leads out."""
+"""Glob and Grep. Both walk the tree inside the sandbox, so a symlink cannot lead them to host files."""
 
 import os
 import re
@@ -9,11 +9,11 @@ from wcmatch import glob
 
 from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
 
-_MOST_FILES = 100
+_MAX_FILES = 100
 _FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
 _FIND = 'cd "$1" && { find . $3 -name .git -prune -o ! -type d -name "$2" -print0 2>/dev/null; true; }'
 # GNU's stat, then BSD's.
-_TIMES = """cd "$1" || exit
+_STAT_MTIMES = """cd "$1" || exit
 if stat -c %Y . >/dev/null 2>&1; then xargs -0 stat -c '%.9Y %n'; else xargs -0 stat -f '%Fm %N'; fi"""
 _MODES = {"files_with_matches": "-l", "content": "-n", "count": "-c"}
 
@@ -24,49 +24,53 @@ class _GlobArguments(Arguments):
 
 
 class Glob(TypedTool[_GlobArguments]):
-    name, takes = "Glob", _GlobArguments
+    name, arguments_model = "Glob", _GlobArguments
     description = "Find files by name, ignored ones too, newest first. Use this, not find or ls."
 
     def plan(self, arguments: _GlobArguments, context: ToolContext) -> Intent:
-        return Intent("read", arguments.pattern, (_split(arguments, context)[0],))
+        return Intent("read", arguments.pattern, (_split_pattern(arguments, context)[0],))
 
     def act(self, arguments: _GlobArguments, context: ToolContext) -> ToolOutput:
-        (folder, pattern), env = _split(arguments, context), context.env
+        (folder, pattern), env = _split_pattern(arguments, context), context.env
         last = pattern.rpartition("/")[2]
         depth = "" if "**" in pattern else f"-maxdepth {pattern.count('/') + 1}"
         argv = ["sh", "-c", _FIND, "sh", env.to_guest_path(folder), "*" if "{" in pattern else last, depth]
         found = env.run(argv, context.interrupt)
         if found.exit_code:
             raise ToolError(
-                "the search timed out" if found.timed_out else f"there is no folder {context.short(folder)}"
+                "the search timed out"
+                if found.timed_out
+                else f"there is no folder {context.display_path(folder)}"
             )
         matches = glob.compile(pattern, flags=_FLAGS).match
         names = [name for name in found.stdout.split(b"\0") if name and matches(os.fsdecode(name[2:]))]
         if not names:
             return ToolOutput("no files match")
         timed = env.run(
-            ["sh", "-c", _TIMES, "sh", env.to_guest_path(folder)], context.interrupt, input=b"\0".join(names)
+            ["sh", "-c", _STAT_MTIMES, "sh", env.to_guest_path(folder)],
+            context.interrupt,
+            input=b"\0".join(names),
         )
         times = {name: float(time) for time, name in re.findall(rb"(?m)^(\d+\.?\d*) (.*)$", timed.stdout)}
         names.sort(key=lambda name: (-times.get(name, 0), name))
         lines = [
-            context.short(os.path.join(folder, name[2:].decode(errors="replace")))
-            for name in names[:_MOST_FILES]
+            context.display_path(os.path.join(folder, name[2:].decode(errors="replace")))
+            for name in names[:_MAX_FILES]
         ]
-        if len(names) > _MOST_FILES or found.truncated:
+        if len(names) > _MAX_FILES or found.truncated:
             lines.append(
                 f"[cut at {len(lines)} of {len(names)}{' or more' * found.truncated}: narrow the pattern]"
             )
         return ToolOutput("\n".join(lines))
 
 
-def _split(arguments: _GlobArguments, context: ToolContext) -> tuple[str, str]:
-    """The deepest folder that the pattern fixes, and the rest of it."""
+def _split_pattern(arguments: _GlobArguments, context: ToolContext) -> tuple[str, str]:
+    """Split a pattern into its leading folders that have no wildcard, and the rest."""
     *folders, last = arguments.pattern.split("/")
     fixed = next((n for n, name in enumerate(folders) if glob.is_magic(name, flags=_FLAGS)), len(folders))
     start = "/".join([*folders[:fixed], ""]) if fixed else "."
-    folder = start if start.startswith("~/") else os.path.join(context.path(arguments.path), start)
-    return context.path(folder), "/".join([*folders[fixed:], last or "*"])
+    folder = start if start.startswith("~/") else os.path.join(context.absolute_path(arguments.path), start)
+    return context.absolute_path(folder), "/".join([*folders[fixed:], last or "*"])
 
 
 class _GrepArguments(Arguments):
@@ -77,14 +81,14 @@ class _GrepArguments(Arguments):
 
 
 class Grep(TypedTool[_GrepArguments]):
-    name, takes = "Grep", _GrepArguments
+    name, arguments_model = "Grep", _GrepArguments
     description = "Search inside files with ripgrep, skipping ignored ones. Use this, not grep."
 
     def plan(self, arguments: _GrepArguments, context: ToolContext) -> Intent:
-        return Intent("read", arguments.pattern, (context.path(arguments.path),))
+        return Intent("read", arguments.pattern, (context.absolute_path(arguments.path),))
 
     def act(self, arguments: _GrepArguments, context: ToolContext) -> ToolOutput:
-        name = context.short(context.path(arguments.path))
+        name = context.display_path(context.absolute_path(arguments.path))
         argv = ["rg", "--no-config", "--hidden", "--no-require-git", "--no-heading", "-H", "--color=never"]
         argv += ["--max-columns=500", "--max-columns-preview", _MODES[arguments.output_mode]]
         argv += [*([f"--glob={arguments.glob}"] if arguments.glob else []), "--glob=!.git"]

@@ -1,4 +1,8 @@
-"""WebFetch and WebSearch. They use a door in the run's proxy, whose further rules no command has."""
+"""WebFetch and WebSearch.
+
+They run on the host and use a host endpoint: an authenticated proxy port with extra allow rules that
+sandboxed commands cannot use.
+"""
 
 import ssl
 import time
@@ -16,10 +20,11 @@ from sandbox.policy.rules import SCHEME_PORTS
 
 from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
 
-_LARGEST, _TIMEOUT_SECONDS, _MOST_REDIRECTS = 5 << 20, 60, 10
+_MAX_BODY_BYTES, _TIMEOUT_SECONDS, _MAX_REDIRECTS = 5 << 20, 60, 10
 
 
-def place_of(url: str) -> tuple[str, int]:
+def host_and_port(url: str) -> tuple[str, int]:
+    """User information and backslashes are refused, since URL parsers disagree on the host of such a URL."""
     try:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or "@" in parts.netloc or "\\" in parts.netloc:
@@ -36,8 +41,8 @@ def client_options(endpoint: HostEndpoint) -> dict[str, Any]:
 
 
 @contextmanager
-def _client(context: ToolContext, opened: Sequence[str]) -> Iterator[httpx2.Client]:
-    with context.env.open_host_endpoint(opened, context.call) as endpoint:
+def _client(context: ToolContext, network_rules: Sequence[str]) -> Iterator[httpx2.Client]:
+    with context.env.open_host_endpoint(network_rules, context.call) as endpoint:
         try:
             with httpx2.Client(**client_options(endpoint), timeout=30) as client:
                 yield client
@@ -46,13 +51,13 @@ def _client(context: ToolContext, opened: Sequence[str]) -> Iterator[httpx2.Clie
             raise ToolError(f"the request failed: {error}") from None
 
 
-def _body(response: httpx2.Response, context: ToolContext) -> bytes:
+def _read_body(response: httpx2.Response, context: ToolContext) -> bytes:
     body, deadline = b"", time.monotonic() + _TIMEOUT_SECONDS
-    for piece in response.iter_bytes():
+    for chunk in response.iter_bytes():
         context.interrupt.check()
-        if len(body := body + piece) > _LARGEST or time.monotonic() > deadline:
+        if len(body := body + chunk) > _MAX_BODY_BYTES or time.monotonic() > deadline:
             break
-    return body[:_LARGEST]
+    return body[:_MAX_BODY_BYTES]
 
 
 def _tavily(action: str, request: Mapping[str, Any], context: ToolContext) -> list[dict[str, Any]]:
@@ -60,7 +65,7 @@ def _tavily(action: str, request: Mapping[str, Any], context: ToolContext) -> li
     if not env.tavily_key:
         raise ToolError("TAVILY_API_KEY is not set")
     url = f"{env.policy.agent.tavily_url}/{action}"
-    with _client(context, [hostnames.join_authority(*place_of(url))]) as client:
+    with _client(context, [hostnames.join_authority(*host_and_port(url))]) as client:
         response = client.post(url, json=request, headers={"Authorization": f"Bearer {env.tavily_key}"})
     if response.status_code != 200:
         raise ToolError(f"Tavily answered {response.status_code}: {env.redact(response.text)[:300]}")
@@ -72,45 +77,46 @@ class _FetchArguments(Arguments):
 
 
 class WebFetch(TypedTool[_FetchArguments]):
-    name, takes, description = "WebFetch", _FetchArguments, "Get a web page as text."
+    name, arguments_model, description = "WebFetch", _FetchArguments, "Get a web page as text."
 
     def plan(self, arguments: _FetchArguments, context: ToolContext) -> Intent:
-        return _fetching(arguments.url)
+        return _fetch_intent(arguments.url)
 
     def act(self, arguments: _FetchArguments, context: ToolContext) -> ToolOutput:
-        url, opened = arguments.url, context.opened
+        url, network_rules = arguments.url, context.network_rules
         if context.env.policy.agent.fetch == "tavily":
             if not (results := _tavily("extract", {"urls": [url]}, context)):
                 raise ToolError("Tavily could not get that page")
             return ToolOutput(str(results[0]["raw_content"]))
-        for _ in range(_MOST_REDIRECTS):
-            with _client(context, opened) as client, client.stream("GET", url) as response:
+        for _ in range(_MAX_REDIRECTS):
+            with _client(context, network_rules) as client, client.stream("GET", url) as response:
                 if not response.has_redirect_location:
-                    text = _readable(response, _body(response, context))
+                    text = _page_text(response, _read_body(response, context))
                     return ToolOutput(
                         text if response.is_success else f"HTTP {response.status_code}\n{text}",
                         response.is_success,
                     )
                 url = urljoin(url, response.headers["location"])
-            opened = context.permit(_fetching(url))
+            # An open redirect must not lead to a host that the rules would not allow (SSRF).
+            network_rules = context.authorise(_fetch_intent(url))
         raise ToolError("too many redirects")
 
 
-def _fetching(url: str) -> Intent:
-    host, port = place_of(url)
+def _fetch_intent(url: str) -> Intent:
+    host, port = host_and_port(url)
     return Intent("fetch", url, host=host, port=port)
 
 
-def _readable(response: httpx2.Response, body: bytes) -> str:
-    kind = response.headers.get("content-type", "").lower()
-    if "html" in kind:
+def _page_text(response: httpx2.Response, body: bytes) -> str:
+    content_type = response.headers.get("content-type", "").lower()
+    if "html" in content_type:
         import trafilatura
 
-        page = body.decode(response.encoding or "utf-8", "replace") if "charset" in kind else body
+        page = body.decode(response.encoding or "utf-8", "replace") if "charset" in content_type else body
         text = trafilatura.extract(page, output_format="markdown", include_links=True, favor_recall=True)
         return text or trafilatura.html2txt(page)
-    if b"\0" in body[:8192] or "pdf" in kind:
-        raise ToolError(f"this is not text ({kind[:100]})")
+    if b"\0" in body[:8192] or "pdf" in content_type:
+        raise ToolError(f"this is not text ({content_type[:100]})")
     return body.decode(response.encoding or "utf-8", "replace")
 
 
@@ -119,7 +125,7 @@ class _SearchArguments(Arguments):
 
 
 class WebSearch(TypedTool[_SearchArguments]):
-    name, takes, description = "WebSearch", _SearchArguments, "Search the web."
+    name, arguments_model, description = "WebSearch", _SearchArguments, "Search the web."
 
     def plan(self, arguments: _SearchArguments, context: ToolContext) -> Intent:
         return Intent("search", arguments.query)
@@ -127,6 +133,8 @@ class WebSearch(TypedTool[_SearchArguments]):
     def act(self, arguments: _SearchArguments, context: ToolContext) -> ToolOutput:
         results = _tavily("search", {"query": arguments.query, "max_results": 6}, context)
         return ToolOutput(
-            "\n\n".join(f"{r.get('title')}\n{r.get('url')}\n{r.get('content')}" for r in results)
+            "\n\n".join(
+                f"{result.get('title')}\n{result.get('url')}\n{result.get('content')}" for result in results
+            )
             or "no results"
         )

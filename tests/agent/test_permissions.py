@@ -13,7 +13,7 @@ from sandbox import Policy, PolicyError
 
 
 def decision(tool, intent, **settings):
-    return Permissions.of(Policy(permissions=settings).permissions, "/w").judge(tool, intent).decision
+    return Permissions.of(Policy(permissions=settings).permissions, "/w").evaluate(tool, intent).decision
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ LINES = st.lists(st.sampled_from(["a\n", "b\n", "\n", "-- a\n", "++ b\n", " a\n"
 def test_any_true_diff_gives_the_new_text(old, new, context):
     if patch := "".join(difflib.unified_diff(old, new, "a/f", "b/f", n=max(context, 1))):
         [parsed] = patchformats.parse(patch)
-        assert patchformats.applied("".join(old), parsed.hunks) == "".join(new)
+        assert patchformats.apply_hunks("".join(old), parsed.hunks) == "".join(new)
 
 
 PIECES = [
@@ -134,7 +134,9 @@ PIECES = [
 )
 def test_any_patch_applies_or_is_a_tool_error(lines):
     try:
-        results = [patchformats.applied("a\nb", each.hunks) for each in patchformats.parse("\n".join(lines))]
+        results = [
+            patchformats.apply_hunks("a\nb", each.hunks) for each in patchformats.parse("\n".join(lines))
+        ]
     except ToolError as error:
         results = [str(error)]
     assert results and all(isinstance(each, str) for each in results)

@@ -1,4 +1,4 @@
-"""The chat's screen. The agent works in a thread, and speaks to the screen only by messages."""
+"""The chat's screen. The agent runs in a worker thread, which updates the screen only by posting messages."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -22,24 +22,24 @@ from ...agent import Agent
 from ...core import events
 from ...core.conversation import text_of
 from ...core.events import Answer, Event, Question
-from ..console import progress, tokens
+from ..console import format_tokens, progress_line
 from . import commands
-from .widgets import Asking, Hosts, Prompt, ToolCall, coloured, plain
+from .widgets import ApprovalScreen, HostsPanel, PromptInput, ToolCallView, coloured_diff, plain_text
 
-_MOST_KEPT, _LONGEST_REPLY = 500, 200_000
+_MAX_WIDGETS, _MAX_REPLY_LENGTH = 500, 200_000
 
 
-class _Happened(Message):
-    def __init__(self, what: Event | Text | None) -> None:
-        """None means that the work in hand is over."""
+class _AgentUpdate(Message):
+    def __init__(self, content: Event | Text | None) -> None:
+        """None means that the worker thread has finished."""
         super().__init__()
-        self.what = what
+        self.content = content
 
 
-class Chat(App[None]):
+class ChatApp(App[None]):
     CSS_PATH = "chat.tcss"
     ENABLE_COMMAND_PALETTE = False
-    AUTO_FOCUS = "Prompt"
+    AUTO_FOCUS = "PromptInput"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "interrupt"),
         Binding("pageup", "page(-1)", priority=True),
@@ -49,40 +49,40 @@ class Chat(App[None]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.working: threading.Thread | None = None
-        self._early: list[Event] | None = []
-        self._asking, self._over = threading.Lock(), threading.Event()
+        self.worker: threading.Thread | None = None
+        self._events_before_mount: list[Event] | None = []
+        self._prompt_lock, self._stopping = threading.Lock(), threading.Event()
         self._reply: Markdown | None = None
-        self._calls: dict[str, ToolCall] = {}
-        self._transcript, self._status, self._hosts = (
-            VerticalScroll(id="transcript"),
-            Static(id="status"),
-            Hosts(),
-        )
+        self._calls: dict[str, ToolCallView] = {}
+        self._transcript = VerticalScroll(id="transcript")
+        self._status, self._hosts = Static(id="status"), HostsPanel()
 
     def show(self, event: Event) -> None:
-        self._early.append(event) if self._early is not None else self.post_message(_Happened(event))
+        if self._events_before_mount is None:
+            self.post_message(_AgentUpdate(event))
+        else:
+            self._events_before_mount.append(event)
 
     def ask(self, question: Question) -> Answer | None:
-        words = f"{question.tool}: {question.summary}\n{question.reason}"
-        return self._put(words, question.preview, question.choices)
+        text = f"{question.tool}: {question.summary}\n{question.reason}"
+        return self._prompt(text, question.preview, question.choices)
 
     def ask_about_host(self, host: str, port: int) -> Answer:
-        return self._put(
+        return self._prompt(
             f"A command wants to reach {join_authority(host, port)}", "", ("once", "run", "always", "no")
         )
 
-    def stop_working(self) -> None:
-        self._over.set()
+    def stop_worker(self) -> None:
+        self._stopping.set()
         self.agent.interrupt.set()
-        if self.working:
-            self.working.join()
+        if self.worker:
+            self.worker.join()
 
     def compose(self) -> ComposeResult:
         with Horizontal():
             yield self._transcript
             yield self._hosts
-        yield Prompt(self.agent.conversation.state.get("prompts", ()))
+        yield PromptInput(self.agent.conversation.state.get("prompts", ()))
         yield self._status
 
     async def on_mount(self) -> None:
@@ -91,41 +91,41 @@ class Chat(App[None]):
             if item.get("role") == "assistant":
                 await self._add(Markdown(printable(text_of(item), keep="\n\t"), open_links=False))
             elif item.get("role") == "user" and text_of(item) in prompts:
-                await self._add(Static(plain(f"> {text_of(item)}"), classes="user"))
-        early, self._early = self._early, None
+                await self._add(Static(plain_text(f"> {text_of(item)}"), classes="user"))
+        early, self._events_before_mount = self._events_before_mount, None
         for event in early or ():
             self.show(event)
         self._transcript.anchor()
         self.set_interval(0.3, self._refresh_panels)
         self._refresh_panels()
 
-    async def on_prompt_sent(self, message: Prompt.Sent) -> None:
-        words = message.words
-        if words.lower() in ("/quit", "/exit"):
+    async def on_prompt_input_submitted(self, message: PromptInput.Submitted) -> None:
+        text = message.text
+        if text.lower() in ("/quit", "/exit"):
             self.exit()
-        elif self.working:
+        elif self.worker:
             self.notify("The agent is working. Esc interrupts it.")
         else:
-            self.query_one(Prompt).accept()
-            await self._add(Static(plain(f"> {words}"), classes="user"))
+            self.query_one(PromptInput).accept()
+            await self._add(Static(plain_text(f"> {text}"), classes="user"))
             self._transcript.anchor()
-            is_command = words.startswith("/") and words.split()[0][1:].isalpha()
+            is_command = text.startswith("/") and text.split()[0][1:].isalpha()
             self._start(
-                lambda: commands.perform(self.agent, words) if is_command else self.agent.send(words).reason
+                lambda: commands.run_command(self.agent, text) if is_command else self.agent.send(text).reason
             )
 
     def action_interrupt(self) -> None:
-        if self.working:
+        if self.worker:
             self.agent.interrupt.set()
 
     def action_page(self, pages: int) -> None:
         shown = self.screen.query_one(VerticalScroll)
         shown.scroll_page_up() if pages < 0 else shown.scroll_page_down()
 
-    async def on__happened(self, message: _Happened) -> None:
-        match event := message.what:
+    async def on__agent_update(self, message: _AgentUpdate) -> None:
+        match event := message.content:
             case None:
-                self.working, self._reply = None, None
+                self.worker, self._reply = None, None
             case Text():
                 await self._add(Static(event))
             case events.TextDelta(agent=None):
@@ -138,54 +138,58 @@ class Chat(App[None]):
                     await self._add(Markdown(printable(event.text, keep="\n\t"), open_links=False))
                 self._reply = None
             case events.ToolStarted():
-                self._calls[event.call] = ToolCall(event)
+                self._calls[event.call] = ToolCallView(event)
                 await self._add(self._calls[event.call])
             case events.ToolFinished() if event.call in self._calls:
                 self._calls.pop(event.call).finish(event)
             case events.Notice():
-                await self._add(Static(plain(event.text), classes="notice"))
+                await self._add(Static(plain_text(event.text), classes="notice"))
             case events.Retrying() | events.Compacted():
                 if self._reply and not event.agent:
                     await self._reply.remove()
                     self._reply = None
-                await self._add(Static(plain(progress(event) or ""), classes="notice"))
+                await self._add(Static(plain_text(progress_line(event) or ""), classes="notice"))
 
     def _start(self, work: Callable[[], str]) -> None:
         def run() -> None:
             try:
-                if said := work():
-                    shown = said[:_LONGEST_REPLY] + "\n[cut]" * (len(said) > _LONGEST_REPLY)
-                    self.post_message(_Happened(coloured(shown) if "\n@@ " in said else plain(shown)))
+                if output := work():
+                    shown = output[:_MAX_REPLY_LENGTH] + "\n[cut]" * (len(output) > _MAX_REPLY_LENGTH)
+                    self.post_message(
+                        _AgentUpdate(coloured_diff(shown) if "\n@@ " in output else plain_text(shown))
+                    )
             except SandboxError as error:
                 self.show(events.Notice(str(error)))
             except Exception as error:
                 self.show(events.Notice(f"internal error; please report it: {error!r}"))
             finally:
-                self.post_message(_Happened(None))
+                self.post_message(_AgentUpdate(None))
 
         self.agent.interrupt.clear()
-        self.working = threading.Thread(target=run, daemon=True)
-        self.working.start()
+        self.worker = threading.Thread(target=run, daemon=True)
+        self.worker.start()
 
-    def _put(self, words: str, preview: str, choices: Sequence[Answer]) -> Answer:
+    def _prompt(self, text: str, preview: str, choices: Sequence[Answer]) -> Answer:
         answer: Future[Answer | None] = Future()
-        with self._asking:
-            self.call_later(lambda: self.push_screen(Asking(words, preview, choices), answer.set_result))
-            while not (self._over.is_set() or self.agent.interrupt.is_set()):
+        with self._prompt_lock:
+            self.call_later(
+                lambda: self.push_screen(ApprovalScreen(text, preview, choices), answer.set_result)
+            )
+            while not (self._stopping.is_set() or self.agent.interrupt.is_set()):
                 with suppress(TimeoutError):
                     return answer.result(0.1) or "no"
-            self.call_later(lambda: isinstance(self.screen, Asking) and self.pop_screen())
+            self.call_later(lambda: isinstance(self.screen, ApprovalScreen) and self.pop_screen())
         return "no"
 
     async def _add(self, widget: Widget) -> None:
         await self._transcript.mount(widget)
-        if len(self._transcript.children) > _MOST_KEPT:
+        if len(self._transcript.children) > _MAX_WIDGETS:
             await self._transcript.children[0].remove()
 
     def _refresh_panels(self) -> None:
         agent = self.agent
         self._hosts.follow(agent.env.audit_log.path)
-        state = "working (Esc stops)" if self.working else agent.approver.settings.mode
+        state = "working (Esc stops)" if self.worker else agent.approver.settings.mode
         self._status.update(
-            plain(f"{state} · {tokens(*vars(agent.budget.usage).values())} · {agent.model.name}")
+            plain_text(f"{state} · {format_tokens(*vars(agent.budget.usage).values())} · {agent.model.name}")
         )

@@ -1,4 +1,4 @@
-"""The chat's slash commands. Each may block, and gives the text to show."""
+"""The chat's slash commands. Each may block, and returns the text to show."""
 
 import shlex
 
@@ -23,7 +23,7 @@ Esc interrupts. Up recalls. Tab and Enter, or a click, unfold a call."""
 _KINDS: tuple[Decision, ...] = ("deny", "ask", "allow")
 
 
-def perform(agent: Agent, line: str) -> str:
+def run_command(agent: Agent, line: str) -> str:
     name, _, rest = line.partition(" ")
     rest = rest.strip()
     match name.lower():
@@ -38,8 +38,11 @@ def perform(agent: Agent, line: str) -> str:
         case "/tasks":
             return agent.extensions.tasks.listing()
         case "/mcp":
-            servers = agent.extensions.mcp.all if agent.extensions.mcp else ()
-            lines = (f"{s.name}: {s.problem or ', '.join(tool.name for tool in s.tools)}" for s in servers)
+            servers = agent.extensions.mcp.connections if agent.extensions.mcp else ()
+            lines = (
+                f"{server.name}: {server.problem or ', '.join(tool.name for tool in server.tools)}"
+                for server in servers
+            )
             return "\n".join(lines) or "no MCP servers; add one under [mcp] in the config"
         case "/help":
             return HELP
@@ -53,8 +56,8 @@ def _paths(text: str) -> list[str]:
         raise SandboxError(f"cannot read those paths: {error}") from None
 
 
-def _permissions(agent: Agent, words: str) -> str:
-    verb, _, rule = words.partition(" ")
+def _permissions(agent: Agent, arguments: str) -> str:
+    verb, _, rule = arguments.partition(" ")
     approver, verb = agent.approver, verb.lower()
     before = approver.settings.deny
     if verb == "mode":
@@ -67,24 +70,25 @@ def _permissions(agent: Agent, words: str) -> str:
     elif verb:
         raise SandboxError("write /permissions allow, ask, deny, remove or mode, and then a rule or a mode")
     lines = [f"mode: {approver.settings.mode}"]
-    lines += [f"{kind}: {each}" for kind in _KINDS for each in getattr(approver.settings, kind)]
-    changed = (PermissionRule.parse(each, "/") for each in set(before) ^ set(approver.settings.deny))
-    if any(each.specifier and each.tool in (*READERS, *EDITORS) for each in changed):
-        with agent.closed():
+    lines += [f"{kind}: {text}" for kind in _KINDS for text in getattr(approver.settings, kind)]
+    changed = (PermissionRule.parse(text, "/") for text in set(before) ^ set(approver.settings.deny))
+    if any(denial.specifier and denial.tool in (*READERS, *EDITORS) for denial in changed):
+        with agent.restarting():
             lines.append("the sandbox was restarted, so that scripts are bound too")
     return "\n".join(lines)
 
 
 def _apply(agent: Agent, paths: list[str]) -> str:
     Changes(agent.run_id).summary(*paths)  # With nothing to apply, this raises before the sandbox is closed.
-    with agent.closed() as run:
-        warnings = agent.env.box.session.warnings
+    with agent.restarting() as run:
+        warnings = agent.env.sandbox.session.warnings
         applied = Changes(run).apply(*paths)
     lines = [
         *warnings,
         f"applied {pluralize(len(applied.paths), 'change')}; to take that back: sandbox apply --undo {run}",
     ]
     lines += [
-        f"held back {path}: {why}; to apply it: /apply {path}" for path, why in applied.held_back.items()
+        f"held back {path}: {reason}; to apply it: /apply {path}"
+        for path, reason in applied.held_back.items()
     ]
     return "\n".join(lines)

@@ -1,4 +1,7 @@
-"""The parts of the screen. Text from the model or the sandbox enters only through `plain`, never as markup."""
+"""The chat's widgets.
+
+Text from the model or the sandbox is escaped and never read as markup, against terminal escape injection.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,42 +33,44 @@ _LABELS: dict[Answer, str] = {
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def plain(words: str, style: str = "") -> Text:
-    return Text(printable(words, keep="\n\t"), style)
+def plain_text(untrusted: str, style: str = "") -> Text:
+    return Text(printable(untrusted, keep="\n\t"), style)
 
 
-def coloured(diff: str) -> Text:
+def coloured_diff(diff: str) -> Text:
     return Text("\n").join(
-        plain(line, _DIFF_STYLES.get(line[:1], "")) for line in diff.rstrip("\n").split("\n")
+        plain_text(line, _DIFF_STYLES.get(line[:1], "")) for line in diff.rstrip("\n").split("\n")
     )
 
 
-class Prompt(TextArea):
-    class Sent(Message):
-        def __init__(self, words: str) -> None:
-            super().__init__()
-            self.words = words
+class PromptInput(TextArea):
+    """The input box, with a history of earlier prompts."""
 
-    def __init__(self, earlier: Sequence[str]) -> None:
+    class Submitted(Message):
+        def __init__(self, text: str) -> None:
+            super().__init__()
+            self.text = text
+
+    def __init__(self, history: Sequence[str]) -> None:
         super().__init__(
             placeholder="Enter sends, Ctrl+J adds a line, /help lists commands", highlight_cursor_line=False
         )
-        self._earlier, self._at, self._draft = list(earlier), len(earlier), ""
+        self._history, self._history_index, self._draft = list(history), len(history), ""
 
     def accept(self) -> None:
-        self._earlier.append(self.text)
-        self._at = len(self._earlier)
+        self._history.append(self.text)
+        self._history_index = len(self._history)
         self.clear()
 
     async def _on_key(self, event: events.Key) -> None:
         if event.key == "enter":
             if self.text.strip():
-                self.post_message(self.Sent(self.text.strip()))
+                self.post_message(self.Submitted(self.text.strip()))
         elif event.key in ("ctrl+j", "shift+enter"):
             self.insert("\n")
-        elif event.key == "up" and self.cursor_at_first_line and self._at:
+        elif event.key == "up" and self.cursor_at_first_line and self._history_index:
             self._recall(-1)
-        elif event.key == "down" and self.cursor_at_last_line and self._at < len(self._earlier):
+        elif event.key == "down" and self.cursor_at_last_line and self._history_index < len(self._history):
             self._recall(1)
         else:
             return
@@ -73,14 +78,14 @@ class Prompt(TextArea):
         event.stop()
 
     def _recall(self, step: int) -> None:
-        self._draft = self.text if self._at == len(self._earlier) else self._draft
-        self._at += step
-        self.text = [*self._earlier, self._draft][self._at]
+        self._draft = self.text if self._history_index == len(self._history) else self._draft
+        self._history_index += step
+        self.text = [*self._history, self._draft][self._history_index]
         self.move_cursor(self.document.end)
 
 
-class ToolCall(Collapsible):
-    """Folded, unless it has a diff to show."""
+class ToolCallView(Collapsible):
+    """A tool call. It is collapsed unless it was refused or has a short diff to show."""
 
     def __init__(self, started: ToolStarted) -> None:
         self._body = Static("running")
@@ -89,40 +94,42 @@ class ToolCall(Collapsible):
         super().__init__(self._body, title=Content(label).markup)
 
     def finish(self, finished: ToolFinished) -> None:
-        self._body.update(coloured(finished.diff) if finished.diff else plain(finished.output))
+        self._body.update(coloured_diff(finished.diff) if finished.diff else plain_text(finished.output))
         self.set_class(not finished.ok, "failed")
         self.collapsed = not (finished.diff or finished.refused) or finished.diff.count("\n") > 40
 
 
-class Hosts(Static):
-    """Allowed and blocked hosts, from the record as it grows."""
+class HostsPanel(Static):
+    """Allowed and blocked hosts, read from the audit log as it grows."""
 
     def __init__(self) -> None:
         super().__init__()
         self._reader: Reader | None = None
         self._counts: Counter[tuple[str, str]] = Counter()
 
-    def follow(self, record: Path) -> None:
-        if not self._reader or self._reader.path != record:
-            self._reader = Reader(record)
+    def follow(self, audit_log: Path) -> None:
+        if not self._reader or self._reader.path != audit_log:
+            self._reader = Reader(audit_log)
         try:
-            news = [event for event, _ in self._reader.events(growing=True) if event["type"] == "network"]
+            network_events = [
+                event for event, _ in self._reader.events(growing=True) if event["type"] == "network"
+            ]
         except SandboxError:
             return
-        for event in news:
+        for event in network_events:
             if (event["verdict"], event["protocol"]) != ("allow", "dns"):
                 self._counts[event["verdict"], text(event["host"])] += whole(event.get("count"), 1)
-        if news and self._counts:
+        if network_events and self._counts:
             lines = []
             for verdict, title, style in (("deny", "blocked", "red"), ("allow", "allowed", "green")):
                 rows = [f"{host} ×{count}" for (kind, host), count in self._counts.items() if kind == verdict]
-                lines += [plain(title, f"bold {style}"), *map(plain, rows[-8:])] if rows else []
+                lines += [plain_text(title, f"bold {style}"), *map(plain_text, rows[-8:])] if rows else []
             self.update(Text("\n").join(lines))
             self.display = True
 
 
-class Asking(ModalScreen[Answer]):
-    """It opens on "No" and has no letter keys, so that what was being typed allows nothing."""
+class ApprovalScreen(ModalScreen[Answer]):
+    """Opens on "No" and has no letter shortcuts, so that text that the user was typing cannot approve a call."""
 
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss('no')", "No")]
     AUTO_FOCUS = "OptionList"
@@ -134,8 +141,8 @@ class Asking(ModalScreen[Answer]):
     def compose(self) -> ComposeResult:
         with Vertical():
             with VerticalScroll():
-                yield Static(plain(self._question, "bold"))
-                yield from [Static(coloured(self._preview))] if self._preview else []
+                yield Static(plain_text(self._question, "bold"))
+                yield from [Static(coloured_diff(self._preview))] if self._preview else []
             yield OptionList(*(_LABELS[choice] for choice in self._choices))
 
     def on_mount(self) -> None:

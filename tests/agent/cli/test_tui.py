@@ -3,8 +3,8 @@ import time
 from contextlib import asynccontextmanager
 
 from sandbox_first_agent.agent import Agent
-from sandbox_first_agent.cli.tui.app import Chat
-from sandbox_first_agent.cli.tui.widgets import Asking, Prompt, ToolCall
+from sandbox_first_agent.cli.tui.app import ChatApp
+from sandbox_first_agent.cli.tui.widgets import ApprovalScreen, PromptInput, ToolCallView
 from support.env import put
 from support.origins import Origin
 from support.scripted import Model, call
@@ -33,21 +33,21 @@ class User:
         await self.until(lambda: all(text in self.screen for text in texts))
 
     async def says(self, text, wait=True):
-        self.app.query_one(Prompt).text = text
+        self.app.query_one(PromptInput).text = text
         await self.pilot.press("enter")
-        await self.until(lambda: not wait or not self.app.working)
+        await self.until(lambda: not wait or not self.app.worker)
 
 
 @asynccontextmanager
 async def chatting(env, model, **tables):
-    app = Chat()
+    app = ChatApp()
     policy = Policy(agent={"base_url": model.url}, filesystem={"review": True}, **tables)
     with Agent(RunConfig(policy, env.work, ask=in_a_thread(app.ask_about_host)), app) as app.agent:
         try:
             async with app.run_test(size=(80, 24)) as pilot:
                 yield User(pilot)
         finally:
-            app.stop_working()
+            app.stop_worker()
 
 
 def test_a_turn_shows_markdown_folded_calls_diffs_and_counts_and_is_applied(env):
@@ -63,10 +63,10 @@ def test_a_turn_shows_markdown_folded_calls_diffs_and_counts_and_is_applied(env)
             await user.says("do it")
             await user.sees("It is done.", "+new", "[/]folded[link=x]", "128 cached")
             assert "out42" not in user.screen and user.app.query_one(Markdown).source == "It is **done**."
-            await user.pilot.click(user.app.query(ToolCall).first().query_one("CollapsibleTitle"))
+            await user.pilot.click(user.app.query(ToolCallView).first().query_one("CollapsibleTitle"))
             await user.sees("out42")
             assert "\x1b" not in user.screen
-            user.app.query_one(Prompt).focus()
+            user.app.query_one(PromptInput).focus()
             await user.says("/diff")
             await user.sees("+++ b/a")
             assert not (env.work / "a").exists()
@@ -96,7 +96,7 @@ def test_questions_default_to_no_and_hosts_appear_in_the_panel(env):
             await user.sees("wants to reach origin.test")
             await user.pilot.press("up", "up", "enter")
             await user.sees("done", "blocked", "no.test ×1", "allowed", "origin.test ×1")
-            assert not isinstance(user.app.screen, Asking)
+            assert not isinstance(user.app.screen, ApprovalScreen)
 
     asyncio.run(run())
     assert "the user said no" in model.outputs[0] and "hello" in model.outputs[1]
@@ -111,9 +111,9 @@ def test_escape_interrupts_and_input_has_lines_and_history(env):
             await user.sees("sleep 300")
             await user.pilot.press("escape")
             await user.sees("interrupted")
-            await user.until(lambda: not user.app.working)
+            await user.until(lambda: not user.app.worker)
             await user.pilot.press("up")
-            assert user.app.query_one(Prompt).text == "a\nb"
+            assert user.app.query_one(PromptInput).text == "a\nb"
             await user.pilot.press("enter")
             await user.sees("done")
 
