@@ -91,7 +91,8 @@ class ToolCallView(Collapsible):
         self._body = Static("running")
         summary = " ".join(started.summary[:200].split())
         label = printable(f"{started.agent}: " * bool(started.agent) + f"{started.tool} {summary}")
-        super().__init__(self._body, title=Content(label).markup)
+        # A string would be parsed as markup, and Textual's escaping misses tags such as `[A]`.
+        super().__init__(self._body, title=Content(label))  # type: ignore[arg-type]
 
     def finish(self, finished: ToolFinished) -> None:
         self._body.update(coloured_diff(finished.diff) if finished.diff else plain_text(finished.output))
