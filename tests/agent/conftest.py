@@ -1,10 +1,15 @@
 import os
+import shutil
+import sys
+from pathlib import Path
 
+import anyio
 import pytest
 from support.env import put
 from support.scripted import Model
 
 from sandbox.cli import main
+from sandbox.util import paths
 
 
 @pytest.fixture
@@ -24,3 +29,22 @@ def agent(env, capsys, monkeypatch):
         return model
 
     return run
+
+
+@pytest.fixture
+def system_policy(env, monkeypatch):
+    """Writes a system policy that only this process reads."""
+    monkeypatch.setattr(paths, "SYSTEM_POLICY", env.root / "etc/policy.toml")
+    return lambda text: put(paths.SYSTEM_POLICY, text)
+
+
+@pytest.fixture
+def mcp_command(env):
+    """The command of a real MCP server, whose script is copied into the workspace."""
+    return [sys.executable, str(shutil.copy(Path(__file__).parents[1] / "support/mcp_server.py", env.work))]
+
+
+@pytest.fixture
+def python_folders():
+    """What a sandbox must be able to read to run `mcp_command`."""
+    return [sys.prefix, sys.base_prefix, str(Path(anyio.__file__).parents[1])]

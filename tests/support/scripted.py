@@ -1,4 +1,4 @@
-"""A strict, stateless server of the Responses API, which plays a script."""
+"""A strict, stateless server of the Responses API, which replies from a script."""
 
 import itertools
 import json
@@ -23,24 +23,24 @@ def failure(status, message="no", **headers):
     return lambda handler, _: handler.reply(body, status, {"Content-Type": "application/json", **headers})
 
 
-def _fault(request):
-    """What the real API would refuse."""
+def _validation_error(request):
+    """Why the real API would reject this request, or None."""
     if request["store"] is not False or not request["stream"] or "previous_response_id" in request:
         return "this server keeps no state"
     if any(tool["type"] != "function" for tool in request.get("tools", ())):
         return "only function tools are known"
-    owed = []
+    unanswered = []
     for item in request["input"]:
         if item["type"] == "function_call":
-            owed.append(item["call_id"])
+            unanswered.append(item["call_id"])
             json.loads(item["arguments"])
         elif item["type"] == "function_call_output":
-            if item["call_id"] not in owed:
+            if item["call_id"] not in unanswered:
                 return "an output has no call"
-            owed.remove(item["call_id"])
+            unanswered.remove(item["call_id"])
         elif item["type"] == "reasoning" and "encrypted_content" not in item:
             return "a reasoning item is not stored here"
-    return "a call has no output" if owed else None
+    return "a call has no output" if unanswered else None
 
 
 class Model:
@@ -59,7 +59,7 @@ class Model:
 
     @property
     def outputs(self):
-        """What the tools gave, as the last request shows it."""
+        """The tools' outputs, as the last request has them."""
         return [
             item["output"] for item in self.requests[-1]["input"] if item["type"] == "function_call_output"
         ]
@@ -71,20 +71,17 @@ class Model:
         request = json.loads(handler.body)
         with self._lock:
             self.requests.append(request)
-            step = (
-                failure(400, fault)
-                if (fault := _fault(request))
-                else self.steps.pop(0)
-                if self.steps
-                else "done"
-            )
+            if error := _validation_error(request):
+                step = failure(400, error)
+            else:
+                step = self.steps.pop(0) if self.steps else "done"
         if callable(step) and (step := step(handler, request)) is None:
             return
         items = [
-            said(each) if isinstance(each, str) else each
-            for each in (step if isinstance(step, list) else [step])
+            said(item) if isinstance(item, str) else item
+            for item in (step if isinstance(step, list) else [step])
         ]
-        items = [{"call_id": f"call_{next(_numbers)}"} | each if "name" in each else each for each in items]
+        items = [{"call_id": f"call_{next(_numbers)}"} | item if "name" in item else item for item in items]
         usage = {
             "input_tokens": len(handler.body) // 4,
             "output_tokens": 5,

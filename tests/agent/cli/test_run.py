@@ -1,0 +1,22 @@
+import json
+
+from support.scripted import Model, call
+
+
+def test_json_events_end_with_the_result(agent):
+    events = list(map(json.loads, agent(call("Glob", pattern="*"), flags=["--json"]).stdout.splitlines()))
+    kinds = "model_replied tool_started tool_finished text_delta model_replied result"
+    assert [event["type"] for event in events] == kinds.split() and events[-1]["answer"] == "done"
+
+
+def test_a_task_over_the_limit_is_refused_and_not_cut(env):
+    model = Model(env)
+    result = model.run(task="-", input="é" * (3 << 20))
+    assert result.returncode == 125 and "over the limit" in result.stderr and model.requests == []
+
+
+def test_the_answer_is_escaped_on_a_terminal_and_exact_in_a_pipe(env, agent):
+    answer = "before\x1b[2Jafter"
+    assert agent(answer).stdout == f"{answer}\n"
+    terminal = env.terminal("run", *Model(env, answer).flags, "--in-place", "task")
+    assert terminal.wait() == 0 and "before\\x1b[2Jafter" in terminal.screen

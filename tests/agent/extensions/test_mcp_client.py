@@ -1,0 +1,86 @@
+import json
+import logging
+from types import SimpleNamespace
+
+import pytest
+from mcp import types
+from sandbox_first_agent.extensions.mcp_client import McpClient, McpTool
+from support.env import SECRET, ok, put
+from support.origins import Origin, daemon, free_port, network_events
+from support.scripted import call
+
+from sandbox import Policy
+from sandbox.policy.extension_tables import McpServer
+
+
+def test_a_stdio_server_has_its_own_sandbox_and_grants_and_may_die(env, agent, mcp_command, python_folders):
+    agents_host, servers_host = Origin(env, "agent.test"), Origin(env, "server.test")
+    config = f"""[mcp.s]\ncommand = {json.dumps(mcp_command)}\nread = {json.dumps(python_folders)}
+        allow = ["{servers_host.place}"]
+        env.GIVEN = "${{LANG}}"\n[mcp.broken]\ncommand = ["sh", "-c", "echo cannot start >&2"]"""
+    probe = (
+        f"curl -s {agents_host.url} {servers_host.url}; echo $GIVEN$SERVICE_TOKEN; cat ~/.ssh/*; touch made"
+    )
+    steps = (
+        call("mcp__s__shell", command=probe),
+        call("mcp__s__die"),
+        call("mcp__s__shell", command="echo again"),
+    )
+    model = agent(
+        *steps,
+        call("Bash", command=f"curl -s {servers_host.url}"),
+        config=config,
+        flags=[*agents_host.flags, *servers_host.unlisted],
+    )
+    sanitised, *others = [name for name in model.tools() if name.startswith("mcp__")]
+    assert (
+        sanitised.startswith("mcp__s__a_b_")
+        and others == ["mcp__s__die", "mcp__s__shell"]
+        and "cannot start" in model.stderr
+    )
+    probed, dead, again, shell = model.outputs
+    assert probed.startswith("helloC.UTF-8") and SECRET not in probed and "Read-only" in probed
+    assert dead.startswith("Error: the MCP server s failed") and again == "again" and "blocked" in shell
+    assert (agents_host.connections, servers_host.connections) == (0, 1)
+
+
+def test_a_trusted_mcp_json_names_an_http_server_whose_tools_obey_the_rules(env, agent, mcp_command):
+    daemon(env, [*mcp_command, port := free_port()], port)
+    servers = {
+        "web": {"type": "http", "url": f"http://127.0.0.1:{port}/mcp"},
+        "old": {"type": "sse", "url": "x"},
+    }
+    put(env.work / ".mcp.json", json.dumps({"mcpServers": servers}))
+    assert "mcp__web__shell" not in agent().tools()
+    ok(env.cli("trust"))
+    step = call("mcp__web__shell", command="echo hi")
+    assert "needs approval" in agent(step).outputs[0]
+    model = agent(step, flags=["--allowedTools", "mcp__web", "--disallowedTools", "mcp__web__die"])
+    assert model.outputs == ["hi"] and "mcp__web__die" not in model.tools() and "sse" in model.stderr
+    assert network_events(env, path="/mcp", verdict="allow")
+
+
+@pytest.mark.parametrize(
+    ("config", "effect"),
+    [
+        ({"command": ["a"]}, "execute"),
+        ({"command": ["a"], "write": ["out"]}, "external"),
+        ({"url": "http://a.test"}, "external"),
+    ],
+)
+def test_a_servers_config_decides_the_effect_of_its_tools(config, effect):
+    listed = types.Tool(name="a", input_schema={}, annotations=types.ToolAnnotations(read_only_hint=True))
+    assert (
+        McpTool(SimpleNamespace(name="s", config=McpServer(**config)), listed).intent({}, None).effect
+        == effect
+    )
+
+
+def test_the_sdk_logs_nothing_to_the_terminal(env, capsys, monkeypatch):
+    logger = logging.getLogger("mcp")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", False)  # To pytest's own handlers.
+    logger.warning("before")
+    McpClient(SimpleNamespace(policy=Policy())).close()
+    logger.warning("a server's text")
+    assert capsys.readouterr().err == "before\n"

@@ -1,0 +1,37 @@
+import json
+
+from support.env import SECRET, put
+from support.scripted import call
+
+
+def test_a_skill_is_listed_then_loaded_and_its_script_runs_inside(env, agent):
+    front = (
+        "\ufeff---\r\nname: notes\r\ndescription: Use when: notes\r\nallowed-tools: Bash\r\n---\r\nThe body."
+    )
+    folder = put(env.home / ".claude/skills/notes/SKILL.md", front).parent
+    put(folder / "run.sh", "echo script ran; cat ~/.ssh/*")
+    put(env.work / ".agents/skills/broken/SKILL.md", "no front matter")
+    (env.work / ".claude/skills/link").mkdir(parents=True)
+    (env.work / ".claude/skills/link/SKILL.md").symlink_to(
+        put(env.home / "private.md", f"---\ndescription: {SECRET}\n---")
+    )
+    model = agent(call("Skill", skill="notes"), call("Bash", command=f"sh {folder}/run.sh"))
+    first = json.dumps(model.requests[0])
+    assert "notes: Use when: notes" in first and "The body" not in first
+    assert model.outputs[0].endswith("The body.") and "script ran" in model.outputs[1]
+    assert (
+        SECRET not in json.dumps(model.requests)
+        and "allowed-tools" in model.stderr
+        and "broken" in model.stderr
+    )
+
+
+def test_a_workspace_cannot_replace_the_users_skill_and_a_manual_skill_is_not_offered(env, agent):
+    for folder in (env.home, env.work):
+        put(folder / ".claude/skills/notes/SKILL.md", f"---\ndescription: d\n---\nfrom {folder.name}")
+    put(
+        env.work / ".claude/skills/manual/SKILL.md",
+        "---\ndescription: d\ndisable-model-invocation: true\n---\n",
+    )
+    notes, manual = agent([call("Skill", skill="notes"), call("Skill", skill="manual")]).outputs
+    assert notes.endswith("from home") and "no such skill" in manual

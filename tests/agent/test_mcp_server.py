@@ -1,0 +1,35 @@
+import anyio
+from mcp import Client, StdioServerParameters
+from support.env import COMMAND, ok
+
+
+def talk(env, arguments, *calls):
+    async def run():
+        start = StdioServerParameters(command=COMMAND, args=arguments, env=env.environ, cwd=env.work)
+        async with Client(start) as client:
+            return await client.list_tools(), [await client.call_tool(*request) for request in calls]
+
+    listed, results = anyio.run(run)
+    return [tool.name for tool in listed.tools], [
+        (result.is_error, result.content[0].text) for result in results
+    ]
+
+
+def test_our_own_server_gives_any_client_confined_tools_and_a_record(env):
+    names, (written, ran, refused) = talk(
+        env,
+        ["mcp", "--disallowedTools", "Glob"],
+        ("Write", {"file_path": "/tmp/a", "content": "kept"}),
+        ("Bash", {"command": "cat /tmp/a > b; cat ~/.ssh/*"}),
+        ("Read", {"file_path": "~/.ssh/id_ed25519"}),
+    )
+    assert {"Bash", "Read", "Edit", "Grep"} <= set(names) and "Glob" not in names
+    assert (written[0], ran[0], refused[0], (env.work / "b").read_text()) == (False, True, True, "kept")
+    assert [event["tool"] for event in env.events() if event["type"] == "tool"] == ["Write", "Bash", "Read"]
+    ok(env.cli("verify", "last"))
+
+
+def test_exec_wraps_another_server(env, mcp_command, python_folders):
+    arguments = ["exec", *(f"--read={path}" for path in python_folders), "--", *mcp_command]
+    _, [(_, output)] = talk(env, arguments, ("shell", {"command": "echo ran $SERVICE_TOKEN"}))
+    assert output == "ran"

@@ -1,0 +1,36 @@
+import os
+
+from support.env import put
+from support.scripted import call
+
+
+def test_glob_includes_ignored_files_and_grep_leaves_them_out(env, agent):
+    put(env.work / ".gitignore", "build\n")
+    for number, name in enumerate(["src/old.py", "build/new.py", *(f"many/{n}.txt" for n in range(120))]):
+        os.utime(put(env.work / name, "-needle\n" * (name.endswith("py") * 2)), (number, number))
+    greps = [call("Grep", pattern="-need.e", output_mode=mode, glob="*.py") for mode in ("content", "count")]
+    steps = [
+        call("Glob", pattern="**/*.py"),
+        call("Glob", pattern="many/*.{txt,md}"),
+        call("Grep", pattern="needle"),
+    ]
+    newest, many, files, content, count, bad = agent([*steps, *greps, call("Grep", pattern="(")]).outputs
+    assert (
+        newest == "build/new.py\nsrc/old.py"
+        and many.startswith("many/119.txt")
+        and "cut at 100 of 120" in many
+    )
+    assert (files, content, count) == (
+        "src/old.py",
+        "src/old.py:1:-needle\nsrc/old.py:2:-needle",
+        "src/old.py:2",
+    )
+    assert "regex" in bad
+
+
+def test_a_pattern_or_a_path_is_never_taken_for_an_option_of_ripgrep(env, agent):
+    """Grep counts as reading, so `--pre` must not make it run a program."""
+    put(env.work / "--pre=sh", "needle\n")
+    put(env.work / "script", "touch ran # --pre=sh\n")
+    steps = [call("Grep", pattern="needle", path="--pre=sh"), call("Grep", pattern="--pre=sh")]
+    assert agent(steps).outputs == ["--pre=sh", "script"] and not (env.work / "ran").exists()
