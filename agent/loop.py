@@ -35,9 +35,8 @@ class Loop:
         self.model, self.runner, self.conversation, self.budget = model, runner, conversation, budget
         self._sections, self._hooks, self._show = sections, hooks, runner.interface.show
         tools = prompt.definitions(runner.tools.values())
-        self._request_base: dict[str, Any] = {"instructions": instructions} | (
-            {"tools": tools} if tools else {}
-        )
+        self._request_base: dict[str, Any] = {"instructions": instructions}
+        self._request_base |= {"tools": tools} if tools else {}
         self._call_ids = {item["call_id"] for item in conversation.items if item["type"] == "function_call"}
 
     def run(self, task: str) -> TaskOutcome:

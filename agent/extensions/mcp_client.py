@@ -29,6 +29,8 @@ _MAX_PAGES, _MAX_NAME_LENGTH = 100, 64
 
 
 class McpClient:
+    """The connections to all configured servers. The async SDK runs on an event loop in one thread of its own."""
+
     def __init__(self, env: SandboxEnvironment) -> None:
         # Without a handler, the SDK logs a server's text to stderr unescaped (terminal escape injection).
         logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -54,6 +56,8 @@ class McpClient:
 
 
 class McpConnection:
+    """One server. It connects on first use, and `problem` says why it last failed."""
+
     def __init__(self, env: SandboxEnvironment, portal: BlockingPortal, name: str, config: McpServer) -> None:
         self._env, self._portal, self.name, self.config = env, portal, name, config
         self.tools: list[McpTool] = []
@@ -132,6 +136,8 @@ class McpConnection:
 
 
 class McpTool:
+    """A server's tool, under the name `mcp__SERVER__TOOL`."""
+
     def __init__(self, server: McpConnection, tool: types.Tool) -> None:
         self._server, self._remote_name = server, tool.name
         name = f"mcp__{server.name}__{tool.name}"

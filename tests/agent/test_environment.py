@@ -2,7 +2,7 @@ import json
 from contextlib import closing
 
 import pytest
-from sandbox_first_agent.core.interrupt import Interrupt
+from sandbox_first_agent.core.interrupt import Interrupt, Interrupted
 from sandbox_first_agent.environment import SandboxEnvironment, confine
 from support.env import SECRET, put
 from support.origins import Origin
@@ -89,6 +89,15 @@ def test_the_models_key_is_redacted_from_the_audit_log(env):
         environment.run(["echo", f"command {KEY}"], Interrupt())
     log = json.dumps(env.events())
     assert KEY not in log and "task [secret]" in log and "command " in log
+
+
+def test_an_interrupt_kills_a_command(env):
+    interrupt = Interrupt()
+    with closing(SandboxEnvironment(RunConfig(Policy(), env.work))) as environment:
+        assert environment.run(["true"], interrupt).exit_code == 0
+        interrupt.set()
+        with pytest.raises(Interrupted):
+            environment.run(["sleep", "9"], interrupt)
 
 
 def test_the_system_policys_denials_are_compiled_too(env, system_policy):

@@ -15,7 +15,7 @@ def talk(env, arguments, *calls):
     ]
 
 
-def test_our_own_server_gives_any_client_confined_tools_and_a_record(env):
+def test_our_own_server_gives_any_client_confined_tools_and_an_audit_log(env):
     names, (written, ran, refused) = talk(
         env,
         ["mcp", "--disallowedTools", "Glob"],

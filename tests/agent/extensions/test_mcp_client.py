@@ -17,7 +17,9 @@ def test_a_stdio_server_has_its_own_sandbox_and_grants_and_may_die(env, agent, m
     agents_host, servers_host = Origin(env, "agent.test"), Origin(env, "server.test")
     config = f"""[mcp.s]\ncommand = {json.dumps(mcp_command)}\nread = {json.dumps(python_folders)}
         allow = ["{servers_host.place}"]
-        env.GIVEN = "${{LANG}}"\n[mcp.broken]\ncommand = ["sh", "-c", "echo cannot start >&2"]"""
+        env.GIVEN = "${{LANG}}"
+        [mcp.broken]
+        command = ["sh", "-c", "echo cannot start, key ${{OPENAI_API_KEY:-absent}} >&2"]"""
     probe = (
         f"curl -s {agents_host.url} {servers_host.url}; echo $GIVEN$SERVICE_TOKEN; cat ~/.ssh/*; touch made"
     )
@@ -30,13 +32,13 @@ def test_a_stdio_server_has_its_own_sandbox_and_grants_and_may_die(env, agent, m
         *steps,
         call("Bash", command=f"curl -s {servers_host.url}"),
         config=config,
-        flags=[*agents_host.flags, *servers_host.unlisted],
+        flags=[*agents_host.flags, *servers_host.unlisted, *(f"--read={path}" for path in python_folders)],
     )
     sanitised, *others = [name for name in model.tools() if name.startswith("mcp__")]
     assert (
         sanitised.startswith("mcp__s__a_b_")
         and others == ["mcp__s__die", "mcp__s__shell"]
-        and "cannot start" in model.stderr
+        and "cannot start, key absent" in model.stderr
     )
     probed, dead, again, shell = model.outputs
     assert probed.startswith("helloC.UTF-8") and SECRET not in probed and "Read-only" in probed
