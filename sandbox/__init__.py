@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = _VERSION
 
-_HOMES = {
+_MODULES = {
     "AsyncProcess": "runtime.async_api",
     "AsyncSandbox": "runtime.async_api",
     "Blocked": "egress.blocked",
@@ -32,15 +32,15 @@ _HOMES = {
     "SandboxError": "util.errors",
     "load_policy": "policy.layers",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'sandbox' has no attribute {name!r}")
     from importlib import import_module
 
     from sandbox.util.errors import require_supported_system
 
     require_supported_system()
-    return getattr(import_module(f"sandbox.{_HOMES[name]}"), name)
+    return getattr(import_module(f"sandbox.{_MODULES[name]}"), name)

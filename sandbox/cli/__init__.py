@@ -1,1 +1,1 @@
-"""The command line: one module a command, loaded on demand."""
+"""The command line: one module for each command, loaded on demand."""

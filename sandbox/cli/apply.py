@@ -1,4 +1,4 @@
-"""`sandbox apply`."""
+"""`sandbox apply`: apply a run's held changes to the workspace, or undo that."""
 
 from typing import Annotated
 
@@ -22,8 +22,8 @@ def command(
     if undo and (flagged or overwrite):
         raise SandboxError("--undo takes neither --flagged nor --overwrite")
     changes = held.changes_of(run, workspace)
-    named = held.located(changes, paths)
+    selected = held.resolve_paths(changes, paths)
     if undo:
-        say(f"took back {pluralize(len(changes.undo(*named)), 'change')}, now held again")
+        say(f"took back {pluralize(len(changes.undo(*selected)), 'change')}, now held again")
     else:
-        held.apply(changes, named, flagged=flagged, overwrite=overwrite)
+        held.apply(changes, selected, flagged=flagged, overwrite=overwrite)

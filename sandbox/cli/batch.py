@@ -1,4 +1,4 @@
-"""`sandbox batch`."""
+"""`sandbox batch`: run a file of tasks, locally or on Ray."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def command(
     file: Annotated[
         Path, Argument(metavar="FILE", help="JSON Lines, each with an id and a command or a task.")
     ],
-    chosen: PolicyOptions,
+    options: PolicyOptions,
     jobs: Annotated[
         int | None, Option("-j", "--jobs", min=1, max=10_000, metavar="N", help="Tasks at once.")
     ] = None,
@@ -43,38 +43,38 @@ def command(
     The exit status is 0 if every task's is, 125 if a sandbox failed, and otherwise 1.
     """
     agent = {key: value for key, value in {"model": model, "base_url": base_url}.items() if value}
-    held = Layer("the batch's default", {"filesystem": {"review": True}})
-    policy = combine([held, *chosen.layers, Layer.of("the command line", {"agent": agent})])
-    if chosen.ask or chosen.status_file or policy.network.publish:
+    defaults = Layer("the batch's default", {"filesystem": {"review": True}})
+    policy = combine([defaults, *options.layers, Layer.of("the command line", {"agent": agent})])
+    if options.ask or options.status_file or policy.network.publish:
         raise PolicyError("a batch takes none of --ask, --status-file and --publish")
     if ray and not find_spec("ray"):
         raise SandboxError("--ray needs Ray: install sandbox-first[ray]")
-    tally = Counter[str]()
+    counts = Counter[str]()
 
     def report(outcome: Outcome) -> None:
-        tally["not run" if outcome["error"] else "failed" if outcome["exit_code"] else "succeeded"] += 1
+        counts["not run" if outcome["error"] else "failed" if outcome["exit_code"] else "succeeded"] += 1
         print(json.dumps(outcome), flush=True)
 
-    with closing(Progress(file, chosen.workspace, policy, afresh=again and not chosen.dry_run)) as progress:
-        if chosen.dry_run:
+    with closing(Progress(file, options.workspace, policy, afresh=again and not options.dry_run)) as progress:
+        if options.dry_run:
             print(f"{pluralize(progress.total, 'task')}, {sum(1 for _ in progress.unfinished()):,} to do")
             return 0
         for outcome in progress.finished():
             report(outcome)
-        if (earlier := tally.total()) and not chosen.quiet:
+        if (earlier := counts.total()) and not options.quiet:
             say(f"{pluralize(earlier, 'task')} had finished before; --again runs all afresh")
         if ray:
             from sandbox.batch import ray_executor
 
             results = ray_executor.run(
-                progress.unfinished(), policy, chosen.workspace, jobs or _IN_FLIGHT_ON_RAY, ray
+                progress.unfinished(), policy, options.workspace, jobs or _IN_FLIGHT_ON_RAY, ray
             )
         else:
             results = local_executor.run(
-                progress.unfinished(), policy, chosen.workspace, jobs or os.cpu_count() or 1
+                progress.unfinished(), policy, options.workspace, jobs or os.cpu_count() or 1
             )
         columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
-        hidden = chosen.quiet or not os.isatty(2)
+        hidden = options.quiet or not os.isatty(2)
         console = Console(stderr=True, soft_wrap=True)
         with bars.Progress(*columns, console=console, disable=hidden, redirect_stdout=os.isatty(1)) as bar:
             row = bar.add_task("", total=progress.total, completed=earlier)
@@ -83,6 +83,6 @@ def command(
                     progress.finish(task, outcome)
                 report(outcome)
                 bar.advance(row)
-    if not chosen.quiet:
-        say(", ".join(f"{count:,} {word}" for word, count in tally.items()) or "the file has no tasks")
-    return FAILED if tally["not run"] else int(bool(tally["failed"]))
+    if not options.quiet:
+        say(", ".join(f"{count:,} {word}" for word, count in counts.items()) or "the file has no tasks")
+    return FAILED if counts["not run"] else int(bool(counts["failed"]))

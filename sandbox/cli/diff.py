@@ -1,4 +1,4 @@
-"""`sandbox diff`."""
+"""`sandbox diff`: show a run's held changes."""
 
 import json
 import sys
@@ -24,16 +24,16 @@ def command(
     if stat + as_json + patch > 1:
         raise SandboxError("choose one of --stat, --json and --patch")
     changes = held.changes_of(run, workspace)
-    named = held.located(changes, paths)
+    selected = held.resolve_paths(changes, paths)
     if as_json:
-        print(json.dumps(changes.summary(*named)))
+        print(json.dumps(changes.summary(*selected)))
     elif patch:
-        sys.stdout.buffer.write(changes.patch(*named))
-        summary = changes.summary(*named)
+        sys.stdout.buffer.write(changes.patch(*selected))
+        summary = changes.summary(*selected)
         if flagged := [printable(file["path"]) for file in summary["files"] if file["flag"]]:
             say(f"`git apply` holds nothing back, and these are flagged: {', '.join(flagged[:10])}")
         if summary["refs"] or summary["ignored"]:
             say("a patch leaves out commits and ignored folders")
     else:
-        text = changes.diff(*named, stat=stat, colour=held.wants_colour(1))
+        text = changes.diff(*selected, stat=stat, colour=held.wants_colour(1))
         sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))

@@ -1,4 +1,4 @@
-"""`sandbox discard`."""
+"""`sandbox discard`: delete a run's held changes."""
 
 from sandbox.cli import held
 from sandbox.cli.options import Workspace

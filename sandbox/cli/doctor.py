@@ -1,4 +1,4 @@
-"""`sandbox doctor`."""
+"""`sandbox doctor`: self-test each backend, and list or stop the fork servers."""
 
 import json
 import os
@@ -19,108 +19,117 @@ from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.text import pluralize, printable
 
 _LIMITS = {"memory": "256M", "pids": 64, "cpus": 1}
-_DIAL = "curl -sm 20 http://doctor.invalid || wget -qT 20 -O- http://doctor.invalid"
+_FETCH_UNLISTED_HOST = "curl -sm 20 http://doctor.invalid || wget -qT 20 -O- http://doctor.invalid"
 
 
 @dataclass
-class Examination:
+class BackendReport:
+    """One backend's results. The field names are keys of `--json`."""
+
     backend: str
     works: bool = False
     problem: str | None = None
     guards: dict[str, bool] = field(default_factory=dict)
-    limits: dict[str, str | None] = field(default_factory=dict)  # For each, why it cannot be had.
+    limits: dict[str, str | None] = field(default_factory=dict)  # Why each cannot be enforced, or None.
 
 
 def command(
     backend: Annotated[str | None, Option(metavar="NAME", help="Try only this backend.")] = None,
     image: Annotated[str | None, Option("--image", metavar="IMAGE", help="The image for Docker.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    stop: Annotated[bool, Option("--stop-warm", help="Stop your warm parents, and do nothing else.")] = False,
+    stop: Annotated[bool, Option("--stop-warm", help="Stop your fork servers, and do nothing else.")] = False,
 ) -> int:
     """Try the guards for real on each backend, and explain any failure.
 
     The exit status is 0 if some backend works. Docker's images are built only with --backend docker.
     """
     if stop:
-        print(f"stopped {pluralize(control.stop(), 'warm parent')}")
+        print(f"stopped {pluralize(control.stop(), 'fork server')}")
         return 0
     names = registry.candidates(Policy(backend=backend or "auto").backend, None)
-    found: list[Examination] = []
+    reports: list[BackendReport] = []
     for name in names:
-        may_build = not any(each.works for each in found)
-        found.append(_examine(name, image, may_build))
-    chosen = next((each.backend for each in found if each.works), None)
-    parents = control.servers()
+        may_build = not any(report.works for report in reports)
+        reports.append(_check_backend(name, image, may_build))
+    selected = next((report.backend for report in reports if report.works), None)
+    servers = control.servers()
     if as_json:
-        report = {
+        document = {
             "v": 1,
-            "chosen": chosen,
-            "backends": list(map(asdict, found)),
-            "warm": list(map(asdict, parents)),
+            "chosen": selected,
+            "backends": list(map(asdict, reports)),
+            "warm": list(map(asdict, servers)),
         }
-        print(json.dumps(report))
+        print(json.dumps(document))
     else:
-        lines = [line for each in found for line in _lines(each)]
+        lines = [line for report in reports for line in _format_report(report)]
         lines += [
-            f"warm parent: process {each.pid}, {pluralize(each.served, 'run')} served" for each in parents
+            f"fork server: process {server.pid}, {pluralize(server.served, 'run')} served"
+            for server in servers
         ]
-        lines.append("to stop warm parents: --stop-warm" if parents else "warm parent: none is running")
-        lines.append(f"commands will run on {chosen}" if chosen else "no backend works, so nothing will run")
+        lines.append("to stop fork servers: --stop-warm" if servers else "fork server: none is running")
+        lines.append(
+            f"commands will run on {selected}" if selected else "no backend works, so nothing will run"
+        )
         print("\n".join(map(printable, lines)))
-    return 0 if chosen else FAILED
+    return 0 if selected else FAILED
 
 
-def _examine(name: str, image: str | None, may_build: bool) -> Examination:
-    it, settings = Examination(name), {"backend": name, "image": image if name == "docker" else None}
-    with closing(SelfTest()) as trial, _recording_in(trial.root / "state"):
+def _check_backend(name: str, image: str | None, may_build: bool) -> BackendReport:
+    report, settings = BackendReport(name), {"backend": name, "image": image if name == "docker" else None}
+    with closing(SelfTest()) as self_test, _state_folder(self_test.root / "state"):
         try:
             if name == "docker" and not may_build and not _has_images(image):
-                it.problem = (
+                report.problem = (
                     "its images are not built yet; to build and try them: sandbox doctor --backend docker"
                 )
-                return it
-            with Sandbox(Policy(**settings), trial.workspace) as box:
-                it.guards = trial.findings(box.run(trial.command, timeout=60).stdout)
+                return report
+            with Sandbox(Policy(**settings), self_test.workspace) as box:
+                report.guards = self_test.findings(box.run(self_test.command, timeout=60).stdout)
                 if not box.run(["sh", "-c", "command -v curl || command -v wget"]).exit_code:
-                    it.guards["the proxy refuses an unlisted host"] = any(
-                        each.host == "doctor.invalid" for each in box.run(["sh", "-c", _DIAL]).blocked
+                    report.guards["the proxy refuses an unlisted host"] = any(
+                        blocked.host == "doctor.invalid"
+                        for blocked in box.run(["sh", "-c", _FETCH_UNLISTED_HOST]).blocked
                     )
         except SandboxError as error:
-            it.problem = str(error).removeprefix(f"{name} cannot work here: ")
-            return it
-        it.works = all(it.guards.values())
+            report.problem = str(error).removeprefix(f"{name} cannot work here: ")
+            return report
+        report.works = all(report.guards.values())
         for limit, value in _LIMITS.items():
             try:
-                Sandbox(Policy(**settings, limits={limit: value}), trial.workspace).close()
-                it.limits[limit] = None
+                Sandbox(Policy(**settings, limits={limit: value}), self_test.workspace).close()
+                report.limits[limit] = None
             except SandboxError as error:
-                it.limits[limit] = str(error)
-    return it
+                report.limits[limit] = str(error)
+    return report
 
 
 @contextmanager
-def _recording_in(folder: Path) -> Iterator[None]:
-    """Trials stay out of the user's records."""
-    before = os.environ.get("XDG_STATE_HOME", "")
+def _state_folder(folder: Path) -> Iterator[None]:
+    """Use another state folder, so that self-tests stay out of the user's audit logs."""
+    previous = os.environ.get("XDG_STATE_HOME", "")
     os.environ["XDG_STATE_HOME"] = str(folder)
     try:
         yield
     finally:
-        os.environ["XDG_STATE_HOME"] = before
+        os.environ["XDG_STATE_HOME"] = previous
 
 
 def _has_images(image: str | None) -> bool:
     from sandbox.backends.docker import engine, images
 
-    connected = engine.Engine(engine.find_socket(os.environ))
+    client = engine.Engine(engine.find_socket(os.environ))
     kinds = ["proxy"] if image else ["proxy", "workspace"]
-    return all(images.is_built(connected, kind, os.environ) for kind in kinds)
+    return all(images.is_built(client, kind, os.environ) for kind in kinds)
 
 
-def _lines(it: Examination) -> list[str]:
-    details = (it.problem or "").splitlines()
-    details += [f"{'ok  ' if held else 'FAIL'}  {name}" for name, held in it.guards.items()]
-    for limit, problem in it.limits.items():
+def _format_report(report: BackendReport) -> list[str]:
+    details = (report.problem or "").splitlines()
+    details += [f"{'ok  ' if passed else 'FAIL'}  {name}" for name, passed in report.guards.items()]
+    for limit, problem in report.limits.items():
         first, *rest = (problem or f"--{limit} can be enforced").splitlines()
         details += [f"{'no  ' if problem else 'ok  '}  {first}", *(f"      {line}" for line in rest)]
-    return [f"{it.backend}: {'works' if it.works else 'not usable'}", *(f"  {line}" for line in details)]
+    return [
+        f"{report.backend}: {'works' if report.works else 'not usable'}",
+        *(f"  {line}" for line in details),
+    ]

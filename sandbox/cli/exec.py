@@ -1,4 +1,4 @@
-"""`sandbox exec`."""
+"""`sandbox exec`: run one command in a sandbox, then print notices and hints."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -22,42 +22,43 @@ SETTINGS = {"allow_interspersed_args": False}  # Options after the command's nam
 def command(
     context: typer.Context,
     argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARG...]", show_default=False)],
-    chosen: PolicyOptions,
+    options: PolicyOptions,
 ) -> int:
     """Run a command in a sandbox. Only the workspace is writable, and only allowed hosts can be reached.
 
     The exit status is the command's own; 124 means a timeout, and 125 that the sandbox failed.
     """
-    return execute(tuple(argv), chosen, context.obj or JobControl())
+    return execute(tuple(argv), options, context.obj or JobControl())
 
 
-def execute(argv: tuple[str, ...], chosen: PolicyOptions, caller: JobControl) -> int:
-    foreground = Foreground(RunConfig(chosen.policy, chosen.workspace, argv), caller, ask=chosen.ask)
+def execute(argv: tuple[str, ...], options: PolicyOptions, job_control: JobControl) -> int:
+    """The body of `exec` and `shell`. Returns the exit status."""
+    foreground = Foreground(RunConfig(options.policy, options.workspace, argv), job_control, ask=options.ask)
     session = foreground.session
-    if chosen.dry_run:
+    if options.dry_run:
         print(printable(session.describe(), keep="\n"))
         shown = {"filesystem", "network", "secrets", "limits"}  # The other tables may hold tokens.
         print(f"policy: {printable(session.policy.model_dump_json(include=shown, exclude_defaults=True))}")
         return 0
-    status = StatusFile(chosen.status_file) if chosen.status_file else None
-    outcome = foreground.run(argv, exact=status is not None)
-    if not chosen.quiet:
+    status = StatusFile(options.status_file) if options.status_file else None
+    outcome = foreground.run(argv, exact_status=status is not None)
+    if not options.quiet:
         for notice in _notices(foreground, outcome):
             say(notice)
     for warning in (*session.warnings, *([outcome.error] if outcome.error else [])):
         say(warning)
     if status:
-        blocked = [asdict(each) for each in session.blocked]
-        status.write(run=session.run, backend=session.backend, **vars(outcome), blocked=blocked)
+        requests = [asdict(request) for request in session.blocked]
+        status.write(run=session.run, backend=session.backend, **vars(outcome), blocked=requests)
     if session.staged and outcome.status != FAILED:
         from sandbox.cli.held import conclude
 
-        conclude(session.run, chosen.quiet, may_ask=caller.in_foreground(0))
+        conclude(session.run, options.quiet, may_ask=job_control.in_foreground(0))
     return outcome.status
 
 
 def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
-    session, output = foreground.session, foreground.tail.decode(errors="replace")
+    session, output = foreground.session, foreground.stderr_tail.decode(errors="replace")
     notices = blocked.summary(session.blocked)
     if outcome.timed_out:
         notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")

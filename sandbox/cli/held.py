@@ -1,4 +1,4 @@
-"""What the commands over held changes share, and the end of a run under review."""
+"""Code shared by `diff`, `apply` and `discard`, and the prompt at the end of a `--review` run."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Run = Annotated[str, Argument(metavar="RUN", help="An id, its start, or `last`.")]
 Paths = Annotated[list[str] | None, Argument(metavar="[PATH]...", help="Only these files and folders.")]
-_MOST_NAMED = 20
+_MAX_LISTED = 20
 
 
 def changes_of(run: str, workspace: str) -> "Changes":
@@ -27,10 +27,10 @@ def changes_of(run: str, workspace: str) -> "Changes":
     return Changes(runs.find(run, Path(workspace).expanduser().resolve()))
 
 
-def located(changes: "Changes", paths: list[str] | None) -> list[str]:
+def resolve_paths(changes: "Changes", paths: list[str] | None) -> list[str]:
     """As for git, paths start at the current folder. From outside the workspace they start at its top."""
-    shelf = ChangeStore(changes.run)
-    if paths and shelf.exists() and Path.cwd().is_relative_to(shelf.load().roots[0]):
+    store = ChangeStore(changes.run)
+    if paths and store.exists() and Path.cwd().is_relative_to(store.load().roots[0]):
         return [path and os.path.abspath(path) for path in paths]
     return paths or []
 
@@ -40,6 +40,7 @@ def wants_colour(descriptor: int) -> bool:
 
 
 def apply(changes: "Changes", paths: list[str], *, flagged: bool = False, overwrite: bool = False) -> None:
+    """Apply changes and list the flagged ones that were held back. On a terminal, offer to apply those too."""
     applied = changes.apply(*paths, flagged=flagged, overwrite=overwrite)
     if applied.paths or not applied.held_back:
         count = pluralize(len(applied.paths), "change")
@@ -52,8 +53,8 @@ def apply(changes: "Changes", paths: list[str], *, flagged: bool = False, overwr
         if _ask("apply these too? [y/N] ") in ("y", "yes"):
             apply(changes, paths, flagged=True, overwrite=overwrite)
         return
-    if len(lines) > _MOST_NAMED:
-        lines[_MOST_NAMED:] = [f"  and {len(lines) - _MOST_NAMED:,} more"]
+    if len(lines) > _MAX_LISTED:
+        lines[_MAX_LISTED:] = [f"  and {len(lines) - _MAX_LISTED:,} more"]
     hint = [] if flagged else [f"to apply one: sandbox apply {changes.run} PATH; or all of them: --flagged"]
     say("\n".join(["held back:", *lines, *hint]))
 
@@ -68,14 +69,14 @@ def conclude(run: str, quiet: bool, *, may_ask: bool = True) -> None:
     try:
         with suppress(KeyboardInterrupt):
             if changes and may_ask and _can_ask() and os.isatty(1):
-                _offer(changes)
+                _prompt_for_action(changes)
         if changes:
             say(f"changes are held for review: sandbox diff {run}, then apply or discard")
     except SandboxError as error:
         say(str(error))
 
 
-def _offer(changes: "Changes") -> None:
+def _prompt_for_action(changes: "Changes") -> None:
     sys.stderr.write(changes.diff(stat=True, colour=wants_colour(2)))
     while (answer := _ask("apply / show diff / keep / discard? [a/s/K/d] ")) not in ("", "k", "keep"):
         if answer in ("s", "show", "diff", "show diff"):
@@ -102,7 +103,8 @@ def _can_ask() -> bool:
 def _ask(question: str) -> str:
     import termios
 
-    # A run can make the terminal type, by asking it to report. Only what comes after the question counts.
+    # With an escape sequence a run can make the terminal send input (terminal escape injection), so discard
+    # whatever came before the question.
     with suppress(termios.error):
         termios.tcflush(0, termios.TCIFLUSH)
     print(f"sandbox: {question}", end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""`sandbox init`."""
+"""`sandbox init`: write a starter config file, or print the config's schema."""
 
 from importlib.resources import files
 from typing import Annotated

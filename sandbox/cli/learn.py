@@ -1,4 +1,4 @@
-"""`sandbox learn`."""
+"""`sandbox learn`: suggest network rules from a run's audit log."""
 
 from pathlib import Path
 from typing import Annotated

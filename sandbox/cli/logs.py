@@ -1,4 +1,4 @@
-"""`sandbox logs`: search the record."""
+"""`sandbox logs`: search the audit logs."""
 
 import json
 import re
@@ -47,13 +47,15 @@ def command(
     format = one_of("--format", format, ("table", "json", "csv", "ocsf"))
     query = replace(
         period(since, until),
-        hosts=tuple(map(_host, _words("--host", host))),
+        hosts=tuple(map(_parse_host, _split_values("--host", host))),
         verdicts=frozenset(
             one_of("--verdict", _VERDICTS.get(word.lower(), word), ("allow", "deny"))
-            for word in _words("--verdict", verdict)
+            for word in _split_values("--verdict", verdict)
         ),
-        methods=frozenset(word.upper() for word in _words("--method", method)),
-        types=frozenset(one_of("--type", word.replace("-", "_"), TYPES) for word in _words("--type", type)),
+        methods=frozenset(word.upper() for word in _split_values("--method", method)),
+        types=frozenset(
+            one_of("--type", word.replace("-", "_"), TYPES) for word in _split_values("--type", type)
+        ),
     )
 
     def find() -> list[Path]:
@@ -77,18 +79,18 @@ def command(
     return int(search.damaged)
 
 
-def _words(option: str, values: Many) -> list[str]:
+def _split_values(option: str, values: Many) -> list[str]:
     words = [word for value in values or () for word in re.split(r"[,\s]+", value) if word]
     if values and not words:
         raise SandboxError(f"{option} is empty")
     return words
 
 
-def _host(typed: str) -> tuple[str, int | None]:
+def _parse_host(text: str) -> tuple[str, int | None]:
     try:
-        rule = parse_rule(typed)
+        rule = parse_rule(text)
     except ValueError:
-        return typed.lower(), None  # A glob, or a name that was refused for being malformed.
+        return text.lower(), None  # A glob, or a name that was refused for being malformed.
     return rule.host.strip("[]"), rule.port
 
 
@@ -100,6 +102,7 @@ def _printer(query: Query, format: str) -> Callable[[], Callable[[Events], None]
 
         def show(events: Events) -> None:
             for event, line in lines.choose(events):
+                # A copied log may hold raw characters that a terminal would obey. Re-encoding escapes them.
                 plain = line.isascii() and b"\r" not in line and b"\x7f" not in line
                 write((line.decode("latin-1") if plain else json.dumps(event, separators=(",", ":"))) + "\n")
 
@@ -141,10 +144,12 @@ def _print_summary(totals: Summary, format: str) -> None:
     else:
         header = [name.replace("_", " ") for name in totals.columns]
         numbers = ("requests", "blocked", "sent", "received")
-        tables.print_aligned(header, lambda: (list(_shown(row)) for row in totals.rows()), right=numbers)
+        tables.print_aligned(
+            header, lambda: (list(_summary_cells(row)) for row in totals.rows()), right=numbers
+        )
 
 
-def _shown(row: Event) -> Iterator[str]:
+def _summary_cells(row: Event) -> Iterator[str]:
     for name, value in row.items():
         if name in ("sent", "received"):
             yield show_size(value)

@@ -41,13 +41,14 @@ COMMANDS = {
 
 @cache
 def load(name: str) -> Any:
+    """Import a command's module and build its parser."""
     module = import_module(f"{COMMANDS[name][0]}.cli.{name}")
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
     return typer.main.get_command(app)
 
 
-class _Commands(TyperGroup):
+class _LazyGroup(TyperGroup):
     """Lists commands from the table alone, and imports the one that is asked for."""
 
     def __init__(self, **settings: Any) -> None:
@@ -60,13 +61,13 @@ class _Commands(TyperGroup):
         return name, load(name) if name else None, rest
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"sandbox {VERSION}")
         raise typer.Exit
 
 
-def _top(
+def _root(
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
@@ -81,22 +82,22 @@ def _top(
 @cache
 def commands() -> Any:
     app = typer.Typer(
-        cls=_Commands, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+        cls=_LazyGroup, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
     )
-    app.callback()(_top)
+    app.callback()(_root)
     return typer.main.get_command(app)
 
 
-def run(arguments: list[str], caller: object = None) -> int:
-    """Carry out one command line and give its exit status."""
+def run(arguments: list[str], job_control: object = None) -> int:
+    """Run one command line and return its exit status. A fork server's worker passes its own `JobControl`."""
     try:
         require_supported_system()
-        status = _invoke(arguments or ["--help"], caller)
+        status = _invoke(arguments or ["--help"], job_control)
         if sys.stdout:
             sys.stdout.flush()
         return status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python complains when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python complains when it flushes at exit.
         return 128 + signal.SIGPIPE
     except (KeyboardInterrupt, typer.Abort):
         return 128 + signal.SIGINT
@@ -108,27 +109,27 @@ def run(arguments: list[str], caller: object = None) -> int:
         say(f"{message}\nsee: {context.command_path if context else 'sandbox'} --help")
     except OSError as error:
         say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except Exception:  # A fault of ours must not pass for the command's own exit status.
+    except Exception:  # A bug of ours must not be mistaken for the command's own exit status.
         import traceback
 
         say(f"internal error; please report it\n{traceback.format_exc()}")
     return FAILED
 
 
-def _invoke(arguments: list[str], caller: object) -> int:
+def _invoke(arguments: list[str], job_control: object) -> int:
     try:
         commands()._main_shell_completion({}, "sandbox")
-        with commands().make_context("sandbox", arguments, obj=caller) as context:
+        with commands().make_context("sandbox", arguments, obj=job_control) as context:
             return commands().invoke(context) or 0
     except typer.Exit as finished:
         return finished.exit_code
 
 
 def main() -> NoReturn:
-    # A file of ours must never pass for a closed stream.
+    # Fill any closed standard descriptor, or the next file that we open would be taken for that stream.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
     status = run(sys.argv[1:])
-    gc.freeze()  # Or the interpreter looks through every object once more as it ends.
+    gc.freeze()  # This skips a garbage collection over every object at exit.
     sys.exit(status)

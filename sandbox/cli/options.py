@@ -21,9 +21,11 @@ Many = list[str] | None
 
 @dataclass(frozen=True)
 class PolicyOptions:
+    """The parsed options, and the policy that they and the config files add up to."""
+
     workspace: Path
     layers: list[Layer]
-    policy: Policy  # The system's ceiling is applied later, by the session.
+    policy: Policy  # The system policy is applied later, by `Session`.
     ask: bool
     quiet: bool
     dry_run: bool
@@ -31,10 +33,10 @@ class PolicyOptions:
     discover: bool  # Whether config files that were not named may be read.
 
 
-def _choose(
+def _parse_options(
     workspace: Workspace = ".",
     read: Annotated[Many, Option(metavar="PATH", help="Let this be read.")] = None,
-    write: Annotated[Many, Option(metavar="PATH", help="Let this be written; lifts its guard.")] = None,
+    write: Annotated[Many, Option(metavar="PATH", help="Let this be written; lifts its protection.")] = None,
     hide: Annotated[Many, Option(metavar="GLOB", help="Keep these from being read.")] = None,
     read_only: Annotated[bool, Option("--read-only", help="Make the workspace read-only.")] = False,
     review: Annotated[
@@ -50,7 +52,9 @@ def _choose(
     publish: Annotated[Many, Option(metavar="PORT", help="Offer a port on the host's loopback.")] = None,
     ask: Annotated[bool, Option("--ask", help="Ask on the terminal about unlisted hosts.")] = False,
     resolve: Annotated[Many, Option(metavar="NAME=ADDRESS", help="Fix a name's address.")] = None,
-    upstream_ca: Annotated[str | None, Option(metavar="FILE", help="Also trust these authorities.")] = None,
+    upstream_ca: Annotated[
+        str | None, Option(metavar="FILE", help="Also trust these CA certificates.")
+    ] = None,
     socket: Annotated[Many, Option(metavar="PATH", help="Allow a unix socket of the host.")] = None,
     env: Annotated[
         Many, Option("-e", "--env", metavar="NAME[=VALUE]", help="Pass or set a variable.")
@@ -101,38 +105,41 @@ def _choose(
     }
     folder = real_workspace(workspace)
     layers = find_layers(folder, Path(config).expanduser() if config else None, discover=not no_config)
-    layers.append(Layer.of("the command line", _given(flags)))
+    layers.append(Layer.of("the command line", _without_unset(flags)))
     return PolicyOptions(folder, layers, combine(layers), ask, quiet, dry_run, status_file, not no_config)
 
 
-def _pairs(option: str, shape: str, separator: str, values: Many) -> list[tuple[str, str]]:
+def _pairs(option: str, syntax: str, separator: str, values: Many) -> list[tuple[str, str]]:
     parts = [value.partition(separator) for value in values or ()]
     if not all(left and right for left, _, right in parts):
-        raise PolicyError(f"--{option} takes {shape}")  # What was typed instead may be the secret itself.
+        # Do not echo the value: it may be the secret itself.
+        raise PolicyError(f"--{option} takes {syntax}")
     return [(left, right) for left, _, right in parts]
 
 
-def _given(tables: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: _given(value) if isinstance(value, dict) else value for key, value in tables.items()}
+def _without_unset(tables: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: _without_unset(value) if isinstance(value, dict) else value for key, value in tables.items()}
     return {key: value for key, value in kept.items() if value is not None and value != {}}
 
 
 def with_policy[T](command: Callable[..., T]) -> Callable[..., T]:
-    """Give a command these options in place of its parameter `chosen`."""
-    shared = inspect.signature(_choose).parameters
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "chosen"]
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    """Replace a command's `PolicyOptions` parameter with the shared options, and pass it their parsed form."""
+    shared = inspect.signature(_parse_options).parameters
+    declared = inspect.signature(command).parameters
+    [target] = [name for name in declared if declared[name].annotation is PolicyOptions]
+    own = [declared[name] for name in declared if name != target]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
 
-    def wrapper(**given: Any) -> T:
-        options = {name: given.pop(name) for name in shared}
+    def wrapper(**arguments: Any) -> T:
+        options = {name: arguments.pop(name) for name in shared}
         try:
-            return command(chosen=_choose(**options), **given)
+            return command(**{target: _parse_options(**options)}, **arguments)
         except SandboxError as error:
             if options["status_file"]:
                 StatusFile(options["status_file"]).failed(str(error))
             raise
 
     wrapper.__doc__ = command.__doc__
-    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
     return wrapper

@@ -1,4 +1,4 @@
-"""`sandbox prune`: remove old records."""
+"""`sandbox prune`: remove old runs from the state folder."""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -22,27 +22,27 @@ def command(
 
     Runs that are going on are always kept.
     """
-    limit = times.read(older_than, "--older-than")
-    if limit > times.stamp(datetime.now(UTC)):
-        raise SandboxError(f"--older-than: {times.local(limit)} is in the future; 0s means every run")
+    cutoff = times.read(older_than, "--older-than")
+    if cutoff > times.stamp(datetime.now(UTC)):
+        raise SandboxError(f"--older-than: {times.local(cutoff)} is in the future; 0s means every run")
     removed, kept, status = set(), [], 0
-    for old in prune.older_than(limit):
-        if old.held is not None and not held:
-            kept.append(old.run)
+    for old_run in prune.older_than(cutoff):
+        if old_run.held_bytes is not None and not held:
+            kept.append(old_run.run)
             continue
         try:
             if dry_run:
-                print(old.run)
+                print(old_run.run)
             else:
-                prune.remove(old)
-            removed.add(old.run)
+                prune.remove(old_run)
+            removed.add(old_run.run)
         except (SandboxError, OSError) as error:
-            say(f"kept run {old.run}: {error}")
+            say(f"kept run {old_run.run}: {error}")
             status = FAILED
     if not dry_run:
-        prune.forget_last(removed)
+        prune.remove_last_links(removed)
     done = "would remove" if dry_run else "removed"
-    say(f"{done} {pluralize(len(removed), 'run')} from before {times.local(limit)}")
+    say(f"{done} {pluralize(len(removed), 'run')} from before {times.local(cutoff)}")
     if kept:
         names = ", ".join(kept[:5]) + (", ..." if len(kept) > 5 else "")
         say(

@@ -1,4 +1,4 @@
-"""The arguments that the commands over the record share."""
+"""The arguments shared by the commands that read audit logs."""
 
 from collections.abc import Collection
 from typing import Annotated
@@ -27,7 +27,7 @@ def period(since: str | None, until: str | None) -> Query:
     return Query(since=first, until=last)
 
 
-def one_of(option: str, typed: str, choices: Collection[str]) -> str:
-    if (word := typed.strip().lower()) not in choices:
-        raise SandboxError(f"{option} takes one of {', '.join(choices)}; not {typed!r}")
+def one_of(option: str, text: str, choices: Collection[str]) -> str:
+    if (word := text.strip().lower()) not in choices:
+        raise SandboxError(f"{option} takes one of {', '.join(choices)}; not {text!r}")
     return word

@@ -1,4 +1,4 @@
-"""`sandbox report`: write the record as one HTML page."""
+"""`sandbox report`: write audit logs as one HTML page."""
 
 import os
 import sys
@@ -25,12 +25,12 @@ def command(
 ) -> None:
     """Write one self-contained HTML page: a timeline, hosts, refusals, uploads, secrets and tool calls."""
     span = period(since, until)
-    chosen = sources.in_order(sources.paths(run, Path(workspace)))
-    if not chosen:
+    selected = sources.in_order(sources.paths(run, Path(workspace)))
+    if not selected:
         raise SandboxError("there are no records to report on")
-    one_of_ours = run is not None and sources.is_own(chosen[0].path)
-    history = sources.in_order(sources.paths(None, Path())) if one_of_ours else chosen
-    pieces = report.page(chosen, history, span)
+    is_local_run = run is not None and sources.is_own(selected[0].path)
+    history = sources.in_order(sources.paths(None, Path())) if is_local_run else selected
+    pieces = report.page(selected, history, span)
     if output == "-":
         sys.stdout.writelines(pieces)
     else:
@@ -39,15 +39,17 @@ def command(
 
 
 def _save(path: Path, pieces: Iterable[str]) -> None:
-    # A run may have left a link under the very name that its user will choose.
+    # Symlink attack: a run may have left a link under the name that its user is likely to choose.
     if path.is_symlink() or (path.exists() and not path.is_file()):
         raise SandboxError(f"{path} is a link, a folder or a device: name a plain file, or - for stdout")
     if path.suffix.lower() == ".jsonl":
         raise SandboxError(f"{path} is named like a record: choose a name that ends in .html")
     try:
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, prefix=".report-") as draft:
-            draft.writelines(pieces)
-            draft.flush()
-            os.replace(draft.name, path)
+        with tempfile.NamedTemporaryFile(
+            "w", encoding="utf-8", dir=path.parent, prefix=".report-"
+        ) as temporary:
+            temporary.writelines(pieces)
+            temporary.flush()
+            os.replace(temporary.name, path)
     except OSError as error:
         raise SandboxError(f"cannot write {path}: {error.strerror}") from None

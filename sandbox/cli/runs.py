@@ -32,13 +32,17 @@ def command(
     format: Annotated[str, Option("--format", metavar="NAME", help="table, json or csv.")] = "table",
     since: Since = None,
     until: Until = None,
-    every: Annotated[bool, Option("--all", help=f"Show more than the latest {_SHOWN} in the table.")] = False,
+    show_all: Annotated[
+        bool, Option("--all", help=f"Show more than the latest {_SHOWN} in the table.")
+    ] = False,
 ) -> None:
     """List runs, the latest last, with the size of the changes that each still holds."""
     format = one_of("--format", format, ("table", "json", "csv"))
     span = period(since, until)
     found = [
-        each for each in sources.in_order(sources.paths(folder, Path())) if span.matches({"time": each.began})
+        source
+        for source in sources.in_order(sources.paths(folder, Path()))
+        if span.matches({"time": source.began})
     ]
     if format == "json":
         tables.print_json(map(_row, found))
@@ -49,12 +53,12 @@ def command(
     elif not found:
         say("no runs in that time" if since or until else "nothing has run yet; try `sandbox exec -- ls`")
     else:
-        recent = 0 if every or since or until else len(found) - _SHOWN
-        # Held changes and live runs wait for someone, so age does not hide them.
+        recent = 0 if show_all or since or until else len(found) - _SHOWN
+        # Runs that are live or hold changes need attention, so they are listed however old they are.
         rows = [
-            _shown(_row(each))
-            for number, each in enumerate(found)
-            if number >= recent or _held(each) is not None or run_state.is_live(each.path.stem)
+            _table_cells(_row(source))
+            for number, source in enumerate(found)
+            if number >= recent or _held_bytes(source) is not None or run_state.is_live(source.path.stem)
         ]
         header = ("run", "started", "status", "took", "held", "workspace", "command")
         tables.print_aligned(header, lambda: rows, right=("took", "held"))
@@ -62,7 +66,7 @@ def command(
             say(f"{pluralize(len(found) - len(rows), 'older run')} left out; --all shows them")
 
 
-def _held(source: sources.Source) -> int | None:
+def _held_bytes(source: sources.Source) -> int | None:
     from sandbox.review.size import held_size
 
     return held_size(source.path.stem) if sources.is_own(source.path) else None
@@ -70,15 +74,15 @@ def _held(source: sources.Source) -> int | None:
 
 def _row(source: sources.Source) -> Event:
     own = sources.is_own(source.path)
-    live = own and run_state.is_live(source.path.stem)  # Asked first: a run may end while we look.
+    live = own and run_state.is_live(source.path.stem)  # Checked first, as the run may end meanwhile.
     start = reader.parse(reader.first_line(source.path)) or {}
     end = reader.last_event(source.path) or {}
     if end.get("type") == "end":
         status = render.ending(end)
     else:
-        end, status = (
-            {},
-            "running" if live else "interrupted" if run_state.was_opened(source.path.stem) else "unsealed",
+        end = {}
+        status = (
+            "running" if live else "interrupted" if run_state.was_opened(source.path.stem) else "unsealed"
         )
     return {
         "run": source.run,
@@ -86,13 +90,13 @@ def _row(source: sources.Source) -> Event:
         "status": status,
         "exit_code": end.get("exit_code"),
         "duration": end.get("duration"),
-        "held": None if live else _held(source),
+        "held": None if live else _held_bytes(source),
         **{name: text(start.get(name)) for name in ("user", "machine", "workspace")},
         "command": texts(start.get("command")),
     }
 
 
-def _shown(row: Event) -> list[str]:
+def _table_cells(row: Event) -> list[str]:
     command = shlex.join(row["command"])
     return [
         row["run"],

@@ -1,4 +1,4 @@
-"""`sandbox shell`."""
+"""`sandbox shell`: open an interactive shell in a sandbox."""
 
 import typer
 
@@ -6,9 +6,9 @@ from sandbox.cli.exec import execute
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.runtime.job_control import JobControl
 
-# The choice is made inside, where an image may have other shells than the host. The fresh home has no
-# start-up file: zsh would ask to make one, and the prompt would not tell that this is a sandbox.
-_START = r"""
+# The shell is chosen inside, where an image may have other shells than the host. The fresh home has no
+# start-up file: zsh would ask to make one, and the prompt would not show that this is a sandbox.
+_START_SCRIPT = r"""
 shell=$(command -v "${SHELL:-bash}" || command -v bash || echo /bin/sh)
 case $shell in
 */zsh) PS1='(sandbox) %~ %# '; [ -e ~/.zshrc ] || : >~/.zshrc ;;
@@ -21,6 +21,6 @@ exec "$shell"
 
 
 @with_policy
-def command(context: typer.Context, chosen: PolicyOptions) -> int:
+def command(context: typer.Context, options: PolicyOptions) -> int:
     """Open your shell in a sandbox."""
-    return execute(("/bin/sh", "-c", _START.strip()), chosen, context.obj or JobControl())
+    return execute(("/bin/sh", "-c", _START_SCRIPT.strip()), options, context.obj or JobControl())

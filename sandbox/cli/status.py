@@ -10,13 +10,16 @@ VERSION = 1
 
 
 class StatusFile:
-    """The place is fixed before the run, since it may lie where the sandbox can lay symlinks."""
+    """The file may be in a sandbox-writable folder, so this guards against symlink attacks.
+
+    The folder is opened before the run, and the file is always created anew in it.
+    """
 
     def __init__(self, path: str) -> None:
         self._path, self._name = path, os.path.basename(path)
-        self._stream = path.startswith(("/dev/std", "/dev/fd/", "/dev/null", "/proc/self/fd/"))
+        self._is_stream = path.startswith(("/dev/std", "/dev/fd/", "/dev/null", "/proc/self/fd/"))
         try:
-            if self._stream:
+            if self._is_stream:
                 self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
             else:
                 self._descriptor = os.open(os.path.dirname(path) or ".", os.O_RDONLY | os.O_DIRECTORY)
@@ -26,7 +29,7 @@ class StatusFile:
 
     def write(self, **fields: object) -> None:
         try:
-            with open(os.dup(self._descriptor) if self._stream else self._create(), "w") as file:
+            with open(os.dup(self._descriptor) if self._is_stream else self._create(), "w") as file:
                 file.write(json.dumps({"v": VERSION, **fields}) + "\n")
         except OSError as error:
             raise self._failure(error) from None
@@ -34,6 +37,7 @@ class StatusFile:
             os.close(self._descriptor)
 
     def failed(self, error: str) -> None:
+        """Write the outcome of a run that ended in an error of ours."""
         self.write(
             run=None, backend=None, exit_code=None, signal=None, timed_out=False, error=error, blocked=[]
         )

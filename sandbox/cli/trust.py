@@ -1,4 +1,4 @@
-"""`sandbox trust`."""
+"""`sandbox trust`: accept a workspace's config files by their content, or revoke that."""
 
 import os
 from typing import Annotated
@@ -13,7 +13,7 @@ from sandbox.policy.layers import WORKSPACE_FILE, merged, user_layers
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import printable
 
-_OTHER_TOOLS = (".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
+_OTHER_TOOLS_FILES = (".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
 
 
 def command(
@@ -25,7 +25,7 @@ def command(
 
     Without one, or if you name them, this covers .claude/settings.json, .claude/settings.local.json and .mcp.json.
     """
-    folder, known = real_workspace(workspace), (WORKSPACE_FILE, *_OTHER_TOOLS)
+    folder, known = real_workspace(workspace), (WORKSPACE_FILE, *_OTHER_TOOLS_FILES)
     named = [os.path.relpath(folder / name, folder) for name in names or ()]
     if unknown := [name for name in named if name not in known]:
         raise SandboxError(f"{unknown[0]} is not a file that needs trust; those are {', '.join(known)}")
@@ -37,10 +37,10 @@ def command(
         return
     if not (named or present):
         raise SandboxError(f"there is nothing to trust in {folder}; `sandbox init` writes a {WORKSPACE_FILE}")
-    # Whoever was refused over sandbox.toml has been shown that file alone, and must not accept others unseen.
-    waiting = [name for name in present if not trust.is_trusted(folder / name, read_small(folder / name))]
-    chosen = named or ([WORKSPACE_FILE] if WORKSPACE_FILE in waiting else waiting or present)
-    for path in (folder / name for name in chosen):
+    # A user sent here by an error about sandbox.toml has seen only that file, and must not trust others unseen.
+    untrusted = [name for name in present if not trust.is_trusted(folder / name, read_small(folder / name))]
+    selected = named or ([WORKSPACE_FILE] if WORKSPACE_FILE in untrusted else untrusted or present)
+    for path in (folder / name for name in selected):
         content = read_small(path)
         if path.name == WORKSPACE_FILE:
             lines = trust.widenings(parse_layer(path, content), merged(user_layers()))
@@ -48,5 +48,5 @@ def command(
             lines = content.decode("utf-8-sig", "replace").splitlines()
         trust.trust(path, content)
         print("\n  ".join(map(printable, (f"trusted {path}", *lines))))
-    if others := [name for name in waiting if name not in chosen]:
+    if others := [name for name in untrusted if name not in selected]:
         print(f"not trusted yet: {', '.join(others)}; to accept: sandbox trust {' '.join(others)}")

@@ -1,4 +1,4 @@
-"""`sandbox verify`: check that records have not been touched."""
+"""`sandbox verify`: check audit logs for tampering."""
 
 from collections import Counter
 from dataclasses import asdict
@@ -24,27 +24,27 @@ def command(
     format: Annotated[str, Option("--format", metavar="NAME", help="table or json.")] = "table",
     workspace: Workspace = ".",
 ) -> int:
-    """Check each record's chain of hashes and its seal.
+    """Check each record's chain of hashes and its signature.
 
-    Exits with 0 if all are sound, 1 if any is tampered with or sealed by an unknown key, and otherwise 2:
+    Exits with 0 if all are sound, 1 if any is tampered with or signed by an unknown key, and otherwise 2:
     some run is interrupted or still running.
     """
     if show_key:
         print(keys.as_pem(Signer().public), end="")
         return 0
     format = one_of("--format", format, ("table", "json"))
-    trusted = {each for typed in key for each in keys.named(typed)} if key else None
+    trusted = {public for file in key for public in keys.named(file)} if key else None
     files = sources.paths(run, Path(workspace))
-    if run is None:  # A mark outlasts a record that was removed by hand.
+    if run is None:  # A run's marker reveals an audit log that was deleted by hand.
         files = sorted(
-            {*files, *(runs.record_path(mark.stem) for mark in run_state.folder().glob("*.sealed"))}
+            {*files, *(runs.record_path(marker.stem) for marker in run_state.folder().glob("*.sealed"))}
         )
     if not files:
         raise SandboxError("there are no records to verify: nothing has run yet")
-    found = Counter[str]()
+    counts = Counter[str]()
     for path in files:
         finding = chain.check(path, trusted)
-        found[finding.status] += 1
+        counts[finding.status] += 1
         if format == "json":
             tables.print_json([{"run": path.stem, "file": str(path), **asdict(finding)}])
         else:
@@ -54,7 +54,7 @@ def command(
                 )
             )
     if len(files) > 1:
-        say(", ".join(f"{number:,} {status}" for status, number in found.most_common()))
-    if found["tampered"] or found["untrusted"]:
+        say(", ".join(f"{number:,} {status}" for status, number in counts.most_common()))
+    if counts["tampered"] or counts["untrusted"]:
         return 1
-    return 0 if found["sound"] == len(files) else 2
+    return 0 if counts["sound"] == len(files) else 2

@@ -1,1 +1,1 @@
-"""One run from start to end, for the command line and for the library."""
+"""Manages a run from start to end, for both the command line and the library."""

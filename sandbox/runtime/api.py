@@ -1,4 +1,4 @@
-"""`Sandbox`: one live sandbox, in which /tmp and servers persist and commands may overlap."""
+"""The library's `Sandbox`: one running sandbox, in which /tmp and servers persist and commands may overlap."""
 
 import errno
 import os
@@ -18,16 +18,22 @@ if TYPE_CHECKING:
 AnyPath = str | os.PathLike[str]
 MAX_OUTPUT = 10 << 20
 MAX_FILE = 100 << 20
-_ERRORS = {os.strerror(number): number for number in errno.errorcode} | {
+_ERRNO_BY_MESSAGE = {os.strerror(number): number for number in errno.errorcode} | {
     "Directory nonexistent": errno.ENOENT
 }
-_TOOLS = 'PATH=/usr/bin:/bin:$PATH; export LC_ALL=C; [ ! -p "$1" ] && [ ! -c "$1" ] || exit 99; '
-_READ = _TOOLS + 'exec head -c "$2" "$1"'
-_WRITE = _TOOLS + '[ -d "${1%/*}/" ] || mkdir -p "${1%/*}" || exit; exec tee "$1" >/dev/null'
+# Files are read and written by a shell inside the sandbox, so a symlink attack cannot reach the host's files.
+# The prelude prefers the system's tools, selects the English messages that `_ERRNO_BY_MESSAGE` lists, and
+# refuses FIFOs and character devices, which could block for ever.
+_PRELUDE = 'PATH=/usr/bin:/bin:$PATH; export LC_ALL=C; [ ! -p "$1" ] && [ ! -c "$1" ] || exit 99; '
+_READ_SCRIPT = _PRELUDE + 'exec head -c "$2" "$1"'
+_WRITE_SCRIPT = _PRELUDE + '[ -d "${1%/*}/" ] || mkdir -p "${1%/*}" || exit; exec tee "$1" >/dev/null'
 
 
 class Options(TypedDict, total=False):
-    timeout: float | None  # Seconds, after which the command's whole tree is ended. The policy's is the most.
+    """The keyword arguments that `run` and `spawn` share."""
+
+    # Seconds, after which the command's whole process tree is killed. It cannot exceed the policy's timeout.
+    timeout: float | None
     cwd: AnyPath | None
     env: Mapping[str, str] | None
     max_output: int  # Bytes kept of each stream: its start and its end.
@@ -36,7 +42,7 @@ class Options(TypedDict, total=False):
 class Sandbox:
     """Starts at once, and lasts until `close` or the end of a `with` block. Any thread may use it.
 
-    `ask(host, port)` is called, in a thread of its own, about each host that no rule names.
+    `ask(host, port)` is called, in a thread of its own, for each host that no rule matches.
     """
 
     def __init__(
@@ -96,8 +102,8 @@ class Sandbox:
         text: bool = False,
         **options: Unpack[Options],
     ) -> Result[Any]:
-        """Run a command to its end. What it leaves in the background lives on."""
-        return _finish(self._start(argv, text, input or b"", **options))
+        """Run a command and wait for it. Processes that it leaves in the background keep running."""
+        return _wait_or_kill(self._start(argv, text, input or b"", **options))
 
     @overload
     def spawn(
@@ -114,8 +120,8 @@ class Sandbox:
         return self._start(argv, text, None, **options)
 
     def read_file(self, path: AnyPath, *, max_size: int = MAX_FILE) -> bytes:
-        """Read a file as a command would, so that no symlink leads out. Raises OSError as `open` does."""
-        content = self._on_file(_READ, path, b"", max_size + 1)
+        """Read a file from inside the sandbox, so that no symlink leads out. Raises OSError as `open` does."""
+        content = self._run_file_script(_READ_SCRIPT, path, b"", max_size + 1)
         if len(content) > max_size:
             raise OSError(
                 errno.EFBIG, f"the file is larger than the limit of {max_size:,} bytes", os.fspath(path)
@@ -123,18 +129,18 @@ class Sandbox:
         return content
 
     def write_file(self, path: AnyPath, data: bytes | str) -> None:
-        """Write a file as a command would, making its folders. Raises OSError as `open` does."""
-        self._on_file(_WRITE, path, data, 0)
+        """Write a file from inside the sandbox, creating its folders. Raises OSError as `open` does."""
+        self._run_file_script(_WRITE_SCRIPT, path, data, 0)
 
     def close(self) -> None:
-        """End every process and close the record."""
+        """Kill every process and close the audit log."""
         self._thread.close()
 
     def _start(
         self,
         argv: Sequence[AnyPath],
         text: bool,
-        feed: bytes | str | None,
+        stdin_data: bytes | str | None,
         *,
         timeout: float | None = None,
         cwd: AnyPath | None = None,
@@ -142,31 +148,31 @@ class Sandbox:
         max_output: int = MAX_OUTPUT,
         record: bool = True,
     ) -> Process[Any]:
-        # The sandbox's own thread uses these, and a failure there would end it.
+        # Validate here: the sandbox's own thread uses these values, and an exception there would end the run.
         if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
             raise PolicyError(f"timeout must be a number of seconds, not {timeout!r}")
         if not (isinstance(max_output, int) and max_output >= 0):
             raise PolicyError(f"max_output must be a number of bytes, not {max_output!r}")
-        if not isinstance(feed, bytes | str | None) or not all(
+        if not isinstance(stdin_data, bytes | str | None) or not all(
             isinstance(v, str) for v in (env or {}).values()
         ):
             raise PolicyError("input must be bytes or text, and each variable's value must be text")
         if isinstance(argv, str | bytes) or not argv:
             raise PolicyError('a command is a list of words, such as ["ls", "-l"] or ["sh", "-c", "ls | wc"]')
         session, words = self._thread.session, tuple(os.fspath(word) for word in argv)
-        folder = os.path.normpath(os.path.join(session.workspace, cwd or ""))
-        if any("\0" in word for word in (*words, folder, *(env or {}).values())) or any(
+        directory = os.path.normpath(os.path.join(session.workspace, cwd or ""))
+        if any("\0" in word for word in (*words, directory, *(env or {}).values())) or any(
             "=" in name for name in env or ()
         ):
             raise PolicyError("a command and its variables cannot hold NUL, nor a variable's name `=`")
-        limits = [each for each in (timeout, session.policy.limits.timeout) if each is not None]
+        timeouts = [seconds for seconds in (timeout, session.policy.limits.timeout) if seconds is not None]
         mark = session.proxy.mark()
-        attachment = self._thread.start(
-            words, folder, env or {}, feed, min(limits, default=None), max_output, record=record
+        process_io = self._thread.start(
+            words, directory, env or {}, stdin_data, min(timeouts, default=None), max_output, record=record
         )
-        return Process(attachment, text, lambda: session.proxy.blocked(mark))
+        return Process(process_io, text, lambda: session.proxy.blocked(mark))
 
-    def _on_file(self, script: str, path: AnyPath, feed: bytes | str, size: int) -> bytes:
+    def _run_file_script(self, script: str, path: AnyPath, stdin_data: bytes | str, max_bytes: int) -> bytes:
         workspace = str(self._thread.session.workspace)
         if "\0" in (target := os.path.join(workspace, path)):
             raise OSError(errno.EINVAL, "a path cannot hold NUL")
@@ -176,24 +182,24 @@ class Sandbox:
             script,
             "sandbox",
             self._thread.session.instance.to_guest_path(target),
-            str(size),
+            str(max_bytes),
         )
-        attachment = self._thread.start(argv, "/", {}, feed, 300, size + 4096, record=False)
-        result: Result[bytes] = _finish(Process(attachment, False, list))
+        process_io = self._thread.start(argv, "/", {}, stdin_data, 300, max_bytes + 4096, record=False)
+        result: Result[bytes] = _wait_or_kill(Process(process_io, False, list))
         if result.exit_code == 99:
             raise OSError(errno.EINVAL, "not a regular file", os.fspath(path))
         if result.exit_code:
-            said = result.stderr.decode(errors="replace").strip()
-            if number := _ERRORS.get(said.rpartition(": ")[2]):
+            message = result.stderr.decode(errors="replace").strip()
+            if number := _ERRNO_BY_MESSAGE.get(message.rpartition(": ")[2]):
                 raise OSError(number, os.strerror(number), os.fspath(path))
             raise SandboxError(
-                f"cannot use {path} in the sandbox: {said or f'exit status {result.exit_code}'}"
+                f"cannot use {path} in the sandbox: {message or f'exit status {result.exit_code}'}"
             )
         return result.stdout
 
 
 class InternalSandbox(Sandbox):
-    """For our own agent and tools, which need the session as well."""
+    """A `Sandbox` that exposes its `Session`, for the agent and for batches."""
 
     def __init__(self, run_config: RunConfig) -> None:
         self._thread = SandboxThread(run_config)
@@ -203,18 +209,19 @@ class InternalSandbox(Sandbox):
         return self._thread.session
 
     def run_unlogged(self, argv: Sequence[str]) -> bytes:
-        """The output of a look of our own, which is not one of the run's commands."""
+        """Run a query of our own and return its stdout, without a `command` event in the audit log."""
         return bytes(
-            _finish(self._start(argv, False, b"", timeout=30, env={"LC_ALL": "C"}, record=False)).stdout
+            _wait_or_kill(self._start(argv, False, b"", timeout=30, env={"LC_ALL": "C"}, record=False)).stdout
         )
 
     def set_outcome(self, **outcome: object) -> None:
+        """Set fields of the audit log's `end` event."""
         self._thread.outcome = outcome
 
 
-def _finish[Output: (bytes, str)](process: Process[Output]) -> Result[Output]:
+def _wait_or_kill[Output: (bytes, str)](process: Process[Output]) -> Result[Output]:
     try:
         return process.wait()
-    except BaseException:  # Ctrl-C, for one.
+    except BaseException:  # Such as Ctrl-C.
         process.kill()
         raise

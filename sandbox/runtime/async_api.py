@@ -1,4 +1,4 @@
-"""`AsyncSandbox`: the same live sandbox, for asyncio. A command that is running costs no thread."""
+"""`AsyncSandbox`: `Sandbox` for asyncio. Waiting for a command does not occupy a thread."""
 
 import asyncio
 import inspect
@@ -30,7 +30,7 @@ class AsyncProcess[Output: (bytes, str)]:
             with suppress(RuntimeError):  # The loop has been closed.
                 loop.call_soon_threadsafe(ended.set)
 
-        self._process._attachment.on_end.append(wake)
+        self._process._io.on_end.append(wake)
         if self.poll() is None:
             await asyncio.wait_for(ended.wait(), timeout)
         return await asyncio.to_thread(self._process.wait)
@@ -46,7 +46,10 @@ class AsyncProcess[Output: (bytes, str)]:
 
 
 class AsyncSandbox:
-    """Starts on entering `async with`. Cancelling `run` ends that command's tree. `ask` may be a coroutine function."""
+    """A `Sandbox` that starts on entering `async with`.
+
+    Cancelling `run` kills that command's process tree. `ask` may be a coroutine function.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class AsyncSandbox:
         async def awaited(answer: Awaitable[Answer]) -> Answer:
             return await answer
 
-        def blocking(host: str, port: int) -> Answer:
+        def ask_blocking(host: str, port: int) -> Answer:
             answer = ask(host, port) if ask else "no"
             return (
                 asyncio.run_coroutine_threadsafe(awaited(answer), loop).result()
@@ -72,8 +75,8 @@ class AsyncSandbox:
                 else answer
             )
 
-        start = lambda: Sandbox(self._policy, self._workspace, ask=blocking if ask else None)  # noqa: E731
-        self._started = await _undone_if_cancelled(start, Sandbox.close)
+        start = lambda: Sandbox(self._policy, self._workspace, ask=ask_blocking if ask else None)  # noqa: E731
+        self._started = await _create_cancellable(start, Sandbox.close)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -81,11 +84,11 @@ class AsyncSandbox:
 
     @property
     def id(self) -> str:
-        return self._box.id
+        return self._sandbox.id
 
     @property
     def changes(self) -> "Changes":
-        return self._box.changes
+        return self._sandbox.changes
 
     @overload
     async def run(
@@ -134,34 +137,36 @@ class AsyncSandbox:
         return await self._start(argv, text, None, options)
 
     async def read_file(self, path: AnyPath, *, max_size: int = MAX_FILE) -> bytes:
-        return await asyncio.to_thread(self._box.read_file, path, max_size=max_size)
+        return await asyncio.to_thread(self._sandbox.read_file, path, max_size=max_size)
 
     async def write_file(self, path: AnyPath, data: bytes | str) -> None:
-        await asyncio.to_thread(self._box.write_file, path, data)
+        await asyncio.to_thread(self._sandbox.write_file, path, data)
 
     async def close(self) -> None:
         if self._started:
             await asyncio.shield(asyncio.to_thread(self._started.close))
 
     @property
-    def _box(self) -> Sandbox:
+    def _sandbox(self) -> Sandbox:
         if not self._started:
             raise SandboxError("this sandbox has not started: use it in `async with`")
         return self._started
 
     async def _start(
-        self, argv: Sequence[AnyPath], text: bool, feed: bytes | str | None, options: Options
+        self, argv: Sequence[AnyPath], text: bool, stdin_data: bytes | str | None, options: Options
     ) -> AsyncProcess[Any]:
         return AsyncProcess(
-            await _undone_if_cancelled(lambda: self._box._start(argv, text, feed, **options), Process.kill)
+            await _create_cancellable(
+                lambda: self._sandbox._start(argv, text, stdin_data, **options), Process.kill
+            )
         )
 
 
-async def _undone_if_cancelled[T](make: Callable[[], T], undo: Callable[[T], object]) -> T:
-    """A thread cannot be cancelled, so what it makes for a task that has gone must be undone."""
-    making = asyncio.get_running_loop().run_in_executor(None, make)
+async def _create_cancellable[T](create: Callable[[], T], undo: Callable[[T], object]) -> T:
+    """Call `create` in a thread. A thread cannot be cancelled, so if the task is, `undo` gets the result."""
+    future = asyncio.get_running_loop().run_in_executor(None, create)
     try:
-        return await asyncio.shield(making)
+        return await asyncio.shield(future)
     except asyncio.CancelledError:
-        making.add_done_callback(lambda made: made.exception() or undo(made.result()))
+        future.add_done_callback(lambda done: done.exception() or undo(done.result()))
         raise

@@ -1,30 +1,33 @@
-"""Keeping the start and the end of a stream that may be endless."""
+"""A bounded buffer for a command's output, so that endless output cannot exhaust the launcher's memory."""
 
 
 class Capture:
-    def __init__(self, most: int) -> None:
-        self._most = most
+    """Keeps the start and the end of a stream, `max_bytes` in all, and marks what was cut between them."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._head, self._tail = bytearray(), bytearray()
         self._total = 0
-        self.ever_cut = False
+        self.truncated = False
 
     def __bool__(self) -> bool:
         return self._total > 0
 
     def add(self, data: bytes) -> None:
-        room = max(0, self._most // 2 - len(self._head))
+        room = max(0, self._max_bytes // 2 - len(self._head))
         self._head += data[:room]
         self._tail += data[room:]
         self._total += len(data)
-        if self._total > self._most:
-            self.ever_cut = True
-            del self._tail[: max(0, len(self._head) + len(self._tail) - self._most)]
+        if self._total > self._max_bytes:
+            self.truncated = True
+            del self._tail[: max(0, len(self._head) + len(self._tail) - self._max_bytes)]
 
     def value(self) -> bytes:
         cut = self._total - len(self._head) - len(self._tail)
         return b"".join((self._head, f"\n[{cut:,} bytes cut]\n".encode() if cut else b"", self._tail))
 
     def take(self) -> bytes:
+        """Return the value and empty the buffer."""
         value = self.value()
         self._head, self._tail, self._total = bytearray(), bytearray(), 0
         return value

@@ -1,4 +1,4 @@
-"""Running one command as if it were the user's own: with their streams, terminal, signals and job control."""
+"""Runs the command of `exec` or `shell` with the user's standard streams, terminal, signals and job control."""
 
 import errno
 import os
@@ -15,13 +15,13 @@ from sandbox.runtime.process import exit_status
 from sandbox.runtime.prompt import HostPrompt
 from sandbox.runtime.session import RunConfig, Session
 from sandbox.runtime.stdio import InputPipe, OutputPipe, is_null
-from sandbox.runtime.terminal import Terminal
+from sandbox.runtime.terminal import TerminalRelay
 from sandbox.util.errors import FAILED
 from sandbox.util.eventloop import EventLoop
 
-_GRACE = 1.0  # Seconds between SIGTERM and SIGKILL at the timeout.
-_TAIL = 8192
-_FOR_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)  # As a terminal sends them.
+_GRACE_SECONDS = 1.0  # Between SIGTERM and SIGKILL at the timeout.
+_TAIL_BYTES = 8192
+_GROUP_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)  # A terminal sends these to a whole group.
 
 
 @dataclass(frozen=True)
@@ -33,50 +33,53 @@ class CommandOutcome:
 
     @property
     def status(self) -> int:
+        """The exit status of the `sandbox` command."""
         code = -self.signal if self.signal else self.exit_code or 0
         return FAILED if self.error else exit_status(code, self.timed_out)
 
 
 class Foreground:
-    def __init__(self, run_config: RunConfig, caller: JobControl, *, ask: bool) -> None:
-        self._loop, self._caller = EventLoop(), caller
-        self._asker = HostPrompt(self._loop, caller) if ask else None
-        self.session = Session(replace(run_config, ask=self._asker.ask) if self._asker else run_config)
-        self.tail = b""  # The end of the command's error output.
-        self._terminal: Terminal | None = None
+    """A run with a single command, driven by an event loop in the calling thread."""
+
+    def __init__(self, run_config: RunConfig, job_control: JobControl, *, ask: bool) -> None:
+        self._loop, self._job_control = EventLoop(), job_control
+        self._prompt = HostPrompt(self._loop, job_control) if ask else None
+        self.session = Session(replace(run_config, ask=self._prompt.ask) if self._prompt else run_config)
+        self.stderr_tail = b""  # The end of the command's error output, which is searched for hints.
+        self._terminal: TerminalRelay | None = None
         self._outputs: list[OutputPipe] = []
-        self._code: int | None = None
+        self._exit_code: int | None = None
         self._timed_out = False
         self._thaw: Callable[[], object] | None = None
 
-    def run(self, argv: tuple[str, ...], *, exact: bool) -> CommandOutcome:
-        """`exact` tells a signal from an exit status above 128, at some cost in start-up."""
+    def run(self, argv: tuple[str, ...], *, exact_status: bool) -> CommandOutcome:
+        """`exact_status` distinguishes death by a signal from an exit status above 128, at some cost in start-up."""
         session, loop = self.session, self._loop
         with ExitStack() as streams:
             streams.callback(loop.close)
-            if self._asker:
-                streams.callback(self._asker.close)
-            feed, stdio = self._streams(streams)
-            job = ExecSpec(argv, stdio, str(session.workspace))
-            on_terminal = [os.isatty(each) for each in range(3)]
-            # These are let go of first, so that Ctrl-C ends a wait for a slow reader.
+            if self._prompt:
+                streams.callback(self._prompt.close)
+            stdin_pipe, stdio = self._open_stdio(streams)
+            spec = ExecSpec(argv, stdio, str(session.workspace))
+            on_terminal = [os.isatty(fd) for fd in range(3)]
+            # Signal handlers are restored before the output is drained, so that Ctrl-C ends a wait for a slow reader.
             signals = streams.enter_context(ExitStack())
-            received = signals.enter_context(self._caller.signals())
-            session.open(loop, None if exact or any(on_terminal) else job)
+            signal_fd = signals.enter_context(self._job_control.signals())
+            session.open(loop, None if exact_status or any(on_terminal) else spec)
             try:
                 if any(on_terminal):
-                    job = self._with_terminal(job, on_terminal, streams)
-                self._child: ProcessHandle = session.instance.spawn(job)
-                streams.callback(self._child.close)
+                    spec = self._with_terminal(spec, on_terminal, streams)
+                self._process: ProcessHandle = session.instance.spawn(spec)
+                streams.callback(self._process.close)
                 for output in self._outputs:
                     output.start()
-                if feed:
-                    feed.start()
-                self._wait(received)
+                if stdin_pipe:
+                    stdin_pipe.start()
+                self._wait(signal_fd)
             except BaseException as error:
                 session.close(error=str(error) or type(error).__name__)
                 raise
-            code = self._code or 0
+            code = self._exit_code or 0
             outcome = CommandOutcome(
                 code if code >= 0 else None, -code if code < 0 else None, self._timed_out, session.failure
             )
@@ -87,100 +90,106 @@ class Foreground:
                 return replace(outcome, error=f"cannot write the command's output: {failure.strerror}")
         return outcome
 
-    def _streams(
+    def _open_stdio(
         self, cleanup: ExitStack
     ) -> tuple[InputPipe | None, tuple[int | None, int | None, int | None]]:
-        def output(sink: int, tap: Callable[[bytes], object]) -> int:
-            self._outputs.append(OutputPipe(self._loop, sink, tap))
-            cleanup.callback(self._outputs[-1].close)
-            return self._outputs[-1].theirs
+        """Return the pipe that relays stdin, if any, and the command's descriptors. None means /dev/null."""
 
-        wanted = [not os.isatty(each) and not is_null(each) for each in range(3)]
-        feed = InputPipe(self._loop) if wanted[0] else None
-        if feed:
-            cleanup.callback(feed.close)
-        stderr = output(2, self._remember) if wanted[2] else None
-        if not wanted[1]:
+        def output(sink: int, on_data: Callable[[bytes], object]) -> int:
+            self._outputs.append(OutputPipe(self._loop, sink, on_data))
+            cleanup.callback(self._outputs[-1].close)
+            return self._outputs[-1].guest_fd
+
+        needs_pipe = [not os.isatty(fd) and not is_null(fd) for fd in range(3)]
+        stdin_pipe = InputPipe(self._loop) if needs_pipe[0] else None
+        if stdin_pipe:
+            cleanup.callback(stdin_pipe.close)
+        stderr = output(2, self._keep_tail) if needs_pipe[2] else None
+        if not needs_pipe[1]:
             stdout = None
         elif os.path.sameopenfile(1, 2):  # One pipe keeps their order.
             stdout = stderr
         else:
+            # A pipe is passed on as it is, which saves a copy. Anything else is relayed.
             stdout = 1 if stat.S_ISFIFO(os.fstat(1).st_mode) else output(1, len)
-        return feed, (feed.theirs if feed else None, stdout, stderr)
+        return stdin_pipe, (stdin_pipe.guest_fd if stdin_pipe else None, stdout, stderr)
 
-    def _with_terminal(self, job: ExecSpec, on_terminal: list[bool], cleanup: ExitStack) -> ExecSpec:
-        terminal = Terminal(self._loop, self._caller, self.session.instance.open_terminal(), self._remember)
+    def _with_terminal(self, spec: ExecSpec, on_terminal: list[bool], cleanup: ExitStack) -> ExecSpec:
+        terminal = TerminalRelay(
+            self._loop, self._job_control, self.session.instance.open_terminal(), self._keep_tail
+        )
         cleanup.callback(terminal.close)
         self._terminal = terminal
-        terminal.take()
+        terminal.attach()
         stdin, stdout, stderr = (
-            terminal.slave if on else each for on, each in zip(on_terminal, job.stdio, strict=True)
+            terminal.slave if is_tty else fd for is_tty, fd in zip(on_terminal, spec.stdio, strict=True)
         )
-        return replace(job, stdio=(stdin, stdout, stderr), terminal=terminal.slave)
+        return replace(spec, stdio=(stdin, stdout, stderr), terminal=terminal.slave)
 
     def _wait(self, signals: int) -> None:
-        self.session.on_failure = self._child.kill
-        if self._asker:
-            self._asker.hush = self._hush
+        self.session.on_failure = self._process.kill
+        if self._prompt:
+            self._prompt.pause_command_io = self._pause_terminal
         if timeout := self.session.policy.limits.timeout:
             self._loop.later(timeout, self._time_out)
-        self._loop.on_readable(signals, lambda: self._signalled(signals))
-        self._loop.on_readable(self._child.fileno(), self._heard)
-        self._loop.run_until(lambda: self._code is not None)
-        self._loop.forget(self._child.fileno())
+        self._loop.on_readable(signals, lambda: self._on_signals(signals))
+        self._loop.on_readable(self._process.fileno(), self._on_process_event)
+        self._loop.run_until(lambda: self._exit_code is not None)
+        self._loop.forget(self._process.fileno())
 
-    def _heard(self) -> None:
-        self._code = self._child.poll()
-        if self._child.stopped:
-            self._child.stopped = False
-            # Only a key can stop the user's job, or the command could put off its timeout by stopping itself.
-            if self._terminal and time.monotonic() - self._terminal.last_key < 2:
-                os.killpg(self._caller.group, signal.SIGTSTP)
+    def _on_process_event(self) -> None:
+        self._exit_code = self._process.poll()
+        if self._process.stopped:
+            self._process.stopped = False
+            # Suspend the user's job only after a recent key press, such as Ctrl-Z. Otherwise a command could
+            # stop itself, and the launcher with it, to postpone its timeout.
+            if self._terminal and time.monotonic() - self._terminal.last_key_time < 2:
+                os.killpg(self._job_control.process_group, signal.SIGTSTP)
 
-    def _signalled(self, signals: int) -> None:
+    def _on_signals(self, signals: int) -> None:
         try:
             numbers = os.read(signals, 64)
         except OSError:
             numbers = b""
-        if not numbers:
+        if not numbers:  # The fork server's client is gone.
             self._loop.forget(signals)
             self.session.failure = "the launcher was killed"
-            self._child.kill()
+            self._process.kill()
         for number in numbers:
             if number == signal.SIGTSTP:
                 self._suspend()
             elif number == signal.SIGCONT:
                 self._resume()
             elif number != signal.SIGWINCH:
-                self._child.signal(number, group=number in _FOR_THE_GROUP)
+                self._process.signal(number, group=number in _GROUP_SIGNALS)
             elif self._terminal:
                 self._terminal.resize()
-                self._child.resized()
+                self._process.resized()
 
     def _suspend(self) -> None:
         if not self._thaw:
             self._thaw = self.session.instance.freeze()
             if self._terminal:
                 self._terminal.flush()
-                self._terminal.release()
-        self._caller.suspend()
+                self._terminal.detach()
+        self._job_control.suspend()
 
     def _resume(self) -> None:
-        if self._terminal and not (self._asker and self._asker.busy):
-            self._terminal.take()
+        if self._terminal and not (self._prompt and self._prompt.busy):
+            self._terminal.attach()
         if self._thaw:
             self._thaw()
             self._thaw = None
-        self._child.signal(signal.SIGCONT, group=True)
+        self._process.signal(signal.SIGCONT, group=True)
 
     def _time_out(self) -> None:
         self._timed_out = True
-        self._child.signal(signal.SIGTERM, group=True)
-        self._loop.later(_GRACE, self._child.kill)
+        self._process.signal(signal.SIGTERM, group=True)
+        self._loop.later(_GRACE_SECONDS, self._process.kill)
 
-    def _hush(self, quiet: bool) -> None:
+    def _pause_terminal(self, paused: bool) -> None:
         if self._terminal:
-            (self._terminal.release if quiet else self._terminal.take)()
+            (self._terminal.detach if paused else self._terminal.attach)()
 
-    def _remember(self, data: bytes) -> None:
-        self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
+    def _keep_tail(self, data: bytes) -> None:
+        self.stderr_tail = (self.stderr_tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]

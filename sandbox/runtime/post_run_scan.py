@@ -1,4 +1,4 @@
-"""Telling of what a run left behind that the host would run."""
+"""Reports the quarantine scan's findings: new files from a run that the host might execute or trust."""
 
 import os
 from collections.abc import Iterator
@@ -9,34 +9,36 @@ from sandbox.audit.writer import AuditLog
 from sandbox.filesystem.mounts import within
 from sandbox.filesystem.quarantine import Baseline, QuarantineResult, quarantine_new_metadata
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 
 
-def messages(left: QuarantineResult, workspace: str) -> Iterator[str]:
+def messages(result: QuarantineResult, workspace: str) -> Iterator[str]:
+    """The warnings to show when a run ends."""
+
     def listing(paths: list[str]) -> str:
         names = [os.path.relpath(path, workspace) if within(path, workspace) else path for path in paths]
-        more = f" and {len(names) - _MOST_SHOWN:,} more" if len(names) > _MOST_SHOWN else ""
-        return ", ".join(names[:_MOST_SHOWN]) + more
+        more = f" and {len(names) - _MAX_SHOWN:,} more" if len(names) > _MAX_SHOWN else ""
+        return ", ".join(names[:_MAX_SHOWN]) + more
 
-    if left.quarantined:
-        where = os.path.dirname(next(iter(left.quarantined.values())))
-        names = listing(list(left.quarantined))
-        yield f"quarantined new git metadata that could run a program: {names}\nit is in {where}"
-    if left.stuck:
-        yield f"could not quarantine {listing(left.stuck)}\nremove that before you use git there"
-    if left.named:
-        yield f"the run made {listing(left.named)}, which the host may run or trust: read before you go on"
+    if result.quarantined:
+        folder = os.path.dirname(next(iter(result.quarantined.values())))
+        names = listing(list(result.quarantined))
+        yield f"quarantined new git metadata that could run a program: {names}\nit is in {folder}"
+    if result.stuck:
+        yield f"could not quarantine {listing(result.stuck)}\nremove that before you use git there"
+    if result.named:
+        yield f"the run made {listing(result.named)}, which the host may run or trust: read before you go on"
 
 
 def after_kill(baseline: dict[str, Any], run: str) -> None:
-    """The janitor's sweep. With nobody left to tell, it goes on record."""
-    left = quarantine_new_metadata(Baseline(**baseline), run)
+    """The cleanup watchdog's task: scan after a killed launcher. With no user to warn, it writes to the audit log."""
+    result = quarantine_new_metadata(Baseline(**baseline), run)
     for action, paths in (
-        ("quarantined", left.quarantined),
-        ("not quarantined", left.stuck),
-        ("new", left.named),
+        ("quarantined", result.quarantined),
+        ("not quarantined", result.stuck),
+        ("new", result.named),
     ):
         for path in paths:
-            record = AuditLog(runs.record_path(run))
-            record.write("guard", path=path, action=action)
-            record.close()
+            audit_log = AuditLog(runs.record_path(run))
+            audit_log.write("guard", path=path, action=action)
+            audit_log.close()

@@ -1,4 +1,4 @@
-"""A command in a live sandbox, and its result."""
+"""The library's `Process` and `Result`, and the pipe handling behind them."""
 
 import codecs
 import os
@@ -15,7 +15,7 @@ from sandbox.util.errors import SandboxError
 from sandbox.util.eventloop import EventLoop
 
 TIMED_OUT = 124
-_CHUNK = 1 << 17
+_CHUNK_BYTES = 1 << 17
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -26,10 +26,12 @@ def exit_status(code: int, timed_out: bool) -> int:
 
 @dataclass(frozen=True)
 class Result[Output: (bytes, str)]:
+    """The exit status and output of a command that has ended."""
+
     exit_code: int  # 124 after a timeout, and 128+n for a signal.
     stdout: Output
     stderr: Output
-    blocked: tuple[Blocked, ...] = ()  # What the sandbox was refused on the network while this ran.
+    blocked: tuple[Blocked, ...] = ()  # The sandbox's network requests that were blocked while this ran.
     timed_out: bool = False
     truncated: bool = False  # Whether the middle of some output was cut.
 
@@ -37,97 +39,108 @@ class Result[Output: (bytes, str)]:
 class Process[Output: (bytes, str)]:
     """A running command, from `Sandbox.spawn`. Its output is collected whether or not anybody is waiting."""
 
-    def __init__(self, attachment: "ProcessIO", text: bool, refusals: Callable[[], list[Blocked]]) -> None:
-        self._attachment, self._refusals = attachment, refusals
+    def __init__(self, process_io: "ProcessIO", text: bool, get_blocked: Callable[[], list[Blocked]]) -> None:
+        self._io, self._get_blocked = process_io, get_blocked
         self._decoders = [_Decoder("replace") for _ in range(2)] if text else None
         self._result: Result[Output] | None = None
 
     def poll(self) -> int | None:
         """The exit status, or None while it runs."""
-        return self._attachment.status
+        return self._io.status
 
     def wait(self, timeout: float | None = None) -> Result[Output]:
         """Raises TimeoutError, and leaves the command running, if it has not ended after `timeout` seconds.
 
         The result holds the output that `read` has not taken.
         """
-        it = self._attachment
-        with it.changed:
-            if not it.changed.wait_for(lambda: it.status is not None, timeout):
+        process_io = self._io
+        with process_io.changed:
+            if not process_io.changed.wait_for(lambda: process_io.status is not None, timeout):
                 raise TimeoutError(f"the command is still running after {timeout} seconds")
-        if it.failure:
-            raise SandboxError(it.failure)
-        blocked = () if self._result else tuple(self._refusals())
-        with it.changed:
+        if process_io.failure:
+            raise SandboxError(process_io.failure)
+        blocked = () if self._result else tuple(self._get_blocked())
+        with process_io.changed:
             if not self._result:
-                truncated = any(capture.ever_cut for capture in it.captures)
-                self._result = Result(it.status or 0, *self._take(), blocked, it.timed_out, truncated)
+                truncated = any(capture.truncated for capture in process_io.captures)
+                self._result = Result(
+                    process_io.status or 0, *self._take_output(), blocked, process_io.timed_out, truncated
+                )
             return self._result
 
     def read(self, timeout: float | None = 0) -> tuple[Output, Output]:
         """Take what is new on stdout and stderr, waiting up to `timeout` seconds for some. None is for ever."""
-        it = self._attachment
-        with it.changed:
-            it.changed.wait_for(lambda: any(it.captures) or it.status is not None, timeout)
-            return self._take()
+        process_io = self._io
+        with process_io.changed:
+            process_io.changed.wait_for(
+                lambda: any(process_io.captures) or process_io.status is not None, timeout
+            )
+            return self._take_output()
 
     def write(self, data: bytes | str) -> None:
         """Send to its stdin. Raises BrokenPipeError if that is closed."""
-        self._attachment.write(data.encode() if isinstance(data, str) else data)
+        self._io.write(data.encode() if isinstance(data, str) else data)
 
     def close_stdin(self) -> None:
-        self._attachment.close_stdin()
+        self._io.close_stdin()
 
     def signal(self, number: int) -> None:
-        """Signal the command itself."""
-        self._attachment.tell(lambda child: child.signal(number))
+        """Signal the command's own process, not its children."""
+        self._io.submit(lambda handle: handle.signal(number))
 
     def kill(self) -> None:
-        """End the command and all that it started."""
-        self._attachment.tell(lambda child: child.kill())
+        """Kill the command and every process that it started."""
+        self._io.submit(lambda handle: handle.kill())
 
-    def _take(self) -> tuple[Output, Output]:
-        taken: list[bytes | str] = [capture.take() for capture in self._attachment.captures]
+    def _take_output(self) -> tuple[Output, Output]:
+        taken: list[bytes | str] = [capture.take() for capture in self._io.captures]
         for index, decoder in enumerate(self._decoders or ()):
             taken[index] = decoder.decode(cast(bytes, taken[index]), self.poll() is not None)
         return cast(tuple[Output, Output], tuple(taken))
 
 
 class ProcessIO:
-    """A job's pipes and fate, which the reactor's thread looks after."""
+    """A process's stdio pipes and exit status. The event loop's thread updates them and notifies `changed`."""
 
     def __init__(
-        self, loop: EventLoop, child: ProcessHandle, stdin: int | None, outputs: tuple[int, int], most: int
+        self,
+        loop: EventLoop,
+        handle: ProcessHandle,
+        stdin: int | None,
+        outputs: tuple[int, int],
+        max_bytes: int,
     ) -> None:
-        self._loop, self._child, self._stdin = loop, child, stdin
-        self.captures = (Capture(most), Capture(most))
-        self._open = dict(zip(outputs, self.captures, strict=True))
+        self._loop, self._handle, self._stdin = loop, handle, stdin
+        self.captures = (Capture(max_bytes), Capture(max_bytes))
+        self._open_outputs = dict(zip(outputs, self.captures, strict=True))
         self.changed = threading.Condition()
-        self._writing = threading.Lock()
+        self._stdin_lock = threading.Lock()
         self.status: int | None = None
         self.timed_out = False
         self.failure: str | None = None
+        # Called once the process has ended and its output pipes are closed.
         self.on_release: Callable[[], object] = lambda: None
         self.on_end: list[Callable[[], object]] = []
-        self._cancel: Callable[[], object] = lambda: None
+        self._cancel_timeout: Callable[[], object] = lambda: None
 
-    def start(self, timeout: float | None, feed: bytes | None) -> None:
-        for descriptor in self._open:
+    def start(self, timeout: float | None, stdin_data: bytes | None) -> None:
+        for descriptor in self._open_outputs:
             os.set_blocking(descriptor, False)
             self._loop.on_readable(descriptor, lambda descriptor=descriptor: self._read(descriptor))  # type: ignore[misc]
-        self._loop.on_readable(self._child.fileno(), self._heard)
+        self._loop.on_readable(self._handle.fileno(), self._on_process_event)
         if timeout is not None:
-            self._cancel = self._loop.later(timeout, self._time_out)
-        if feed is not None and self._stdin is not None:
+            self._cancel_timeout = self._loop.later(timeout, self._time_out)
+        if stdin_data is not None and self._stdin is not None:
             os.set_blocking(self._stdin, False)
-            self._unsent = memoryview(feed)
-            self._loop.on_writable(self._stdin, self._feed)
+            self._unsent = memoryview(stdin_data)
+            self._loop.on_writable(self._stdin, self._write_stdin)
 
-    def tell(self, action: Callable[[ProcessHandle], object]) -> None:
-        self._loop.soon(lambda: self.status is None and action(self._child))
+    def submit(self, action: Callable[[ProcessHandle], object]) -> None:
+        """Run `action` in the event loop's thread, unless the process has ended by then."""
+        self._loop.soon(lambda: self.status is None and action(self._handle))
 
     def write(self, data: bytes) -> None:
-        with self._writing:
+        with self._stdin_lock:
             unsent = memoryview(data)
             while unsent:
                 if self._stdin is None or self.status is not None:
@@ -135,26 +148,26 @@ class ProcessIO:
                 unsent = unsent[os.write(self._stdin, unsent) :]
 
     def close_stdin(self, wait: bool = True) -> None:
-        if self._writing.acquire(wait):
+        if self._stdin_lock.acquire(wait):
             if self._stdin is not None:
                 os.close(self._stdin)
                 self._stdin = None
-            self._writing.release()
+            self._stdin_lock.release()
 
     def abandon(self, failure: str | None) -> None:
-        """The sandbox has been closed."""
+        """Close the pipes after the sandbox has closed. A process that was still running counts as killed."""
         if self.status is None:
             self.failure = failure
             self._end(-9)
-        for descriptor in list(self._open):
-            self._shut(descriptor)
+        for descriptor in list(self._open_outputs):
+            self._close_output(descriptor)
         self.close_stdin()
 
-    def _feed(self) -> None:
+    def _write_stdin(self) -> None:
         assert self._stdin is not None
         try:
             with suppress(BlockingIOError):
-                self._unsent = self._unsent[os.write(self._stdin, self._unsent[:_CHUNK]) :]
+                self._unsent = self._unsent[os.write(self._stdin, self._unsent[:_CHUNK_BYTES]) :]
         except BrokenPipeError:
             self._unsent = memoryview(b"")
         if not self._unsent:
@@ -163,37 +176,39 @@ class ProcessIO:
 
     def _read(self, descriptor: int) -> bool:
         try:
-            data = os.read(descriptor, _CHUNK)
+            data = os.read(descriptor, _CHUNK_BYTES)
         except BlockingIOError:
             return False
         if not data:
-            self._shut(descriptor)
-        elif self.status is None:  # Later output is a background process's, which must not block or break.
+            self._close_output(descriptor)
+        elif self.status is None:
+            # Later output comes from background processes. It is read and dropped, so that they neither block
+            # nor get SIGPIPE.
             with self.changed:
-                self._open[descriptor].add(data)
+                self._open_outputs[descriptor].add(data)
                 self.changed.notify_all()
         return bool(data)
 
-    def _shut(self, descriptor: int) -> None:
+    def _close_output(self, descriptor: int) -> None:
         self._loop.forget(descriptor)
         os.close(descriptor)
-        del self._open[descriptor]
-        if not self._open and self.status is not None:
+        del self._open_outputs[descriptor]
+        if not self._open_outputs and self.status is not None:
             self.on_release()
 
     def _time_out(self) -> None:
         self.timed_out = True
-        self._child.kill()
+        self._handle.kill()
 
-    def _heard(self) -> None:
-        if (code := self._child.poll()) is not None:
+    def _on_process_event(self) -> None:
+        if (code := self._handle.poll()) is not None:
             self._end(code)
 
     def _end(self, code: int) -> None:
-        self._cancel()
-        self._loop.forget(self._child.fileno())
-        self._child.close()
-        for descriptor in list(self._open):
+        self._cancel_timeout()
+        self._loop.forget(self._handle.fileno())
+        self._handle.close()
+        for descriptor in list(self._open_outputs):
             for _ in range(16):  # More than a pipe holds. A background process may never stop writing.
                 if not self._read(descriptor):
                     break
@@ -205,5 +220,5 @@ class ProcessIO:
             self.changed.notify_all()
         for callback in self.on_end:
             callback()
-        if not self._open:
+        if not self._open_outputs:
             self.on_release()

@@ -1,4 +1,4 @@
-"""Finding and removing all that old runs have left in the state folder."""
+"""Finds and removes what old runs have left in the state folder."""
 
 import os
 import re
@@ -15,56 +15,58 @@ from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 
-# In the order of removal. A record goes after its mark, or an interrupted prune would look like tampering.
+# In the order of removal. An audit log goes after its marker: if a prune were interrupted, a marker without
+# its log would look like tampering.
 _FOLDERS = ("held", "conversations", "quarantine", "marks", "runs")
-_NAME = re.compile(r"([0-9a-f]{12})(?:[.-].*)?")
+_RUN_FILE_NAME = re.compile(r"([0-9a-f]{12})(?:[.-].*)?")
 
 
 @dataclass(frozen=True)
-class Old:
+class OldRun:
     run: str
     paths: tuple[Path, ...]
-    held: int | None  # The size of the changes that wait to be applied.
+    held_bytes: int | None  # The size of the changes that wait to be applied.
 
 
-def older_than(limit: str) -> list[Old]:
-    """The runs that are over, and did nothing after the time `limit`."""
-    left: dict[str, list[Path]] = defaultdict(list)
+def older_than(cutoff: str) -> list[OldRun]:
+    """The runs that have ended and were last active no later than the timestamp `cutoff`."""
+    files_by_run: dict[str, list[Path]] = defaultdict(list)
     for name in _FOLDERS:
         for path in (paths.state() / name).glob("*"):
-            if match := _NAME.fullmatch(path.name):
-                left[match[1]].append(path)
+            if match := _RUN_FILE_NAME.fullmatch(path.name):
+                files_by_run[match[1]].append(path)
     return [
-        Old(run, tuple(files), held_size(run))
-        for run, files in sorted(left.items())
-        if _last_active(run, files) <= limit and not run_state.is_live(run)
+        OldRun(run, tuple(files), held_size(run))
+        for run, files in sorted(files_by_run.items())
+        if _last_active(run, files) <= cutoff and not run_state.is_live(run)
     ]
 
 
-def _last_active(run: str, paths: list[Path]) -> str:
+def _last_active(run: str, files: list[Path]) -> str:
     with suppress(SandboxError):
         if last := reader.last_event(runs.record_path(run)):
-            return min(str(last["time"]), _changed(runs.record_path(run)))
-    return max(map(_changed, paths))
+            return min(str(last["time"]), _modified(runs.record_path(run)))
+    return max(map(_modified, files))
 
 
-def _changed(path: Path) -> str:
+def _modified(path: Path) -> str:
     try:
         return times.stamp(datetime.fromtimestamp(path.lstat().st_mtime, UTC))
-    except FileNotFoundError:  # A mark was renamed as its run ended.
+    except FileNotFoundError:  # A marker was renamed as its run ended.
         return times.stamp(datetime.now(UTC))
 
 
-def remove(old: Old) -> None:
-    store.remove(old.run)  # This refuses while anything is using the changes.
-    for path in old.paths:
+def remove(old_run: OldRun) -> None:
+    store.remove(old_run.run)  # This refuses while anything is using the changes.
+    for path in old_run.paths:
         if path.is_dir() and not path.is_symlink():
             remove_tree(path)
         else:
             path.unlink(missing_ok=True)
 
 
-def forget_last(removed: set[str]) -> None:
+def remove_last_links(removed: set[str]) -> None:
+    """Remove each workspace's `last` link if it points to a removed run."""
     for link in paths.state().glob("workspaces/*/last"):
         with suppress(OSError):
             if os.readlink(link) in removed:

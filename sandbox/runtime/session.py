@@ -1,4 +1,4 @@
-"""One run from start to end: the policy in force, its record, its cell, and the tidying afterwards."""
+"""`Session` owns one run: its effective policy, audit log, proxy and sandbox instance, and the cleanup after it."""
 
 import os
 import time
@@ -32,16 +32,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunConfig:
+    """What a run is asked to be, before the system policy is applied."""
+
     policy: Policy
     workspace: str | Path
-    command: tuple[str, ...] = ()  # For the record.
+    command: tuple[str, ...] = ()  # Only for the audit log.
     ask: Ask | None = None
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     resume: str | None = None  # An earlier run whose held changes this one takes over.
 
 
 class Session:
-    """Making one checks the policy and starts nothing. `open` and `close` belong to the reactor's thread."""
+    """The constructor applies the system policy and builds the mount plan, but starts nothing.
+
+    Call `open` and `close` in the event loop's thread.
+    """
 
     instance: Instance
     run_log: RunLog
@@ -50,30 +55,35 @@ class Session:
         self.run_config, self.run = run_config, runs.new_id()
         self.workspace = real_workspace(run_config.workspace)
         self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
-        self.mount_plan = self._in_place = build_mount_plan(
+        self.mount_plan = self._in_place_plan = build_mount_plan(
             self.policy.filesystem, self.workspace, run_config.environ
         )
         self.proxy = ProxyManager(self.policy, self.run, self.mount_plan, run_config.environ, run_config.ask)
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
         self.staged: StagedWorkspace | None = None
-        self.blocked: list[Blocked] = []  # These are complete once it is closed.
+        self.blocked: list[Blocked] = []  # This and `warnings` are complete after `close`.
         self.warnings: list[str] = []
-        self.failure: str | None = None  # Why it had to be stopped.
+        self.failure: str | None = None  # Why the run was aborted.
         self.on_failure: Callable[[], object] = lambda: None
-        self._early: list[tuple[str, str]] | None = []  # Notes that must wait for the record's first event.
+        # `guard` events that must wait until the audit log has its `start` event.
+        self._pending_guard_events: list[tuple[str, str]] | None = []
         self._quarantined: list[str] = []
         self._cleanup = ExitStack()
 
     def describe(self) -> str:
+        """The plan that `--dry-run` prints."""
         return self._with_backend(lambda backend: self._plan(backend, overlay=True).describe())
 
     def open(self, loop: EventLoop, single_command: ExecSpec | None = None) -> None:
-        self._began = time.monotonic()
+        """Open the audit log and start the sandbox. See `Plan.launch` for `single_command`."""
+        self._start_time = time.monotonic()
         self.run_log = RunLog(self.run, self.policy, self.workspace, self.proxy.secrets)
         self._watchdog = CleanupWatchdog()
         self._cleanup.callback(self._watchdog.cancel)
         self._cleanup.callback(self.proxy.close)
-        context = RunContext(loop, self.run_log.audit_log, self._watchdog, self._note, self.warn, self._abort)
+        context = RunContext(
+            loop, self.run_log.audit_log, self._watchdog, self._log_guard, self.warn, self._abort
+        )
         try:
             try:
                 self._with_backend(lambda backend: self._launch(backend, context, single_command))
@@ -87,20 +97,20 @@ class Session:
                 self.warn(
                     "the workspace is another user's, and root has no special rights inside; run as that user"
                 )
-            early, self._early = self._early, None
-            for path, action in early or ():
+            pending, self._pending_guard_events = self._pending_guard_events, None
+            for path, action in pending or ():
                 self.run_log.audit_log.write("guard", path=path, action=action)
         except BaseException as error:
             self.close(error=str(error) or type(error).__name__)
             raise
 
     def close(self, **outcome: object) -> None:
-        """End every process, tidy up and close the record."""
+        """Kill every process, run the quarantine scan and close the audit log."""
         try:
             self._cleanup.close()
         finally:
             outcome = {"exit_code": None, "signal": None, "timed_out": False, "error": self.failure} | outcome
-            duration = round(time.monotonic() - self._began, 6)
+            duration = round(time.monotonic() - self._start_time, 6)
             try:
                 self.run_log.end(**outcome, duration=duration, quarantined=self._quarantined)
             except AuditLogError as error:
@@ -111,10 +121,11 @@ class Session:
             self.warnings.append(message)
 
     def _with_backend[T](self, use: Callable[[Backend], T]) -> T:
+        """Call `use` with the first backend that is available. If none is, raise: nothing runs unconfined."""
         reasons: dict[str, str] = {}
         for name in registry.candidates(self.policy.backend, self.policy.image):
             try:
-                backend = registry.load(name)(self._in_place, self.run_config.environ)
+                backend = registry.load(name)(self._in_place_plan, self.run_config.environ)
                 self.backend = name
                 result = use(backend)
             except UnavailableError as error:
@@ -134,7 +145,7 @@ class Session:
 
             overlay = overlay and backend.overlays
             self.staged = StagedWorkspace(
-                self._in_place, self.run, overlay=overlay, resume=self.run_config.resume
+                self._in_place_plan, self.run, overlay=overlay, resume=self.run_config.resume
             )
             self.mount_plan, overlays = self.staged.mount_plan, self.staged.overlays
         return backend.plan(
@@ -146,43 +157,44 @@ class Session:
     ) -> None:
         plan, mount_plan = self._plan(backend, overlay=overlay), self.mount_plan
         try:
-            with ExitStack() as undo:
+            with ExitStack() as cleanup:
                 if self.staged:
                     self.staged.prepare()
-                    undo.callback(self.staged.finish)
-                before = quarantine.baseline(
+                    cleanup.callback(self.staged.finish)
+                baseline = quarantine.baseline(
                     mount_plan.roots,
                     mount_plan.unprotected,
                     mount_plan.inventory,
                     mount_plan.protected_reasons,
                 )
-                context.watchdog.queue(post_run_scan.after_kill, vars(before), self.run)
+                context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
                 self.instance = plan.launch(context, single_command)
-                undo.callback(self._sweep, before)
-                undo.callback(self.instance.close)
-                undo.callback(self._collect_refusals)
+                # These run in reverse order, so no process is left to race with the quarantine scan.
+                cleanup.callback(self._quarantine_scan, baseline)
+                cleanup.callback(self.instance.close)
+                cleanup.callback(self._collect_blocked)
                 context.watchdog.start()
-                self._cleanup.enter_context(undo.pop_all())
+                self._cleanup.enter_context(cleanup.pop_all())
         except OverlayError:
             if not overlay:
                 raise
             self._launch(backend, context, single_command, overlay=False)
 
-    def _collect_refusals(self) -> None:
+    def _collect_blocked(self) -> None:
         with suppress(SandboxError):
             self.blocked = self.proxy.blocked()
 
-    def _sweep(self, before: quarantine.Baseline) -> None:
-        left = quarantine.quarantine_new_metadata(before, self.run, self.mount_plan.scanners)
-        self._quarantined = list(left.quarantined)
-        for message in post_run_scan.messages(left, str(self.workspace)):
+    def _quarantine_scan(self, baseline: quarantine.Baseline) -> None:
+        result = quarantine.quarantine_new_metadata(baseline, self.run, self.mount_plan.scanners)
+        self._quarantined = list(result.quarantined)
+        for message in post_run_scan.messages(result, str(self.workspace)):
             self.warn(message)
 
-    def _note(self, path: str, action: str) -> None:
-        if self._early is not None:
-            self._early.append((path, action))
+    def _log_guard(self, path: str, action: str) -> None:
+        if self._pending_guard_events is not None:
+            self._pending_guard_events.append((path, action))
             return
-        with suppress(AuditLogError):  # A full disk must not stop the guarding.
+        with suppress(AuditLogError):  # A full disk must not stop paths from being protected.
             self.run_log.audit_log.write("guard", path=path, action=action)
 
     def _abort(self, reason: str) -> None:

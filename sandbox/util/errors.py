@@ -1,8 +1,8 @@
-"""The few kinds of failure. Each message names a cause and, where there is one, a cure."""
+"""The exception types. Each message names the cause and, where possible, adds a hint on how to fix it."""
 
 import sys
 
-FAILED = 125  # The exit status for all of them.
+FAILED = 125  # The exit status for any failure of ours, as opposed to the command's.
 
 
 class SandboxError(Exception):

@@ -1,4 +1,4 @@
-"""Removing a directory tree that a sandbox has written."""
+"""Removes a directory tree that a sandbox has written, without following its symlinks."""
 
 import os
 from contextlib import suppress
@@ -13,7 +13,7 @@ def remove_tree(top: str | Path) -> None:
     while pending:
         folder = pending.pop()
         os.chmod(folder, 0o700)
-        if len(folder) > len(str(top)) + 400:  # Paths have a longest length, so a deep folder is moved up.
+        if len(folder) > len(str(top)) + 400:  # Move a deep folder up, to stay within PATH_MAX.
             os.rename(folder, folder := f"{top}/{os.urandom(8).hex()}")
         emptied.append(folder)
         with os.scandir(folder) as scan:

@@ -1,4 +1,7 @@
-"""Starting a process of our own that holds only the descriptors it is given, and no terminal."""
+"""Starts and reaps helper processes, such as the proxy: by a fork where that is safe, else as a fresh Python.
+
+Either way a helper holds only the descriptors that it is given, has no terminal, and runs in /.
+"""
 
 import atexit
 import gc
@@ -9,13 +12,16 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
-_dying: list[int] = []
+_killed_pids: list[int] = []
 
 
 def start(
     forked: Callable[[], object] | None, arguments: Sequence[str], keep: Collection[int]
 ) -> Callable[[], None]:
-    """Run `forked` in a fork where that is safe, else a fresh Python. Gives the function that ends it."""
+    """Call `forked` in a fork, or else run an isolated Python with `arguments`. Returns a function that kills it.
+
+    A fork is safe only in a single-threaded process. `keep` lists the descriptors that the helper inherits.
+    """
     if forked is None or not _has_one_thread() or min(keep) < 3:
         return _spawn(arguments, keep)
     pid = os.fork()
@@ -28,19 +34,19 @@ def start(
 
     def end() -> None:
         with suppress(ChildProcessError):
-            if pid not in _dying and not os.waitpid(pid, os.WNOHANG)[0]:
+            if pid not in _killed_pids and not os.waitpid(pid, os.WNOHANG)[0]:
                 os.kill(pid, signal.SIGKILL)
-                _dying.append(pid)
+                _killed_pids.append(pid)
 
     return end
 
 
 @atexit.register
 def reap_killed() -> None:
-    """A large fork takes milliseconds to give up its memory, so we wait for it only when all else is done."""
-    while _dying:
+    """Wait for the killed helpers. A large fork takes milliseconds to free its memory, so this is left to the end."""
+    while _killed_pids:
         with suppress(ChildProcessError, IndexError):
-            os.waitpid(_dying.pop(), 0)
+            os.waitpid(_killed_pids.pop(), 0)
 
 
 def _spawn(arguments: Sequence[str], keep: Collection[int]) -> Callable[[], None]:
@@ -68,24 +74,25 @@ def _spawn(arguments: Sequence[str], keep: Collection[int]) -> Callable[[], None
 
 
 def _has_one_thread() -> bool:
-    # Libraries start threads that Python does not know of. Each is a folder here, so it adds a link.
+    # Native libraries start threads that Python does not know of. Each thread is a folder in /proc/self/task,
+    # and so adds one to its link count.
     return (
         sys.platform == "linux" and threading.active_count() == 1 and os.stat("/proc/self/task").st_nlink == 3
     )
 
 
 def _detach(keep: Collection[int]) -> None:
-    gc.freeze()  # The parent's garbage must never close a descriptor whose number is in use again.
+    gc.freeze()  # Collecting the parent's objects could close a descriptor whose number has been reused.
     os.setsid()
     os.chdir("/")
     signal.set_wakeup_fd(-1)
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGCHLD):
-        signal.signal(each, signal.SIG_DFL)
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGCHLD):
+        signal.signal(signum, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     null = os.open(os.devnull, os.O_RDWR)
-    for standard in range(3):
-        os.dup2(null, standard)
-    for number in map(int, os.listdir("/proc/self/fd")):  # Some Pythons close a range one number at a time.
-        if number > 2 and number not in keep:
+    for stdio_fd in range(3):
+        os.dup2(null, stdio_fd)
+    for fd in map(int, os.listdir("/proc/self/fd")):  # Some Pythons close a range one number at a time.
+        if fd > 2 and fd not in keep:
             with suppress(OSError):
-                os.close(number)
+                os.close(fd)

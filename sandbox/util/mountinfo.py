@@ -1,4 +1,4 @@
-"""The kernel's list of a process's mounts."""
+"""Parses /proc/PID/mountinfo, the kernel's list of a process's mounts."""
 
 import os
 import re
@@ -9,11 +9,11 @@ _ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 @dataclass(frozen=True, slots=True)
 class Mounted:
-    root: str  # Which part of its file system.
-    path: str
+    root: str  # The path, within its file system, of what is mounted.
+    path: str  # The mount point.
     read_only: bool
-    kind: str
-    options: list[str]  # The file system's.
+    kind: str  # The file system's type.
+    options: list[str]  # The file system's options, not the mount's.
 
 
 def read(pid: int | str) -> list[Mounted]:
@@ -24,9 +24,13 @@ def read(pid: int | str) -> list[Mounted]:
 def _parse(fields: list[bytes]) -> Mounted:
     kind, _, options = fields[fields.index(b"-", 6) + 1 :]
     return Mounted(
-        _text(fields[3]), _text(fields[4]), fields[5][:2] == b"ro", _text(kind), _text(options).split(",")
+        _unescape(fields[3]),
+        _unescape(fields[4]),
+        fields[5][:2] == b"ro",
+        _unescape(kind),
+        _unescape(options).split(","),
     )
 
 
-def _text(field: bytes) -> str:
+def _unescape(field: bytes) -> str:
     return os.fsdecode(_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), field))

@@ -1,4 +1,4 @@
-"""Our own folders on the host, and the few ways in which we keep files there."""
+"""Where our config, state and code are on the host, and how private folders and files are created there."""
 
 import hashlib
 import os
@@ -9,44 +9,45 @@ from pathlib import Path
 SYSTEM_POLICY = Path("/etc/sandbox/policy.toml")
 # The import names of the repository's proxy/ and agent/ folders. Other distributions use the plain names.
 PROXY_PACKAGE, AGENT_PACKAGE = "sandbox_first_proxy", "sandbox_first_agent"
-_DEFAULTS = {"XDG_CONFIG_HOME": ".config", "XDG_STATE_HOME": ".local/state"}
+_XDG_DEFAULTS = {"XDG_CONFIG_HOME": ".config", "XDG_STATE_HOME": ".local/state"}
 
 
 def home() -> Path:
-    named = os.environ.get("HOME", "")
-    return Path(named if os.path.isabs(named) else pwd.getpwuid(os.getuid()).pw_dir)
+    value = os.environ.get("HOME", "")
+    return Path(value if os.path.isabs(value) else pwd.getpwuid(os.getuid()).pw_dir)
 
 
-def _folder(variable: str) -> Path:
-    named = os.environ.get(variable, "")
-    # The XDG specification ignores a relative path, which here would start in the workspace.
-    return (Path(named) if os.path.isabs(named) else home() / _DEFAULTS[variable]) / "sandbox"
+def _xdg_folder(variable: str) -> Path:
+    value = os.environ.get(variable, "")
+    # The XDG specification says to ignore a relative path. Here it would resolve into the untrusted workspace.
+    return (Path(value) if os.path.isabs(value) else home() / _XDG_DEFAULTS[variable]) / "sandbox"
 
 
 def config() -> Path:
-    return _folder("XDG_CONFIG_HOME")
+    return _xdg_folder("XDG_CONFIG_HOME")
 
 
 def state() -> Path:
-    return _folder("XDG_STATE_HOME")
+    return _xdg_folder("XDG_STATE_HOME")
 
 
 def own_folders() -> set[Path]:
-    """What no sandbox may see. The defaults count too: another shell may not set the variables."""
-    return {config(), state(), *(home() / default / "sandbox" for default in _DEFAULTS.values())}
+    """The folders that no sandbox may see. The defaults count too, as another shell may not set the XDG variables."""
+    return {config(), state(), *(home() / default / "sandbox" for default in _XDG_DEFAULTS.values())}
 
 
 def import_root() -> str:
-    """What an isolated Python may need on its path to find us.
+    """The folder that an isolated Python (-I) appends to sys.path in order to import this package.
 
-    Never a checkout, which its environment already knows of: a sandbox may be able to add modules there.
+    For a source checkout this is /dev/null: a sandbox may be able to plant modules at the top of a checkout,
+    and the virtual environment finds our packages without it.
     """
     root = Path(__file__).resolve().parents[2]
     return os.devnull if (root / "pyproject.toml").exists() else str(root)
 
 
 def workspace_state(workspace: str | Path) -> Path:
-    """Where we keep what we know about one workspace, outside it."""
+    """The folder, outside the workspace, that holds our state for it."""
     return state() / "workspaces" / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:32]
 
 
@@ -59,12 +60,12 @@ def make_private(folder: Path) -> Path:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Store a private file so that a reader finds the old content or the new, never a part."""
-    descriptor, draft = tempfile.mkstemp(dir=make_private(path.parent), prefix=".draft-")
+    """Write a file atomically, with mode 0600. A symlink at `path` is replaced, not followed."""
+    descriptor, temporary = tempfile.mkstemp(dir=make_private(path.parent), prefix=".draft-")
     try:
         with open(descriptor, "wb") as file:
             file.write(content)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except OSError:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise

@@ -1,4 +1,4 @@
-"""Holding on to a Linux process by a descriptor, which cannot come to mean another process as a pid can."""
+"""Linux process primitives: pidfds, memfds, /proc/PID/stat, and stopping a whole process tree."""
 
 import ctypes
 import os
@@ -8,14 +8,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-# Python has these calls only if its own build saw recent headers. Their numbers are the same on every machine.
+# Python has these calls only if its own build saw recent headers. Their numbers are the same on x86-64 and arm64.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _libc = ctypes.CDLL(None, use_errno=True)
 _syscall = _libc.syscall
-_TIMEOUT_SECONDS = 30  # Seconds. Only a process stuck in the kernel takes this long to die.
+_TIMEOUT_SECONDS = 30  # Only a process stuck in the kernel takes this long to die.
 
 
 class PidFd:
+    """A handle on one process. Unlike a pid it never comes to mean another, so it is safe from PID reuse."""
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.descriptor: int = _syscall(_PIDFD_OPEN, pid, 0)  # Readable once the process has ended.
@@ -23,14 +25,15 @@ class PidFd:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def signal(self, number: int) -> bool:
+        """Returns whether the signal was sent. Signal 0 tests that the process still exists."""
         return bool(_syscall(_PIDFD_SEND_SIGNAL, self.descriptor, int(number), None, 0) == 0)
 
     def end(self) -> None:
         """Kill and wait. The first process of a pid namespace ends only after all the others."""
         self.signal(signal.SIGKILL)
-        waiting = select.poll()
-        waiting.register(self.descriptor, select.POLLIN)
-        waiting.poll(_TIMEOUT_SECONDS * 1000)
+        poller = select.poll()
+        poller.register(self.descriptor, select.POLLIN)
+        poller.poll(_TIMEOUT_SECONDS * 1000)
         self.close()
 
     def close(self) -> None:
@@ -40,7 +43,7 @@ class PidFd:
 
 
 def memory_file(content: bytes) -> int:
-    """A descriptor from which a process can read `content`, which touches no disk."""
+    """A memfd that holds `content`, so that a process can read it without it touching a disk."""
     descriptor: int = _libc.memfd_create(b"sandbox", 1)  # MFD_CLOEXEC
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -55,18 +58,20 @@ def status(pid: int | str) -> list[bytes]:
 
 
 def start_time(pid: int) -> int:
+    """In clock ticks since boot. Together with the pid, this identifies a process."""
     return int(status(pid)[19])
 
 
-def end_process(pid: int, born: int) -> None:
+def end_process(pid: int, expected_start_time: int) -> None:
+    """Kill a process and wait for it, unless its start time shows that the pid has been reused."""
     with suppress(OSError):
-        held = PidFd(pid)
-        if start_time(pid) == born:
-            held.end()
+        process = PidFd(pid)
+        if start_time(pid) == expected_start_time:
+            process.end()
 
 
 def freeze_tree(pid: int) -> Callable[[], None]:
-    """Stop all that is running below `pid`. Calling the result lets it go on."""
+    """Stop every running descendant of `pid`. Returns a function that resumes them."""
     import psutil
 
     stopped: list[psutil.Process] = []

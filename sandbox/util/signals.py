@@ -15,7 +15,10 @@ FORWARDED = (
 
 
 def stop_like_ctrl_z() -> None:
-    """With no shell to resume us the kernel ignores this signal, where SIGSTOP would hang for good."""
+    """Stop this process with SIGTSTP, and send it SIGCONT once it runs again.
+
+    In an orphaned process group, which no shell would resume, the kernel ignores SIGTSTP. SIGSTOP would hang there.
+    """
     handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
     os.kill(os.getpid(), signal.SIGTSTP)
     signal.signal(signal.SIGTSTP, handler)

@@ -1,18 +1,18 @@
-"""Text from a user, a model or a sandbox, made safe to show."""
+"""Formats messages for the terminal, and makes untrusted text safe to show there."""
 
 import sys
 from contextlib import suppress
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape whatever a terminal would obey or reorder, apart from the characters in `keep`."""
+    """Escape control and bidirectional characters, except those in `keep`, against terminal escape injection."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def say(message: str) -> None:
-    """Tell the user something on stderr. Later lines are indented under the first."""
+    """Print a message on stderr, escaped by `printable`. Later lines are indented under the first."""
     lines = printable(message, keep="\n").split("\n")
     with suppress(OSError):
         print("sandbox: " + "\n         ".join(lines), file=sys.stderr, flush=True)

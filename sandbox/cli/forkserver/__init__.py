@@ -1,1 +1,1 @@
-"""The warm parent, which spares each run Python's imports."""
+"""The fork server: a background process with our modules already imported, so that `exec` starts quickly."""

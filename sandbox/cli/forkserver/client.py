@@ -1,6 +1,6 @@
-"""The `sandbox` command's first code. It hands `exec` and `shell` to a warm parent, or else runs them itself.
+"""The `sandbox` command's entry point. It hands `exec` and `shell` to a fork server, or else runs them itself.
 
-Every import here is paid on every run, so it keeps to what is built into the interpreter.
+Every start pays for the imports here, so it uses only modules that are built into the interpreter.
 """
 
 import marshal
@@ -22,7 +22,7 @@ elif sys.platform == "linux":
     from sandbox.cli.forkserver import protocol
     from sandbox.util import signals
 
-_TIMEOUT_SECONDS = 2.0  # Seconds to wait for a parent that may be stopped or swamped, before running cold.
+_TIMEOUT_SECONDS = 2.0  # How long to wait for a stopped or overloaded server before starting cold.
 _ROOT = __file__.rsplit("/", 4)[0]
 
 
@@ -57,32 +57,39 @@ def _may_be_warm(arguments: list[str]) -> bool:
     ):
         return False
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    return not any("/dev/fd/" in word or "/proc/self/" in word for word in options)  # Those are ours alone.
+    # In a worker these paths would name the worker's descriptors, not ours.
+    return not any("/dev/fd/" in word or "/proc/self/" in word for word in options)
+
+
+def _socket_name(identity: bytes) -> bytes:
+    """Each identity and installation has a server of its own. The name is no secret, and proves nothing."""
+    key = int.from_bytes(identity + ascii((sys.executable, _ROOT)).encode()) % ((1 << 127) - 1)
+    return b"\0sandbox-warm-%d-%x" % (os.getuid(), key)
 
 
 def _run_warm() -> int | None:
-    """None means that nothing has run."""
+    """Run the command through a fork server and return its exit status, or None if nothing has run."""
     try:
-        for standard in range(3):
-            os.fstat(standard)
+        for stdio_fd in range(3):
+            os.fstat(stdio_fd)
         identity = protocol.identity(os.getpid())
     except OSError:
         return None
-    key = int.from_bytes(identity + ascii((sys.executable, _ROOT)).encode()) % ((1 << 127) - 1)
-    name = b"\0sandbox-warm-%d-%x" % (os.getuid(), key)
+    name = _socket_name(identity)
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(_TIMEOUT_SECONDS)
         connection.connect(name)
-        # Anybody may bind such a name, and we are about to hand over our secrets and streams.
-        if protocol.identity(protocol.peer(connection)) != identity:
+        # Any process may bind an abstract socket name, so authenticate the server before it gets our
+        # environment, with its secrets, and our streams.
+        if protocol.identity(protocol.peer_pid(connection)) != identity:
             return None
-        if not (greeting := connection.recv(protocol.GREETING)):
-            raise ConnectionResetError  # Its code is out of date, and it has left.
+        if not (nonce := connection.recv(protocol.NONCE_BYTES)):
+            raise ConnectionResetError  # The server's code was out of date, so it has exited.
         connection.settimeout(None)
-        return _hand_over(connection, greeting)
+        return _run_in_worker(connection, nonce)
     except (ConnectionRefusedError, ConnectionResetError):
-        _start_parent(name)
+        _start_server(name)
     except OSError:
         pass
     finally:
@@ -90,7 +97,8 @@ def _run_warm() -> int | None:
     return None
 
 
-def _hand_over(connection: "socket.socket", greeting: bytes) -> int | None:
+def _run_in_worker(connection: "socket.socket", nonce: bytes) -> int | None:
+    """Send the request, then forward signals to the worker until it reports the exit status."""
     descriptors = [0, 1, 2, os.open(".", os.O_PATH)]
     if "--ask" in sys.argv:
         try:  # noqa: SIM105
@@ -102,7 +110,7 @@ def _hand_over(connection: "socket.socket", greeting: bytes) -> int | None:
     ignored = [number for number in signals.FORWARDED if signal.getsignal(number) == signal.SIG_IGN]
     request = marshal.dumps((sys.argv[1:], _environ(), umask, ignored))
     rights = b"".join(number.to_bytes(4, sys.byteorder) for number in descriptors)
-    connection.sendmsg([greeting, len(request).to_bytes(4)], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
+    connection.sendmsg([nonce, len(request).to_bytes(4)], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
     connection.sendall(request)
 
     def forward(number: int, _: object) -> None:
@@ -111,31 +119,37 @@ def _hand_over(connection: "socket.socket", greeting: bytes) -> int | None:
         except OSError:
             pass
 
-    before = {number: signal.signal(number, forward) for number in signals.FORWARDED if number not in ignored}
+    previous = {
+        number: signal.signal(number, forward) for number in signals.FORWARDED if number not in ignored
+    }
     started = False
-    while news := _hear(connection):
-        if news == protocol.EXITED and (status := _hear(connection)):
+    while message := _receive_byte(connection):
+        if message == protocol.EXITED and (status := _receive_byte(connection)):
             return status[0]
-        if news == protocol.SUSPEND:
+        if message == protocol.SUSPEND:
             signals.stop_like_ctrl_z()
         started = True
     if not started:
-        for number, handler in before.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
         return None
     os.write(2, b"sandbox: the process that ran this command was killed, and the sandbox with it\n")
     return 125
 
 
-def _hear(connection: "socket.socket") -> bytes:
+def _receive_byte(connection: "socket.socket") -> bytes:
     try:
         return connection.recv(1)
     except OSError:
         return b""
 
 
-def _start_parent(name: bytes) -> None:
-    """Binding the name here settles a race between first starts. It is refused until the parent listens."""
+def _start_server(name: bytes) -> None:
+    """Start a server as a daemon, for later runs.
+
+    The name is bound first, so only one of several racing clients succeeds. Connections are refused until the
+    server listens.
+    """
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(name)
@@ -145,7 +159,7 @@ def _start_parent(name: bytes) -> None:
         try:
             os.setsid()
             if not os.fork():
-                _become_parent(listener.fileno())
+                _exec_server(listener.fileno())
         finally:
             os._exit(0)
     except OSError:
@@ -154,8 +168,8 @@ def _start_parent(name: bytes) -> None:
         listener.close()
 
 
-def _become_parent(listener: int) -> None:
-    """It outlives this run and serves others, so it keeps nothing of ours: no stream, folder or variable."""
+def _exec_server(listener: int) -> None:
+    """The server outlives this run and serves others, so it inherits no stream, working directory or variable."""
     os.chdir("/")
     os.dup2(listener, 0)
     os.dup2(os.open("/dev/null", os.O_WRONLY), 1)

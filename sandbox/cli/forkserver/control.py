@@ -1,4 +1,4 @@
-"""Finding and stopping this user's warm parents."""
+"""Lists and stops this user's fork servers, for `sandbox doctor`."""
 
 import json
 import signal
@@ -19,11 +19,11 @@ class ServerInfo:
 
 
 def _connections() -> Iterator[tuple[int, socket.socket]]:
-    for number in range(protocol.SLOTS if sys.platform == "linux" else 0):
+    for number in range(protocol.MAX_SERVERS if sys.platform == "linux" else 0):
         with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(10)
             connection.connect(protocol.slot_name(number))
-            yield protocol.peer(connection), connection
+            yield protocol.peer_pid(connection), connection
 
 
 def servers() -> list[ServerInfo]:
@@ -36,13 +36,13 @@ def servers() -> list[ServerInfo]:
 
 
 def stop() -> int:
-    """Runs that are under way go on. Gives the number of parents stopped."""
+    """Stop every server and return how many there were. Runs that are under way continue."""
     stopped = 0
     for pid, _ in _connections():
         from sandbox.util.pidfd import PidFd
 
         with suppress(OSError):
-            held = PidFd(pid)
-            stopped += held.signal(signal.SIGTERM)
-            held.end()
+            server = PidFd(pid)
+            stopped += server.signal(signal.SIGTERM)
+            server.end()
     return stopped

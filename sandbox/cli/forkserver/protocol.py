@@ -1,4 +1,8 @@
-"""What the client and the warm parent agree on. The client imports this, so it imports next to nothing."""
+"""The fork server's messages, and the checks by which client and server authenticate each other.
+
+A worker runs a command with the server's privileges, so it may serve only a client that has exactly the same.
+The client imports this module on every start, so it uses only built-in modules.
+"""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -8,10 +12,10 @@ else:
     import posix as os
 
 OFF = (b"0", b"false", b"no", b"off")  # Values of SANDBOX_WARM.
-SLOTS = 6  # The most parents that one user has.
-GREETING = 8  # Random bytes from the worker, with which the request must start.
-STARTED, SUSPEND, EXITED = b"S", b"Z", b"X"  # From the worker. The exit status follows the last.
-_INHERITED = (
+MAX_SERVERS = 6  # For one user, in one network namespace.
+NONCE_BYTES = 8  # The worker sends a random nonce, with which the request must start.
+STARTED, SUSPEND, EXITED = b"S", b"Z", b"X"  # From the worker. The exit status follows EXITED.
+_STATUS_FIELDS = (
     b"Uid:",
     b"Gid:",
     b"Groups:",
@@ -32,17 +36,19 @@ def _read(path: str) -> bytes:
 
 
 def identity(pid: int) -> bytes:
-    """All that a command would inherit from a process and that cannot be handed over.
+    """The attributes that a command would inherit from a process, and that a client cannot pass to a worker.
 
+    These are its credentials, scheduling, root directory, namespaces, cgroup, limits and security labels.
     Raises OSError for a process under seccomp or Landlock, whose rules cannot be compared.
     """
     proc = f"/proc/{pid}/"
-    parts = [line for line in _read(proc + "status").split(b"\n") if line.startswith(_INHERITED)]
-    if b"Seccomp:\t0" not in parts or b"NoNewPrivs:\t0" not in parts:  # Landlock needs the latter.
+    parts = [line for line in _read(proc + "status").split(b"\n") if line.startswith(_STATUS_FIELDS)]
+    if b"Seccomp:\t0" not in parts or b"NoNewPrivs:\t0" not in parts:  # Landlock needs NoNewPrivs.
         raise PermissionError
-    scheduling = _read(proc + "stat").rpartition(b")")[2].split()
+    stat = _read(proc + "stat").rpartition(b")")[2].split()
     root, namespaces = os.stat(proc + "root"), proc + "ns/"
-    parts += [scheduling[16], scheduling[38], b"%d %d" % (root.st_dev, root.st_ino)]
+    niceness, scheduling_policy = stat[16], stat[38]
+    parts += [niceness, scheduling_policy, b"%d %d" % (root.st_dev, root.st_ino)]
     parts += [os.readlink(namespaces + name).encode() for name in sorted(os.listdir(namespaces))]
     parts += [_read(proc + name) for name in ("cgroup", "limits", "oom_score_adj")]
     for name in ("attr/current", "loginuid"):
@@ -53,8 +59,8 @@ def identity(pid: int) -> bytes:
     return b"\n".join(parts)
 
 
-def peer(connection: "socket.socket") -> int:
-    """The pid at the other end. Raises OSError if that is another user's."""
+def peer_pid(connection: "socket.socket") -> int:
+    """The pid at the other end. Raises OSError if it is another user's, or outside our pid namespace."""
     pid, uid, _ = memoryview(connection.getsockopt(1, 17, 12)).cast("I")  # SO_PEERCRED
     if uid != os.getuid() or not pid:
         raise PermissionError
@@ -62,4 +68,5 @@ def peer(connection: "socket.socket") -> int:
 
 
 def slot_name(number: int) -> bytes:
+    """Each server binds one of these abstract socket names, which limits their number and lets `doctor` find them."""
     return b"\0sandbox-warm-%d-slot-%d" % (os.getuid(), number)

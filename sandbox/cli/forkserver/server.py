@@ -1,6 +1,6 @@
-"""The warm parent: it imports everything once, and keeps a fork ready for the next client.
+"""The fork server's main process: it imports everything once, and keeps a forked worker ready for the next client.
 
-It is only an accelerator. It never sees a request, and a run goes on if it is killed.
+It is only an accelerator. It never sees a request, and runs continue if it is killed.
 """
 
 import gc
@@ -17,8 +17,8 @@ from importlib import import_module
 from sandbox.cli.forkserver import protocol
 from sandbox.util import paths, signals
 
-_IDLE, _IDLE_IF_UNUSED = 600, 120  # Seconds.
-_FORK_DELAY = 0.1  # A fork at once would take a processor from the run that has just begun.
+_IDLE_SECONDS, _UNUSED_IDLE_SECONDS = 600, 120
+_FORK_DELAY_SECONDS = 0.1  # Forking at once would take CPU time from the run that has just begun.
 _PRELOADED = (
     *("sandbox.backends.bubblewrap.backend", "sandbox.egress.ca", "sandbox.review.staged_workspace"),
     *("sandbox.backends.docker.backend", "sandbox.cli.held", "psutil", "wcmatch.glob"),
@@ -26,46 +26,51 @@ _PRELOADED = (
 
 
 def main() -> None:
+    """The client that starts the server passes the bound socket as stdin."""
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     for number in signals.FORWARDED:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if slot := _take_slot():
-        began = time.time_ns()
+        start_ns = time.time_ns()
         _preload()
-        code = Code()
-        if code.newest < began:  # Or an upgrade was under way as we read it.
+        code = CodeSnapshot()
+        if code.newest_ctime < start_ns:  # Otherwise an upgrade was under way during the imports.
             _serve(listener, slot, code)
 
 
-class Code:
-    """Tells whether the installation has changed. Any install or removal touches a folder on the path."""
+class CodeSnapshot:
+    """Detects changes to the installation, so that a server never runs outdated code.
+
+    It compares the ctimes of the interpreter, our loaded modules and the site-packages folders, which every
+    install or removal of a package touches.
+    """
 
     def __init__(self) -> None:
-        ours = [
+        modules = [
             module
             for name, module in sys.modules.items()
             if name.partition(".")[0] in ("sandbox", paths.PROXY_PACKAGE)
         ]
         folders = [path for path in sys.path if path.endswith("-packages") and os.path.isdir(path)]
-        self._paths = [sys.executable, *folders, *(module.__file__ for module in ours if module.__file__)]
-        self._stamps = self._read()
-        self.newest = max(self._stamps)
+        self._paths = [sys.executable, *folders, *(module.__file__ for module in modules if module.__file__)]
+        self._ctimes = self._read_ctimes()
+        self.newest_ctime = max(self._ctimes)
 
     def is_current(self) -> bool:
         try:
-            return self._read() == self._stamps
+            return self._read_ctimes() == self._ctimes
         except OSError:
             return False
 
-    def _read(self) -> list[int]:
+    def _read_ctimes(self) -> list[int]:
         return [os.stat(path).st_ctime_ns for path in self._paths]
 
 
 def _take_slot() -> socket.socket | None:
-    """Each cgroup or set of limits needs a parent of its own. This bounds how many one user has."""
-    for number in range(protocol.SLOTS):
+    """Bind a free slot name, if any. Each client identity needs its own server, and the slots limit their number."""
+    for number in range(protocol.MAX_SERVERS):
         slot = socket.socket(socket.AF_UNIX)
         try:
             slot.bind(protocol.slot_name(number))
@@ -86,7 +91,7 @@ def _preload() -> None:
     for name in _PRELOADED:
         import_module(name)
     import_module(f"{paths.PROXY_PACKAGE}.preload").preload()
-    with suppress(Exception):  # A run will say what is wrong.
+    with suppress(Exception):  # A run will report the error.
         seccomp.program()
     worker.warm_up("--allow", "example.com")
     worker.warm_up()
@@ -95,40 +100,41 @@ def _preload() -> None:
     gc.freeze()  # A collection in a fork would copy every page.
 
 
-def _serve(listener: socket.socket, slot: socket.socket, code: Code) -> None:
+def _serve(listener: socket.socket, slot: socket.socket, code: CodeSnapshot) -> None:
     from sandbox.cli.forkserver import worker
 
     identity = protocol.identity(os.getpid())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener.listen(1024)
     listener.setblocking(False)
-    born = used = time.monotonic()
+    start_time = last_used = time.monotonic()
     served = 0
 
     def wait(sockets: list[socket.socket], seconds: float) -> bool:
+        """Wait for one of `sockets` to be readable, and meanwhile answer status queries on the slot."""
         deadline = time.monotonic() + seconds
-        while (ready := select.select([*sockets, slot], [], [], max(0, deadline - time.monotonic()))[0]) == [
-            slot
-        ]:
-            with suppress(OSError), slot.accept()[0] as asker:
-                protocol.peer(asker)
-                asker.send(json.dumps([time.monotonic() - born, served]).encode())
-        return bool(ready)
+        while True:
+            ready = select.select([*sockets, slot], [], [], max(0, deadline - time.monotonic()))[0]
+            if ready != [slot]:
+                return bool(ready)
+            with suppress(OSError), slot.accept()[0] as connection:
+                protocol.peer_pid(connection)
+                connection.send(json.dumps([time.monotonic() - start_time, served]).encode())
 
     while True:
-        ours, theirs = socket.socketpair()
+        server_end, worker_end = socket.socketpair()
         if not os.fork():
             try:
-                ours.close()
+                server_end.close()
                 slot.close()
-                worker.serve(listener, theirs, identity, code.is_current)
+                worker.serve(listener, worker_end, identity, code.is_current)
             finally:
                 os._exit(0)
-        theirs.close()
-        with ours:
-            idle = (_IDLE if served else _IDLE_IF_UNUSED) - (time.monotonic() - used)
-            if not wait([ours], idle) or ours.recv(1) != protocol.STARTED:
+        worker_end.close()
+        with server_end:
+            idle = (_IDLE_SECONDS if served else _UNUSED_IDLE_SECONDS) - (time.monotonic() - last_used)
+            if not wait([server_end], idle) or server_end.recv(1) != protocol.STARTED:
                 listener.close()
                 os._exit(0)
-            served, used = served + 1, time.monotonic()
-            wait([ours, listener], _FORK_DELAY)
+            served, last_used = served + 1, time.monotonic()
+            wait([server_end, listener], _FORK_DELAY_SECONDS)

@@ -1,4 +1,6 @@
-"""A fork of the warm parent. It takes one client's place, and runs the same code as a cold start."""
+"""The fork server's worker: it authenticates one client, adopts its streams, folder and environment, and then
+runs the same code as a cold start.
+"""
 
 import fcntl
 import marshal
@@ -19,55 +21,47 @@ from sandbox.runtime.job_control import JobControl
 from sandbox.util import fork, pidfd
 from sandbox.util.pidfd import PidFd
 
-_LARGEST_REQUEST = 16 << 20
+_MAX_REQUEST_BYTES = 16 << 20
 
 
 def warm_up(*options: str) -> None:
-    """Plan a run that never starts. In the parent this builds parsers; in a fork it copies their pages."""
+    """Do a dry run. In the server this builds the parsers; in a worker it triggers copy-on-write faults early."""
     folder = os.path.dirname(__file__)
-    cli.run(
-        [
-            "exec",
-            "--dry-run",
-            "--no-config",
-            "--backend=bubblewrap",
-            "--read-only",
-            "-C",
-            folder,
-            *options,
-            "true",
-        ]
-    )
+    flags = ("--dry-run", "--no-config", "--backend=bubblewrap", "--read-only", "-C", folder)
+    cli.run(["exec", *flags, *options, "true"])
 
 
 def serve(
-    listener: socket.socket, parent: socket.socket, identity: bytes, is_current: Callable[[], bool]
+    listener: socket.socket, server: socket.socket, identity: bytes, is_current: Callable[[], bool]
 ) -> None:
+    """Serve the first client whose identity is the server's. Returns early if the server exits or is outdated."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not readable([listener.fileno()]):
         netns_client.spares.append(netns_client.NetnsClient.start())
     if not readable([listener.fileno()]):
         warm_up()
-    while parent not in select.select([listener, parent], [], [])[0]:
+    while server not in select.select([listener, server], [], [])[0]:
         try:
             connection = listener.accept()[0]
-            pid = protocol.peer(connection)
+            pid = protocol.peer_pid(connection)
             client = PidFd(pid)
         except OSError:
             continue
         with suppress(OSError), connection:
             if not is_current():
                 listener.close()
-                parent.shutdown(socket.SHUT_WR)
-                parent.recv(1)  # Once the parent has let go of the name, this client can start another.
+                server.shutdown(socket.SHUT_WR)
+                server.recv(
+                    1
+                )  # Wait until the server has released the name, so that this client can start another.
                 return
             if protocol.identity(pid) == identity:
                 listener.close()
                 with suppress(OSError):
-                    parent.send(protocol.STARTED)
+                    server.send(protocol.STARTED)
                 status = _run(connection, client)
                 connection.send(protocol.EXITED + bytes([status & 0xFF]))
-                parent.close()
+                server.close()
                 fork.reap_killed()
                 return
         client.close()
@@ -77,8 +71,8 @@ def serve(
 
 def _run(connection: socket.socket, client: PidFd) -> int:
     descriptors, (arguments, environ, umask, ignored) = _receive(connection, client)
-    for standard in range(3):
-        os.dup2(descriptors[standard], standard)
+    for stdio_fd in range(3):
+        os.dup2(descriptors[stdio_fd], stdio_fd)
     os.fchdir(descriptors[3])
     for descriptor in descriptors[:4]:
         os.close(descriptor)
@@ -92,9 +86,9 @@ def _run(connection: socket.socket, client: PidFd) -> int:
     sys.stdout = open(1, "w", errors="surrogateescape", closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     connection.send(protocol.STARTED)
-    caller = _Client(connection, client.pid, descriptors[4] if descriptors[4:] else None)
-    status = cli.run(arguments, caller)
-    caller.listen(False)
+    job_control = _ClientJobControl(connection, client.pid, descriptors[4] if descriptors[4:] else None)
+    status = cli.run(arguments, job_control)
+    job_control.handle_signals(False)
     with suppress(OSError):
         sys.stdout.flush()
     os.closerange(0, 3)  # Whoever reads the client's output waits for every copy of it to be closed.
@@ -104,56 +98,61 @@ def _run(connection: socket.socket, client: PidFd) -> int:
 def _receive(
     connection: socket.socket, client: PidFd
 ) -> tuple[list[int], tuple[list[str], dict[bytes, bytes], int, list[int]]]:
-    """The kernel names the sender of the answer to our greeting, so a pid that was reused gains nobody anything."""
+    """Receive the client's descriptors and its request: arguments, environment, umask and ignored signals.
+
+    The identity check went by pid, which leaves it open to PID reuse and to a connection that was passed on.
+    So the request must echo a nonce sent after that check, the kernel must name that pid as its sender, and
+    the process that was checked must still exist.
+    """
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-    greeting = os.urandom(protocol.GREETING)
-    connection.send(greeting)
-    header, extra, _, _ = connection.recvmsg(protocol.GREETING + 4, 256)
-    attached = {kind: memoryview(data).cast("i").tolist() for _, kind, data in extra}
-    length = int.from_bytes(header[protocol.GREETING :])
+    nonce = os.urandom(protocol.NONCE_BYTES)
+    connection.send(nonce)
+    header, ancillary, _, _ = connection.recvmsg(protocol.NONCE_BYTES + 4, 256)
+    attached = {kind: memoryview(data).cast("i").tolist() for _, kind, data in ancillary}
+    length = int.from_bytes(header[protocol.NONCE_BYTES :])
     sender = attached.get(socket.SCM_CREDENTIALS, [0])[0]
     if not (
-        header.startswith(greeting)
+        header.startswith(nonce)
         and sender == client.pid
         and client.signal(0)
-        and length <= _LARGEST_REQUEST
+        and length <= _MAX_REQUEST_BYTES
     ):
         raise PermissionError
     request = bytearray()
     while len(request) < length:
-        if not (piece := connection.recv(length - len(request))):
+        if not (chunk := connection.recv(length - len(request))):
             raise ConnectionResetError
-        request += piece
+        request += chunk
     for descriptor in attached[socket.SCM_RIGHTS]:
         os.set_inheritable(descriptor, False)
     return attached[socket.SCM_RIGHTS], marshal.loads(request)
 
 
-class _Client(JobControl):
-    """The client sends a byte for each signal that it gets."""
+class _ClientJobControl(JobControl):
+    """Job control for a warm start, where the shell's process is the client. It sends a byte for each signal."""
 
     def __init__(self, connection: socket.socket, pid: int, terminal: int | None) -> None:
         self._connection, self._pid, self._terminal = connection, pid, terminal
-        signal.signal(signal.SIGIO, self._interrupted)
+        signal.signal(signal.SIGIO, self._on_client_signals)
         fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
-        self.listen(True)
+        self.handle_signals(True)
 
-    def listen(self, wanted: bool) -> None:
-        """Before and after the command, the client's signals do to us what they would to a cold start."""
-        self._listening = wanted
-        fcntl.fcntl(self._connection, fcntl.F_SETFL, os.O_ASYNC if wanted else 0)
+    def handle_signals(self, enabled: bool) -> None:
+        """While enabled, before and after the command, the client's signals act on us as on a cold start."""
+        self._handling_signals = enabled
+        fcntl.fcntl(self._connection, fcntl.F_SETFL, os.O_ASYNC if enabled else 0)
 
     @contextmanager
     def signals(self) -> Iterator[int]:
-        self._interrupted()
-        self.listen(False)
+        self._on_client_signals()
+        self.handle_signals(False)
         try:
             yield self._connection.fileno()
         finally:
-            self.listen(True)
+            self.handle_signals(True)
 
     @property
-    def group(self) -> int:
+    def process_group(self) -> int:
         return os.getpgid(self._pid)
 
     def in_foreground(self, terminal: int) -> bool:
@@ -161,7 +160,8 @@ class _Client(JobControl):
             fields = pidfd.status(self._pid)
         except OSError:
             return False
-        return fields[5] in (b"-1", fields[2])
+        process_group, foreground_group = fields[2], fields[5]
+        return foreground_group in (b"-1", process_group)  # -1: it has no controlling terminal.
 
     def open_terminal(self) -> int | None:
         return self._terminal
@@ -170,8 +170,8 @@ class _Client(JobControl):
         with suppress(OSError):
             self._connection.send(protocol.SUSPEND)
 
-    def _interrupted(self, *_: object) -> None:
-        if not self._listening:
+    def _on_client_signals(self, *_: object) -> None:
+        if not self._handling_signals:
             return
         try:
             numbers = self._connection.recv(64, socket.MSG_DONTWAIT)
