@@ -1,0 +1,27 @@
+from support.env import SECRET, ok, put
+from support.origins import Origin
+from support.records import cli
+
+
+def test_a_failed_connection_to_a_port_of_the_host_is_explained(env):
+    port = Origin(env, tls=False).port
+    assert f"--allow localhost:{port}" in env.run("curl", "-s", f"localhost:{port}").stderr
+
+
+def test_options_after_the_commands_name_do_not_change_the_policy(env):
+    def policy(*words):
+        return ok(cli("exec", "--dry-run", *words)).splitlines()[-1]
+
+    assert "a.test" in policy("--allow", "a.test", "echo")
+    assert "a.test" not in policy("echo", "--allow", "a.test")
+
+
+def test_a_dry_run_shows_no_variables_value_and_no_escape_sequence(env):
+    folder = put(env.root / "a\x1b[2J\x9b/file", "").parent
+    output = ok(cli("exec", "--dry-run", "-e", f"TOKEN={SECRET}", "--read", folder, "true"))
+    assert "TOKEN" in output and SECRET not in output
+    assert "[2J" in output and output.replace("\n", "").isprintable()
+
+
+def test_quiet_does_not_hide_a_warning(env):
+    assert ".envrc" in env.sh("touch .envrc", ["--quiet"]).stderr
