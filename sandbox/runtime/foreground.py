@@ -126,13 +126,13 @@ class Foreground:
         )
         return replace(spec, stdio=(stdin, stdout, stderr), terminal=terminal.slave)
 
-    def _wait(self, signals: int) -> None:
+    def _wait(self, signal_fd: int) -> None:
         self.session.on_failure = self._process.kill
         if self._prompt:
             self._prompt.pause_command_io = self._pause_terminal
         if timeout := self.session.policy.limits.timeout:
             self._loop.later(timeout, self._time_out)
-        self._loop.on_readable(signals, lambda: self._on_signals(signals))
+        self._loop.on_readable(signal_fd, lambda: self._on_signals(signal_fd))
         self._loop.on_readable(self._process.fileno(), self._on_process_event)
         self._loop.run_until(lambda: self._exit_code is not None)
         self._loop.forget(self._process.fileno())
@@ -146,13 +146,13 @@ class Foreground:
             if self._terminal and time.monotonic() - self._terminal.last_key_time < 2:
                 os.killpg(self._job_control.process_group, signal.SIGTSTP)
 
-    def _on_signals(self, signals: int) -> None:
+    def _on_signals(self, signal_fd: int) -> None:
         try:
-            numbers = os.read(signals, 64)
+            numbers = os.read(signal_fd, 64)
         except OSError:
             numbers = b""
         if not numbers:  # The fork server's client is gone.
-            self._loop.forget(signals)
+            self._loop.forget(signal_fd)
             self.session.failure = "the launcher was killed"
             self._process.kill()
         for number in numbers:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunConfig:
-    """What a run is asked to be, before the system policy is applied."""
+    """The settings for a run, before the system policy is applied."""
 
     policy: Policy
     workspace: str | Path

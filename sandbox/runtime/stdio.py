@@ -1,7 +1,7 @@
 """Relays the command's standard streams through pipes.
 
-The command never gets the descriptor of a host file. Through /proc/self/fd it could reopen that file in any
-mode: overwrite its input, say, or read a log that it was only meant to append to.
+The command never gets the descriptor of a regular file. Through /proc/self/fd it could reopen that file in
+any mode: overwrite its input, say, or read a log that it was only meant to append to.
 """
 
 import ctypes
