@@ -162,7 +162,7 @@ class Sandbox:
         session, words = self._thread.session, tuple(os.fspath(word) for word in argv)
         directory = os.path.normpath(os.path.join(session.workspace, cwd or ""))
         if any("\0" in word for word in (*words, directory, *(env or {}).values())) or any(
-            "=" in name for name in env or ()
+            "=" in name or "\0" in name for name in env or ()
         ):
             raise PolicyError("a command and its variables cannot hold NUL, nor a variable's name `=`")
         timeouts = [seconds for seconds in (timeout, session.policy.limits.timeout) if seconds is not None]

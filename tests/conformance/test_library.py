@@ -71,6 +71,7 @@ def test_a_wrong_argument_is_refused_and_the_sandbox_lives_on(box):
         ({"argv": ["echo", "a\0b"]}, "cannot hold NUL"),
         ({"cwd": "a\0b"}, "cannot hold NUL"),
         ({"env": {"A": "a\0B=b"}}, "cannot hold NUL"),
+        ({"env": {"A\0B": "b"}}, "cannot hold NUL"),
         ({"env": {"A=a": "b"}}, "variable's name"),
     ]:
         with pytest.raises(PolicyError, match=message):
