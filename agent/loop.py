@@ -155,7 +155,7 @@ class Loop:
         return turn, reply
 
     def _repair_call(self, item: Item) -> Call:
-        """Return the item's call, and mend what a server would reject in the history: a reused id, or bad JSON."""
+        """Return the item's call, and repair what a server would reject in the history: a reused id, or bad JSON."""
         call_id = item.get("call_id")
         item["call_id"] = (
             call_id if isinstance(call_id, str) and call_id and call_id not in self._call_ids else _new_id()

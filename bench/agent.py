@@ -14,7 +14,7 @@ from bench.rows import Row
 def measure(harness: Harness) -> Iterator[Row]:
     turns, gaps, replied = harness.size(110, 20), list[float](), [0.0]
 
-    class Model(BaseHTTPRequestHandler):
+    class ModelHandler(BaseHTTPRequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
         def do_POST(self) -> None:
@@ -28,7 +28,7 @@ def measure(harness: Harness) -> Iterator[Row]:
             replied[0] = time.perf_counter()
             self.wfile.write(f"HTTP/1.1 200 OK\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
-    with HTTPServer(("127.0.0.1", 0), Model) as server:
+    with HTTPServer(("127.0.0.1", 0), ModelHandler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         harness.run([SANDBOX, "run", "--base-url", f"http://127.0.0.1:{server.server_port}/v1", "count"])
         server.shutdown()

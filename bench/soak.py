@@ -32,7 +32,7 @@ _MARK = 700_000 + os.getpid() % 100_000
 _FAULTS = ("full disk", "read-only state", "vanished workspace", "stall", "reset", "dropped stream", "docker")
 
 
-class Origin(socketserver.ThreadingTCPServer):
+class SoakOrigin(socketserver.ThreadingTCPServer):
     daemon_threads, request_queue_size = True, 512
 
     def __init__(self) -> None:
@@ -55,7 +55,12 @@ class Origin(socketserver.ThreadingTCPServer):
 
 class Soak:
     def __init__(self, harness: Harness) -> None:
-        self.harness, self.allowed, self.unlisted, self.model = harness, Origin(), Origin(), Origin()
+        self.harness, self.allowed, self.unlisted, self.model = (
+            harness,
+            SoakOrigin(),
+            SoakOrigin(),
+            SoakOrigin(),
+        )
         self.reviewed: set[int] = set()
         self.tmpfs_logs = ""  # The audit logs of runs whose state folder was a small tmpfs.
         self.seen = Counter[str]()

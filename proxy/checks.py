@@ -177,7 +177,9 @@ def secrets_for(secrets: Sequence[Secret], destination: Destination) -> list[Sec
         secret
         for secret in secrets
         if scheme == "https"
-        and any(rule.names(host) and rule.port in (None, port) for rule in map(parse_rule, secret.hosts))
+        and any(
+            rule.matches_host(host) and rule.port in (None, port) for rule in map(parse_rule, secret.hosts)
+        )
     ]
 
 

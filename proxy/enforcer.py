@@ -139,7 +139,7 @@ class Enforcer:
     def _system_allows(self, rule: Rule) -> bool:
         bounds = self.settings.system_allow
         return bounds is None or any(
-            bound.covers(rule) and bound.whole >= rule.whole for bound in map(parse_rule, bounds)
+            bound.covers(rule) and bound.all_traffic >= rule.all_traffic for bound in map(parse_rule, bounds)
         )
 
     # 3. The audit log, which is written before anything leaves.

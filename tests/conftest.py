@@ -11,7 +11,7 @@ import psutil
 import pytest
 from hypothesis import settings
 from support import forkserver, images
-from support.env import Env
+from support.env import ScratchEnv
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -46,7 +46,7 @@ def pytest_sessionfinish():
 
 @contextmanager
 def scratch_env():
-    env = Env(Path(tempfile.mkdtemp(prefix="sandbox-test-", dir="/var/tmp")).resolve())
+    env = ScratchEnv(Path(tempfile.mkdtemp(prefix="sandbox-test-", dir="/var/tmp")).resolve())
     env.backend = NATIVE
     with env.cleanup:
         yield env

@@ -3,7 +3,7 @@
 import os
 from contextlib import closing
 
-from sandbox.cli.held import conclude
+from sandbox.cli.held import finish_review
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.runtime.session import RunConfig, Session
 from sandbox.util.text import printable
@@ -13,15 +13,17 @@ from .options import AgentOptions, AllowedTools, DisallowedTools
 
 
 @with_policy
-def command(chosen: PolicyOptions, allowed: AllowedTools = None, disallowed: DisallowedTools = None) -> None:
+def command(
+    policy_options: PolicyOptions, allowed: AllowedTools = None, disallowed: DisallowedTools = None
+) -> None:
     """Serve Bash and the file tools to an MCP client on stdio, all in one live sandbox."""
     from ..mcp_server import serve
 
-    chosen = AgentOptions(allowed=allowed, disallowed=disallowed).apply(chosen)
-    run_config = RunConfig(chosen.policy, chosen.workspace, ("mcp",), environ=os.environ)
-    if chosen.dry_run:
+    policy_options = AgentOptions(allowed=allowed, disallowed=disallowed).apply(policy_options)
+    run_config = RunConfig(policy_options.policy, policy_options.workspace, ("mcp",), environ=os.environ)
+    if policy_options.dry_run:
         print(printable(Session(confine(run_config)).describe(), keep="\n"))
         return
     with closing(SandboxEnvironment(run_config)) as env:
         serve(env)
-    conclude(env.run_id, chosen.quiet, may_ask=False)
+    finish_review(env.run_id, policy_options.quiet, may_ask=False)

@@ -9,11 +9,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sandbox.cli.held import conclude
+from sandbox.cli.held import finish_review
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
-from sandbox.runtime.sandbox_thread import in_a_thread
+from sandbox.runtime.sandbox_thread import threaded_ask
 from sandbox.runtime.session import Session
 from sandbox.util.errors import PolicyError
 from sandbox.util.text import printable, say
@@ -30,7 +30,7 @@ _MAX_TASK_BYTES = 4 << 20
 @with_agent_options
 def command(
     task: Annotated[list[str], Argument(metavar="TASK", help="What to do, or - to read it from stdin.")],
-    chosen: PolicyOptions,
+    policy_options: PolicyOptions,
     flags: AgentOptions,
     as_json: Annotated[bool, Option("--json", help="Print events as JSON Lines.")] = False,
 ) -> int:
@@ -43,15 +43,15 @@ def command(
         raise PolicyError(f"the task is over the limit of {_MAX_TASK_BYTES >> 20} MiB")
     if not (text := raw_task.decode("utf-8-sig", "replace")).strip():
         raise PolicyError("the task is empty")
-    chosen = flags.apply(chosen)
-    console = Console(as_json=as_json, quiet=chosen.quiet)
-    ask = in_a_thread(console.ask_about_host) if chosen.ask else None
-    run_config = build_run_config(chosen, console, ("run", text[:2000]), ask=ask, resume=flags.resume)
-    if chosen.dry_run:
+    policy_options = flags.apply(policy_options)
+    console = Console(as_json=as_json, quiet=policy_options.quiet)
+    ask = threaded_ask(console.ask_about_host) if policy_options.ask else None
+    run_config = build_run_config(policy_options, console, ("run", text[:2000]), ask=ask, resume=flags.resume)
+    if policy_options.dry_run:
         print(printable(Session(confine(run_config)).describe(), keep="\n"))
         return 0
-    status = StatusFile(chosen.status_file) if chosen.status_file else None
-    with Agent(run_config, console, chosen.layers, discover=chosen.discover) as agent:
+    status = StatusFile(policy_options.status_file) if policy_options.status_file else None
+    with Agent(run_config, console, policy_options.layers, discover=policy_options.discover) as agent:
         console.stopped = agent.interrupt.is_set
         stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         # Set it from a new thread: a handler may run while this one holds a lock that an interrupt takes.
@@ -70,7 +70,7 @@ def command(
         console.emit("result", run=run, **vars(outcome), turns=agent.budget.turns, **vars(agent.budget.usage))
     elif outcome.answer:
         print(printable(outcome.answer, keep="\n\t") if os.isatty(1) else outcome.answer, flush=True)
-    for notice in () if chosen.quiet else blocked.summary(session.blocked):
+    for notice in () if policy_options.quiet else blocked.summary(session.blocked):
         say(notice)
     if outcome.reason:
         say(f"{outcome.reason}\nto go on: sandbox run --resume {run} TASK")
@@ -78,5 +78,5 @@ def command(
         exit_fields = outcome.exit_fields | {"signal": None}
         refused = [asdict(refusal) for refusal in session.blocked]
         status.write(run=run, backend=session.backend, **exit_fields, error=session.failure, blocked=refused)
-    conclude(run, chosen.quiet, may_ask=not as_json)
+    finish_review(run, policy_options.quiet, may_ask=not as_json)
     return outcome.exit_code

@@ -75,13 +75,13 @@ class PermissionRule:
     def domain(self) -> HostRule:
         kind, _, host = (self.specifier or "domain:*").partition(":")
         rule = parse_rule(host) if kind.strip().lower() == "domain" else None
-        if not rule or not rule.whole:
+        if not rule or not rule.all_traffic:
             raise ValueError(f"bad rule {self.text!r}: write WebFetch(domain:example.com)")
         return rule
 
     def matches_host(self, host: str, port: int | None, *, denying: bool) -> bool:
         everything = denying and self.domain.host == "*"
-        return (everything or self.domain.names(host)) and self.domain.port in (None, port)
+        return (everything or self.domain.matches_host(host)) and self.domain.port in (None, port)
 
     def network_rule(self, host: str, port: int | None) -> str:
         """The proxy's allow rule for one fetch.

@@ -12,7 +12,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from sandbox.audit import keys, reader, run_state, signer, sources
-from sandbox.audit.reader import Event, NewerFormatError, Reader, text, whole
+from sandbox.audit.reader import Event, NewerFormatError, Reader, as_int, text
 from sandbox.audit.writer import FIRST_PREV, line_hash
 from sandbox.util.text import pluralize
 
@@ -92,7 +92,7 @@ def _explain_break(
         return _tampered(number, "has a carriage return or a byte order mark: copy records byte for byte")
     if not event:
         return _tampered(number, "is not an event: it has been cut short, edited or put in")
-    seq, expected_seq = whole(event.get("seq")), number - 1
+    seq, expected_seq = as_int(event.get("seq")), number - 1
     if event.get("prev") == prev:
         return _tampered(number, "has been edited")
     if seq < expected_seq:

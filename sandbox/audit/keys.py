@@ -21,7 +21,7 @@ def as_pem(key: str) -> str:
     ).decode()
 
 
-def named(argument: str) -> set[str]:
+def load(argument: str) -> set[str]:
     """Return the keys that a `--key` argument names: one key in hexadecimal, or the path of a PEM file."""
     if re.fullmatch("[0-9a-fA-F]{64}", argument.strip()):
         return {argument.strip().lower()}

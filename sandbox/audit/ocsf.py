@@ -6,7 +6,7 @@ from ipaddress import ip_address
 from typing import Any
 
 from sandbox.audit import render, times
-from sandbox.audit.reader import Event, seconds, text, texts, whole
+from sandbox.audit.reader import Event, as_int, as_strings, seconds, text
 from sandbox.util import version
 
 VERSION = "1.6.0"
@@ -24,7 +24,7 @@ class Exporter:
     def __init__(self) -> None:
         self._start: Event = {}
 
-    def watch(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[Event, bytes]]:
+    def track_start(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[Event, bytes]]:
         """Pass events through, and remember `start` before a query can filter it out."""
         for event, line in events:
             if event["type"] == "start":
@@ -57,7 +57,7 @@ class Exporter:
             "status": "Success" if succeeded else "Failure",
             "status_detail": text(row.get("error") or row.get("reason")),
             "message": render.describe(row),
-            "count": whole(row.get("count")) or None,
+            "count": as_int(row.get("count")) or None,
             "duration": round(seconds(row["duration"]) * 1000) if "duration" in row else None,
             "metadata": {
                 "version": VERSION,
@@ -67,16 +67,16 @@ class Exporter:
                     "vendor_name": "sandbox-first",
                     "version": version.VERSION,
                 },
-                "uid": f"{row['run']}-{whole(row.get('seq'))}",
+                "uid": f"{row['run']}-{as_int(row.get('seq'))}",
                 "correlation_uid": row["run"],
-                "sequence": whole(row.get("seq")),
+                "sequence": as_int(row.get("seq")),
                 "original_time": row["time"],
             },
             "actor": {"user": {"name": text(self._start.get("user"))}, "session": {"uid": row["run"]}},
             "src_endpoint": _endpoint(text(self._start.get("machine"))) | {"uid": row["run"]},
             "firewall_rule": {"name": text(row.get("rule"))},
             "unmapped": {name: row.get(name) for name in ("call", "tunnelled", "fix")}
-            | {"secrets": texts(row.get("secrets")) or None},
+            | {"secrets": as_strings(row.get("secrets")) or None},
         }
         return _drop_empty(event | class_fields)
 
@@ -87,13 +87,13 @@ def _activity(row: Event, allowed: bool) -> _Activity:
         # The schema requires a well-formed host name, and a lookup is often refused for being malformed.
         name = _endpoint(host).get("hostname", "malformed.invalid")
         return 4003, "DNS Activity", 1, "Query", {"query": {"hostname": name}}
-    port = port if 0 < (port := whole(row.get("port"))) < 65536 else None
+    port = port if 0 < (port := as_int(row.get("port"))) < 65536 else None
     class_fields: dict[str, Any] = {
         "dst_endpoint": {"ip": _parse_ip(text(row.get("address")))} | _endpoint(host) | {"port": port},
         "connection_info": {"direction_id": 2, "direction": "Outbound", "protocol_name": "tcp"},
     }
     if "sent" in row:
-        sent, received = whole(row["sent"]), whole(row.get("received"))
+        sent, received = as_int(row["sent"]), as_int(row.get("received"))
         class_fields["traffic"] = {"bytes_out": sent, "bytes_in": received, "bytes": sent + received}
     if not method:
         activity = (5, "Refuse") if not allowed else (6, "Traffic") if "sent" in row else (1, "Open")
@@ -101,7 +101,7 @@ def _activity(row: Event, allowed: bool) -> _Activity:
     known = method in _METHODS
     url = {"hostname": _endpoint(host).get("hostname"), "port": port, "path": text(row.get("path")) or "/"}
     class_fields["http_request"] = {"http_method": method if known else None, "url": url}
-    class_fields["http_response"] = {"code": whole(row.get("status")) or None}
+    class_fields["http_response"] = {"code": as_int(row.get("status")) or None}
     activity = (_METHODS.index(method) + 1, method.title()) if known else (99, method)
     return 4002, "HTTP Activity", *activity, class_fields
 

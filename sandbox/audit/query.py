@@ -60,14 +60,14 @@ def request_id(event: Event) -> object:
     return id if isinstance(id, int | str) else None
 
 
-class Lines:
+class LineFilter:
     """Selects the matching lines of one audit log, unchanged."""
 
     def __init__(self, query: Query) -> None:
         self._query = query
         self._matched_requests: set[object] = set()
 
-    def choose(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[Event, bytes]]:
+    def select(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[tuple[Event, bytes]]:
         query, types = self._query, self._query.types
         # An outcome names no host, verdict or method: it matches if its request did.
         by_request = query.filters_requests and "outcome" in types
@@ -83,7 +83,7 @@ class Lines:
                     yield event, line
 
 
-class Rows:
+class RowFilter:
     """Selects the matching events of one audit log, in order, with each outcome merged into its request.
 
     An outcome that arrives after its request was yielded becomes a row of its own, with the request's fields.
@@ -94,7 +94,7 @@ class Rows:
         self._waiting: dict[object, Event] = {}
         self._yielded: dict[object, Event] = {}
 
-    def choose(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[Event]:
+    def select(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[Event]:
         query, waiting = self._query, self._waiting
         types = query.types | {"network"} if "outcome" in query.types else query.types
         queue: deque[Event] = deque()

@@ -24,7 +24,7 @@ def text(value: object) -> str:
     return "" if value is None else json.dumps(value)
 
 
-def whole(value: object, default: int = 0) -> int:
+def as_int(value: object, default: int = 0) -> int:
     """Coerce an untrusted field to a non-negative integer that fits in 64 bits."""
     return value if type(value) is int and 0 <= value < 1 << 63 else default
 
@@ -34,7 +34,7 @@ def seconds(value: object) -> float:
     return value if isinstance(value, int | float) and 0 <= value < 1e12 else 0
 
 
-def texts(value: object) -> list[str]:
+def as_strings(value: object) -> list[str]:
     """Coerce an untrusted field to a list of strings."""
     return [text(item) for item in value] if isinstance(value, list) else []
 

@@ -2,7 +2,7 @@
 
 import shlex
 
-from sandbox.audit.reader import Event, seconds, text, texts, whole
+from sandbox.audit.reader import Event, as_int, as_strings, seconds, text
 from sandbox.policy.units import show_size
 from sandbox.util.text import pluralize
 
@@ -54,14 +54,14 @@ def _parts(event: Event) -> list[str]:
         return value and prefix + value
 
     def list_field(name: str, prefix: str) -> str:
-        return prefix + " ".join(texts(event[name])) if event.get(name) else ""
+        return prefix + " ".join(as_strings(event[name])) if event.get(name) else ""
 
     elapsed = "" if event.get("duration") is None else duration(event["duration"])
     call = field("call", "call ")
     match event["type"]:
         case "network" | "outcome":
-            count = whole(event.get("count"), 1)
-            sent, received = (show_size(whole(event.get(name))) for name in ("sent", "received"))
+            count = as_int(event.get("count"), 1)
+            sent, received = (show_size(as_int(event.get(name))) for name in ("sent", "received"))
             return [
                 target(event),
                 "tunnelled" if event.get("tunnelled") else "",
@@ -73,16 +73,16 @@ def _parts(event: Event) -> list[str]:
             ]
         case "start":
             who = f"{field('user')}@{field('machine')} in {field('workspace')}"
-            return [shlex.join(texts(event.get("command"))), who, field("backend")]
+            return [shlex.join(as_strings(event.get("command"))), who, field("backend")]
         case "command":
-            return [shlex.join(texts(event.get("argv"))), call]
+            return [shlex.join(as_strings(event.get("argv"))), call]
         case "end":
             return [ending(event), field("error"), elapsed, list_field("quarantined", "quarantined ")]
         case "guard":
             return [field("path"), field("action")]
         case "model":
             tokens = (
-                f"{whole(event.get('input_tokens')):,} tokens in, {whole(event.get('output_tokens')):,} out"
+                f"{as_int(event.get('input_tokens')):,} tokens in, {as_int(event.get('output_tokens')):,} out"
             )
             return [field("turn", "turn "), field("model"), tokens, elapsed]
         case "tool":

@@ -14,8 +14,8 @@ from importlib.resources import files
 from string import Template
 
 from sandbox.audit import chain, render, times
-from sandbox.audit.query import Query, Rows
-from sandbox.audit.reader import Event, Reader, parse, text, texts, whole
+from sandbox.audit.query import Query, RowFilter
+from sandbox.audit.reader import Event, Reader, as_int, as_strings, parse, text
 from sandbox.audit.sources import Source
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import printable
@@ -43,7 +43,7 @@ def page(sources: Sequence[Source], history: Sequence[Source], period: Query) ->
     count = 0
     for source in sources:
         count_before = count
-        for event in Rows(period).choose(Reader(source.path).events()):
+        for event in RowFilter(period).select(Reader(source.path).events()):
             if count == MAX_ROWS:
                 raise SandboxError(f"a report holds at most {MAX_ROWS:,} events: name a run, or use --since")
             row = _row(event, len(runs))
@@ -53,8 +53,8 @@ def page(sources: Sequence[Source], history: Sequence[Source], period: Query) ->
         if count > count_before:
             finding = chain.check(source.path)
             runs.append(asdict(finding) | _describe_run(source) | {"detail": _display_text(finding.detail)})
-    began = max(period.since, sources[0].began) if sources else ""
-    yield f'],"runs":{_embed_json(runs)},"before":{_embed_json(_seen_before(history, began, hosts))}}}{tail}'
+    started = max(period.since, sources[0].started) if sources else ""
+    yield f'],"runs":{_embed_json(runs)},"before":{_embed_json(_seen_before(history, started, hosts))}}}{tail}'
 
 
 def _csp_hash(source: str) -> str:
@@ -76,9 +76,9 @@ def _describe_run(source: Source) -> Event:
     start, _ = next(Reader(source.path).events(), (Event(), b""))
     return {
         "id": _display_text(source.run),
-        "time": times.milliseconds(source.began),
+        "time": times.milliseconds(source.started),
         "who": _display_text(f"{text(start.get('user'))}@{text(start.get('machine'))}"),
-        "command": _display_text(shlex.join(texts(start.get("command")))),
+        "command": _display_text(shlex.join(as_strings(start.get("command")))),
     }
 
 
@@ -92,15 +92,15 @@ def _row(event: Event, run: int) -> Event:
     if event["type"] in ("network", "outcome"):
         allowed = event.get("verdict") == "allow"
         row |= {"host": _display_text(event.get("host")), "target": _display_text(render.target(event))}
-        row |= {name: whole(event.get(name)) for name in ("sent", "received")}
+        row |= {name: as_int(event.get(name)) for name in ("sent", "received")}
         if event["type"] == "network" and not (allowed and event.get("protocol") == "dns"):
-            row["count"] = whole(event.get("count"), 1)
+            row["count"] = as_int(event.get("count"), 1)
         if not allowed:
             row |= {name: _display_text(event.get(name)) for name in ("reason", "fix")}
     elif event["type"] == "tool":
         row["target"] = _display_text(f"{text(event.get('tool'))} {text(event.get('summary'))}")
     row |= {
-        name: list(map(_display_text, texts(event.get(name))))
+        name: list(map(_display_text, as_strings(event.get(name))))
         for name in ("secrets", "changed")
         if name in event
     }
@@ -109,14 +109,14 @@ def _row(event: Event, run: int) -> Event:
     return {"time": times.milliseconds(event["time"]), "run": run, **kept}
 
 
-def _seen_before(history: Sequence[Source], began: str, hosts: set[str]) -> Event:
+def _seen_before(history: Sequence[Source], started: str, hosts: set[str]) -> Event:
     """Find which of `hosts` were reached or refused before the timestamp `began`."""
-    earlier = [source for source in history if source.began < began]
+    earlier = [source for source in history if source.started < started]
     reached: set[str] = set()
     refused: set[str] = set()
     for source in earlier:
         for line in Reader(source.path).lines():
             event = parse(line) if b'"network"' in line else None
-            if event and event["time"] < began and (host := _display_text(event.get("host"))) in hosts:
+            if event and event["time"] < started and (host := _display_text(event.get("host"))) in hosts:
                 (reached if event.get("verdict") == "allow" else refused).add(host)
     return {"runs": len(earlier), "reached": sorted(reached), "refused": sorted(refused)}

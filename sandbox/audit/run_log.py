@@ -39,7 +39,7 @@ class RunLog:
                 "nothing runs without one; XDG_STATE_HOME names another place"
             ) from None
         try:
-            self.audit_log = AuditLog(runs.record_path(run), create=True, secrets=secrets)
+            self.audit_log = AuditLog(runs.log_path(run), create=True, secrets=secrets)
         except AuditLogError:
             self._marker.release(signed=False)
             raise

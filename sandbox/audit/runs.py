@@ -16,7 +16,7 @@ def new_id() -> str:
     return os.urandom(6).hex()
 
 
-def record_path(run: str) -> Path:
+def log_path(run: str) -> Path:
     return folder() / f"{run}.jsonl"
 
 
@@ -35,7 +35,7 @@ def find(name: str, workspace: Path) -> str:
         for candidate in (workspace, *workspace.parents):
             last = paths.workspace_state(candidate) / "last"
             if last.is_symlink():
-                if not record_path(run := os.readlink(last)).exists():
+                if not log_path(run := os.readlink(last)).exists():
                     raise SandboxError(f"the record of the last run in {candidate}, {run}, has been removed")
                 return run
         raise SandboxError(

@@ -15,7 +15,7 @@ from sandbox.util.text import say
 class Source:
     """An audit log, with the time and the run id of its first event."""
 
-    began: str
+    started: str
     run: str
     path: Path
 
@@ -28,7 +28,7 @@ def paths(name: str | None, workspace: Path) -> list[Path]:
     if name is None:
         return list(_find_logs(runs.folder()))
     if re.fullmatch("last|[0-9a-f]+", name.strip().lower()) or not (os.path.lexists(name) or "/" in name):
-        return [runs.record_path(runs.find(name, Path(os.path.realpath(workspace))))]
+        return [runs.log_path(runs.find(name, Path(os.path.realpath(workspace))))]
     if not os.path.isdir(name):
         return [Path(name)]
     if found := list(_find_logs(Path(name))):

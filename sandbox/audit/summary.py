@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sandbox.audit.query import Query, request_id
-from sandbox.audit.reader import Event, text, whole
+from sandbox.audit.reader import Event, as_int, text
 
 
 @dataclass(slots=True)
@@ -33,8 +33,8 @@ class Summary:
             kind = event["type"]
             if kind == "outcome":
                 if total := awaiting_outcome.pop(request_id(event), None):
-                    total.sent += whole(event.get("sent"))
-                    total.received += whole(event.get("received"))
+                    total.sent += as_int(event.get("sent"))
+                    total.received += as_int(event.get("received"))
             elif kind == "network" and (unfiltered or query.matches(event)):
                 allowed, time = event.get("verdict") == "allow", event["time"]
                 if allowed and event.get("protocol") == "dns":
@@ -47,7 +47,7 @@ class Summary:
                     total.last_seen = time
                 elif time < total.first_seen:
                     total.first_seen = time
-                count = whole(event.get("count"), 1)
+                count = as_int(event.get("count"), 1)
                 total.requests += count
                 if allowed:
                     awaiting_outcome[request_id(event)] = total

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from sandbox.audit import render, times
-from sandbox.audit.reader import Event, text, texts
+from sandbox.audit.reader import Event, as_strings, text
 from sandbox.util.text import printable
 
 COLUMNS = (
@@ -40,10 +40,10 @@ def csv_writer(columns: Sequence[str]) -> Callable[[Event], None]:
     return lambda row: writer.writerow([csv_field(row[name]) if name in row else "" for name in columns])
 
 
-def flat(event: Event) -> Event:
+def flatten(event: Event) -> Event:
     """Flatten an event into the CSV columns."""
     if event["type"] in ("network", "outcome"):
-        return event | {"secrets": shlex.join(texts(event.get("secrets")))}
+        return event | {"secrets": shlex.join(as_strings(event.get("secrets")))}
     return event | {"detail": render.describe(event)}
 
 

@@ -14,7 +14,7 @@ _Consumer = Callable[[Events], None]
 _POLL_SECONDS = 0.1
 
 
-class Search:
+class LogScanner:
     """Feeds the events of the logs that `find_logs` returns to a consumer.
 
     Request ids are unique only within a log, so `new_consumer` is called once for each.

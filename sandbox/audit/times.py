@@ -30,7 +30,7 @@ def milliseconds(time: str) -> int:
         return 0
 
 
-def read(text: str, option: str, *, end: bool = False, now: datetime | None = None) -> str:
+def parse(text: str, option: str, *, end: bool = False, now: datetime | None = None) -> str:
     """Parse a time that the user gave for `option`, and return it as a log timestamp.
 
     A period means its first instant, or with `end` its last, so that `--until friday` includes Friday.

@@ -43,7 +43,7 @@ class CleanupWatchdog:
             read_end, self._write_end = os.pipe()
             null = os.open(os.devnull, os.O_WRONLY)
             env = {name: os.environ[name] for name in os.environ if name.startswith(_KEPT_VARIABLE_PREFIXES)}
-            argv = ["/bin/sh", "-c", _WAIT_SCRIPT, "sandbox-janitor", *module_command(__name__)]
+            argv = ["/bin/sh", "-c", _WAIT_SCRIPT, "sandbox-watchdog", *module_command(__name__)]
             self._pid = spawn(argv, [read_end, null, null, task_file.fileno()], env)
             self._task_file = task_file
             os.close(read_end)

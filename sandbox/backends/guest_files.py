@@ -21,7 +21,7 @@ def variables(
     spec: SandboxSpec, guest_env: GuestEnv, folder: str, *, host_tools: bool = True
 ) -> dict[str, str]:
     """A command's environment. Placeholders come last, so that no `keep` or `set` lets a real secret in."""
-    requested = environment.chosen_variables(spec.policy.env, spec.environ)
+    requested = environment.requested_variables(spec.policy.env, spec.environ)
     overrides = {name: value for name, value in guest_env.variables.items() if name in spec.policy.secrets}
     if java := [
         env["JAVA_TOOL_OPTIONS"] for env in (guest_env.variables, requested) if "JAVA_TOOL_OPTIONS" in env

@@ -44,7 +44,9 @@ class MountMonitor:
         os.close(self._mountinfo_fd)
 
     def _tick(self) -> None:
-        new_sockets = {path for path in recent_sockets() - self._granted_sockets if self._mounts.shows(path)}
+        new_sockets = {
+            path for path in recent_sockets() - self._granted_sockets if self._mounts.is_visible(path)
+        }
         self._expected |= dict.fromkeys(new_sockets, "hide")
         self._check()
 

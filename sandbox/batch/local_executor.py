@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from sandbox.batch.progress import Outcome
+from sandbox.batch.progress import TaskResult
 from sandbox.batch.tasks import Task
 from sandbox.batch.worker import error_result, run_task
 from sandbox.policy.models import Policy
@@ -13,12 +13,12 @@ from sandbox.policy.models import Policy
 
 def run(
     tasks: Iterator[Task], policy: Policy, root: Path, concurrency: int
-) -> Iterator[tuple[Task, Outcome]]:
+) -> Iterator[tuple[Task, TaskResult]]:
     """Yield each task with its result as it finishes.
 
     On Ctrl-C the threads are abandoned, and their sandboxes are closed when the process exits.
     """
-    results = queue.SimpleQueue[tuple[Task, Outcome]]()
+    results = queue.SimpleQueue[tuple[Task, TaskResult]]()
 
     def work(task: Task) -> None:
         try:

@@ -15,7 +15,7 @@ from sandbox.util.errors import PolicyError, SandboxError
 
 VERSION = 1
 _MAX_PROBLEMS_SHOWN = 20
-Outcome = dict[str, Any]
+TaskResult = dict[str, Any]
 
 
 class Progress:
@@ -24,7 +24,7 @@ class Progress:
     A batch is identified by its file, workspace and policy, and a task by its content: an edited line is new.
     """
 
-    def __init__(self, file: Path, root: Path, policy: Policy, *, afresh: bool) -> None:
+    def __init__(self, file: Path, root: Path, policy: Policy, *, restart: bool) -> None:
         policy_json = json.dumps(policy.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
         name = hashlib.sha256(ascii((str(file.resolve()), str(root), policy_json)).encode()).hexdigest()[:32]
         path = paths.make_private(paths.state() / "batches") / f"{name}.sqlite"
@@ -44,11 +44,11 @@ class Progress:
                 "this batch is already running" if busy else f"cannot use {path}: {error}"
             ) from None
         self._load(file, root, policy)
-        if afresh:
+        if restart:
             db.execute("DELETE FROM done")
         self.total: int = db.execute("SELECT count(*) FROM listed").fetchone()[0]
 
-    def finished(self) -> Iterator[Outcome]:
+    def finished(self) -> Iterator[TaskResult]:
         rows = self._db.execute("SELECT result FROM listed JOIN done USING (task) ORDER BY line")
         return (json.loads(result) for (result,) in rows)
 
@@ -58,7 +58,7 @@ class Progress:
         while row and (row := self._db.execute(f"{query} LIMIT 1", row[:1]).fetchone()):
             yield Task.model_validate_json(row[1])
 
-    def finish(self, task: Task, result: Outcome) -> None:
+    def finish(self, task: Task, result: TaskResult) -> None:
         try:
             self._db.execute("INSERT INTO done VALUES (?, ?)", (_task_key(task), json.dumps(result)))
         except sqlite3.Error as error:

@@ -13,7 +13,7 @@ import psutil
 import ray
 
 from sandbox.batch import transfer
-from sandbox.batch.progress import Outcome
+from sandbox.batch.progress import TaskResult
 from sandbox.batch.tasks import Task
 from sandbox.batch.worker import error_result, run_task
 from sandbox.policy.layers import merge
@@ -28,7 +28,7 @@ _DEFAULT_PORTS = frozenset({6379, 8265, 52365, *range(10001, 20000)})
 
 def run(
     tasks: Iterator[Task], policy: Policy, root: Path, concurrency: int, address: str
-) -> Iterator[tuple[Task, Outcome]]:
+) -> Iterator[tuple[Task, TaskResult]]:
     """Yield each task with its result as it finishes, after storing its audit log and held changes here."""
     files = policy.filesystem
     if not files.review or files.write or files.sockets or files.keep_home:
@@ -47,7 +47,7 @@ def run(
     def upload_workspace(folder: Path, hide: tuple[str, ...]) -> Any:
         return ray.put(transfer.pack_workspace(folder, Policy(filesystem={"hide": hide})))
 
-    def next_result() -> tuple[Task, Outcome]:
+    def next_result() -> tuple[Task, TaskResult]:
         [finished], _ = ray.wait(list(running))
         task, folder = running.pop(finished)
         try:
@@ -81,7 +81,7 @@ def run(
 
 def run_on_node(
     task_fields: dict[str, Any], policy_tables: dict[str, Any], archive: bytes, ca_pem: bytes | None
-) -> tuple[Outcome, transfer.Artifacts | None]:
+) -> tuple[TaskResult, transfer.Artifacts | None]:
     """Run one task in a scratch folder. A Ray worker runs one at a time, so changing os.environ is safe."""
     scratch = Path(tempfile.mkdtemp(prefix="sandbox-task-")).resolve()
     try:

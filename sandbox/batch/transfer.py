@@ -37,7 +37,7 @@ def pack_workspace(folder: Path, policy: Policy) -> bytes:
         if buffer.tell() + entry.size > MAX_WORKSPACE_BYTES:
             raise PolicyError(f"{folder} is over the limit of {MAX_WORKSPACE_BYTES >> 30} GiB for a cluster")
         entry.uname = entry.gname = ""  # So that the files become those of the node's own user.
-        visible = mount_plan.mounts.shows(os.path.normpath(folder / entry.name))
+        visible = mount_plan.mounts.is_visible(os.path.normpath(folder / entry.name))
         return entry if visible and not entry.isdev() else None
 
     with tarfile.open(fileobj=buffer, mode="w") as archive:
@@ -54,7 +54,7 @@ def unpack_workspace(content: bytes, folder: Path) -> None:
 def pack_artifacts(run: str, held: bool, scratch: Path) -> Artifacts:
     if held:
         pack(run, scratch / "changes")
-    return Artifacts(runs.record_path(run).read_bytes(), (scratch / "changes").read_bytes() if held else None)
+    return Artifacts(runs.log_path(run).read_bytes(), (scratch / "changes").read_bytes() if held else None)
 
 
 def _verify_node_log(run: str, content: bytes) -> None:
@@ -76,7 +76,7 @@ def store_artifacts(run: str, artifacts: Artifacts, folder: Path) -> None:
     A node's key lasts for one task, so the log's last event is signed again with this user's key.
     """
     # The id becomes a file name: refuse path traversal, and the overwriting of another run's log.
-    if not (run.isascii() and run.isalnum()) or runs.record_path(run).exists():
+    if not (run.isascii() and run.isalnum()) or runs.log_path(run).exists():
         raise SandboxError(f"a node gave the unusable run id {run[:50]!r}")
     _verify_node_log(run, artifacts.audit_log)
     *earlier, last = artifacts.audit_log.splitlines(keepends=True)
@@ -87,8 +87,8 @@ def store_artifacts(run: str, artifacts: Artifacts, folder: Path) -> None:
         if key not in ("v", "seq", "time", "run", "type", "prev")
     }
     del fields["signature"]
-    paths.replace_file(runs.record_path(run), b"".join(earlier))
-    audit_log, signer = AuditLog(runs.record_path(run)), Signer()
+    paths.replace_file(runs.log_path(run), b"".join(earlier))
+    audit_log, signer = AuditLog(runs.log_path(run)), Signer()
     try:
         audit_log.end(signer.sign, **fields | {"key": signer.public, "node_key": end_event["key"]})
     finally:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
-from sandbox.batch.progress import Outcome
+from sandbox.batch.progress import TaskResult
 from sandbox.batch.tasks import Task
 from sandbox.policy.models import Policy
 from sandbox.review.store import ChangeStore
@@ -16,7 +16,7 @@ from sandbox.util.paths import AGENT_PACKAGE
 _MAX_OUTPUT_BYTES = 64 << 10
 
 
-def run_task(task: Task, policy: Policy, folder: Path) -> Outcome:
+def run_task(task: Task, policy: Policy, folder: Path) -> TaskResult:
     """Return the task's result. Its `error` is set if the sandbox failed, and the task then counts as not done."""
     try:
         if task.command:
@@ -43,6 +43,6 @@ def run_task(task: Task, policy: Policy, folder: Path) -> Outcome:
         return error_result(task, str(error))
 
 
-def error_result(task: Task, error: str) -> Outcome:
+def error_result(task: Task, error: str) -> TaskResult:
     empty = {"timed_out": False, "stdout": "", "stderr": "", "blocked": [], "held": False}
     return {"v": 1, "id": task.id, "run": None, "exit_code": FAILED, **empty, "error": error}

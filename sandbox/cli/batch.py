@@ -13,7 +13,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from sandbox.batch import local_executor
-from sandbox.batch.progress import Outcome, Progress
+from sandbox.batch.progress import Progress, TaskResult
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine
@@ -51,11 +51,13 @@ def command(
         raise SandboxError("--ray needs Ray: install sandbox-first[ray]")
     counts = Counter[str]()
 
-    def report(outcome: Outcome) -> None:
+    def report(outcome: TaskResult) -> None:
         counts["not run" if outcome["error"] else "failed" if outcome["exit_code"] else "succeeded"] += 1
         print(json.dumps(outcome), flush=True)
 
-    with closing(Progress(file, options.workspace, policy, afresh=again and not options.dry_run)) as progress:
+    with closing(
+        Progress(file, options.workspace, policy, restart=again and not options.dry_run)
+    ) as progress:
         if options.dry_run:
             print(f"{pluralize(progress.total, 'task')}, {sum(1 for _ in progress.unfinished()):,} to do")
             return 0

@@ -51,9 +51,9 @@ def execute(argv: tuple[str, ...], options: PolicyOptions, job_control: JobContr
         requests = [asdict(request) for request in session.blocked]
         status.write(run=session.run, backend=session.backend, **vars(outcome), blocked=requests)
     if session.staged and outcome.status != FAILED:
-        from sandbox.cli.held import conclude
+        from sandbox.cli.held import finish_review
 
-        conclude(session.run, options.quiet, may_ask=job_control.in_foreground(0))
+        finish_review(session.run, options.quiet, may_ask=job_control.in_foreground(0))
     return outcome.status
 
 

@@ -59,7 +59,7 @@ def apply(changes: "Changes", paths: list[str], *, flagged: bool = False, overwr
     say("\n".join(["held back:", *lines, *hint]))
 
 
-def conclude(run: str, quiet: bool, *, may_ask: bool = True) -> None:
+def finish_review(run: str, quiet: bool, *, may_ask: bool = True) -> None:
     """End a run: on a terminal, ask what to do with its changes; elsewhere, say that they are held."""
     if quiet or not ChangeStore(run).exists():
         return

@@ -9,7 +9,7 @@ from typer import Argument
 from sandbox.audit import runs
 from sandbox.audit.reader import Reader
 from sandbox.cli.options import Workspace
-from sandbox.policy.suggest import needed
+from sandbox.policy.suggest import suggest_rules
 from sandbox.util.text import say
 
 
@@ -22,8 +22,8 @@ def command(
     The sandbox chose these hosts, so read them before you keep them.
     """
     run = runs.find(run, Path(workspace).expanduser().resolve())
-    events = (event for event, _ in Reader(runs.record_path(run)).events() if event["type"] == "network")
-    lists = {key: rules for key, rules in needed(events).items() if rules}
+    events = (event for event, _ in Reader(runs.log_path(run)).events() if event["type"] == "network")
+    lists = {key: rules for key, rules in suggest_rules(events).items() if rules}
     if not lists:
         say(f"run {run} asked for nothing that a rule could allow")
         return

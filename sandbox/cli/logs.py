@@ -11,10 +11,10 @@ from typing import Annotated
 from typer import Option
 
 from sandbox.audit import sources, tables, times
-from sandbox.audit.query import TYPES, Lines, Query, Rows
+from sandbox.audit.query import TYPES, LineFilter, Query, RowFilter
 from sandbox.audit.reader import Event
 from sandbox.audit.summary import Summary
-from sandbox.audit.tail import Events, Search
+from sandbox.audit.tail import Events, LogScanner
 from sandbox.cli.options import Many, Workspace
 from sandbox.cli.records import Run, Since, Until, one_of, period
 from sandbox.policy.rules import parse_rule
@@ -65,13 +65,13 @@ def command(
         if follow or format == "ocsf" or query.types - {"network", "outcome"}:
             raise SandboxError("--summary adds up past requests: drop --follow, --type and --format ocsf")
         totals = Summary(query, one_of("--by", by or "host", ("host", "call", "run")))
-        search = Search(find, lambda: totals.add)
+        search = LogScanner(find, lambda: totals.add)
         search.once()
         _print_summary(totals, format)
         return int(search.damaged)
     files = find()  # A wrong name is an error before any header is printed.
     forever = follow and (run is None or (files[0].is_relative_to(run) and files[0] != Path(run)))
-    search = Search(find if forever else lambda: files, _printer(query, format))
+    search = LogScanner(find if forever else lambda: files, _printer(query, format))
     if follow:
         search.follow(forever=forever)
     else:
@@ -98,10 +98,10 @@ def _printer(query: Query, format: str) -> Callable[[], Callable[[Events], None]
     write = sys.stdout.write
 
     def json_lines() -> Callable[[Events], None]:
-        lines = Lines(query)
+        lines = LineFilter(query)
 
         def show(events: Events) -> None:
-            for event, line in lines.choose(events):
+            for event, line in lines.select(events):
                 # A copied log may hold raw characters that a terminal would obey. Re-encoding escapes them.
                 plain = line.isascii() and b"\r" not in line and b"\x7f" not in line
                 write((line.decode("latin-1") if plain else json.dumps(event, separators=(",", ":"))) + "\n")
@@ -111,23 +111,23 @@ def _printer(query: Query, format: str) -> Callable[[], Callable[[Events], None]
     def ocsf_lines() -> Callable[[Events], None]:
         from sandbox.audit.ocsf import Exporter
 
-        rows, exporter = Rows(query), Exporter()
-        return lambda events: tables.print_json(exporter.export(rows.choose(exporter.watch(events))))
+        rows, exporter = RowFilter(query), Exporter()
+        return lambda events: tables.print_json(exporter.export(rows.select(exporter.track_start(events))))
 
     def table() -> Callable[[Events], None]:
-        rows = Rows(query)
-        return lambda events: sys.stdout.writelines(tables.line(row) + "\n" for row in rows.choose(events))
+        rows = RowFilter(query)
+        return lambda events: sys.stdout.writelines(tables.line(row) + "\n" for row in rows.select(events))
 
     if format != "csv":
         return {"json": json_lines, "ocsf": ocsf_lines, "table": table}[format]
     write_row = tables.csv_writer(tables.COLUMNS)
 
     def csv_rows() -> Callable[[Events], None]:
-        rows = Rows(query)
+        rows = RowFilter(query)
 
         def show(events: Events) -> None:
-            for row in rows.choose(events):
-                write_row(tables.flat(row))
+            for row in rows.select(events):
+                write_row(tables.flatten(row))
 
         return show
 

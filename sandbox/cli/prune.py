@@ -22,7 +22,7 @@ def command(
 
     Runs that are going on are always kept.
     """
-    cutoff = times.read(older_than, "--older-than")
+    cutoff = times.parse(older_than, "--older-than")
     if cutoff > times.stamp(datetime.now(UTC)):
         raise SandboxError(f"--older-than: {times.local(cutoff)} is in the future; 0s means every run")
     removed, kept, status = set(), [], 0

@@ -20,8 +20,8 @@ Until = Annotated[str | None, Option(metavar="TIME", help="Up to and including t
 
 
 def period(since: str | None, until: str | None) -> Query:
-    first = "" if since is None else times.read(since, "--since")
-    last = "" if until is None else times.read(until, "--until", end=True)
+    first = "" if since is None else times.parse(since, "--since")
+    last = "" if until is None else times.parse(until, "--until", end=True)
     if last and first > last:
         raise SandboxError(f"--since ({times.local(first)}) is later than --until ({times.local(last)})")
     return Query(since=first, until=last)

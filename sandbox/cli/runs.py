@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sandbox.audit import reader, render, run_state, sources, tables, times
-from sandbox.audit.reader import Event, text, texts
+from sandbox.audit.reader import Event, as_strings, text
 from sandbox.cli.records import Since, Until, one_of, period
 from sandbox.policy.units import show_size
 from sandbox.util.text import pluralize, say
@@ -42,7 +42,7 @@ def command(
     found = [
         source
         for source in sources.in_order(sources.paths(folder, Path()))
-        if span.matches({"time": source.began})
+        if span.matches({"time": source.started})
     ]
     if format == "json":
         tables.print_json(map(_row, found))
@@ -86,13 +86,13 @@ def _row(source: sources.Source) -> Event:
         )
     return {
         "run": source.run,
-        "started": source.began,
+        "started": source.started,
         "status": status,
         "exit_code": end.get("exit_code"),
         "duration": end.get("duration"),
         "held": None if live else _held_bytes(source),
         **{name: text(start.get(name)) for name in ("user", "machine", "workspace")},
-        "command": texts(start.get("command")),
+        "command": as_strings(start.get("command")),
     }
 
 

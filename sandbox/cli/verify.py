@@ -33,11 +33,11 @@ def command(
         print(keys.as_pem(Signer().public), end="")
         return 0
     format = one_of("--format", format, ("table", "json"))
-    trusted = {public for file in key for public in keys.named(file)} if key else None
+    trusted = {public for file in key for public in keys.load(file)} if key else None
     files = sources.paths(run, Path(workspace))
     if run is None:  # A run's marker reveals an audit log that was deleted by hand.
         files = sorted(
-            {*files, *(runs.record_path(marker.stem) for marker in run_state.folder().glob("*.sealed"))}
+            {*files, *(runs.log_path(marker.stem) for marker in run_state.folder().glob("*.sealed"))}
         )
     if not files:
         raise SandboxError("there are no records to verify: nothing has run yet")

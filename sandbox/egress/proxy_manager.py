@@ -13,7 +13,7 @@ from sandbox.egress import build_settings, ca_bundle, control_client, guest_env,
 from sandbox.egress.approvals import Ask, ask_user
 from sandbox.egress.blocked import ANY_HOST, Blocked, merge_counts
 from sandbox.egress.channel import Message, readable
-from sandbox.egress.settings import CertificateAuthority, Placement
+from sandbox.egress.settings import CertificateAuthority, ProxyPlacement
 from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Policy
 from sandbox.policy.rules import parse_rule
@@ -102,7 +102,11 @@ class ProxyManager:
         return port
 
     def attach_started(
-        self, loop: EventLoop, audit_log: AuditLog, process: control_client.ProxyProcess, placement: Placement
+        self,
+        loop: EventLoop,
+        audit_log: AuditLog,
+        process: control_client.ProxyProcess,
+        placement: ProxyPlacement,
     ) -> None:
         """Use a proxy that is already running, as in a container. Call this after `guest_env`.
 

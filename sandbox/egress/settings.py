@@ -19,7 +19,7 @@ class CertificateAuthority(NamedTuple):
     key: str
 
 
-class Placement(NamedTuple):
+class ProxyPlacement(NamedTuple):
     """Where a proxy that is not the launcher's child finds its sockets."""
 
     netns_helper_path: str | None = None  # The Unix socket on which `netns_helper.py` listens.
@@ -48,13 +48,13 @@ class ProxySettings:
     audit_log_path: str | None = None  # With no path, events go over the control channel.
     credential: str | None = None  # The sandbox's password for an `authenticated` listener.
     sockets: Sequence[tuple[str, int]] = ()  # The role and number of each inherited descriptor.
-    placement: Placement = field(default_factory=Placement)
+    placement: ProxyPlacement = field(default_factory=ProxyPlacement)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "ProxySettings":
         typed: dict[str, Any] = {
             "secrets": [Secret(*secret) for secret in fields["secrets"]],
             "ca": fields["ca"] and CertificateAuthority(*fields["ca"]),
-            "placement": Placement(*fields["placement"]),
+            "placement": ProxyPlacement(*fields["placement"]),
         }
         return cls(**{**fields, **typed})

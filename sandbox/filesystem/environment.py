@@ -42,7 +42,7 @@ def default_variables(environ: Mapping[str, str], home: str) -> dict[str, str]:
     return variables | {"HOME": home}
 
 
-def chosen_variables(policy: Env, environ: Mapping[str, str]) -> dict[str, str]:
+def requested_variables(policy: Env, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that the user asked for, with `env.keep` globs and `env.set`."""
     if not policy.keep:
         return dict(policy.set)

@@ -48,7 +48,7 @@ class PathAccess:
 
 def path_access(mount_plan: MountPlan, path: str) -> PathAccess:
     real = os.path.realpath(os.path.join(mount_plan.workspace, os.path.expanduser(path)))
-    mount = mount_plan.mounts.over(real)
+    mount = mount_plan.mounts.covering(real)
     if any(within(real, os.path.realpath(own)) for own in paths.own_folders()):
         mount = Mount(real, "hide", "mandatory", "the sandbox's own config and records")
     elif is_socket(real) and not (mount and mount.role == "socket"):

@@ -88,7 +88,7 @@ class Mounts:
         """The nearest mount on a folder above `path`."""
         return next((self._by_path[folder] for folder in ancestors(path) if folder in self._by_path), None)
 
-    def over(self, path: str) -> Mount | None:
+    def covering(self, path: str) -> Mount | None:
         """The mount that decides how `path` appears: the one at it, or else the nearest above it."""
         return self._by_path.get(path) or self.above(path)
 
@@ -106,12 +106,12 @@ class Mounts:
             and (mount.role, mount.access) != ("socket", "read")
         ]
 
-    def shows(self, path: str) -> bool:
+    def is_visible(self, path: str) -> bool:
         """Whether the host's own `path` is visible in the sandbox."""
-        mount = self.over(path)
+        mount = self.covering(path)
         return mount is not None and mount.from_host and mount.source is None
 
-    def writes(self, path: str) -> bool:
+    def is_writable(self, path: str) -> bool:
         """Whether the host's own `path` can be changed from the sandbox."""
-        mount = self.over(path)
+        mount = self.covering(path)
         return mount is not None and mount.access == "write" and mount.source is None

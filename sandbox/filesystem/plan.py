@@ -100,7 +100,7 @@ class _PlanBuilder:
         scanners = tuple(map(Scanner, writable))
         # A read-only workspace is scanned too, for dotenv files and sockets.
         scanned = scanners if self.workspace in writable else (Scanner(self.workspace), *scanners)
-        inventory = take_inventory(writable, [scanner.look() for scanner in scanned])
+        inventory = take_inventory(writable, [scanner.scan() for scanner in scanned])
         git_settings = gitconfig.user_settings(self.environ, self.home.real, self.workspace)
         protected_reasons = protected_paths(inventory, git_settings.get("core.hookspath"))
 
@@ -184,7 +184,7 @@ class _PlanBuilder:
         # git and editors save by renaming over a file, which fails on a mount point. So a file whose folder
         # is already writable gets no mount of its own.
         for grant in self.write_grants:
-            if os.path.isfile(grant.real) and self.mounts.writes(os.path.dirname(grant.real)):
+            if os.path.isfile(grant.real) and self.mounts.is_writable(os.path.dirname(grant.real)):
                 self.mounts.remove(grant.real)
 
     def add_grant(self, grant: Trace, access: Access, role: Role = "grant") -> None:
@@ -200,7 +200,7 @@ class _PlanBuilder:
         # The grant shows the host's own entries, so the default mounts and symlinks under it are redundant.
         for inner in self.mounts.below(grant.real):
             is_default = inner.access == "link" or inner.role == "system"
-            if is_default and self.mounts.shows(os.path.dirname(inner.path)):
+            if is_default and self.mounts.is_visible(os.path.dirname(inner.path)):
                 self.mounts.remove(inner.path)
         self.add_symlinks(grant, role)
 
@@ -209,7 +209,7 @@ class _PlanBuilder:
         toolchains = list(toolchain_paths(self.environ, self.home.real, self.is_untrusted))
         for path in sorted({toolchain.real for toolchain in toolchains if toolchain.real}):
             reserved = self.mounts.at(path) or any(within(path, folder) for folder in _KERNEL_FOLDERS)
-            if not reserved and not self.mounts.shows(path):
+            if not reserved and not self.mounts.is_visible(path):
                 self.mount(path, "read", "toolchain", "a toolchain on PATH")
         for toolchain in toolchains:
             self.add_symlinks(toolchain, "toolchain")
@@ -222,14 +222,14 @@ class _PlanBuilder:
             if os.path.exists(path):
                 real = os.path.realpath(path)
                 # The untrusted roots are the --write paths, and the workspace with its git folder.
-                if self.mounts.writes(real) and real not in self.untrusted_roots:
+                if self.mounts.is_writable(real) and real not in self.untrusted_roots:
                     self.mount(real, "read", "protected", why)
 
     def hide_dotenv_files(self, inventory: Inventory) -> None:
         """An untracked dotenv file usually holds secrets, so it reads as empty unless it is granted by name."""
         granted = {grant.real for grant in (*self.read_grants, *self.write_grants)}
         for path in map(os.path.realpath, dotenv.untracked(self.workspace, inventory.dotenvs)):
-            if self.mounts.shows(path) and path not in granted and self.is_untrusted(path):
+            if self.mounts.is_visible(path) and path not in granted and self.is_untrusted(path):
                 self.mount(path, "blank", "hidden", "an untracked dotenv file")
 
     def hide_unreadable_folders(self, inventory: Inventory) -> None:
@@ -242,7 +242,7 @@ class _PlanBuilder:
     def add_sockets(self, inventory: Inventory) -> None:
         """Hide the host's unix sockets, except those of --socket. A read-only mount does not stop connect()."""
         for path in {*inventory.sockets, *bound_sockets()}:
-            if self.mounts.shows(path):
+            if self.mounts.is_visible(path):
                 self.mount(path, "hide", "socket", "a socket of the host")
         for typed in self.policy.sockets:
             grant = self.resolve_grant("socket", typed)
@@ -268,17 +268,17 @@ class _PlanBuilder:
         for own in self.own_folders:
             # A symlink cannot be a mount point, so only a read-only parent keeps it from being replaced.
             for link, _ in own.links:
-                if self.mounts.writes(link):
+                if self.mounts.is_writable(link):
                     parent = os.path.dirname(link)
                     self.restrict(parent, "read", "mandatory", "it holds a link to our own files")
-            if self.mounts.shows(own.real):
+            if self.mounts.is_visible(own.real):
                 # A missing folder is created so that it can be hidden. Otherwise the sandbox could create
                 # it, or read it once the host has.
                 with suppress(PermissionError):
                     paths.make_private(Path(own.real))
                     self.restrict(own.real, "hide", "mandatory", "the sandbox's own config and records")
         for path in _installation_paths():
-            if self.mounts.writes(path) and os.path.exists(path):
+            if self.mounts.is_writable(path) and os.path.exists(path):
                 if path == self.workspace:
                     raise PolicyError(
                         f"the workspace {path} is this program's own installation; add --read-only"
@@ -294,7 +294,7 @@ class _PlanBuilder:
         git_dirs = [path for path in inventory.git_dirs if not os.path.islink(path)]
         parents = [parent for path in (*mount_points, *git_dirs) for parent in ancestors(path)]
         for path in {*git_dirs, *parents}:
-            if not self.mounts.at(path) and self.mounts.writes(path):
+            if not self.mounts.at(path) and self.mounts.is_writable(path):
                 self.mount(path, "write", "anti-rename", "it holds a protected path, so it cannot be renamed")
 
     # Shared by the steps.
@@ -309,7 +309,7 @@ class _PlanBuilder:
     def add_symlinks(self, resolved: Trace, role: Role) -> None:
         """Recreate the symlinks on the way to a path, so that its usual name works in the sandbox."""
         for link, target in resolved.links:
-            if not self.mounts.shows(link) and not self.mounts.below(link):
+            if not self.mounts.is_visible(link) and not self.mounts.below(link):
                 self.mounts.add(Mount(link, "link", role, "as on the host", target, False))
 
     def restrict(self, path: str, access: Access, role: Role, why: str) -> None:
@@ -328,9 +328,9 @@ class _PlanBuilder:
                 self.mounts.remove(inner.path)
             elif (inner.access == "write" and not inner.source) or inner.role == "protected":
                 self.mount(inner.path, "read", role, why)
-        covering = self.mounts.over(path)
+        covering = self.mounts.covering(path)
         is_protected = covering is not None and covering.role == "protected"
-        if self.mounts.writes(path) or is_protected or (hiding and self.mounts.shows(path)):
+        if self.mounts.is_writable(path) or is_protected or (hiding and self.mounts.is_visible(path)):
             if hiding and path == self.home.real:
                 # Programs need a home that they can write.
                 self.mount(path, "scratch", "private", why)
@@ -350,7 +350,7 @@ def _installation_paths() -> Iterable[str]:
     names = ["sandbox", paths.PROXY_PACKAGE, paths.AGENT_PACKAGE]
     # A source checkout is started by its scripts, and keeps the packages under their folder names.
     if (root / "pyproject.toml").exists():
-        names += ["proxy", "agent", "images", "scripts", "bin", "pyproject.toml", ".tools"]
+        names += ["proxy", "agent", "images", "scripts", "bin", "pyproject.toml", "constraints.txt", ".tools"]
     own_code = [f"{root}/{name}" for name in names]
     return set(
         map(os.path.realpath, (sys.prefix, sys.base_prefix, str(paths.SYSTEM_POLICY.parent), *own_code))

@@ -41,7 +41,7 @@ class QuarantineResult:
     # Each path that was moved, and where it went.
     quarantined: dict[str, str] = field(default_factory=dict)
     # New paths with one of the AUTORUN_NAMES, which are left in place and reported.
-    named: list[str] = field(default_factory=list)
+    reported: list[str] = field(default_factory=list)
     # Dangerous paths that could not be moved.
     stuck: list[str] = field(default_factory=list)
 
@@ -84,13 +84,13 @@ class _QuarantineScan:
         for path in self.before.absent:
             if os.path.dirname(path) not in inventory.git_dirs and self.is_new(path):
                 self.quarantine(path)
-        self.result.named += [path for path in inventory.autoruns if self.is_new(path)]
+        self.result.reported += [path for path in inventory.autoruns if self.is_new(path)]
         return self.result
 
     def unlock_and_scan(self, scanners: list[Scanner]) -> Inventory:
         """A sandbox could hide a repository from the scan with `chmod 0`, so unlock folders and scan again."""
         for _ in range(_MAX_UNLOCK_PASSES):
-            inventory = take_inventory(self.before.roots, [scanner.look() for scanner in scanners])
+            inventory = take_inventory(self.before.roots, [scanner.scan() for scanner in scanners])
             parts = ("", "/hooks", "/modules", "/worktrees")
             git_folders = [git_dir + part for git_dir in inventory.git_dirs for part in parts]
             unlocked = [folder for folder in (*inventory.unreadable, *git_folders) if _unlock(folder)]

@@ -41,7 +41,7 @@ class Scanner:
             version, listings = json.loads(self._cache_file.read_bytes())
             self._listings = listings if version == _CACHE_VERSION else {}
 
-    def look(self) -> ScanResult:
+    def scan(self) -> ScanResult:
         """Scan breadth first, without following symlinks."""
         result, cacheable, entry_count = ScanResult(), {}, 0
         now = time.time_ns()

@@ -40,13 +40,15 @@ class Rules:
 
     def lookup(self, host: str) -> Verdict:
         """May this name be looked up? Only if an allow rule matches it, and it is not denied outright."""
-        if denial := next((rule for rule in self.deny.for_host(host) if rule.whole and not rule.port), None):
+        if denial := next(
+            (rule for rule in self.deny.for_host(host) if rule.all_traffic and not rule.port), None
+        ):
             return _denied(denial)
         return _allowed_if_any(self.allow.for_host(host), host, None)
 
     def connection(self, host: str, port: int) -> Verdict:
         """May anything at all be sent to this host and port? `request` or `stream` then decides what."""
-        if denial := next((rule for rule in self.deny.for_port(host, port) if rule.whole), None):
+        if denial := next((rule for rule in self.deny.for_port(host, port) if rule.all_traffic), None):
             return _denied(denial)
         return _allowed_if_any(self.allow.for_port(host, port), host, port)
 
@@ -58,7 +60,7 @@ class Rules:
         if denials := self.deny.for_port(host, port):
             reason = f"the deny rule '{denials[0]}' cannot be checked in traffic that is not inspected"
             return Verdict(False, reason)
-        whole_host_rule = next((rule for rule in self.allow.for_port(host, port) if rule.whole), None)
+        whole_host_rule = next((rule for rule in self.allow.for_port(host, port) if rule.all_traffic), None)
         if not whole_host_rule:
             reason = "only some HTTP requests are allowed, and this traffic cannot be inspected"
             return Verdict(False, reason, fix=flag("allow", host_rule(host, port)))
@@ -104,13 +106,17 @@ class Rules:
         machine's, which makes a public address count as private.
         """
         # Wildcards are for names. `*` would match the address of every host.
-        denials = (rule for rule in self.deny.for_port(address, port) if rule.whole and not rule.wildcard)
+        denials = (
+            rule for rule in self.deny.for_port(address, port) if rule.all_traffic and not rule.wildcard
+        )
         if denial := next(denials, None):
             return _denied(denial)
         kind = addresses.classify(address)
         if kind == "public" and own:
             kind = "private"
-        address_listed = any(rule.whole and not rule.wildcard for rule in self.allow.for_port(address, port))
+        address_listed = any(
+            rule.all_traffic and not rule.wildcard for rule in self.allow.for_port(address, port)
+        )
         host_listed = any(not rule.wildcard for rule in self.allow.for_port(host, port))
         host_is_address = hostnames.canonical(host) == hostnames.canonical(address)
         if fixed or address_listed or kind == "public":
@@ -142,13 +148,13 @@ class RuleIndex:
 
     def add(self, rule: Rule) -> None:
         host = hostnames.canonical(rule.host)
-        self._by_host.setdefault(host, {}).setdefault((rule.port, rule.whole), rule)
+        self._by_host.setdefault(host, {}).setdefault((rule.port, rule.all_traffic), rule)
         prefix = (rule.path or "").partition("*")[0].rpartition("/")[0].lower()
         self._by_prefix.setdefault((host, prefix), []).append(rule)
         self._max_depth = max(self._max_depth, prefix.count("/"))
 
     def for_host(self, host: str) -> list[Rule]:
-        """The rules for `host`, most specific first. Of a pattern's rules, one for each port and `whole`."""
+        """The rules for `host`, most specific first. Of a pattern's rules, one for each port and `all_traffic`."""
         return [rule for pattern in self._host_patterns(host) for rule in self._by_host[pattern].values()]
 
     def for_port(self, host: str, port: int) -> list[Rule]:

@@ -136,6 +136,6 @@ class Policy(AgentTables):
                 if any(tunnel.overlaps(parse_rule(host)) for host in hosts):
                     raise ValueError(f"{variable} cannot be put into traffic that is tunnelled to {tunnel}")
             for rule in map(parse_rule, self.network.deny):
-                if not rule.whole and not rule.wildcard and tunnel.overlaps(rule):
+                if not rule.all_traffic and not rule.wildcard and tunnel.overlaps(rule):
                     raise ValueError(f"the deny rule '{rule}' cannot be checked in a tunnel to {tunnel}")
         return self

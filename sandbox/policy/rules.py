@@ -42,7 +42,7 @@ class Rule:
         return self.host.startswith("*")
 
     @property
-    def whole(self) -> bool:
+    def all_traffic(self) -> bool:
         """Whether this applies to all traffic to its host and port, and not only to some methods or paths."""
         return not self.methods and self.path in (None, "/**")
 
@@ -50,7 +50,7 @@ class Rule:
     def allowed_ports(self) -> tuple[int, ...]:
         return (self.port,) if self.port else WEB_PORTS
 
-    def names(self, host: str) -> bool:
+    def matches_host(self, host: str) -> bool:
         """Whether this rule's host pattern matches `host`, which may itself be a wildcard."""
         if self.host == "*":
             return is_public_host(host)
@@ -69,12 +69,12 @@ class Rule:
             covers_path = urlpaths.matches(self.path, other_path)
         covers_methods = not self.methods or (bool(other.methods) and set(other.methods) <= set(self.methods))
         covers_ports = set(other.allowed_ports) <= set(self.allowed_ports)
-        return self.names(other.host) and covers_ports and covers_methods and covers_path
+        return self.matches_host(other.host) and covers_ports and covers_methods and covers_path
 
     def overlaps(self, other: "Rule") -> bool:
         """Whether some host and port fall under both. A rule without a port counts for every port."""
         ports = not self.port or not other.port or self.port == other.port
-        return ports and (self.names(other.host) or other.names(self.host))
+        return ports and (self.matches_host(other.host) or other.matches_host(self.host))
 
 
 def is_public_host(host: str) -> bool:

@@ -9,7 +9,7 @@ from sandbox.policy.matcher import host_rule
 from sandbox.policy.rules import Rule, parse_rule
 
 
-def needed(events: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
+def suggest_rules(events: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
     """The `allow` and `tunnel` lists for a run's network events. What a deny rule refused stays refused."""
     allow: set[Rule] = set()
     tunnel: set[Rule] = set()

@@ -128,7 +128,7 @@ def _nested(key: str, value: object) -> dict[str, Any]:
 
 def _host_within(host: str, limit: str) -> bool:
     inner, outer = parse_rule(host), parse_rule(limit)
-    return outer.names(inner.host) and outer.port in (None, inner.port)
+    return outer.matches_host(inner.host) and outer.port in (None, inner.port)
 
 
 def _containment_test(key: str, workspace: Path) -> Callable[[Any, Any], bool]:

@@ -38,7 +38,7 @@ class Changes:
 
     def __init__(self, run: str) -> None:
         is_id = run.isascii() and run.isalnum() and ChangeStore(run).exists()
-        self.run = run if is_id or runs.record_path(run).is_file() else runs.find(run, Path.cwd())
+        self.run = run if is_id or runs.log_path(run).is_file() else runs.find(run, Path.cwd())
         self._store = ChangeStore(self.run)
 
     def __repr__(self) -> str:

@@ -65,7 +65,7 @@ class RiskyPaths:
 
     def __init__(self, host: NoFollowTree, roots: list[str], changes: Mapping[str, Change]) -> None:
         self._host, self._roots, self._changes = host, roots, changes
-        inventory = take_inventory(roots, [Scanner(root).look() for root in roots])
+        inventory = take_inventory(roots, [Scanner(root).scan() for root in roots])
         settings = gitconfig.user_settings(os.environ, str(paths.home()), roots[0])
         self._protected: dict[str, str] = {}
         for path, reason in protected_paths(inventory, settings.get("core.hookspath")).items():

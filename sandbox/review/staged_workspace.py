@@ -85,8 +85,8 @@ class StagedWorkspace:
             self._copied.append(root)
             # An overlay's folders cannot be renamed. A copy needs anti-rename mounts above excluded paths.
             for folder in {folder for mount in excluded for folder in ancestors(mount.path)}:
-                if not mounts.at(folder) and (over := mounts.over(folder)) and over.path in writable:
-                    mounts.add(Mount(folder, "write", "anti-rename", "it holds a guarded path"))
+                if not mounts.at(folder) and (over := mounts.covering(folder)) and over.path in writable:
+                    mounts.add(Mount(folder, "write", "anti-rename", "it holds a protected path"))
                     writable.append(folder)
         for path in writable:
             if existing := mounts.at(path):

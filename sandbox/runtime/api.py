@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overloa
 from sandbox.egress.approvals import Answer
 from sandbox.policy.models import Policy
 from sandbox.runtime.process import Process, Result
-from sandbox.runtime.sandbox_thread import SandboxThread, in_a_thread
+from sandbox.runtime.sandbox_thread import SandboxThread, threaded_ask
 from sandbox.runtime.session import RunConfig, Session
 from sandbox.util.errors import PolicyError, SandboxError
 
@@ -55,7 +55,7 @@ class Sandbox:
         if not isinstance(policy, Policy | None):
             raise PolicyError("give a Policy, as in Sandbox(Policy(network={...}), workspace)")
         self._thread = SandboxThread(
-            RunConfig(policy or Policy(), os.fspath(workspace), ask=in_a_thread(ask) if ask else None)
+            RunConfig(policy or Policy(), os.fspath(workspace), ask=threaded_ask(ask) if ask else None)
         )
 
     def __enter__(self) -> Self:

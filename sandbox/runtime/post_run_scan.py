@@ -26,8 +26,8 @@ def messages(result: QuarantineResult, workspace: str) -> Iterator[str]:
         yield f"quarantined new git metadata that could run a program: {names}\nit is in {folder}"
     if result.stuck:
         yield f"could not quarantine {listing(result.stuck)}\nremove that before you use git there"
-    if result.named:
-        yield f"the run made {listing(result.named)}, which the host may run or trust: read before you go on"
+    if result.reported:
+        yield f"the run made {listing(result.reported)}, which the host may run or trust: read before you go on"
 
 
 def after_kill(baseline: dict[str, Any], run: str) -> None:
@@ -36,9 +36,9 @@ def after_kill(baseline: dict[str, Any], run: str) -> None:
     for action, paths in (
         ("quarantined", result.quarantined),
         ("not quarantined", result.stuck),
-        ("new", result.named),
+        ("new", result.reported),
     ):
         for path in paths:
-            audit_log = AuditLog(runs.record_path(run))
+            audit_log = AuditLog(runs.log_path(run))
             audit_log.write("guard", path=path, action=action)
             audit_log.close()

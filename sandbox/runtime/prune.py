@@ -44,8 +44,8 @@ def older_than(cutoff: str) -> list[OldRun]:
 
 def _last_active(run: str, files: list[Path]) -> str:
     with suppress(SandboxError):
-        if last := reader.last_event(runs.record_path(run)):
-            return min(str(last["time"]), _modified(runs.record_path(run)))
+        if last := reader.last_event(runs.log_path(run)):
+            return min(str(last["time"]), _modified(runs.log_path(run)))
     return max(map(_modified, files))
 
 

@@ -132,7 +132,7 @@ class SandboxThread:
             say(warning)
 
 
-def in_a_thread(ask: Callable[[str, int], Answer]) -> Ask:
+def threaded_ask(ask: Callable[[str, int], Answer]) -> Ask:
     """Wrap a blocking callback so that each question gets a thread of its own. If it raises, the answer is no."""
 
     def respond(host: str, port: int, reply: Callable[[Answer], None]) -> None:

@@ -8,7 +8,7 @@ _ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 
 @dataclass(frozen=True, slots=True)
-class Mounted:
+class MountEntry:
     root: str  # The path, within its file system, of what is mounted.
     path: str  # The mount point.
     read_only: bool
@@ -16,14 +16,14 @@ class Mounted:
     options: list[str]  # The file system's options, not the mount's.
 
 
-def read(pid: int | str) -> list[Mounted]:
+def read(pid: int | str) -> list[MountEntry]:
     with open(f"/proc/{pid}/mountinfo", "rb") as table:
         return [_parse(line.rstrip(b"\n").split(b" ")) for line in table]
 
 
-def _parse(fields: list[bytes]) -> Mounted:
+def _parse(fields: list[bytes]) -> MountEntry:
     kind, _, options = fields[fields.index(b"-", 6) + 1 :]
-    return Mounted(
+    return MountEntry(
         _unescape(fields[3]),
         _unescape(fields[4]),
         fields[5][:2] == b"ro",

@@ -6,7 +6,7 @@ from pathlib import Path
 import anyio
 import pytest
 from support.env import put
-from support.scripted import Model
+from support.scripted import ScriptedModel
 
 from sandbox.cli import main
 from sandbox.util import paths
@@ -17,7 +17,7 @@ def agent(env, capsys, monkeypatch):
     """Runs `sandbox run` in this process, which saves importing the SDK for each test."""
 
     def run(*steps, flags=("--in-place",), config="", status=0):
-        model = Model(env, *steps)
+        model = ScriptedModel(env, *steps)
         if config:
             put(env.home / ".config/sandbox/config.toml", config)
         for name, value in env.environ.items():

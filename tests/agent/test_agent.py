@@ -7,7 +7,7 @@ from sandbox_first_agent.agent import Agent
 from sandbox_first_agent.core.events import Unattended
 from support.env import COMMAND, ok, put, wait_for
 from support.origins import Origin
-from support.scripted import Model, call
+from support.scripted import ScriptedModel, call
 
 from sandbox import Policy, SandboxError
 from sandbox.runtime.session import RunConfig
@@ -15,7 +15,7 @@ from sandbox.runtime.session import RunConfig
 
 def test_a_task_is_carried_out_held_for_review_and_logged(backend_env):
     origin = Origin(backend_env)
-    model = Model(
+    model = ScriptedModel(
         backend_env,
         call("Write", file_path="a", content="new"),
         call("Bash", command=f"cat a; curl -s {origin.url}"),
@@ -39,7 +39,7 @@ def test_a_broken_backend_fails_before_the_first_model_call(env, agent):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_resumes_with_its_history_and_held_changes(env, number):
     origin = Origin(env)
-    model = Model(
+    model = ScriptedModel(
         env,
         [call("Bash", command=f"echo held > a; curl {origin.url}; sleep 300"), call("Glob", pattern="*")],
     )
@@ -78,7 +78,7 @@ def test_no_config_leaves_out_claude_codes_settings(env, agent):
 
 
 def test_only_an_ended_run_of_the_same_workspace_is_resumed(env):
-    policy, other = Policy(agent={"base_url": Model(env).url}), put(env.home / "other/a", "").parent
+    policy, other = Policy(agent={"base_url": ScriptedModel(env).url}), put(env.home / "other/a", "").parent
     with (
         Agent(RunConfig(policy, env.work), Unattended()) as first,
         pytest.raises(SandboxError, match="still going on"),

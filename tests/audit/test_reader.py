@@ -60,9 +60,9 @@ def test_a_line_that_is_not_an_event_is_damaged():
 
 
 def test_untrusted_fields_are_coerced_to_their_type_and_range():
-    assert list(map(reader.whole, [5, -1, 1 << 63, True, "5", 1.5])) == [5, 0, 0, 0, 0, 0]
+    assert list(map(reader.as_int, [5, -1, 1 << 63, True, "5", 1.5])) == [5, 0, 0, 0, 0, 0]
     assert list(map(reader.seconds, [1.5, -1, 10**400, float("nan"), "1"])) == [1.5, 0, 0, 0, 0]
-    assert list(map(reader.texts, [["a", 1, None], "a", 1])) == [["a", "1", ""], [], []]
+    assert list(map(reader.as_strings, [["a", 1, None], "a", 1])) == [["a", "1", ""], [], []]
 
 
 NAMES = (*tables.COLUMNS[4:], "id", "changed", "argv", "command", "exit_code", "key", "prev", "seq", "turn")

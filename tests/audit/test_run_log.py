@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 from support.env import ok
 from support.origins import Origin
 from support.records import ROOT, SAMPLE, Run, objects
-from support.scripted import Model, call
+from support.scripted import ScriptedModel, call
 
 from sandbox.audit import run_log, run_state, signer
 from sandbox.audit.writer import AuditLogError
@@ -27,7 +27,7 @@ def test_real_records_and_the_sample_fit_the_schema(env):
         "--secret",
         "SERVICE_TOKEN@origin.test",
     ]
-    ok(Model(env, call("Bash", command=script)).run(*flags))
+    ok(ScriptedModel(env, call("Bash", command=script)).run(*flags))
     events = env.events()
     for event in (*events, *map(json.loads, SAMPLE.read_text().splitlines())):
         Draft202012Validator(SCHEMA).validate(event)

@@ -43,18 +43,18 @@ def two_hours_east():
     ],
 )
 def test_times_are_read_as_people_type_them(text, since, until):
-    read = [times.local(times.read(text, "--since", end=end, now=NOW)) for end in (False, True)]
+    read = [times.local(times.parse(text, "--since", end=end, now=NOW)) for end in (False, True)]
     assert read == [f"2026-{since}", f"2026-{until}"]
 
 
 def test_a_date_without_a_year_is_in_the_past():
-    assert times.read("24 Dec", "--since", now=NOW) == "2025-12-23T22:00:00.000000Z"
+    assert times.parse("24 Dec", "--since", now=NOW) == "2025-12-23T22:00:00.000000Z"
 
 
 @pytest.mark.parametrize("text", ["01/02/2026", "1.2.26"])
 def test_an_ambiguous_date_is_not_guessed(text):
     with pytest.raises(SandboxError, match="2026-01-02 or 2026-02-01"):
-        times.read(text, "--since", now=NOW)
+        times.parse(text, "--since", now=NOW)
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def test_an_ambiguous_date_is_not_guessed(text):
 )
 def test_text_that_is_not_a_time_is_refused(text):
     with pytest.raises(SandboxError, match="not a time"):
-        times.read(text, "--since", now=NOW)
+        times.parse(text, "--since", now=NOW)

@@ -5,7 +5,7 @@ import pytest
 from support.env import COMMAND, SECRET, ok, put, wait_for
 from support.origins import Origin
 from support.records import cli
-from support.scripted import Model, call
+from support.scripted import ScriptedModel, call
 
 
 def batch_file(env, *lines):
@@ -21,7 +21,7 @@ def results(done):
 
 
 def test_each_task_has_its_own_sandbox_record_and_held_changes(env):
-    origin, model = Origin(env), Model(env, call("Write", file_path="b", content="x"), "the answer")
+    origin, model = Origin(env), ScriptedModel(env, call("Write", file_path="b", content="x"), "the answer")
     put(env.work / "sub/vault/key", SECRET)
     file = batch_file(
         env,

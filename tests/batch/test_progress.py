@@ -15,7 +15,7 @@ from sandbox.util.errors import SandboxError
 @pytest.fixture
 def open_batch(env):
     file = put(env.root / "tasks.jsonl", '{"id": 1, "command": ["true"]}\n')
-    return lambda **tables: closing(Progress(file, env.work, Policy(**tables), afresh=False))
+    return lambda **tables: closing(Progress(file, env.work, Policy(**tables), restart=False))
 
 
 def test_a_result_is_reused_only_under_the_same_policy(open_batch):

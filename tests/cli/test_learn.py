@@ -31,4 +31,4 @@ def test_learn_prints_the_fewest_rules_and_none_that_a_denial_refused(env):
             "denied.test",
         ],
     )
-    assert tomllib.loads(ok(env.cli("learn", "last"))) == {"network": {"allow": ["b.test", origin.place]}}
+    assert tomllib.loads(ok(env.cli("learn", "last"))) == {"network": {"allow": ["b.test", origin.authority]}}

@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 from support.env import SECRET, ok, wait_for
-from support.origins import Origin, free_port, network_events, reach, tcp_server
+from support.origins import Origin, free_port, network_events, origin_flags, tcp_server
 
 from sandbox import Policy, Sandbox
 
@@ -24,7 +24,7 @@ def test_an_allowed_request_arrives_and_is_logged_with_its_outcome(backend_env):
         "host": origin.name,
         "method": "POST",
         "path": "/echo",
-        "rule": origin.place,
+        "rule": origin.authority,
     }
     assert wanted.items() <= request.items()
     [outcome] = [event for event in backend_env.events() if event["type"] == "outcome"]
@@ -39,7 +39,7 @@ def test_an_allowed_request_arrives_and_is_logged_with_its_outcome(backend_env):
 def test_an_unlisted_host_gets_nothing_and_the_summary_names_the_flag(backend_env, tls):
     origin = Origin(backend_env, tls=tls)
     result = backend_env.run("curl", "-sS", origin.url, flags=origin.unlisted)
-    assert f"to allow it: --allow {origin.place}" in result.stderr
+    assert f"to allow it: --allow {origin.authority}" in result.stderr
     assert origin.connections == 0
     assert network_events(backend_env, verdict="deny", host=origin.name, port=origin.port)
     assert ok(backend_env.run("curl", "-sS", origin.url, flags=origin.flags)) == "hello"
@@ -109,7 +109,9 @@ def test_plain_tcp_works_where_the_server_speaks_first(backend_env):
     source = f"""import socket
 with socket.create_connection(("origin.test", {port})) as s:
     print(s.recv(99)); s.sendall(b"\\0quit"); s.shutdown(socket.SHUT_WR); print(s.recv(99))"""
-    assert ok(backend_env.python(source, reach(backend_env, port))) == "b'220 ready\\n'\nb'\\x00QUIT'\n"
+    assert (
+        ok(backend_env.python(source, origin_flags(backend_env, port))) == "b'220 ready\\n'\nb'\\x00QUIT'\n"
+    )
     assert network_events(backend_env, protocol="tcp", verdict="allow", tunnelled=True)
 
 

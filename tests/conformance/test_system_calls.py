@@ -30,7 +30,7 @@ calls = json.loads(sys.argv[1])
 print([ctypes.get_errno() if libc.syscall(*map(ctypes.c_long, call)) < 0 else 0 for call in calls])"""
 
 
-class Call(NamedTuple):
+class Syscall(NamedTuple):
     name: str
     error: int
     args: tuple = ()  # The rest are -1, which is no valid pointer, descriptor or set of flags.
@@ -61,25 +61,25 @@ ALWAYS_DENIED = """setns mount umount2 pivot_root chroot open_tree move_mount fs
     request_key keyctl perf_event_open userfaultfd reboot swapon swapoff acct syslog quotactl settimeofday
     clock_settime iopl ioperm""".split()
 DENIED = [
-    *(Call(name, EPERM) for name in ALWAYS_DENIED),
-    *(Call("clone", EPERM, (flag | CLONE_SIGHAND,)) for flag in NAMESPACE_FLAGS.values()),
+    *(Syscall(name, EPERM) for name in ALWAYS_DENIED),
+    *(Syscall("clone", EPERM, (flag | CLONE_SIGHAND,)) for flag in NAMESPACE_FLAGS.values()),
     *(
-        Call("unshare", EPERM, (flag | UNSHARE_INVALID,))
+        Syscall("unshare", EPERM, (flag | UNSHARE_INVALID,))
         for flag in (*NAMESPACE_FLAGS.values(), CLONE_NEWTIME)
     ),
     *(
-        Call("ioctl", EPERM, (-1, request | high))
+        Syscall("ioctl", EPERM, (-1, request | high))
         for request in (TIOCSTI, TIOCLINUX)
         for high in (0, HIGH_BIT)
     ),
     # Interception gives ENOSYS too. Unfiltered, these reach the kernel, which rejects their arguments.
     *(
-        Call(name, ENOSYS, intercept=False)
+        Syscall(name, ENOSYS, intercept=False)
         for name in ("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register")
     ),
 ]
 DENIED_SOCKETS = [
-    Call("socket", EAFNOSUPPORT, (family | high, INVALID_SOCKET_TYPE))
+    Syscall("socket", EAFNOSUPPORT, (family | high, INVALID_SOCKET_TYPE))
     for family in range(48)
     for high in (0, HIGH_BIT)
     if family not in ALLOWED_FAMILIES
@@ -101,12 +101,15 @@ def mismatches(env, calls):
 
 def test_dangerous_calls_are_refused_and_their_ordinary_twins_are_not(backend_env):
     twins = [
-        Call("getpid", ENOSYS),  # An allowed call is intercepted, so EPERM can only come from a filter.
-        Call("clone", EINVAL, (CLONE_SIGHAND,), intercept=False),
-        *(Call("ioctl", EBADF, (-1, request), intercept=False) for request in (0x5411, 0x5413, 0x80045430)),
-        Call("personality", ENOSYS, (0,)),
+        Syscall("getpid", ENOSYS),  # An allowed call is intercepted, so EPERM can only come from a filter.
+        Syscall("clone", EINVAL, (CLONE_SIGHAND,), intercept=False),
+        *(
+            Syscall("ioctl", EBADF, (-1, request), intercept=False)
+            for request in (0x5411, 0x5413, 0x80045430)
+        ),
+        Syscall("personality", ENOSYS, (0,)),
         # Only Docker's allowlist refuses other personalities, such as ADDR_NO_RANDOMIZE.
-        Call("personality", EPERM if backend_env.backend == "docker" else ENOSYS, (0x40000,)),
+        Syscall("personality", EPERM if backend_env.backend == "docker" else ENOSYS, (0x40000,)),
     ]
     assert mismatches(backend_env, DENIED + twins) == []
 
@@ -115,9 +118,10 @@ def test_other_socket_families_are_refused(backend_env):
     # Docker's profile is an allowlist, whose default error is EPERM.
     error = EPERM if backend_env.backend == "docker" else EAFNOSUPPORT
     twins = [
-        Call("socket", EINVAL, (family, INVALID_SOCKET_TYPE), intercept=False) for family in ALLOWED_FAMILIES
+        Syscall("socket", EINVAL, (family, INVALID_SOCKET_TYPE), intercept=False)
+        for family in ALLOWED_FAMILIES
     ]
-    twins += [Call("socket", 0, (family, 2, 0), intercept=False) for family in (1, 2, 16)]
+    twins += [Syscall("socket", 0, (family, 2, 0), intercept=False) for family in (1, 2, 16)]
     assert mismatches(backend_env, [call._replace(error=error) for call in DENIED_SOCKETS] + twins) == []
 
 

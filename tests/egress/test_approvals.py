@@ -34,15 +34,15 @@ def test_anything_but_a_yes_is_delivered_as_a_no():
 
 def test_always_is_asked_on_the_terminal_and_kept_in_the_users_config(env, origin):
     terminal = env.terminal(*env.exec_args("curl", "-s", origin.url, flags=[*origin.unlisted, "--ask"]))
-    terminal.expect(f"allow {origin.place}?")
+    terminal.expect(f"allow {origin.authority}?")
     assert origin.connections == 0
     terminal.type("always\n")
     terminal.expect("hello")
     assert terminal.wait() == 0
     config = tomllib.loads((env.home / ".config/sandbox/config.toml").read_text())
-    assert config == {"network": {"allow": [origin.place]}}
+    assert config == {"network": {"allow": [origin.authority]}}
 
 
 def test_with_no_terminal_the_answer_is_no(env, origin):
     result = env.run("curl", "-s", origin.url, flags=[*origin.unlisted, "--ask"], start_new_session=True)
-    assert origin.connections == 0 and f"--allow {origin.place}" in result.stderr
+    assert origin.connections == 0 and f"--allow {origin.authority}" in result.stderr

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from support.env import SECRET, ok, put
-from support.origins import Origin, daemon, free_port, network_events, reach
+from support.origins import Origin, daemon, free_port, network_events, origin_flags
 from support.toolchains import with_tool
 
 JAVA = """class Get { public static void main(String[] a) throws Exception {
@@ -104,7 +104,7 @@ def test_git_clones_with_a_secret_as_its_password(env, site):
         return handler.reply((site.folder / "r.git/info/refs").read_bytes())
 
     site.routes["/r.git/info/refs"] = refs
-    script = f'git clone -q "https://me:$SERVICE_TOKEN@{site.place}/r.git" /tmp/r && cat /tmp/r/a.txt'
+    script = f'git clone -q "https://me:$SERVICE_TOKEN@{site.authority}/r.git" /tmp/r && cat /tmp/r/a.txt'
     assert ok(env.sh(script, [*site.flags, "--secret", f"SERVICE_TOKEN@{site.name}"])) == "one\n"
 
 
@@ -124,8 +124,8 @@ def test_git_clones_over_ssh(env):
     daemon(env, ["/usr/sbin/sshd", "-Df", "/dev/null", "-h", keys / "host", *options], port)
     url = f"ssh://{getpass.getuser()}@origin.test:{port}{env.work}"
     script = f"GIT_SSH_COMMAND='ssh -i key -oStrictHostKeyChecking=no' git clone -q {url} /tmp/r && cat /tmp/r/a.txt"
-    assert ok(env.sh(script, reach(env, port))) == "one\n"
-    assert env.sh(script, [*reach(env, port, allow=False), "--allow", "origin.test"]).returncode
+    assert ok(env.sh(script, origin_flags(env, port))) == "one\n"
+    assert env.sh(script, [*origin_flags(env, port, allow=False), "--allow", "origin.test"]).returncode
 
 
 def test_a_postgresql_client_connects(env):
@@ -139,6 +139,9 @@ def test_a_postgresql_client_connects(env):
         [f"{programs}/initdb", "-NA", "trust", "-U", "me", data], capture_output=True, check=True, **user
     )
     daemon(env, [f"{programs}/postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", ""], port, **user)
-    for host, flags in (("origin.test", reach(env, port)), ("localhost", ["--allow", f"localhost:{port}"])):
+    for host, flags in (
+        ("origin.test", origin_flags(env, port)),
+        ("localhost", ["--allow", f"localhost:{port}"]),
+    ):
         command = (f"{programs}/psql", "-Atc", "select 6 * 7", f"postgresql://me@{host}:{port}/postgres")
         assert ok(env.run(*command, flags=flags)) == "42\n"

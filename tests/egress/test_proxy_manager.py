@@ -16,7 +16,7 @@ from sandbox import Policy
 from sandbox.audit.writer import AuditLog
 from sandbox.egress import control_client
 from sandbox.egress.proxy_manager import ProxyManager
-from sandbox.egress.settings import Placement
+from sandbox.egress.settings import ProxyPlacement
 from sandbox.util.errors import SandboxError
 from sandbox.util.eventloop import EventLoop
 
@@ -109,7 +109,7 @@ def test_a_proxy_in_a_container_is_told_whether_its_event_was_logged(loop, audit
         ).start()
         proxy_end.sendall(event + b'{"op": "reply", "serial": 1, "blocked": []}\n')
         manager.attach_started(
-            loop, audit_log, control_client.ProxyProcess(fd, fd, lambda: None), Placement()
+            loop, audit_log, control_client.ProxyProcess(fd, fd, lambda: None), ProxyPlacement()
         )
         assert "a.test" in audit_log.path.read_text()
         audit_log.path.unlink()

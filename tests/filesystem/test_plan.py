@@ -16,7 +16,7 @@ from sandbox.util.errors import PolicyError
 
 def access(plan, *names):
     """The access of the mount that decides each path, as words. A relative path starts at the workspace."""
-    mounts = (plan.mounts.over(os.path.normpath(os.path.join(plan.workspace, name))) for name in names)
+    mounts = (plan.mounts.covering(os.path.normpath(os.path.join(plan.workspace, name))) for name in names)
     return " ".join(mount.access if mount else "absent" for mount in mounts)
 
 
@@ -35,7 +35,9 @@ def test_by_default_only_the_workspace_is_writable_and_home_and_tmp_are_private(
 
 def test_a_kept_home_is_not_the_real_home_nor_another_workspaces(env, make_plan):
     first = make_plan(keep_home=True)
-    assert not first.mounts.shows(f"{env.home}/.ssh") and not first.mounts.writes(f"{env.home}/.ssh")
+    assert not first.mounts.is_visible(f"{env.home}/.ssh") and not first.mounts.is_writable(
+        f"{env.home}/.ssh"
+    )
     env.work = put(env.home / "other/a", "").parent
     second = make_plan(keep_home=True)
     assert first.mounts.at(str(env.home)).source != second.mounts.at(str(env.home)).source
@@ -64,7 +66,7 @@ def test_some_paths_can_never_be_granted(env, make_plan, option):
         with pytest.raises(PolicyError, match=reason):
             make_plan(**{option: [path]})
     bind_socket(env.home / "s")
-    assert make_plan(**{option: ["~/s"]}).mounts.shows(f"{env.home}/s")
+    assert make_plan(**{option: ["~/s"]}).mounts.is_visible(f"{env.home}/s")
 
 
 def test_some_folders_can_never_be_the_workspace(env, make_plan, monkeypatch):
@@ -159,7 +161,7 @@ def test_a_folder_that_cannot_be_searched_is_hidden(env, unprivileged):
     env.host("mkdir -p open locked listed-only a/b/c/d/e; chmod 0 locked a/b/c/d/e; chmod 400 listed-only")
     source = """
 names = [os.path.abspath(name) for name in ("open", "locked", "listed-only", "a/b/c/d/e")]
-found = [[make_plan(hide=hide).mounts.over(name).access for name in names] for hide in ([], ["*.pem"])]
+found = [[make_plan(hide=hide).mounts.covering(name).access for name in names] for hide in ([], ["*.pem"])]
 os.chmod(".", 0o300)
 try:
     make_plan()
@@ -238,7 +240,7 @@ def test_python_our_code_and_the_system_policy_stay_read_only_even_when_named(en
 
 
 def test_our_installation_is_read_only_inside_a_writable_grant(env, make_plan):
-    names = ("sandbox", "proxy", "agent", "scripts", "bin", "images", "pyproject.toml")
+    names = ("sandbox", "proxy", "agent", "scripts", "bin", "images", "pyproject.toml", "constraints.txt")
     installed = [*(ROOT / name for name in names), sys.prefix]
     # The plan is checked too, since a user who does not own the checkout can write none of it anyway.
     assert access(make_plan(write=[ROOT]), *installed, ROOT / "tests") == "read " * len(installed) + "write"

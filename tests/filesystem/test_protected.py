@@ -51,7 +51,7 @@ def test_all_that_can_make_git_run_a_program_is_read_only(env, make_plan, case):
     script, read_only, writable = CASES[case]
     env.host(script)
     mounts = make_plan().mounts
-    assert [name for name in (*read_only.split(), writable) if mounts.writes(f"{env.work}/{name}")] == [
+    assert [name for name in (*read_only.split(), writable) if mounts.is_writable(f"{env.work}/{name}")] == [
         writable
     ]
 
@@ -64,7 +64,7 @@ def test_each_name_that_the_host_runs_is_read_only(env, make_plan):
     for name in names:
         put(env.work / name, "")
     mounts = make_plan().mounts
-    assert [name for name in names if mounts.writes(f"{env.work}/{name}")] == ["Makefile", "src/file"]
+    assert [name for name in names if mounts.is_writable(f"{env.work}/{name}")] == ["Makefile", "src/file"]
 
 
 def test_git_pointers_are_not_followed_out_of_the_writable_folders(env, make_plan):

@@ -66,7 +66,7 @@ def test_a_quarantined_config_is_replaced_by_its_harmless_settings(env, scan_aft
 
 def test_new_files_that_the_host_may_run_are_reported_and_kept(env, scan_after):
     put(env.work / ".bashrc", "")
-    assert scan_after("touch .envrc notes").named == [f"{env.work}/.envrc"]
+    assert scan_after("touch .envrc notes").reported == [f"{env.work}/.envrc"]
     assert (env.work / ".envrc").exists()
 
 

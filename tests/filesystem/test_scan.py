@@ -33,10 +33,10 @@ def test_a_listing_is_reused_only_if_the_folder_cannot_have_changed(
     with monkeypatch.context() as patch:
         patch.setattr(os, "lstat", lambda _: SimpleNamespace(**status))
         patch.setattr(time, "time_ns", lambda: ctime + age)
-        scanner.look()
+        scanner.scan()
         put(env.work / ".envrc", "")
         status |= change
-        matches = scanner.look().matches
+        matches = scanner.scan().matches
     assert matches == [f"{env.work}/.envrc"] * found
 
 
@@ -44,10 +44,10 @@ def test_a_cache_made_for_other_names_is_ignored(env, monkeypatch):
     put(env.work / ".envrc", "")
     monkeypatch.setattr("sandbox.filesystem.scan._MIN_ENTRIES_TO_CACHE", 0)
     monkeypatch.setattr("sandbox.filesystem.scan._is_cacheable", lambda *_: True)
-    Scanner(str(env.work)).look()
+    Scanner(str(env.work)).scan()
     cache = paths.workspace_state(env.work) / "survey.json"
     version, listings = json.loads(cache.read_text())
     listings[str(env.work)][2] = []
     for stored_version, expected in ((version, []), ("older", [f"{env.work}/.envrc"])):
         put(cache, json.dumps([stored_version, listings]))
-        assert Scanner(str(env.work)).look().matches == expected
+        assert Scanner(str(env.work)).scan().matches == expected

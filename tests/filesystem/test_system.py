@@ -14,7 +14,7 @@ def test_etc_and_the_kernel_give_nothing_away(env):
 def test_only_listed_entries_of_etc_are_mounted(make_plan):
     mounts = make_plan().mounts
     names = ["passwd", "shadow", "ssh", "ssl/private", "ssl/certs", "os-release"]
-    assert [name for name in names if mounts.over(f"/etc/{name}")] == ["ssl/certs", "os-release"]
+    assert [name for name in names if mounts.covering(f"/etc/{name}")] == ["ssl/certs", "os-release"]
 
 
 def test_a_system_path_is_mounted_only_if_everyone_can_read_it(tmp_path, monkeypatch):

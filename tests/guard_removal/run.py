@@ -8,7 +8,9 @@ Each TOML file beside this one lists the guards of one package. An entry has:
     test      the name of a test function that must then fail, with an optional [parameter id]
     backend   optional: the backend to run a conformance test on, if not the native one
 
-Arguments select guards, by a file's stem or by a part of their name.
+Arguments select guards, by a file's stem or by a part of their name. It needs root: some guards apply only
+to root, and tests run in a network namespace of their own, so that nothing gets out while a guard is missing.
+The tests of the Docker backend are the exception, since their servers must be in the engine's network.
 """
 
 import os
@@ -19,7 +21,11 @@ import sysconfig
 import tempfile
 import tomllib
 import venv
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
+from queue import Queue
 
 from ruff import find_ruff_bin
 
@@ -33,7 +39,10 @@ GUARDS = [
 _TESTS = {path.relative_to(ROOT): path.read_text() for path in ROOT.glob("tests/**/test_*.py")}
 _TESTS_FAILED = 1  # pytest's exit status. Any other means that it could not collect or run them.
 
+_PYTEST_OFFLINE = "from support.network import isolate; isolate(); import pytest; exit(pytest.main())"
 
+
+@cache
 def node_id(test):
     found = [path for path, source in _TESTS.items() if f"def {test.partition('[')[0]}(" in source]
     assert len(found) == 1, f"{test} must be in exactly one file, and is in {found}"
@@ -53,11 +62,18 @@ def _install(copy):
     shutil.copy(ROOT / "bin/sandbox", copy / ".venv/bin")
 
 
-def _pytest(copy, tests, backend):
+def _setting(guard):
+    """The backend for conformance tests, and whether the test needs the Docker engine."""
+    backend = guard.get("backend")
+    return backend, backend == "docker" or node_id(guard["test"]).startswith("tests/backends/docker/")
+
+
+def _pytest(copy, tests, backend, needs_docker):
     # Every edit would restart the fork server, whose own tests start one for themselves.
-    environ = os.environ | {"SANDBOX_WARM": "0"} | ({"TEST_BACKENDS": backend} if backend else {})
-    argv = [copy / ".venv/bin/python3", "-m", "pytest", "-qx", *map(node_id, tests)]
-    return subprocess.run(argv, cwd=copy, env=environ, capture_output=True, text=True)
+    environ = os.environ | {"SANDBOX_WARM": "0", "TEST_BACKENDS": backend or "bubblewrap"}
+    start = ["-m", "pytest"] if needs_docker else ["-c", _PYTEST_OFFLINE]
+    argv = [copy / ".venv/bin/python3", *start, "-qx", *(copy / node_id(test) for test in tests)]
+    return subprocess.run(argv, cwd=copy / "tests", env=environ, capture_output=True, text=True)
 
 
 def _write(path, source):
@@ -78,7 +94,7 @@ def _problem(copy, guard):
         lint = [find_ruff_bin(), "check", "--quiet", "--no-cache", "--select=F821", path]
         if path.suffix == ".py" and subprocess.run(lint, capture_output=True).returncode:
             return "the edit leaves a syntax error or an undefined name, which would fail any test"
-        status = _pytest(copy, [guard["test"]], guard.get("backend")).returncode
+        status = _pytest(copy, [guard["test"]], *_setting(guard)).returncode
         return None if status == _TESTS_FAILED else f"pytest exited with {status}"
     finally:
         _write(path, source)
@@ -88,19 +104,30 @@ def main(words):
     chosen = [g for g in GUARDS if not words or any(word == g["list"] or word in g["name"] for word in words)]
     if not chosen:
         return f"no guard matches {' '.join(words)}"
-    noticed = 0
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        _install(copy := Path(scratch, "copy"))
-        for backend in {guard.get("backend") for guard in chosen}:
-            tests = sorted({guard["test"] for guard in chosen if guard.get("backend") == backend})
-            if (done := _pytest(copy, tests, backend)).returncode:
-                return f"{done.stdout[-4000:]}{done.stderr}\nthe tests fail with every guard in place"
-        for guard in chosen:
+    if os.getuid() != 0:
+        return "this must run as root"
+    copies, workers = Queue(), min(os.cpu_count(), len(chosen))
+
+    def is_noticed(guard):
+        copy = copies.get()
+        try:
             problem = _problem(copy, guard)
-            noticed += not problem
-            print(
-                f"MISSED   {guard['name']}: {problem}" if problem else f"noticed  {guard['name']}", flush=True
-            )
+        finally:
+            copies.put(copy)
+        print(f"MISSED   {guard['name']}: {problem}" if problem else f"noticed  {guard['name']}", flush=True)
+        return not problem
+
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch, ThreadPoolExecutor(workers) as pool:
+        for number in range(workers):
+            _install(copy := Path(scratch, str(number)))
+            copies.put(copy)
+        tests = defaultdict(set)
+        for guard in chosen:
+            tests[_setting(guard)].add(guard["test"])
+        for done in pool.map(lambda setting: _pytest(copy, sorted(tests[setting]), *setting), tests):
+            if done.returncode:
+                return f"{done.stdout[-4000:]}{done.stderr}\nthe tests fail with every guard in place"
+        noticed = sum(pool.map(is_noticed, chosen))
     print(f"the tests noticed the removal of {noticed} of {len(chosen)} guards")
     return int(noticed < len(chosen))
 

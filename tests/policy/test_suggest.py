@@ -1,4 +1,4 @@
-from sandbox.policy.suggest import needed
+from sandbox.policy.suggest import suggest_rules
 
 
 def test_suggested_rules_name_only_the_hosts_that_were_used():
@@ -10,4 +10,4 @@ def test_suggested_rules_name_only_the_hosts_that_were_used():
         {"verdict": "deny", "fix": "--allow 'not\" a rule'"},
         {},
     ]
-    assert needed(events) == {"allow": ["a.test", "b.test"], "tunnel": []}
+    assert suggest_rules(events) == {"allow": ["a.test", "b.test"], "tunnel": []}

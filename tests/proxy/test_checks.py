@@ -104,7 +104,7 @@ def test_methods_and_paths_are_checked_however_they_are_spelt(origin, statuses):
     flags = [
         *origin.unlisted,
         "--allow",
-        f"GET {origin.place}/docs/**",
+        f"GET {origin.authority}/docs/**",
         "--deny",
         f"{origin.name}/docs/private/**",
     ]
@@ -122,7 +122,7 @@ def test_methods_and_paths_are_checked_however_they_are_spelt(origin, statuses):
 def test_the_host_header_must_agree_with_the_connection(origin, statuses):
     flags = [*origin.flags, "--allow", f"other.test:{origin.port}"]
     hosts = [
-        origin.place.upper(),
+        origin.authority.upper(),
         f"other.test:{origin.port}",
         f"{origin.name}:1",
         f"{origin.name}@other.test",

@@ -93,9 +93,9 @@ def test_a_host_endpoints_rules_are_for_its_credential_alone(make_enforcer):
 
 def test_a_refusal_says_why_in_its_body(env, origin):
     result = env.run(
-        "curl", "-s", f"{origin.url}/b", flags=[*origin.unlisted, "--allow", f"{origin.place}/a"]
+        "curl", "-s", f"{origin.url}/b", flags=[*origin.unlisted, "--allow", f"{origin.authority}/a"]
     )
-    assert f"to allow it: --allow 'GET {origin.place}/b'" in result.stdout
+    assert f"to allow it: --allow 'GET {origin.authority}/b'" in result.stdout
     assert origin.connections == 0
 
 
@@ -129,7 +129,7 @@ def test_the_upload_limit_counts_paths_headers_bodies_and_trailers(plain, start_
     def status(path="", header="", body="a", trailer=""):
         head = f"POST {plain.url}/{path} HTTP/1.1\r\nX: {header}\r\nTransfer-Encoding: chunked\r\n\r\n"
         message = f"{head}{len(body):x}\r\n{body}\r\n0\r\nY: {trailer}\r\n\r\n"
-        return int(start_proxy(allow=[plain.place], upload_limit=500).send(message.encode())[9:12])
+        return int(start_proxy(allow=[plain.authority], upload_limit=500).send(message.encode())[9:12])
 
     assert [status(**{part: "a" * 500}) for part in ("path", "header", "body", "trailer")] == [403] * 4
     assert status() == 200

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 import pytest
 from support.env import ok, put, wait_for
-from support.origins import credentials, network_events, nginx, reach, tcp_server
+from support.origins import credentials, network_events, nginx, origin_flags, tcp_server
 from websockets.sync.server import serve
 
 PYTHON_FOLDERS = sys.prefix, sys.base_prefix, Path(grpc.__file__).parents[1]
@@ -40,7 +40,7 @@ def test_http2_is_carried_end_to_end_and_outlasts_the_origins_connections(env):
     url = f"https://origin.test:{port}"
     script = f"curl -sS -XPOST '{url}/protocol?[1-400]'; curl -sSZ '{url}/protocol?[1-400]'"
     script += f"; curl -sS -T data {url}/put; curl -sS {url}/put | sha256sum"
-    output = ok(env.sh(script, reach(env, port)))
+    output = ok(env.sh(script, origin_flags(env, port)))
     assert output.count("HTTP/2.0") == 800 and hashlib.sha256(data).hexdigest() in output
 
 
@@ -91,7 +91,7 @@ def test_origins_that_use_http_1_0_or_answer_early_work(env):
     port = tcp_server(env, old).port
     url = f"http://origin.test:{port}"
     script = f"curl -sS {url} {url}; head -c 50000000 /dev/zero | curl -sS -H Expect: --data-binary @- {url}"
-    assert ok(env.sh(script, reach(env, port))) == "until closed until closed big"
+    assert ok(env.sh(script, origin_flags(env, port))) == "until closed until closed big"
 
 
 @pytest.mark.parametrize(("version", "mib"), [("1.1", 2048), ("2", 512)])
@@ -117,7 +117,7 @@ def test_a_websocket_carries_messages_both_ways(env, origin):
 with connect("wss://origin.test:{port}/chat") as ws:
     print(ws.recv()); ws.send("a" * 500000); print(ws.recv().count("A"))"""
     assert (
-        ok(env.run(sys.executable, "-c", source, flags=[*reach(env, port), *READ_PYTHON]))
+        ok(env.run(sys.executable, "-c", source, flags=[*origin_flags(env, port), *READ_PYTHON]))
         == "first\n500000\n"
     )
     assert network_events(env, path="/chat", verdict="allow")
@@ -156,6 +156,6 @@ try: channel.unary_unary("/s/Missing")(b"")
 except grpc.RpcError as error: seen.append(error.code().name)
 print(json.dumps(seen))"""
     put(env.work / "client.py", client)
-    output = ok(env.run(sys.executable, "client.py", flags=[*reach(env, port), *READ_PYTHON]))
+    output = ok(env.run(sys.executable, "client.py", flags=[*origin_flags(env, port), *READ_PYTHON]))
     assert json.loads(output) == ["A", "B", "DATA_LOSS", {"total": "2"}, "UNIMPLEMENTED"]
     assert network_events(env, method="POST", path="/s/Chat")

@@ -13,13 +13,13 @@ def socks(port, password=None, command=1, name=b"origin.test"):
 
 
 def test_an_authenticated_port_serves_only_a_client_with_the_credential(plain, start_proxy):
-    proxy = start_proxy(role="authenticated", credential="right", allow=[plain.place])
+    proxy = start_proxy(role="authenticated", credential="right", allow=[plain.authority])
 
     def conversations(password):
         login = b"Proxy-Authorization: Basic %s\r\n" % base64.b64encode(b"u:" + password) if password else b""
         return [
             b"GET %s/ HTTP/1.0\r\n%s\r\n" % (plain.url.encode(), login),
-            b"CONNECT %s HTTP/1.1\r\n%s\r\nGET / HTTP/1.0\r\n\r\n" % (plain.place.encode(), login),
+            b"CONNECT %s HTTP/1.1\r\n%s\r\nGET / HTTP/1.0\r\n\r\n" % (plain.authority.encode(), login),
             socks(plain.port, password),
         ]
 
@@ -30,13 +30,13 @@ def test_an_authenticated_port_serves_only_a_client_with_the_credential(plain, s
 
 
 def test_socks5_can_only_connect(plain, start_proxy):
-    proxy = start_proxy(allow=[plain.place])
+    proxy = start_proxy(allow=[plain.authority])
     served = [proxy.send(socks(plain.port, command=command)).endswith(b"hello") for command in (1, 2, 3)]
     assert served == [True, False, False]
 
 
 def test_an_unlisted_target_is_refused_in_the_handshake(plain, start_proxy):
-    proxy = start_proxy(allow=[plain.place])
+    proxy = start_proxy(allow=[plain.authority])
     answers = [
         proxy.send(f"CONNECT {name}:{plain.port} HTTP/1.1\r\n\r\n".encode()) for name in ("other.test", NAME)
     ]

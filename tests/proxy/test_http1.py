@@ -130,7 +130,7 @@ def test_hop_by_hop_headers_and_forbidden_trailers_do_not_cross(env, start_proxy
 
 
 def test_the_unread_body_of_a_refused_request_is_not_taken_for_a_request(plain, start_proxy):
-    proxy, inner = start_proxy(allow=[f"GET {plain.place}"]), f"GET {plain.url}/ HTTP/1.1\r\n\r\n"
+    proxy, inner = start_proxy(allow=[f"GET {plain.authority}"]), f"GET {plain.url}/ HTTP/1.1\r\n\r\n"
     answer = proxy.send(f"POST {plain.url}/ HTTP/1.1\r\nContent-Length: {len(inner)}\r\n\r\n{inner}".encode())
     assert (answer.count(b"HTTP/1.1 "), plain.connections) == (1, 0)
     assert proxy.send(inner.encode()).endswith(b"hello")
@@ -141,7 +141,7 @@ def test_each_request_on_a_connection_is_checked(env, plain, raw):
         return f"GET {plain.url}{path} HTTP/1.1\r\n{extra}\r\n".encode()
 
     upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n"
-    flags = [*plain.unlisted, "--allow", f"{plain.place}/a"]
+    flags = [*plain.unlisted, "--allow", f"{plain.authority}/a"]
     [answer] = raw([get("/a") + get("/b") + get("/a", upgrade) + get("/b") + get("/a")], flags)
     assert (answer.count(b"200 OK"), answer.count(b" 403 ")) == (3, 2)
     assert plain.paths == ["/a"] * 3

@@ -36,7 +36,7 @@ def status(sock, headers):
 
 
 def test_an_http2_request_cannot_smuggle_anything_to_an_http1_origin(origin, start_proxy):
-    proxy = start_proxy(allow=[origin.place])
+    proxy = start_proxy(allow=[origin.authority])
 
     def send(changes):
         return status(proxy.tunnel(origin.port, alpn=["h2"]), head(origin.port, changes))
@@ -62,7 +62,7 @@ def test_a_malformed_http2_response_is_not_passed_on(env, start_proxy):
 
 def test_a_client_cannot_open_more_streams_than_the_limit(origin, start_proxy, monkeypatch):
     monkeypatch.setattr(limits, "MAX_STREAMS", 2)
-    proxy = start_proxy(allow=[f"GET {origin.place}"])
+    proxy = start_proxy(allow=[f"GET {origin.authority}"])
 
     def first_event(count):
         with proxy.tunnel(origin.port, alpn=["h2"]) as sock:

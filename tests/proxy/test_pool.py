@@ -10,7 +10,7 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 def test_a_connection_is_reused_only_for_its_own_destination(env, plain, start_proxy):
     other = Origin(env, "other.test", tls=False)
     requests = [f"GET {server.url}/{server.name} HTTP/1.1\r\n\r\n" for server in (plain, other, plain)]
-    start_proxy(allow=[plain.place, other.place]).send("".join(requests).encode())
+    start_proxy(allow=[plain.authority, other.authority]).send("".join(requests).encode())
     assert (plain.paths, other.paths, plain.connections) == ([f"/{NAME}"] * 2, ["/other.test"], 1)
 
 
@@ -45,5 +45,5 @@ def test_idle_connections_over_the_limit_are_closed(env, plain, start_proxy, mon
     monkeypatch.setattr(pool, "_MAX_IDLE", 1)
     other = Origin(env, "other.test", tls=False)
     requests = [f"GET {server.url}/ HTTP/1.1\r\n\r\n" for server in (plain, plain, other, plain)]
-    start_proxy(allow=[plain.place, other.place]).send("".join(requests).encode())
+    start_proxy(allow=[plain.authority, other.authority]).send("".join(requests).encode())
     assert (len(plain.requests), plain.connections) == (3, 2)

@@ -10,7 +10,7 @@ from mitmproxy.http import Headers
 from sandbox_first_proxy import limits
 from sandbox_first_proxy.secrets import SecretInjector
 from support.env import SECRET, ok
-from support.origins import nginx, reach
+from support.origins import nginx, origin_flags
 
 from sandbox.egress.settings import Secret
 
@@ -50,7 +50,9 @@ def test_a_secret_for_one_port_stays_off_the_others(env, origin):
 
 def test_a_secret_is_redacted_from_http2(env):
     port = nginx(env)
-    output = ok(env.sh(f"{BEARER} https://origin.test:{port}/protocol", [*reach(env, port), *WITH_SECRET]))
+    output = ok(
+        env.sh(f"{BEARER} https://origin.test:{port}/protocol", [*origin_flags(env, port), *WITH_SECRET])
+    )
     assert "HTTP/2.0 Bearer" in output and SECRET not in output
 
 
@@ -73,13 +75,13 @@ def test_a_secret_is_redacted_from_trailers(origin, start_proxy):
         handler.wfile.write(f"0\r\nX-Echo: {SECRET}\r\n\r\n".encode())
 
     origin.routes["/"] = trail
-    proxy = start_proxy(allow=[origin.place], secrets=[Secret("S", "placeholder", SECRET, [origin.name])])
+    proxy = start_proxy(allow=[origin.authority], secrets=[Secret("S", "placeholder", SECRET, [origin.name])])
     with proxy.tunnel(origin.port, alpn=["http/1.1"]) as client:
         client.sendall(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
         assert client.makefile("rb").read().endswith(b"X-Echo: placeholder\r\n\r\n")
 
 
-def test_a_secret_that_contains_another_is_redacted_whole():
+def test_a_secret_that_contains_another_is_redacted_whole_from_a_response():
     headers = Headers(x="fake-key-and-more")
     SecretInjector([Secret("A", "1", "fake-key", []), Secret("B", "2", "fake-key-and-more", [])]).redact(
         headers

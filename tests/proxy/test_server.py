@@ -14,7 +14,7 @@ CURL_TIMED_OUT = 28
 
 
 def test_an_error_in_a_check_refuses_the_request(plain, start_proxy, logged, monkeypatch):
-    proxy, request = start_proxy(allow=[plain.place]), f"GET {plain.url}/ HTTP/1.0\r\n\r\n".encode()
+    proxy, request = start_proxy(allow=[plain.authority]), f"GET {plain.url}/ HTTP/1.0\r\n\r\n".encode()
     assert proxy.send(request).endswith(b"hello")
     monkeypatch.setattr(checks, "check_request", lambda *_: 1 / 0)
     assert proxy.send(request) == b"" and plain.connections == 1

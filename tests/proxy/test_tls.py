@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sandbox_first_proxy import checks, tls
 from support.env import ok
-from support.origins import NAME, network_events, reach, tcp_server
+from support.origins import NAME, network_events, origin_flags, tcp_server
 
 
 def vector(data, width=2):
@@ -91,7 +91,9 @@ def test_only_a_hello_with_one_matching_sni_or_none_enters_a_tunnel(env, start_p
 
 
 def test_the_handshake_must_agree_with_the_connection_also_in_a_tunnel(env, origin, statuses):
-    other = f"-k --connect-to ::{origin.place} https://other.test:{origin.port} -H 'Host: {origin.place}'"
+    other = (
+        f"-k --connect-to ::{origin.authority} https://other.test:{origin.port} -H 'Host: {origin.authority}'"
+    )
     for more in ([], ["--tunnel", origin.name]):
         assert statuses([*origin.flags, *more], other, origin.url) == ["000", "200"]
         assert "handshake names another host" in network_events(env, verdict="deny")[0]["reason"]
@@ -101,7 +103,7 @@ def test_the_handshake_must_agree_with_the_connection_also_in_a_tunnel(env, orig
 def test_an_origins_certificate_is_verified(env, origin):
     untrusted = env.run("curl", "-s", origin.url, flags=origin.flags[:-2])
     assert "cannot be verified" in untrusted.stdout and "--upstream-ca" in untrusted.stderr
-    misnamed = reach(env, origin.port, "other.test")
+    misnamed = origin_flags(env, origin.port, "other.test")
     assert "mismatch" in env.run("curl", "-s", f"https://other.test:{origin.port}", flags=misnamed).stdout
     assert origin.requests == []
     env.environ["SSL_CERT_FILE"] = str(origin.flags[-1])
@@ -111,6 +113,6 @@ def test_an_origins_certificate_is_verified(env, origin):
 def test_a_client_that_pins_its_ca_is_told_to_tunnel(env, origin):
     command = ("curl", "-sS", "--cacert", origin.flags[-1], origin.url)
     flags = [*origin.flags, "--read", origin.flags[-1]]
-    assert f"to allow it: --tunnel {origin.place}" in env.run(*command, flags=flags).stderr
-    assert ok(env.run(*command, flags=[*flags, "--tunnel", origin.place])) == "hello"
+    assert f"to allow it: --tunnel {origin.authority}" in env.run(*command, flags=flags).stderr
+    assert ok(env.run(*command, flags=[*flags, "--tunnel", origin.authority])) == "hello"
     assert network_events(env, protocol="tls", verdict="allow", tunnelled=True)

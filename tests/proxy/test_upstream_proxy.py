@@ -41,7 +41,7 @@ def upstream(env):
 @pytest.fixture
 def site(env):
     origin = Origin(env, "127.0.0.9")
-    origin.flags = ["--allow", origin.place, "--allow", "127.0.0.9", *trust_flags(env)]
+    origin.flags = ["--allow", origin.authority, "--allow", "127.0.0.9", *trust_flags(env)]
     return origin
 
 
@@ -49,7 +49,7 @@ def site(env):
 def test_traffic_is_chained_and_the_login_goes_no_further(env, upstream, site, more):
     output = ok(env.sh(f"env; curl -sSv {site.url}/echo http://127.0.0.9/a 2>&1", [*site.flags, *more]))
     assert [head.split(b" HTTP")[0].decode() for head in upstream] == [
-        f"CONNECT {site.place}",
+        f"CONNECT {site.authority}",
         "GET http://127.0.0.9/a",
     ]
     assert "cached" in output and site.paths == ["/echo"]

@@ -7,7 +7,7 @@ import pytest
 from support.env import ok, put
 from support.manual import blocks
 from support.records import ROOT
-from support.scripted import Model, call
+from support.scripted import ScriptedModel, call
 
 from sandbox import Policy
 
@@ -43,10 +43,17 @@ def test_configs_are_valid_and_links_files_and_tests_exist():
             for name in re.findall(r"`(test_\w+)`", text)
             if f"def {name}(" not in tests and "_as_user" not in name
         ] == []
-    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
-    assert [
-        name for name in named if not ((ROOT / name).exists() or (ROOT / "sandbox" / name).exists())
-    ] == []
+
+
+@pytest.mark.parametrize("page", ["SECURITY.md", "docs/architecture.md"])
+def test_the_code_that_a_reviewer_is_sent_to_exists(page):
+    references = re.findall(r"`(\w+/[\w/.]+)(?::(\w+))?`", (ROOT / page).read_text())
+    assert len(references) > 20
+    for name, symbol in references:
+        source = (
+            ROOT / ("" if name.startswith(("proxy/", "agent/", "bin/")) else "sandbox") / name
+        ).read_text()
+        assert not symbol or re.search(rf"(?m)(def |class |^){symbol}\b", source), f"{name} has no {symbol}"
 
 
 def test_the_extensions_work_as_written(env):
@@ -60,7 +67,7 @@ def test_the_extensions_work_as_written(env):
         call("CountLines", path=".claude/agents/reviewer.md"),
     ]
     steps += [call("Skill", skill="release"), call("Agent", subagent_type="reviewer", prompt="look")]
-    model = Model(env, steps, "looks fine")
+    model = ScriptedModel(env, steps, "looks fine")
     ok(model.run("--config", put(env.root / "c.toml", hook + tool)))
     refused, counted, loaded, reviewed = model.outputs
     assert "npm install" in refused and "bump.sh" in loaded and (counted, reviewed) == ("7", "looks fine")

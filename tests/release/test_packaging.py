@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from support.env import ok, put
 from support.origins import Origin
 from support.records import ROOT
-from support.scripted import Model, call
+from support.scripted import ScriptedModel, call
 from support.toolchains import HOST
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -94,7 +94,7 @@ def test_it_installs_outside_the_checkout_and_does_the_main_job(env, source):
         )
     put(site / "borrowed.pth", "\n".join(path for path in sys.path if path.endswith("site-packages")))
     origin = Origin(env)
-    model = Model(env, call("Bash", command=f"curl -sS {origin.url}"))
+    model = ScriptedModel(env, call("Bash", command=f"curl -sS {origin.url}"))
 
     def sandbox(*arguments):
         environ = env.environ | {"SANDBOX_WARM": "0"}  # A fork server would outlive this installation.

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from support.env import COMMAND, ok, put
 from support.records import ROOT, cli
-from support.scripted import Model
+from support.scripted import ScriptedModel
 
 import sandbox
 from sandbox.cli import main
@@ -72,7 +72,7 @@ def test_held_changes_and_a_conversation_of_the_first_format_open(env):
             (SAMPLES / sample).read_text().replace("/tmp/sample/home/project", str(env.work)),
         )
     put(env.work / "a.txt", "one\n")
-    model = Model(env)
+    model = ScriptedModel(env)
     ok(model.run("--resume", run))
     ok(env.cli("apply", "last"))
     assert len(model.outputs) == 4 and [(env.work / name).read_text() for name in ("a.txt", "b.txt")] == [

@@ -19,7 +19,7 @@ from sandbox.util import mountinfo
 def test_an_overlay_is_used_only_where_it_is_reliable(tmp_path, monkeypatch, mounts, store, supported):
     (tmp_path / "work").mkdir()
     kinds = {"/": "ext4"} | {f"{tmp_path}/{name}": kind for name, kind in mounts.items()}
-    table = [mountinfo.Mounted("/", path, False, kind, []) for path, kind in kinds.items()]
+    table = [mountinfo.MountEntry("/", path, False, kind, []) for path, kind in kinds.items()]
     monkeypatch.setattr(mountinfo, "read", lambda _: table)
     assert overlay.is_supported(f"{tmp_path}/work", f"{tmp_path}/{store}") == supported
     other_user = os.getuid() + 1

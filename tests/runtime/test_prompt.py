@@ -14,7 +14,7 @@ from sandbox.runtime.prompt import HostPrompt
 from sandbox.util.eventloop import EventLoop
 
 
-class User:
+class TerminalUser:
     """The person at the terminal."""
 
     def __init__(self):
@@ -39,7 +39,7 @@ class User:
 
 @pytest.fixture
 def user():
-    user = User()
+    user = TerminalUser()
     yield user
     user.prompt.close()
     user.loop.close()

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from sandbox import Sandbox, SandboxError
-from sandbox.runtime.sandbox_thread import in_a_thread
+from sandbox.runtime.sandbox_thread import threaded_ask
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_a_failure_in_the_event_loop_stops_the_sandbox(env, fail):
 def test_if_the_ask_callback_raises_the_answer_is_no(monkeypatch, ask, answer):
     monkeypatch.setattr(threading, "excepthook", lambda _: None)
     replies = queue.Queue()
-    in_a_thread(ask)("a.test", 443, lambda reply: replies.put((reply, threading.current_thread())))
+    threaded_ask(ask)("a.test", 443, lambda reply: replies.put((reply, threading.current_thread())))
     reply, thread = replies.get(timeout=30)
     thread.join()
     assert reply == answer

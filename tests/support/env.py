@@ -47,7 +47,7 @@ def alive(marker):
     return [each for each in psutil.process_iter(["cmdline"]) if marker in (each.info["cmdline"] or ())]
 
 
-class Env:
+class ScratchEnv:
     def __init__(self, root):
         self.root, self.cleanup = root, contextlib.ExitStack()
         self.backend, self.flags = "bubblewrap", []  # `flags` go before those of every exec.

@@ -16,4 +16,4 @@ def built(kind):
 
     with open(__file__) as turn:  # Tests run side by side, and one build is enough.
         fcntl.flock(turn, fcntl.LOCK_EX)
-        return images.ours(engine.Engine(engine.find_socket(os.environ)), kind, BASES)
+        return images.ensure_built(engine.Engine(engine.find_socket(os.environ)), kind, BASES)

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 from support import origins
-from support.env import COMMAND, Env, put
-from support.scripted import Model
+from support.env import COMMAND, ScratchEnv, put
+from support.network import bring_up_loopback
+from support.scripted import ScriptedModel
 
 
 def blocks(page, *kinds):
@@ -19,9 +20,9 @@ def blocks(page, *kinds):
 
 
 if __name__ == "__main__":
-    origins.raise_loopback()
-    env = Env(Path(sys.argv[2]))
-    model, site = Model(env), origins.Origin(env, "example.com", port=443)
+    bring_up_loopback()
+    env = ScratchEnv(Path(sys.argv[2]))
+    model, site = ScriptedModel(env), origins.Origin(env, "example.com", port=443)
     config = (
         f'network = {{resolve."example.com" = "127.0.0.1", upstream_ca = "{site.network["upstream_ca"]}"}}'
     )

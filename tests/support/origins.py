@@ -1,13 +1,11 @@
 """Servers on loopback that take the place of the internet, and keep every request that reaches them."""
 
-import fcntl
 import gzip
 import http.server
 import json
 import socket
 import socketserver
 import ssl
-import struct
 import subprocess
 import threading
 import time
@@ -36,18 +34,12 @@ def trust_flags(env):
     return ["--upstream-ca", put(env.root / "tls/ca.pem", signer().certificate)]
 
 
-def raise_loopback():
-    """Bring `lo` up, in a new network namespace."""
-    with socket.socket() as probe:
-        fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running.
-
-
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
-def reach(env, port, name=NAME, allow=True):
+def origin_flags(env, port, name=NAME, allow=True):
     """The flags that resolve `name` to loopback, trust its certificate and, by default, allow the port."""
     allowed = ["--allow", f"{name}:{port}"] if allow else []
     return [*allowed, "--resolve", f"{name}=127.0.0.1", *trust_flags(env)]
@@ -101,11 +93,11 @@ class Origin(Server):
             self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             self.context.load_cert_chain(*credentials(env, name))
         super().__init__(env, _Handler, port)
-        self.place = f"{name}:{self.port}"
-        self.url = f"{'https' if tls else 'http'}://{self.place}"
-        self.flags, self.unlisted = (reach(env, self.port, name, allow) for allow in (True, False))
+        self.authority = f"{name}:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{self.authority}"
+        self.flags, self.unlisted = (origin_flags(env, self.port, name, allow) for allow in (True, False))
         self.network = {
-            "allow": [self.place],
+            "allow": [self.authority],
             "resolve": {name: "127.0.0.1"},
             "upstream_ca": str(trust_flags(env)[1]),
         }

@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 from ray.cluster_utils import Cluster
-from support.origins import raise_loopback
+from support.network import bring_up_loopback
 
-raise_loopback()
+bring_up_loopback()
 common = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20, "include_dashboard": False}
 fast_health_checks = {
     "health_check_period_ms": 500,

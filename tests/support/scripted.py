@@ -43,7 +43,7 @@ def _validation_error(request):
     return "a call has no output" if unanswered else None
 
 
-class Model:
+class ScriptedModel:
     """Each step is text, an item, a list of items, or a function of the handler and the request."""
 
     def __init__(self, env, *steps):

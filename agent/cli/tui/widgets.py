@@ -18,7 +18,7 @@ from textual.message import Message
 from textual.screen import ModalScreen
 from textual.widgets import Collapsible, OptionList, Static, TextArea
 
-from sandbox.audit.reader import Reader, text, whole
+from sandbox.audit.reader import Reader, as_int, text
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import printable
 
@@ -119,7 +119,7 @@ class HostsPanel(Static):
             return
         for event in network_events:
             if (event["verdict"], event["protocol"]) != ("allow", "dns"):
-                self._counts[event["verdict"], text(event["host"])] += whole(event.get("count"), 1)
+                self._counts[event["verdict"], text(event["host"])] += as_int(event.get("count"), 1)
         if network_events and self._counts:
             lines = []
             for verdict, title, style in (("deny", "blocked", "red"), ("allow", "allowed", "green")):

@@ -44,9 +44,9 @@ def root_steps(
         if mount.path not in generated or mount.role != "system":
             yield _mount_step(mount, mounts, overlays)
     for path, content in generated.items():
-        if mounts.shows(os.path.dirname(path)):  # The user has granted the host's own /etc.
+        if mounts.is_visible(os.path.dirname(path)):  # The user has granted the host's own /etc.
             path = os.path.realpath(path)
-        over = mounts.over(path)
+        over = mounts.covering(path)
         if over is None or (over.role == "system" and over.path == path):
             yield file_step(path, content, "made for this run")
         elif over.from_host and os.path.isfile(path) and not mounts.at(path):

@@ -59,7 +59,7 @@ def _supervisor_entrypoint(mount_plan: MountPlan) -> Entrypoint:
     """The supervisor runs under the name `init`, so that `pkill -f python` in the sandbox does not match it."""
     python, prefix = os.path.realpath(sys.executable), os.path.realpath(sys.base_prefix)
     steps = [Step(("--as-pid-1", "--chdir", "/"))]
-    over = mount_plan.mounts.over(prefix)
+    over = mount_plan.mounts.covering(prefix)
     if not (over and over.role == "system" and over.path != "/opt") and Path(python).is_relative_to(prefix):
         guest_prefix = f"{GUEST_FOLDER}/runtime"
         steps.append(

@@ -17,9 +17,9 @@ from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.mount_monitor import MountMonitor
 from sandbox.backends.spawn import find_program, reap, spawn
-from sandbox.util import pidfd
+from sandbox.util import processes
 from sandbox.util.errors import SandboxError, UnavailableError
-from sandbox.util.pidfd import PidFd
+from sandbox.util.processes import PidFd
 
 _UCRED = struct.Struct("iII")
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
@@ -46,14 +46,16 @@ class BubblewrapInstance(Instance):
             ready_pid = self._start(program, spec, steps, entrypoint, context)
             try:
                 # The supervisor is pid 1 of the sandbox. The shell is a child of bubblewrap's own pid 1.
-                self._init = PidFd(ready_pid if entrypoint.supervised else int(pidfd.status(ready_pid)[1]))
+                self._init = PidFd(
+                    ready_pid if entrypoint.supervised else int(processes.stat_fields(ready_pid)[1])
+                )
             except OSError as error:
                 raise UnavailableError(
                     f"cannot hold a process ({error.strerror}): Linux 5.3 or later is needed"
                 ) from None
-            self._cleanup.callback(self._init.end)
+            self._cleanup.callback(self._init.kill_and_wait)
             pid = self._init.pid
-            context.watchdog.add(pidfd.end_process, pid, pidfd.start_time(pid))
+            context.watchdog.add(processes.kill_process, pid, processes.start_time(pid))
             mountpoints.verify(spec.mount_plan, spec.overlays, pid)
             if os.getuid() == 0:
                 remount.protect_devices(pid)
@@ -95,7 +97,7 @@ class BubblewrapInstance(Instance):
         return master, fcntl.ioctl(master, _TIOCGPTPEER, flags)
 
     def freeze(self) -> Callable[[], None]:
-        return pidfd.freeze_tree(self._init.pid)
+        return processes.freeze_tree(self._init.pid)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -122,7 +124,7 @@ class BubblewrapInstance(Instance):
 
                 def pass_data(data: bytes | str) -> str:
                     descriptors.append(
-                        pidfd.memory_file(data) if isinstance(data, bytes) else os.open(data, os.O_RDONLY)
+                        processes.memfd(data) if isinstance(data, bytes) else os.open(data, os.O_RDONLY)
                     )
                     passed.callback(os.close, descriptors[-1])
                     return str(len(descriptors) - 1)
@@ -189,7 +191,7 @@ class _UnsupervisedProcess(ProcessHandle):
 
     def poll(self) -> int:
         status = self._bwrap.wait()
-        self._init.end()
+        self._init.kill_and_wait()
         return status
 
     def signal(self, number: int, *, group: bool = False) -> None:

@@ -51,7 +51,7 @@ def is_built(engine: Engine, kind: str, environ: Mapping[str, str]) -> bool:
     return _exists(engine, _build_inputs(kind, environ)[0])
 
 
-def ours(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
+def ensure_built(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
     """Build the `workspace` or `proxy` image unless it exists, and return its tag."""
     tag, files, arguments = _build_inputs(kind, environ)
     if _exists(engine, tag):

@@ -36,7 +36,7 @@ class DockerInstance(Instance):
         image = (
             images.ensure_pulled(engine, requested)
             if requested
-            else images.ours(engine, "workspace", spec.environ)
+            else images.ensure_built(engine, "workspace", spec.environ)
         )
         with ExitStack() as undo, docker_errors("start the sandbox"):
             folder = str(guest_files.run_folder(spec.run))
@@ -102,7 +102,7 @@ class DockerInstance(Instance):
         # If nothing is allowed, the proxy only logs refusals, which is not worth starting two more containers.
         if pid is None or spec.proxy.allows_traffic:
             try:
-                image = images.ours(engine, "proxy", spec.environ)
+                image = images.ensure_built(engine, "proxy", spec.environ)
             except SandboxError as error:
                 if pid is None:
                     raise

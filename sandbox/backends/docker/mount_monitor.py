@@ -19,7 +19,7 @@ class DockerMountMonitor:
         self._open_fds: dict[str, int] = {}  # Kept open, so that no new file can reuse the inode number.
         self._original_stats: dict[str, os.stat_result] = {}
         for path in (
-            mount.path for mount in mounts.restrictions() if mounts.shows(os.path.dirname(mount.path))
+            mount.path for mount in mounts.restrictions() if mounts.is_visible(os.path.dirname(mount.path))
         ):
             with suppress(OSError):
                 self._original_stats[path] = os.lstat(path)
@@ -35,8 +35,8 @@ class DockerMountMonitor:
                 f"{path} was replaced or removed on the host, and Docker cannot guard it again"
             )
         for path in recent_sockets() if self._check_sockets else ():
-            over = self._mounts.over(path)
-            if over and self._mounts.shows(path) and over.role not in ("socket", "system", "toolchain"):
+            over = self._mounts.covering(path)
+            if over and self._mounts.is_visible(path) and over.role not in ("socket", "system", "toolchain"):
                 self._context.abort(
                     f"the host opened the socket {path}, which Docker cannot hide from a running sandbox"
                 )

@@ -14,7 +14,7 @@ from typing import Any
 from sandbox.backends.base import RunContext, SandboxSpec
 from sandbox.backends.docker.engine import Engine, demultiplex
 from sandbox.egress.control_client import ProxyProcess
-from sandbox.egress.settings import Placement
+from sandbox.egress.settings import ProxyPlacement
 from sandbox.util.paths import PROXY_PACKAGE
 
 _NETNS_HELPER_SOCKET = "/dev/shm/netns-helper"
@@ -32,9 +32,9 @@ def start(
 ) -> None:
     shares_network = engine.native and not engine.rootless
     placement = (
-        Placement(_NETNS_HELPER_SOCKET)
+        ProxyPlacement(_NETNS_HELPER_SOCKET)
         if shares_network
-        else Placement(_NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS)
+        else ProxyPlacement(_NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS)
     )
     config: dict[str, Any] = {
         "Image": image,

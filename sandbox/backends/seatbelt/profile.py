@@ -31,7 +31,7 @@ class Profile:
 
 def to_guest_path(mounts: Mounts, path: str) -> str:
     """Seatbelt has no mounts, so a staged copy or a kept home is used at its real location."""
-    over = mounts.over(path)
+    over = mounts.covering(path)
     while (
         over
         and not over.source

@@ -39,10 +39,10 @@ def stop() -> int:
     """Stop every server and return how many there were. Runs that are under way continue."""
     stopped = 0
     for pid, _ in _connections():
-        from sandbox.util.pidfd import PidFd
+        from sandbox.util.processes import PidFd
 
         with suppress(OSError):
             server = PidFd(pid)
             stopped += server.signal(signal.SIGTERM)
-            server.end()
+            server.kill_and_wait()
     return stopped

@@ -18,8 +18,8 @@ from sandbox.cli.forkserver import protocol
 from sandbox.egress import netns_client
 from sandbox.egress.channel import readable
 from sandbox.runtime.job_control import JobControl
-from sandbox.util import fork, pidfd
-from sandbox.util.pidfd import PidFd
+from sandbox.util import fork, processes
+from sandbox.util.processes import PidFd
 
 _MAX_REQUEST_BYTES = 16 << 20
 
@@ -157,7 +157,7 @@ class _ClientJobControl(JobControl):
 
     def in_foreground(self, terminal: int) -> bool:
         try:
-            fields = pidfd.status(self._pid)
+            fields = processes.stat_fields(self._pid)
         except OSError:
             return False
         process_group, foreground_group = fields[2], fields[5]

@@ -1,11 +1,11 @@
 from sandbox_first_agent.cli.console import Console
 from sandbox_first_agent.core import events
 from support.env import ok
-from support.scripted import Model, call
+from support.scripted import ScriptedModel, call
 
 
 def test_on_a_terminal_the_user_is_asked_and_always_is_kept(env):
-    model = Model(env, call("Bash", command="touch a"), call("Bash", command="touch b"))
+    model = ScriptedModel(env, call("Bash", command="touch a"), call("Bash", command="touch b"))
     terminal = env.terminal("run", *model.flags, "--in-place", "--permission-mode", "ask", "task")
     for name, answer in (("a", "a\n"), ("b", "\n")):
         terminal.expect(f"touch {name}")
@@ -30,7 +30,7 @@ def test_a_question_is_escaped_and_type_ahead_does_not_answer_it(env):
         terminal.type("yes\n")
         return call("Bash", command="touch a # \x1b[2J")
 
-    model = Model(env, type_ahead)
+    model = ScriptedModel(env, type_ahead)
     terminal = env.terminal("run", *model.flags, "--in-place", "--permission-mode", "ask", "task")
     terminal.expect("allow it?")
     terminal.type("\n")
@@ -39,6 +39,6 @@ def test_a_question_is_escaped_and_type_ahead_does_not_answer_it(env):
 
 
 def test_piped_input_does_not_answer_a_question(env):
-    model = Model(env, call("Bash", command="touch a"))
+    model = ScriptedModel(env, call("Bash", command="touch a"))
     ok(model.run("--permission-mode", "ask", input="yes\n"))
     assert "no terminal to ask on" in model.outputs[0]

@@ -1,6 +1,6 @@
 import json
 
-from support.scripted import Model, call
+from support.scripted import ScriptedModel, call
 
 
 def test_json_events_end_with_the_result(agent):
@@ -10,7 +10,7 @@ def test_json_events_end_with_the_result(agent):
 
 
 def test_a_task_over_the_limit_is_refused_and_not_cut(env):
-    model = Model(env)
+    model = ScriptedModel(env)
     result = model.run(task="-", input="é" * (3 << 20))
     assert result.returncode == 125 and "over the limit" in result.stderr and model.requests == []
 
@@ -18,5 +18,5 @@ def test_a_task_over_the_limit_is_refused_and_not_cut(env):
 def test_the_answer_is_escaped_on_a_terminal_and_exact_in_a_pipe(env, agent):
     answer = "before\x1b[2Jafter"
     assert agent(answer).stdout == f"{answer}\n"
-    terminal = env.terminal("run", *Model(env, answer).flags, "--in-place", "task")
+    terminal = env.terminal("run", *ScriptedModel(env, answer).flags, "--in-place", "task")
     assert terminal.wait() == 0 and "before\\x1b[2Jafter" in terminal.screen

@@ -16,7 +16,7 @@ from sandbox.policy.extension_tables import McpServer
 def test_a_stdio_server_has_its_own_sandbox_and_grants_and_may_die(env, agent, mcp_command, python_folders):
     agents_host, servers_host = Origin(env, "agent.test"), Origin(env, "server.test")
     config = f"""[mcp.s]\ncommand = {json.dumps(mcp_command)}\nread = {json.dumps(python_folders)}
-        allow = ["{servers_host.place}"]
+        allow = ["{servers_host.authority}"]
         env.GIVEN = "${{LANG}}"
         [mcp.broken]
         command = ["sh", "-c", "echo cannot start, key ${{OPENAI_API_KEY:-absent}} >&2"]"""

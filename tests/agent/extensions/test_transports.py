@@ -23,11 +23,11 @@ def test_a_servers_sandbox_has_the_agents_denials_and_limits_but_not_its_grants(
         audit={"forward": [f"syslog+tcp://127.0.0.1:{collector.port}"]},
         secrets={"SERVICE_TOKEN": [allowed.name]},
         filesystem={"read": [env.home / "agents"]},
-        network=network | {"deny": [denied.place]},
+        network=network | {"deny": [denied.authority]},
         permissions={"deny": ["Read(hidden)", "Edit(~/servers/lock)"]},
         limits={"upload": "1M"},
     )
-    server = McpServer(write=[str(env.home / "servers")], allow=[denied.place, allowed.place])
+    server = McpServer(write=[str(env.home / "servers")], allow=[denied.authority, allowed.authority])
     script = f"""for name in project/hidden project/open agents/file; do cat {env.home}/$name; done
         for name in project/open servers/lock servers/file; do echo > {env.home}/$name && echo wrote $name; done
         curl -sf {denied.url}; curl -sf {allowed.url}"""

@@ -11,7 +11,7 @@ from support.env import SECRET, ok, put
 from support.records import ROOT
 from support.toolchains import with_tool
 
-from sandbox.util.pidfd import PidFd
+from sandbox.util.processes import PidFd
 
 REAL_WORK = {
     "gcc": "echo 'int main() { return 0; }' > a.c && gcc a.c && ./a.out",
@@ -55,7 +55,7 @@ main()"""
     [bwrap] = [child for child in psutil.Process(process.pid).children() if "bwrap" in child.name()]
     [init] = bwrap.children()
     exited = PidFd(init.pid)
-    env.cleanup.callback(exited.end)
+    env.cleanup.callback(exited.kill_and_wait)
     process.kill()
     assert select.select([exited.descriptor], [], [], 15)[0]
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from sandbox.cli.forkserver import protocol, worker
-from sandbox.util.pidfd import PidFd
+from sandbox.util.processes import PidFd
 
 REQUEST = (["exec", "true"], {}, 0o22, [])
 

@@ -8,15 +8,15 @@ from sandbox_first_agent.cli.tui.widgets import ApprovalScreen, PromptInput, Too
 from sandbox_first_agent.core import events
 from support.env import put
 from support.origins import Origin
-from support.scripted import Model, call
+from support.scripted import ScriptedModel, call
 from textual.widgets import Markdown
 
 from sandbox import Policy
-from sandbox.runtime.sandbox_thread import in_a_thread
+from sandbox.runtime.sandbox_thread import threaded_ask
 from sandbox.runtime.session import RunConfig
 
 
-class User:
+class ChatUser:
     def __init__(self, pilot):
         self.pilot, self.app = pilot, pilot.app
 
@@ -43,18 +43,18 @@ class User:
 async def chatting(env, model, history=(), **tables):
     app = ChatApp()
     policy = Policy(agent={"base_url": model.url}, filesystem={"review": True}, **tables)
-    with Agent(RunConfig(policy, env.work, ask=in_a_thread(app.ask_about_host)), app) as app.agent:
+    with Agent(RunConfig(policy, env.work, ask=threaded_ask(app.ask_about_host)), app) as app.agent:
         app.agent.conversation.add(history)
         try:
             async with app.run_test(size=(80, 24)) as pilot:
-                yield User(pilot)
+                yield ChatUser(pilot)
         finally:
             app.stop_worker()
 
 
 def test_a_turn_shows_markdown_folded_calls_diffs_and_counts_and_is_applied(env):
     hostile = "echo '[/]folded[link=x]' $(printf '\\033[2J'); echo out$((6*7))"
-    model = Model(
+    model = ScriptedModel(
         env,
         [call("Bash", command=hostile), call("Write", file_path="a", content="new\n")],
         "It is **done**.",
@@ -81,7 +81,7 @@ def test_a_turn_shows_markdown_folded_calls_diffs_and_counts_and_is_applied(env)
 
 def test_questions_default_to_no_and_hosts_appear_in_the_panel(env):
     origin = Origin(env)
-    model = Model(
+    model = ScriptedModel(
         env,
         call("Write", file_path="a", content="new\n"),
         call("Bash", command=f"curl -s {origin.url} http://no.test"),
@@ -105,7 +105,7 @@ def test_questions_default_to_no_and_hosts_appear_in_the_panel(env):
 
 
 def test_escape_interrupts_and_input_has_lines_and_history(env):
-    model = Model(env, call("Bash", command="sleep 300"))
+    model = ScriptedModel(env, call("Bash", command="sleep 300"))
 
     async def run():
         async with chatting(env, model) as user:
@@ -125,7 +125,7 @@ def test_escape_interrupts_and_input_has_lines_and_history(env):
 
 def test_the_slash_commands_work_and_a_new_denial_reaches_scripts(env):
     put(env.work / "key", "canary")
-    model = Model(
+    model = ScriptedModel(
         env, [call("TaskCreate", subject="a task"), call("Bash", command="cat key")], "done", "the summary"
     )
     shown = {
@@ -153,7 +153,7 @@ def test_the_slash_commands_work_and_a_new_denial_reaches_scripts(env):
 
 
 def test_the_command_works_on_a_real_terminal(env):
-    model = Model(env, "the reply")
+    model = ScriptedModel(env, "the reply")
     terminal = env.terminal("chat", *model.flags)
     terminal.expect("Enter sends")
     terminal.type("hello\r")
@@ -169,7 +169,7 @@ def test_untrusted_text_is_escaped_is_not_markup_and_opens_no_link(env):
 
     async def run():
         earlier = {"type": "message", "role": "assistant", "content": hostile("history")}
-        async with chatting(env, Model(env), history=[earlier]) as user:
+        async with chatting(env, ScriptedModel(env), history=[earlier]) as user:
             for event in (
                 events.TextDelta(hostile("streamed") + " &#27;"),
                 events.ModelReplied(1, "", 0, 0, 0, 0, 0),
@@ -196,7 +196,7 @@ def test_untrusted_text_is_escaped_is_not_markup_and_opens_no_link(env):
 
 def test_an_interrupted_question_is_answered_no(env):
     async def run():
-        async with chatting(env, Model(env)) as user:
+        async with chatting(env, ScriptedModel(env)) as user:
             answer = asyncio.create_task(asyncio.to_thread(user.app.ask_about_host, "a.test", 443))
             await user.sees("wants to reach a.test")
             user.app.agent.interrupt.set()

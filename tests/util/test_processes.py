@@ -3,15 +3,15 @@ import shutil
 import signal
 import subprocess
 
-from sandbox.util import pidfd
+from sandbox.util import processes
 
 
 def test_a_process_is_killed_only_if_its_start_time_matches():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        start_time = pidfd.start_time(process.pid)
-        pidfd.end_process(process.pid, start_time - 1)
+        start_time = processes.start_time(process.pid)
+        processes.kill_process(process.pid, start_time - 1)
         assert process.poll() is None
-        pidfd.end_process(process.pid, start_time)
+        processes.kill_process(process.pid, start_time)
         assert process.poll() == -signal.SIGKILL
 
 
@@ -20,9 +20,9 @@ def test_a_process_name_cannot_forge_the_fields_of_its_status(tmp_path):
     argv = [program, "-c", "echo; read _"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        assert pidfd.status(process.pid)[1] == b"%d" % os.getpid()
+        assert processes.stat_fields(process.pid)[1] == b"%d" % os.getpid()
 
 
 def test_a_memory_file_is_not_inherited():
-    with open(pidfd.memory_file(b"content"), "rb") as file:
+    with open(processes.memfd(b"content"), "rb") as file:
         assert file.read() == b"content" and not os.get_inheritable(file.fileno())

@@ -28,7 +28,7 @@ class PidFd:
         """Returns whether the signal was sent. Signal 0 tests that the process still exists."""
         return bool(_syscall(_PIDFD_SEND_SIGNAL, self.descriptor, int(number), None, 0) == 0)
 
-    def end(self) -> None:
+    def kill_and_wait(self) -> None:
         """Kill and wait. The first process of a pid namespace ends only after all the others."""
         self.signal(signal.SIGKILL)
         poller = select.poll()
@@ -42,7 +42,7 @@ class PidFd:
             self.descriptor = -1
 
 
-def memory_file(content: bytes) -> int:
+def memfd(content: bytes) -> int:
     """A memfd that holds `content`, so that a process can read it without it touching a disk."""
     descriptor: int = _libc.memfd_create(b"sandbox", 1)  # MFD_CLOEXEC
     if descriptor < 0:
@@ -51,7 +51,7 @@ def memory_file(content: bytes) -> int:
     return descriptor
 
 
-def status(pid: int | str) -> list[bytes]:
+def stat_fields(pid: int | str) -> list[bytes]:
     """The fields of /proc/PID/stat that follow the name: state, parent, group, session, terminal, ..."""
     with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
         return file.read().rpartition(b")")[2].split()
@@ -59,15 +59,15 @@ def status(pid: int | str) -> list[bytes]:
 
 def start_time(pid: int) -> int:
     """In clock ticks since boot. Together with the pid, this identifies a process."""
-    return int(status(pid)[19])
+    return int(stat_fields(pid)[19])
 
 
-def end_process(pid: int, expected_start_time: int) -> None:
+def kill_process(pid: int, expected_start_time: int) -> None:
     """Kill a process and wait for it, unless its start time shows that the pid has been reused."""
     with suppress(OSError):
         process = PidFd(pid)
         if start_time(pid) == expected_start_time:
-            process.end()
+            process.kill_and_wait()
 
 
 def freeze_tree(pid: int) -> Callable[[], None]:
