@@ -98,7 +98,7 @@ class Approver:
     ) -> PermissionVerdict:
         choices: tuple[Answer, ...] = ("once", "no")
         if verdict.suggested_rules:
-            # A domain is asked about only once, so the shortest yes for it lasts for the run.
+            # A domain has no "once" choice: its approval lasts at least for the run.
             choices = ("run", "always", "no") if intent.host else ("once", "run", "always", "no")
         preview = intent.preview() if intent.preview else ""
         answer = self._interface.ask(

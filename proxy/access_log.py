@@ -79,7 +79,7 @@ class AccessLog:
                 if error := await asyncio.shield(confirmed):
                     raise AuditLogError(error)
         except AuditLogError as error:
-            self._blocked[ANY_HOST, None, f"{error}, and nothing leaves without one", None] += 1
+            self._blocked[ANY_HOST, None, f"{error}, so requests are refused", None] += 1
             raise
         return outcome
 

@@ -1,4 +1,4 @@
-"""The proxy's stateless checks, in the order in which a connection meets them. Nothing here does I/O.
+"""The proxy's stateless checks, grouped by the part of a connection that they examine. Nothing here does I/O.
 
 Malformed input raises ValueError. Well-formed input gets a Verdict, which `enforcer.py` logs and acts on.
 Matching a host, path or address against the rules is in `sandbox.policy.matcher`.
@@ -86,7 +86,7 @@ def sni_matches(sni: str | None, host: str) -> bool:
 
 def check_uninspected(rules: Rules, host: str, port: int) -> Verdict:
     """Block bypass of method and path rules: bytes are relayed unread only where no rule needs them read."""
-    return rules.stream(host, port)
+    return rules.uninspected(host, port)
 
 
 # 3. HTTP framing. These block request smuggling: bytes that the origin takes for a request, and we do not.
@@ -157,6 +157,7 @@ def check_request(rules: Rules, destination: Destination, request: Request) -> V
     if len(hosts) > 1 or not all(_authority_matches(authority, destination) for authority in authorities):
         return Verdict(False, "the request names another host than its connection does")
     if request.method == "CONNECT" or len(methods) + len(paths) > _MAX_METHODS_AND_PATHS:
+        # A nested CONNECT would make the origin a proxy, and too many overrides are too costly to check.
         return Verdict(False, "the request asks the origin to act on another one")
     verdicts = [rules.request(host, port, method, path) for method in methods for path in paths]
     return next((verdict for verdict in verdicts if not verdict.allowed), verdicts[0])

@@ -72,7 +72,7 @@ class DnsServer:
             (port,) = struct.unpack_from("!H", packet, (packet[0] & 15) * 4)
             verdict = self._enforcer.rules.connection(host, port)
             if verdict.allowed:
-                reason = "it was reached by address, which needs a rule for that very address"
+                reason = "it was dialled by address, which needs a rule for that very address"
                 verdict = Verdict(False, reason)
             if host != GUEST_ADDRESS:
                 self._enforcer.refuse(Attempt("tcp", host, port), verdict)

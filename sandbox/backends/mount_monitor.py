@@ -12,7 +12,8 @@ from sandbox.filesystem.mounts import Mounts
 from sandbox.filesystem.protected import is_socket, recent_sockets
 from sandbox.util import mountinfo
 
-_POLL_SECONDS = 1.0  # A rename on the host, or a new socket, raises no event.
+# Polling is needed too: a rename on the host or a new socket causes no mount table event.
+_POLL_SECONDS = 1.0
 
 
 class MountMonitor:

@@ -60,7 +60,7 @@ def _explain_network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bo
         method, url_path = (*parsed.methods, "GET")[0], (path and path[0]) or "/"
         verdict, subject = rules.request(host, port, method, url_path), f"{method} {subject}{url_path}"
     else:
-        verdict, tunnelled = rules.stream(host, port), True
+        verdict, tunnelled = rules.uninspected(host, port), True
     if verdict.allowed and hostnames.is_address(address := network.resolve.get(host, host)):
         address_verdict = rules.address(host, port, address, fixed=host in network.resolve)
         verdict = verdict if address_verdict.allowed else address_verdict

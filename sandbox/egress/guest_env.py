@@ -41,5 +41,5 @@ def build(settings: ProxySettings, proxy_url: str, folder: str) -> GuestEnv:
         variables["JAVA_TOOL_OPTIONS"] = f'"{option}"' if " " in option else option
     variables |= {secret.name: secret.placeholder for secret in settings.secrets}
     hosts = f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 {os.uname().nodename}\n"
-    # The timeout is long because the first lookup may have to start the proxy. None waits for the user's answer.
+    # The timeout is long because the first lookup may have to start the proxy. Lookups never wait for approval.
     return GuestEnv(variables, files, f"nameserver {GUEST_ADDRESS}\nsearch .\noptions timeout:15\n", hosts)

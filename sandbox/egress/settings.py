@@ -44,7 +44,8 @@ class ProxySettings:
     secrets: Sequence[Secret] = ()
     ca: CertificateAuthority | None = None
     upstream_ca_pem: str = ""  # CAs for origins, beyond the system's.
-    upstream_proxies: Mapping[str, str] = field(default_factory=dict)  # By `http`, `https` and `no`.
+    # The host's *_PROXY variables, under the keys `http`, `https` and `no`.
+    upstream_proxies: Mapping[str, str] = field(default_factory=dict)
     audit_log_path: str | None = None  # With no path, events go over the control channel.
     credential: str | None = None  # The sandbox's password for an `authenticated` listener.
     sockets: Sequence[tuple[str, int]] = ()  # The role and number of each inherited descriptor.

@@ -221,7 +221,7 @@ class _PlanBuilder:
         for path, why in protected_reasons.items():
             if os.path.exists(path):
                 real = os.path.realpath(path)
-                # The untrusted roots are the --write paths, and the workspace with its git folder.
+                # Skip a path that is itself a --write grant, the workspace or its git folder.
                 if self.mounts.is_writable(real) and real not in self.untrusted_roots:
                     self.mount(real, "read", "protected", why)
 

@@ -47,12 +47,12 @@ class Rules:
         return _allowed_if_any(self.allow.for_host(host), host, None)
 
     def connection(self, host: str, port: int) -> Verdict:
-        """May anything at all be sent to this host and port? `request` or `stream` then decides what."""
+        """May anything at all be sent to this host and port? `request` or `uninspected` then decides what."""
         if denial := next((rule for rule in self.deny.for_port(host, port) if rule.all_traffic), None):
             return _denied(denial)
         return _allowed_if_any(self.allow.for_port(host, port), host, port)
 
-    def stream(self, host: str, port: int) -> Verdict:
+    def uninspected(self, host: str, port: int) -> Verdict:
         """May traffic that the proxy cannot inspect be sent? Not if it would bypass a method or path rule."""
         verdict = self.connection(host, port)
         if not verdict.allowed:

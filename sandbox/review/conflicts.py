@@ -109,7 +109,8 @@ class ConflictChecker:
         """A folder may be removed only if everything in it is being removed too."""
         paths = [f"{change.path}/{name}" for name in self._host.names(change.path)]
         others = [path for path in paths if path not in self._changes or self._changes[path].after]
-        harmless = self._undoing or self._classified.roles[change.path]  # Then the folder just stays.
+        # When undoing, or inside a git folder, a folder that is not empty is kept, and is no conflict.
+        harmless = self._undoing or self._classified.roles[change.path]
         if others and (
             change.after or not (harmless or all(is_a("special", self._host.entry(p)) for p in others))
         ):

@@ -93,7 +93,7 @@ class Overview:
     def _conflicts(self) -> Iterator[JsonObject]:
         checker = ConflictChecker(self._classified, list(self._classified.changes.values()))
         for change in self._changes:
-            with suppress(GitError):  # Then the repository is flagged.
+            with suppress(GitError):  # A repository that git cannot read is reported among the flags.
                 if reason := checker.check(change).conflict:
                     yield {"path": self._classified.display_path(change.path), "reason": reason}
 

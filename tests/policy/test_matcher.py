@@ -54,7 +54,7 @@ def test_only_a_name_that_could_be_reached_may_be_looked_up():
     ],
 )
 def test_uninspected_traffic_bypasses_no_method_or_path_rule(allow, deny, tunnel, port, expected):
-    verdict = rules(allow, deny, tunnel).stream("a.test", port)
+    verdict = rules(allow, deny, tunnel).uninspected("a.test", port)
     assert verdict.reason.startswith(expected) and verdict.allowed == (expected == "on the allowlist")
 
 

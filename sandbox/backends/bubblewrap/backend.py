@@ -63,7 +63,7 @@ class Bubblewrap(Backend):
             *root_steps(mounts, spec.overlays, generated),
             *(file_step(f"{GUEST_FOLDER}/{name}", content) for name, content in own_files.items()),
             *(
-                file_step(f"{GUEST_FOLDER}/{name}", b"", "to guard a replaced file with", mode)
+                file_step(f"{GUEST_FOLDER}/{name}", b"", "to hide a file that the host replaces", mode)
                 for name, mode in masks.MODES.items()
             ),
         )

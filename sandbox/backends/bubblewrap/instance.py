@@ -51,7 +51,7 @@ class BubblewrapInstance(Instance):
                 )
             except OSError as error:
                 raise UnavailableError(
-                    f"cannot hold a process ({error.strerror}): Linux 5.3 or later is needed"
+                    f"cannot open a pidfd ({error.strerror}): Linux 5.3 or later is needed"
                 ) from None
             self._cleanup.callback(self._init.kill_and_wait)
             pid = self._init.pid

@@ -22,7 +22,10 @@ _FALLBACK_WEAKNESS = {
 
 
 class Limiter:
-    """Enforces limits with cgroups. Without one it uses rlimits or CPU affinity, if they are as strong or allowed."""
+    """Enforces limits with cgroups.
+
+    Without a cgroup it falls back on an rlimit or CPU affinity. A weaker fallback needs `allow_weaker`.
+    """
 
     def __init__(self, limits: Limits, run: str, context: RunContext) -> None:
         self._limits, self._run, self._context = limits, run, context
