@@ -95,12 +95,12 @@ def _is_program(path: str) -> bool:
     )
 
 
-def host_ports(text: str) -> list[str]:
-    """Hints for the loopback ports that `text` names and that the host listens on.
+def host_ports(text: str, shared: set[int]) -> list[str]:
+    """Hints for the loopback ports that `text` names and that the host listens on, except the `shared` ones.
 
     A connection to the sandbox's own loopback never reaches the proxy, so there is no blocked event to report.
     """
-    ports = {int(port) for port in _LOOPBACK.findall(text)}
+    ports = {int(port) for port in _LOOPBACK.findall(text)} - shared
     if not ports:
         return []
     import psutil

@@ -8,6 +8,13 @@ def test_a_failed_connection_to_a_port_of_the_host_is_explained(env):
     assert f"--allow localhost:{port}" in env.run("curl", "-s", f"localhost:{port}").stderr
 
 
+def test_that_hint_is_left_out_only_for_a_port_that_is_allowed(env):
+    port, other = Origin(env, tls=False).port, Origin(env, tls=False).port
+    fail = ("sh", "-c", f"echo localhost:{port} localhost:{other} >&2; false")
+    errors = env.run(*fail, flags=["--allow", f"127.0.0.1:{other}", "--allow", "localhost"]).stderr
+    assert f"--allow localhost:{port}" in errors and f"--allow localhost:{other}" not in errors
+
+
 def test_options_after_the_commands_name_do_not_change_the_policy(env):
     def policy(*words):
         return ok(cli("exec", "--dry-run", *words)).splitlines()[-1]
