@@ -16,7 +16,7 @@ from sandbox.util.text import pluralize, printable, say
 if TYPE_CHECKING:
     from sandbox.review.changes import Changes
 
-Run = Annotated[str, Argument(metavar="RUN", help="An id, its start, or `last`.")]
+Run = Annotated[str, Argument(metavar="RUN", help="A run id, an id prefix, or `last`.")]
 Paths = Annotated[list[str] | None, Argument(metavar="[PATH]...", help="Only these files and folders.")]
 _MAX_LISTED = 20
 

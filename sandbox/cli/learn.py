@@ -14,7 +14,7 @@ from sandbox.util.text import say
 
 
 def command(
-    run: Annotated[str, Argument(metavar="[RUN]", help="An id, its start, or `last`.")] = "last",
+    run: Annotated[str, Argument(metavar="[RUN]", help="A run id, an id prefix, or `last`.")] = "last",
     workspace: Workspace = ".",
 ) -> None:
     """Print the smallest config that would allow what a run asked for. It applies nothing.

@@ -35,12 +35,12 @@ def command(
     type: Annotated[Many, Option(metavar="NAME", help=f"{', '.join(TYPES)}.")] = None,
     since: Since = None,
     until: Until = None,
-    follow: Annotated[bool, Option("-f", "--follow", help="Go on showing events as they come.")] = False,
+    follow: Annotated[bool, Option("-f", "--follow", help="Show new events as they are written.")] = False,
     summary: Annotated[bool, Option("--summary", help="Add up requests and bytes by host.")] = False,
     by: Annotated[str | None, Option(metavar="NAME", help="Add up by host, call (tool call) or run.")] = None,
     workspace: Workspace = ".",
 ) -> int:
-    """Search the record. Filters can be repeated, or take lists with commas.
+    """Search the records (audit logs). Filters can be repeated, or take lists with commas.
 
     Exits with 1 if it had to pass over damaged lines.
     """

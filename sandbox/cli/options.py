@@ -35,9 +35,9 @@ class PolicyOptions:
 
 def _parse_options(
     workspace: Workspace = ".",
-    read: Annotated[Many, Option(metavar="PATH", help="Let this be read.")] = None,
-    write: Annotated[Many, Option(metavar="PATH", help="Let this be written; lifts its protection.")] = None,
-    hide: Annotated[Many, Option(metavar="GLOB", help="Keep these from being read.")] = None,
+    read: Annotated[Many, Option(metavar="PATH", help="Allow reading this path.")] = None,
+    write: Annotated[Many, Option(metavar="PATH", help="Allow writing, even to a protected path.")] = None,
+    hide: Annotated[Many, Option(metavar="GLOB", help="Hide the matching paths.")] = None,
     read_only: Annotated[bool, Option("--read-only", help="Make the workspace read-only.")] = False,
     review: Annotated[
         bool | None, Option("--review/--in-place", help="Hold changes until you apply them, or do not.")
@@ -45,13 +45,14 @@ def _parse_options(
     keep_home: Annotated[bool, Option("--keep-home", help="Keep this workspace's private home.")] = False,
     allow: Annotated[Many, Option(metavar="RULE", help="Allow [METHOD ]HOST[:PORT][/PATH-GLOB].")] = None,
     deny: Annotated[Many, Option(metavar="RULE", help="Refuse this, whatever is allowed.")] = None,
-    tunnel: Annotated[Many, Option(metavar="HOST", help="Pass an allowed host's TLS through unread.")] = None,
+    tunnel: Annotated[Many, Option(metavar="HOST", help="Do not intercept an allowed host's TLS.")] = None,
     secret: Annotated[
-        Many, Option(metavar="VARIABLE@HOST", help="Send a variable to a host without it entering.")
+        Many,
+        Option(metavar="VARIABLE@HOST", help="Inject a secret for HOST; the sandbox sees a placeholder."),
     ] = None,
-    publish: Annotated[Many, Option(metavar="PORT", help="Offer a port on the host's loopback.")] = None,
+    publish: Annotated[Many, Option(metavar="PORT", help="Publish a port on the host's loopback.")] = None,
     ask: Annotated[bool, Option("--ask", help="Ask on the terminal about unlisted hosts.")] = False,
-    resolve: Annotated[Many, Option(metavar="NAME=ADDRESS", help="Fix a name's address.")] = None,
+    resolve: Annotated[Many, Option(metavar="NAME=ADDRESS", help="Resolve NAME to ADDRESS.")] = None,
     upstream_ca: Annotated[
         str | None, Option(metavar="FILE", help="Also trust these CA certificates.")
     ] = None,
@@ -62,7 +63,7 @@ def _parse_options(
     timeout: Annotated[str | None, Option(metavar="TIME", help="Stop after this long: 90, 5m.")] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="Memory for all processes: 2G.")] = None,
     pids: Annotated[str | None, Option(metavar="N", help="Processes and threads at once.")] = None,
-    cpus: Annotated[str | None, Option(metavar="N", help="Processors' worth of time.")] = None,
+    cpus: Annotated[str | None, Option(metavar="N", help="CPU limit, in cores.")] = None,
     backend: Annotated[
         str | None, Option(metavar="NAME", help="auto, bubblewrap, seatbelt or docker.")
     ] = None,

@@ -12,7 +12,7 @@ from sandbox.util.errors import SandboxError
 Run = Annotated[
     str | None,
     Argument(
-        metavar="[RUN]", help="An id, its start, `last`, or a file or folder of records. Default: all runs."
+        metavar="[RUN]", help="A run id or prefix, `last`, or a file or folder of records. Default: all."
     ),
 ]
 Since = Annotated[str | None, Option(metavar="TIME", help="From then on: 2h, monday, 2026-03-14.")]

@@ -19,7 +19,7 @@ _OTHER_TOOLS_FILES = (".claude/settings.json", ".claude/settings.local.json", ".
 def command(
     names: Annotated[list[str] | None, typer.Argument(metavar="[FILE...]", help="Only these files.")] = None,
     workspace: Workspace = ".",
-    revoke: Annotated[bool, typer.Option("--revoke", help="Take the trust back.")] = False,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Revoke the trust.")] = False,
 ) -> None:
     """Accept what this workspace's sandbox.toml asks for, exactly as it is now.
 

@@ -24,10 +24,10 @@ def command(
     format: Annotated[str, Option("--format", metavar="NAME", help="table or json.")] = "table",
     workspace: Workspace = ".",
 ) -> int:
-    """Check each record's chain of hashes and its signature.
+    """Verify each record's hash chain and signature.
 
-    Exits with 0 if all are sound, 1 if any is tampered with or signed by an unknown key, and otherwise 2:
-    some run is interrupted or still running.
+    Exits with 0 if all are intact (sound), 1 if any is tampered with or signed by an unknown key, and otherwise 2:
+    some record has no signature, because its run was interrupted or is still running, or it is a truncated copy.
     """
     if show_key:
         print(keys.as_pem(Signer().public), end="")

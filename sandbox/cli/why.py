@@ -30,7 +30,8 @@ def command(
 ) -> int:
     """Say whether a URL or a path is allowed, by which rule, and where that rule comes from.
 
-    It takes exec's options. The exit status is 0 for allowed and 1 for refused.
+    It takes exec's options. The exit status is 0 for allowed and 1 for refused. Write ./notes.txt for a file
+    that does not exist yet, or its name is taken for a host.
     """
     system_policy, text = SystemPolicy.load(), " ".join(target)
     policy, layers = (

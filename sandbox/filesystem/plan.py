@@ -319,8 +319,8 @@ class _PlanBuilder:
         """
         hiding = access == "hide"
         keeps_workspace = hiding and within(self.workspace, path)
-        # Review makes the built-in protected paths writable again, since it holds their changes. So their
-        # mounts are replaced here, although they are already read-only, by ones that review keeps.
+        # `--review` makes mounts with the role "protected" writable, since it holds their changes. So those
+        # get the new role here too, although they are already read-only, and then stay read-only.
         for inner in self.mounts.below(path):
             if keeps_workspace and within(inner.path, self.workspace):
                 continue

@@ -76,7 +76,7 @@ def protected_paths(inventory: Inventory, user_hooks_path: str | None) -> dict[s
 
     `user_hooks_path` is `core.hooksPath` from the user's global git config.
     """
-    reasons = dict.fromkeys(inventory.autoruns, "the host runs or trusts it unasked")
+    reasons = dict.fromkeys(inventory.autoruns, "host tools run or load it automatically")
     pointer_files = [path for path in inventory.dot_gits if not os.path.isdir(path)]
     reasons |= dict.fromkeys(pointer_files, "it tells git where the repository is")
 

@@ -15,7 +15,7 @@ from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.util import paths
 
-_AUTORUN_REASONS = dict.fromkeys(AUTORUN_NAMES, "the host runs or trusts it unasked")
+_AUTORUN_REASONS = dict.fromkeys(AUTORUN_NAMES, "host tools run or load it automatically")
 # These are not flagged inside installed packages, which often ship them and where nothing reads them.
 _PROJECT_REASONS = {
     **dict.fromkeys(

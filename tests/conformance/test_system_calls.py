@@ -99,7 +99,7 @@ def mismatches(env, calls):
     return [(call, error) for call, error in zip(calls, errors, strict=True) if error != call.error]
 
 
-def test_dangerous_calls_are_refused_and_their_ordinary_twins_are_not(backend_env):
+def test_dangerous_calls_are_refused_and_similar_safe_ones_are_not(backend_env):
     twins = [
         Syscall("getpid", ENOSYS),  # An allowed call is intercepted, so EPERM can only come from a filter.
         Syscall("clone", EINVAL, (CLONE_SIGHAND,), intercept=False),

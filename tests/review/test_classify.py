@@ -24,7 +24,7 @@ def test_setuid_files_and_ways_to_plant_or_delete_a_repository_are_flagged(env):
         **dict.fromkeys(["bare", "linked", "half", "was-link"], NEW_REPOSITORY),
         "doomed/.git": "it deletes a git repository",
         "pointer/.git": "it tells git where the repository is",
-        ".vscode": "the host runs or trusts it unasked",
+        ".vscode": "host tools run or load it automatically",
     }
     changes.apply()
     assert os.path.exists("fresh/.git/config") and not os.path.exists(".vscode")
