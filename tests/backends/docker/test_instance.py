@@ -173,10 +173,13 @@ def test_refusals_are_recorded_where_the_namespace_is_out_of_reach(env, monkeypa
         assert box.run(["curl", "-s", origin.url]).blocked[0].host == origin.name
 
 
-def test_root_can_do_without_the_proxys_image(env):
+def test_only_root_can_do_without_the_proxys_image(env):
     origin, env.environ["SANDBOX_PROXY_BASE"] = Origin(env), "Not an image"
     result = env.run("curl", "-s", origin.url, flags=origin.flags)
-    assert result.stdout == "hello" and "the proxy ran on the host" in result.stderr
+    if os.getuid() == 0:
+        assert result.stdout == "hello" and "the proxy ran on the host" in result.stderr
+    else:
+        assert (result.returncode, origin.connections) == (125, 0) and "image" in result.stderr
 
 
 def test_a_terminal_keeps_a_redirected_stream_apart(env):
