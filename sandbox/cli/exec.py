@@ -9,7 +9,7 @@ from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.filesystem import explain
-from sandbox.policy.rules import parse_rule
+from sandbox.policy.matcher import RuleIndex
 from sandbox.runtime.foreground import CommandOutcome, Foreground
 from sandbox.runtime.job_control import JobControl
 from sandbox.runtime.session import RunConfig
@@ -66,9 +66,11 @@ def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
     elif outcome.status or explain.mentions_git_config(output):
         notices += explain.hints(session.mount_plan, output)
         argv, network = session.run_config.command, session.policy.network
-        local_rules = [rule for rule in map(parse_rule, network.allow) if rule.matches_host("localhost")]
-        shared = {*network.publish, *(port for rule in local_rules for port in rule.allowed_ports)}
-        notices += explain.host_ports(f"{' '.join(argv)}\n{output}", shared)
+        allow = RuleIndex(network.allow)
+        notices += explain.host_ports(
+            f"{' '.join(argv)}\n{output}",
+            is_forwarded=lambda port: port in network.publish or bool(allow.for_port("localhost", port)),
+        )
         if outcome.status == 127 and " " in argv[0]:
             notices.append("a command is a list of words; for a line of shell, write: -- sh -c 'LINE'")
     return notices

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -95,12 +96,12 @@ def _is_program(path: str) -> bool:
     )
 
 
-def host_ports(text: str, shared: set[int]) -> list[str]:
-    """Hints for the loopback ports that `text` names and that the host listens on, except the `shared` ones.
+def host_ports(text: str, is_forwarded: Callable[[int], bool]) -> list[str]:
+    """Hints for the loopback ports that `text` names and that the host listens on, except forwarded ones.
 
     A connection to the sandbox's own loopback never reaches the proxy, so there is no blocked event to report.
     """
-    ports = {int(port) for port in _LOOPBACK.findall(text)} - shared
+    ports = {port for port in map(int, _LOOPBACK.findall(text)) if not is_forwarded(port)}
     if not ports:
         return []
     import psutil

@@ -8,7 +8,7 @@ def test_a_failed_connection_to_a_port_of_the_host_is_explained(env):
     assert f"--allow localhost:{port}" in env.run("curl", "-s", f"localhost:{port}").stderr
 
 
-def test_that_hint_is_left_out_only_for_a_port_that_is_allowed(env):
+def test_the_hint_about_a_host_port_is_left_out_only_if_that_port_is_allowed(env):
     port, other = Origin(env, tls=False).port, Origin(env, tls=False).port
     fail = ("sh", "-c", f"echo localhost:{port} localhost:{other} >&2; false")
     errors = env.run(*fail, flags=["--allow", f"127.0.0.1:{other}", "--allow", "localhost"]).stderr
