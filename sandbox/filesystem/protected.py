@@ -15,7 +15,7 @@ from functools import lru_cache
 from sandbox.filesystem import git, gitconfig
 from sandbox.filesystem.mounts import within
 from sandbox.filesystem.scan import ScanResult
-from sandbox.filesystem.sensitive import AUTORUN_NAMES, is_dotenv
+from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON, is_dotenv
 
 
 @dataclass
@@ -76,7 +76,7 @@ def protected_paths(inventory: Inventory, user_hooks_path: str | None) -> dict[s
 
     `user_hooks_path` is `core.hooksPath` from the user's global git config.
     """
-    reasons = dict.fromkeys(inventory.autoruns, "host tools run or load it automatically")
+    reasons = dict.fromkeys(inventory.autoruns, AUTORUN_REASON)
     pointer_files = [path for path in inventory.dot_gits if not os.path.isdir(path)]
     reasons |= dict.fromkeys(pointer_files, "it tells git where the repository is")
 

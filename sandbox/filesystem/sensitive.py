@@ -1,5 +1,6 @@
 """File names that are sensitive in a sandbox-writable folder: those the host runs, and those that hold secrets."""
 
+AUTORUN_REASON = "host tools run or load it automatically"
 # Host programs run or obey these without being asked, so writing one is a delayed sandbox escape.
 AUTORUN_NAMES = frozenset(
     {

@@ -10,12 +10,12 @@ from sandbox.filesystem.links import trace
 from sandbox.filesystem.mounts import ancestors, within
 from sandbox.filesystem.protected import protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
-from sandbox.filesystem.sensitive import AUTORUN_NAMES
+from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON
 from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.util import paths
 
-_AUTORUN_REASONS = dict.fromkeys(AUTORUN_NAMES, "host tools run or load it automatically")
+_AUTORUN_REASONS = dict.fromkeys(AUTORUN_NAMES, AUTORUN_REASON)
 # These are not flagged inside installed packages, which often ship them and where nothing reads them.
 _PROJECT_REASONS = {
     **dict.fromkeys(
