@@ -36,7 +36,7 @@ class PolicyOptions:
 def _parse_options(
     workspace: Workspace = ".",
     read: Annotated[Many, Option(metavar="PATH", help="Allow reading this path.")] = None,
-    write: Annotated[Many, Option(metavar="PATH", help="Allow writing, even to a protected path.")] = None,
+    write: Annotated[Many, Option(metavar="PATH", help="Allow writing this path, even if protected.")] = None,
     hide: Annotated[Many, Option(metavar="GLOB", help="Hide the matching paths.")] = None,
     read_only: Annotated[bool, Option("--read-only", help="Make the workspace read-only.")] = False,
     review: Annotated[
