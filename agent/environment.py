@@ -8,7 +8,6 @@ from pathlib import Path
 from sandbox.audit.writer import AuditLog
 from sandbox.egress.proxy_manager import HostEndpoint
 from sandbox.filesystem import explain
-from sandbox.filesystem.mounts import within
 from sandbox.policy.agent_tables import PermissionSettings
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
@@ -16,6 +15,7 @@ from sandbox.runtime.api import InternalSandbox
 from sandbox.runtime.process import Process, Result
 from sandbox.runtime.session import RunConfig
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import within
 
 from .core.interrupt import Interrupt, Interrupted
 from .permissions.settings import compile_denials

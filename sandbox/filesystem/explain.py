@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sandbox.filesystem.mounts import Mount, ancestors, within
+from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import is_socket
 from sandbox.util import paths
+from sandbox.util.pathnames import ancestors, within
 
 _FAILURE = re.compile(
     r"(?i)(?P<write>read-only file system|EROFS|resource busy|EBUSY|could not (?:write|lock) config file)"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from sandbox.filesystem import gitconfig
-from sandbox.filesystem.mounts import ancestors, within
+from sandbox.util.pathnames import ancestors, within
 
 CONFIGS = ("config", "config.worktree")
 _MAX_MODULE_DEPTH = 12

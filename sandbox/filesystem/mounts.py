@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from sandbox.util.pathnames import ancestors, within
+
 # read, write  the host's file or folder
 # scratch      a fresh, private, writable folder
 # hide         present but unreadable
@@ -45,18 +47,6 @@ class Mount:
     def __str__(self) -> str:
         source = f" -> {self.source}" if self.source else ""
         return f"{self.access:<8}{self.path}{source}  ({self.why})"
-
-
-def within(path: str, folder: str) -> bool:
-    """Whether `path` is `folder` or lies under it. Both are absolute and normalised."""
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """The folders above `path`, nearest first."""
-    while path != "/":
-        path = path.rpartition("/")[0] or "/"
-        yield path
 
 
 class Mounts:

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandbox.filesystem import dotenv, git, gitconfig, globs
-from sandbox.filesystem.links import Trace, trace
-from sandbox.filesystem.mounts import Access, Mount, Mounts, Role, ancestors, within
+from sandbox.filesystem.mounts import Access, Mount, Mounts, Role
 from sandbox.filesystem.protected import Inventory, bound_sockets, is_socket, protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
@@ -22,6 +21,7 @@ from sandbox.filesystem.toolchains import toolchain_paths
 from sandbox.policy.models import Filesystem
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import Trace, ancestors, trace, within
 
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from sandbox.filesystem import git, gitconfig
-from sandbox.filesystem.mounts import within
 from sandbox.filesystem.scan import ScanResult
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON, is_dotenv
+from sandbox.util.pathnames import within
 
 
 @dataclass

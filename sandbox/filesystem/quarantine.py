@@ -13,10 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sandbox.filesystem import git, gitconfig
-from sandbox.filesystem.mounts import within
 from sandbox.filesystem.protected import Inventory, take_inventory
 from sandbox.filesystem.scan import MAX_DEPTH, Scanner
 from sandbox.util import paths
+from sandbox.util.pathnames import within
 
 # Each pass unlocks one more level of folders, in the tree or in a git folder.
 _MAX_UNLOCK_PASSES = 2 * MAX_DEPTH + 8

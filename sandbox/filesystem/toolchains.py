@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 
-from sandbox.filesystem.links import Trace, trace
-from sandbox.filesystem.mounts import within
+from sandbox.util.pathnames import Trace, trace, within
 
 # Version managers keep programs apart from the shims on PATH. For each: the variable that relocates it,
 # its default folders under home, and the parts that hold programs. Caches and credentials are left out.

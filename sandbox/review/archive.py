@@ -13,7 +13,6 @@ from typing import Annotated, BinaryIO, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from sandbox.filesystem import git
-from sandbox.filesystem.mounts import ancestors, within
 from sandbox.review.collect import collect_changes
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import refs
@@ -21,6 +20,7 @@ from sandbox.review.safe_fs import digest
 from sandbox.review.store import VERSION, ChangeStore, Manifest, check_version, explain_os_errors
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
+from sandbox.util.pathnames import ancestors, within
 
 _MAX_HEADER_BYTES = 256 << 20
 

@@ -11,7 +11,6 @@ from collections import defaultdict
 from contextlib import ExitStack
 
 from sandbox.filesystem import git, gitconfig
-from sandbox.filesystem.mounts import ancestors
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change, is_a
 from sandbox.review.git import index, objects, refs
@@ -20,6 +19,7 @@ from sandbox.review.git.history import FileVersion, History, read_history
 from sandbox.review.git.scratch_repo import GitError, ScratchRepo
 from sandbox.review.risky_paths import Flag, RiskyPaths
 from sandbox.review.safe_fs import NoFollowTree
+from sandbox.util.pathnames import ancestors
 
 _METADATA_REASON = "git metadata that can change what git runs or believes"
 _ROUTINE_SETTING = re.compile(r"branch\..+\.(merge|remote|rebase)")

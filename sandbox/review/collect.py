@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from sandbox.filesystem.mounts import ancestors
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import index, refs
@@ -12,6 +11,7 @@ from sandbox.review.git.files import GitFiles, may_be_merged
 from sandbox.review.layers import CopyLayer, OverlayLayer, WritableLayer
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import ChangeStore, Layers, Manifest
+from sandbox.util.pathnames import ancestors
 
 _MAX_ORIGINAL_BYTES = 64 << 20  # Up to this size, an edited file's old content is kept for the diff.
 

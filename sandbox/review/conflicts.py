@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from sandbox.filesystem.mounts import ancestors
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import refs
+from sandbox.util.pathnames import ancestors
 
 
 @dataclass

@@ -5,11 +5,11 @@ from collections import Counter
 from contextlib import suppress
 
 from sandbox.filesystem import git
-from sandbox.filesystem.mounts import ancestors
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change
 from sandbox.review.git import index
 from sandbox.review.git.scratch_repo import GitError
+from sandbox.util.pathnames import ancestors
 
 _DEFAULT_RULES = "node_modules/\n__pycache__/\n.venv/\n.pytest_cache/\n.mypy_cache/\n.ruff_cache/\n.tox/\n"
 _MIN_NEW_FOLDER_CHANGES = 20

@@ -5,8 +5,8 @@ import stat
 import sys
 from contextlib import suppress
 
-from sandbox.filesystem.mounts import within
 from sandbox.util import mountinfo
+from sandbox.util.pathnames import within
 
 # An upper layer needs whiteouts and user attributes. A lower one needs stable names, owners and times.
 _UPPER_FILE_SYSTEMS = frozenset({"ext4", "xfs", "btrfs", "f2fs", "bcachefs"})

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from sandbox.filesystem.mounts import ancestors
 from sandbox.review import ignored, patches
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.collect import is_under_any
@@ -15,6 +14,7 @@ from sandbox.review.entries import Change, Entry
 from sandbox.review.git.scratch_repo import GitError
 from sandbox.review.patches import PatchSide
 from sandbox.util.errors import SandboxError
+from sandbox.util.pathnames import ancestors
 
 _MAX_DIFF_BYTES = 4 << 20
 _MAX_PATCH_BYTES = 256 << 20

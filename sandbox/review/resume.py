@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 
-from sandbox.filesystem.mounts import ancestors, within
 from sandbox.review import overlay
 from sandbox.review.collect import collect_changes, is_under_any
 from sandbox.review.entries import Change, is_a
@@ -13,6 +12,7 @@ from sandbox.review.store import ChangeStore, Layers, Manifest
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
+from sandbox.util.pathnames import ancestors, within
 
 
 def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Manifest:

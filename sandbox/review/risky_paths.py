@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sandbox.filesystem import gitconfig
-from sandbox.filesystem.links import trace
-from sandbox.filesystem.mounts import ancestors, within
 from sandbox.filesystem.protected import protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON
 from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.util import paths
+from sandbox.util.pathnames import ancestors, trace, within
 
 _AUTORUN_REASONS = dict.fromkeys(AUTORUN_NAMES, AUTORUN_REASON)
 # These are not flagged inside installed packages, which often ship them and where nothing reads them.

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from sandbox.filesystem.mounts import within
 from sandbox.review.entries import Entry
+from sandbox.util.pathnames import within
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable
 
-from sandbox.filesystem.mounts import ancestors, within
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.collect import is_under_any
 from sandbox.review.entries import Change, is_a
 from sandbox.util.errors import SandboxError
+from sandbox.util.pathnames import ancestors, within
 
 
 def resolve(paths: Iterable[str | os.PathLike[str]], classified: ClassifiedChanges) -> set[str]:

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 
-from sandbox.filesystem.mounts import Mount, Mounts, ancestors, within
+from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory
 from sandbox.review import overlay as overlays
@@ -17,6 +17,7 @@ from sandbox.review.store import ChangeStore, Layers, Manifest, explain_os_error
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
+from sandbox.util.pathnames import ancestors, within
 
 
 class StagedWorkspace:

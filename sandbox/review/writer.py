@@ -5,11 +5,11 @@ import os
 import stat
 from contextlib import suppress
 
-from sandbox.filesystem.mounts import ancestors
 from sandbox.review.blobs import BlobStore, needs_full_sync
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
+from sandbox.util.pathnames import ancestors
 
 
 class WorkspaceWriter:

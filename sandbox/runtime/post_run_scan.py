@@ -6,8 +6,8 @@ from typing import Any
 
 from sandbox.audit import runs
 from sandbox.audit.writer import AuditLog
-from sandbox.filesystem.mounts import within
 from sandbox.filesystem.quarantine import Baseline, QuarantineResult, quarantine_new_metadata
+from sandbox.util.pathnames import within
 
 _MAX_SHOWN = 10
 

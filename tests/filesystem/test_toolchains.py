@@ -3,8 +3,8 @@ import os
 import pytest
 from support.env import SECRET, put
 
-from sandbox.filesystem.mounts import within
 from sandbox.filesystem.toolchains import toolchain_paths
+from sandbox.util.pathnames import within
 
 
 def test_a_toolchain_under_home_is_readable_and_opens_nothing_else(env):

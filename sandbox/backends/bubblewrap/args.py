@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sandbox.backends import masks
-from sandbox.filesystem.mounts import Mount, Mounts, within
+from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import within
 
 MAX_MOUNTS = 2000  # bubblewrap accepts 9,000 arguments, and its start-up time is quadratic in the mounts.
 DATA_FD = "FD"  # Replaced at launch by the number of the descriptor that holds the step's data.

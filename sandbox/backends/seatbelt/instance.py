@@ -15,9 +15,9 @@ from sandbox.backends import guest_files
 from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
 from sandbox.backends.seatbelt import process_tree
 from sandbox.backends.seatbelt.profile import compile_profile, to_guest_path
-from sandbox.filesystem.mounts import within
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
+from sandbox.util.pathnames import within
 
 _RUN_VARIABLE, _COMMAND_VARIABLE = "SANDBOX_RUN", "SANDBOX_JOB"
 # Changes folder once confined, so that a symlink grants nothing. The shell also supplies statuses 126 and 127.

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sandbox.filesystem.mounts import Mount, Mounts, ancestors
+from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.sensitive import AUTORUN_NAMES
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import ancestors
 
 _STATIC_PROFILES = ("base.sbpl", "system.sbpl")
 

@@ -4,11 +4,11 @@ import os
 import re
 from collections import defaultdict
 
-from sandbox.filesystem.mounts import ancestors
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git.files import GitFiles, role_of_name
 from sandbox.review.safe_fs import NoFollowTree
+from sandbox.util.pathnames import ancestors
 
 ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _VALUE = re.compile(rf"{ID.pattern}|ref: refs/(?!.*\.\.)[^\x00-\x20\x7f]+")

@@ -1,6 +1,7 @@
-"""Resolve a path like realpath, and also report each symlink on the way, since a sandbox may control one."""
+"""Compare absolute paths, and resolve them while noting each symlink, since a sandbox may control one."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 _MAX_LINKS = 40  # The kernel's own limit.
@@ -13,6 +14,11 @@ class Trace:
     real: str
     # The real location and the target of each symlink on the way.
     links: tuple[tuple[str, str], ...]
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The real location of each symlink on the way, and then of the path itself."""
+        return (*(link for link, _ in self.links), self.real)
 
 
 def trace(path: str) -> Trace:
@@ -33,3 +39,15 @@ def trace(path: str) -> Trace:
             else:
                 real = step
     return Trace(real or "/", tuple(links))
+
+
+def within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies under it. Both are absolute and normalised."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above `path`, nearest first."""
+    while path != "/":
+        path = path.rpartition("/")[0] or "/"
+        yield path

@@ -1,6 +1,6 @@
 import os
 
-from sandbox.filesystem.links import trace
+from sandbox.util.pathnames import trace
 
 
 def test_a_trace_agrees_with_realpath_and_lists_every_symlink(env):
