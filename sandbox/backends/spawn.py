@@ -1,4 +1,4 @@
-"""Starting helper processes on the host, safe from PATH and import hijacking and from descriptor leaks."""
+"""Starting helper processes on the host, safe from import hijacking and from descriptor leaks."""
 
 import fcntl
 import os
@@ -7,27 +7,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from sandbox.filesystem.plan import MountPlan
 from sandbox.util import paths
 
-_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/run/current-system/sw/bin")
 _RUN_MODULE = (
     "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
 )
-
-
-def find_program(name: str, mount_plan: MountPlan, environ: Mapping[str, str]) -> str | None:
-    """Find a program on PATH, skipping relative entries and anything that is sandbox-writable."""
-    for folder in (*environ.get("PATH", "").split(":"), *_SYSTEM_PATH):
-        path = f"{folder}/{name}"
-        if (
-            os.path.isabs(folder)
-            and os.access(path, os.X_OK)
-            and os.path.isfile(path)
-            and not mount_plan.is_sandbox_writable(path)
-        ):
-            return os.path.realpath(path)
-    return None
 
 
 def module_command(module: str) -> list[str]:

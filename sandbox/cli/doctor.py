@@ -2,10 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -13,6 +11,7 @@ from typer import Option
 from sandbox.backends import registry
 from sandbox.backends.selftest import SelfTest
 from sandbox.cli.forkserver import control
+from sandbox.policy import taint_store
 from sandbox.policy.models import Policy
 from sandbox.runtime.api import Sandbox
 from sandbox.util.errors import FAILED, SandboxError
@@ -77,7 +76,8 @@ def command(
 
 def _check_backend(name: str, image: str | None, may_build: bool) -> BackendReport:
     report, settings = BackendReport(name), {"backend": name, "image": image if name == "docker" else None}
-    with closing(SelfTest()) as self_test, _state_folder(self_test.root / "state"):
+    # Self-tests stay out of the user's audit logs.
+    with closing(SelfTest()) as self_test, taint_store.scratch_state(self_test.root / "state"):
         try:
             if name == "docker" and not may_build and not _has_images(image):
                 report.problem = (
@@ -102,17 +102,6 @@ def _check_backend(name: str, image: str | None, may_build: bool) -> BackendRepo
             except SandboxError as error:
                 report.limits[limit] = str(error)
     return report
-
-
-@contextmanager
-def _state_folder(folder: Path) -> Iterator[None]:
-    """Use another state folder, so that self-tests stay out of the user's audit logs."""
-    previous = os.environ.get("XDG_STATE_HOME", "")
-    os.environ["XDG_STATE_HOME"] = str(folder)
-    try:
-        yield
-    finally:
-        os.environ["XDG_STATE_HOME"] = previous
 
 
 def _has_images(image: str | None) -> bool:

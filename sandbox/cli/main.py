@@ -20,7 +20,7 @@ COMMANDS = {
     "exec": ("sandbox", "Run a command in a sandbox."),
     "shell": ("sandbox", "Open a shell in a sandbox."),
     "init": ("sandbox", "Write a starter sandbox.toml."),
-    "trust": ("sandbox", "Trust this workspace's config files."),
+    "trust": ("sandbox", "Trust this workspace's config, or another file."),
     "doctor": ("sandbox", "Test the isolation on this machine and explain any failure."),
     "why": ("sandbox", "Say whether a URL or a path is allowed, and by what."),
     "learn": ("sandbox", "Print the config that would allow what a run asked for."),

@@ -1,6 +1,9 @@
-"""`sandbox trust`: accept a workspace's config files by their content, or revoke that."""
+"""`sandbox trust`: accept a workspace's config, or any other file, by its content, or revoke that."""
 
+import hashlib
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,10 +13,11 @@ from sandbox.filesystem.plan import real_workspace
 from sandbox.policy import trust
 from sandbox.policy.files import parse_layer, read_small
 from sandbox.policy.layers import WORKSPACE_FILE, merged, user_layers
-from sandbox.util.errors import SandboxError
+from sandbox.util.errors import PolicyError, SandboxError
+from sandbox.util.pathnames import trace
 from sandbox.util.text import printable
 
-_OTHER_TOOLS_FILES = (".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
+_WORKSPACE_FILES = (WORKSPACE_FILE, ".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
 
 
 def command(
@@ -24,29 +28,52 @@ def command(
     """Accept what this workspace's sandbox.toml asks for, exactly as it is now.
 
     Without one, or if you name them, this covers .claude/settings.json, .claude/settings.local.json and .mcp.json.
+    You can also name any other file or symlink that a sandbox could have written, such as a program.
     """
-    folder, known = real_workspace(workspace), (WORKSPACE_FILE, *_OTHER_TOOLS_FILES)
-    named = [os.path.relpath(folder / name, folder) for name in names or ()]
-    if unknown := [name for name in named if name not in known]:
-        raise SandboxError(f"{unknown[0]} is not a file that needs trust; those are {', '.join(known)}")
-    present = [name for name in known if os.path.lexists(folder / name)]
+    folder = real_workspace(workspace)
+    named = [os.path.relpath(folder / os.path.expanduser(name), folder) for name in names or ()]
+    present = [name for name in _WORKSPACE_FILES if os.path.lexists(folder / name)]
     if revoke:
-        for name in named or known:
-            trust.revoke(folder / name)
-        print(f"no longer trusted: {', '.join(named or present) or 'anything here'}")
+        for name in named or _WORKSPACE_FILES:
+            for step in (os.path.normpath(folder / name), *trace(str(folder / name)).steps):
+                trust.revoke(Path(step))
+        print(printable(f"no longer trusted: {', '.join(named or present) or 'anything here'}"))
         return
     if not (named or present):
         raise SandboxError(f"there is nothing to trust in {folder}; `sandbox init` writes a {WORKSPACE_FILE}")
     # A user sent here by an error about sandbox.toml has seen only that file, and must not trust others unseen.
     untrusted = [name for name in present if not trust.is_trusted(folder / name, read_small(folder / name))]
     selected = named or ([WORKSPACE_FILE] if WORKSPACE_FILE in untrusted else untrusted or present)
-    for path in (folder / name for name in selected):
-        content = read_small(path)
-        if path.name == WORKSPACE_FILE:
-            lines = trust.widenings(parse_layer(path, content), merged(user_layers()))
-        else:
-            lines = content.decode("utf-8-sig", "replace").splitlines()
-        trust.trust(path, content)
+    for name in selected:
+        path = Path(os.path.normpath(folder / name))
+        lines = _trust_config(path) if name in _WORKSPACE_FILES else _vouch_for(path)
         print("\n  ".join(map(printable, (f"trusted {path}", *lines))))
     if others := [name for name in untrusted if name not in selected]:
         print(f"not trusted yet: {', '.join(others)}; to accept: sandbox trust {' '.join(others)}")
+
+
+def _trust_config(path: Path) -> list[str]:
+    """Returns what the file asks for."""
+    content = read_small(path)
+    if path.name == WORKSPACE_FILE:
+        lines = trust.widenings(parse_layer(path, content), merged(user_layers()))
+    else:
+        lines = content.decode("utf-8-sig", "replace").splitlines()
+    trust.trust(path, content)
+    return lines
+
+
+def _vouch_for(path: Path) -> list[str]:
+    """Accept a file and each symlink on the way to it. Returns a description of them."""
+    resolved = trace(str(path))
+    lines = [f"the symlink {link} -> {target}" for link, target in resolved.links]
+    if not (path.is_symlink() and path.is_dir()):
+        content = read_small(Path(resolved.real), trust.MAX_PROGRAM_BYTES)
+        lines.append(f"SHA-256 {hashlib.sha256(content).hexdigest()}")
+        if path.suffix.lower() == ".toml":
+            with suppress(PolicyError):  # It may be another program's file.
+                lines += trust.widenings(parse_layer(path, content), {})
+        trust.trust(Path(resolved.real), content)
+    for link, target in resolved.links:
+        trust.trust_link(link, target)
+    return lines

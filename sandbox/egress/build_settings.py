@@ -17,8 +17,10 @@ _MIN_PLACEHOLDER_LENGTH = 16
 def from_policy(
     policy: Policy, workspace: str, environ: Mapping[str, str], *, may_ask: bool
 ) -> ProxySettings:
-    network = policy.network
-    trusted = ca_bundle.from_environment(environ)
+    network, system_policy, proxies = policy.network, SystemPolicy.load(), upstream_proxies(environ)
+    if network.allow or may_ask:
+        system_policy.check_proxies(proxies)
+    trusted = "" if system_policy.value("network", "upstream_ca") else ca_bundle.from_environment(environ)
     if network.upstream_ca:
         trusted += ca_bundle.read_certificates(Path(workspace, os.path.expanduser(network.upstream_ca)))
     return ProxySettings(
@@ -28,11 +30,11 @@ def from_policy(
         publish=network.publish,
         resolve=network.resolve,
         may_ask=may_ask,
-        system_allow=SystemPolicy.load().allow,
+        system_allow=system_policy.allow,
         upload_limit=policy.limits.upload,
         secrets=[_secret(name, hosts, environ) for name, hosts in policy.secrets.items()],
         upstream_ca_pem=trusted,
-        upstream_proxies=_upstream_proxies(environ),
+        upstream_proxies=proxies | {"no": _proxy_variable(environ, "no")},
     )
 
 
@@ -60,11 +62,14 @@ def _secret(name: str, hosts: Sequence[str], environ: Mapping[str, str]) -> Secr
     return Secret(name, os.urandom(length).hex()[:length], value, hosts)
 
 
-def _upstream_proxies(environ: Mapping[str, str]) -> dict[str, str]:
-    def variable(kind: str) -> str:
-        return (environ.get(f"{kind}_proxy") or environ.get(f"{kind.upper()}_PROXY") or "").strip()
-
-    urls = {scheme: url for scheme in ("http", "https") if (url := variable(scheme) or variable("all"))}
-    return {scheme: url if "://" in url else f"http://{url}" for scheme, url in urls.items()} | {
-        "no": variable("no")
+def upstream_proxies(environ: Mapping[str, str]) -> dict[str, str]:
+    """The URL of the host's proxy for each scheme that has one."""
+    urls = {
+        scheme: _proxy_variable(environ, scheme) or _proxy_variable(environ, "all")
+        for scheme in ("http", "https")
     }
+    return {scheme: url if "://" in url else f"http://{url}" for scheme, url in urls.items() if url}
+
+
+def _proxy_variable(environ: Mapping[str, str], kind: str) -> str:
+    return (environ.get(f"{kind}_proxy") or environ.get(f"{kind.upper()}_PROXY") or "").strip()

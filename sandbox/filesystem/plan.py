@@ -19,6 +19,7 @@ from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
 from sandbox.filesystem.toolchains import toolchain_paths
 from sandbox.policy.models import Filesystem
+from sandbox.policy.taint import Taint
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, trace, within
@@ -41,27 +42,29 @@ class MountPlan:
     # The paths that the user named with --write, which overrides their built-in protection.
     unprotected: tuple[str, ...]
     git_identity: Mapping[str, str]
+    # Tells what this run or an earlier one could have written.
+    taint: Taint
+    # For the user, when the run ends.
+    warnings: tuple[str, ...]
 
     @property
     def roots(self) -> list[str]:
         """The host folders that the sandbox can write."""
         return [scanner.root for scanner in self.scanners]
 
-    def is_sandbox_writable(self, path: str) -> bool:
-        """Whether `path`, or a symlink on the way to it, is in the workspace or a writable folder.
-
-        The host must not run or trust such a path. A read-only workspace counts too, since an earlier run
-        may have written it.
-        """
-        resolved = trace(path)
-        steps = (resolved.real, *(link for link, _ in resolved.links))
-        return any(within(step, root) for step in steps for root in (self.workspace, *self.roots))
+    @property
+    def writable_paths(self) -> list[str]:
+        """Those, and the single files that it can write."""
+        mounts = (m for m in self.mounts if m.access == "write" and not m.source and not m.folder)
+        return [*self.roots, *(mount.path for mount in mounts)]
 
 
 def real_workspace(workspace: str | os.PathLike[str]) -> Path:
     """Resolve the workspace to the real path of an existing folder."""
     try:
-        real = Path(workspace).expanduser().resolve(strict=True)
+        # Symlink attack: a run replaces `docs` with a link to ~/.ssh, and the next one starts in `docs`.
+        real = Path(Taint().resolve(Path(workspace).expanduser()))
+        real.stat()
     except (OSError, RuntimeError) as error:
         raise PolicyError(
             f"cannot use the workspace {workspace}: {getattr(error, 'strerror', error)}"
@@ -86,7 +89,9 @@ class _PlanBuilder:
         self.write_grants = [self.resolve_grant("write", path) for path in policy.write]
         self.read_grants = [self.resolve_grant("read", path) for path in policy.read]
         # An attacker may have chosen anything under these, symlinks included, in an earlier run.
-        self.untrusted_roots = [workspace, *(grant.real for grant in self.write_grants)]
+        self.taint = Taint([workspace, *(grant.real for grant in self.write_grants)])
+        self.untrusted_roots = self.taint.current
+        self.warnings: list[str] = []
 
     def build(self) -> MountPlan:
         """The order matters: a later mount replaces an earlier one at the same path."""
@@ -121,6 +126,8 @@ class _PlanBuilder:
             protected_reasons=protected_reasons,
             unprotected=tuple(grant.real for grant in self.write_grants),
             git_identity={k: git_settings[k] for k in ("user.name", "user.email") if k in git_settings},
+            taint=self.taint,
+            warnings=tuple(self.warnings),
         )
 
     # What can never be granted.

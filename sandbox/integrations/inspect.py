@@ -19,8 +19,7 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
-from sandbox.policy.files import read_layer
-from sandbox.policy.layers import combine
+from sandbox.policy.layers import combine, named_layer
 from sandbox.runtime.api import Sandbox
 from sandbox.util.errors import PolicyError
 from sandbox.util.files import remove_tree
@@ -34,7 +33,7 @@ class Provider(SandboxEnvironment):
         super().__init__()
         if not isinstance(config, str | None):
             raise PolicyError("the sandbox's config must be the path of a TOML file")
-        policy = combine([read_layer(Path(config))] if config else [])
+        policy = combine([named_layer(Path(config))] if config else [])
         self._workspace = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-sample-"))
         try:
             self._box = Sandbox(policy, self._workspace)

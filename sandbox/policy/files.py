@@ -11,7 +11,7 @@ from typing import Any
 from sandbox.policy.models import Policy
 from sandbox.util.errors import PolicyError
 
-_MAX_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def dotted_items(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
             yield prefix + name, value
 
 
-def read_small(path: Path, max_bytes: int = _MAX_BYTES) -> bytes:
+def read_small(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     """Read an untrusted regular file of at most `max_bytes`. A planted FIFO or device cannot hang the caller."""
     try:
         with open(
@@ -54,14 +54,17 @@ def read_small(path: Path, max_bytes: int = _MAX_BYTES) -> bytes:
     return content
 
 
-def parse_layer(path: Path, content: bytes) -> Layer:
+def parse_toml(path: Path, content: bytes) -> dict[str, Any]:
     try:
-        tables = tomllib.loads(content.decode("utf-8-sig"))
+        return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise PolicyError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path} is not valid TOML: {error}") from None
-    return Layer.of(str(path), tables)
+
+
+def parse_layer(path: Path, content: bytes) -> Layer:
+    return Layer.of(str(path), parse_toml(path, content))
 
 
 def read_layer(path: Path) -> Layer:

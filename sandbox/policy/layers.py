@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.policy import trust
-from sandbox.policy.files import Layer, parse_layer, read_layer, read_small
+from sandbox.policy.config_files import ConfigFile
+from sandbox.policy.files import Layer, parse_layer
 from sandbox.policy.models import Policy
+from sandbox.policy.taint import Taint
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
@@ -22,7 +24,7 @@ def load_policy(
     workspace: str | os.PathLike[str] = ".", config: str | os.PathLike[str] | None = None
 ) -> Policy:
     """Read the config files as the command line does: the user's, the workspace's, then `config`."""
-    return combine(find_layers(Path(workspace).resolve(), Path(config) if config else None))
+    return combine(find_layers(Path(Taint().resolve(workspace)), Path(config) if config else None))
 
 
 def find_layers(workspace: Path, config: Path | None = None, *, discover: bool = True) -> list[Layer]:
@@ -32,12 +34,17 @@ def find_layers(workspace: Path, config: Path | None = None, *, discover: bool =
     if discover and os.path.lexists(workspace_file):
         layers.append(_workspace_layer(workspace_file, layers))
     if config:
-        layers.append(read_layer(config))
+        layers.append(named_layer(config))
     return layers
 
 
 def user_layers() -> list[Layer]:
-    return [read_layer(user_file())] if os.path.lexists(user_file()) else []
+    return [named_layer(user_file())] if os.path.lexists(user_file()) else []
+
+
+def named_layer(path: Path) -> Layer:
+    """Read a file that the user chose. It needs no trust, unless a sandbox could have changed it."""
+    return parse_layer(path, ConfigFile.read(path).accepted())
 
 
 def combine(layers: Iterable[Layer]) -> Policy:
@@ -67,7 +74,9 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
 
 def _workspace_layer(path: Path, below: list[Layer]) -> Layer:
     """Read the workspace's file, and refuse it if it widens the policy without the user's trust."""
-    content = read_small(path)
+    file = ConfigFile.read(path)
+    # A symlink's target need not have a protected name, so a run could have taken denials out of it.
+    content = file.accepted() if path.is_symlink() else file.content
     layer = parse_layer(path, content)
     widenings = trust.widenings(layer, merged(below))
     if widenings and not trust.is_trusted(path, content):

@@ -49,6 +49,7 @@ def _as_text(value: object) -> object:
 
 
 RuleText = Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))]
+HostAndPort = Annotated[str, AfterValidator(_host_only)]
 HostName = Annotated[str, AfterValidator(lambda text: hostnames.normalise(text.strip()))]
 Backend = Annotated[Literal["auto", "bubblewrap", "seatbelt", "docker"], BeforeValidator(_lower)]
 
@@ -73,7 +74,7 @@ class Filesystem(Table):
 class Network(Table):
     allow: tuple[RuleText, ...] = Field((), description="Rules: [METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB].")
     deny: tuple[RuleText, ...] = Field((), description="Rules that override every allow rule.")
-    tunnel: tuple[Annotated[str, AfterValidator(_host_only)], ...] = Field(
+    tunnel: tuple[HostAndPort, ...] = Field(
         (), description="Allowed hosts whose TLS is passed through without inspection."
     )
     publish: tuple[Annotated[int, Field(gt=0, lt=65536)], ...] = Field(

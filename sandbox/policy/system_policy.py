@@ -8,22 +8,37 @@ that key, and a key that it leaves out is unrestricted. How a key bounds depends
     numeric limits                 are maxima, and the default
     other single values            are required, and the default
     secrets, resolve, mcp, hooks   list the only entries that may be used; so does tools
+
+The keys bound results too. The mount plan is checked against the paths (`filesystem/bounds.py`), and the servers
+that the launcher itself sends data to against the network rules. The table [system] exists only in this file.
 """
 
 import os
-from collections.abc import Callable
+import pwd
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from sandbox.policy.files import Layer, dotted_items, read_layer
+from pydantic import Field, ValidationError
+
+from sandbox.policy import hostnames
+from sandbox.policy.files import Layer, dotted_items, parse_toml, read_small
 from sandbox.policy.layers import merge
-from sandbox.policy.models import Policy
-from sandbox.policy.rules import parse_rule
+from sandbox.policy.matcher import Rules
+from sandbox.policy.models import HostAndPort, Policy
+from sandbox.policy.rules import SCHEME_PORTS, parse_rule
+from sandbox.policy.table import PathText, Table
+from sandbox.policy.taint import Taint
 from sandbox.policy.trust import LIMIT_KEYS
+from sandbox.policy.validation_errors import describe
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import trace, within
 
 # The lists under these key prefixes are added to the run's policy.
 _IMPOSED_KEYS = (
@@ -34,7 +49,8 @@ _IMPOSED_KEYS = (
     "permissions.ask",
     "audit.",
 )
-_PATH_KEYS = ("filesystem.read", "filesystem.write", "filesystem.sockets")
+_PATH_KEYS = ("read", "write", "sockets")
+_CHECKED_KEYS = re.compile(rf"(secrets|network\.resolve)\..*|filesystem\.({'|'.join(_PATH_KEYS)})", re.DOTALL)
 # The more permissive value of each key. A system policy that sets it leaves the choice to the user.
 _PERMISSIVE_VALUES = {
     "filesystem.read_only": False,
@@ -45,9 +61,20 @@ _PERMISSIVE_VALUES = {
 }
 
 
+class _SystemTable(Table):
+    workspaces: tuple[PathText, ...] | None = Field(
+        None, description="The folders that may hold a workspace."
+    )
+    proxies: tuple[HostAndPort, ...] | None = Field(
+        None, description="The upstream proxies that may be used."
+    )
+
+
 @dataclass(frozen=True)
 class SystemPolicy:
     layer: Layer
+    workspaces: tuple[str, ...] | None = None
+    proxies: tuple[str, ...] | None = None
 
     @classmethod
     def load(cls) -> "SystemPolicy":
@@ -58,13 +85,65 @@ class SystemPolicy:
             return cls(Layer(str(paths.SYSTEM_POLICY), {}))
         except OSError as error:
             raise PolicyError(f"cannot read {paths.SYSTEM_POLICY}: {error.strerror}") from None
-        return cls(read_layer(paths.SYSTEM_POLICY))
+        tables = parse_toml(paths.SYSTEM_POLICY, read_small(paths.SYSTEM_POLICY))
+        try:
+            system = _SystemTable.model_validate(tables.pop("system", {}))
+        except ValidationError as error:
+            raise PolicyError(f"{paths.SYSTEM_POLICY}: [system]: {describe(error, _SystemTable)}") from None
+        return cls(Layer.of(str(paths.SYSTEM_POLICY), tables), system.workspaces, system.proxies)
+
+    def value(self, table: str, key: str) -> Any:
+        """What the file sets a key to, or None."""
+        return self.layer.tables.get(table, {}).get(key)
 
     @property
     def allow(self) -> tuple[str, ...] | None:
         """The rules that must cover every network allow rule, or None if there is no such bound."""
-        rules: tuple[str, ...] | None = self.layer.tables.get("network", {}).get("allow")
+        rules: tuple[str, ...] | None = self.value("network", "allow")
         return rules
+
+    def path_bound(self, key: str) -> tuple[str, ...] | None:
+        """The folders that must hold what is granted by `read`, `write` or `sockets`, or None for no bound."""
+        read, write = self.value("filesystem", "read"), self.value("filesystem", "write")
+        # What can be written can also be read, so each of those two keys has a bearing on the other.
+        bounds: dict[str, tuple[str, ...] | None] = {
+            "read": None if read is None else read + (write or ()),
+            "write": read if write is None else write,
+            "sockets": self.value("filesystem", "sockets"),
+        }
+        return bounds[key]
+
+    def permits_path(self, key: str, real: str, workspace: str) -> bool:
+        bound = self.path_bound(key)
+        return bound is None or is_within_bound(real, bound, workspace)
+
+    def permits_variable(self, name: str) -> bool:
+        """Whether the value of this variable of the host may enter a sandbox."""
+        bound = self.value("env", "keep")
+        return bound is None or any(fnmatchcase(name, pattern) for pattern in bound)
+
+    def check_server(self, what: str, url: str) -> None:
+        """Raise unless the network rules permit a POST below `url`, which the launcher makes outside the proxy."""
+        if self.allow is None and not self.value("network", "deny"):
+            return
+        host, port = _host_and_port(what, url)
+        authority, path = hostnames.join_authority(host, port), urlsplit(url).path.rstrip("/") + "/"
+        allow = (authority,) if self.allow is None else self.allow
+        verdict = Rules(allow, self.value("network", "deny") or ()).request(host, port, "POST", path)
+        if not verdict.allowed:
+            raise self.exceeded(f"{what}: {authority} exceeds the system policy: {verdict.reason}")
+
+    def check_proxies(self, proxies: Mapping[str, str]) -> None:
+        """Raise unless each upstream proxy, given by scheme, is permitted. It could carry traffic anywhere."""
+        for scheme, url in proxies.items():
+            what = f"{scheme.upper()}_PROXY"
+            if self.proxies is None:
+                self.check_server(what, url)
+            else:
+                host = hostnames.join_authority(*_host_and_port(what, url))
+                self.require(
+                    any(_host_within(host, limit) for limit in self.proxies), what, host, self.proxies
+                )
 
     def apply(self, policy: Policy, workspace: Path) -> Policy:
         """Return `policy` with the system's denials and defaults added. Raises if it asks for more."""
@@ -74,32 +153,36 @@ class SystemPolicy:
         requested = dict(dotted_items(tables))
         self._check_secrets(tables)
         self._check_named_entries(tables)
+        for name in _PATH_KEYS:
+            for path in getattr(policy.filesystem, name):
+                real = os.path.realpath(workspace / os.path.expanduser(path))
+                permitted = self.permits_path(name, real, str(workspace))
+                self.require(permitted, f"filesystem.{name}", path, self.path_bound(name))
         for key, bound in dotted_items(self.layer.tables):
             value = requested.get(key)
-            already_checked = key.startswith(("secrets.", "network.resolve."))
+            already_checked = _CHECKED_KEYS.fullmatch(key)
             if already_checked or bound == _PERMISSIVE_VALUES.get(key):
                 continue
+            if key in ("filesystem.hide", "filesystem.protect"):
+                bound = _under_either_home(bound)
             if key.startswith(_IMPOSED_KEYS) or (value is None and not isinstance(bound, tuple)):
                 tables = merge(tables, _nested(key, bound))
             elif isinstance(bound, tuple):
-                if key == "filesystem.read":
-                    # What may be written may also be read.
-                    bound += self.layer.tables["filesystem"].get("write", ())
-                is_within = _containment_test(key, workspace)
+                is_within = _containment_test(key)
                 for item in value or ():
-                    self._require(any(is_within(item, limit) for limit in bound), key, item, bound)
+                    self.require(any(is_within(item, limit) for limit in bound), key, item, bound)
             else:
-                self._require(value <= bound if key in LIMIT_KEYS else value == bound, key, value, bound)
+                self.require(value <= bound if key in LIMIT_KEYS else value == bound, key, value, bound)
         return Policy(**tables)
 
     def _check_secrets(self, tables: dict[str, Any]) -> None:
         """With a [secrets] table, only its variables may be used, and each only for its hosts."""
-        if "secrets" in self.layer.tables:
+        if (listed := self.layer.tables.get("secrets")) is not None:
             for variable, hosts in tables.get("secrets", {}).items():
-                limits = self.layer.tables["secrets"].get(variable, ())
+                self.require(variable in listed, "secrets", variable, tuple(listed))
                 for host in hosts:
-                    permitted = any(_host_within(host, limit) for limit in limits)
-                    self._require(permitted, f"secrets.{variable}", host, limits)
+                    permitted = any(_host_within(host, limit) for limit in listed[variable])
+                    self.require(permitted, f"secrets.{variable}", host, listed[variable])
 
     def _check_named_entries(self, tables: dict[str, Any]) -> None:
         """In tables whose keys the user chooses, each entry must equal the system policy's of that name."""
@@ -109,15 +192,40 @@ class SystemPolicy:
                 allowed, requested = allowed.get(subtable), requested.get(subtable, {})
             if allowed is not None:
                 for name, value in requested.items():
-                    self._require(allowed.get(name) == value, subtable or table, name, tuple(allowed))
+                    self.require(allowed.get(name) == value, subtable or table, name, tuple(allowed))
 
-    def _require(self, condition: bool, key: str, value: object, bound: object) -> None:
+    def require(self, condition: bool, key: str, value: object, bound: object) -> None:
         if not condition:
             permitted = (", ".join(map(str, bound)) or "none") if isinstance(bound, tuple) else bound
-            raise PolicyError(
-                f"{key}: {value} exceeds the system policy, which permits: {permitted}\n"
-                f"only an administrator can change that, in {self.layer.source}"
-            )
+            raise self.exceeded(f"{key}: {value} exceeds the system policy, which permits: {permitted}")
+
+    def exceeded(self, problem: str) -> PolicyError:
+        return PolicyError(f"{problem}\nonly an administrator can change that, in {self.layer.source}")
+
+
+def is_within_bound(real: str, bound: Iterable[str], workspace: str) -> bool:
+    """A folder of the bound that a planted symlink redirects permits nothing."""
+    taint = Taint([workspace])
+    limits = (trace(os.path.join(workspace, os.path.expanduser(limit))) for limit in bound)
+    return any(within(real, limit.real) and not taint.planted_link(limit) for limit in limits)
+
+
+def _under_either_home(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    """A denial under `~` also holds under the account's home, so that changing $HOME does not lift it."""
+    with suppress(KeyError):
+        if (home := pwd.getpwuid(os.getuid()).pw_dir) != str(paths.home()):
+            return (*patterns, *(home + pattern[1:] for pattern in patterns if within(pattern, "~")))
+    return patterns
+
+
+def _host_and_port(what: str, url: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(url)
+        return hostnames.normalise(parts.hostname or ""), parts.port or SCHEME_PORTS[parts.scheme]
+    except (ValueError, KeyError):  # The URL may hold a password, so it is not shown.
+        raise PolicyError(
+            f"{what} is not an HTTP URL, so it cannot be checked against the system policy"
+        ) from None
 
 
 def _nested(key: str, value: object) -> dict[str, Any]:
@@ -131,19 +239,20 @@ def _host_within(host: str, limit: str) -> bool:
     return outer.matches_host(inner.host) and outer.port in (None, inner.port)
 
 
-def _containment_test(key: str, workspace: Path) -> Callable[[Any, Any], bool]:
+def _containment_test(key: str) -> Callable[[Any, Any], bool]:
     """For the list at `key`, the test of whether a requested item is within one of the system policy's."""
-
-    def real(path: str) -> Path:
-        # Resolved, so that neither `..` nor a symlink leads out of a permitted folder.
-        return Path(os.path.realpath(workspace / os.path.expanduser(path)))
-
-    if key in _PATH_KEYS:
-        return lambda path, limit: real(path).is_relative_to(real(limit))
     if key == "network.allow":
         return lambda rule, limit: parse_rule(limit).covers(parse_rule(rule))
     if key == "network.tunnel":
         return _host_within
     if key == "env.keep":
-        return fnmatchcase
+        # In the limit only `*` can stand for a wildcard: `A?` matches the text `A*`, but not all that it matches.
+        return lambda item, limit: (
+            item == limit
+            or (
+                fnmatchcase(item, limit)
+                and "[" not in item
+                and not (set(item) & set("*?") and set(limit) & set("?["))
+            )
+        )
     return lambda item, limit: bool(item == limit)

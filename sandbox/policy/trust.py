@@ -1,8 +1,8 @@
-"""Decide whether a workspace's config file needs the user's consent, and remember that consent.
+"""Decide whether a workspace's config file needs the user's consent, and remember consent to any file.
 
-A cloned repository or an earlier run may have written the file. Untrusted, it may only narrow the policy.
-`sandbox trust` stores the SHA-256 of its content, by path, in the state folder, which no sandbox can reach.
-Any edit then makes it untrusted again.
+A cloned repository or an earlier run may have written the config. Untrusted, it may only narrow the policy.
+`sandbox trust` stores the SHA-256 of a file's content, by path, in the state folder, which no sandbox can
+reach. Any edit then makes it untrusted again.
 """
 
 import hashlib
@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.policy import agent_tables
-from sandbox.policy.files import Layer, dotted_items
+from sandbox.policy.files import Layer, dotted_items, read_small
 from sandbox.util import paths
+from sandbox.util.errors import PolicyError
 
 _FORMAT_VERSION = 1
+MAX_PROGRAM_BYTES = 512 << 20
 # Keys that cannot add access, whatever their value.
 _NARROWING_KEYS = {
     "version",
@@ -32,6 +34,8 @@ _SAFE_VALUES = {
     "filesystem.keep_home": False,
     "limits.allow_weaker": False,
 }
+# Here the user chooses the keys, so even an empty entry names a variable of the host, a server or a tool.
+_NAMED_TABLES = ("secrets", "mcp", "tools")
 # Numeric limits, for which a lower value is stricter.
 LIMIT_KEYS = ("limits.timeout", "limits.memory", "limits.pids", "limits.cpus", "limits.upload")
 
@@ -43,8 +47,16 @@ def widenings(layer: Layer, below: Mapping[str, Any]) -> list[str]:
     """
     earlier = dict(dotted_items(below))
     lines = []
-    for key, value in dotted_items(layer.tables):
-        if key in LIMIT_KEYS:
+    named = {
+        f"{table}.{name}": entry
+        for table in _NAMED_TABLES
+        for name, entry in layer.tables.get(table, {}).items()
+    }
+    others = {table: keys for table, keys in layer.tables.items() if table not in _NAMED_TABLES}
+    for key, value in (*dotted_items(others), *named.items()):
+        if key in named:
+            widens = True
+        elif key in LIMIT_KEYS:
             widens = earlier.get(key) is not None and value > earlier[key]
         else:
             widens = key not in _NARROWING_KEYS and value != () and value is not _SAFE_VALUES.get(key)
@@ -69,7 +81,28 @@ def trust(path: Path, content: bytes) -> None:
 
 
 def revoke(path: Path) -> None:
-    _entry_path(path).unlink(missing_ok=True)
+    for key in (path, _link_key(path)):
+        _entry_path(key).unlink(missing_ok=True)
+
+
+def trust_link(link: str, target: str) -> None:
+    trust(_link_key(Path(link)), os.fsencode(target))
+
+
+def is_vouched_for(real: str) -> bool:
+    """Whether the file or symlink at `real`, with no symlink above it, is trusted as it is now."""
+    path = Path(real)
+    try:
+        if path.is_symlink():
+            return is_trusted(_link_key(path), os.fsencode(os.readlink(path)))
+        return _entry_path(path).exists() and is_trusted(path, read_small(path, MAX_PROGRAM_BYTES))
+    except (OSError, PolicyError):
+        return False
+
+
+def _link_key(link: Path) -> Path:
+    """A name that no file has. The symlink's own name is the key for the content of a linked config."""
+    return link / ".."
 
 
 def _entry_path(path: Path) -> Path:

@@ -6,6 +6,7 @@ before the first write. An interrupted operation can be run again.
 
 from dataclasses import replace
 
+from sandbox.policy import taint_store
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.conflicts import ConflictChecker, ConflictState, is_merged
 from sandbox.review.entries import Change, Entry, Stage
@@ -129,11 +130,15 @@ def _write(
         for s in steps
         if s.after and s.after.kind == "file" and classified.roles.get(s.path) in ("ref", "index")
     }
-    WorkspaceWriter(classified.host, classified.blobs, store.run).write(
-        [step for step in steps if step.path in first],
-        [step for step in steps if step.path not in first and step.path not in last],
-        [step for step in steps if step.path in last],
-    )
+    periods = taint_store.begin_periods(manifest.roots)  # What is applied came from a sandbox.
+    try:
+        WorkspaceWriter(classified.host, classified.blobs, store.run).write(
+            [step for step in steps if step.path in first],
+            [step for step in steps if step.path not in first and step.path not in last],
+            [step for step in steps if step.path in last],
+        )
+    finally:
+        taint_store.end_periods(periods)
 
 
 def _step(change: Change, current: Entry | None, classified: ClassifiedChanges) -> Change:

@@ -28,6 +28,7 @@ class NoFollowTree:
 
     def __init__(self, roots: Mapping[str, str] | Iterable[str]) -> None:
         locations = roots if isinstance(roots, Mapping) else {root: root for root in roots}
+        self.roots = list(locations)
         self._roots = sorted(locations.items(), reverse=True)
         self._cached: tuple[str, int] | None = None
 

@@ -19,6 +19,7 @@ from sandbox.egress.blocked import Blocked
 from sandbox.egress.proxy_manager import ProxyManager
 from sandbox.filesystem import quarantine
 from sandbox.filesystem.plan import build_mount_plan, real_workspace
+from sandbox.policy import taint_store
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime import post_run_scan
@@ -62,7 +63,7 @@ class Session:
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
         self.staged: StagedWorkspace | None = None
         self.blocked: list[Blocked] = []  # This and `warnings` are complete after `close`.
-        self.warnings: list[str] = []
+        self.warnings = list(self.mount_plan.warnings)
         self.failure: str | None = None  # Why the run was aborted.
         self.on_failure: Callable[[], object] = lambda: None
         # `guard` events that must wait until the audit log has its `start` event.
@@ -168,10 +169,16 @@ class Session:
                     mount_plan.protected_reasons,
                 )
                 context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
-                self.instance = plan.launch(context, single_command)
+                periods = taint_store.begin_periods(mount_plan.writable_paths)
+                context.watchdog.queue(taint_store.end_periods, periods)
+                try:
+                    self.instance = plan.launch(context, single_command)
+                except BaseException:
+                    taint_store.end_periods(periods)
+                    raise
                 # These run in reverse order, so no process is left to race with the quarantine scan.
                 cleanup.callback(self._quarantine_scan, baseline)
-                cleanup.callback(self.instance.close)
+                cleanup.callback(self._close_instance, periods)
                 cleanup.callback(self._collect_blocked)
                 context.watchdog.start()
                 self._cleanup.enter_context(cleanup.pop_all())
@@ -179,6 +186,10 @@ class Session:
             if not overlay:
                 raise
             self._launch(backend, context, single_command, overlay=False)
+
+    def _close_instance(self, periods: Mapping[str, int]) -> None:
+        self.instance.close()  # If this fails, the sandbox may still be writing.
+        taint_store.end_periods(periods)
 
     def _collect_blocked(self) -> None:
         with suppress(SandboxError):

@@ -10,6 +10,7 @@ SYSTEM_POLICY = Path("/etc/sandbox/policy.toml")
 # The import names of the repository's proxy/ and agent/ folders. Other distributions use the plain names.
 PROXY_PACKAGE, AGENT_PACKAGE = "sandbox_first_proxy", "sandbox_first_agent"
 _XDG_DEFAULTS = {"XDG_CONFIG_HOME": ".config", "XDG_STATE_HOME": ".local/state"}
+OWN_FOLDERS_IN_HOME = tuple(f"{default}/sandbox" for default in _XDG_DEFAULTS.values())
 
 
 def home() -> Path:
@@ -33,7 +34,7 @@ def state() -> Path:
 
 def own_folders() -> set[Path]:
     """The folders that no sandbox may see. The defaults count too, as another shell may not set the XDG variables."""
-    return {config(), state(), *(home() / default / "sandbox" for default in _XDG_DEFAULTS.values())}
+    return {config(), state(), *(home() / folder for folder in OWN_FOLDERS_IN_HOME)}
 
 
 def import_root() -> str:
@@ -48,7 +49,12 @@ def import_root() -> str:
 
 def workspace_state(workspace: str | Path) -> Path:
     """The folder, outside the workspace, that holds our state for it."""
-    return state() / "workspaces" / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:32]
+    return state() / "workspaces" / hashed(workspace)
+
+
+def hashed(path: str | Path) -> str:
+    """A file name that stands for `path`."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
 def make_private(folder: Path) -> Path:

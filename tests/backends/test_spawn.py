@@ -5,9 +5,7 @@ import subprocess
 
 from support.env import put
 
-from sandbox import Policy
-from sandbox.backends.spawn import find_program, module_command, reap, spawn
-from sandbox.filesystem.plan import build_mount_plan
+from sandbox.backends.spawn import module_command, reap, spawn
 
 
 def test_nothing_of_the_workspace_is_run_or_imported_on_the_host(env):
@@ -19,19 +17,6 @@ def test_nothing_of_the_workspace_is_run_or_imported_on_the_host(env):
     env.environ |= {"PATH": f"{env.work}/bin:bin:.:{env.environ['PATH']}", "PYTHONPATH": f"{env.work}:."}
     assert "blocked" in env.run("/usr/bin/curl", "-s", "http://a.test").stderr
     assert not ran.exists()
-
-
-def test_a_program_is_found_only_by_an_absolute_path_outside_the_workspace(env, monkeypatch):
-    outside = put(env.root / "bin/helper", "", 0o755)
-    put(env.work / "bin/helper", "", 0o755)
-    mount_plan = build_mount_plan(Policy().filesystem, env.work, env.environ)
-    monkeypatch.chdir(env.root)
-    folders = ["bin", f"{env.work}/bin", f"{env.root}/bin"]
-    assert [find_program("helper", mount_plan, {"PATH": folder}) for folder in folders] == [
-        None,
-        None,
-        str(outside),
-    ]
 
 
 def test_our_modules_are_not_shadowed_by_the_current_folder(env):

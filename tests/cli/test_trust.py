@@ -1,3 +1,4 @@
+import pytest
 from support.env import ok, put
 from support.records import cli
 
@@ -18,10 +19,35 @@ def test_trusting_sandbox_toml_does_not_trust_other_files_unseen(env):
     assert list(map(is_trusted, files)) == [False, False]
 
 
-def test_only_known_config_files_can_be_trusted(env):
-    other = put(env.home / "other/sandbox.toml", "")
-    assert cli("trust", other).returncode == 125 and not is_trusted(other)
-    ok(cli("trust", "-C", other.parent, other))
+def test_any_file_or_symlink_can_be_trusted_as_it_is_now(env):
+    program = put(env.home / "other/program", "one")
+    (link := env.work / "link").symlink_to(program)
+
+    def vouched():
+        return [trust.is_vouched_for(str(path)) for path in (link, program)]
+
+    assert vouched() == [False, False]
+    assert f"{link} -> {program}" in ok(cli("trust", "link"))
+    assert vouched() == [True, True]
+    put(program, "two")
+    assert vouched() == [True, False]
+    env.host("ln -sfn ../other link")
+    assert vouched() == [False, False]
+    ok(cli("trust", "link", "~/other/program"))
+    assert vouched() == [True, True]
+    ok(cli("trust", "--revoke", "link", program))
+    assert vouched() == [False, False]
+
+
+@pytest.mark.parametrize(("name", "reason"), [("missing", "No such file"), (".", "directory")])
+def test_only_a_file_can_be_trusted(env, name, reason):
+    result = cli("trust", name)
+    assert result.returncode == 125 and reason in result.stderr
+
+
+def test_trusting_a_named_config_shows_what_it_asks_for(env):
+    put(env.work / "ci.toml", 'filesystem.read = ["~/.ssh"]')
+    assert "~/.ssh" in ok(cli("trust", "ci.toml"))
 
 
 def test_a_trusted_file_is_shown_without_its_escape_sequences(env):

@@ -47,8 +47,8 @@ def test_a_grant_gives_its_own_access_and_does_not_cover_a_similar_name(env, mak
     env.host("mkdir ../data ../data-private ../out")
     plan = make_plan(read=["~/data"], write=["~/out"], read_only=True)
     assert access(plan, ".", "../data", "../out", "../data-private") == "read read write scratch"
-    assert plan.is_sandbox_writable(f"{env.home}/out/x")
-    assert not plan.is_sandbox_writable(f"{env.home}/out-private")
+    assert plan.taint.is_hostile(f"{env.home}/out/x")
+    assert not plan.taint.is_hostile(f"{env.home}/out-private")
 
 
 @pytest.mark.parametrize("option", ["read", "write", "sockets"])
@@ -110,7 +110,7 @@ def test_a_path_reached_through_a_writable_folder_counts_as_sandbox_writable(env
     env.host("ln -s ~/.ssh outward; ln -s project ~/inward")
     plan = make_plan(read_only=True)
     names = ["project/a", "project/outward/a", "inward/a", ".ssh/a"]
-    assert [plan.is_sandbox_writable(f"{env.home}/{name}") for name in names] == [True, True, True, False]
+    assert [plan.taint.is_hostile(f"{env.home}/{name}") for name in names] == [True, True, True, False]
 
 
 def test_a_read_only_workspace_has_a_read_only_git_folder(env, make_plan):

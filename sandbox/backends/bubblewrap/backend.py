@@ -9,8 +9,8 @@ from sandbox.backends.base import Backend, SandboxSpec
 from sandbox.backends.bubblewrap.args import Step, file_step, read_only_steps, root_steps
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
 from sandbox.backends.guest_files import GUEST_FOLDER
-from sandbox.backends.spawn import find_program
 from sandbox.filesystem.plan import MountPlan
+from sandbox.filesystem.programs import find_program, passed_over
 from sandbox.util.errors import UnavailableError
 
 _ISOLATION = (
@@ -32,11 +32,12 @@ class Bubblewrap(Backend):
     name = "bubblewrap"
 
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
-        program = find_program("bwrap", mount_plan, environ)
+        program = find_program("bwrap", mount_plan.taint, environ)
         if not program:
             raise UnavailableError(
                 "bubblewrap is not installed (outside the folders that a sandbox can write)\n"
                 "install it: sudo apt install bubblewrap, or the same with dnf, pacman or zypper"
+                + passed_over("bwrap", environ)
             )
         self.program = program
 

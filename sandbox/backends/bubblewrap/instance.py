@@ -16,7 +16,8 @@ from sandbox.backends.bubblewrap.entrypoint import Entrypoint
 from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.mount_monitor import MountMonitor
-from sandbox.backends.spawn import find_program, reap, spawn
+from sandbox.backends.spawn import reap, spawn
+from sandbox.filesystem.programs import find_program
 from sandbox.util import processes
 from sandbox.util.errors import SandboxError, UnavailableError
 from sandbox.util.processes import PidFd
@@ -63,7 +64,7 @@ class BubblewrapInstance(Instance):
             limiter.apply(
                 list({pid, ready_pid}),
                 2 if entrypoint.supervised else 1,
-                lambda name: find_program(name, spec.mount_plan, spec.environ),
+                lambda name: find_program(name, spec.mount_plan.taint, spec.environ),
             )
             monitor = MountMonitor(
                 pid,

@@ -22,7 +22,7 @@ class Docker(Backend):
 
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
         path = find_socket(environ)
-        if mount_plan.is_sandbox_writable(path):
+        if mount_plan.taint.is_hostile(path):
             raise UnavailableError(f"Docker's socket {path} lies where a sandbox could have made it")
         self.engine = Engine(path)
 

@@ -7,22 +7,23 @@ index.
 
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 import threading
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from sandbox.filesystem import gitconfig
+from sandbox.filesystem.programs import find_program, passed_over
+from sandbox.policy.taint import Taint
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 
-_SYSTEM_BIN_FOLDERS = ("/usr/bin", "/usr/local/bin", "/opt/homebrew/bin", "/run/current-system/sw/bin")
 _TIMEOUT_SECONDS = 300
 _MAX_OUTPUT_BYTES = 256 << 20
 _BORROWED = re.compile(r"objects/[0-9a-f]{2}/.*|objects/pack/.*\.(pack|idx)|shallow")
@@ -112,7 +113,7 @@ class ScratchRepo:
             open(self.folder / "input", "rb") as stdin,
             open(self.folder / "errors", "w+b") as stderr,
             subprocess.Popen(
-                [self._find_git(), *arguments],
+                [self._git, *arguments],
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
@@ -135,10 +136,8 @@ class ScratchRepo:
                 raise GitError(f"git {arguments[0]} failed: {message or 'there is too much to read'}")
         return os.fsdecode(output)
 
-    def _find_git(self) -> str:
-        """Find a git outside the workspace, where a run could have planted one on the PATH."""
-        for folder in (*_SYSTEM_BIN_FOLDERS, *filter(os.path.isabs, os.get_exec_path())):
-            found = shutil.which("git", path=folder)
-            if found and not self.host.contains(found) and not self.host.contains(os.path.realpath(found)):
-                return found
-        raise GitError("git is not installed on the host")
+    @cached_property
+    def _git(self) -> str:
+        if found := find_program("git", Taint(self.host.roots), os.environ):
+            return found
+        raise GitError("git is not installed on the host" + passed_over("git", os.environ))

@@ -63,6 +63,7 @@ main()"""
 @pytest.fixture
 def old_bwrap_env(env):
     shutil.copy(ROOT / ".tools/old/bin/bwrap", put(env.home / ".local/bin/bwrap", "", 0o755))
+    ok(env.cli("trust", env.home / ".local/bin/bwrap"))  # Otherwise the system's is preferred.
     return env
 
 

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 import pytest
 from support.env import put
 
+from sandbox.filesystem import programs
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change
 from sandbox.review.git import scratch_repo
@@ -74,7 +75,7 @@ def test_a_git_that_a_run_could_have_planted_is_not_used(env, monkeypatch):
         "../../relative",
         installed.parent,
     ]
-    monkeypatch.setattr(scratch_repo, "_SYSTEM_BIN_FOLDERS", ())
+    monkeypatch.setattr(programs, "SYSTEM_PATH", ())
     monkeypatch.setenv("PATH", ":".join([*map(str, folders), os.environ["PATH"]]))
     with scratch_for(env) as scratch:
         assert scratch.git("version") == "installed\n"
@@ -90,7 +91,7 @@ def test_a_git_that_a_run_could_have_planted_is_not_used(env, monkeypatch):
 )
 def test_a_git_that_passes_a_limit_is_killed(env, monkeypatch, limit, value, script):
     fake_git(env.root / "bin", f'[ "$1" = quick ] && exec echo ok; {script}')
-    monkeypatch.setattr(scratch_repo, "_SYSTEM_BIN_FOLDERS", (str(env.root / "bin"),))
+    monkeypatch.setattr(programs, "SYSTEM_PATH", (str(env.root / "bin"),))
     with scratch_for(env) as scratch:
         assert scratch.git("quick") == "ok\n"
         monkeypatch.setattr(scratch_repo, limit, value)

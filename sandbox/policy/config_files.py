@@ -1,0 +1,41 @@
+"""Reads a file that decides a policy, and has later runs protect it wherever its symlinks lead."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandbox.policy import trust
+from sandbox.policy.files import MAX_BYTES, read_small
+from sandbox.policy.taint import Taint, link_guards
+from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import trace, within
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    content: bytes
+    # A sandbox could have written it or a symlink on the way, and the user has not trusted this content.
+    suspect: bool
+
+    @classmethod
+    def read(cls, path: Path, max_bytes: int = MAX_BYTES) -> "ConfigFile":
+        path, taint = path.absolute(), Taint()
+        resolved = trace(str(path))
+        content = read_small(path, max_bytes)
+        # After the read, so that a running sandbox cannot change the file between the check and its use (TOCTOU).
+        redirected = trace(str(path)) != resolved or taint.planted_link(resolved, strict=False)
+        suspect = bool(redirected) or taint.was_changed(resolved.real, or_moved=False)
+        if not any(within(step, "/proc") for step in resolved.steps):  # As in --config /dev/stdin.
+            taint.remember({("config", resolved.real): "", **link_guards(link for link, _ in resolved.links)})
+        trusted = (trust.is_trusted(Path(name), content) for name in (path, resolved.real))
+        return cls(path, content, suspect and not any(trusted))
+
+    def accepted(self) -> bytes:
+        """The content, unless it is suspect."""
+        if self.suspect:
+            raise PolicyError(
+                f"{self.path} was changed while a sandbox could write it\n"
+                f"read it, and then accept it: sandbox trust {shlex.quote(str(self.path))}"
+            )
+        return self.content

@@ -1,0 +1,137 @@
+"""Tells whether a sandbox could have written a path, in this run or in any earlier one.
+
+A folder that a sandbox has been able to write is tainted for good. The host never takes a program from it. Users
+also work in such folders, so a config file, a symlink or a git pointer there is judged by its ctime, which a
+sandbox cannot set: it is suspect if it changed while a sandbox could write it. The user can vouch for any one
+file with `sandbox trust`.
+"""
+
+import os
+import shlex
+from collections.abc import Iterable
+from functools import cache
+
+from sandbox.policy import taint_store, trust
+from sandbox.policy.taint_store import Guards
+from sandbox.util import paths
+from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import Trace, ancestors, trace, within
+
+_SECOND = 10**9
+
+
+class Taint:
+    """Lookups are cached, so make a new one for each run.
+
+    `current` lists the real paths of this run's workspace and writable grants. They count as tainted even on
+    the first run, since the user may have cloned a hostile project.
+    """
+
+    def __init__(self, current: Iterable[str] = ()) -> None:
+        taint_store.check()
+        self.current = list(current)
+        self._is_root, self._periods = cache(taint_store.is_tainted), cache(taint_store.periods)
+        self.guards_below = cache(taint_store.guards_below)
+        home = os.path.realpath(paths.home())
+        self._always_hidden = [f"{home}/{folder}" for folder in paths.OWN_FOLDERS_IN_HOME]
+
+    def covers(self, real: str) -> bool:
+        """Whether the real path `real` lies in a tainted folder."""
+        return self.is_current(real) or bool(self.past_roots(real))
+
+    def is_current(self, real: str) -> bool:
+        return any(within(real, root) for root in self.current)
+
+    def past_roots(self, real: str) -> list[str]:
+        """The stored tainted folders that hold `real`."""
+        if self._is_always_hidden(real):
+            return []
+        return [folder for folder in (real, *ancestors(real)) if self._is_root(folder)]
+
+    def is_hostile(self, path: str) -> bool:
+        """Whether the host must not run or load `path`: it or a symlink on the way is tainted and not trusted."""
+        return any(self.covers(step) and not trust.is_vouched_for(step) for step in trace(path).steps)
+
+    def was_changed(self, real: str, *, or_moved: bool = True) -> bool:
+        """Whether the file or symlink at `real` last changed while a sandbox could write it.
+
+        Renaming a folder moves what is in it without changing that, so with `or_moved` the folders above count.
+        """
+        for root in self.past_roots(real):
+            parents = [folder for folder in ancestors(real) if folder != root and within(folder, root)]
+            for changed in map(_ctime, (real, *(parents if or_moved else ()))):
+                # A time in whole seconds suggests a file system that rounds it down.
+                slack = 0 if changed % _SECOND else 2 * _SECOND
+                if any(start - slack <= changed <= end for start, end in self._periods(root)):
+                    return True
+        return False
+
+    def is_being_written(self, real: str) -> bool:
+        """Whether a run that can write `real` is going on, or never got to its clean-up."""
+        return any(
+            end == taint_store.NEVER for root in self.past_roots(real) for _, end in self._periods(root)
+        )
+
+    def planted_link(self, resolved: Trace, *, strict: bool = True) -> str | None:
+        """The first symlink on the way to a path that a sandbox could have made, and the user has not trusted.
+
+        Git on the host can check out a symlink that a sandbox committed. So with `strict`, a symlink in a tainted
+        folder is accepted only if it is older than the taint.
+        """
+        for link, _ in resolved.links:
+            starts = (start for root in self.past_roots(link) for start, _ in self._periods(root))
+            suspect = self.is_current(link) or self.was_changed(link)
+            if (suspect or (strict and min(starts, default=taint_store.NEVER) <= _ctime(link))) and (
+                not trust.is_vouched_for(link)
+            ):
+                return link
+        return None
+
+    def resolve(self, path: str | os.PathLike[str]) -> str:
+        """The real path of a path that the user named. Raises PolicyError if a planted symlink redirects it."""
+        resolved = trace(
+            os.fspath(path) if os.path.isabs(path) else os.path.join(self._working_folder(), path)
+        )
+        if link := self.planted_link(resolved, strict=False):
+            raise planted_link_error(link, resolved.real)
+        return resolved.real
+
+    def remember(self, guards: Guards) -> None:
+        """Store what later runs must guard too."""
+        taint_store.add_guards(
+            {
+                (kind, path): value
+                for (kind, path), value in guards.items()
+                if not self._is_always_hidden(path)
+                and self.guards_below(os.path.dirname(path)).get((kind, path)) != value
+            }
+        )
+
+    @staticmethod
+    def _working_folder() -> str:
+        """As the user typed it to `cd`, since the shell may have followed a planted symlink."""
+        typed, real = os.environ.get("PWD", ""), os.getcwd()
+        return typed if os.path.isabs(typed) and os.path.realpath(typed) == real else real
+
+    def _is_always_hidden(self, real: str) -> bool:
+        return any(within(real, folder) for folder in self._always_hidden)
+
+
+def link_guards(links: Iterable[str]) -> Guards:
+    """What to remember of symlinks, so that a later run can tell whether they were touched."""
+    return {("link", link): str(_ctime(link)) for link in links}
+
+
+def planted_link_error(link: str, real: str) -> PolicyError:
+    return PolicyError(
+        f"{link} is a symlink that a sandbox could have made, and it leads to {real}\n"
+        f"if you mean that path, use that name; if the symlink is yours: sandbox trust {shlex.quote(link)}"
+    )
+
+
+def _ctime(path: str) -> int:
+    """A path that has vanished counts as changing now."""
+    try:
+        return os.lstat(path).st_ctime_ns
+    except OSError:
+        return taint_store.NEVER

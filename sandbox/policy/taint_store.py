@@ -1,0 +1,240 @@
+"""The stored list of tainted folders: those that a sandbox has been able to write.
+
+Each folder has its own files, named by the hash of its path. So a lookup costs the same however long the list
+is. Each file starts with a line of JSON that has the format's version and the folder.
+
+    HASH.periods   the folder is tainted; each line has the start and the end of a period in which it was writable
+    HASH.guards    each line is a JSON `[kind, path, value]` about a path below the folder; the last line wins
+"""
+
+import fcntl
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from sandbox.util import paths
+from sandbox.util.errors import SandboxError
+from sandbox.util.files import remove_tree
+from sandbox.util.pathnames import ancestors, within
+
+VERSION = 1
+NEVER = 10**19 - 1  # The end of a period whose run is going on, or was cut off by a power failure.
+_PERIOD, _PERIOD_BYTES = b"%019d %019d\n", 40
+_PERIODS = re.compile(rb"(?:\d{19} \d{19}\n)+")
+# File times come from Linux's coarse clock, which is a few milliseconds behind the exact one.
+_FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+
+# config   a file that has decided a policy
+# link     a symlink that a guard depends on; the value is its ctime
+# dotenv   a file of secrets; the value is "hidden", or "tracked" if git listed it before it was tainted
+GuardKind = Literal["config", "link", "dotenv"]
+Guards = dict[tuple[GuardKind, str], str]
+
+
+class DamagedListError(SandboxError):
+    def __init__(self, file: Path, problem: str = "it is damaged") -> None:
+        super().__init__(
+            f"cannot tell which folders earlier runs could write: {file}: {problem}\n"
+            f"restore that file, or move {folder()} away to have it rebuilt from the records that you still have"
+        )
+
+
+def folder() -> Path:
+    return paths.state() / "taint"
+
+
+def check() -> None:
+    """Make sure that the list is of a known version. If there is none, build it from the audit logs."""
+    if not os.path.lexists(folder()):
+        with _write_errors():
+            _build()
+    with _opened(folder() / "version") as file:
+        text = file.read() if file else b""
+    if text.strip().isdigit() and int(text) > VERSION:
+        raise SandboxError(f"{folder()} was written by a newer release: upgrade to use it")
+    if text != b"%d\n" % VERSION:
+        raise DamagedListError(folder() / "version")
+
+
+def is_tainted(root: str) -> bool:
+    """Whether this very folder is on the list. Only both ends of its file are checked, to keep this quick."""
+    with _entry(root, "periods") as file:
+        if file:
+            size = os.fstat(file.fileno()).st_size - file.tell()
+            file.seek(max(size - _PERIOD_BYTES, 0), os.SEEK_CUR)
+            if size % _PERIOD_BYTES or not _PERIODS.fullmatch(file.read()):
+                raise DamagedListError(Path(file.name))
+        return file is not None
+
+
+def periods(root: str) -> list[tuple[int, int]]:
+    """When a sandbox could write `root`, in nanoseconds since the epoch."""
+    with _entry(root, "periods") as file:
+        if file and not _PERIODS.fullmatch(text := file.read()):
+            raise DamagedListError(Path(file.name))
+        numbers = map(int, text.split() if file else ())
+        return list(zip(numbers, numbers, strict=True))
+
+
+def begin_periods(roots: Iterable[str]) -> dict[str, int]:
+    """Taint `roots`, before anything can write them. Returns what `end_periods` needs, as plain data."""
+    check()
+    line = _PERIOD % (time.clock_gettime_ns(_FILE_CLOCK), NEVER)
+    with _write_errors(), _locked(fcntl.LOCK_EX):
+        return {root: _append(folder(), root, "periods", line) for root in roots}
+
+
+def end_periods(offsets: Mapping[str, int]) -> None:
+    """Note that nothing can write those folders any more. A period that stays open only taints more."""
+    for root, offset in offsets.items():
+        with suppress(OSError), open(_file(folder(), root, "periods"), "r+b") as file:
+            file.seek(offset)
+            # The list may have been rebuilt meanwhile.
+            if (line := file.read(_PERIOD_BYTES)).endswith(b" %d\n" % NEVER):
+                file.seek(offset)
+                file.write(_PERIOD % (int(line.split()[0]), time.time_ns()))
+
+
+def guards_below(top: str) -> Guards:
+    with _entry(top, "guards") as file:
+        try:
+            rows = json.loads(b"[%b]" % b",".join(file)) if file else ()
+            return {(kind, path): value for kind, path, value in rows}
+        except (ValueError, TypeError):
+            raise DamagedListError(_file(folder(), top, "guards")) from None
+
+
+def add_guards(guards: Guards) -> None:
+    """Store each under every folder above it, since any of those may become a workspace."""
+    lines: dict[str, bytes] = defaultdict(bytes)
+    for (kind, path), value in guards.items():
+        for parent in ancestors(path):
+            lines[parent] += json.dumps([kind, path, value]).encode() + b"\n"
+    if lines:
+        with _write_errors(), _locked(fcntl.LOCK_EX):
+            for parent, text in lines.items():
+                _append(folder(), parent, "guards", text)
+
+
+@contextmanager
+def scratch_state(state_home: Path) -> Iterator[None]:
+    """Keep the enclosed runs' audit logs under `state_home`, while they share the user's taint list and trust."""
+    check()
+    scratch, previous = paths.make_private(state_home / "sandbox"), os.environ.get("XDG_STATE_HOME", "")
+    for name in ("taint", "trust"):
+        (scratch / name).symlink_to(paths.state() / name)
+    os.environ["XDG_STATE_HOME"] = str(state_home)
+    try:
+        yield
+    finally:
+        os.environ["XDG_STATE_HOME"] = previous
+
+
+def _file(store: Path, path: str, kind: str) -> Path:
+    return store / f"{paths.hashed(path)}.{kind}"
+
+
+def _header(path: str) -> bytes:
+    return json.dumps({"v": VERSION, "folder": path}).encode() + b"\n"
+
+
+def _append(store: Path, path: str, kind: str, text: bytes) -> int:
+    """Returns the offset of `text`. The caller must be the only writer."""
+    if not (name := _file(store, path, kind)).exists():
+        paths.replace_file(name, _header(path) + text)
+        return len(_header(path))
+    with open(name, "ab", buffering=0) as file:
+        offset = file.tell()
+        if file.write(text) < len(text):
+            file.truncate(offset)  # Half a line would count as damage.
+            raise OSError(0, "the disk is full")
+        return offset
+
+
+@contextmanager
+def _entry(path: str, kind: str) -> Iterator[BinaryIO | None]:
+    """A folder's file, positioned after its header, or None if it has none."""
+    with _opened(_file(folder(), path, kind)) as file:
+        if not file:
+            yield None
+            return
+        with _locked(fcntl.LOCK_SH):
+            if file.readline() != _header(path):
+                raise DamagedListError(Path(file.name))
+            yield file
+
+
+@contextmanager
+def _opened(name: Path) -> Iterator[BinaryIO | None]:
+    """Only a missing file reads as None. One that cannot be read is an error, to fail closed."""
+    try:
+        file = open(name, "rb")  # noqa: SIM115
+    except FileNotFoundError:
+        yield None
+    except OSError as error:
+        raise DamagedListError(name, error.strerror or str(error)) from None
+    else:
+        with file:
+            yield file
+
+
+@contextmanager
+def _locked(operation: int) -> Iterator[None]:
+    with open(folder() / "version", "r+b" if operation == fcntl.LOCK_EX else "rb", buffering=0) as file:
+        fcntl.flock(file, operation)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # A fork in another thread may hold a copy of the descriptor.
+
+
+@contextmanager
+def _write_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SandboxError(
+            f"cannot keep a record in {paths.state()}: {error.strerror}\n"
+            "nothing runs without one; XDG_STATE_HOME names another place"
+        ) from None
+
+
+def _build() -> None:
+    """Build the list aside and rename it into place, so that no run sees half of it."""
+    draft = Path(tempfile.mkdtemp(dir=paths.make_private(paths.state()), prefix=".draft-"))
+    try:
+        for log in paths.state().glob("runs/*.jsonl"):
+            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+                for root, period in _logged_periods(log):
+                    _append(draft, root, "periods", _PERIOD % period)
+        (draft / "version").write_bytes(b"%d\n" % VERSION)
+        draft.rename(folder())
+    except OSError:
+        remove_tree(draft)
+        if not folder().exists():  # Otherwise another run was quicker.
+            raise
+
+
+def _logged_periods(log: Path) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The folders that a past run could write, and when, by the `start` event of its audit log."""
+    from datetime import datetime
+
+    with open(log, "rb") as file:
+        start = json.loads(file.readline())
+    workspace, files = start["workspace"], start["policy"]["filesystem"]
+    roots = {os.path.realpath(os.path.join(workspace, os.path.expanduser(path))) for path in files["write"]}
+    roots |= {*start.get("grants", {}).get("write", ()), *(() if files["read_only"] else [workspace])}
+    # The event is written a moment after the sandbox has started. Applying held changes updates their manifest.
+    began = int(datetime.fromisoformat(start["time"]).timestamp() - 1) * 10**9
+    dated = (log, paths.state() / "held" / log.stem / "held.json")
+    ended = max(path.stat().st_mtime_ns for path in dated if path.exists())
+    # A run that could have replaced bubblewrap was refused, but its start was logged.
+    return ((root, (began, ended)) for root in roots if not within("/usr/bin", root))
