@@ -1,6 +1,6 @@
 """Mutation testing of the guards: remove each from a copy of the code, and expect its test to fail.
 
-Each TOML file beside this one lists the guards of one package. An entry has:
+Each TOML file beside this one lists the guards of one area. An entry has:
 
     name      what the guard prevents
     file      the source file that holds it
