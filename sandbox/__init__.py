@@ -1,6 +1,9 @@
 """Run untrusted commands in an OS sandbox. The names here are the whole public library."""
 
+from sandbox.util import imports as _imports
 from sandbox.util.version import VERSION as _VERSION
+
+_imports.install()
 
 # The `sandbox` command imports this file on every start, so the public names are imported on first use.
 TYPE_CHECKING = False

@@ -3,7 +3,7 @@
 import os
 import pwd
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,7 +44,7 @@ class RunLog:
             self._marker.release(signed=False)
             raise
 
-    def start(self, command: Iterable[str], backend: str) -> None:
+    def start(self, command: Iterable[str], backend: str, grants: Mapping[str, list[str]]) -> None:
         self.audit_log.write(
             "start",
             user=_user_name(),
@@ -53,6 +53,7 @@ class RunLog:
             command=list(command),
             backend=backend,
             policy=_redact_policy(self._policy.model_dump(mode="json")),
+            grants=grants,
             version=version.VERSION,
         )
         if collectors := self._policy.audit.forward:

@@ -7,16 +7,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from sandbox.util import paths
-
-_RUN_MODULE = (
-    "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
-)
+from sandbox.util.imports import python_arguments
 
 
 def module_command(module: str) -> list[str]:
     """The argv that runs one of our modules in isolated mode, which ignores the current folder and PYTHONPATH."""
-    return [sys.executable, "-I", "-X", "utf8", "-c", _RUN_MODULE, paths.import_root(), module]
+    return [
+        sys.executable,
+        *python_arguments(f"import runpy; runpy.run_module({module!r}, None, '__main__')"),
+    ]
 
 
 def spawn(argv: Sequence[str], descriptors: Sequence[int], env: Mapping[str, str] | None = None) -> int:

@@ -14,7 +14,7 @@ from sandbox.runtime.foreground import CommandOutcome, Foreground
 from sandbox.runtime.job_control import JobControl
 from sandbox.runtime.session import RunConfig
 from sandbox.util.errors import FAILED
-from sandbox.util.text import printable, say
+from sandbox.util.text import listing, printable, say
 
 SETTINGS = {"allow_interspersed_args": False}  # Options after the command's name are the command's.
 
@@ -71,6 +71,9 @@ def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
             f"{' '.join(argv)}\n{output}",
             is_forwarded=lambda port: port in network.publish or bool(allow.for_port("localhost", port)),
         )
+        if outcome.status in (126, 127) and session.mount_plan.left_out:
+            left_out = listing(session.mount_plan.left_out, str(session.workspace))
+            notices.append(f"the system policy keeps these toolchains out of reach: {left_out}")
         if outcome.status == 127 and " " in argv[0]:
             notices.append("a command is a list of words; for a line of shell, write: -- sh -c 'LINE'")
     return notices

@@ -1,13 +1,15 @@
 """`sandbox init`: write a starter config file, or print the config's schema."""
 
 from importlib.resources import files
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sandbox.cli.options import Workspace
-from sandbox.filesystem.plan import real_workspace
+from sandbox.filesystem.grants import real_workspace
 from sandbox.policy.layers import WORKSPACE_FILE, user_file
+from sandbox.policy.taint import Taint
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
@@ -32,7 +34,7 @@ def command(
         )
         return
     if user:
-        paths.make_private(user_file().parent)
+        paths.make_private(Path(Taint().resolve(user_file().parent)))
     path = user_file() if user else real_workspace(workspace) / WORKSPACE_FILE
     try:
         with open(path, "xb") as file:

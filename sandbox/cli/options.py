@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from sandbox.cli.status import StatusFile
-from sandbox.filesystem.plan import real_workspace
+from sandbox.filesystem.grants import real_workspace
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine, find_layers
 from sandbox.policy.models import Policy

@@ -2,8 +2,8 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +12,9 @@ from typer import Option
 from sandbox.audit import report, sources
 from sandbox.cli.options import Workspace
 from sandbox.cli.records import Run, Since, Until, period
+from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError
+from sandbox.util.files import open_folder
 from sandbox.util.text import say
 
 
@@ -44,12 +46,18 @@ def _save(path: Path, pieces: Iterable[str]) -> None:
         raise SandboxError(f"{path} is a link, a folder or a device: name a plain file, or - for stdout")
     if path.suffix.lower() == ".jsonl":
         raise SandboxError(f"{path} is named like a record: choose a name that ends in .html")
+    draft = f".report-{os.urandom(8).hex()}"
     try:
-        with tempfile.NamedTemporaryFile(
-            "w", encoding="utf-8", dir=path.parent, prefix=".report-"
-        ) as temporary:
-            temporary.writelines(pieces)
-            temporary.flush()
-            os.replace(temporary.name, path)
+        with ExitStack() as cleanup:
+            folder = open_folder(Taint().resolve(path.parent))
+            cleanup.callback(os.close, folder)
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            try:
+                with open(descriptor, "w", encoding="utf-8") as file:
+                    file.writelines(pieces)
+                os.replace(draft, path.name, src_dir_fd=folder, dst_dir_fd=folder)
+            except BaseException:
+                os.unlink(draft, dir_fd=folder)
+                raise
     except OSError as error:
         raise SandboxError(f"cannot write {path}: {error.strerror}") from None

@@ -4,7 +4,9 @@ import json
 import os
 from contextlib import suppress
 
+from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError
+from sandbox.util.files import open_folder
 
 VERSION = 1
 
@@ -12,7 +14,7 @@ VERSION = 1
 class StatusFile:
     """The file may be in a sandbox-writable folder, so this guards against symlink attacks.
 
-    The folder is opened before the run, and the file is always created anew in it.
+    The folder is opened before the run, never through a planted symlink, and the file is always created anew in it.
     """
 
     def __init__(self, path: str) -> None:
@@ -22,7 +24,7 @@ class StatusFile:
             if self._is_stream:
                 self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
             else:
-                self._descriptor = os.open(os.path.dirname(path) or ".", os.O_RDONLY | os.O_DIRECTORY)
+                self._descriptor = open_folder(Taint().resolve(os.path.dirname(path)))
                 os.close(self._create())
         except OSError as error:
             raise self._failure(error) from None

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from sandbox.cli.options import Workspace
-from sandbox.filesystem.plan import real_workspace
-from sandbox.policy import trust
+from sandbox.filesystem.grants import real_workspace
+from sandbox.policy import taint_store, trust
 from sandbox.policy.files import parse_layer, read_small
 from sandbox.policy.layers import WORKSPACE_FILE, merged, user_layers
 from sandbox.util.errors import PolicyError, SandboxError
@@ -37,6 +37,7 @@ def command(
         for name in named or _WORKSPACE_FILES:
             for step in (os.path.normpath(folder / name), *trace(str(folder / name)).steps):
                 trust.revoke(Path(step))
+                taint_store.add_guards({("link", step): ""})
         print(printable(f"no longer trusted: {', '.join(named or present) or 'anything here'}"))
         return
     if not (named or present):

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from sandbox.egress import ca_bundle
 from sandbox.egress.settings import ProxySettings, Secret
+from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError
@@ -22,7 +23,11 @@ def from_policy(
         system_policy.check_proxies(proxies)
     trusted = "" if system_policy.value("network", "upstream_ca") else ca_bundle.from_environment(environ)
     if network.upstream_ca:
-        trusted += ca_bundle.read_certificates(Path(workspace, os.path.expanduser(network.upstream_ca)))
+        # Whoever adds a CA to it can pose as a host that receives a secret.
+        file = ConfigFile.read(
+            Path(workspace, os.path.expanduser(network.upstream_ca)), ca_bundle.MAX_FILE_BYTES
+        )
+        trusted += ca_bundle.certificates_in(file.path, file.accepted())
     return ProxySettings(
         allow=network.allow,
         deny=network.deny,

@@ -4,12 +4,14 @@ import binascii
 import hashlib
 import os
 import re
+import shlex
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from sandbox.util.errors import PolicyError
+from sandbox.util.text import say
 
 # Debian and Alpine, Fedora, SUSE, then macOS.
 _SYSTEM_BUNDLES = (
@@ -27,7 +29,7 @@ _HOST_VARIABLES = (
     "GIT_SSL_CAINFO",
 )
 _PEM_BLOCK = r"(?s)-----BEGIN CERTIFICATE-----(.*?)-----END CERTIFICATE-----"
-_MAX_FILE_BYTES = 8 << 20
+MAX_FILE_BYTES = 8 << 20
 
 
 def system_bundle() -> str:
@@ -40,7 +42,8 @@ def system_bundle() -> str:
 
 
 def system_certificates() -> str:
-    return read_certificates(Path(system_bundle()))
+    path = Path(system_bundle())
+    return certificates_in(path, path.read_bytes())
 
 
 def from_environment(environ: Mapping[str, str]) -> str:
@@ -48,27 +51,37 @@ def from_environment(environ: Mapping[str, str]) -> str:
 
     They are read before the sandbox runs, because it may be able to write those files.
     """
+    from sandbox.policy.config_files import ConfigFile  # The proxy imports this module, and needs no config.
+
     paths = [environ[name] for name in _HOST_VARIABLES if environ.get(name)]
     for folder in environ.get("SSL_CERT_DIR", "").split(":"):
         if folder and os.path.realpath(folder) != SYSTEM_FOLDER:
             paths += map(str, Path(folder).glob("????????.[0-9]"))
     texts = []
-    for path in set(map(os.path.realpath, paths)):
+    for real, named in {os.path.realpath(path): path for path in paths}.items():
         with suppress(PolicyError):  # The host's tools ignore a stale variable too.
-            texts.append("" if path in _SYSTEM_BUNDLES else read_certificates(Path(path)))
+            # It is not protected, since a project's own packages may hold and upgrade it.
+            file = (
+                None
+                if real in _SYSTEM_BUNDLES
+                else ConfigFile.read(Path(named), MAX_FILE_BYTES, protect=False)
+            )
+            if file and file.suspect:
+                say(
+                    f"the CAs in {named} are not used, as a sandbox could have added one\n"
+                    f"to use them: sandbox trust {shlex.quote(named)}"
+                )
+            elif file:
+                texts.append(certificates_in(file.path, file.content))
     return "".join(texts)
 
 
-def read_certificates(path: Path) -> str:
+def certificates_in(path: Path, content: bytes) -> str:
     """The certificates in a PEM file, and nothing else of it: such a file often holds a key too."""
-    from sandbox.policy.files import read_small
-
     try:
-        found = _pem_to_der(read_small(path, _MAX_FILE_BYTES).decode("latin-1"))
+        found = _pem_to_der(content.decode("latin-1"))
     except ValueError as error:
-        raise PolicyError(
-            str(error) if isinstance(error, PolicyError) else f"{path} is damaged: {error}"
-        ) from None
+        raise PolicyError(f"{path} is damaged: {error}") from None
     if not found:
         raise PolicyError(f"{path} holds no certificate in PEM form (-----BEGIN CERTIFICATE-----)")
     return "".join(map(_der_to_pem, found))

@@ -10,13 +10,11 @@ from dataclasses import dataclass
 
 from sandbox.egress.channel import Channel, Message
 from sandbox.util import fork, paths
+from sandbox.util.imports import python_arguments
 
 # The proxy's `serve(read_fd, write_fd)`, put here by `proxy.preload` in a process that has loaded it.
 preloaded_serve: Callable[[int, int], None] | None = None
-_BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    f"from {paths.PROXY_PACKAGE}.main import serve; serve(*[int(sys.argv[2])] * 2)"
-)
+_SERVE = f"from {paths.PROXY_PACKAGE}.main import serve; serve(*[int(sys.argv[1])] * 2)"
 _TIMEOUT_SECONDS = 60
 
 
@@ -36,7 +34,7 @@ def start_proxy(keep: Collection[int]) -> ProxyProcess:
     launcher_end, proxy_end = socket.socketpair()
     with launcher_end, proxy_end:
         serve, control = preloaded_serve, proxy_end.fileno()
-        arguments = ["-c", _BOOT, paths.import_root(), str(control)]
+        arguments = [*python_arguments(_SERVE), str(control)]
         stop = fork.start((lambda: serve(control, control)) if serve else None, arguments, [control, *keep])
         descriptor = os.dup(launcher_end.fileno())
     return ProxyProcess(descriptor, descriptor, stop)

@@ -1,91 +1,61 @@
-"""Choose the dotenv files to hide: those that git does not track. Git's index is read without running git."""
+"""Chooses the dotenv files to hide: all but those that git tracks, which are no secret."""
 
-import hashlib
-import json
 import os
-import struct
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from functools import cache
-from pathlib import Path
+from typing import NamedTuple
 
 from sandbox.filesystem import git
-from sandbox.policy.files import read_small
-from sandbox.util import paths
-from sandbox.util.errors import PolicyError
+from sandbox.filesystem.gitindex import GitIndex
+from sandbox.filesystem.mounts import Access
+from sandbox.policy.taint import Taint
+from sandbox.policy.taint_store import Guards
+from sandbox.util.pathnames import ancestors
 
-_MAX_INDEX_BYTES = 512 << 20
+_USUAL_NAMES = (".env", ".env.local")
 
 
-def untracked(root: str, files: list[str]) -> list[str]:
-    """Those of `files` that git does not track.
+class Mask(NamedTuple):
+    access: Access
+    why: str
 
-    A sandbox can add a name to the index, to have the file shown to the next run. So a file that was once
-    hidden stays hidden until the index has the hash of its content, which the sandbox does not know.
+
+_UNTRACKED = Mask("blank", "an untracked dotenv file")
+# Not blank, or `git commit -a` would commit it as empty.
+_UNSTAGED = Mask("hide", "a dotenv file whose content git's index does not have")
+
+
+def candidates(found: Iterable[str], workspace: str, taint: Taint) -> list[str]:
+    """The dotenv files that the scan `found`, those that earlier runs know of, and those above the workspace.
+
+    The last may be links to a file in the workspace.
     """
-    if not files:
-        return []
-    state_file = paths.workspace_state(root) / "hidden.json"
-    hidden_before: list[str] = []
-    with suppress(OSError, ValueError, KeyError):
-        hidden_before = json.loads(state_file.read_bytes())["paths"]
-    index_of = cache(_read_index)
-    hidden = []
-    for file in sorted(files):
-        checkout = git.enclosing_checkout(os.path.dirname(file))
-        index = index_of(checkout) if checkout else b""
-        listed = checkout is not None and _has_name(index, os.fsencode(os.path.relpath(file, checkout)))
-        if not listed or (file in hidden_before and not _has_content(index, file)):
-            hidden.append(file)
-    if hidden != hidden_before:
-        # If the state folder cannot be written, neither can the audit log, and nothing will run.
-        with suppress(OSError):
-            paths.replace_file(state_file, json.dumps({"v": 1, "paths": hidden}).encode())
-    return hidden
+    known = (path for kind, path in taint.guards if kind == "dotenv")
+    above = (f"{folder.rstrip('/')}/{name}" for folder in ancestors(workspace) for name in _USUAL_NAMES)
+    return list(dict.fromkeys((*found, *known, *filter(os.path.lexists, above))))
 
 
-def _read_index(checkout: str) -> bytes:
-    with suppress(PolicyError):
-        if directory := git.git_dir(f"{checkout}/.git"):
-            return read_small(Path(directory, "index"), _MAX_INDEX_BYTES)
-    return b""
+def masks(names: Iterable[str], taint: Taint) -> Iterator[tuple[str, Mask]]:
+    """Each of `names` that must be hidden, and how.
 
-
-def _has_name(index: bytes, name: bytes) -> bool:
-    if index[4:8] == b"\0\0\0\4":
-        with suppress(IndexError, ValueError, struct.error):
-            return name in _compressed_names(index)
-        return False
-    # An entry's name follows its flags, whose low bits give the name's length, and perhaps two more bytes.
-    offset = -1
-    while (offset := index.find(name + b"\0", offset + 1)) >= 4:
-        plain = int.from_bytes(index[offset - 2 : offset])
-        extended = int.from_bytes(index[offset - 4 : offset - 2])
-        if plain & 0x4FFF == len(name) or extended & 0x4FFF == 0x4000 | len(name):
-            return True
-    return False
-
-
-def _compressed_names(index: bytes) -> Iterator[bytes]:
-    """The names in a version 4 index, where each is stored as an edit of the previous one."""
-    offset, name = 12, b""
-    for _ in range(struct.unpack_from("!I", index, 8)[0]):
-        offset += 64 if index[offset + 60] & 0x40 else 62
-        dropped = index[offset] & 0x7F
-        while index[offset] & 0x80 and dropped <= len(name):
-            offset += 1
-            dropped = (dropped + 1) << 7 | index[offset] & 0x7F
-        end = index.index(0, offset + 1)
-        name, offset = name[: len(name) - dropped] + index[offset + 1 : end], end + 1
-        yield name
-
-
-def _has_content(index: bytes, file: str) -> bool:
-    try:
-        content = read_small(Path(file))
-    except PolicyError:
-        return False
-    blob = b"blob %d\0%b" % (len(content), content)
-    return (
-        hashlib.sha1(blob, usedforsecurity=False).digest() in index or hashlib.sha256(blob).digest() in index
-    )
+    A sandbox can add a name to the index, to have a later file of that name shown. So a name counts as tracked
+    only if the index listed it before any sandbox could write there. Otherwise the index must have the id of the
+    file's content, which a sandbox cannot know without the content.
+    """
+    index_of, tracked = cache(GitIndex), Guards()
+    for name in names:
+        real, key = os.path.realpath(name), ("dotenv", name)
+        checkout = git.enclosing_checkout(os.path.dirname(real)) if os.path.isfile(real) else None
+        index = index_of(git_dir) if checkout and (git_dir := git.git_dir(f"{checkout}/.git")) else None
+        staged = index and index.content_id(os.path.relpath(real, checkout))
+        is_tracked = False
+        if index and staged:
+            first_seen = key not in taint.guards and not any(map(taint.past_roots, (real, index.path)))
+            is_tracked = first_seen or taint.guards.get(key) == real
+            if not is_tracked and staged not in git.blob_ids(real):
+                yield name, _UNSTAGED
+        elif os.path.isfile(real):
+            yield name, _UNTRACKED
+        if taint.is_current(name):
+            tracked["dotenv", name] = real if is_tracked else ""
+    taint.remember(tracked)

@@ -1,12 +1,20 @@
 """Locate a repository's metadata without running git, and tell which config settings cannot run a program."""
 
+import glob
+import hashlib
 import os
 import re
+import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from sandbox.filesystem import gitconfig
-from sandbox.util.pathnames import ancestors, within
+from sandbox.policy import trust
+from sandbox.policy.files import open_untrusted, read_small
+from sandbox.policy.taint import Taint
+from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import ancestors, trace, within
 
 CONFIGS = ("config", "config.worktree")
 _MAX_MODULE_DEPTH = 12
@@ -59,8 +67,21 @@ def is_git_dir(folder: str) -> bool:
     return os.path.lexists(f"{folder}/HEAD") and any(os.path.lexists(f"{folder}/{part}") for part in parts)
 
 
+def enclosing_checkouts(folder: str) -> Iterator[str]:
+    """The folders with a `.git`, from `folder` upwards."""
+    return (path for path in (folder, *ancestors(folder)) if os.path.lexists(f"{path}/.git"))
+
+
 def enclosing_checkout(folder: str) -> str | None:
-    return next((path for path in (folder, *ancestors(folder)) if os.path.lexists(f"{path}/.git")), None)
+    return next(enclosing_checkouts(folder), None)
+
+
+def is_planted_pointer(dot_git: str, taint: Taint) -> bool:
+    """Whether a sandbox could have chosen where a `.git` file leads. It may have forged the folder there too."""
+    target = gitconfig.read_text(dot_git).rstrip("\r\n").removeprefix("gitdir: ").partition("\0")[0]
+    resolved = trace(os.path.join(os.path.dirname(dot_git), target))
+    planted = taint.was_changed(dot_git, or_moved=False) or taint.planted_link(resolved, strict=False)
+    return bool(planted) and not trust.is_vouched_for(dot_git)
 
 
 def shared_dir(workspace: str) -> str | None:
@@ -77,6 +98,32 @@ def shared_dir(workspace: str) -> str | None:
         common = common_dir(directory)
         return common if os.path.dirname(directory) == f"{common}/worktrees" and is_git_dir(common) else None
     return directory if checkout_of(directory) == workspace and is_git_dir(directory) else None
+
+
+def blob_ids(file: str, *, skip_empty: bool = False) -> list[str]:
+    """The ids that a small file's content has in git, by either hash function."""
+    try:
+        content = read_small(Path(file))
+    except PolicyError:
+        return []
+    blob = b"blob %d\0%b" % (len(content), content)
+    ids = [hashlib.sha1(blob, usedforsecurity=False).hexdigest(), hashlib.sha256(blob).hexdigest()]
+    return ids if content or not skip_empty else []
+
+
+def has_object(directory: str, object_id: str) -> bool:
+    """Whether a repository stores an object, loose or in a pack. See gitformat-pack(5)."""
+    if os.path.lexists(f"{directory}/objects/{object_id[:2]}/{object_id[2:]}"):
+        return True
+    raw = bytes.fromhex(object_id)
+    for pack_index in glob.glob(f"{glob.escape(directory)}/objects/pack/*.idx"):
+        with suppress(OSError, struct.error), open_untrusted(Path(pack_index)) as file:
+            # After the header, a table says how many of the sorted ids start with at most each byte.
+            counts = (0, *struct.unpack("!8x256I", os.pread(file.fileno(), 1032, 0)))
+            first, count = counts[raw[0]], min(max(counts[raw[0] + 1] - counts[raw[0]], 0), 1 << 18)
+            if raw in os.pread(file.fileno(), count * len(raw), 1032 + first * len(raw)):
+                return True
+    return False
 
 
 def checkout_of(directory: str) -> str | None:

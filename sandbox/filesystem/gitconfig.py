@@ -75,11 +75,13 @@ def load(path: str, workspace: str | None = None, seen: list[str] | None = None)
             yield key, value
 
 
-def user_settings(environ: Mapping[str, str], home: str, workspace: str) -> dict[str, str]:
-    """The user's global git settings, as they apply in `workspace`."""
+def user_entries(
+    environ: Mapping[str, str], home: str, workspace: str | None, seen: list[str] | None = None
+) -> list[ConfigEntry]:
+    """The user's global git settings, as they apply in `workspace`. See `load` for that and for `seen`."""
     defaults = [f"{environ.get('XDG_CONFIG_HOME') or home + '/.config'}/git/config", f"{home}/.gitconfig"]
     files = [environ["GIT_CONFIG_GLOBAL"]] if "GIT_CONFIG_GLOBAL" in environ else defaults
-    return {key: value for file in files for key, value in load(file, workspace)}
+    return [entry for file in files for entry in load(file, workspace, seen)]
 
 
 def _applies(condition: str, workspace: str | None) -> bool:

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
+from sandbox.util.pathnames import within
+
 _WILDCARD = re.compile(r"[*?\[{]")
 
 
@@ -21,8 +23,11 @@ def split(pattern: str, workspace: str) -> tuple[str, str]:
     return base, "" if rest == "**" else rest.removesuffix("/**")
 
 
-def expand(pattern: str, workspace: str) -> Iterator[str]:
-    """The paths that match. A folder that cannot be searched counts as a match, since it may hold one."""
+def expand(pattern: str, workspace: str, towards: str = "/") -> Iterator[str]:
+    """The paths that match. A folder that cannot be searched counts as a match, since it may hold one.
+
+    Folders that are neither in `towards` nor above it are not searched.
+    """
     base, rest = split(pattern, workspace)
     if not rest:
         yield from [base] if os.path.lexists(base) else []
@@ -50,4 +55,5 @@ def expand(pattern: str, workspace: str) -> Iterator[str]:
                 if matcher.match(folder + entry.name):
                     yield entry.path
                 elif entry.is_dir(follow_symlinks=False) and entry.path not in ("/proc", "/sys", "/dev"):
-                    pending += [f"{folder}{entry.name}/"] if descend else []
+                    wanted = within(entry.path, towards) or within(towards, entry.path)
+                    pending += [f"{folder}{entry.name}/"] if descend and wanted else []

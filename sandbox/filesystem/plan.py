@@ -5,21 +5,21 @@ that no mount covers is out of the sandbox's reach. `_PlanBuilder.build` lists t
 """
 
 import os
-import pwd
-import sys
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sandbox.filesystem import dotenv, git, gitconfig, globs
+from sandbox.filesystem import dotenv, git, git_copies, gitconfig, globs, grants, hardlinks, installation
+from sandbox.filesystem.bounds import Bounds
 from sandbox.filesystem.mounts import Access, Mount, Mounts, Role
-from sandbox.filesystem.protected import Inventory, bound_sockets, is_socket, protected_paths, take_inventory
+from sandbox.filesystem.protected import Inventory, bound_sockets, protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
 from sandbox.filesystem.toolchains import toolchain_paths
 from sandbox.policy.models import Filesystem
-from sandbox.policy.taint import Taint
+from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, trace, within
@@ -41,11 +41,15 @@ class MountPlan:
     protected_reasons: Mapping[str, str]
     # The paths that the user named with --write, which overrides their built-in protection.
     unprotected: tuple[str, ...]
+    # The symlinks in writable folders that a guard depends on, with their targets.
+    guard_links: Mapping[str, str]
     git_identity: Mapping[str, str]
     # Tells what this run or an earlier one could have written.
     taint: Taint
     # For the user, when the run ends.
     warnings: tuple[str, ...]
+    # The toolchains that the system policy does not permit.
+    left_out: tuple[str, ...]
 
     @property
     def roots(self) -> list[str]:
@@ -59,21 +63,6 @@ class MountPlan:
         return [*self.roots, *(mount.path for mount in mounts)]
 
 
-def real_workspace(workspace: str | os.PathLike[str]) -> Path:
-    """Resolve the workspace to the real path of an existing folder."""
-    try:
-        # Symlink attack: a run replaces `docs` with a link to ~/.ssh, and the next one starts in `docs`.
-        real = Path(Taint().resolve(Path(workspace).expanduser()))
-        real.stat()
-    except (OSError, RuntimeError) as error:
-        raise PolicyError(
-            f"cannot use the workspace {workspace}: {getattr(error, 'strerror', error)}"
-        ) from None
-    if not real.is_dir():
-        raise PolicyError(f"the workspace {workspace} is not a folder")
-    return real
-
-
 def build_mount_plan(policy: Filesystem, workspace: Path, environ: Mapping[str, str]) -> MountPlan:
     """Plan the mounts for the host as it is now. `workspace` must be a real path."""
     return _PlanBuilder(policy, str(workspace), environ).build()
@@ -85,38 +74,58 @@ class _PlanBuilder:
         self.home = trace(str(paths.home()))
         # This program's config and state: trust decisions, audit logs and keys.
         self.own_folders = [trace(str(folder)) for folder in paths.own_folders()]
+        self.bounds = Bounds(workspace, self.home.real)
         self.mounts = Mounts()
-        self.write_grants = [self.resolve_grant("write", path) for path in policy.write]
-        self.read_grants = [self.resolve_grant("read", path) for path in policy.read]
-        # An attacker may have chosen anything under these, symlinks included, in an earlier run.
-        self.taint = Taint([workspace, *(grant.real for grant in self.write_grants)])
-        self.untrusted_roots = self.taint.current
         self.warnings: list[str] = []
+        self.guard_links: dict[str, str] = {}
+        requested = [
+            (option, grants.resolve(option, path, workspace, self.own_folders))
+            for option, typed in (("write", policy.write), ("read", policy.read), ("socket", policy.sockets))
+            for path in typed
+        ]
+        self.shared_git_dir = self.find_shared_git_dir()
+        written = (grant.real for option, grant in requested if option == "write")
+        # An attacker may have chosen anything under these, symlinks included.
+        self.taint = Taint([workspace, *written, *filter(None, [self.shared_git_dir])])
+        self.grants: dict[str, list[Trace]] = {"read": [], "write": [], "socket": []}
+        # Symlink attack: a run makes `out` a link to ~/.ssh or to .git/hooks, and the next one has `--write out`.
+        self.redirected: list[tuple[str, Trace, str]] = []
+        for option, grant in requested:
+            if link := grants.planted_link(grant, workspace, self.taint):
+                self.redirected.append((option, grant, link))
+            else:
+                self.grants[option].append(grant)
 
     def build(self) -> MountPlan:
         """The order matters: a later mount replaces an earlier one at the same path."""
-        self.check_workspace()
+        grants.check_workspace(self.workspace, self.own_folders)
 
         self.add_defaults()
         self.add_grants()
         self.add_toolchains()
+        left_out = self.bounds.drop_toolchains(self.mounts)
 
         writable = [m.path for m in self.mounts if m.access == "write" and m.folder and not m.source]
         scanners = tuple(map(Scanner, writable))
         # A read-only workspace is scanned too, for dotenv files and sockets.
         scanned = scanners if self.workspace in writable else (Scanner(self.workspace), *scanners)
         inventory = take_inventory(writable, [scanner.scan() for scanner in scanned])
-        git_settings = gitconfig.user_settings(self.environ, self.home.real, self.workspace)
-        protected_reasons = protected_paths(inventory, git_settings.get("core.hookspath"))
+        protected_reasons = protected_paths(inventory, self.taint, self.environ)
 
         self.add_protected_paths(protected_reasons)
-        self.hide_dotenv_files(inventory)
+        hidden_dotenvs = self.hide_dotenv_files(inventory)
         self.hide_unreadable_folders(inventory)
         self.add_sockets(inventory)
         self.add_user_restrictions()
+        self.guard_hard_links(hidden_dotenvs, [scanner.root for scanner in scanned])
 
         self.add_mandatory_mounts()
+        self.keep_guard_links()
         self.add_anti_rename_mounts(inventory)
+
+        self.check_redirected_grants()
+        self.bounds.check(self.mounts)
+        git_settings = dict(gitconfig.user_entries(self.environ, self.home.real, self.workspace))
         return MountPlan(
             workspace=self.workspace,
             home=self.home.real,
@@ -124,42 +133,13 @@ class _PlanBuilder:
             scanners=scanners,
             inventory=inventory,
             protected_reasons=protected_reasons,
-            unprotected=tuple(grant.real for grant in self.write_grants),
+            unprotected=tuple(grant.real for grant in self.grants["write"]),
+            guard_links=self.guard_links,
             git_identity={k: git_settings[k] for k in ("user.name", "user.email") if k in git_settings},
             taint=self.taint,
-            warnings=tuple(self.warnings),
+            warnings=(*self.warnings, *git_copies.warnings(self.mounts, self.workspace)),
+            left_out=tuple(left_out),
         )
-
-    # What can never be granted.
-
-    def resolve_grant(self, option: str, typed: str) -> Trace:
-        """Resolve the path that the user typed after `--option`."""
-        grant = trace(os.path.join(self.workspace, os.path.expanduser(typed)))
-        if not os.path.exists(grant.real):
-            raise PolicyError(
-                f"--{option} {typed}: {grant.real} does not exist; create it or correct the path"
-            )
-        if any(within(grant.real, own.real) for own in self.own_folders):
-            raise PolicyError(f"--{option} {typed}: the sandbox's own config and records are never granted")
-        if within(grant.real, "/proc") or grant.real == "/dev":
-            raise PolicyError(f"--{option} {typed}: the sandbox has its own /proc and /dev")
-        return grant
-
-    def check_workspace(self) -> None:
-        # $HOME may differ from the account's home, and keys may be in either.
-        homes = [self.home.real]
-        with suppress(KeyError):
-            homes.append(os.path.realpath(pwd.getpwuid(os.getuid()).pw_dir))
-        if any(within(home, self.workspace) for home in homes):
-            raise PolicyError(
-                f"the workspace cannot be {self.workspace}: that would open the whole home folder\n"
-                "change to a project's folder, or name one with -C"
-            )
-        forbidden = ("/proc", "/sys", *(own.real for own in self.own_folders))
-        if any(within(self.workspace, folder) for folder in forbidden):
-            raise PolicyError(f"the workspace cannot be {self.workspace}, which no sandbox may see")
-        if self.workspace in ("/dev", "/etc", "/usr"):
-            raise PolicyError(f"the workspace cannot be the system folder {self.workspace}")
 
     # Allowed paths.
 
@@ -176,32 +156,35 @@ class _PlanBuilder:
             self.mount(self.home.real, "scratch", "private", "a fresh home, private to this run")
         self.add_symlinks(self.home, "private")
 
+    def find_shared_git_dir(self) -> str | None:
+        shared = git.shared_dir(self.workspace)
+        if shared and git.is_planted_pointer(f"{self.workspace}/.git", Taint()):
+            self.warnings.append(
+                f"{shared} was left out of reach, since a sandbox could have made the .git file that names it\n"
+                f"if that is this checkout's repository: sandbox trust {shlex.quote(self.workspace + '/.git')}"
+            )
+            return None
+        return shared
+
     def add_grants(self) -> None:
         """The workspace, its git folder if that lies outside it, and the --read and --write paths."""
         access: Access = "read" if self.policy.read_only else "write"
-        if shared_git_dir := git.shared_dir(self.workspace):
-            self.untrusted_roots.append(shared_git_dir)
-        for grant in self.read_grants:
+        for grant in self.grants["read"]:
             self.add_grant(grant, "read")
         self.mount(self.workspace, access, "workspace", "the workspace")
-        if shared_git_dir:
-            self.mount(shared_git_dir, access, "workspace", "the git folder that this checkout belongs to")
-        for grant in self.write_grants:
+        if self.shared_git_dir:
+            self.mount(
+                self.shared_git_dir, access, "workspace", "the git folder that this checkout belongs to"
+            )
+        for grant in self.grants["write"]:
             self.add_grant(grant, "write")
         # git and editors save by renaming over a file, which fails on a mount point. So a file whose folder
         # is already writable gets no mount of its own.
-        for grant in self.write_grants:
+        for grant in self.grants["write"]:
             if os.path.isfile(grant.real) and self.mounts.is_writable(os.path.dirname(grant.real)):
                 self.mounts.remove(grant.real)
 
     def add_grant(self, grant: Trace, access: Access, role: Role = "grant") -> None:
-        # Symlink attack: a run replaces `data` with a link to ~/.ssh, and the next one has `--read data`.
-        for link, _ in grant.links:
-            if any(within(link, root) and not within(grant.real, root) for root in self.untrusted_roots):
-                raise PolicyError(
-                    f"{link} is a symlink that a sandbox could have made, and it leads to {grant.real}\n"
-                    "if you mean that path, grant it by that name"
-                )
         for path in _top_level_paths() if grant.real == "/" else [grant.real]:
             self.mount(path, access, role, f"granted by --{'socket' if role == 'socket' else access}")
         # The grant shows the host's own entries, so the default mounts and symlinks under it are redundant.
@@ -210,6 +193,12 @@ class _PlanBuilder:
             if is_default and self.mounts.is_visible(os.path.dirname(inner.path)):
                 self.mounts.remove(inner.path)
         self.add_symlinks(grant, role)
+
+    def check_redirected_grants(self) -> None:
+        """A grant through a planted symlink has added nothing. That is an error, unless there was nothing to add."""
+        for option, grant, link in self.redirected:
+            if not (self.mounts.is_writable if option == "write" else self.mounts.is_visible)(grant.real):
+                raise planted_link_error(link, grant.real)
 
     def add_toolchains(self) -> None:
         """The folders that the programs on PATH need, read-only."""
@@ -225,19 +214,27 @@ class _PlanBuilder:
 
     def add_protected_paths(self, protected_reasons: Mapping[str, str]) -> None:
         """Make read-only what the host would run, such as git hooks, unless the user made it writable by name."""
+        named = {self.workspace, self.shared_git_dir, *(grant.real for grant in self.grants["write"])}
         for path, why in protected_reasons.items():
-            if os.path.exists(path):
-                real = os.path.realpath(path)
-                # Skip a path that is itself a --write grant, the workspace or its git folder.
-                if self.mounts.is_writable(real) and real not in self.untrusted_roots:
-                    self.mount(real, "read", "protected", why)
+            real = self.follow_guard(path, unless=named)
+            if self.mounts.is_writable(real) and real not in named and os.path.exists(real):
+                self.mount(real, "read", "protected", why)
 
-    def hide_dotenv_files(self, inventory: Inventory) -> None:
-        """An untracked dotenv file usually holds secrets, so it reads as empty unless it is granted by name."""
-        granted = {grant.real for grant in (*self.read_grants, *self.write_grants)}
-        for path in map(os.path.realpath, dotenv.untracked(self.workspace, inventory.dotenvs)):
-            if self.mounts.is_visible(path) and path not in granted and self.is_untrusted(path):
-                self.mount(path, "blank", "hidden", "an untracked dotenv file")
+    def hide_dotenv_files(self, inventory: Inventory) -> dict[str, Mount]:
+        """An untracked dotenv file usually holds secrets, so it is hidden unless it is granted by name.
+
+        Returns how each is to be hidden, including those that are out of reach anyway.
+        """
+        named = {grant.real for grant in (*self.grants["read"], *self.grants["write"])}
+        hidden = {}
+        for name, mask in dotenv.masks(
+            dotenv.candidates(inventory.dotenvs, self.workspace, self.taint), self.taint
+        ):
+            if (path := self.follow_guard(name)) not in named:
+                hidden[path] = Mount(path, mask.access, "hidden", mask.why, folder=False)
+                if self.mounts.is_visible(path) and self.taint.is_current(path):
+                    self.mounts.add(hidden[path])
+        return hidden
 
     def hide_unreadable_folders(self, inventory: Inventory) -> None:
         """The sandbox could chmod such a folder open, and then write the protected paths that the scan missed."""
@@ -251,22 +248,38 @@ class _PlanBuilder:
         for path in {*inventory.sockets, *bound_sockets()}:
             if self.mounts.is_visible(path):
                 self.mount(path, "hide", "socket", "a socket of the host")
-        for typed in self.policy.sockets:
-            grant = self.resolve_grant("socket", typed)
-            if not is_socket(grant.real):
-                raise PolicyError(f"--socket {typed}: {grant.real} is not a unix socket")
+        for grant in self.grants["socket"]:
             self.add_grant(grant, "read", "socket")
 
     def add_user_restrictions(self) -> None:
         """The `protect` and `hide` globs, which override every grant."""
-        for pattern in self.policy.protect:
-            for path in globs.expand(pattern, self.workspace):
-                self.restrict(os.path.realpath(path), "read", "protected", f"protected by {pattern}")
-        for pattern in self.policy.hide:
-            for path in map(os.path.realpath, globs.expand(pattern, self.workspace)):
-                if path == self.workspace:
-                    raise PolicyError(f"--hide {pattern} would hide the workspace itself")
-                self.restrict(path, "hide", "hidden", f"hidden by --hide {pattern}")
+        for pattern, path in self.matches("protect", self.policy.protect):
+            self.restrict(path, "read", "protected", f"protected by {pattern}")
+        for pattern, path in self.matches("hide", self.policy.hide):
+            self.bounds.check_hidden(pattern, path)
+            if path == self.workspace:
+                raise PolicyError(f"--hide {pattern} would hide the workspace itself")
+            self.restrict(path, "hide", "hidden", f"hidden by --hide {pattern}")
+
+    def matches(self, key: str, patterns: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Each pattern with the real path of each of its matches."""
+        for pattern in patterns:
+            self.follow_guard(globs.split(pattern, self.workspace)[0])
+            yield from ((pattern, self.follow_guard(path)) for path in globs.expand(pattern, self.workspace))
+        yield from (
+            (pattern, self.follow_guard(path)) for pattern, path in self.bounds.denied_from_above(key)
+        )
+
+    def guard_hard_links(self, hidden_dotenvs: Mapping[str, Mount], roots: list[str]) -> None:
+        """A run can leave a second name for a file that the user fills in later, such as `.env`."""
+        restricted = (m for m in self.mounts if m.role in ("hidden", "protected") and not m.folder)
+        guarded = {**hidden_dotenvs, **{mount.path: mount for mount in restricted}}
+        named = {grant.real for option in self.grants.values() for grant in option}
+        for path, original in hardlinks.other_names(guarded, roots):
+            mount = guarded[original]
+            reachable = self.mounts.is_writable if mount.access == "read" else self.mounts.is_visible
+            if reachable(path) and (path not in named or mount.why.startswith(("hidden by", "protected by"))):
+                self.mounts.add(replace(mount, path=path))
 
     # Mounts that no config can override.
 
@@ -284,13 +297,25 @@ class _PlanBuilder:
                 with suppress(PermissionError):
                     paths.make_private(Path(own.real))
                     self.restrict(own.real, "hide", "mandatory", "the sandbox's own config and records")
-        for path in _installation_paths():
-            if self.mounts.is_writable(path) and os.path.exists(path):
+        for path in map(self.follow_guard, installation.own_files()):
+            if self.mounts.is_writable(path):
                 if path == self.workspace:
                     raise PolicyError(
                         f"the workspace {path} is this program's own installation; add --read-only"
                     )
                 self.restrict(path, "read", "mandatory", "the sandbox's own installation")
+
+    def keep_guard_links(self) -> None:
+        """A symlink cannot be mounted read-only. So it is remembered now, and restored when the run has ended."""
+        self.taint.check_guard_links()
+        for link in self.taint.guard_links:
+            self.follow_guard(link)
+        self.guard_links = {
+            link: target
+            for link, target in self.guard_links.items()
+            if self.taint.is_current(link) and self.taint.is_users_link(link)
+        }
+        self.taint.remember(link_guards(self.guard_links))
 
     def add_anti_rename_mounts(self, inventory: Inventory) -> None:
         """Make a mount point, which cannot be renamed, of each git folder and each writable folder above a mount.
@@ -299,7 +324,9 @@ class _PlanBuilder:
         """
         mount_points = [mount.path for mount in self.mounts if mount.access != "link"]
         git_dirs = [path for path in inventory.git_dirs if not os.path.islink(path)]
-        parents = [parent for path in (*mount_points, *git_dirs) for parent in ancestors(path)]
+        parents = [
+            parent for path in (*mount_points, *git_dirs, *self.guard_links) for parent in ancestors(path)
+        ]
         for path in {*git_dirs, *parents}:
             if not self.mounts.at(path) and self.mounts.is_writable(path):
                 self.mount(path, "write", "anti-rename", "it holds a protected path, so it cannot be renamed")
@@ -307,7 +334,14 @@ class _PlanBuilder:
     # Shared by the steps.
 
     def is_untrusted(self, path: str) -> bool:
-        return any(within(path, root) for root in self.untrusted_roots)
+        return self.taint.is_current(path)
+
+    def follow_guard(self, path: str, unless: Container[str | None] = ()) -> str:
+        """The real path of something to guard. The guard then depends on each symlink on the way."""
+        resolved = trace(path)
+        if resolved.real not in unless:
+            self.guard_links |= resolved.links
+        return resolved.real
 
     def mount(self, path: str, access: Access, role: Role, why: str, source: str | None = None) -> None:
         is_folder = access == "scratch" or os.path.isdir(source or path)
@@ -349,16 +383,3 @@ def _top_level_paths() -> list[str]:
     """What a grant of `/` covers. The sandbox keeps its own /proc, /dev, /sys and /tmp."""
     entries = (f"/{name}" for name in os.listdir("/"))
     return [path for path in entries if path not in (*_KERNEL_FOLDERS, "/tmp") and not os.path.islink(path)]
-
-
-def _installation_paths() -> Iterable[str]:
-    """What the next run will execute or obey on the host: Python, this program and the system policy."""
-    root = Path(__file__).resolve().parents[2]
-    names = ["sandbox", paths.PROXY_PACKAGE, paths.AGENT_PACKAGE]
-    # A source checkout is started by its scripts, and keeps the packages under their folder names.
-    if (root / "pyproject.toml").exists():
-        names += ["proxy", "agent", "images", "scripts", "bin", "pyproject.toml", "constraints.txt", ".tools"]
-    own_code = [f"{root}/{name}" for name in names]
-    return set(
-        map(os.path.realpath, (sys.prefix, sys.base_prefix, str(paths.SYSTEM_POLICY.parent), *own_code))
-    )

@@ -7,15 +7,23 @@ program, an editor's task file. It also escapes through a unix socket of the hos
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from sandbox.filesystem import git, gitconfig
+from sandbox.filesystem import git, gitconfig, installation
+from sandbox.filesystem.gitindex import GitIndex
 from sandbox.filesystem.scan import ScanResult
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON, is_dotenv
-from sandbox.util.pathnames import within
+from sandbox.policy.layers import user_file
+from sandbox.policy.taint import Taint
+from sandbox.util import paths
+from sandbox.util.pathnames import ancestors, within
+
+_CONFIG_REASON = "it decides the policy of later runs"
+_GIT_CONFIG_REASON = "git's config can name programs that the host runs"
 
 
 @dataclass
@@ -32,69 +40,133 @@ class Inventory:
     sockets: list[str] = field(default_factory=list)
     # Folders that the scan had no permission to list.
     unreadable: list[str] = field(default_factory=list)
+    # The `.git` of each checkout above a root, whose hooks and submodules may lie in that root.
+    outer_dot_gits: list[str] = field(default_factory=list)
+    # Indexes that could not be read, and so may name repositories that are not listed here.
+    unread_indexes: list[str] = field(default_factory=list)
 
 
 def take_inventory(roots: list[str], scans: Iterable[ScanResult]) -> Inventory:
     """Sort the scans' matches by kind, and follow git's pointers as far as they stay within `roots`."""
-
-    def in_roots(path: str) -> bool:
-        return any(within(path, root) for root in roots)
-
     inventory = Inventory()
-    repositories = []
+    repositories = _RepositoryFinder(roots, inventory)
     for scan in scans:
         inventory.unreadable += scan.unreadable
         for path in scan.matches:
             folder, name = os.path.split(path)
             if name == ".git":
-                inventory.dot_gits.append(path)
-                repositories.append(git.git_dir(path))
+                repositories.dot_gits.append(path)
             elif name == "HEAD":
-                repositories.append(folder if git.is_git_dir(folder) else None)
+                repositories.git_dirs += [folder] if git.is_git_dir(folder) else []
             elif name in AUTORUN_NAMES:
                 inventory.autoruns.append(path)
-            elif is_dotenv(name) and os.path.isfile(path):
+            elif is_dotenv(name) and (os.path.isfile(path) or os.path.islink(path)):
                 inventory.dotenvs.append(path)
             elif is_socket(path):
                 inventory.sockets.append(path)
-    repositories += [git.common_dir(repository) for repository in repositories if repository]
-    for repository in dict.fromkeys(repositories):
-        if repository and in_roots(repository):
-            inventory.git_dirs += git.walk_git_dirs(repository)
-    inventory.git_dirs = list(dict.fromkeys(inventory.git_dirs))
-    # A repository records where its submodules and worktrees are, which may be deeper than the scan goes.
-    for git_dir in inventory.git_dirs:
-        checkout = git.checkout_of(git_dir) if "/modules/" in git_dir else None
-        dot_git = f"{checkout}/.git" if checkout else git.read_pointer(f"{git_dir}/gitdir", "")
-        if dot_git and dot_git not in inventory.dot_gits and in_roots(dot_git) and os.path.lexists(dot_git):
-            inventory.dot_gits.append(dot_git)
+    repositories.follow()
+    inventory.autoruns = list(dict.fromkeys(inventory.autoruns))
     return inventory
 
 
-def protected_paths(inventory: Inventory, user_hooks_path: str | None) -> dict[str, str]:
-    """Each path to keep read-only, with the reason. Some may not exist, and some may be symlinks.
+class _RepositoryFinder:
+    """A repository names its worktrees, its submodules and, in its index, others. Those may be at any depth."""
 
-    `user_hooks_path` is `core.hooksPath` from the user's global git config.
-    """
+    def __init__(self, roots: list[str], inventory: Inventory) -> None:
+        self.roots, self.inventory = roots, inventory
+        # What is still to be followed.
+        self.dot_gits, self.git_dirs = deque[str](), deque[str]()
+        self.seen = set[object]()
+
+    def follow(self) -> None:
+        above = (
+            checkout for root in self.roots for checkout in git.enclosing_checkouts(os.path.dirname(root))
+        )
+        self.inventory.outer_dot_gits = [
+            f"{path}/.git" for path in dict.fromkeys(above) if not self.in_roots(path)
+        ]
+        self.dot_gits += self.inventory.outer_dot_gits
+        while self.dot_gits or self.git_dirs:
+            if self.dot_gits:
+                self.add_dot_git(self.dot_gits.popleft())
+            elif self.is_new(directory := self.git_dirs.popleft(), "walked"):
+                self.git_dirs.append(git.common_dir(directory))
+                for git_dir in git.walk_git_dirs(directory) if self.in_roots(directory) else ():
+                    self.add_git_dir(git_dir)
+
+    def add_dot_git(self, dot_git: str) -> None:
+        if self.is_new(dot_git, ".git"):
+            self.inventory.dot_gits += [] if dot_git in self.inventory.outer_dot_gits else [dot_git]
+            if git_dir := git.git_dir(dot_git):
+                self.git_dirs.append(git_dir)
+                self.read_index(git_dir, os.path.dirname(dot_git))
+
+    def add_git_dir(self, git_dir: str) -> None:
+        if self.is_new(git_dir, "git folder"):
+            self.inventory.git_dirs.append(git_dir)
+            owner = git.read_pointer(f"{git_dir}/gitdir", "") or git_dir
+            usual = os.path.dirname(owner) if owner.endswith("/.git") else None
+            for checkout in filter(None, (usual, git.checkout_of(git_dir))):
+                self.dot_gits += self.existing([f"{checkout}/.git"])
+                self.read_index(git_dir, checkout)
+
+    def read_index(self, git_dir: str, checkout: str) -> None:
+        if self.is_new(git_dir, f"index for {checkout}"):
+            index = GitIndex(git_dir)
+            self.dot_gits += self.existing(f"{checkout}/{name}/.git" for name in index.summary.gitlinks)
+            self.inventory.autoruns += self.existing(f"{checkout}/{name}" for name in index.summary.configs)
+            self.inventory.unread_indexes += [] if index.summary.readable else [index.path]
+
+    def existing(self, paths: Iterable[str]) -> list[str]:
+        """Those of `paths` that exist within the roots, with the symlinks above each resolved."""
+        found = map(os.path.split, filter(os.path.lexists, paths))
+        return list(filter(self.in_roots, (f"{os.path.realpath(folder)}/{name}" for folder, name in found)))
+
+    def in_roots(self, path: str) -> bool:
+        return any(within(path, root) for root in self.roots)
+
+    def is_new(self, path: str, kind: str) -> bool:
+        count = len(self.seen)
+        self.seen.add((path, kind))
+        return len(self.seen) > count
+
+
+def protected_paths(inventory: Inventory, taint: Taint, environ: Mapping[str, str]) -> dict[str, str]:
+    """Each path to keep read-only, with the reason. Some may not exist, and some may be symlinks."""
     reasons = dict.fromkeys(inventory.autoruns, AUTORUN_REASON)
+    # A config in a protected folder such as `.claude` needs no mount of its own.
+    configs = filter(
+        os.path.exists, (str(user_file()), *(path for kind, path in taint.guards if kind == "config"))
+    )
+    reasons |= {
+        path: _CONFIG_REASON for path in configs if reasons.keys().isdisjoint((path, *ancestors(path)))
+    }
+    reasons |= dict.fromkeys(installation.build_inputs(), "installing this program would run or obey it")
     pointer_files = [path for path in inventory.dot_gits if not os.path.isdir(path)]
     reasons |= dict.fromkeys(pointer_files, "it tells git where the repository is")
 
+    user_files: list[str] = []
+    user_entries = gitconfig.user_entries(environ, str(paths.home()), None, user_files)
+    user_hooks_paths = [value for key, value in user_entries if key == "core.hookspath"]
+    reasons |= dict.fromkeys(filter(os.path.isabs, user_files), _GIT_CONFIG_REASON)
+    outer = [found for dot_git in inventory.outer_dot_gits if (found := git.git_dir(dot_git))]
+    git_dirs = list(dict.fromkeys((*inventory.git_dirs, *outer, *map(git.common_dir, outer))))
     hooks_paths: dict[str, list[str]] = {}
-    for git_dir in inventory.git_dirs:
+    for git_dir in git_dirs:
         # `commondir` and `gitdir` redirect git to another folder. `load` adds each config and its includes.
         files = [f"{git_dir}/commondir", f"{git_dir}/gitdir"]
         for name in git.CONFIGS:
             entries = gitconfig.load(f"{git_dir}/{name}", seen=files)
             hooks_paths.setdefault(git_dir, []).extend(v for key, v in entries if key == "core.hookspath")
-        reasons |= dict.fromkeys(files, "git's config can name programs that the host runs")
+        reasons |= dict.fromkeys(files, _GIT_CONFIG_REASON)
 
-    hook_folders = [f"{git_dir}/hooks" for git_dir in inventory.git_dirs]
-    for dot_git in inventory.dot_gits:
+    hook_folders = [f"{git_dir}/hooks" for git_dir in git_dirs]
+    for dot_git in (*inventory.dot_gits, *inventory.outer_dot_gits):
         if own_dir := git.git_dir(dot_git):
             configured = (*hooks_paths.get(own_dir, ()), *hooks_paths.get(git.common_dir(own_dir), ()))
-            for hooks_path in filter(None, (user_hooks_path, *configured)):
+            for hooks_path in filter(None, (*user_hooks_paths, *configured)):
                 hook_folders += _hook_folders(os.path.dirname(dot_git), hooks_path)
+    hook_folders += filter(os.path.isabs, map(os.path.expanduser, user_hooks_paths))
     for folder in hook_folders:
         reasons[folder] = "the host runs git's hooks"
         # A hook may be a symlink to a script elsewhere in the workspace, which must be protected too.

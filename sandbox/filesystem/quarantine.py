@@ -2,21 +2,26 @@
 
 A read-only mount can protect only a path that exists. A sandbox can still create a repository with hooks,
 or add a `commondir` file to an existing one. Such files are moved to the state folder. Other new files that
-the host may run, such as `.envrc`, are only reported.
+the host may run, such as `.envrc`, are only reported. A symlink that a guard depends on is put back.
 """
 
 import os
 import shutil
 import stat
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sandbox.filesystem import git, gitconfig
+from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory, take_inventory
 from sandbox.filesystem.scan import MAX_DEPTH, Scanner
+from sandbox.policy import taint_store
+from sandbox.policy.taint import ctime, link_guards
 from sandbox.util import paths
-from sandbox.util.pathnames import within
+from sandbox.util.errors import SandboxError
+from sandbox.util.pathnames import ancestors, trace, within
 
 # Each pass unlocks one more level of folders, in the tree or in a git folder.
 _MAX_UNLOCK_PASSES = 2 * MAX_DEPTH + 8
@@ -32,31 +37,41 @@ class Baseline:
     unprotected: list[str]
     # Each sensitive path that existed, with its target if it was a symlink.
     present: dict[str, str | None]
-    # Hook folders and config files that git would use if they existed.
+    # Protected paths that do not exist, such as a hook folder or the target of a symlink.
     absent: list[str]
+    # The symlinks to put back, each with its target and its ctime.
+    links: dict[str, tuple[str, int]]
 
 
 @dataclass
 class QuarantineResult:
     # Each path that was moved, and where it went.
     quarantined: dict[str, str] = field(default_factory=dict)
-    # New paths with one of the AUTORUN_NAMES, which are left in place and reported.
+    # New paths with one of the AUTORUN_NAMES, and new dotenv links, which are left in place and reported.
     reported: list[str] = field(default_factory=list)
-    # Dangerous paths that could not be moved.
+    # Dangerous paths that could not be moved, or not be checked.
     stuck: list[str] = field(default_factory=list)
+    # Symlinks that the run had removed or changed: whether each was put back.
+    restored: dict[str, bool] = field(default_factory=dict)
 
 
-def baseline(
-    roots: list[str], unprotected: Iterable[str], inventory: Inventory, protected_reasons: Iterable[str]
-) -> Baseline:
+def baseline(plan: MountPlan) -> Baseline:
     """Record which sensitive paths exist before the sandbox starts."""
-    protected = [
-        path for path in protected_reasons if any(within(os.path.normpath(path), root) for root in roots)
-    ]
+    inventory, roots = plan.inventory, plan.roots
+
+    def in_roots(path: str) -> bool:
+        return any(within(path, root) for root in roots)
+
+    traces = (trace(path) for path in plan.protected_reasons)
+    protected = [step for resolved in traces for step in resolved.steps if in_roots(step)]
     containers = [f"{git_dir}/{name}" for git_dir in inventory.git_dirs for name in ("modules", "worktrees")]
-    candidates = [*protected, *inventory.dot_gits, *inventory.git_dirs, *containers]
+    metadata = [*inventory.dot_gits, *inventory.git_dirs, *containers]
+    candidates = [*protected, *metadata, *inventory.dotenvs, *inventory.unread_indexes]
     present = {path: _link_target(path) for path in candidates if os.path.lexists(path)}
-    return Baseline(roots, list(unprotected), present, [path for path in protected if path not in present])
+    links = {path: target for path in metadata if (target := present.get(path))} | dict(plan.guard_links)
+    absent = [path for path in dict.fromkeys(protected) if path not in present]
+    dated = {link: (target, ctime(link)) for link, target in links.items() if in_roots(link)}
+    return Baseline(roots, list(plan.unprotected), present, absent, dated)
 
 
 def quarantine_new_metadata(
@@ -72,6 +87,13 @@ class _QuarantineScan:
         self.store = paths.state() / "quarantine" / run
 
     def run(self, scanners: list[Scanner]) -> QuarantineResult:
+        touched = {link: target for link, (target, old) in self.before.links.items() if ctime(link) != old}
+        if touched:
+            time.sleep(
+                0.02
+            )  # File times lag by a clock tick, and a restored symlink must not date from the run.
+        for link, target in touched.items():
+            self.restore(link, target)
         inventory = self.unlock_and_scan(scanners)
         # A new `.git` that points outside the roots leads git to metadata that is not checked here.
         for dot_git in inventory.dot_gits:
@@ -80,12 +102,34 @@ class _QuarantineScan:
                 self.quarantine(dot_git)
         for git_dir in inventory.git_dirs:
             self.check_git_dir(git_dir)
-        # A `core.hooksPath` folder or an included config file that the run created.
+        # A `core.hooksPath` folder or an included config file that the run created, or redirected by a symlink.
         for path in self.before.absent:
-            if os.path.dirname(path) not in inventory.git_dirs and self.is_new(path):
-                self.quarantine(path)
-        self.result.reported += [path for path in inventory.autoruns if self.is_new(path)]
+            if os.path.dirname(path) not in inventory.git_dirs and self.is_new(first := trace(path).steps[0]):
+                self.quarantine(first)
+        # The secrets that the user later writes to such a dotenv file would go to another name too.
+        dotenv_links = [path for path in inventory.dotenvs if self.is_new(path) and _has_other_name(path)]
+        self.result.reported += [*filter(self.is_new, inventory.autoruns), *dotenv_links]
+        self.result.stuck += filter(self.is_new, inventory.unread_indexes)
         return self.result
+
+    def restore(self, link: str, target: str) -> None:
+        for parent in reversed(list(filter(self.in_roots, ancestors(link)))):
+            # Symlink attack: a parent that is now a link must not lead the host to another folder.
+            if os.path.islink(parent):
+                self.result.restored[link] = False
+                return
+            _unlock(parent)
+        try:
+            if _link_target(link) == target:
+                os.unlink(link)  # It is made anew, or later runs would take it for a sandbox's.
+            else:
+                self.result.restored[link] = True
+                if os.path.lexists(link):
+                    self.quarantine(link)
+            os.symlink(target, link)
+            taint_store.add_guards(link_guards([link]))
+        except (OSError, SandboxError):
+            self.result.restored[link] = False
 
     def unlock_and_scan(self, scanners: list[Scanner]) -> Inventory:
         """A sandbox could hide a repository from the scan with `chmod 0`, so unlock folders and scan again."""
@@ -164,11 +208,11 @@ class _QuarantineScan:
             name = f"{len(self.result.quarantined) + 1}-{os.path.basename(real)}"
             destination = str(shutil.move(destination, paths.make_private(self.store) / name))
         self.result.quarantined[path] = destination
-        # If the run replaced a symlink of the user's, restore it.
-        if original_target := self.before.present.get(path):
-            with suppress(OSError):
-                os.symlink(original_target, real)
         return True
+
+
+def _has_other_name(path: str) -> bool:
+    return os.path.islink(path) or os.lstat(path).st_nlink > 1
 
 
 def _link_target(path: str) -> str | None:

@@ -56,7 +56,7 @@ class Scanner:
                         cacheable[folder] = listing
                     elif stat.S_ISDIR(status.st_mode):
                         listing, count = _list_folder(folder, status)
-                        if _is_cacheable(status.st_ctime_ns, now):
+                        if is_cacheable(status.st_ctime_ns, now):
                             cacheable[folder] = listing
                             entry_count += count
                     else:
@@ -78,7 +78,7 @@ class Scanner:
         return result
 
 
-def _is_cacheable(ctime_ns: int, now_ns: int) -> bool:
+def is_cacheable(ctime_ns: int, now_ns: int) -> bool:
     """Whether a ctime is old enough to cache: a second change in the same clock tick would not alter it.
 
     A ctime in whole seconds suggests a file system with a coarse clock.

@@ -19,17 +19,25 @@ class ConfigFile:
     suspect: bool
 
     @classmethod
-    def read(cls, path: Path, max_bytes: int = MAX_BYTES) -> "ConfigFile":
+    def read(cls, path: Path, max_bytes: int = MAX_BYTES, *, protect: bool = True) -> "ConfigFile":
+        """Unless `protect` is false, later runs that could write the file get it read-only."""
         path, taint = path.absolute(), Taint()
         resolved = trace(str(path))
         content = read_small(path, max_bytes)
         # After the read, so that a running sandbox cannot change the file between the check and its use (TOCTOU).
         redirected = trace(str(path)) != resolved or taint.planted_link(resolved, strict=False)
-        suspect = bool(redirected) or taint.was_changed(resolved.real, or_moved=False)
-        if not any(within(step, "/proc") for step in resolved.steps):  # As in --config /dev/stdin.
+        changed = redirected or taint.was_changed(resolved.real, or_moved=False)
+        suspect = bool(changed) and not any(
+            trust.is_trusted(Path(name), content) for name in (path, resolved.real)
+        )
+        # A path such as /dev/stdin means another file each time.
+        if (
+            protect
+            and not (suspect and redirected)
+            and not any(within(step, "/proc") for step in resolved.steps)
+        ):
             taint.remember({("config", resolved.real): "", **link_guards(link for link, _ in resolved.links)})
-        trusted = (trust.is_trusted(Path(name), content) for name in (path, resolved.real))
-        return cls(path, content, suspect and not any(trusted))
+        return cls(path, content, suspect)
 
     def accepted(self) -> bytes:
         """The content, unless it is suspect."""

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from sandbox.policy.models import Policy
 from sandbox.util.errors import PolicyError
@@ -38,12 +38,15 @@ def dotted_items(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
             yield prefix + name, value
 
 
+def open_untrusted(path: Path) -> BinaryIO:
+    """Open a file for reading, without blocking if it is a FIFO or a device."""
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY))
+
+
 def read_small(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     """Read an untrusted regular file of at most `max_bytes`. A planted FIFO or device cannot hang the caller."""
     try:
-        with open(
-            path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)
-        ) as file:
+        with open_untrusted(path) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise PolicyError(f"{path} is not a regular file")
             content = file.read(max_bytes + 1)

@@ -14,10 +14,8 @@ that the launcher itself sends data to against the network rules. The table [sys
 """
 
 import os
-import pwd
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -113,9 +111,19 @@ class SystemPolicy:
         }
         return bounds[key]
 
-    def permits_path(self, key: str, real: str, workspace: str) -> bool:
+    def permits_path(self, key: str, real: str, workspace: str | None) -> bool:
         bound = self.path_bound(key)
         return bound is None or is_within_bound(real, bound, workspace)
+
+    def imposed_paths(self, key: str) -> tuple[str, ...]:
+        """The patterns of `hide` or `protect`. `~` also means the account's home, or changing $HOME would lift them."""
+        patterns: tuple[str, ...] = self.value("filesystem", key) or ()
+        in_home = [pattern[1:] for pattern in patterns if within(pattern, "~")]
+        return (
+            (*patterns, *(home + rest for home in paths.homes()[1:] for rest in in_home))
+            if in_home
+            else patterns
+        )
 
     def permits_variable(self, name: str) -> bool:
         """Whether the value of this variable of the host may enter a sandbox."""
@@ -164,7 +172,7 @@ class SystemPolicy:
             if already_checked or bound == _PERMISSIVE_VALUES.get(key):
                 continue
             if key in ("filesystem.hide", "filesystem.protect"):
-                bound = _under_either_home(bound)
+                bound = self.imposed_paths(key.removeprefix("filesystem."))
             if key.startswith(_IMPOSED_KEYS) or (value is None and not isinstance(bound, tuple)):
                 tables = merge(tables, _nested(key, bound))
             elif isinstance(bound, tuple):
@@ -203,19 +211,12 @@ class SystemPolicy:
         return PolicyError(f"{problem}\nonly an administrator can change that, in {self.layer.source}")
 
 
-def is_within_bound(real: str, bound: Iterable[str], workspace: str) -> bool:
-    """A folder of the bound that a planted symlink redirects permits nothing."""
-    taint = Taint([workspace])
-    limits = (trace(os.path.join(workspace, os.path.expanduser(limit))) for limit in bound)
-    return any(within(real, limit.real) and not taint.planted_link(limit) for limit in limits)
-
-
-def _under_either_home(patterns: tuple[str, ...]) -> tuple[str, ...]:
-    """A denial under `~` also holds under the account's home, so that changing $HOME does not lift it."""
-    with suppress(KeyError):
-        if (home := pwd.getpwuid(os.getuid()).pw_dir) != str(paths.home()):
-            return (*patterns, *(home + pattern[1:] for pattern in patterns if within(pattern, "~")))
-    return patterns
+def is_within_bound(real: str, bound: Iterable[str], workspace: str | None) -> bool:
+    """A relative folder of the bound starts at `workspace`. One that a planted symlink redirects permits nothing."""
+    taint = Taint([workspace] if workspace else ())
+    folders = (os.path.join(workspace or "", os.path.expanduser(folder)) for folder in bound)
+    limits = map(trace, filter(os.path.isabs, folders))
+    return any(within(real, limit.real) and not taint.planted_link(limit, strict=False) for limit in limits)
 
 
 def _host_and_port(what: str, url: str) -> tuple[str, int]:

@@ -9,10 +9,10 @@ file with `sandbox trust`.
 import os
 import shlex
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, cached_property
 
 from sandbox.policy import taint_store, trust
-from sandbox.policy.taint_store import Guards
+from sandbox.policy.taint_store import GuardKind, Guards
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, trace, within
@@ -31,9 +31,19 @@ class Taint:
         taint_store.check()
         self.current = list(current)
         self._is_root, self._periods = cache(taint_store.is_tainted), cache(taint_store.periods)
-        self.guards_below = cache(taint_store.guards_below)
+        self._guards_below = cache(taint_store.guards_below)
         home = os.path.realpath(paths.home())
         self._always_hidden = [f"{home}/{folder}" for folder in paths.OWN_FOLDERS_IN_HOME]
+
+    @cached_property
+    def guards(self) -> Guards:
+        """What earlier runs have asked to be guarded below this run's folders."""
+        return {key: value for root in self.current for key, value in self._guards_below(root).items()}
+
+    @property
+    def guard_links(self) -> list[str]:
+        """The symlinks among those."""
+        return [path for (kind, path), value in self.guards.items() if kind == "link" and value]
 
     def covers(self, real: str) -> bool:
         """Whether the real path `real` lies in a tainted folder."""
@@ -59,7 +69,7 @@ class Taint:
         """
         for root in self.past_roots(real):
             parents = [folder for folder in ancestors(real) if folder != root and within(folder, root)]
-            for changed in map(_ctime, (real, *(parents if or_moved else ()))):
+            for changed in map(ctime, (real, *(parents if or_moved else ()))):
                 # A time in whole seconds suggests a file system that rounds it down.
                 slack = 0 if changed % _SECOND else 2 * _SECOND
                 if any(start - slack <= changed <= end for start, end in self._periods(root)):
@@ -81,11 +91,28 @@ class Taint:
         for link, _ in resolved.links:
             starts = (start for root in self.past_roots(link) for start, _ in self._periods(root))
             suspect = self.is_current(link) or self.was_changed(link)
-            if (suspect or (strict and min(starts, default=taint_store.NEVER) <= _ctime(link))) and (
+            if (suspect or (strict and min(starts, default=taint_store.NEVER) <= ctime(link))) and (
                 not trust.is_vouched_for(link)
             ):
                 return link
         return None
+
+    def is_users_link(self, link: str) -> bool:
+        """Whether a symlink is the user's own, as opposed to one that a sandbox made."""
+        is_known = self.guards.get(("link", link)) == str(ctime(link))
+        return is_known or not self.was_changed(link, or_moved=False) or trust.is_vouched_for(link)
+
+    def check_guard_links(self) -> None:
+        """Raise if a run that is going on has removed a symlink that a guard depends on. Its clean-up restores it."""
+        for link in self.guard_links:
+            if self.guards["link", link] != str(ctime(link)):
+                if self.is_being_written(link):
+                    raise PolicyError(
+                        f"the symlink {link} decides what is guarded, and has changed while a run can write it\n"
+                        f"let that run end; or if you changed it yourself: sandbox trust --revoke {shlex.quote(link)}"
+                    )
+                self.guards["link", link] = ""
+                taint_store.add_guards({("link", link): ""})
 
     def resolve(self, path: str | os.PathLike[str]) -> str:
         """The real path of a path that the user named. Raises PolicyError if a planted symlink redirects it."""
@@ -98,14 +125,12 @@ class Taint:
 
     def remember(self, guards: Guards) -> None:
         """Store what later runs must guard too."""
-        taint_store.add_guards(
-            {
-                (kind, path): value
-                for (kind, path), value in guards.items()
-                if not self._is_always_hidden(path)
-                and self.guards_below(os.path.dirname(path)).get((kind, path)) != value
-            }
-        )
+
+        def is_news(kind: GuardKind, path: str) -> bool:
+            known = self.guards if self.is_current(path) else self._guards_below(os.path.dirname(path))
+            return known.get((kind, path)) != guards[kind, path] and not self._is_always_hidden(path)
+
+        taint_store.add_guards({key: value for key, value in guards.items() if is_news(*key)})
 
     @staticmethod
     def _working_folder() -> str:
@@ -119,7 +144,7 @@ class Taint:
 
 def link_guards(links: Iterable[str]) -> Guards:
     """What to remember of symlinks, so that a later run can tell whether they were touched."""
-    return {("link", link): str(_ctime(link)) for link in links}
+    return {("link", link): str(ctime(link)) for link in links}
 
 
 def planted_link_error(link: str, real: str) -> PolicyError:
@@ -129,7 +154,7 @@ def planted_link_error(link: str, real: str) -> PolicyError:
     )
 
 
-def _ctime(path: str) -> int:
+def ctime(path: str) -> int:
     """A path that has vanished counts as changing now."""
     try:
         return os.lstat(path).st_ctime_ns

@@ -33,8 +33,8 @@ _PERIODS = re.compile(rb"(?:\d{19} \d{19}\n)+")
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 
 # config   a file that has decided a policy
-# link     a symlink that a guard depends on; the value is its ctime
-# dotenv   a file of secrets; the value is "hidden", or "tracked" if git listed it before it was tainted
+# link     a symlink that a guard depends on; the value is its ctime, or empty once it no longer matters
+# dotenv   a dotenv file; the value is its real path if git tracked that before it was tainted, or else empty
 GuardKind = Literal["config", "link", "dotenv"]
 Guards = dict[tuple[GuardKind, str], str]
 

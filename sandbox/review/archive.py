@@ -13,6 +13,7 @@ from typing import Annotated, BinaryIO, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from sandbox.filesystem import git
+from sandbox.policy.taint import Taint
 from sandbox.review.collect import collect_changes
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import refs
@@ -66,7 +67,11 @@ def _pack(store: ChangeStore, file: Path) -> None:
 
 
 def _unpack(file: Path, store: ChangeStore, workspace: str) -> None:
-    roots = [workspace, *filter(None, [git.shared_dir(workspace)])]
+    shared = git.shared_dir(workspace)
+    roots = [
+        workspace,
+        *([shared] if shared and not git.is_planted_pointer(f"{workspace}/.git", Taint()) else []),
+    ]
     with open(file, "rb") as archive:
         try:
             data = json.loads(archive.readline(_MAX_HEADER_BYTES))

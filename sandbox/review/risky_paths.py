@@ -5,13 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sandbox.filesystem import gitconfig
 from sandbox.filesystem.protected import protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON
+from sandbox.policy.taint import Taint
 from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
-from sandbox.util import paths
 from sandbox.util.pathnames import ancestors, trace, within
 
 _AUTORUN_REASONS = dict.fromkeys(AUTORUN_NAMES, AUTORUN_REASON)
@@ -65,13 +64,11 @@ class RiskyPaths:
     def __init__(self, host: NoFollowTree, roots: list[str], changes: Mapping[str, Change]) -> None:
         self._host, self._roots, self._changes = host, roots, changes
         inventory = take_inventory(roots, [Scanner(root).scan() for root in roots])
-        settings = gitconfig.user_settings(os.environ, str(paths.home()), roots[0])
-        self._protected: dict[str, str] = {}
-        for path, reason in protected_paths(inventory, settings.get("core.hookspath")).items():
-            resolved = trace(path)
-            steps = (resolved.real, *(link for link, _ in resolved.links))
+        taint = Taint(roots)
+        self._protected = dict.fromkeys(map(fold, taint.guard_links), "a guard depends on this symlink")
+        for path, reason in protected_paths(inventory, taint, os.environ).items():
             self._protected |= {
-                fold(step): reason for step in steps if step not in roots and host.contains(step)
+                fold(step): reason for step in trace(path).steps if step not in roots and host.contains(step)
             }
         self._above_protected = {folder for path in self._protected for folder in ancestors(path)}
 

@@ -48,6 +48,7 @@ class StagedWorkspace:
             mounts=mounts,
             scanners=tuple(scanner for scanner in mount_plan.scanners if not self._root_of(scanner.root)),
             inventory=Inventory(**{k: [p for p in v if not self._root_of(p)] for k, v in inventory.items()}),
+            guard_links={link: to for link, to in mount_plan.guard_links.items() if not self._root_of(link)},
             protected_reasons={
                 path: why for path, why in mount_plan.protected_reasons.items() if not self._root_of(path)
             },

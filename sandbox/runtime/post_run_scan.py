@@ -7,27 +7,23 @@ from typing import Any
 from sandbox.audit import runs
 from sandbox.audit.writer import AuditLog
 from sandbox.filesystem.quarantine import Baseline, QuarantineResult, quarantine_new_metadata
-from sandbox.util.pathnames import within
-
-_MAX_SHOWN = 10
+from sandbox.util.text import listing
 
 
 def messages(result: QuarantineResult, workspace: str) -> Iterator[str]:
     """The warnings to show when a run ends."""
-
-    def listing(paths: list[str]) -> str:
-        names = [os.path.relpath(path, workspace) if within(path, workspace) else path for path in paths]
-        more = f" and {len(names) - _MAX_SHOWN:,} more" if len(names) > _MAX_SHOWN else ""
-        return ", ".join(names[:_MAX_SHOWN]) + more
-
     if result.quarantined:
         folder = os.path.dirname(next(iter(result.quarantined.values())))
-        names = listing(list(result.quarantined))
-        yield f"quarantined new git metadata that could run a program: {names}\nit is in {folder}"
+        names = listing(list(result.quarantined), workspace)
+        yield f"quarantined new files that could make the host run a program: {names}\nthey are in {folder}"
     if result.stuck:
-        yield f"could not quarantine {listing(result.stuck)}\nremove that before you use git there"
+        yield f"could not quarantine {listing(result.stuck, workspace)}\nremove that before you use git there"
+    for succeeded, ending in ((True, "they were put back"), (False, "put them back before the next run")):
+        if links := [link for link, restored in result.restored.items() if restored == succeeded]:
+            yield f"symlinks that decide what is guarded were changed: {listing(links, workspace)}\n{ending}"
     if result.reported:
-        yield f"the run made {listing(result.reported)}, which the host may run or trust: read before you go on"
+        names = listing(result.reported, workspace)
+        yield f"the run made {names}, which the host may run or trust: read before you go on"
 
 
 def after_kill(baseline: dict[str, Any], run: str) -> None:
@@ -37,6 +33,8 @@ def after_kill(baseline: dict[str, Any], run: str) -> None:
         ("quarantined", result.quarantined),
         ("not quarantined", result.stuck),
         ("new", result.reported),
+        ("restored", [link for link, restored in result.restored.items() if restored]),
+        ("not restored", [link for link, restored in result.restored.items() if not restored]),
     ):
         for path in paths:
             audit_log = AuditLog(runs.log_path(run))

@@ -18,7 +18,8 @@ from sandbox.egress.approvals import Ask
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.proxy_manager import ProxyManager
 from sandbox.filesystem import quarantine
-from sandbox.filesystem.plan import build_mount_plan, real_workspace
+from sandbox.filesystem.grants import real_workspace
+from sandbox.filesystem.plan import build_mount_plan
 from sandbox.policy import taint_store
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
@@ -89,7 +90,7 @@ class Session:
             try:
                 self._with_backend(lambda backend: self._launch(backend, context, single_command))
             finally:
-                self.run_log.start(self.run_config.command, self.backend)
+                self.run_log.start(self.run_config.command, self.backend, self._grants())
             if (
                 os.getuid() == 0
                 and self.workspace.stat().st_uid
@@ -162,12 +163,7 @@ class Session:
                 if self.staged:
                     self.staged.prepare()
                     cleanup.callback(self.staged.finish)
-                baseline = quarantine.baseline(
-                    mount_plan.roots,
-                    mount_plan.unprotected,
-                    mount_plan.inventory,
-                    mount_plan.protected_reasons,
-                )
+                baseline = quarantine.baseline(mount_plan)
                 context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
                 context.watchdog.queue(taint_store.end_periods, periods)
@@ -186,6 +182,21 @@ class Session:
             if not overlay:
                 raise
             self._launch(backend, context, single_command, overlay=False)
+
+    def _grants(self) -> dict[str, list[str]]:
+        """Every path of the host that the sandbox is given, whether the user asked for it or not."""
+        grants: dict[str, list[str]] = {"read": [], "write": [], "sockets": []}
+        # A container has its image's programs, and not the host's.
+        roles = (
+            "workspace",
+            "grant",
+            "socket",
+            *(() if self.backend == "docker" else ("system", "toolchain")),
+        )
+        for mount in self._in_place_plan.mounts:
+            if mount.from_host and (mount.role in roles or mount.path == str(self.workspace)):
+                grants["sockets" if mount.role == "socket" else mount.access].append(mount.path)
+        return grants
 
     def _close_instance(self, periods: Mapping[str, int]) -> None:
         self.instance.close()  # If this fails, the sandbox may still be writing.

@@ -1,4 +1,4 @@
-"""Removes a directory tree that a sandbox has written, without following its symlinks."""
+"""Opens and removes folders that a sandbox can write, without following its symlinks."""
 
 import os
 from contextlib import suppress
@@ -7,6 +7,8 @@ from pathlib import Path
 
 def remove_tree(top: str | Path) -> None:
     """Remove a folder that nothing writes to any more, however deep it is and whatever its modes."""
+    if os.path.islink(top):
+        os.unlink(top)
     if not os.path.lexists(top):
         return
     pending, emptied = [str(top)], []
@@ -25,3 +27,16 @@ def remove_tree(top: str | Path) -> None:
     for folder in reversed(emptied):
         with suppress(FileNotFoundError):
             os.rmdir(folder)
+
+
+def open_folder(real: str) -> int:
+    """A descriptor of the folder at a real path. It fails if a symlink has since been swapped in (TOCTOU)."""
+    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+    descriptor = os.open("/", flags)
+    for name in filter(None, real.split("/")):
+        try:
+            inner = os.open(name, flags, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = inner
+    return descriptor

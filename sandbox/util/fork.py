@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
+from sandbox.util.pathnames import within
+
 _killed_pids: list[int] = []
 
 
@@ -53,15 +55,16 @@ def _spawn(arguments: Sequence[str], keep: Collection[int]) -> Callable[[], None
     import subprocess
 
     null = subprocess.DEVNULL
-    # A Python outside the usual places may need this variable to find its own library.
-    environ = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    # A Python outside the usual places may need this variable to find its libraries.
+    folders = map(os.path.realpath, filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
+    library_path = ":".join(filter(_is_out_of_reach, folders))
     process = subprocess.Popen(
         [sys.executable, "-I", *arguments],
         stdin=null,
         stdout=null,
         stderr=null,
         pass_fds=tuple(keep),
-        env=environ,
+        env={"LD_LIBRARY_PATH": library_path} if library_path else {},
         cwd="/",
         start_new_session=True,
     )
@@ -71,6 +74,13 @@ def _spawn(arguments: Sequence[str], keep: Collection[int]) -> Callable[[], None
         process.wait()
 
     return end
+
+
+def _is_out_of_reach(folder: str) -> bool:
+    """Whether no sandbox can plant a library there: it is part of this Python, or the user cannot write it."""
+    if any(within(folder, os.path.realpath(prefix)) for prefix in (sys.prefix, sys.base_prefix)):
+        return True
+    return os.path.isdir(folder) and os.stat(folder).st_uid != os.getuid() and not os.access(folder, os.W_OK)
 
 
 def _has_one_thread() -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import pwd
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 SYSTEM_POLICY = Path("/etc/sandbox/policy.toml")
@@ -16,6 +17,14 @@ OWN_FOLDERS_IN_HOME = tuple(f"{default}/sandbox" for default in _XDG_DEFAULTS.va
 def home() -> Path:
     value = os.environ.get("HOME", "")
     return Path(value if os.path.isabs(value) else pwd.getpwuid(os.getuid()).pw_dir)
+
+
+def homes() -> list[str]:
+    """The real paths of $HOME and of the account's home. They may differ, and keys may be in either."""
+    found = [os.path.realpath(home())]
+    with suppress(KeyError):
+        found.append(os.path.realpath(pwd.getpwuid(os.getuid()).pw_dir))
+    return list(dict.fromkeys(found))
 
 
 def _xdg_folder(variable: str) -> Path:
@@ -35,16 +44,6 @@ def state() -> Path:
 def own_folders() -> set[Path]:
     """The folders that no sandbox may see. The defaults count too, as another shell may not set the XDG variables."""
     return {config(), state(), *(home() / folder for folder in OWN_FOLDERS_IN_HOME)}
-
-
-def import_root() -> str:
-    """The folder that an isolated Python (-I) appends to sys.path in order to import this package.
-
-    For a source checkout this is /dev/null: a sandbox may be able to plant modules at the top of a checkout,
-    and the virtual environment finds our packages without it.
-    """
-    root = Path(__file__).resolve().parents[2]
-    return os.devnull if (root / "pyproject.toml").exists() else str(root)
 
 
 def workspace_state(workspace: str | Path) -> Path:

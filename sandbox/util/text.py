@@ -1,6 +1,7 @@
 """Formats messages for the terminal, and makes untrusted text safe to show there."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 
@@ -20,3 +21,9 @@ def say(message: str) -> None:
 
 def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(paths: Sequence[str], workspace: str, limit: int = 10) -> str:
+    """Paths for a message: relative if they are in the workspace, and only the first few."""
+    names = [path.removeprefix(f"{workspace}/") for path in paths[:limit]]
+    return ", ".join(names) + (f" and {len(paths) - limit:,} more" if len(paths) > limit else "")

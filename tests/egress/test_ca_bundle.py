@@ -6,9 +6,9 @@ from sandbox.egress import ca_bundle
 from sandbox.util.errors import PolicyError
 
 
-def test_only_the_certificates_of_a_pem_file_are_read(tmp_path):
+def test_only_the_certificates_of_a_pem_file_are_read(env, tmp_path):
     path = put(tmp_path / "both.pem", f"a comment\n{signer().key}{signer().certificate}")
-    assert ca_bundle.read_certificates(path) == signer().certificate
+    assert ca_bundle.certificates_in(path, path.read_bytes()) == signer().certificate
     assert ca_bundle.from_environment({"SSL_CERT_FILE": str(path)}) == signer().certificate
 
 
@@ -21,4 +21,4 @@ def test_a_file_without_whole_certificates_is_an_error(tmp_path):
     ]
     for text, message in cases:
         with pytest.raises(PolicyError, match=message):
-            ca_bundle.read_certificates(put(tmp_path / "ca.pem", text))
+            ca_bundle.certificates_in(tmp_path / "ca.pem", text.encode())

@@ -24,7 +24,7 @@ CASES = {
     "module_link": (REPO, "mkdir x .git/modules; ln -s ../../x .git/modules/a", ".git/modules/a"),
     "worktree_link": (REPO, "mkdir x .git/worktrees; ln -s ../../x .git/worktrees/a", ".git/worktrees/a"),
     "hooks_path": (f"{REPO}; git config core.hooksPath h", "mkdir h", "h"),
-    "include": (f"{REPO}; git config include.path ../extra", "touch extra", ".git/../extra"),
+    "include": (f"{REPO}; git config include.path ../extra", "touch extra", "extra"),
     "config": ("", "git init -q; git config core.pager x", ".git/config"),
     "worktree_config": (REPO, "git config -f .git/config.worktree core.pager x", ".git/config.worktree"),
     "config_symlink": ("", "git init -q; mv .git/config c; ln -s ../c .git/config", ".git/config"),
@@ -40,7 +40,7 @@ def scan_after(env, make_plan):
 
     def run(script):
         plan = make_plan()
-        before = quarantine.baseline(plan.roots, plan.unprotected, plan.inventory, plan.protected_reasons)
+        before = quarantine.baseline(plan)
         env.host(script)
         return quarantine.quarantine_new_metadata(before, "run")
 
@@ -80,7 +80,7 @@ def test_a_symlink_of_the_users_that_was_redirected_is_restored(env, scan_after)
 @pytest.mark.parametrize("name", [".ssh", "project"])
 def test_a_planted_symlink_cannot_make_the_scan_move_the_users_folders(env, scan_after, name):
     env.host(f"git init -q; git config core.hooksPath tools/{name}")
-    assert scan_after("ln -s .. tools").quarantined == {}
+    assert list(scan_after("ln -s .. tools").quarantined) == [f"{env.work}/tools"]
     assert (env.home / name).is_dir()
 
 
@@ -105,7 +105,7 @@ def test_chmod_hides_nothing_from_the_scan(env, unprivileged):
     """
     source = f"""
 start = make_plan()
-before = quarantine.baseline(start.roots, [], start.inventory, start.protected_reasons)
+before = quarantine.baseline(start)
 assert os.system({script!r}) == 0
 print(json.dumps(sorted(map(os.path.relpath, quarantine.quarantine_new_metadata(before, "run").quarantined))))
 """

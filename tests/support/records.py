@@ -28,7 +28,7 @@ class Run:
         self.run_log = RunLog(self.id, policy or Policy(), Path.cwd(), secrets)
         self.path, self.write = self.run_log.audit_log.path, self.run_log.audit_log.write
         self._requests = 0
-        self.run_log.start(command or ["true"], "bubblewrap")
+        self.run_log.start(command or ["true"], "bubblewrap", {"read": [], "write": [], "sockets": []})
 
     def ask(self, host, verdict="allow", **fields):
         self._requests += 1

@@ -47,13 +47,6 @@ def test_own_folders_include_the_defaults_when_xdg_variables_are_set(tmp_path, m
     }
 
 
-def test_the_import_root_is_never_a_checkout(tmp_path, monkeypatch):
-    monkeypatch.setattr(paths, "__file__", str(tmp_path / "sandbox/util/paths.py"))
-    assert paths.import_root() == str(tmp_path.resolve())
-    (tmp_path / "pyproject.toml").touch()
-    assert paths.import_root() == os.devnull
-
-
 def test_new_folders_and_their_new_parents_are_private(tmp_path):
     (tmp_path / "old").mkdir(0o755)
     paths.make_private(tmp_path / "old/a/b")

@@ -6,6 +6,8 @@ Every start pays for the imports here, so it uses only modules that are built in
 import marshal
 import sys
 
+from sandbox.util import imports
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import os
@@ -35,9 +37,7 @@ def main() -> None:
         if status is not None:
             os._exit(status)
     if "site" not in sys.modules:
-        import site
-
-        site.main()
+        imports.add_site()
     import gc
 
     gc.set_threshold(200_000)  # Imports make many objects and no garbage.
@@ -177,7 +177,5 @@ def _exec_server(listener: int) -> None:
     for number in map(int, os.listdir("/proc/self/fd")):
         if number > 2:
             os.closerange(number, number + 1)
-    from sandbox.util.paths import import_root
-
-    code = "import sys; sys.path.append(sys.argv[1]); from sandbox.cli.forkserver.server import main; main()"
-    os.execve(sys.executable, [sys.executable, "-I", "-X", "utf8", "-c", code, import_root()], {})
+    arguments = imports.python_arguments("from sandbox.cli.forkserver.server import main; main()")
+    os.execve(sys.executable, [sys.executable, *arguments], {})

@@ -1,0 +1,93 @@
+"""Keeps this program from importing a module that a sandbox has planted.
+
+`sys.path` often has the workspace: as the script's folder, through PYTHONPATH, or through a project's editable
+install. We import many modules late, and libraries probe for optional ones. So whatever is imported on our
+behalf is looked for only where packages are installed. The calling program's own imports are left alone.
+
+Every start imports this file, so it uses only modules that are built into the interpreter.
+"""
+
+import sys
+from _frozen_importlib_external import PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import FrameType, ModuleType
+
+_OWN_PACKAGES = ("sandbox", "sandbox_first_proxy", "sandbox_first_agent")
+_ROOT = __file__.rsplit("/", 3)[0]
+_BOOT = "import sys; sys.path.append(sys.argv.pop(1)); import sandbox.util.imports as i; sys.path.pop(); i.add_site(); "
+
+
+class InstalledOnlyFinder:
+    """Goes before Python's own path finder."""
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if path is not None:  # A submodule is found in its own package.
+            return None
+        installed = _installed_folders()
+        others = [folder for folder in sys.path if folder not in installed]
+        if not (others and PathFinder.find_spec(name, others) and _is_for_us(sys._getframe(1), installed)):
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
+            if spec := finder.find_spec(name, installed if finder is PathFinder else None):
+                return spec
+        raise ModuleNotFoundError(f"No installed module named {name!r}", name=name)
+
+
+def install() -> None:
+    if PathFinder in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), InstalledOnlyFinder)
+
+
+def python_arguments(code: str) -> list[str]:
+    """The arguments for a fresh Python that runs `code`, and ignores its working folder and PYTHONPATH."""
+    return ["-IS", "-X", "utf8", "-c", _BOOT + code, _ROOT]
+
+
+def add_site() -> None:
+    """Do what -S left out. Importing `sitecustomize` then counts as done on our behalf."""
+    import site
+
+    site.main()
+    if _ROOT not in sys.path and not _is_checkout():  # As after `pip install --user`, which -I leaves out.
+        sys.path.append(_ROOT)
+
+
+def _installed_folders() -> list[str]:
+    library = tuple(f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.base_prefix, sys.base_exec_prefix))
+    return [
+        folder
+        for folder in sys.path
+        if isinstance(folder, str)
+        and (
+            folder.startswith(library)
+            or folder.rstrip("/").endswith(("/site-packages", "/dist-packages", ".whl"))
+            or (folder == _ROOT and not _is_checkout())
+        )
+    ]
+
+
+def _is_checkout() -> bool:
+    """A sandbox may be able to write the top of a source checkout."""
+    import posix
+
+    return posix.access(f"{_ROOT}/pyproject.toml", posix.F_OK)
+
+
+def _is_for_us(frame: "FrameType | None", installed: list[str]) -> bool:
+    """Whether our code is on the stack, with only installed code between it and the import."""
+    while frame:
+        module, file = frame.f_globals.get("__name__") or "", frame.f_globals.get("__file__")
+        if module.partition(".")[0] in _OWN_PACKAGES:
+            return True
+        # An entry point may belong to an editable install. The code that loads it checks where it comes from.
+        if module == "importlib.metadata" or (file and not file.startswith(tuple(installed))):
+            return False
+        frame = frame.f_back
+    return False
