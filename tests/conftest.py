@@ -11,7 +11,9 @@ import psutil
 import pytest
 from hypothesis import settings
 from support import forkserver, images
-from support.env import ScratchEnv
+from support.env import ScratchEnv, put
+
+from sandbox.util import paths
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -42,6 +44,14 @@ def pytest_sessionstart():
 def pytest_sessionfinish():
     if "PYTEST_XDIST_WORKER" not in os.environ:
         forkserver.stop(since=psutil.Process().create_time())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_state(tmp_path_factory):
+    """Even reading a config touches the state folder, so a test without `env` must not find the real one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
 
 
 @contextmanager
@@ -85,3 +95,10 @@ def backend_env(request):
     env.backend, env.settings = request.param, settings
     env.flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
     return env
+
+
+@pytest.fixture
+def system_policy(env, monkeypatch):
+    """Write the system policy. Only this process obeys it, so use the library or `support.records.cli`."""
+    monkeypatch.setattr(paths, "SYSTEM_POLICY", env.root / "etc/policy.toml")
+    return lambda text: put(paths.SYSTEM_POLICY, text)

@@ -44,14 +44,14 @@ def masks(names: Iterable[str], taint: Taint) -> Iterator[tuple[str, Mask]]:
     """
     index_of, tracked = cache(GitIndex), Guards()
     for name in names:
-        real, key = os.path.realpath(name), ("dotenv", name)
+        real, known = os.path.realpath(name), taint.guards.get(("dotenv", name))
         checkout = git.enclosing_checkout(os.path.dirname(real)) if os.path.isfile(real) else None
         index = index_of(git_dir) if checkout and (git_dir := git.git_dir(f"{checkout}/.git")) else None
         staged = index and index.content_id(os.path.relpath(real, checkout))
         is_tracked = False
         if index and staged:
-            first_seen = key not in taint.guards and not any(map(taint.past_roots, (real, index.path)))
-            is_tracked = first_seen or taint.guards.get(key) == real
+            first_seen = known is None and not any(map(taint.past_roots, (real, index.path)))
+            is_tracked = first_seen or known == real
             if not is_tracked and staged not in git.blob_ids(real):
                 yield name, _UNSTAGED
         elif os.path.isfile(real):

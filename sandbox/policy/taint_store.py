@@ -237,4 +237,5 @@ def _logged_periods(log: Path) -> Iterator[tuple[str, tuple[int, int]]]:
     dated = (log, paths.state() / "held" / log.stem / "held.json")
     ended = max(path.stat().st_mtime_ns for path in dated if path.exists())
     # A run that could have replaced bubblewrap was refused, but its start was logged.
-    return ((root, (began, ended)) for root in roots if not within("/usr/bin", root))
+    was_refused = any(within("/usr/bin", root) for root in roots)
+    return ((root, (began, ended)) for root in roots if not was_refused)

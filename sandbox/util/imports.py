@@ -32,7 +32,9 @@ class InstalledOnlyFinder:
             return None
         installed = _installed_folders()
         others = [folder for folder in sys.path if folder not in installed]
-        if not (others and PathFinder.find_spec(name, others) and _is_for_us(sys._getframe(1), installed)):
+        if not (others and (name in _OWN_PACKAGES or _is_for_us(sys._getframe(1), installed))):
+            return None
+        if not PathFinder.find_spec(name, others):
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             if spec := finder.find_spec(name, installed if finder is PathFinder else None):
@@ -83,11 +85,15 @@ def _is_checkout() -> bool:
 def _is_for_us(frame: "FrameType | None", installed: list[str]) -> bool:
     """Whether our code is on the stack, with only installed code between it and the import."""
     while frame:
-        module, file = frame.f_globals.get("__name__") or "", frame.f_globals.get("__file__")
+        names = frame.f_globals
+        module = getattr(names.get("__spec__"), "name", None) or names.get("__name__") or ""
         if module.partition(".")[0] in _OWN_PACKAGES:
             return True
+        is_callers = module == "__main__" or not (names.get("__file__") or installed[0]).startswith(
+            tuple(installed)
+        )
         # An entry point may belong to an editable install. The code that loads it checks where it comes from.
-        if module == "importlib.metadata" or (file and not file.startswith(tuple(installed))):
+        if is_callers or module == "importlib.metadata":
             return False
         frame = frame.f_back
     return False

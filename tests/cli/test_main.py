@@ -52,7 +52,7 @@ def test_the_launch_script_imports_nothing_from_pythonpath(tmp_path, program):
     arguments = "" if program == "python3" else "-Pm sandbox"
     put(tmp_path / "bin" / program, f'#!/bin/sh\nexec {sys.executable} {arguments} "$@"', 0o755)
     script = shutil.copy(ROOT / "bin/sandbox", tmp_path / "bin")
-    planted = put(tmp_path / "work/typer.py", "print('planted'); raise SystemExit").parent
+    planted = put(tmp_path / "work/sandbox.py", "print('planted'); raise SystemExit").parent
     options = {"env": {"PYTHONPATH": str(planted)}, "cwd": planted, "capture_output": True, "text": True}
     assert ok(subprocess.run([script, "--version"], **options)).startswith("sandbox ")
     assert ok(subprocess.run([sys.executable, "-Pm", "sandbox", "--version"], **options)) == "planted\n"

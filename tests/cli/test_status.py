@@ -2,7 +2,7 @@ import json
 import os
 
 import pytest
-from support.env import put
+from support.env import SECRET, ok, put
 from support.records import cli
 
 from sandbox import SandboxError
@@ -49,3 +49,15 @@ def test_a_failure_to_start_is_written_to_the_status_file(env):
     assert cli("exec", "--status-file", path, "--timeout", "soon", "true").returncode == 125
     status = json.loads(path.read_text())
     assert status["exit_code"] is None and "timeout" in status["error"]
+
+
+@pytest.mark.parametrize("command", ["exec --status-file {} true", "report -o {}"])
+def test_no_file_is_written_through_a_symlink_that_an_earlier_run_left(env, command):
+    env.host("mkdir ../results")
+    ok(env.sh("ln -s ~/.ssh out"))
+    env.host("ln -s ../results mine")
+    result = cli(*command.format("out/id_ed25519").split())
+    assert result.returncode == 125 and "a sandbox could have made" in result.stderr
+    assert (env.home / ".ssh/id_ed25519").read_text() == SECRET
+    ok(env.cli(*command.format("mine/file").split()))
+    assert (env.home / "results/file").read_text()

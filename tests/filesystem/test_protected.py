@@ -6,6 +6,7 @@ from support.env import put
 REPO = "git init -q; git commit -q --allow-empty -m first"
 DEEP = "a/b/c/d/e"  # Deeper than the scan goes.
 SUBMODULE = f"{REPO}; git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib {DEEP}"
+GITLINK = f"git init -q {DEEP}; git -C {DEEP} commit -q --allow-empty -m x; git add {DEEP} 2>/dev/null"
 # Each case has a script that prepares the workspace, the paths that must be read-only, and a writable one.
 CASES = {
     "repository": (REPO, ".git/config .git/hooks", ".git/objects"),
@@ -42,6 +43,25 @@ CASES = {
         "side/other",
     ),
     "husky": (f"{REPO}; git config core.hooksPath .husky/_; mkdir -p .husky/_", ".husky/pre-commit", "other"),
+    "gitlink": (f"{REPO}; {GITLINK}", f"{DEEP}/.git/config {DEEP}/.git/hooks", f"{DEEP}/file"),
+    "gitlink_in_a_gitlink": (
+        f"{REPO}; {GITLINK}; cd {DEEP}; {GITLINK}",
+        f"{DEEP}/{DEEP}/.git/config",
+        "other",
+    ),
+    "tracked_config": (
+        f"{REPO}; mkdir -p {DEEP}; touch {DEEP}/sandbox.toml; git add a",
+        f"{DEEP}/sandbox.toml",
+        "other",
+    ),
+    "users_git_config": ("mv ~/.gitconfig mine; ln -s project/mine ~/.gitconfig", "mine", "other"),
+    "users_git_include": ("git config --global include.path ~/project/extra; touch extra", "extra", "other"),
+    "users_hooks": ("git config --global core.hooksPath ~/project/h; mkdir h", "h", "other"),
+    "users_config": (
+        "touch mine; mkdir -p ~/.config/sandbox; ln -s ~/project/mine ~/.config/sandbox/config.toml",
+        "mine",
+        "other",
+    ),
     "linked_hook": (f"{REPO}; touch script; ln -s ../../script .git/hooks/pre-commit", "script", "other"),
 }
 
@@ -70,3 +90,11 @@ def test_each_name_that_the_host_runs_is_read_only(env, make_plan):
 def test_git_pointers_are_not_followed_out_of_the_writable_folders(env, make_plan):
     env.host("git init -q; git init -q ../other; mkdir x; echo 'gitdir: ../../other/.git' > x/.git")
     assert make_plan().inventory.git_dirs == [f"{env.work}/.git"]
+
+
+def test_the_hooks_and_gitlinks_of_a_repository_above_the_workspace_are_protected(env, make_plan):
+    env.host(f"{REPO}; git config core.hooksPath a/h; mkdir -p a/h a/b; cd a/b; {GITLINK}")
+    env.work /= "a"
+    mounts = make_plan().mounts
+    names = ["h", f"b/{DEEP}/.git/config", "other"]
+    assert [name for name in names if mounts.is_writable(f"{env.work}/{name}")] == ["other"]

@@ -8,6 +8,8 @@ from support.env import put
 from sandbox.filesystem import gitconfig, quarantine
 
 REPO = "git init -q; git commit -q --allow-empty -m first"
+DEEP = "a/b/c/d/e"  # Deeper than the scan goes.
+GITLINK = f"git init -q {DEEP}; git -C {DEEP} commit -q --allow-empty -m x; git add {DEEP} 2>/dev/null"
 # Each case has a script for before the run, one for the run, and the paths that must be quarantined.
 CASES = {
     "clean_repository": ("", f"{REPO}; git remote add origin https://example.com/x", ""),
@@ -30,6 +32,9 @@ CASES = {
     "config_symlink": ("", "git init -q; mv .git/config c; ln -s ../c .git/config", ".git/config"),
     "config_hard_link": ("", "git init -q; ln .git/config c", ".git/config"),
     "config_too_large": ("", "git init -q; yes '#' | head -c 2000000 >> .git/config", ".git/config"),
+    "deep_gitlink": (REPO, f"{GITLINK}; git -C {DEEP} config core.fsmonitor x", f"{DEEP}/.git/config"),
+    "clean_gitlink": (REPO, GITLINK, ""),
+    "dangling_link": ("ln -s later .envrc", "touch later", "later"),
     "config_not_parsed": ("", "git init -q; echo '[' >> .git/config", ".git/config"),
 }
 
@@ -55,7 +60,7 @@ def test_exactly_the_new_metadata_that_could_run_a_program_is_quarantined(env, s
     assert list(result.quarantined) == [f"{env.work}/{name}" for name in expected.split()]
     for path, destination in result.quarantined.items():
         assert os.path.lexists(destination) and destination.startswith(f"{env.state}/quarantine/run/")
-        assert "config" in case or not os.path.lexists(path)
+        assert path.endswith(("/config", ".worktree")) or not os.path.lexists(path)
 
 
 def test_a_quarantined_config_is_replaced_by_its_harmless_settings(env, scan_after):
@@ -111,3 +116,29 @@ print(json.dumps(sorted(map(os.path.relpath, quarantine.quarantine_new_metadata(
 """
     assert unprivileged(source) == ["a/b/.git/hooks/update", "c/.git/hooks", "tools/h"]
     assert (env.home / "outside").stat().st_mode & 0o777 == 0o500
+
+
+@pytest.mark.parametrize("script", ["rm .env", "rm .env; touch .env", "ln -sfn other .env"])
+def test_a_symlink_that_a_guard_depends_on_is_put_back(env, scan_after, script):
+    env.host("touch values; ln -s values .env; ln -s values ordinary")
+    assert scan_after("rm ordinary").restored == {}
+    assert scan_after(script).restored == {f"{env.work}/.env": True}
+    assert os.readlink(env.work / ".env") == "values" and not (env.work / "ordinary").exists()
+
+
+def test_a_symlink_is_not_put_back_through_another(env, scan_after):
+    env.host("mkdir a; touch a/values; ln -s values a/.env")
+    assert scan_after("mv a b; ln -s ~/.ssh a").restored == {f"{env.work}/a/.env": False}
+    assert os.listdir(env.home / ".ssh") == ["id_ed25519"]
+
+
+def test_a_new_dotenv_file_is_reported_if_it_has_another_name(env, scan_after):
+    result = scan_after("touch .env .env.a; ln .env.a copy; ln -s ~/elsewhere .env.b")
+    assert sorted(map(os.path.basename, result.reported)) == [".env.a", ".env.b"]
+
+
+def test_an_index_that_is_too_large_to_read_is_reported(env, scan_after, monkeypatch):
+    env.host("git init -q")
+    monkeypatch.setattr("sandbox.filesystem.gitindex._MAX_BYTES", 200)
+    assert scan_after("touch a; git add a").stuck == []
+    assert scan_after("touch b c d; git add .").stuck == [f"{env.work}/.git/index"]

@@ -43,7 +43,7 @@ def test_a_listing_is_reused_only_if_the_folder_cannot_have_changed(
 def test_a_cache_made_for_other_names_is_ignored(env, monkeypatch):
     put(env.work / ".envrc", "")
     monkeypatch.setattr("sandbox.filesystem.scan._MIN_ENTRIES_TO_CACHE", 0)
-    monkeypatch.setattr("sandbox.filesystem.scan._is_cacheable", lambda *_: True)
+    monkeypatch.setattr("sandbox.filesystem.scan.is_cacheable", lambda *_: True)
     Scanner(str(env.work)).scan()
     cache = paths.workspace_state(env.work) / "survey.json"
     version, listings = json.loads(cache.read_text())

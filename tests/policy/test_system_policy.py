@@ -1,18 +1,15 @@
+import contextlib
+import pwd
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 from support.env import put
-from support.origins import Origin
+from support.origins import Origin, signer
 
 from sandbox import Policy, PolicyError, Sandbox
+from sandbox.egress import build_settings
 from sandbox.policy.system_policy import SystemPolicy
-from sandbox.util import paths
-
-
-@pytest.fixture
-def system_policy(env, monkeypatch):
-    monkeypatch.setattr(paths, "SYSTEM_POLICY", env.root / "etc/policy.toml")
-    return lambda text: put(paths.SYSTEM_POLICY, text)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +56,14 @@ BOUNDS = [
     ("network.tunnel", '["*.a.test:443"]', '["b.a.test:443"]', ['["b.test:443"]', '["b.a.test"]']),
     ("network.publish", "[8000]", "[8000]", ["[8001]"]),
     ("network.resolve", '{a = "192.0.2.1"}', '{a = "192.0.2.1"}', ['{a = "192.0.2.2"}', '{b = "192.0.2.1"}']),
-    ("secrets", '{A = ["*.a.test"]}', '{A = ["b.a.test"]}', ['{A = ["b.test"]}', '{B = ["b.a.test"]}']),
+    (
+        "secrets",
+        '{A = ["*.a.test"]}',
+        '{A = ["b.a.test"]}',
+        ['{A = ["b.test"]}', '{B = ["b.a.test"]}', "{B = []}"],
+    ),
     ("env.keep", '["APP_*"]', '["APP_MODE"]', ['["*"]']),
+    ("env.keep", '["A?", "B*"]', '["A?", "Ax", "B?*"]', ['["A*"]', '["[B]*"]']),
     ("limits.memory", '"1G"', '"1G"', ['"2G"']),
     ("limits.allow_weaker", "false", "false", ["true"]),
     ("backend", '"docker"', '"docker"', ['"bubblewrap"']),
@@ -113,4 +116,58 @@ def test_a_system_policy_that_cannot_be_read_stops_every_run(env, system_policy)
     path.parent.rmdir()
     path.parent.symlink_to(path.parent.name)
     with pytest.raises(PolicyError, match="cannot read"):
+        SystemPolicy.load()
+
+
+def test_a_bound_on_reading_binds_writing_too(env, system_policy):
+    system_policy('filesystem.read = ["~/a"]')
+    apply(env, 'filesystem.write = ["~/a/b"]')
+    with pytest.raises(PolicyError, match="exceeds the system policy"):
+        apply(env, 'filesystem.write = ["~/.ssh"]')
+
+
+def test_a_folder_of_the_bound_that_is_now_a_symlink_permits_nothing(env, system_policy):
+    system_policy('filesystem.write = ["out"]')
+    apply(env, 'filesystem.write = ["out/a"]')
+    env.host("ln -s ~/.ssh out")
+    with pytest.raises(PolicyError, match="exceeds the system policy"):
+        apply(env, 'filesystem.write = ["~/.ssh"]')
+
+
+def test_a_denial_under_home_holds_when_home_is_changed(env, system_policy, monkeypatch):
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir=str(env.root / "account")))
+    system_policy('filesystem.hide = ["~/.ssh", "a"]')
+    assert apply(env, "").filesystem.hide == ("~/.ssh", "a", f"{env.root}/account/.ssh")
+
+
+@pytest.mark.parametrize(
+    ("text", "permitted"),
+    [
+        ("", True),
+        ('network.allow = ["a.test"]', False),
+        ('network.allow = ["a.test", "proxy.test:3128"]', True),
+        ('network.deny = ["proxy.test"]', False),
+        ('network.deny = ["b.test"]', True),
+        ('network.allow = ["a.test"]\nsystem.proxies = ["proxy.test:3128"]', True),
+        ('system.proxies = ["proxy.test:8080"]', False),
+    ],
+)
+def test_the_hosts_proxy_is_bound(system_policy, monkeypatch, text, permitted):
+    system_policy(text)
+    monkeypatch.setenv("HTTPS_PROXY", "http://me:fake-password@proxy.test:3128")
+    Sandbox().close()  # It has no network, so it uses no proxy.
+    with contextlib.nullcontext() if permitted else pytest.raises(PolicyError, match="HTTPS_PROXY: proxy"):
+        Sandbox(Policy(network={"allow": ["a.test"]})).close()
+
+
+def test_a_variable_adds_no_ca_to_those_that_the_system_policy_names(env, system_policy):
+    environ = {"SSL_CERT_FILE": str(put(env.root / "ca.pem", signer().certificate))}
+    assert build_settings.from_policy(Policy(), "/", environ, may_ask=False).upstream_ca_pem
+    system_policy('network.upstream_ca = "/etc/company.pem"')
+    assert not build_settings.from_policy(Policy(), "/", environ, may_ask=False).upstream_ca_pem
+
+
+def test_a_mistake_in_the_system_table_stops_every_run(system_policy):
+    system_policy('system.workspace = ["~/src"]')
+    with pytest.raises(PolicyError, match=r"\[system\].*workspaces"):
         SystemPolicy.load()

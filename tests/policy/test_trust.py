@@ -43,6 +43,9 @@ def test_only_settings_known_to_narrow_need_no_trust(tmp_path):
         'hooks.Stop = [{command = "a"}]',
         'audit.forward = ["https://a.test"]',
         'image = "a"',
+        "secrets.TOKEN = []",
+        "mcp.notes.command = []",
+        "mcp.notes = {}",
     ]
     below = {"limits": {"timeout": 60}}
     found = [

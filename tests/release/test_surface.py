@@ -15,6 +15,8 @@ from support.scripted import ScriptedModel
 
 import sandbox
 from sandbox.cli import main
+from sandbox.policy import taint_store
+from sandbox.policy.taint import Taint
 
 SAMPLES = ROOT / "tests/samples"
 
@@ -86,6 +88,14 @@ def test_trust_of_the_first_format_holds(env):
     name = hashlib.sha256(bytes(config)).hexdigest()
     put(env.state / f"trust/{name}.json", (SAMPLES / "trust-v1.json").read_text())
     assert sandbox.load_policy().env.keep == ("*",)
+
+
+def test_a_taint_list_of_the_first_format_opens(env):
+    shutil.copytree(SAMPLES / "taint-v1", env.state / "taint")
+    taint = Taint(["/tmp/sample/home/project"])
+    assert taint.past_roots("/tmp/sample/home/project/a") == ["/tmp/sample/home/project"]
+    assert len(taint_store.periods("/tmp/sample/home/project")) == 2
+    assert sorted(kind for kind, _ in taint.guards) == ["config", "dotenv", "link"]
 
 
 def test_a_batchs_progress_of_the_first_format_opens(env):

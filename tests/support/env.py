@@ -17,6 +17,8 @@ from pathlib import Path
 import psutil
 from support import images
 
+from sandbox.policy import taint_store
+
 COMMAND = str(Path(sys.executable).with_name("sandbox"))
 SECRET = "fake-secret-5d1c08"
 TIMEOUT_SECONDS = 60
@@ -40,6 +42,16 @@ def wait_for(condition, seconds=30):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+@contextlib.contextmanager
+def sandbox_writing(*folders):
+    """What the block does to `folders` counts as a sandbox's work, and what comes before and after does not."""
+    time.sleep(0.02)  # File times lag by a clock tick.
+    periods = taint_store.begin_periods(map(str, folders))
+    yield
+    taint_store.end_periods(periods)
+    time.sleep(0.02)
 
 
 def alive(marker):

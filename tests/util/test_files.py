@@ -1,8 +1,9 @@
 import os
 
+import pytest
 from support.env import put
 
-from sandbox.util.files import remove_tree
+from sandbox.util.files import open_folder, remove_tree
 
 
 def test_remove_tree_follows_no_symlink(tmp_path):
@@ -22,3 +23,18 @@ def test_remove_tree_copes_with_unreadable_folders_and_paths_longer_than_path_ma
     os.chdir(tmp_path)
     remove_tree(tmp_path / "top")
     assert os.listdir(tmp_path) == []
+
+
+def test_a_folder_is_not_opened_through_a_symlink(tmp_path):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real")
+    os.close(open_folder(f"{tmp_path}/real/inner"))
+    with pytest.raises(NotADirectoryError):
+        open_folder(f"{tmp_path}/link/inner")
+
+
+def test_a_symlink_at_the_top_is_removed_and_not_followed(tmp_path):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real")
+    remove_tree(tmp_path / "link")
+    assert os.listdir(tmp_path) == ["real"] and (tmp_path / "real/inner").exists()

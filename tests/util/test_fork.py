@@ -1,10 +1,13 @@
 """What a helper process inherits. The parent is a fresh Python, since pytest's process may have threads."""
 
 import json
+import os
 import subprocess
 import sys
 
 from support.env import SECRET, TIMEOUT_SECONDS, ok
+
+from sandbox.util import fork
 
 REPORT = """
 import json, os, sys
@@ -44,3 +47,15 @@ def test_a_forked_helper_keeps_no_descriptor_folder_or_session(tmp_path):
 
 def test_with_threads_a_helper_is_an_isolated_python_that_inherits_nothing(tmp_path):
     assert helper_report(tmp_path, THREAD) == CLEAN | {"forked": False, "isolated": True, "token": None}
+
+
+def test_a_helper_loads_no_library_from_a_folder_that_a_sandbox_could_write(tmp_path, monkeypatch):
+    own = os.path.realpath(f"{sys.base_prefix}/lib")
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}:{own}:relative:{tmp_path}/missing:")
+    read_fd, write_fd = os.pipe()
+    source = f"import os; os.write({write_fd}, os.environb[b'LD_LIBRARY_PATH'])"
+    end = fork.start(None, ["-c", source], [write_fd])
+    os.close(write_fd)
+    with open(read_fd) as pipe:
+        assert pipe.read() == own
+    end()

@@ -198,6 +198,7 @@ def test_auto_falls_back_with_a_notice_and_never_runs_unconfined(env):
         "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2",
         0o755,
     )
+    ok(env.cli("trust", "~/.local/bin/bwrap"))
     result = env.run("test", "-e", "/.dockerenv")
     assert result.returncode == 0 and result.stderr.startswith("sandbox: using Docker")
     assert env.events()[0]["backend"] == "docker"

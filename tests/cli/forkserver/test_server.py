@@ -29,9 +29,7 @@ class Installation:
         for name in ("sandbox", paths.PROXY_PACKAGE):
             shutil.copytree(resources.files(name), self.root / name)
         start = f"import sys; sys.path.insert(0, '{self.root}')"
-        self.edit(
-            "sandbox/cli/forkserver/client.py", "path.append(sys.argv[1])", "path.insert(0, sys.argv[1])"
-        )
+        self.edit("sandbox/util/imports.py", "path.append(_ROOT)", "path.insert(0, _ROOT)")
         # With slots of its own, it neither competes with other tests' servers nor can it stop them.
         self.edit("sandbox/cli/forkserver/protocol.py", "-slot-", f"-slot-{uuid.uuid4().hex}-")
         self.command = [
@@ -105,7 +103,7 @@ def test_the_server_keeps_nothing_of_the_client_that_started_it(env):
     process = wait_for(installation.processes)[0]
     assert (process.environ(), process.cwd()) == ({}, "/")
     assert file.name not in [opened.path for opened in process.open_files()]
-    assert os.getsid(process.pid) != os.getsid(0) and "-I" in process.cmdline()
+    assert os.getsid(process.pid) != os.getsid(0) and "-IS" in process.cmdline()
 
 
 def test_a_change_of_config_takes_effect_at_once(env, warm):
