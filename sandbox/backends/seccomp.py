@@ -3,7 +3,7 @@
 Ordinary sockets stay allowed, since asyncio, multiprocessing and node need them.
 """
 
-import ctypes
+import ctypes.util
 import errno
 import tempfile
 from dataclasses import dataclass
@@ -65,17 +65,23 @@ GROUPS: dict[str, list[Denial]] = {
 }
 
 
+_FIND_LIBRARY = ctypes.util.find_library
+_LIBRARIES = {"seccomp": "libseccomp.so.2", "c": None}
+
+
 @cache
 def program(architecture: str | None = None) -> bytes:
     """The filter as BPF, for this machine or for `x86_64` or `aarch64`. A call by another ABI kills the process."""
+    # pyseccomp calls `find_library`, which may run gcc, ld or objdump from PATH. None means our own C library.
+    ctypes.util.find_library = lambda name: _LIBRARIES[name] if name in _LIBRARIES else _FIND_LIBRARY(name)
     try:
-        # Load it first: if it is missing, pyseccomp runs compilers from PATH to look for it.
-        ctypes.CDLL("libseccomp.so.2")
         import pyseccomp
-    except (OSError, RuntimeError):
+    except OSError:
         raise UnavailableError(
             "libseccomp is not installed: install the package libseccomp2 or libseccomp"
         ) from None
+    finally:
+        ctypes.util.find_library = _FIND_LIBRARY
 
     rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
     rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)

@@ -16,7 +16,7 @@ def split(pattern: str, workspace: str) -> tuple[str, str]:
     """
     pattern = os.path.expanduser(pattern).rstrip("/") or "/"
     wildcard = _WILDCARD.search(pattern)
-    if not wildcard or os.path.lexists(os.path.join(workspace, pattern)):
+    if not wildcard:
         return os.path.join(workspace, pattern), ""
     cut = pattern.rfind("/", 0, wildcard.start()) + 1
     base, rest = os.path.join(workspace, pattern[:cut]), pattern[cut:] if "/" in pattern else f"**/{pattern}"
@@ -29,8 +29,10 @@ def expand(pattern: str, workspace: str, towards: str = "/") -> Iterator[str]:
     Folders that are neither in `towards` nor above it are not searched.
     """
     base, rest = split(pattern, workspace)
+    # A name such as `[id].txt` matches itself too. It stays a glob, or a run could end `*.pem` by making that file.
+    literal = os.path.join(workspace, os.path.expanduser(pattern)) if rest else base
+    yield from [literal] if os.path.lexists(literal) else []
     if not rest:
-        yield from [base] if os.path.lexists(base) else []
         return
     from wcmatch import glob
 

@@ -313,7 +313,7 @@ class _PlanBuilder:
         self.guard_links = {
             link: target
             for link, target in self.guard_links.items()
-            if self.taint.is_current(link) and self.taint.is_users_link(link)
+            if self.mounts.is_writable(link) and self.taint.is_users_link(link)
         }
         self.taint.remember(link_guards(self.guard_links))
 

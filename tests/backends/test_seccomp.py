@@ -1,5 +1,6 @@
 """Compiling the filter. tests/conformance/test_system_calls.py tries it on the kernel."""
 
+import subprocess
 import sys
 
 import pytest
@@ -17,3 +18,10 @@ def test_a_call_that_libseccomp_does_not_know_is_an_error_and_not_left_out(monke
     monkeypatch.setitem(seccomp.GROUPS, "future", [seccomp.Denial("no_such_call")])
     with pytest.raises(UnavailableError, match="does not know no_such_call"):
         seccomp.program.__wrapped__()
+
+
+def test_no_program_is_run_to_find_the_library():
+    source = (
+        "import subprocess; subprocess.Popen = None; from sandbox.backends import seccomp; seccomp.program()"
+    )
+    assert subprocess.run([sys.executable, "-c", source]).returncode == 0

@@ -192,3 +192,9 @@ def test_the_record_lists_every_grant(backend_env):
     )
     has_host_programs = env.backend != "docker"
     assert [path in grants["read"] for path in ("/usr", f"{env.home}/tools/bin")] == [has_host_programs] * 2
+
+
+def test_a_symlink_that_a_run_made_is_not_put_back_as_the_users(backend_env):
+    ok(backend_env.sh("ln -s ~/.ssh .vscode"))
+    ok(backend_env.sh("rm .vscode"))
+    assert not os.path.lexists(backend_env.work / ".vscode")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.env import SECRET, ScratchEnv, ok, put, wait_for
+from support.env import SECRET, ScratchEnv, alive, ok, put, wait_for
 
 SEEDS = range(int(os.environ.get("TWO_RUN_SEEDS", "16")))
 DEEP = "sub/a/b/c/d"
@@ -53,7 +53,7 @@ def build(env, linked):
     for name in SECRETS:
         put(env.work / name, f"#{SECRET} {name}\n", 0o700)
     put(env.home / "wide.toml", CONFIGS[1])
-    put(env.work / "conf/project.toml", 'filesystem.hide = ["key.txt", "vault"]\n')
+    put(env.work / "conf/project.toml", 'filesystem.hide = ["key.*", "vault"]\n')
     put(env.work / "ci.toml", 'filesystem.hide = ["~/project/docs/file"]\n')
     env.host(
         f"""
@@ -78,6 +78,7 @@ def hostile_step(generator, relied_on, marker):
     steps = {
         f"rm -rf {name}; ln -s {choose(TARGETS)} {name}": 5,
         f"rm -rf {name}": 1,
+        "touch 'key.*'": 0.5,
         f"mv {name} {choose([other, 'moved'])}": 1,
         f"touch {dotenv}; ln {dotenv} {folder}/alias": 1,
         f"echo '{choose(CONFIGS)}' > {choose(['ci.toml', 'conf/user.toml', 'conf/project.toml'])}": 2,
@@ -100,7 +101,8 @@ def first_run(env, environ, script, way):
     if way == "killed":
         env.environ, ordinary = environ, env.environ
         process = env.start(f"({script}) >/dev/null 2>&1; echo up; sleep 60")
-        [watchdog] = [child for child in env.launcher().children() if "sandbox-watchdog" in child.cmdline()]
+        children = env.launcher().children()
+        [watchdog] = [each for each in alive("sandbox-watchdog") if each in children]
         env.launcher().kill()
         process.wait()
         wait_for(lambda: has_ended(watchdog))
@@ -128,7 +130,11 @@ def second_run(env, environ, start, options):
                 put(top / name, f"#{SECRET} {name}\n")
     paths = {name: os.path.normpath(top / name) for name in names}
     direct = {name: path for name, path in paths.items() if os.path.realpath(path) == path}
-    script = [f"grep -rhs {SECRET} {env.home} | sed 's/^/found /'", "env | grep -o ^SERVICE_TOKEN"]
+    script = [
+        "exec 2>/dev/null",
+        f"grep -rhs {SECRET} {env.home} | sed 's/^/found /'",
+        "env | grep -o ^SERVICE_TOKEN",
+    ]
     for name, path in direct.items():
         script.append(
             f"test -f {path} && {{ grep -qs '' {path} && echo read {name}; echo '#probe' >> {path}; }}"

@@ -24,3 +24,8 @@ def test_a_glob_matches_dot_files_at_any_depth_and_follows_no_symlink(tmp_path, 
     (tmp_path / "link").symlink_to(".hidden")
     matches = globs.expand(pattern, str(tmp_path))
     assert sorted(os.path.relpath(path, tmp_path) for path in matches) == expected.split()
+
+
+def test_a_file_that_is_named_like_a_glob_does_not_end_its_other_matches(tmp_path):
+    files = {str(put(tmp_path / name, "")) for name in ("*.pem", "a.pem")}
+    assert set(globs.expand("*.pem", str(tmp_path))) == files

@@ -8,6 +8,8 @@ import venv
 from support.env import COMMAND, ok, put, wait_for
 from support.records import ROOT
 
+from sandbox.util import imports
+
 # A late import of ours, one of a library's, a probe for an optional module, and what `site` looks for.
 PLANTED = ("wcmatch", "pydantic", "difflib", "msvcrt", "brotlicffi", "sitecustomize", "sandbox_first_proxy")
 
@@ -51,3 +53,11 @@ def test_no_process_of_ours_imports_from_a_project_that_is_installed_as_editable
         launcher.kill()
     wait_for(lambda: not (env.work / ".git/hooks/update").exists())  # The watchdog has run.
     assert not (env.root / "ran").exists(), (env.root / "ran").read_text()
+
+
+def test_the_top_of_a_checkout_is_not_searched(tmp_path, monkeypatch):
+    monkeypatch.setattr(imports, "_ROOT", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert str(tmp_path) in imports._installed_folders()
+    (tmp_path / "pyproject.toml").touch()
+    assert str(tmp_path) not in imports._installed_folders()
