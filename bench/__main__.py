@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.harness import Harness
 
-AREAS = ("startup", "traffic", "scale", "docker", "review", "agent", "audit", "batch")
+AREAS = ("startup", "taint", "traffic", "scale", "docker", "review", "agent", "audit", "batch")
 
 
 def main() -> None:
@@ -18,6 +18,7 @@ def main() -> None:
         "--quick", action="store_true", help="few rounds and small inputs, to see that it runs"
     )
     parser.add_argument("--codex", help="Codex's native binary, if it is not on PATH")
+    parser.add_argument("--baseline", help="the `sandbox` command of an earlier version, for the area taint")
     given = parser.parse_args()
     if unknown := set(given.areas) - set(AREAS):
         parser.error(f"there is no area {unknown.pop()}")
@@ -25,7 +26,7 @@ def main() -> None:
     for area in given.areas or AREAS:
         with (
             tempfile.TemporaryDirectory(prefix="sandbox-bench-", dir="/var/tmp") as scratch,
-            closing(Harness(Path(scratch), given.quick, given.codex)) as harness,
+            closing(Harness(Path(scratch), given.quick, given.codex, given.baseline)) as harness,
         ):
             for row in import_module(f"bench.{area}").measure(harness):
                 print(row, flush=True)

@@ -28,11 +28,11 @@ network.domains."127.0.0.1" = "allow"
 
 
 class Harness:
-    def __init__(self, root: Path, quick: bool, codex: str | None = None) -> None:
+    def __init__(self, root: Path, quick: bool, codex: str | None = None, baseline: str | None = None) -> None:
         self.root, self.quick, self.cleanup = root, quick, ExitStack()
         self.home, self.work = root / "home", root / "home/project"
         self.work.mkdir(parents=True)
-        self.codex = codex or shutil.which("codex")
+        self.codex, self.baseline = codex or shutil.which("codex"), baseline
         (self.home / ".codex").mkdir()
         (self.home / ".codex/config.toml").write_text(_CODEX_CONFIG)
         self.cleanup.callback(os.environ.update, dict(os.environ))

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import sysconfig
 import venv
 
 from support.env import COMMAND, ok, put, wait_for
@@ -41,7 +40,8 @@ print(asked)
 def test_no_process_of_ours_imports_from_a_project_that_is_installed_as_editable(env):
     venv.create(prefix := env.root / "env", symlinks=True)
     [site] = prefix.glob("lib/*/site-packages")
-    put(site / "paths.pth", f"{env.work}\n{sysconfig.get_path('purelib')}\n")
+    libraries = [folder for folder in sys.path if folder.endswith("site-packages")]
+    put(site / "paths.pth", "\n".join([str(env.work), *libraries]))
     for name, folder in (("sandbox", "sandbox"), ("sandbox_first_proxy", "proxy")):
         (site / name).symlink_to(ROOT / folder)
     put(prefix / "bin/sandbox", (ROOT / COMMAND).read_text(), 0o755)
