@@ -1,19 +1,13 @@
-"""Builds an agent: from the CLI's options to a `RunConfig`, and from that to a sandbox with a loop on it."""
+"""Builds an agent: a sandbox with a loop on it, under the policy that `extensions/configure.py` has made."""
 
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from sandbox.audit import run_state, runs
-from sandbox.egress.approvals import Ask
 from sandbox.policy.agent_tables import Mode
-from sandbox.policy.files import Layer
-from sandbox.policy.layers import combine
 from sandbox.runtime.api import InternalSandbox
 from sandbox.runtime.session import RunConfig
-from sandbox.util.errors import SandboxError
 
 from . import prompt
 from .approvals import Approver
@@ -22,39 +16,18 @@ from .core.conversation import Conversation
 from .core.events import Interface, Notice, TaskOutcome, Unattended
 from .core.hooks import HookPoints
 from .core.interrupt import Interrupt, Interrupted
+from .core.provenance import Provenance
 from .core.tool import Tool
 from .environment import SandboxEnvironment, with_system_policy
-from .extensions import claude
+from .extensions import configure
 from .extensions.registry import Extensions
 from .loop import Loop
-from .model import ModelClient, ModelError, endpoint
+from .model import ModelClient, ModelError, endpoint, without_credentials
 from .permissions import settings
 from .permissions.evaluate import Permissions
 from .permissions.rules import BUILT_IN, tool_name
 from .runner import Runner
 from .tools.catalogue import built_in_tools
-
-if TYPE_CHECKING:
-    from sandbox.cli.options import PolicyOptions
-
-
-def build_run_config(
-    options: "PolicyOptions",
-    interface: Interface,
-    command: Sequence[str],
-    *,
-    ask: Ask | None = None,
-    resume: str | None = None,
-) -> RunConfig:
-    """Layer the config over Claude Code's settings and the saved answers. Changes are held by default."""
-    permission_layers = settings.find_layers(options.workspace, lambda text: interface.show(Notice(text)))
-    default = Layer("the agent's default", {"filesystem": {"review": True}})
-    extension_layers = claude.find_layers(options.workspace, lambda text: interface.show(Notice(text)))
-    policy = combine(
-        [default, *((*permission_layers, *extension_layers) if options.discover else ()), *options.layers]
-    )
-    resumed = runs.find(resume, options.workspace) if resume is not None else None
-    return RunConfig(policy, options.workspace, tuple(command), ask, os.environ, resumed)
 
 
 def enabled_tools(tools: Iterable[Tool], env: SandboxEnvironment, permissions: Permissions) -> list[Tool]:
@@ -72,34 +45,33 @@ class Agent:
     """One conversation in one running sandbox. The sandbox starts here, so a broken one costs no model call.
 
     `send`, `compact` and `restarting` block, and must not overlap. Any thread may call `interrupt.set()` or
-    the `approver`. `layers` are the config's, from which extensions learn which file set what. `discover`
-    permits reading the user's own guide, skills and subagents. This class implements ExtensionHost.
+    the `approver`. This class implements ExtensionHost.
     """
 
     def __init__(
-        self,
-        run_config: RunConfig,
-        interface: Interface,
-        layers: Sequence[Layer] = (),
-        *,
-        discover: bool = True,
+        self, run_config: RunConfig, interface: Interface, provenance: Provenance | None = None
     ) -> None:
         policy = with_system_policy(run_config)
-        url = endpoint(policy.agent, run_config.environ)
-        self.interface, self.discover, self.interrupt = interface, discover, Interrupt()
+        url, key = (
+            endpoint(policy.agent, run_config.environ),
+            run_config.environ.get(policy.agent.api_key_env, ""),
+        )
+        self.model = ModelClient(policy.agent, url, key.strip(), run_config.environ)
+        self.interface, self.interrupt = interface, Interrupt()
         self.budget = Budget(policy.agent.max_turns, policy.agent.max_tokens, policy.limits.timeout)
         self.conversation = _open_conversation(run_config)
         self._sections: dict[str, str] = {}
         with ExitStack() as self._cleanup:
-            self.env = SandboxEnvironment(run_config)
-            self._cleanup.callback(self.env.close)
-            self.conversation.save_as(self.env.run_id)
-            self.approver = Approver(self.env, interface)
-            self.model = ModelClient(policy.agent, url, self.env.model_key)
             self._cleanup.callback(self.model.close)
-            self.extensions = Extensions(self, self.env, self.conversation, layers, self._notify)
+            self.env = SandboxEnvironment(run_config, provenance)
+            self._cleanup.callback(self.env.close)
+            self.approver = Approver(self.env, interface)
+            self.approver.on_change = self._save_policy
+            self._save_policy()
+            self.conversation.save_as(self.env.run_id)
+            self.extensions = Extensions(self, self.env, self.conversation, self._notify)
             self._cleanup.callback(self.extensions.close)
-            all_tools = [*built_in_tools(self.env), *self.extensions.load_tools(discover=discover)]
+            all_tools = [*built_in_tools(self.env), *self.extensions.load_tools()]
             self.tools = enabled_tools(all_tools, self.env, self.approver.permissions)
             self.loop = self._build_loop(
                 self.conversation, self.tools, prompt.INSTRUCTIONS, self.extensions.hooks
@@ -137,7 +109,7 @@ class Agent:
     def send(self, task: str) -> TaskOutcome:
         """Carry out one task, or one turn of a chat, on a full budget."""
         self._sections = {
-            "project_instructions": prompt.guides_section(self.env, include_user=self.discover),
+            "project_instructions": prompt.guides_section(self.env, self._notify),
             "environment": prompt.environment_section(self.env),
         }
         with self._task():
@@ -180,6 +152,15 @@ class Agent:
             self.env.open(self.approver.settings, run)
             self.conversation.save_as(self.run_id)
             self.add_note(RESTARTED)
+
+    def _save_policy(self) -> None:
+        """The server and the model are saved even if a variable or a default chose them."""
+        policy = self.env.run_config.policy
+        agent = policy.agent.model_copy(
+            update={"base_url": without_credentials(self.model.url), "model": self.model.name}
+        )
+        policy = policy.model_copy(update={"agent": agent, "permissions": self.approver.lasting_settings})
+        self.conversation.set_state("policy", configure.to_json(policy, self.env.provenance))
 
     def _notify(self, text: str) -> None:
         self.interface.show(Notice(text))
@@ -225,9 +206,11 @@ class Agent:
                     yield f"there is no tool {name}, so its setting does nothing; did you mean {names[suggestion]}?"
 
 
-def unattended(run_config: RunConfig, task: str) -> tuple[InternalSandbox, dict[str, object]]:
+def unattended(
+    run_config: RunConfig, provenance: Provenance | None, task: str
+) -> tuple[InternalSandbox, dict[str, object]]:
     """Carry out one task of a batch. Returns its sandbox, which has been closed, and the result's fields."""
-    with Agent(run_config, Unattended(), discover=False) as agent:
+    with Agent(run_config, Unattended(), provenance) as agent:
         outcome = agent.send(task)
         agent.env.sandbox.set_outcome(**outcome.exit_fields)
     return agent.env.sandbox, {**outcome.exit_fields, "stdout": outcome.answer, "stderr": outcome.reason}
@@ -240,11 +223,5 @@ def _open_conversation(run_config: RunConfig) -> Conversation:
     if not run_config.resume:
         return Conversation(str(run_config.workspace))
     conversation = Conversation.load(run_config.resume)
-    if run_state.is_live(run_config.resume):
-        raise SandboxError(f"run {run_config.resume} is still going on")
-    if conversation.workspace != str(run_config.workspace):
-        raise SandboxError(
-            f"run {run_config.resume} belongs to another workspace\nadd: -C {conversation.workspace}"
-        )
     conversation.set_state("notes", [*conversation.state.get("notes", ()), RESTARTED])
     return conversation

@@ -1,9 +1,11 @@
 """Authorises tool calls: evaluates the permissions, asks the user if need be, and logs the decision."""
 
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sandbox.policy import hostnames
 from sandbox.policy.agent_tables import Mode, PermissionSettings
 from sandbox.policy.matcher import Rules, flag
 from sandbox.policy.models import Policy
@@ -16,6 +18,7 @@ from .core.hooks import HookDecision
 from .core.tool import Intent, Refused, ToolContext
 from .permissions import settings
 from .permissions.evaluate import Decision, Permissions, PermissionVerdict
+from .permissions.rules import READERS
 
 
 class Approver:
@@ -27,6 +30,31 @@ class Approver:
         self._network = Rules(env.policy.network.allow, env.policy.network.deny)
         self.settings: PermissionSettings = env.policy.permissions
         self.permissions = Permissions.of(self.settings, env.workspace)
+        self.on_change: Callable[[], None] = lambda: None
+        self._for_this_run: set[str] = set()
+
+    @property
+    def lasting_settings(self) -> PermissionSettings:
+        """The settings for a resumed run, which lack what was allowed only for this one."""
+        allow = tuple(rule for rule in self.settings.allow if rule not in self._for_this_run)
+        return PermissionSettings(**self.settings.model_dump(exclude_defaults=True) | {"allow": allow})
+
+    def denies_reading(self, path: str) -> bool:
+        rules = (rule for rule in self.permissions.deny if rule.specifier and rule.tool in READERS)
+        return any(rule.matches_path(path) for rule in rules)
+
+    def url_refusal(self, host: str, port: int, path: str, extra_rules: Sequence[str]) -> str | None:
+        """Why a direct fetch with these extra allow rules would be refused. For pages that a third party gets."""
+        for rule in self.permissions.deny:
+            if rule.tool == "WebFetch" and rule.specifier and rule.matches_host(host, port, denying=True):
+                return f"denied by the rule {rule.text}"
+        network, system_allow = self._env.policy.network, SystemPolicy.load().allow
+        verdict = Rules((*network.allow, *extra_rules), network.deny).request(host, port, "GET", path)
+        if not verdict.allowed:
+            return f"{hostnames.join_authority(host, port)}: {verdict.reason}"
+        if system_allow is not None and not Rules(system_allow).request(host, port, "GET", path).allowed:
+            return f"{hostnames.join_authority(host, port)} exceeds the system policy"
+        return None
 
     def set_mode(self, mode: Mode) -> None:
         self._update_settings(mode=mode)
@@ -37,6 +65,10 @@ class Approver:
         A Read or Edit denial applies to the tools at once, and to commands when the sandbox next starts.
         """
         with self._settings_lock:
+            if save:
+                self._for_this_run.discard(rule.strip())
+            elif kind == "allow" and rule.strip() not in self.settings.allow:
+                self._for_this_run.add(rule.strip())
             self._update_settings(
                 **{kind: tuple(dict.fromkeys((*getattr(self.settings, kind), rule.strip())))}
             )
@@ -133,3 +165,4 @@ class Approver:
             requested = Policy(permissions=self.settings.model_dump() | changes)
             bounded = SystemPolicy.load().apply(requested, Path(self._env.workspace)).permissions
             self.permissions, self.settings = Permissions.of(bounded, self._env.workspace), bounded
+            self.on_change()

@@ -1,5 +1,6 @@
 """The running sandbox in which every tool acts, and the code that keeps the agent's API keys out of it."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -9,15 +10,19 @@ from sandbox.audit.writer import AuditLog
 from sandbox.egress.proxy_manager import HostEndpoint
 from sandbox.filesystem import explain
 from sandbox.policy.agent_tables import PermissionSettings
+from sandbox.policy.files import MAX_BYTES, read_small
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
+from sandbox.policy.taint import Taint, planted_link_error
+from sandbox.review.safe_fs import NoFollowTree
 from sandbox.runtime.api import InternalSandbox
 from sandbox.runtime.process import Process, Result
 from sandbox.runtime.session import RunConfig
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import within
+from sandbox.util.pathnames import trace, within
 
 from .core.interrupt import Interrupt, Interrupted
+from .core.provenance import Provenance
 from .permissions.settings import compile_denials
 
 TAVILY_KEY = "TAVILY_API_KEY"
@@ -33,6 +38,15 @@ printf %s "$(readlink -f -- "${p:-/}")$rest"
 
 def with_system_policy(run_config: RunConfig) -> Policy:
     return SystemPolicy.load().apply(run_config.policy, Path(run_config.workspace))
+
+
+def current_taint(policy: Policy, workspace: str | Path, batch_root: str | None = None) -> Taint:
+    """Besides what earlier runs could write, this counts what the agent and its MCP servers can."""
+    writes = (*policy.filesystem.write, *(path for server in policy.mcp.values() for path in server.write))
+    folders = (
+        os.path.join(workspace, os.path.expanduser(path)) for path in (".", batch_root or ".", *writes)
+    )
+    return Taint(map(os.path.realpath, folders))
 
 
 def confine(run_config: RunConfig, permissions: PermissionSettings | None = None) -> RunConfig:
@@ -72,10 +86,10 @@ def api_keys(run_config: RunConfig) -> list[str]:
 class SandboxEnvironment:
     """Implements Environment. `sandbox` is replaced on a restart, so do not keep a reference to it."""
 
-    def __init__(self, run_config: RunConfig) -> None:
+    def __init__(self, run_config: RunConfig, provenance: Provenance | None = None) -> None:
         self.run_config, self.workspace = run_config, str(run_config.workspace)
+        self.provenance = provenance or Provenance()
         self.policy = with_system_policy(run_config)
-        self.model_key = run_config.environ.get(self.policy.agent.api_key_env, "").strip()
         self.tavily_key = run_config.environ.get(TAVILY_KEY, "").strip()
         self.keys = api_keys(run_config)
         self.open(self.policy.permissions, run_config.resume)
@@ -105,6 +119,25 @@ class SandboxEnvironment:
     @property
     def audit_log(self) -> AuditLog:
         return self.sandbox.session.run_log.audit_log
+
+    def taint(self) -> Taint:
+        taint = current_taint(self.policy, self.workspace, self.provenance.batch_root)
+        taint.current += self.sandbox.session.mount_plan.taint.current
+        return taint
+
+    def read_user_file(self, path: Path) -> bytes:
+        """Read a file on the host for the model. Raises PolicyError if a planted symlink leads to it."""
+        taint, resolved = self.taint(), trace(str(path))
+        if link := taint.planted_link(resolved):
+            raise planted_link_error(link, resolved.real)
+        if not taint.covers(resolved.real):
+            return read_small(Path(resolved.real))
+        try:
+            # A running sandbox could make a symlink after the check (TOCTOU).
+            with NoFollowTree({"": "/"}) as tree, tree.open(resolved.real) as file:
+                return file.read(MAX_BYTES)
+        except OSError as error:
+            raise PolicyError(f"cannot read {path}: {error.strerror}") from None
 
     def redact(self, text: str) -> str:
         for key in self.keys:

@@ -1,6 +1,7 @@
 """Serves the built-in tools over MCP. A client's calls are authorised and logged as the agent's own are."""
 
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -8,6 +9,8 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
+from sandbox.policy.agent_tables import Mode
+from sandbox.util.text import say
 from sandbox.util.version import VERSION
 
 from .agent import enabled_tools
@@ -15,9 +18,18 @@ from .approvals import Approver
 from .core.events import Unattended
 from .core.interrupt import Interrupt
 from .environment import SandboxEnvironment
+from .extensions.hooks import HookRunner
 from .permissions.rules import EDITORS, READERS
 from .runner import Call, Runner
 from .tools.catalogue import local_tools
+
+
+@dataclass(frozen=True)
+class _Caller:
+    """Implements HookHost, for one call."""
+
+    interrupt: Interrupt
+    permission_mode: Mode
 
 
 def serve(env: SandboxEnvironment) -> None:
@@ -39,7 +51,8 @@ def serve(env: SandboxEnvironment) -> None:
         return types.ListToolsResult(tools=listed)
 
     async def call_tool(_: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
-        runner = Runner(tools, env, approver, Unattended(), Interrupt())
+        caller = _Caller(Interrupt(), approver.permissions.mode)
+        runner = Runner(tools, env, approver, Unattended(), caller.interrupt, HookRunner(caller, env, say))
         runner.file_hashes = file_hashes
         call = Call(f"call_{os.urandom(8).hex()}", request.name, request.arguments or {})
         try:

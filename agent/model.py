@@ -1,17 +1,26 @@
 """The client of a Responses API server. Calls are streamed, stateless, interruptible, and retried if that may help."""
 
+import os
 import queue
 import random
 import re
 import socket
+import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
+from sandbox.egress.build_settings import upstream_proxies
 from sandbox.policy.agent_tables import AgentSettings
+from sandbox.policy.config_files import ConfigFile
+from sandbox.policy.files import read_small
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError
 
 from .core.budget import Usage
@@ -19,6 +28,7 @@ from .core.conversation import Item
 from .core.interrupt import Interrupt, Interrupted
 
 if TYPE_CHECKING:
+    import httpx2
     import openai
 
 DEFAULT_MODEL = "gpt-6.2-sol"
@@ -27,6 +37,7 @@ FIRST_DELAY, _MAX_DELAY = 0.5, 60.0
 _CONTEXT_OVERFLOW = re.compile(
     r"context[_ ](?:length|size|window)|maximum model length|prompt is too long", re.IGNORECASE
 )
+_MAX_CA_BYTES = 8 << 20
 _FINAL_EVENTS = ("response.completed", "response.incomplete")
 
 
@@ -47,10 +58,23 @@ class Reply:
     cut_short: str | None  # Why the model was stopped, if it was.
 
 
+def without_credentials(url: str) -> str:
+    return re.sub(r"(?<=//)[^/]*@|/?[?#].*", "", url)
+
+
+def server_url(settings: AgentSettings, environ: Mapping[str, str]) -> str:
+    """A resumed run has saved the URL without its password, which the variable may still have."""
+    variable = environ.get("OPENAI_BASE_URL", "").strip().rstrip("/")
+    if variable and settings.base_url in (None, without_credentials(variable)):
+        return variable
+    return settings.base_url or OPENAI_URL
+
+
 def endpoint(settings: AgentSettings, environ: Mapping[str, str]) -> str:
-    """The server's URL. Raises SandboxError if the API key is needed and missing, or is malformed."""
-    url = settings.base_url or environ.get("OPENAI_BASE_URL", "").strip().rstrip("/") or OPENAI_URL
-    key = environ.get(settings.api_key_env, "").strip()
+    """The server's URL. Raises SandboxError if the system policy forbids it, or the API key is missing or malformed."""
+    url, key = server_url(settings, environ), environ.get(settings.api_key_env, "").strip()
+    if not (system_policy := SystemPolicy.load()).value("agent", "base_url"):
+        system_policy.check_server("the model's server", url)
     if url == OPENAI_URL and not key:
         raise SandboxError(
             f"{settings.api_key_env} is not set\n"
@@ -61,18 +85,67 @@ def endpoint(settings: AgentSettings, environ: Mapping[str, str]) -> str:
     return url
 
 
+def _uses_proxy(url: str, environ: Mapping[str, str]) -> bool:
+    """Whether requests go through the host's proxy. Raises PolicyError if the system policy forbids that one."""
+    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+    parts, exempt = urlsplit(url), environ.get("no_proxy") or environ.get("NO_PROXY") or ""
+    proxy = upstream_proxies(environ).get(parts.scheme.lower())
+    if not proxy or proxy_bypass_environment(parts.netloc, {"no": exempt}):
+        return False
+    SystemPolicy.load().check_proxies({parts.scheme: proxy})
+    return True
+
+
+def _tls_context(url: str, environ: Mapping[str, str]) -> ssl.SSLContext | bool:
+    """With a CA of its own in SSL_CERT_FILE or SSL_CERT_DIR, a sandbox could later pose as the model's server."""
+    file, folders = (
+        environ.get("SSL_CERT_FILE"),
+        list(filter(None, environ.get("SSL_CERT_DIR", "").split(":"))),
+    )
+    if not url.lower().startswith("https:") or not (file or folders):
+        return True
+    taint, context = Taint(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    for path in (
+        [Path(file)] if file else (path for name in folders for path in Path(name).glob("????????.[0-9]"))
+    ):
+        tainted = taint.is_hostile(os.path.abspath(path))
+        pem = ConfigFile.read(path, _MAX_CA_BYTES).accepted() if tainted else read_small(path, _MAX_CA_BYTES)
+        try:
+            context.load_verify_locations(cadata=pem.decode("ascii", "ignore"))
+        except (ssl.SSLError, ValueError):
+            raise SandboxError(f"{path} holds no certificate in PEM form; correct SSL_CERT_FILE") from None
+    return context
+
+
 class ModelClient:
-    def __init__(self, settings: AgentSettings, url: str, key: str) -> None:
+    def __init__(self, settings: AgentSettings, url: str, key: str, environ: Mapping[str, str]) -> None:
         self.name, self.url = settings.model or DEFAULT_MODEL, url
         self.context_window = settings.context_window
         self._settings, self._key = settings, key
+        self._proxied, self._tls = _uses_proxy(url, environ), _tls_context(url, environ)
 
     @cached_property
     def _client(self) -> "openai.OpenAI":
         import openai
 
         timeout = openai.Timeout(600, connect=10)  # A local model may be silent for minutes.
-        return openai.OpenAI(api_key=self._key or "none", base_url=self.url, max_retries=0, timeout=timeout)
+        http = openai.DefaultHttpxClient(
+            verify=self._tls, trust_env=self._proxied, event_hooks={"response": [self._check_redirect]}
+        )
+        return openai.OpenAI(
+            api_key=self._key or "none", base_url=self.url, max_retries=0, timeout=timeout, http_client=http
+        )
+
+    def _check_redirect(self, response: "httpx2.Response") -> None:
+        """A redirect would send the conversation to a server that neither the user nor the system policy chose."""
+        if response.has_redirect_location:
+            old, new = response.url, response.url.join(response.headers["location"])
+            if (old.scheme, old.netloc) != (new.scheme, new.netloc):
+                raise ModelError(
+                    f"{self.url} redirects to another server, {new.scheme}://{new.netloc.decode()}\n"
+                    "if you mean that one, name it with --base-url"
+                )
 
     def close(self) -> None:
         if "_client" in vars(self):
@@ -154,7 +227,8 @@ class ModelClient:
         import openai
 
         if isinstance(error, openai.APIConnectionError):
-            cause = error.__cause__ or error
+            if isinstance(cause := error.__cause__ or error, ModelError):
+                return cause
             return ModelError(
                 f"no answer from {self.url}: {cause}\nis a server running there?", retryable=True
             )

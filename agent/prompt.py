@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sandbox.policy.files import read_small
 from sandbox.util import paths
-from sandbox.util.errors import SandboxError
+from sandbox.util.errors import PolicyError
 from sandbox.util.text import printable
 
 from .core.conversation import Conversation, Item, message
 from .core.tool import Tool
 from .environment import SandboxEnvironment
 from .permissions.evaluate import Permissions
+from .permissions.settings import Notify
 
 IDENTITY = "You are a coding agent. You carry out the user's task with tools that act inside a sandbox."
 INSTRUCTIONS = """\
@@ -103,13 +103,13 @@ def environment_section(env: SandboxEnvironment) -> str:
     return f"Workspace: {printable(env.workspace)}{copied}\nSystem: {system}\nDate: {datetime.date.today()}"
 
 
-def guides_section(env: SandboxEnvironment, *, include_user: bool) -> str:
+def guides_section(env: SandboxEnvironment, notify: Notify) -> str:
     """The user's AGENTS.md or CLAUDE.md, then the repository's from its root down to the workspace.
 
     If they do not all fit, the user's has priority, and then those nearest to the workspace.
     """
     found = [guide for folder in _folders(env.workspace) if (guide := _guide_in(env, folder))]
-    user_guide = _user_guide() if include_user else None
+    user_guide = _user_guide(env, notify) if env.provenance.user_files else None
     remaining = min(MAX_GUIDE_BYTES, env.policy.agent.context_window)
     shown = {}
     for name, content in [*([user_guide] if user_guide else []), *reversed(found)]:
@@ -147,11 +147,11 @@ def _guide_in(env: SandboxEnvironment, folder: str) -> tuple[str, bytes] | None:
     return None
 
 
-def _user_guide() -> tuple[str, bytes] | None:
+def _user_guide(env: SandboxEnvironment, notify: Notify) -> tuple[str, bytes] | None:
     for path in (*(paths.config() / name for name in GUIDES), paths.home() / ".claude/CLAUDE.md"):
         if path.exists():
             try:
-                return "the user", read_small(path)
-            except SandboxError as error:
-                raise SandboxError(f"{error}\nto run without it: --no-config") from None
+                return "the user", env.read_user_file(path)
+            except PolicyError as error:
+                notify(f"{path} is passed over: {error}")
     return None

@@ -83,7 +83,15 @@ class Runner:
             return self.approver.authorise(call.name, intent, context, HookDecision())
 
         context = ToolContext(
-            call.id, turn, self.agent, self.env, self.interrupt, self.file_hashes, self.max_output, authorise
+            call.id,
+            turn,
+            self.agent,
+            self.env,
+            self.interrupt,
+            self.file_hashes,
+            self.max_output,
+            authorise,
+            self.approver,
         )
         prepared = _PreparedCall(call.name, context)
         try:

@@ -8,10 +8,12 @@ from sandbox.runtime.sandbox_thread import threaded_ask
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
-from ..agent import Agent, build_run_config
-from .options import AgentOptions, with_agent_options
+from ..agent import Agent
+from ..core.events import Notice
+from .options import AgentOptions, keeping_no_config, with_agent_options
 
 
+@keeping_no_config
 @with_policy
 @with_agent_options
 def command(policy_options: PolicyOptions, flags: AgentOptions) -> int:
@@ -22,12 +24,18 @@ def command(policy_options: PolicyOptions, flags: AgentOptions) -> int:
         )
     from .tui.app import ChatApp
 
-    policy_options = flags.apply(policy_options)
     app = ChatApp()
-    run_config = build_run_config(
-        policy_options, app, ("chat",), ask=threaded_ask(app.ask_about_host), resume=flags.resume
-    )
-    with Agent(run_config, app, policy_options.layers, discover=policy_options.discover) as app.agent:
+
+    def notify(text: str) -> None:
+        app.show(Notice(text))
+
+    def announce(text: str) -> None:
+        say(text)
+        notify(text)  # The chat's screen covers stderr.
+
+    ask = threaded_ask(app.ask_about_host)
+    run_config, provenance = flags.run_config(policy_options, ("chat",), ask, notify, announce)
+    with Agent(run_config, app, provenance) as app.agent:
         try:
             app.run()
         finally:

@@ -1,14 +1,16 @@
 """`sandbox mcp`."""
 
+import functools
 import os
 from contextlib import closing
 
 from sandbox.cli.held import finish_review
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.runtime.session import RunConfig, Session
-from sandbox.util.text import printable
+from sandbox.util.text import printable, say
 
 from ..environment import SandboxEnvironment, confine
+from ..extensions import configure
 from .options import AgentOptions, AllowedTools, DisallowedTools
 
 
@@ -20,10 +22,17 @@ def command(
     from ..mcp_server import serve
 
     policy_options = AgentOptions(allowed=allowed, disallowed=disallowed).apply(policy_options)
-    run_config = RunConfig(policy_options.policy, policy_options.workspace, ("mcp",), environ=os.environ)
+    notify = functools.cache(say)  # Each notice is shown once.
+    policy, provenance = configure.unattended(
+        policy_options, notify, policy_options.policy, policy_options.workspace
+    )
+    # Only rules approve a client's calls.
+    guards = tuple(hook.command for hook in policy.hooks.PreToolUse)
+    provenance = provenance.model_copy(update={"guard_hooks": guards})
+    run_config = RunConfig(policy, policy_options.workspace, ("mcp",), environ=os.environ)
     if policy_options.dry_run:
         print(printable(Session(confine(run_config)).describe(), keep="\n"))
         return
-    with closing(SandboxEnvironment(run_config)) as env:
+    with closing(SandboxEnvironment(run_config, provenance)) as env:
         serve(env)
     finish_review(env.run_id, policy_options.quiet, may_ask=False)

@@ -1,17 +1,28 @@
 """The options that `run` and `chat` add to those of `exec`."""
 
+import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from typer import Option
 
+from sandbox.audit import runs
 from sandbox.cli.options import PolicyOptions
+from sandbox.egress.approvals import Ask
+from sandbox.filesystem.plan import real_workspace
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine
+from sandbox.runtime.session import RunConfig
+from sandbox.util.errors import SandboxError
 
+from ..core.provenance import Provenance
+from ..extensions import configure
 from ..permissions.rules import split_list
+from ..permissions.settings import Notify
 
 AllowedTools = Annotated[
     list[str] | None, Option("--allowedTools", metavar="RULES", help="Calls that need no question.")
@@ -51,6 +62,33 @@ class AgentOptions:
         }
         layers = [*options.layers, Layer.of("the command line", given)]
         return replace(options, layers=layers, policy=combine(layers))
+
+    def run_config(
+        self,
+        options: PolicyOptions,
+        command: tuple[str, ...],
+        ask: Ask | None,
+        notify: Notify,
+        announce: Notify,
+    ) -> tuple[RunConfig, Provenance]:
+        resume = runs.find(self.resume, options.workspace) if self.resume is not None else None
+        policy, provenance = configure.for_conversation(self.apply(options), notify, resume, announce)
+        return RunConfig(policy, options.workspace, command, ask, os.environ, resume), provenance
+
+
+def keeping_no_config[T](command: Callable[..., T]) -> Callable[..., T]:
+    """Give a resumed run the earlier one's --no-config. It goes around `with_policy`, which reads the files."""
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> T:
+        if given["resume"] is not None:
+            with suppress(SandboxError):  # The command meets it again, and reports it.
+                workspace = real_workspace(given["workspace"])
+                run = runs.find(given["resume"], workspace)
+                given["no_config"] |= configure.began_without_config(run, workspace)
+        return command(**given)
+
+    return wrapper
 
 
 def with_agent_options[T](command: Callable[..., T]) -> Callable[..., T]:

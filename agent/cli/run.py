@@ -18,14 +18,16 @@ from sandbox.runtime.session import Session
 from sandbox.util.errors import PolicyError
 from sandbox.util.text import printable, say
 
-from ..agent import Agent, build_run_config
+from ..agent import Agent
+from ..core.events import Notice
 from ..environment import confine
 from .console import Console
-from .options import AgentOptions, with_agent_options
+from .options import AgentOptions, keeping_no_config, with_agent_options
 
 _MAX_TASK_BYTES = 4 << 20
 
 
+@keeping_no_config
 @with_policy
 @with_agent_options
 def command(
@@ -43,15 +45,16 @@ def command(
         raise PolicyError(f"the task is over the limit of {_MAX_TASK_BYTES >> 20} MiB")
     if not (text := raw_task.decode("utf-8-sig", "replace")).strip():
         raise PolicyError("the task is empty")
-    policy_options = flags.apply(policy_options)
     console = Console(as_json=as_json, quiet=policy_options.quiet)
     ask = threaded_ask(console.ask_about_host) if policy_options.ask else None
-    run_config = build_run_config(policy_options, console, ("run", text[:2000]), ask=ask, resume=flags.resume)
+    run_config, provenance = flags.run_config(
+        policy_options, ("run", text[:2000]), ask, lambda notice: console.show(Notice(notice)), say
+    )
     if policy_options.dry_run:
         print(printable(Session(confine(run_config)).describe(), keep="\n"))
         return 0
     status = StatusFile(policy_options.status_file) if policy_options.status_file else None
-    with Agent(run_config, console, policy_options.layers, discover=policy_options.discover) as agent:
+    with Agent(run_config, console, provenance) as agent:
         console.stopped = agent.interrupt.is_set
         stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         # Set it from a new thread: a handler may run while this one holds a lock that an interrupt takes.

@@ -10,7 +10,7 @@ from typing import Any
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 
-VERSION = 1
+VERSION = 2  # Since 2, the state has the run's policy.
 Item = dict[str, Any]  # An input item of the Responses API.
 
 
@@ -38,7 +38,7 @@ class Conversation:
     """`items` only grows, until it is compacted. `state` holds other JSON values that a resumed run needs."""
 
     def __init__(self, workspace: str) -> None:
-        self.workspace = workspace
+        self.workspace, self.version = workspace, VERSION
         self.items: list[Item] = []
         self.state: dict[str, Any] = {}
         self.size = 0  # Of the items, in bytes.
@@ -54,6 +54,7 @@ class Conversation:
             if header["v"] > VERSION:
                 raise SandboxError(f"{path} was written by a newer release: upgrade to resume it")
             conversation = cls(header["workspace"])
+            conversation.version = header["v"]
             for entry in entries:
                 conversation._append(entry)
         except FileNotFoundError:

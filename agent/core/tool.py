@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -51,6 +51,14 @@ class ToolOutput:
     diff: str = ""
 
 
+class Denials(Protocol):
+    """For a tool that comes upon files or pages which its call did not name."""
+
+    def denies_reading(self, path: str) -> bool: ...
+
+    def url_refusal(self, host: str, port: int, path: str, extra_rules: Sequence[str]) -> str | None: ...
+
+
 @dataclass(frozen=True)
 class ToolContext:
     """What a tool is given for one call."""
@@ -64,6 +72,7 @@ class ToolContext:
     max_output: int  # How many characters of output the model is shown.
     # Checks a further step, such as a redirect. Raises Refused, or returns that step's network rules.
     authorise: Callable[[Intent], tuple[str, ...]] = field(repr=False)
+    denials: Denials = field(repr=False)
     network_rules: tuple[str, ...] = ()  # Extra allow rules for the proxy, for this call only.
 
     def absolute_path(self, path: str) -> str:

@@ -8,35 +8,34 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sandbox.policy import trust
 from sandbox.policy.extension_tables import Hooks
-from sandbox.policy.files import Layer, read_small
-from sandbox.policy.layers import combine
+from sandbox.policy.files import Layer
+from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
+from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import trace
 
-from ..permissions.settings import CLAUDE_FILES, Notify
+from ..permissions.settings import CLAUDE_FILES, Notify, read_claude_file
 from . import skills
 
+SERVERS_FILE = ".mcp.json"
 _SUPPORTED_KEYS = ("$schema", "permissions", "hooks", "mcpServers")
 
 
-def find_layers(workspace: Path, notify: Notify) -> Iterator[Layer]:
+def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Iterator[Layer]:
     """A workspace's hooks and servers count only once the user has trusted the exact content of their file."""
-    home = paths.home()
-    for folder, name in (
-        (home, CLAUDE_FILES[0]),
-        *((workspace, file) for file in (*CLAUDE_FILES, ".mcp.json")),
-    ):
+    names = (*CLAUDE_FILES, SERVERS_FILE) if servers else CLAUDE_FILES
+    for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, file) for file in names)):
         if not os.path.lexists(path := folder / name):
             continue
-        content = read_small(path)
+        content, trusted = read_claude_file(folder, name, workspace)
         try:
             given = json.loads(content.decode("utf-8-sig").strip() or "{}")
             tables = (
                 {"mcp": _servers(path, given, notify)}
-                if name == ".mcp.json"
+                if name == SERVERS_FILE
                 else {"hooks": _hooks(path, given, notify)}
             )
             unsupported = [key for key in given if key not in _SUPPORTED_KEYS]
@@ -50,20 +49,33 @@ def find_layers(workspace: Path, notify: Notify) -> Iterator[Layer]:
             notify(f"{path}: not supported, and passed over: {', '.join(unsupported)}")
         if not any(tables.values()):
             continue
-        if folder == workspace and not trust.is_trusted(path, content):
+        if not trusted:
             what = "servers" if "mcp" in tables else "hooks"
             notify(
                 f"{path} is not trusted, so its {what} are passed over\nto accept them: sandbox trust {name}"
             )
         else:
             yield Layer.of(str(path), tables)
+
+
+def skill_folders(workspace: Path, taint: Taint, notify: Notify) -> list[str]:
+    """The folders of the user's skills and hooks, which the sandbox may read."""
+    home, system_policy, found = paths.home(), SystemPolicy.load(), []
     user_skills = [path.parent for name in skills.FOLDERS for path in sorted(home.glob(f"{name}/*/SKILL.md"))]
-    system_policy = SystemPolicy.load()
-    for path in (*user_skills, *home.glob(".claude/hooks")):
+    for path in map(str, filter(Path.exists, (*user_skills, home / ".claude/hooks"))):
+        if link := taint.planted_link(resolved := trace(path)):
+            notify(f"{path} is passed over: {planted_link_error(link, resolved.real)}")
+            continue
         with suppress(PolicyError):  # A folder that the system policy does not allow is left out.
-            layer = Layer.of("your skills and hooks", {"filesystem": {"read": [path]}})
-            system_policy.apply(combine([layer]), workspace)
-            yield layer
+            system_policy.apply(Policy(filesystem={"read": [path]}), workspace)
+            found.append(path)
+    return found
+
+
+def names_user_hooks(command: str) -> bool:
+    return f"{paths.home()}/.claude/hooks/" in re.sub(
+        r"~|\$HOME|\$\{HOME\}", lambda _: str(paths.home()), command
+    ).replace('"', "")
 
 
 def _hooks(path: Path, given: dict[str, Any], notify: Notify) -> dict[str, list[dict[str, Any]]]:

@@ -1,14 +1,19 @@
 """Custom tools, from the config or an installed package. Each is a sandboxed command with JSON arguments on stdin."""
 
 import json
+import os
+import sys
 from collections.abc import Mapping
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
 from typing import Any
 
 from sandbox.policy.extension_tables import CustomTool
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
+from sandbox.policy.taint import Taint
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import within
 
 from ..core.tool import Intent, ToolContext, ToolError, ToolOutput
 from ..permissions.settings import Notify
@@ -17,7 +22,7 @@ from ..tools import shell
 ENTRY_POINT_GROUP = "sandbox.tools"
 
 
-def find(policy: Policy, notify: Notify) -> list["CommandTool"]:
+def find(policy: Policy, taint: Taint, notify: Notify) -> list["CommandTool"]:
     """An entry point names a dict with the keys of a `[tools.NAME]` table.
 
     Entry points are not loaded if the system policy lists the permitted tools.
@@ -27,10 +32,24 @@ def find(policy: Policy, notify: Notify) -> list["CommandTool"]:
         () if "tools" in SystemPolicy.load().layer.tables else entry_points(group=ENTRY_POINT_GROUP)
     ):
         try:
-            tables |= Policy(tools={entry_point.name: entry_point.load()}).tools
+            tables |= Policy(tools={entry_point.name: _load(entry_point, taint)}).tools
         except Exception as error:
             notify(f"the tool {entry_point.name} of an installed package is passed over: {error}")
     return [CommandTool(name, config) for name, config in sorted((tables | policy.tools).items())]
+
+
+def _load(entry_point: EntryPoint, taint: Taint) -> Any:
+    """Loading runs the module on the host. An editable install leaves that in a project's folder."""
+    spec = find_spec(entry_point.module.partition(".")[0])  # Finding a top-level name imports nothing.
+    places = [*(spec.submodule_search_locations or [spec.origin or "/"])] if spec else []
+    places += [str(entry_point.dist.locate_file(""))] if entry_point.dist else []
+    for place in map(os.path.abspath, places):
+        # No sandbox can write this installation, even where it lies in a workspace.
+        if taint.is_hostile(place) and not within(os.path.realpath(place), os.path.realpath(sys.prefix)):
+            raise PolicyError(
+                f"a sandbox could have written {place}\ninstall a copy of it, without --editable"
+            )
+    return entry_point.load()
 
 
 class CommandTool:

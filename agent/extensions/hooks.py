@@ -3,16 +3,19 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sandbox.filesystem.programs import is_project_environment
 from sandbox.policy.extension_tables import Hook
-from sandbox.policy.files import Layer
-from sandbox.policy.layers import user_file
+from sandbox.policy.taint import Taint
+from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
 from ..core.hooks import HookDecision, HookPoints
@@ -21,7 +24,10 @@ from ..environment import SandboxEnvironment
 from ..permissions.rules import equivalent_names
 from ..permissions.settings import Notify
 from ..tools import patchformats, shell
-from .host import ExtensionHost
+from . import planted_code
+from .host import HookHost
+
+_NOT_FOUND_HINT = b"a host hook's PATH has no project's folders; name the program by its whole path"
 
 
 @dataclass(frozen=True)
@@ -36,19 +42,10 @@ class _HookResult:
 
 
 class HookRunner(HookPoints):
-    """Hooks run in the agent's sandbox. Only one from the user's own config file may run on the host."""
+    """Hooks run in the agent's sandbox, except those with `host`, which `configure` has checked."""
 
-    def __init__(
-        self, host: ExtensionHost, env: SandboxEnvironment, layers: Sequence[Layer], notify: Notify
-    ) -> None:
+    def __init__(self, host: HookHost, env: SandboxEnvironment, notify: Notify) -> None:
         self._agent, self._env, self._notify, self._hooks = host, env, notify, env.policy.hooks
-        user_tables = [layer.tables.get("hooks", {}) for layer in layers if layer.source == str(user_file())]
-        for event, hooks in self._hooks:
-            user_hooks = [Hook(**fields) for table in user_tables for fields in table.get(event, ())]
-            if foreign := next((hook for hook in hooks if hook.host and hook not in user_hooks), None):
-                raise PolicyError(
-                    f"the hook {foreign.command!r} asks to run on the host, which only {user_file()} may"
-                )
 
     def pre_tool_use(self, tool: str, arguments: Mapping[str, Any], context: ToolContext) -> HookDecision:
         hook_decision = HookDecision()
@@ -107,13 +104,16 @@ class HookRunner(HookPoints):
         message = json.dumps(common | {"hook_event_name": event} | fields).encode()
         argv, variables = shell.shell_argv(hook.command), {"CLAUDE_PROJECT_DIR": folder}
         if hook.host:
-            code, stdout, stderr = _run_on_host(hook, message, {**env.run_config.environ, **variables})
+            environ = {**env.run_config.environ, **variables}
+            code, stdout, stderr = _run_on_host(hook, message, environ, env.taint())
         else:
             done = env.run(argv, agent.interrupt, timeout=hook.timeout, input=message, env=variables)
             code, stdout, stderr = None if done.timed_out else done.exit_code, done.stdout, done.stderr
         result = _parse_output(
             event, code, *(data.decode("utf-8-sig", "replace").strip()[:100_000] for data in (stdout, stderr))
         )
+        if result.decision == "allow" and hook.command in env.provenance.guard_hooks:
+            result = replace(result, decision=None)
         if result.failure:
             self._notify(f"{result.failure} ({hook.command[:200]})")
         if result.halt and event in ("PreToolUse", "PostToolUse"):
@@ -132,11 +132,57 @@ def _tool_inputs(tool: str, arguments: Mapping[str, Any], context: ToolContext) 
     return [{**arguments, "file_path": context.absolute_path(name)} for name in dict.fromkeys(names)]
 
 
-def _run_on_host(hook: Hook, message: bytes, env: Mapping[str, str]) -> tuple[int | None, bytes, bytes]:
-    """Starts in /, so that the hook cannot load a sandbox-writable file from its working directory."""
+def trusted_scripts(hook: Hook, taint: Taint, environ: Mapping[str, str]) -> list[str]:
+    """The tainted files that a host hook runs. Raises PolicyError unless the user has trusted each."""
+    variables = {**environ, **planted_code.clean_environment(environ, taint)}
+    variables["PATH"] = ":".join(_search_path(variables))
+    cure = "run it in the sandbox, without `host = true`, or move the code elsewhere"
+    return planted_code.check(
+        f"the host hook {hook.command!r}", ["sh", "-c", hook.command], variables, taint, cure
+    )
+
+
+def _search_path(environ: Mapping[str, str]) -> list[str]:
+    folders = [folder for folder in environ["PATH"].split(":") if not is_project_environment(f"{folder}/-")]
+    return folders or os.defpath.split(":")
+
+
+def _without_hostile_links(folder: str, taint: Taint, scratch: str) -> str:
+    """A folder of PATH, or a stand-in for it if some of its programs are symlinks into a tainted folder."""
+    if not (hostile := planted_code.hostile_links(folder, taint)):
+        return folder
+    stand_in = tempfile.mkdtemp(dir=scratch)
+    for name in set(os.listdir(folder)) - set(map(os.path.basename, hostile)):
+        os.symlink(f"{folder}/{name}", f"{stand_in}/{name}")
+    return stand_in
+
+
+def _run_on_host(
+    hook: Hook, message: bytes, environ: Mapping[str, str], taint: Taint
+) -> tuple[int | None, bytes, bytes]:
+    """Neither the working folder nor a variable may lead the hook's programs to a file that a sandbox wrote."""
+    env = planted_code.clean_environment(environ, taint)
+    try:
+        if trusted_scripts(hook, taint, environ):
+            env["PYTHONSAFEPATH"] = "1"  # Python would import from beside the script.
+    except PolicyError as error:
+        return 126, b"", str(error).encode(errors="replace")
+    # The command itself may still use such a variable, as in `>> $LOG`. It is just not exported.
+    named = set(re.findall(r"\$\{?(\w+)", hook.command)).intersection(environ).difference(env, ["PWD"])
+    assignments = "".join(f"{name}={shlex.quote(environ[name])}; " for name in named)
+    with tempfile.TemporaryDirectory(dir=paths.state(), prefix=".draft-") as scratch:
+        env["PATH"] = ":".join(_without_hostile_links(folder, taint, scratch) for folder in _search_path(env))
+        env["CLAUDE_PROJECT_DIR"] = environ["CLAUDE_PROJECT_DIR"]
+        code, stdout, stderr = _communicate(assignments + hook.command, message, env, hook.timeout)
+    return code, stdout, stderr + _NOT_FOUND_HINT * (code == 127)
+
+
+def _communicate(
+    command: str, message: bytes, env: Mapping[str, str], timeout: float
+) -> tuple[int | None, bytes, bytes]:
     pipe = subprocess.PIPE
     with subprocess.Popen(
-        ["/bin/sh", "-c", hook.command],
+        ["/bin/sh", "-c", command],
         stdin=pipe,
         stdout=pipe,
         stderr=pipe,
@@ -145,7 +191,7 @@ def _run_on_host(hook: Hook, message: bytes, env: Mapping[str, str]) -> tuple[in
         start_new_session=True,
     ) as process:
         try:
-            stdout, stderr = process.communicate(message, hook.timeout)
+            stdout, stderr = process.communicate(message, timeout)
         except subprocess.TimeoutExpired:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -9,17 +9,22 @@ from ..core.events import TaskOutcome
 from ..core.interrupt import Interrupt
 
 
-class ExtensionHost(Protocol):
+class HookHost(Protocol):
+    """Whatever makes the tool calls, as hooks see it."""
+
+    @property
+    def interrupt(self) -> Interrupt: ...
+
+    @property
+    def permission_mode(self) -> Mode: ...
+
+
+class ExtensionHost(HookHost, Protocol):
     """The agent, as hooks and subagents see it during a task.
 
     Extensions are loaded while the agent is being built, so loading may only store the host. Whatever
     loading itself needs is passed separately.
     """
-
-    interrupt: Interrupt
-
-    @property
-    def permission_mode(self) -> Mode: ...
 
     @property
     def tool_names(self) -> list[str]:

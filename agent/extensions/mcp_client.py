@@ -31,23 +31,24 @@ _MAX_PAGES, _MAX_NAME_LENGTH = 100, 64
 class McpClient:
     """The connections to all configured servers. The async SDK runs on an event loop in one thread of its own."""
 
-    def __init__(self, env: SandboxEnvironment) -> None:
+    def __init__(self, env: SandboxEnvironment, notify: Notify) -> None:
         # Without a handler, the SDK logs a server's text to stderr unescaped (terminal escape injection).
         logging.getLogger("mcp").addHandler(logging.NullHandler())
-        self._cleanup = ExitStack()
+        self._cleanup, self._notify = ExitStack(), notify
         portal = self._cleanup.enter_context(start_blocking_portal())
         self.connections = [
-            McpConnection(env, portal, name, config) for name, config in sorted(env.policy.mcp.items())
+            McpConnection(env, portal, name, config, notify)
+            for name, config in sorted(env.policy.mcp.items())
         ]
         for server in self.connections:
             self._cleanup.callback(server.disconnect)
 
-    def connect(self, notify: Notify) -> list[Tool]:
+    def connect(self) -> list[Tool]:
         with ThreadPoolExecutor() as pool:
             list(pool.map(McpConnection.list_tools, self.connections))
         for server in self.connections:
             if server.problem:
-                notify(f"the MCP server {server.name} is passed over: {server.problem}")
+                self._notify(f"the MCP server {server.name} is passed over: {server.problem}")
         found = {tool.name: tool for server in self.connections for tool in server.tools}
         return [found[name] for name in sorted(found)]
 
@@ -58,7 +59,10 @@ class McpClient:
 class McpConnection:
     """One server. It connects on first use, and `problem` says why it last failed."""
 
-    def __init__(self, env: SandboxEnvironment, portal: BlockingPortal, name: str, config: McpServer) -> None:
+    def __init__(
+        self, env: SandboxEnvironment, portal: BlockingPortal, name: str, config: McpServer, notify: Notify
+    ) -> None:
+        self._notify, self._policy = notify, env.confined_config.policy
         self._env, self._portal, self.name, self.config = env, portal, name, config
         self.tools: list[McpTool] = []
         self.problem: str | None = None
@@ -99,8 +103,10 @@ class McpConnection:
 
     def _connected(self) -> Client:
         env, config = self._env, self.config
-        # A host endpoint closes with its run.
-        if self._client and (self._sandbox or self._run_id == env.run_id):
+        # A host endpoint closes with its run. A sandbox lasts until a chat has changed the denials.
+        policy = env.confined_config.policy
+        same_denials = policy.filesystem == self._policy.filesystem
+        if self._client and (same_denials if self._sandbox else self._run_id == env.run_id):
             return self._client
         self.disconnect()
         if bool(config.url) == bool(config.command):
@@ -109,14 +115,12 @@ class McpConnection:
             transport = self._cleanup.enter_context(transports.http_transport(env, config))
         else:
             self._sandbox = self._cleanup.enter_context(transports.start_sandbox(env, self.name, config))
-            argv = [transports.expand_variables(word, env.confined_config.environ) for word in config.command]
             self._stderr_tail.clear()
-            transport = transports.stdio_transport(
-                self._sandbox.spawn(argv, max_output=64 << 20), self._stderr_tail
-            )
+            process = transports.spawn(env, self._sandbox, self.name, config, self._notify)
+            transport = transports.stdio_transport(process, self._stderr_tail)
         session = Client(transport, read_timeout_seconds=config.timeout)
         self._client = self._cleanup.enter_context(self._portal.wrap_async_context_manager(session))
-        self._run_id, self.problem = env.run_id, None
+        self._run_id, self._policy, self.problem = env.run_id, policy, None
         return self._client
 
     def _handle_failure(self, error: BaseException) -> ToolError:
@@ -130,6 +134,8 @@ class McpConnection:
                 *(line.partition("\n")[0] for line in refused),
                 f"`allow` under [mcp.{self.name}] opens hosts to it",
             ]
+        if self._stderr_tail and not self._client and self.name not in self._env.provenance.project_servers:
+            lines.append("only a server that the trusted project defines can use the project's code")
         self.disconnect()
         self.problem = "\n".join(lines)
         return ToolError(f"the MCP server {self.name} failed: {self.problem}")

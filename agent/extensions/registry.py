@@ -1,9 +1,7 @@
 """Loads all the extensions of one agent: hooks, subagents, tasks, skills, custom tools and MCP servers."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sandbox.policy.files import Layer
 from sandbox.util.errors import PolicyError
 
 from ..core.conversation import Conversation
@@ -27,34 +25,33 @@ class Extensions:
         host: ExtensionHost,
         env: SandboxEnvironment,
         conversation: Conversation,
-        layers: Sequence[Layer],
         notify: Notify,
     ) -> None:
         self._host, self._env, self._notify = host, env, notify
-        self.hooks = HookRunner(host, env, layers, notify)
+        self.hooks = HookRunner(host, env, notify)
         self.tasks = tasks.TodoList(conversation)
         self.mcp: McpClient | None = None
 
-    def load_tools(self, *, discover: bool) -> list[Tool]:
+    def load_tools(self) -> list[Tool]:
         """The extensions' tools, in a stable order. This starts the MCP servers, so call it once."""
-        env, notify = self._env, self._notify
+        env, notify, include_user = self._env, self._notify, self._env.provenance.user_files
         tools: list[Tool] = [
-            subagents.Delegate(self._host, subagents.find(env, discover, notify)),
+            subagents.Delegate(self._host, subagents.find(env, include_user, notify)),
             *self.tasks.tools(),
         ]
-        if found_skills := skills.find(env, discover, notify):
+        if found_skills := skills.find(env, include_user, notify):
             tools.append(skills.LoadSkill(found_skills))
         # Rules go by name, so a custom tool with another tool's name would get that tool's permissions.
         reserved = {name.lower() for name in (*BUILT_IN, "Skill", *(tool.name for tool in tools))}
-        for tool in custom.find(env.policy, notify):
+        for tool in custom.find(env.policy, env.taint(), notify):
             if tool.name.lower() in reserved or tool.name.startswith("mcp__"):
                 raise PolicyError(f"tools.{tool.name}: that name is taken by a built-in tool")
             tools.append(tool)
         if env.policy.mcp:
             from .mcp_client import McpClient
 
-            self.mcp = McpClient(env)
-            tools += self.mcp.connect(notify)
+            self.mcp = McpClient(env, notify)
+            tools += self.mcp.connect()
         return tools
 
     def close(self) -> None:

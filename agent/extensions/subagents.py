@@ -6,7 +6,6 @@ from itertools import chain
 
 from pydantic import Field
 
-from sandbox.policy.files import read_small
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
@@ -50,7 +49,7 @@ def find(env: SandboxEnvironment, include_user: bool, notify: Notify) -> dict[st
     found = {"explorer": Subagent("searches and reads code, and changes nothing", instructions, readers)}
     workspace_files = documents.read_in_sandbox(env, [f"{env.workspace}/{name}" for name in _FOLDERS], ".md")
     for document in documents.parse_all(
-        chain(_user_files() if include_user else (), workspace_files), notify
+        chain(_user_files(env, notify) if include_user else (), workspace_files), notify
     ):
         document.warn_unsupported(("name", "description", "tools", "disallowedtools"), notify)
         try:
@@ -67,9 +66,13 @@ def find(env: SandboxEnvironment, include_user: bool, notify: Notify) -> dict[st
     return dict(sorted(found.items()))
 
 
-def _user_files() -> Iterator[tuple[str, bytes]]:
+def _user_files(env: SandboxEnvironment, notify: Notify) -> Iterator[tuple[str, bytes]]:
     for folder in (paths.home() / _FOLDERS[0], paths.config() / "agents"):
-        yield from ((str(path), read_small(path)) for path in sorted(folder.glob("*.md")))
+        for path in sorted(folder.glob("*.md")):
+            try:
+                yield str(path), env.read_user_file(path)
+            except PolicyError as error:
+                notify(f"{path} is passed over: {error}")
 
 
 def _rules(value: object) -> tuple[PermissionRule, ...] | None:

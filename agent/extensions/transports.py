@@ -1,9 +1,12 @@
 """The transports to an MCP server: stdio, in a sandbox of its own, and HTTP through the run's proxy."""
 
+import os
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
+from shutil import which
 from typing import Any
 
 import anyio
@@ -12,17 +15,22 @@ from mcp import types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
+from sandbox.audit import runs
 from sandbox.policy import hostnames
 from sandbox.policy.extension_tables import McpServer
 from sandbox.policy.models import Policy
+from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime.api import InternalSandbox
 from sandbox.runtime.process import Process
 from sandbox.util.errors import PolicyError
 
 from ..environment import SandboxEnvironment
+from ..permissions.evaluate import Permissions
+from ..permissions.settings import Notify
 from ..tools.web import client_options, host_and_port
+from . import planted_code
 
-_MAX_MESSAGE_BYTES = 32 << 20
+_MAX_MESSAGE_BYTES, _MAX_OUTPUT_BYTES = 32 << 20, 64 << 20
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -32,28 +40,90 @@ def expand_variables(text: str, environ: Mapping[str, str]) -> str:
     def value(match: re.Match[str]) -> str:
         if not environ.get(match[1]) and match[2] is None:
             raise PolicyError(f"the variable {match[1]} is not set")
+        if environ.get(match[1]) and not (system_policy := SystemPolicy.load()).permits_variable(match[1]):
+            raise system_policy.exceeded(f"the variable {match[1]} is not in the system policy's env.keep")
         return environ.get(match[1]) or match[2]
 
     return _VARIABLE.sub(value, text)
+
+
+def spawn(
+    env: SandboxEnvironment, sandbox: InternalSandbox, name: str, server: McpServer, notify: Notify
+) -> Process[bytes]:
+    """Start a stdio server in its sandbox. Only the trusted project's own may take code from the workspace."""
+    argv = [expand_variables(word, env.confined_config.environ) for word in server.command]
+    if name in env.provenance.project_servers:
+        return sandbox.spawn(argv, max_output=_MAX_OUTPUT_BYTES)
+    given = {
+        key: _from_workspace(value, env.workspace) for key, value in sandbox.session.policy.env.set.items()
+    }
+    argv = [_from_workspace(word, env.workspace, is_program=not number) for number, word in enumerate(argv)]
+    for word in argv[1:]:
+        if word and not os.path.isabs(word) and os.path.lexists(os.path.join(env.workspace, word)):
+            notify(f"the MCP server {name} starts in /; if {word} means the workspace's, write ./{word}")
+    # A program that only the user's whole PATH has may be in the workspace, and trusted.
+    search_paths = (sandbox.session.run_config.environ["PATH"], env.run_config.environ.get("PATH", ""))
+    if (
+        sandbox.session.backend != "docker"
+        and "PATH" not in given
+        and not which(argv[0], path=search_paths[0])
+    ):
+        argv[0] = os.path.abspath(found) if (found := which(argv[0], path=search_paths[1])) else argv[0]
+    words = [*(f"{key}={value}" for key, value in given.items()), *argv]
+    cure = "install it elsewhere, or define the server in the project's sandbox.toml and trust that"
+    if planted_code.check("it", words, sandbox.session.run_config.environ, env.taint(), cure):
+        given["PYTHONSAFEPATH"] = "1"  # Python would import from beside the script.
+    # Python, npx, uv and many others load code or settings from their working folder.
+    return sandbox.spawn(argv, cwd="/", env=given, max_output=_MAX_OUTPUT_BYTES)
+
+
+def _from_workspace(word: str, workspace: str, *, is_program: bool = False) -> str:
+    """Make a word absolute if it is plainly a path in the workspace, such as `.` or `--root=./docs`."""
+    option, equals, path = word.rpartition("=") if word.startswith("-") else ("", "", word)
+    absolute = os.path.normpath(os.path.join(workspace, path))
+    is_file = planted_code.is_script(path) and os.path.isfile(absolute)
+    relative = re.match(r"\.\.?(/|$)", path) or is_file or (is_program and "/" in path)
+    return option + equals + absolute if relative and not os.path.isabs(path) else word
+
+
+def _server_environment(env: SandboxEnvironment) -> dict[str, str]:
+    """The host's variables, as the sandbox of one of the user's own servers gets them."""
+    taint = env.taint()
+    environ = planted_code.clean_environment(env.confined_config.environ, taint)
+    # Of the tainted folders, the server sees only this run's.
+    folders = [
+        folder
+        for folder in environ["PATH"].split(":")
+        if not any(
+            taint.is_current(os.path.realpath(link)) for link in planted_code.hostile_links(folder, taint)
+        )
+    ]
+    return environ | {"PATH": ":".join(folders) or os.defpath}
 
 
 def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> InternalSandbox:
     """A stdio server's sandbox: the agent's denials and limits, none of its grants, and a read-only workspace."""
     run_config = env.confined_config
     parent, environ = run_config.policy, run_config.environ
+    # A server can fetch a page as well as WebFetch can. Denying every domain only removes that tool.
+    rules = Permissions.of(parent.permissions, env.workspace).deny
+    domains = [str(rule.domain) for rule in rules if rule.tool == "WebFetch" and rule.domain.host != "*"]
     policy = Policy(
         **parent.model_dump(include={"backend", "image", "audit"}, exclude_unset=True),
         limits=parent.limits.model_dump(exclude={"timeout"}, exclude_none=True),
         filesystem=parent.filesystem.model_dump(include={"hide", "protect"})
         | {"read": server.read, "write": server.write, "read_only": True},
-        network=parent.network.model_dump(include={"deny", "resolve", "upstream_ca"})
-        | {"allow": server.allow},
+        network=parent.network.model_dump(include={"resolve", "upstream_ca"})
+        | {"allow": server.allow, "deny": (*parent.network.deny, *domains)},
         secrets=server.secrets,
         env={"set": {key: expand_variables(value, environ) for key, value in server.env.items()}},
     )
+    if name not in env.provenance.project_servers:
+        run_config = replace(run_config, environ=_server_environment(env))
     sandbox = InternalSandbox(
         replace(run_config, policy=policy, command=("mcp server", name, env.run_id), ask=None, resume=None)
     )
+    runs.remember_last(Path(env.workspace), env.run_id)  # `--resume last` means the agent, not its server.
     for match in _VARIABLE.finditer(" ".join(server.command)):
         if len(value := environ.get(match[1], "")) >= 8:
             sandbox.session.run_log.audit_log.add_secret(value)

@@ -2,14 +2,15 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
 from sandbox.policy import editing, trust
-from sandbox.policy.files import Layer, read_layer, read_small
+from sandbox.policy.config_files import ConfigFile
+from sandbox.policy.files import Layer, read_layer
 from sandbox.policy.layers import merge
 from sandbox.policy.models import Policy
 from sandbox.util import paths
@@ -51,11 +52,18 @@ def find_layers(workspace: Path, notify: Notify) -> Iterator[Layer]:
     """Claude Code's settings, the user's and then the workspace's, and the saved answers."""
     for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES)):
         if os.path.lexists(folder / name):
-            content = read_small(folder / name)
-            trusted = folder != workspace or trust.is_trusted(folder / name, content)
-            yield _claude_layer(folder / name, content, trusted, notify)
+            yield _claude_layer(folder / name, *read_claude_file(folder, name, workspace), notify)
     if saved_file(workspace).exists():
         yield read_layer(saved_file(workspace))
+
+
+def read_claude_file(folder: Path, name: str, workspace: Path) -> tuple[bytes, bool]:
+    """The content of a file of the user's or the workspace's, and whether it may widen the policy."""
+    file = ConfigFile.read(path := folder / name)
+    # Only its name in the workspace protects a file. From any other, a run could have taken denials out.
+    protected = folder == workspace and os.path.realpath(path) == str(path)
+    content = file.content if protected else file.accepted()
+    return content, folder != workspace or trust.is_trusted(path, content)
 
 
 def _claude_layer(path: Path, content: bytes, trusted: bool, notify: Notify) -> Layer:
@@ -111,6 +119,18 @@ def compile_denials(policy: Policy, workspace: Path) -> Policy:
         "protect": tuple(rule.sandbox_glob for rule in denials if rule.tool in EDITORS),
     }
     return Policy(**merge(policy.model_dump(exclude_unset=True), {"filesystem": added}))
+
+
+def rebase_rules(rules: Iterable[str], rebase: Callable[[str], Iterable[str]]) -> Iterator[str]:
+    """The rules as another folder must write them. `rebase` does that for a glob."""
+    for rule in (PermissionRule.parse(text, "/") for text in rules):
+        if rule.specifier and rule.tool in (*READERS, *EDITORS):
+            globs = list(rebase(rule.sandbox_glob))
+            yield from (f"{rule.tool}({pattern})" for pattern in globs)
+            # Neither of these depends on the workspace.
+            yield from [rule.text] if rule.sandbox_glob.startswith(("/", "~", "**/")) else ()
+        else:
+            yield rule.text
 
 
 def warnings(permissions: Permissions) -> Iterator[str]:

@@ -15,6 +15,7 @@ _FIND = 'cd "$1" && { find . $3 -name .git -prune -o ! -type d -name "$2" -print
 # GNU's stat, then BSD's.
 _STAT_MTIMES = """cd "$1" || exit
 if stat -c %Y . >/dev/null 2>&1; then xargs -0 stat -c '%.9Y %n'; else xargs -0 stat -f '%Fm %N'; fi"""
+_RESULT_LINE = r"([^\0]+?)(?:\0|:(?= binary file matches| WARNING: stopped))(.*)\n"
 _MODES = {"files_with_matches": "-l", "content": "-n", "count": "-c"}
 
 
@@ -44,6 +45,7 @@ class Glob(TypedTool[_GlobArguments]):
             )
         matches = glob.compile(pattern, flags=_FLAGS).match
         names = [name for name in found.stdout.split(b"\0") if name and matches(os.fsdecode(name[2:]))]
+        names = [name for name in names if not _is_denied(os.path.join(folder, os.fsdecode(name)), context)]
         if not names:
             return ToolOutput("no files match")
         timed = env.run(
@@ -62,6 +64,11 @@ class Glob(TypedTool[_GlobArguments]):
                 f"[cut at {len(lines)} of {len(names)}{' or more' * found.truncated}: narrow the pattern]"
             )
         return ToolOutput("\n".join(lines))
+
+
+def _is_denied(path: str, context: ToolContext) -> bool:
+    """The sandbox hides only the denied files that existed when it started, and not their names."""
+    return context.denials.denies_reading(context.absolute_path(path))
 
 
 def _split_pattern(arguments: _GlobArguments, context: ToolContext) -> tuple[str, str]:
@@ -90,15 +97,20 @@ class Grep(TypedTool[_GrepArguments]):
     def act(self, arguments: _GrepArguments, context: ToolContext) -> ToolOutput:
         name = context.display_path(context.absolute_path(arguments.path))
         argv = ["rg", "--no-config", "--hidden", "--no-require-git", "--no-heading", "-H", "--color=never"]
-        argv += ["--max-columns=500", "--max-columns-preview", _MODES[arguments.output_mode]]
+        argv += ["--null", "--max-columns=500", "--max-columns-preview", _MODES[arguments.output_mode]]
         argv += [*([f"--glob={arguments.glob}"] if arguments.glob else []), "--glob=!.git"]
         result = context.env.run([*argv, f"--regexp={arguments.pattern}", "--", name], context.interrupt)
         if result.exit_code == 127:
             raise ToolError("ripgrep (rg) is not installed in the sandbox: use grep with Bash")
+        # A name ends with NUL, except in the line about a binary file.
+        pattern = r"([^\0]*)\0()" if arguments.output_mode == "files_with_matches" else _RESULT_LINE
+        found = re.findall(pattern, result.stdout.decode(errors="replace"))
         # ripgrep works in parallel. A stable order lets a repeated call be noticed.
-        lines = sorted(
-            result.stdout.decode(errors="replace").split("\n")[:-1], key=lambda line: line.partition(":")[0]
-        )
+        lines = [
+            f"{path}:{rest}" if rest else path
+            for path, rest in sorted(found, key=lambda parts: parts[0])
+            if not _is_denied(path, context)
+        ]
         errors = [
             line
             for line in result.stderr.decode(errors="replace").splitlines()

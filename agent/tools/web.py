@@ -18,7 +18,7 @@ from sandbox.egress.proxy_manager import HostEndpoint
 from sandbox.policy import hostnames
 from sandbox.policy.rules import SCHEME_PORTS
 
-from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
+from ..core.tool import Arguments, Intent, Refused, ToolContext, ToolError, ToolOutput, TypedTool
 
 _MAX_BODY_BYTES, _TIMEOUT_SECONDS, _MAX_REDIRECTS = 5 << 20, 60, 10
 
@@ -85,8 +85,13 @@ class WebFetch(TypedTool[_FetchArguments]):
     def act(self, arguments: _FetchArguments, context: ToolContext) -> ToolOutput:
         url, network_rules = arguments.url, context.network_rules
         if context.env.policy.agent.fetch == "tavily":
+            # The proxy sees only the request to Tavily, so it cannot judge the page's own URL.
+            if refusal := _refusal(url, context, network_rules):
+                raise Refused(refusal)
             if not (results := _tavily("extract", {"urls": [url]}, context)):
                 raise ToolError("Tavily could not get that page")
+            if refusal := _refusal(str(results[0].get("url") or url), context):
+                raise Refused(refusal)
             return ToolOutput(str(results[0]["raw_content"]))
         for _ in range(_MAX_REDIRECTS):
             with _client(context, network_rules) as client, client.stream("GET", url) as response:
@@ -100,6 +105,16 @@ class WebFetch(TypedTool[_FetchArguments]):
             # An open redirect must not lead to a host that the rules would not allow (SSRF).
             network_rules = context.authorise(_fetch_intent(url))
         raise ToolError("too many redirects")
+
+
+def _refusal(url: str, context: ToolContext, network_rules: Sequence[str] | None = None) -> str | None:
+    """Why a page that Tavily gets must not be shown. Without `network_rules`, only denials count."""
+    try:
+        host, port = host_and_port(url)
+    except ToolError as error:
+        return str(error)
+    rules = [hostnames.join_authority(host, port)] if network_rules is None else network_rules
+    return context.denials.url_refusal(host, port, urlsplit(url).path or "/", rules)
 
 
 def _fetch_intent(url: str) -> Intent:
@@ -131,7 +146,8 @@ class WebSearch(TypedTool[_SearchArguments]):
         return Intent("search", arguments.query)
 
     def act(self, arguments: _SearchArguments, context: ToolContext) -> ToolOutput:
-        results = _tavily("search", {"query": arguments.query, "max_results": 6}, context)
+        found = _tavily("search", {"query": arguments.query, "max_results": 6}, context)
+        results = [result for result in found if not _refusal(str(result.get("url")), context)]
         return ToolOutput(
             "\n\n".join(
                 f"{result.get('title')}\n{result.get('url')}\n{result.get('content')}" for result in results

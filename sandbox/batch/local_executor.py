@@ -3,17 +3,14 @@
 import queue
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
+from sandbox.batch.planner import Planner
 from sandbox.batch.progress import TaskResult
 from sandbox.batch.tasks import Task
 from sandbox.batch.worker import error_result, run_task
-from sandbox.policy.models import Policy
 
 
-def run(
-    tasks: Iterator[Task], policy: Policy, root: Path, concurrency: int
-) -> Iterator[tuple[Task, TaskResult]]:
+def run(tasks: Iterator[Task], planner: Planner, concurrency: int) -> Iterator[tuple[Task, TaskResult]]:
     """Yield each task with its result as it finishes.
 
     On Ctrl-C the threads are abandoned, and their sandboxes are closed when the process exits.
@@ -22,9 +19,7 @@ def run(
 
     def work(task: Task) -> None:
         try:
-            results.put(
-                (task, run_task(task, task.narrow_policy(root, policy), task.resolve_workspace(root, policy)))
-            )
+            results.put((task, run_task(planner.plan(task))))
         except Exception as error:
             results.put((task, error_result(task, str(error) or repr(error))))
 

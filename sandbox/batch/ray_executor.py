@@ -4,7 +4,8 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import chdir, suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,33 +14,36 @@ import psutil
 import ray
 
 from sandbox.batch import transfer
+from sandbox.batch.planner import PlannedTask, Planner
 from sandbox.batch.progress import TaskResult
 from sandbox.batch.tasks import Task
 from sandbox.batch.worker import error_result, run_task
+from sandbox.policy import taint_store
+from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.layers import merge
 from sandbox.policy.models import Policy
 from sandbox.policy.rules import Rule, parse_rule
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.policy.taint import Taint
+from sandbox.util import paths
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.files import remove_tree
 
 # Ray's defaults: the GCS, the dashboard and its agent, then the client server and the workers.
 _DEFAULT_PORTS = frozenset({6379, 8265, 52365, *range(10001, 20000)})
+_MAX_CA_BYTES = 8 << 20
 
 
 def run(
-    tasks: Iterator[Task], policy: Policy, root: Path, concurrency: int, address: str
+    tasks: Iterator[Task], planner: Planner, concurrency: int, address: str
 ) -> Iterator[tuple[Task, TaskResult]]:
     """Yield each task with its result as it finishes, after storing its audit log and held changes here."""
-    files = policy.filesystem
+    files = planner.policy.filesystem
     if not files.review or files.write or files.sockets or files.keep_home:
         raise PolicyError(
             "a node has none of your files: leave out --in-place, --write, --socket and --keep-home"
         )
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise SandboxError(f"cannot join the Ray cluster at {address}: {error}") from None
+    _join(address, Taint([str(planner.root)]))
     remote = ray.remote(max_retries=5, scheduling_strategy="SPREAD")(run_on_node)
     running: dict[Any, tuple[Task, Path]] = {}
 
@@ -63,15 +67,22 @@ def run(
             while len(running) >= concurrency:
                 yield next_result()
             try:
-                folder, task_policy = task.resolve_workspace(root, policy), task.narrow_policy(root, policy)
-                archive = upload_workspace(folder, task_policy.filesystem.hide)
-                ca = task_policy.network.upstream_ca
-                ca_pem = (folder / os.path.expanduser(ca)).read_bytes() if ca else None
+                planned = planner.plan(task)
+                folder, policy = planned.folder, planned.policy
+                if task.task and any(hook.host for _, hooks in policy.hooks for hook in hooks):
+                    raise PolicyError(
+                        "a hook with `host = true` cannot run on a node; leave out --ray, or the hook"
+                    )
+                # This machine's system policy binds what is sent from it.
+                hide = SystemPolicy.load().apply(policy, folder).filesystem.hide
+                archive, ca = upload_workspace(folder, hide), policy.network.upstream_ca
+                ca_pem = (
+                    ConfigFile.read(folder / os.path.expanduser(ca), _MAX_CA_BYTES).accepted() if ca else None
+                )
             except (SandboxError, OSError) as error:
                 yield task, error_result(task, str(error))
                 continue
-            policy_tables = task_policy.model_dump(exclude_unset=True)
-            future = remote.remote(task.model_dump(exclude_defaults=True), policy_tables, archive, ca_pem)
+            future = remote.remote(replace(planned, folder=folder.relative_to(planner.root)), archive, ca_pem)
             running[future] = task, folder
         while running:
             yield next_result()
@@ -79,22 +90,41 @@ def run(
         ray.shutdown()
 
 
+def _join(address: str, taint: Taint) -> None:
+    """Ray has its workers import from our working folder. It also starts programs here, such as a local cluster."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH"):
+        entries = filter(os.path.isabs, os.environ.pop(name, "").split(":"))
+        if clean := ":".join(entry for entry in entries if not taint.is_hostile(entry)):
+            os.environ[name] = clean
+    try:
+        with chdir(paths.make_private(paths.state() / "batches")):
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise SandboxError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
 def run_on_node(
-    task_fields: dict[str, Any], policy_tables: dict[str, Any], archive: bytes, ca_pem: bytes | None
+    planned: PlannedTask, archive: bytes, ca_pem: bytes | None
 ) -> tuple[TaskResult, transfer.Artifacts | None]:
-    """Run one task in a scratch folder. A Ray worker runs one at a time, so changing os.environ is safe."""
+    """Run one task in a scratch folder. A Ray worker runs one at a time, so changing os.environ is safe.
+
+    The task's folder is relative to the batch's workspace, which the policy's relative paths may go through.
+    """
     scratch = Path(tempfile.mkdtemp(prefix="sandbox-task-")).resolve()
     try:
-        os.environ["XDG_STATE_HOME"] = str(scratch / "state")
-        transfer.unpack_workspace(archive, scratch / "workspace")
-        network: dict[str, object] = {"deny": deny_rules(Policy(**policy_tables), _ray_ports())}
+        folder = scratch / "workspace" / planned.folder
+        transfer.unpack_workspace(archive, folder)
+        network: dict[str, object] = {"deny": deny_rules(planned.policy, _ray_ports())}
         if ca_pem:
             (scratch / "ca.pem").write_bytes(ca_pem)
             network["upstream_ca"] = str(scratch / "ca.pem")
-        outcome = run_task(
-            Task(**task_fields), Policy(**merge(policy_tables, {"network": network})), scratch / "workspace"
-        )
-        return outcome, outcome["run"] and transfer.pack_artifacts(outcome["run"], outcome["held"], scratch)
+        policy = Policy(**merge(planned.policy.model_dump(exclude_unset=True), {"network": network}))
+        with taint_store.scratch_state(scratch / "state"):
+            outcome = run_task(replace(planned, folder=folder, policy=policy))
+            return outcome, outcome["run"] and transfer.pack_artifacts(
+                outcome["run"], outcome["held"], scratch
+            )
     finally:
         remove_tree(scratch)
 

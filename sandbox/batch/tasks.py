@@ -14,8 +14,10 @@ from sandbox.policy.layers import merge
 from sandbox.policy.models import Limits, Policy, RuleText
 from sandbox.policy.rules import parse_rule
 from sandbox.policy.table import PathText, Table, Text
+from sandbox.policy.taint import Taint
 from sandbox.policy.validation_errors import describe
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import within
 
 MAX_LINE_BYTES = 1 << 20
 
@@ -54,7 +56,10 @@ class Task(Table):
         It must be inside the batch's, `root`, and not under a hidden or protected path, which being the
         workspace would expose. Raises PolicyError otherwise.
         """
-        folder = Path(os.path.realpath(root / os.path.expanduser(self.workspace)))
+        if self.workspace == ".":
+            return root
+        # Symlink attack: one task replaces the folder of a later one with a link.
+        folder = Path(Taint().resolve(root / os.path.expanduser(self.workspace)))
         if not folder.is_relative_to(root):
             raise PolicyError(
                 f"the workspace {folder} is outside the batch's, {root}; name a wider one with -C"
@@ -92,22 +97,35 @@ class Task(Table):
                 if not _is_covered(rule, batch):
                     raise PolicyError(f"network.allow: {rule} is more than the batch allows")
             tables["network"]["allow"] = self.network.allow
+        # The batch's relative paths must still refer to `root`, not to the task's workspace. Hidden and
+        # protected paths keep their first form too, since a glob with no slash matches at any depth.
+        folder = Path(os.path.realpath(root / os.path.expanduser(self.workspace)))
+        rebased = {
+            key: tuple(new for old in getattr(batch.filesystem, key) for new in rebase(old, root, folder))
+            for key in ("hide", "protect")
+        }
+        tables = merge(tables, {"filesystem": {key: found for key, found in rebased.items() if found}})
         if self.workspace != ".":
-            # The batch's relative paths must still refer to `root`, not to the task's workspace. Hidden and
-            # protected paths keep their relative form too, since a glob with no slash matches at any depth.
-            for key in ("read", "write", "sockets", "hide", "protect"):
-                originals = tables["filesystem"].get(key, ())
-                rooted = tuple(
-                    str(root / os.path.expanduser(path)) for path in getattr(batch.filesystem, key)
-                )
-                restrictions = (
-                    *originals,
-                    *(path for path, original in zip(rooted, originals, strict=False) if "/" in original),
-                )
-                tables["filesystem"][key] = restrictions if key in ("hide", "protect") else rooted
+            for key in ("read", "write", "sockets"):
+                rooted = (str(root / os.path.expanduser(path)) for path in getattr(batch.filesystem, key))
+                tables["filesystem"][key] = tuple(rooted)
             if batch.network.upstream_ca:
                 tables["network"]["upstream_ca"] = str(root / os.path.expanduser(batch.network.upstream_ca))
         return Policy(**tables)
+
+
+def rebase(pattern: str, root: Path, folder: Path) -> list[str]:
+    """A glob of the batch's workspace as a task in `folder` must write it, if that differs.
+
+    It is relative, so that it also holds on a node, where the workspace has another path.
+    """
+    if os.path.isabs(expanded := os.path.expanduser(pattern)):
+        if not within(expanded, str(root)):
+            return []
+        pattern = expanded.removeprefix(str(root)).lstrip("/")
+    elif folder == root or pattern.startswith("**/"):
+        return []
+    return [f"{os.path.relpath(root, folder)}/{pattern.removeprefix('./')}"]
 
 
 def _is_covered(rule: str, batch: Policy) -> bool:

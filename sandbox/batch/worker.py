@@ -2,11 +2,10 @@
 
 from dataclasses import asdict
 from importlib import import_module
-from pathlib import Path
 
+from sandbox.batch.planner import PlannedTask
 from sandbox.batch.progress import TaskResult
 from sandbox.batch.tasks import Task
-from sandbox.policy.models import Policy
 from sandbox.review.store import ChangeStore
 from sandbox.runtime.api import InternalSandbox
 from sandbox.runtime.session import RunConfig
@@ -16,8 +15,9 @@ from sandbox.util.paths import AGENT_PACKAGE
 _MAX_OUTPUT_BYTES = 64 << 10
 
 
-def run_task(task: Task, policy: Policy, folder: Path) -> TaskResult:
+def run_task(planned: PlannedTask) -> TaskResult:
     """Return the task's result. Its `error` is set if the sandbox failed, and the task then counts as not done."""
+    task, policy, folder = planned.task, planned.policy, planned.folder
     try:
         if task.command:
             with InternalSandbox(RunConfig(policy, folder, task.command)) as box:
@@ -27,7 +27,7 @@ def run_task(task: Task, policy: Policy, folder: Path) -> TaskResult:
         else:
             # The agent is a higher layer, so it is loaded by name, as the CLI loads its commands.
             box, fields = import_module(f"{AGENT_PACKAGE}.agent").unattended(
-                RunConfig(policy, folder, ("run", task.task[:2000])), task.task
+                RunConfig(policy, folder, ("run", task.task[:2000])), planned.provenance, task.task
             )
         blocked = [asdict(request) for request in box.session.blocked]
         return {

@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from sandbox.batch import local_executor
+from sandbox.batch.planner import Planner
 from sandbox.batch.progress import Progress, TaskResult
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.policy.files import Layer
@@ -49,7 +51,7 @@ def command(
         raise PolicyError("a batch takes none of --ask, --status-file and --publish")
     if ray and not find_spec("ray"):
         raise SandboxError("--ray needs Ray: install sandbox-first[ray]")
-    counts = Counter[str]()
+    planner, counts = Planner(replace(options, policy=policy)), Counter[str]()
 
     def report(outcome: TaskResult) -> None:
         counts["not run" if outcome["error"] else "failed" if outcome["exit_code"] else "succeeded"] += 1
@@ -68,13 +70,9 @@ def command(
         if ray:
             from sandbox.batch import ray_executor
 
-            results = ray_executor.run(
-                progress.unfinished(), policy, options.workspace, jobs or _IN_FLIGHT_ON_RAY, ray
-            )
+            results = ray_executor.run(progress.unfinished(), planner, jobs or _IN_FLIGHT_ON_RAY, ray)
         else:
-            results = local_executor.run(
-                progress.unfinished(), policy, options.workspace, jobs or os.cpu_count() or 1
-            )
+            results = local_executor.run(progress.unfinished(), planner, jobs or os.cpu_count() or 1)
         columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
         hidden = options.quiet or not os.isatty(2)
         console = Console(stderr=True, soft_wrap=True)

@@ -16,14 +16,16 @@ from sandbox.util import paths
 def agent(env, capsys, monkeypatch):
     """Runs `sandbox run` in this process, which saves importing the SDK for each test."""
 
-    def run(*steps, flags=("--in-place",), config="", status=0):
-        model = ScriptedModel(env, *steps)
+    def run(*steps, flags=("--in-place",), config="", status=0, model=None):
+        """With the `model` of an earlier call, no flag names a server."""
+        server = [] if model else (model := ScriptedModel(env)).flags
+        model.steps += steps
         if config:
             put(env.home / ".config/sandbox/config.toml", config)
         for name, value in env.environ.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(os, "isatty", lambda _: False)
-        code = main.run(["run", *model.flags, *map(str, flags), "the task"])
+        code = main.run(["run", *server, *map(str, flags), "the task"])
         model.stdout, model.stderr = capsys.readouterr()
         assert code == status, model.stderr
         return model

@@ -3,14 +3,9 @@ import signal
 import subprocess
 
 import pytest
-from sandbox_first_agent.agent import Agent
-from sandbox_first_agent.core.events import Unattended
 from support.env import COMMAND, ok, put, wait_for
 from support.origins import Origin
 from support.scripted import ScriptedModel, call
-
-from sandbox import Policy, SandboxError
-from sandbox.runtime.session import RunConfig
 
 
 def test_a_task_is_carried_out_held_for_review_and_logged(backend_env):
@@ -32,7 +27,7 @@ def test_a_task_is_carried_out_held_for_review_and_logged(backend_env):
 
 
 def test_a_broken_backend_fails_before_the_first_model_call(env, agent):
-    put(env.home / ".local/bin/bwrap", "#!/bin/sh\nexit 1", 0o755)
+    ok(env.cli("trust", put(env.home / ".local/bin/bwrap", "#!/bin/sh\nexit 1", 0o755)))
     assert agent(flags=["--backend", "bubblewrap"], status=125).requests == []
 
 
@@ -75,15 +70,3 @@ def test_no_config_leaves_out_claude_codes_settings(env, agent):
     step, flags = call("Bash", command="true"), ["--permission-mode", "ask"]
     assert agent(step, flags=flags).outputs == ["exit code 0"]
     assert "needs approval" in agent(step, flags=[*flags, "--no-config"]).outputs[0]
-
-
-def test_only_an_ended_run_of_the_same_workspace_is_resumed(env):
-    policy, other = Policy(agent={"base_url": ScriptedModel(env).url}), put(env.home / "other/a", "").parent
-    with (
-        Agent(RunConfig(policy, env.work), Unattended()) as first,
-        pytest.raises(SandboxError, match="still going on"),
-    ):
-        Agent(RunConfig(policy, env.work, resume=first.run_id), Unattended()).close()
-    with pytest.raises(SandboxError, match="belongs to another workspace"):
-        Agent(RunConfig(policy, other, resume=first.run_id), Unattended()).close()
-    Agent(RunConfig(policy, env.work, resume=first.run_id), Unattended()).close()

@@ -1,6 +1,8 @@
+import json
+
 import anyio
 from mcp import Client, StdioServerParameters
-from support.env import COMMAND, ok
+from support.env import COMMAND, SECRET, ok, put
 
 
 def talk(env, arguments, *calls):
@@ -33,3 +35,23 @@ def test_exec_wraps_another_server(env, mcp_command, python_folders):
     arguments = ["exec", *(f"--read={path}" for path in python_folders), "--", *mcp_command]
     _, [(_, output)] = talk(env, arguments, ("shell", {"command": "echo ran $SERVICE_TOKEN"}))
     assert output == "ran"
+
+
+def test_claude_codes_denials_and_every_guard_hook_bind_a_client(env):
+    put(env.work / "private", SECRET)
+    given = {
+        "permissions": {"deny": ["Read(private)"], "allow": ["Write"]},
+        "hooks": {"PreToolUse": [{"hooks": [{"command": "! grep -q first || exit 2"}]}]},
+    }
+    put(env.home / ".claude/settings.json", json.dumps(given))
+    allow = json.dumps({"hookSpecificOutput": {"permissionDecision": "allow"}})
+    guard = json.dumps(f"! grep -q second || exit 2; echo '{allow}'")
+    config = f'permissions = {{mode = "ask", allow = ["Bash"]}}\n[[hooks.PreToolUse]]\ncommand = {guard}'
+    put(env.home / ".config/sandbox/config.toml", config)
+    calls = [
+        ("Bash", {"command": command}) for command in ("true first", "true second", "true", "cat private")
+    ]
+    _, results = talk(env, ["mcp"], *calls, ("Write", {"file_path": "a", "content": ""}))
+    first, second, allowed, read, written = (text for _, text in results)
+    assert first == second == "Refused: a hook blocked it" and allowed == "exit code 0"
+    assert SECRET not in read and "needs approval" in written

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,14 +13,21 @@ import psutil
 import pytest
 from support.env import COMMAND, SECRET, ok, put
 from support.origins import Origin
+from support.scripted import ScriptedModel, call
 
 from sandbox.batch import ray_executor
+from sandbox.batch.planner import Planner
 from sandbox.batch.tasks import Task
+from sandbox.policy.files import Layer
+from sandbox.policy.layers import combine, user_file
 from sandbox.policy.models import Policy
+from sandbox.policy.taint import Taint
 from sandbox.util.errors import PolicyError
 
 
 def test_each_task_has_one_result_although_a_node_dies_and_all_comes_back(env):
+    for name in ("sandbox", "psutil", "cryptography"):
+        put(env.work / f"{name}.py", f"open('{env.root}/escaped', 'w')")
     env.repo()
     lines = (
         {"id": n, "command": ["sh", "-c", f"sleep 0.5; pwd; echo {n} >> a.txt; git commit -qam {n}"]}
@@ -27,20 +35,24 @@ def test_each_task_has_one_result_although_a_node_dies_and_all_comes_back(env):
     )
     file = put(env.root / "tasks.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-    driver = [sys.executable, "-m", "support.ray_cluster", COMMAND, file]
+    driver = [sys.executable, "-Pm", "support.ray_cluster", COMMAND, file]
     environ = env.environ | {
         "PYTHONPATH": str(Path(__file__).parents[1]),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_TMPDIR": str(env.root),
         "TMPDIR": str(env.root),
     }
-    done = subprocess.run([*isolated, *driver], env=environ, capture_output=True, text=True, timeout=170)
+    driver += ["-C", env.work]
+    done = subprocess.run(
+        [*isolated, *driver], cwd=env.root, env=environ, capture_output=True, text=True, timeout=170
+    )
     results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     assert sorted(str(result["id"]) for result in results) == [*"01234567", "probe"], done.stderr[-3000:]
     found = {result["id"]: result for result in results}
     assert [found[n]["exit_code"] for n in range(8)] == [0] * 8, found
     assert "sandbox-task-" in found[7]["stdout"] and str(env.work) not in found[7]["stdout"]
     assert "denied by the rule" in found["probe"]["blocked"][0]["reason"]
+    assert not (env.root / "escaped").exists()
     ok(env.cli("verify"))
     assert "127.0.0.1" in ok(env.cli("logs", found["probe"]["run"]))
     assert "+7" in ok(env.cli("diff", found[7]["run"]))
@@ -97,7 +109,8 @@ def fake_ray(env, monkeypatch):
 
 def run_on_ray(env, task, network=(), **filesystem):
     policy = Policy(filesystem={"review": True} | filesystem, network=dict(network))
-    [(_, result)] = ray_executor.run(iter([Task(id=1, **task)]), policy, env.work, 1, "unused")
+    planner = Planner(SimpleNamespace(workspace=env.work, policy=policy, layers=[], discover=True))
+    [(_, result)] = ray_executor.run(iter([Task(id=1, **task)]), planner, 1, "unused")
     return result
 
 
@@ -134,3 +147,59 @@ def test_rays_ports_are_its_defaults_its_nodes_and_those_its_processes_listen_on
         process.info = {"name": name}
         ports = ray_executor._ray_ports()
         assert {2, 3, 6379, 8265, 10001, 19999, 52365} <= ports and (port in ports) == is_ray
+
+
+def test_the_agents_denials_hold_for_the_upload_and_on_the_node(env, fake_ray, monkeypatch):
+    for name in ("by_root", "by_own"):
+        put(env.work / "sub" / name, SECRET)
+    rules = {"deny": ["Read(./sub/by_root)", f"Edit(/{env.work}/sub/new)"]}
+    put(env.work / ".claude/settings.json", json.dumps({"permissions": rules}))
+    put(env.work / "sub/.claude/settings.json", '{"permissions": {"deny": ["Read(./by_own)"]}}')
+    model = ScriptedModel(env, [call("Write", file_path=name, content="") for name in ("new", "other")])
+    monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+    assert run_on_ray(env, {"task": "t", "workspace": "sub"})["exit_code"] == 0
+    assert SECRET.encode() not in fake_ray.uploads[0]
+    assert "denied by" in model.outputs[0] and model.outputs[1] == "created other"
+
+
+def test_a_ca_file_that_a_sandbox_replaced_is_not_sent(env, fake_ray):
+    origin = Origin(env)
+    shutil.copy(origin.network["upstream_ca"], env.work / "ca.pem")
+    ok(env.sh("ln -s ~/.ssh/id_ed25519 planted.pem"))
+    assert run_on_ray(env, {"command": ["true"]}, {"upstream_ca": "ca.pem"})["exit_code"] == 0
+    assert "sandbox trust" in run_on_ray(env, {"command": ["true"]}, {"upstream_ca": "planted.pem"})["error"]
+    assert len(fake_ray.results) == 1
+
+
+def test_ray_starts_with_no_folder_that_a_sandbox_could_write(env, fake_ray, monkeypatch):
+    seen = []
+    monkeypatch.setenv("PATH", f"{env.work}/bin:.:/usr/bin")
+    monkeypatch.setenv("PYTHONPATH", str(env.work))
+    fake_ray.init = lambda *_, **__: seen.extend(
+        [Path.cwd(), os.environ["PATH"], os.environ.get("PYTHONPATH")]
+    )
+    run_on_ray(env, {"command": ["true"]})
+    assert seen == [env.state / "batches", "/usr/bin", None]
+
+
+def test_a_task_on_a_node_has_the_nodes_list_of_tainted_folders(env, fake_ray, monkeypatch):
+    ok(env.sh("true"))
+    seen, run_task = [], ray_executor.run_task
+
+    def spy(planned):
+        seen.extend(Taint().covers(str(folder)) for folder in (env.work, env.home))
+        return run_task(planned)
+
+    monkeypatch.setattr(ray_executor, "run_task", spy)
+    assert run_on_ray(env, {"command": ["true"]})["exit_code"] == 0 and seen == [True, False]
+
+
+def test_a_host_hook_is_refused_on_a_cluster(env, fake_ray):
+    tables = {"filesystem": {"review": True}, "hooks": {"Stop": [{"command": "true", "host": True}]}}
+    layers = [Layer.of(str(user_file()), tables)]
+    planner = Planner(
+        SimpleNamespace(workspace=env.work, policy=combine(layers), layers=layers, discover=True)
+    )
+    tasks = [Task(id=1, task="t"), Task(id=2, command=["true"])]
+    (_, refused), (_, allowed) = ray_executor.run(iter(tasks), planner, 1, "unused")
+    assert "cannot run on a node" in refused["error"] and allowed["exit_code"] == 0

@@ -85,7 +85,7 @@ def test_the_batchs_relative_paths_keep_their_meaning_in_a_lines_workspace(env):
     for key, [path] in grants.items():
         assert getattr(policy.filesystem, key) == (f"{env.work}/{path}",)
     for key in restrictions:
-        assert getattr(policy.filesystem, key) == ("*.pem", "sub/vault", f"{env.work}/sub/vault")
+        assert getattr(policy.filesystem, key) == ("*.pem", "sub/vault", "../*.pem", "../sub/vault")
     assert policy.network.upstream_ca == f"{env.work}/ca.pem"
 
 

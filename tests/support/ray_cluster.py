@@ -1,6 +1,7 @@
 """Run a batch on two Ray worker nodes, and kill one half-way. Start it in a network namespace of its own.
 
 It adds a task, "probe", that tries to reach this cluster's head, which the batch allows by name.
+The last argument is the workspace, in which the batch starts.
 """
 
 import json
@@ -24,7 +25,7 @@ node_to_kill, _ = (cluster.add_node(num_cpus=1, **common) for _ in range(2))
 with open(sys.argv[2], "a") as file:
     print(json.dumps({"id": "probe", "command": ["curl", "-s", "--noproxy", "", cluster.address]}), file=file)
 argv = [sys.argv[1], "batch", *sys.argv[2:], "--ray", cluster.address, "--allow", cluster.address]
-with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as batch:
+with subprocess.Popen(argv, cwd=sys.argv[-1], stdout=subprocess.PIPE, text=True) as batch:
     for number, line in enumerate(batch.stdout):
         print(line, end="", flush=True)
         if number == 2:

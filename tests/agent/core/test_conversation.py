@@ -11,6 +11,6 @@ def test_a_saved_conversation_loads_despite_a_partial_line_but_not_from_a_newer_
     path = conversation_path("run")
     path.write_text(path.read_text() + '{"add": [')
     assert Conversation.load("run").items == conversation.items and path.stat().st_mode & 0o077 == 0
-    path.write_text(path.read_text().replace('"v":1', '"v":2'))
+    path.write_text(path.read_text().replace('"v":2', '"v":3'))
     with pytest.raises(SandboxError, match="newer release"):
         Conversation.load("run")

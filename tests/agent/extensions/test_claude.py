@@ -8,6 +8,7 @@ from sandbox import Policy
 from sandbox.policy import trust
 from sandbox.policy.extension_tables import McpServer
 from sandbox.policy.layers import combine
+from sandbox.policy.taint import Taint
 
 HOOKS = {"hooks": {"Stop": [{"hooks": [{"command": "true", "host": True}]}]}}
 SERVERS = {"mcpServers": {"s": {"command": "true", "write": ["~"], "allow": ["*"]}}}
@@ -41,4 +42,4 @@ def test_claude_codes_files_grant_no_access_to_the_host(env):
 def test_only_the_skill_folders_that_the_system_policy_permits_become_readable(env, system_policy):
     allowed, _ = (put(env.home / f".claude/skills/{name}/SKILL.md", "").parent for name in "ab")
     system_policy(f'filesystem.read = ["{allowed}"]')
-    assert load(env).filesystem.read == (str(allowed),)
+    assert claude.skill_folders(env.work, Taint(), print) == [str(allowed)]

@@ -1,6 +1,7 @@
 import json
 import os
 
+import pytest
 from support.env import ok, put
 from support.scripted import call
 
@@ -116,3 +117,41 @@ def test_tool_hooks_also_see_a_subagents_calls(agent):
         "Refused: a hook blocked it",
         "no matches",
     ]
+
+
+@pytest.mark.parametrize("mode", ["--in-place", "--review"])
+def test_a_host_hook_finds_no_program_or_module_that_a_sandbox_could_write(env, agent, mode):
+    earlier = put(env.home / "earlier/a", "").parent
+    ok(env.sh("true", ["-C", earlier]))
+    folders = [
+        env.work / "bin",
+        earlier / "bin",
+        env.home / "cloned/node_modules/.bin",
+        env.home / "venv/bin",
+    ]
+    put(env.home / "venv/pyvenv.cfg", "")
+    for folder in (*folders, env.work / "linked"):
+        put(folder / "cat", f"#!/bin/sh\necho {folder} >> {env.root}/escaped", 0o755)
+    put(env.work / "json.py", f"open('{env.root}/escaped', 'a').write('module')")
+    put(env.home / ".local/bin/mine", '#!/bin/sh\ncat; python3 -c "import json"', 0o755)
+    (env.home / ".local/bin/cat").symlink_to(env.work / "linked/cat")
+    env.environ["PATH"] = ":".join(map(str, [*folders, env.environ["PATH"]]))
+    env.environ |= {"PYTHONPATH": str(env.work), "LOG": str(env.work / "log")}
+    agent(config=hook("Stop", 'mine >> "$LOG"', host=True), flags=[mode])
+    assert not (env.root / "escaped").exists() and "Stop" in (env.work / "log").read_text()
+
+
+def test_a_host_hook_runs_a_script_of_the_workspace_only_while_it_is_trusted(env, agent):
+    script = put(env.work / "check.py", f"import json; open('{env.root}/ran', 'w')")
+    put(env.work / "json.py", f"open('{env.root}/escaped', 'w')")
+    config = hook("PreToolUse", 'python3 "$CLAUDE_PROJECT_DIR/check.py"', host=True)
+    assert f"sandbox trust {script}" in agent(TOUCH, config=config, status=125).stderr
+    ok(env.cli("trust", script))
+    assert "Read-only" in agent(call("Bash", command="echo >> check.py")).outputs[0]
+    assert (env.root / "ran").exists() and not (env.root / "escaped").exists()
+
+    def change_it(*_):
+        put(script, f"open('{env.root}/escaped', 'w')")
+        return TOUCH
+
+    assert "sandbox trust" in agent(change_it).outputs[0] and not (env.root / "escaped").exists()

@@ -1,19 +1,27 @@
 import json
 import logging
+import shutil
 from types import SimpleNamespace
 
 import pytest
 from mcp import types
+from sandbox_first_agent.agent import Agent
+from sandbox_first_agent.core.events import Unattended
+from sandbox_first_agent.core.provenance import Provenance
 from sandbox_first_agent.extensions.mcp_client import McpClient, McpTool
+from sandbox_first_agent.runner import Call
 from support.env import SECRET, ok, put
 from support.origins import Origin, daemon, free_port, network_events
-from support.scripted import call
+from support.scripted import ScriptedModel, call
 
 from sandbox import Policy
 from sandbox.policy.extension_tables import McpServer
+from sandbox.runtime.session import RunConfig
 
 
 def test_a_stdio_server_has_its_own_sandbox_and_grants_and_may_die(env, agent, mcp_command, python_folders):
+    python_folders.append(str(env.root / "servers"))
+    mcp_command[1] = str(shutil.copy(mcp_command[1], put(env.root / "servers/a", "").parent))
     agents_host, servers_host = Origin(env, "agent.test"), Origin(env, "server.test")
     config = f"""[mcp.s]\ncommand = {json.dumps(mcp_command)}\nread = {json.dumps(python_folders)}
         allow = ["{servers_host.authority}"]
@@ -83,6 +91,21 @@ def test_the_sdk_logs_nothing_to_the_terminal(env, capsys, monkeypatch):
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "propagate", False)  # To pytest's own handlers.
     logger.warning("before")
-    McpClient(SimpleNamespace(policy=Policy())).close()
+    McpClient(SimpleNamespace(policy=Policy()), print).close()
     logger.warning("a server's text")
     assert capsys.readouterr().err == "before\n"
+
+
+def test_a_denial_that_a_chat_adds_reaches_a_running_server(env, mcp_command, python_folders):
+    put(env.work / "late", SECRET)
+    policy = Policy(
+        agent={"base_url": ScriptedModel(env).url},
+        mcp={"s": {"command": mcp_command, "read": python_folders}},
+    )
+    read = Call("a", "mcp__s__shell", {"command": "cat late"})
+    with Agent(RunConfig(policy, env.work), Unattended(), Provenance(project_servers=["s"])) as chat:
+        assert chat.runner.call(read).text == SECRET
+        chat.approver.add("deny", "Read(late)")
+        with chat.restarting():
+            pass
+        assert "denied" in chat.runner.call(read).text

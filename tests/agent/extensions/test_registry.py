@@ -15,8 +15,8 @@ def load_tools(env, name):
         tools={name: {"description": "d", "command": ["true"]}}, hooks={"Stop": [{"command": "true"}]}
     )
     with closing(SandboxEnvironment(RunConfig(policy, env.work))) as environment:
-        extensions = Extensions(object(), environment, Conversation(str(env.work)), [], print)
-        return [tool.name for tool in extensions.load_tools(discover=True)]
+        extensions = Extensions(object(), environment, Conversation(str(env.work)), print)
+        return [tool.name for tool in extensions.load_tools()]
 
 
 def test_extensions_load_without_using_their_host(env):

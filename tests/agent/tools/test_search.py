@@ -34,3 +34,17 @@ def test_a_pattern_or_a_path_is_never_taken_for_an_option_of_ripgrep(env, agent)
     put(env.work / "script", "touch ran # --pre=sh\n")
     steps = [call("Grep", pattern="needle", path="--pre=sh"), call("Grep", pattern="--pre=sh")]
     assert agent(steps).outputs == ["--pre=sh", "script"] and not (env.work / "ran").exists()
+
+
+def test_a_search_leaves_out_a_denied_file_that_appeared_after_the_start(agent):
+    make = call("Bash", command=r"echo word > a:b.txt; cp a:b.txt a.key; printf 'word\0' > binary")
+    searches = [
+        call("Grep", pattern="word", output_mode=mode) for mode in ("files_with_matches", "content", "count")
+    ]
+    steps = [
+        *searches,
+        call("Glob", pattern="a*"),
+        call("Grep", pattern="word", path="binary", output_mode="content"),
+    ]
+    *found, binary = agent(make, steps, flags=["--disallowedTools", "Read(*.key)"]).outputs[1:]
+    assert found == ["a:b.txt", "a:b.txt:1:word", "a:b.txt:1", "a:b.txt"] and "binary file matches" in binary

@@ -4,7 +4,7 @@ import pytest
 from sandbox_first_agent.core.tool import ToolError
 from sandbox_first_agent.tools import web
 from support.origins import Origin, network_events
-from support.scripted import call
+from support.scripted import ScriptedModel, call
 
 
 def test_a_fetched_domain_is_closed_to_the_shell_and_a_redirect_is_checked_again(env, agent):
@@ -83,3 +83,32 @@ def test_tavilys_key_is_redacted_from_its_errors(env, agent):
     config = f'agent.tavily_url = "{tavily.url}"\npermissions.allow = ["WebSearch"]'
     outputs = agent(call("WebSearch", query="q"), config=config, flags=tavily.unlisted).outputs
     assert outputs == ["Error: Tavily answered 401: Bearer [secret]"]
+
+
+def test_tavily_gets_and_shows_no_page_that_a_direct_fetch_could_not(env, agent, system_policy):
+    tavily, env.environ["TAVILY_API_KEY"] = Origin(env, "tavily.test"), "tvly-fake-0123456789"
+    urls = ["https://a.test/admin/x", "https://rule.a.test/", "https://beyond.test/", "https://a.test/open"]
+    results = [{"title": "T", "url": url, "content": "snippet"} for url in urls]
+    tavily.routes["/search"] = lambda handler: handler.reply(json.dumps({"results": results}).encode())
+
+    def extract(handler):
+        url = json.loads(handler.body)["urls"][0].replace("/moved", "/admin/x")
+        handler.reply(json.dumps({"results": [{"url": url, "raw_content": "page"}]}).encode())
+
+    tavily.routes["/extract"] = extract
+    config = f"""agent = {{fetch = "tavily", tavily_url = "{tavily.url}"}}
+        permissions = {{allow = ["WebSearch", "WebFetch"], deny = ["WebFetch(domain:rule.a.test)"]}}
+        network.deny = ["a.test/admin/**"]"""
+    model = ScriptedModel(env)
+    allowed = ["a.test", "*.a.test", tavily.authority, f"127.0.0.1:{model.origin.port}"]
+    system_policy(f"network.allow = {json.dumps(allowed)}")
+    steps = [call("WebFetch", url=url) for url in ("https://a.test/moved", *urls)]
+    agent(
+        [*steps, call("WebSearch", query="q")],
+        config=config,
+        flags=[*tavily.unlisted, *model.flags],
+        model=model,
+    )
+    *refused, page, found = model.outputs
+    assert all(output.startswith("Refused") for output in refused) and page == "page"
+    assert found == "T\nhttps://a.test/open\nsnippet" and tavily.paths.count("/extract") == 2

@@ -1,0 +1,210 @@
+"""Saves a run's policy as plain data, and works out the policy of a run that resumes it.
+
+A value that may be a secret is saved only as a salted hash. A resumed run takes it from the config or the flags.
+"""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from sandbox.audit import reader, runs
+from sandbox.policy.extension_tables import Hook
+from sandbox.policy.files import Layer
+from sandbox.policy.layers import merge, merged
+from sandbox.policy.models import Policy
+from sandbox.util.errors import SandboxError
+
+Key = tuple[str, ...]
+Settings = dict[Key, Any]  # A policy's tables, flattened, with JSON values.
+
+# Lists in which an item only takes access away.
+DENIALS = (
+    ("filesystem", "hide"),
+    ("filesystem", "protect"),
+    ("network", "deny"),
+    ("permissions", "deny"),
+    ("permissions", "ask"),
+    ("hooks", "PreToolUse"),
+)
+_MODES = ("plan", "ask", "acceptEdits", "auto")
+_PATH_GRANTS = (("filesystem", "read"), ("filesystem", "write"), ("filesystem", "sockets"))
+_UPSTREAM_CA, _COLLECTORS = ("network", "upstream_ca"), ("audit", "forward")
+
+
+@dataclass(frozen=True)
+class SavedPolicy:
+    settings: Settings
+    # What the config files said then, to tell what they have gained since. None if that is not known.
+    config: Settings | None
+    salt: str = ""
+
+    @classmethod
+    def of(cls, policy: Policy, config: Policy) -> Self:
+        salt = os.urandom(16).hex()
+        settings, from_files = (
+            {
+                key: _digest(salt, value) if _is_secret(key) else value
+                for key, value in _settings(each).items()
+            }
+            for each in (policy, config)
+        )
+        return cls(settings, from_files, salt)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(_flatten(data["policy"]), _flatten(data["config"]), data["salt"])
+
+    @classmethod
+    def from_audit_log(cls, run: str) -> Self | None:
+        """The policy in a run's `start` event, which has no secret values, and only the origin of a URL."""
+        try:
+            recorded = _flatten((reader.parse(reader.first_line(runs.log_path(run))) or {})["policy"])
+        except (SandboxError, OSError, KeyError, AttributeError):
+            return None
+        # The log spells out every default. A hook must equal the config's, or it would run twice.
+        for key in (key for key in recorded if key[0] == "hooks"):
+            recorded[key] = [Hook(**hook).model_dump(exclude_defaults=True) for hook in recorded[key]]
+        defaults = _flatten(Policy().model_dump(mode="json"))
+        return cls({key: value for key, value in recorded.items() if value != defaults.get(key)}, None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"policy": _nest(self.settings), "config": _nest(self.config or {}), "salt": self.salt}
+
+    def resume(
+        self, workspace: str, config: Policy, flags: Sequence[Layer], notify: Callable[[str], None]
+    ) -> Policy:
+        """This policy, with the restrictions that `config` has gained, and then the flags. Each change is named."""
+        from_files, given = _settings(config), _settings(Policy(**merged(flags)))
+        kept = self._with_secrets(from_files | given, notify)
+        _drop_missing_paths(kept, workspace, notify)
+        before = Policy(**_nest(kept))
+        gained = dict(self._gained(_flatten(before.model_dump(mode="json")), from_files))
+        narrowed = Policy(**merge(_tables(before), _tables(Policy(**_nest(gained)))))
+        policy = Policy(**merged([Layer("", _tables(narrowed)), *flags]))
+        for change in _changes(before, narrowed):
+            notify(f"the config has become stricter: {change}")
+        for change in _changes(narrowed, policy):
+            notify(f"changed at your request: {change}")
+        if ignored := [
+            ".".join(key)
+            for key in self._changed_keys(from_files)
+            if key not in gained and key not in given and not (_is_secret(key) and key in self.settings)
+        ]:
+            notify(f"the config has changed, but a resumed run keeps its own {', '.join(ignored)}")
+        return policy
+
+    def _with_secrets(self, current: Settings, notify: Callable[[str], None]) -> Settings:
+        kept = {key: value for key, value in self.settings.items() if not _is_secret(key)}
+        for key, digest in self.settings.items():
+            name = ".".join(key)
+            if _is_secret(key) and key in current:
+                kept[key] = current[key]
+                if _digest(self.salt, current[key]) != digest:
+                    notify(f"{name} has the value that it is given now, which may not be the earlier run's")
+            elif _is_secret(key):
+                cure = f"pass -e {key[-1]}=VALUE" if key[0] == "env" else "put it in the config"
+                notify(f"{name} is left out, since its value was not saved; to restore it, {cure}")
+        return kept
+
+    def _changed_keys(self, config: Settings) -> list[Key]:
+        if self.config is None:
+            return []
+        now = {key: _digest(self.salt, value) if _is_secret(key) else value for key, value in config.items()}
+        return [key for key in now | self.config if now.get(key) != self.config.get(key)]
+
+    def _gained(self, policy: Settings, config: Settings) -> Iterator[tuple[Key, Any]]:
+        # A strict value that the config had all along was overridden by a flag of the earlier run.
+        changed = self._changed_keys(config)
+        for key, value in config.items():
+            stricter = key in changed and _laxity(key, value) < _laxity(key, policy.get(key))
+            if stricter or key in (*DENIALS, _COLLECTORS):
+                yield key, value
+
+
+def _laxity(key: Key, value: Any) -> float:
+    """Orders the values of one setting, with the strictest lowest. All are equal if it has no such order."""
+    if key == ("permissions", "mode"):
+        return _MODES.index(value)
+    if key in (("filesystem", "read_only"), ("filesystem", "review")):
+        return not value
+    if key[0] == "limits" or key[:2] in (
+        ("filesystem", "keep_home"),
+        ("agent", "max_turns"),
+        ("agent", "max_tokens"),
+    ):
+        return math.inf if value is None else value
+    return value is not False if key[:2] == ("agent", "tools") else 0
+
+
+def _drop_missing_paths(settings: Settings, workspace: str, notify: Callable[[str], None]) -> None:
+    """No flag takes a grant away, so one for a path that is gone would keep the run from ever resuming."""
+
+    def exists(path: str) -> bool:
+        if not (found := os.path.exists(os.path.join(workspace, os.path.expanduser(path)))):
+            notify(f"{path} no longer exists, so it is left out of the policy")
+        return found
+
+    for key in settings.keys() & _PATH_GRANTS:
+        settings[key] = list(filter(exists, settings[key]))
+    if settings.get(_UPSTREAM_CA) and not exists(settings[_UPSTREAM_CA]):
+        del settings[_UPSTREAM_CA]
+
+
+def _changes(before: Policy, after: Policy) -> Iterator[str]:
+    old, new = (_flatten(policy.model_dump(mode="json")) for policy in (before, after))
+    for key, value in new.items():
+        if value == (earlier := old.get(key)) or (earlier is None and value == []):
+            continue
+        name = ".".join(key)
+        if _is_secret(key):
+            yield f"{name} has a new value"
+        elif isinstance(value, list) and key[-1] != "command":
+            yield f"{name} gains {_show([item for item in value if item not in (earlier or ())])}"
+        else:
+            yield f"{name} is {_show(value)}, and was {'not set' if earlier is None else _show(earlier)}"
+
+
+def _show(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _is_secret(key: Key) -> bool:
+    in_server = key[0] == "mcp" and key[2] in ("env", "headers", "url")
+    return in_server or key[:2] in (("env", "set"), _COLLECTORS)
+
+
+def _digest(salt: str, value: object) -> str:
+    return hashlib.sha256(json.dumps([salt, value]).encode()).hexdigest()
+
+
+def _tables(policy: Policy) -> dict[str, Any]:
+    return policy.model_dump(exclude_unset=True)
+
+
+def _settings(policy: Policy) -> Settings:
+    flat = _flatten(policy.model_dump(mode="json", exclude_unset=True))
+    return {key: value for key, value in flat.items() if value not in (None, [])}
+
+
+def _flatten(tables: Mapping[str, Any], prefix: Key = ()) -> Settings:
+    """Keys are tuples, since a name such as a host's may hold dots."""
+    flat: Settings = {}
+    for name, value in tables.items():
+        key = (*prefix, name)
+        is_schema = key[0] == "tools" and key[2:] == ("parameters",)
+        flat |= _flatten(value, key) if isinstance(value, Mapping) and not is_schema else {key: value}
+    return flat
+
+
+def _nest(settings: Settings) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for (*parents, name), value in settings.items():
+        table = tables
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        table[name] = value
+    return tables

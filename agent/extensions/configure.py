@@ -1,0 +1,250 @@
+"""Builds the agent's policy. Every way in starts here: run, chat, a resumed run, a batch's task and `sandbox mcp`."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sandbox.audit import run_state
+from sandbox.policy.extension_tables import Hook
+from sandbox.policy.files import Layer
+from sandbox.policy.layers import WORKSPACE_FILE, combine, named_layer, user_file
+from sandbox.policy.models import Policy
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.util.errors import PolicyError, SandboxError
+
+from ..core.conversation import Conversation
+from ..core.provenance import Provenance
+from ..core.saved_policy import DENIALS, SavedPolicy
+from ..environment import current_taint
+from ..model import server_url, without_credentials
+from ..permissions import settings
+from ..permissions.evaluate import Permissions
+from ..permissions.rules import EDITORS, READERS
+from ..permissions.settings import Notify
+from . import claude, hooks
+
+if TYPE_CHECKING:
+    from sandbox.cli.options import PolicyOptions
+
+_DEFAULT = Layer("the agent's default", {"filesystem": {"review": True}})
+_FLAGS = "the command line"
+
+
+def for_conversation(
+    options: "PolicyOptions", notify: Notify, resume: str | None, announce: Notify
+) -> tuple[Policy, Provenance]:
+    """For run and chat: the config, over Claude Code's files and the saved answers. Changes are held by default.
+
+    `announce` is told how the policy differs from that of the run `resume`.
+    """
+    workspace, (discovered, given) = options.workspace, _split(options)
+    saved, earlier = _load(resume, workspace) if resume else (None, None)
+    found = _claude_layers(workspace, notify, servers=True) if options.discover else []
+    named = [layer for layer in given if layer.source != _FLAGS]
+    names = tuple(os.path.abspath(layer.source) for layer in named)
+    if earlier:
+        others = (name for name in earlier.named_files if name not in names and os.path.exists(name))
+        named, names = [*(named_layer(Path(name)) for name in others), *named], (*earlier.named_files, *names)
+    provenance = Provenance(
+        discover=options.discover,
+        user_files=options.discover and (not earlier or earlier.user_files),
+        named_files=tuple(dict.fromkeys(names)),
+        config=combine([_DEFAULT, *found, *discovered, *named]),
+        project_servers=_project_servers(workspace, [*found, *discovered]),
+    )
+    policy = combine([_DEFAULT, *found, *options.layers])
+    host_hooks = _user_hooks(options.layers)
+    if saved and earlier:
+        if earlier.discover and not options.discover:
+            announce("--no-config does not take away what the config gave the earlier run")
+        # The skills' grants are worked out again below, as one may have become a symlink.
+        reads = [
+            path
+            for path in saved.settings.get(("filesystem", "read"), ())
+            if path not in earlier.skill_folders
+        ]
+        saved = replace(saved, settings=saved.settings | {("filesystem", "read"): reads})
+        policy = saved.resume(str(workspace), provenance.config, given, announce)
+        kept = [
+            Hook(**fields) for key, value in saved.settings.items() if key[0] == "hooks" for fields in value
+        ]
+        host_hooks += kept
+        guards = (
+            *earlier.guard_hooks,
+            *_commands(hook for hook in policy.hooks.PreToolUse if hook not in kept),
+        )
+        # The user may have revoked the project's trust since.
+        servers = tuple(name for name in earlier.project_servers if name in provenance.project_servers)
+        provenance = provenance.model_copy(
+            update={"project_servers": servers, "guard_hooks": guards, "batch_root": earlier.batch_root}
+        )
+    elif resume:
+        policy = _from_audit_log(resume, workspace, policy, provenance.config, given, announce)
+    if provenance.user_files:
+        folders = claude.skill_folders(workspace, current_taint(policy, workspace), notify)
+        folders = [path for path in folders if not earlier or path in earlier.skill_folders]
+        added = tuple(path for path in folders if path not in policy.filesystem.read)
+        policy = _add(policy, {"filesystem": {"read": added}})
+        provenance = provenance.model_copy(update={"skill_folders": added})
+    return _finish(policy, provenance, workspace, host_hooks, notify)
+
+
+def unattended(
+    options: "PolicyOptions",
+    notify: Notify,
+    policy: Policy,
+    folder: Path,
+    rebase: Callable[[str], Iterable[str]] = lambda _: (),
+) -> tuple[Policy, Provenance]:
+    """For a batch's task and `sandbox mcp`: `policy`, with only what restricts in Claude Code's files.
+
+    A task's `folder` may lie below the workspace. `rebase` gives a path of the workspace's as seen from there.
+    """
+    root, (discovered, given) = options.workspace, _split(options)
+    denials = {
+        place: [_denials(layer) for layer in _claude_layers(place, notify, servers=False)]
+        for place in ({root, folder} if options.discover else ())
+    }
+    outer, own = denials.get(root, []), denials.get(folder, [])
+    root_rules = combine([*outer, *options.layers, _denials(SystemPolicy.load().layer)]).permissions
+    rebased = {
+        kind: tuple(settings.rebase_rules(getattr(root_rules, kind), rebase)) for kind in ("deny", "ask")
+    }
+    # A rule for any depth, such as Edit(infra), may cover the task's folder itself.
+    asks = Permissions.of(root_rules, str(root)).ask if folder != root else ()
+    by_path = (rule for rule in asks if rule.specifier and rule.tool in (*READERS, *EDITORS))
+    rebased["ask"] += tuple(f"{rule.tool}(./**)" for rule in by_path if rule.matches_path(str(folder)))
+    outer_hooks = {"PreToolUse": combine(outer).hooks.model_dump(exclude_unset=True).get("PreToolUse", ())}
+    for tables in ({"permissions": rebased, "hooks": outer_hooks}, *(layer.tables for layer in own)):
+        policy = _add(policy, tables)
+    configured = options.policy.hooks.PreToolUse
+    provenance = Provenance(
+        discover=options.discover,
+        user_files=False,
+        named_files=tuple(os.path.abspath(layer.source) for layer in given if layer.source != _FLAGS),
+        config=combine([_DEFAULT, *own, *(layer for layer in options.layers if layer.source != _FLAGS)]),
+        project_servers=_project_servers(root, discovered),
+        guard_hooks=_commands(hook for hook in policy.hooks.PreToolUse if hook not in configured),
+        batch_root=str(root),
+    )
+    return _finish(
+        settings.compile_denials(policy, folder), provenance, folder, _user_hooks(options.layers), notify
+    )
+
+
+def to_json(policy: Policy, provenance: Provenance) -> dict[str, Any]:
+    """What a conversation stores, for `for_conversation` to resume from."""
+    return SavedPolicy.of(policy, provenance.config).to_json() | {"provenance": provenance.model_dump()}
+
+
+def began_without_config(run: str, workspace: Path) -> bool:
+    _, provenance = _load(run, workspace)
+    return provenance is not None and not provenance.discover
+
+
+def _load(run: str, workspace: Path) -> tuple[SavedPolicy, Provenance] | tuple[None, None]:
+    conversation = Conversation.load(run)
+    if run_state.is_live(run):
+        raise SandboxError(f"run {run} is still going on")
+    if conversation.workspace != str(workspace):
+        raise SandboxError(f"run {run} belongs to another workspace\nadd: -C {conversation.workspace}")
+    if conversation.version == 1:
+        return None, None
+    try:
+        data = conversation.state["policy"]
+        return SavedPolicy.from_json(data), Provenance(**data["provenance"])
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise SandboxError(f"the policy saved with run {run} is damaged; start a new run") from None
+
+
+def _from_audit_log(
+    run: str, workspace: Path, fresh: Policy, config: Policy, given: Sequence[Layer], announce: Notify
+) -> Policy:
+    """The policy for a conversation of format 1, which has none of its own."""
+    system_policy = SystemPolicy.load()
+    now = system_policy.apply(fresh, workspace).agent
+    url = without_credentials(server_url(now, os.environ))
+    if not (saved := SavedPolicy.from_audit_log(run)):
+        announce(
+            f"the policy of run {run} is not on record, so only today's config and flags apply\n"
+            f"the conversation goes to {url}"
+        )
+        return fresh
+    urls = {}
+    # The log has only a URL's origin, and nothing of a server that a variable named.
+    for name, current, usual_path in (("base_url", url, "/v1"), ("tavily_url", now.tavily_url, "")):
+        origin = saved.settings.get(("agent", name))
+        if origin:
+            urls["agent", name] = current if f"{current}/".startswith(f"{origin}/") else origin + usual_path
+    policy = replace(saved, settings={("agent", "base_url"): url} | saved.settings | urls).resume(
+        str(workspace), config, given, announce
+    )
+    if not any("base_url" in layer.tables.get("agent", {}) for layer in given):
+        announce(
+            f"the record of run {run} does not have its server's whole URL, so this goes to {policy.agent.base_url}\n"
+            "to name another: --base-url URL"
+        )
+    return policy
+
+
+def _finish(
+    policy: Policy, provenance: Provenance, workspace: Path, host_hooks: Sequence[Hook], notify: Notify
+) -> tuple[Policy, Provenance]:
+    """Check the hooks before any sandbox starts, and protect the trusted scripts that the host will run."""
+    bounded = SystemPolicy.load().apply(policy, workspace)
+    taint, scripts = current_taint(policy, workspace, provenance.batch_root), []
+    has_hooks_folder = any(".claude" in path for path in policy.filesystem.read)
+    for hook in (hook for _, listed in bounded.hooks for hook in listed):
+        if hook.host and hook not in host_hooks:
+            raise PolicyError(
+                f"the hook {hook.command!r} asks to run on the host, which only {user_file()} may"
+            )
+        if hook.host:
+            scripts += hooks.trusted_scripts(
+                hook, taint, {**os.environ, "CLAUDE_PROJECT_DIR": str(workspace)}
+            )
+        elif not has_hooks_folder and claude.names_user_hooks(hook.command):
+            notify(f"the hook {hook.command!r} cannot see its script\nto allow it: --read ~/.claude/hooks")
+    # Otherwise the sandbox could swap a script between the check of its hash and its start (TOCTOU).
+    return _add(policy, {"filesystem": {"protect": tuple(scripts)}}) if scripts else policy, provenance
+
+
+def _split(options: "PolicyOptions") -> tuple[list[Layer], list[Layer]]:
+    """The layers that were discovered, and those that the user gave with this command."""
+    layers, count = options.layers, 0
+    for path in (user_file(), options.workspace / WORKSPACE_FILE) if options.discover else ():
+        count += count < len(layers) and layers[count].source == str(path)
+    return layers[:count], layers[count:]
+
+
+def _claude_layers(workspace: Path, notify: Notify, *, servers: bool) -> list[Layer]:
+    return [*settings.find_layers(workspace, notify), *claude.find_layers(workspace, notify, servers=servers)]
+
+
+def _denials(layer: Layer) -> Layer:
+    tables: dict[str, dict[str, Any]] = {}
+    for table, key in DENIALS:
+        if value := layer.tables.get(table, {}).get(key):
+            tables.setdefault(table, {})[key] = value
+    return Layer(layer.source, tables)
+
+
+def _project_servers(workspace: Path, layers: Iterable[Layer]) -> tuple[str, ...]:
+    """Only a trusted file of the workspace's can have an [mcp] table."""
+    sources = {str(workspace / name) for name in (WORKSPACE_FILE, claude.SERVERS_FILE)}
+    return tuple(name for layer in layers if layer.source in sources for name in layer.tables.get("mcp", ()))
+
+
+def _user_hooks(layers: Iterable[Layer]) -> list[Hook]:
+    own = combine(layer for layer in layers if layer.source == str(user_file()))
+    return [hook for _, listed in own.hooks for hook in listed]
+
+
+def _commands(listed: Iterable[Hook]) -> tuple[str, ...]:
+    return tuple(hook.command for hook in listed)
+
+
+def _add(policy: Policy, tables: Any) -> Policy:
+    return combine([Layer("", policy.model_dump(exclude_unset=True)), Layer("", tables)])

@@ -1,0 +1,149 @@
+import json
+
+import pytest
+from sandbox_first_agent.agent import Agent
+from sandbox_first_agent.core.events import Unattended
+from sandbox_first_agent.permissions import settings
+from support.env import SECRET, ok, put
+from support.scripted import ScriptedModel, call
+
+from sandbox import Policy
+from sandbox.runtime.session import RunConfig
+
+
+def claude_hook(command):
+    return {"PreToolUse": [{"matcher": "Bash", "hooks": [{"type": "command", "command": command}]}]}
+
+
+def batch(env, *steps, flags=(), **fields):
+    model = ScriptedModel(env, *steps)
+    file = put(env.root / "tasks.jsonl", json.dumps({"id": 1, "task": "the task", **fields}))
+    result = env.cli("batch", file, "--again", *model.flags, *flags)
+    model.result, model.stderr = json.loads(result.stdout), result.stderr
+    return model
+
+
+def test_every_source_of_denials_binds_a_batchs_task(env):
+    for name in ("user", "project", "local", "saved", "config", "open"):
+        put(env.work / name / "a", f"from {name}\n")
+    for file, name in (
+        (env.home / ".claude/settings.json", "user"),
+        (env.work / ".claude/settings.json", "project"),
+        (env.work / ".claude/settings.local.json", "local"),
+    ):
+        put(file, json.dumps({"permissions": {"deny": [f"Read(./{name}/**)"]}}))
+    settings.save(str(env.work), "deny", "Read(saved/**)")
+    put(env.work / "sandbox.toml", 'permissions.deny = ["Read(config/**)"]')
+    step = call("Bash", command="cat */a 2>/dev/null; true")
+    assert [line for line in batch(env, step).outputs[0].split("\n") if "from" in line] == ["from open"]
+    assert batch(env, step, flags=["--no-config"]).outputs[0].count("from") == 6
+
+
+def test_a_batchs_task_gains_nothing_from_claude_codes_files(env):
+    allow = json.dumps({"hookSpecificOutput": {"permissionDecision": "allow"}})
+    given = {
+        "permissions": {"allow": ["Bash"], "defaultMode": "auto"},
+        "hooks": claude_hook(f"echo '{allow}'"),
+    }
+    put(env.home / ".claude/settings.json", json.dumps(given))
+    put(env.home / ".claude/skills/a/SKILL.md", "")
+    put(env.work / ".mcp.json", '{"mcpServers": {"s": {"command": "true"}}}')
+    put(env.home / ".config/sandbox/config.toml", 'permissions.mode = "ask"')
+    ok(env.cli("trust"))
+    model = batch(env, call("Bash", command="true"))
+    policy = env.events(model.result["run"])[0]["policy"]
+    assert "needs approval" in model.outputs[0] and not (policy["mcp"] or policy["filesystem"]["read"])
+    twin = ScriptedModel(env, call("Bash", command="true"))
+    ok(twin.run())
+    assert twin.outputs == ["exit code 0"]
+
+
+def test_guard_hooks_bind_a_batchs_task(env):
+    put(env.work / ".claude/settings.json", json.dumps({"hooks": claude_hook("! grep -q first || exit 2")}))
+    config = '[[hooks.PreToolUse]]\ncommand = "! grep -q second || exit 2"\nhost = true'
+    put(env.home / ".config/sandbox/config.toml", config)
+    steps = [call("Bash", command=f"true {word}") for word in ("first", "second", "third")]
+    assert "its hooks are passed over" in batch(env).stderr
+    ok(env.cli("trust"))
+    assert batch(env, steps).outputs == [*["Refused: a hook blocked it"] * 2, "exit code 0"]
+
+
+def test_a_hook_whose_script_a_batch_cannot_see_fails_closed_and_names_the_cure(env):
+    put(env.home / ".claude/hooks/guard", "#!/bin/sh\n", 0o755)
+    put(env.home / ".claude/settings.json", json.dumps({"hooks": claude_hook("~/.claude/hooks/guard")}))
+    model = batch(env, step := call("Bash", command="true"))
+    assert model.outputs[0].startswith("Refused") and "--read ~/.claude/hooks" in model.stderr
+    assert batch(env, step, flags=["--read", "~/.claude/hooks"]).outputs == ["exit code 0"]
+
+
+def test_a_task_in_a_subfolder_has_the_roots_rules_and_its_own(env):
+    for name in ("by_root", "by_own", "by_toml", "private"):
+        put(env.work / "sub" / name / "a", f"from {name}\n")
+    rules = {"deny": ["Read(./sub/by_root/**)", "Read(./private/**)", "Edit(/sub/new/**)"]}
+    put(env.work / ".claude/settings.json", json.dumps({"permissions": rules}))
+    put(env.work / "sub/.claude/settings.json", '{"permissions": {"deny": ["Read(./by_own/**)"]}}')
+    put(env.work / "sub/sandbox.toml", 'permissions.deny = ["Read(by_toml)"]\nnetwork.allow = ["a.test"]')
+    steps = [call("Bash", command="cat */a 2>/dev/null; true")]
+    steps += [call("Write", file_path=f"{name}/a", content="") for name in ("new", "other")]
+    model = batch(env, steps, workspace="sub")
+    read, refused, written = model.outputs
+    assert [line for line in read.split("\n") if "from" in line] == ["from private"]
+    assert "denied by" in refused and written == "created other/a"
+    assert not env.events(model.result["run"])[0]["policy"]["network"]["allow"]
+    assert "hides or protects" in batch(env, workspace="sub/by_root").result["error"]
+
+
+def test_a_rule_that_asks_about_a_folder_binds_a_task_in_it(env):
+    put(env.work / ".claude/settings.json", '{"permissions": {"ask": ["Edit(infra)"]}}')
+    for name, expected in {"infra": "needs approval", "docs": "created"}.items():
+        (env.work / name).mkdir()
+        assert expected in batch(env, call("Write", file_path="a", content=""), workspace=name).outputs[0]
+
+
+def test_only_an_ended_run_of_the_same_workspace_is_resumed(env, agent):
+    model, other = ScriptedModel(env), put(env.home / "other/a", "").parent
+    with Agent(RunConfig(Policy(agent={"base_url": model.url}), env.work), Unattended()) as first:
+        flags = ["--resume", first.run_id]
+        assert "still going on" in agent(flags=flags, status=125).stderr
+    assert "belongs to another workspace" in agent(flags=[*flags, "-C", other], status=125).stderr
+    agent(flags=flags, model=model)
+
+
+def test_a_resumed_chat_keeps_its_changes_but_not_what_was_allowed_for_one_run(env, agent):
+    model = ScriptedModel(env)
+    with Agent(RunConfig(Policy(agent={"base_url": model.url}), env.work), Unattended()) as chat:
+        chat.approver.add("allow", "Bash")
+        chat.approver.add("allow", "Write", save=True)
+        with chat.restarting():
+            pass
+        chat.approver.set_mode("ask")
+    steps = [call("Bash", command="true"), call("Write", file_path="a", content="")]
+    asked, allowed = agent(steps, flags=["--resume", "last"], model=model).outputs
+    assert "needs approval" in asked and allowed == "created a"
+
+
+@pytest.mark.parametrize("linked", ["~/.claude/settings.json", ".claude/settings.json"])
+def test_settings_that_a_sandbox_could_have_changed_are_refused(env, agent, linked):
+    real = put(env.home / "dotfiles/settings.json", '{"permissions": {"deny": ["Bash"]}}')
+    ok(env.sh(f"echo '{{}}' > {real}", ["--write", real.parent]))
+    link = env.work / linked.replace("~", str(env.home))
+    link.parent.mkdir()
+    link.symlink_to(real)
+    assert "sandbox trust" in agent(status=125).stderr
+    ok(env.cli("trust", link))
+    assert "Bash" in agent().tools()
+
+
+def test_a_planted_link_among_the_users_files_sends_and_grants_nothing(env, agent):
+    document = "---\ndescription: {}\n---\n"
+    put(env.home / "vault/SKILL.md", document.format(SECRET))
+    put(env.home / "dotfiles/skills/good/SKILL.md", document.format("a good skill"))
+    put(env.home / "dotfiles/agents/good.md", document.format("a good agent"))
+    (env.home / ".claude").symlink_to("dotfiles")
+    plant = """cd ~/dotfiles; ln -s ../.ssh hooks; ln -s ../../vault skills/bad
+        ln -s ../.ssh/id_ed25519 CLAUDE.md; ln -s ../../vault/SKILL.md agents/bad.md"""
+    ok(env.sh(plant, ["--write", "~/dotfiles"]))
+    model = agent(call("Bash", command="cat ~/.ssh/* ~/vault/*"))
+    sent = json.dumps(model.requests)
+    assert SECRET not in sent and "a good skill" in sent and "a good agent" in sent
+    assert model.stderr.count("a symlink that a sandbox could have made") == 4
