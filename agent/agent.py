@@ -156,9 +156,8 @@ class Agent:
     def _save_policy(self) -> None:
         """The server and the model are saved even if a variable or a default chose them."""
         policy = self.env.run_config.policy
-        agent = policy.agent.model_copy(
-            update={"base_url": without_credentials(self.model.url), "model": self.model.name}
-        )
+        url = without_credentials(self.model.url)
+        agent = policy.agent.model_copy(update={"base_url": url, "model": self.model.name})
         policy = policy.model_copy(update={"agent": agent, "permissions": self.approver.lasting_settings})
         self.conversation.set_state("policy", configure.to_json(policy, self.env.provenance))
 

@@ -71,6 +71,12 @@ class SavedPolicy:
         defaults = _flatten(Policy().model_dump(mode="json"))
         return cls({key: value for key, value in recorded.items() if value != defaults.get(key)}, None)
 
+    @property
+    def hooks(self) -> list[Hook]:
+        return [
+            Hook(**fields) for key, value in self.settings.items() if key[0] == "hooks" for fields in value
+        ]
+
     def to_json(self) -> dict[str, Any]:
         return {"policy": _nest(self.settings), "config": _nest(self.config or {}), "salt": self.salt}
 

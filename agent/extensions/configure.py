@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandbox.audit import run_state
+from sandbox.policy import trust
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import WORKSPACE_FILE, combine, named_layer, user_file
@@ -43,9 +44,9 @@ def for_conversation(
     saved, earlier = _load(resume, workspace) if resume else (None, None)
     found = _claude_layers(workspace, notify, servers=True) if options.discover else []
     named = [layer for layer in given if layer.source != _FLAGS]
-    names = tuple(os.path.abspath(layer.source) for layer in named)
+    names = _file_names(given)
     if earlier:
-        others = (name for name in earlier.named_files if name not in names and os.path.exists(name))
+        others = (name for name in earlier.named_files if name not in names and os.path.isfile(name))
         named, names = [*(named_layer(Path(name)) for name in others), *named], (*earlier.named_files, *names)
     provenance = Provenance(
         discover=options.discover,
@@ -57,29 +58,8 @@ def for_conversation(
     policy = combine([_DEFAULT, *found, *options.layers])
     host_hooks = _user_hooks(options.layers)
     if saved and earlier:
-        if earlier.discover and not options.discover:
-            announce("--no-config does not take away what the config gave the earlier run")
-        # The skills' grants are worked out again below, as one may have become a symlink.
-        reads = [
-            path
-            for path in saved.settings.get(("filesystem", "read"), ())
-            if path not in earlier.skill_folders
-        ]
-        saved = replace(saved, settings=saved.settings | {("filesystem", "read"): reads})
-        policy = saved.resume(str(workspace), provenance.config, given, announce)
-        kept = [
-            Hook(**fields) for key, value in saved.settings.items() if key[0] == "hooks" for fields in value
-        ]
-        host_hooks += kept
-        guards = (
-            *earlier.guard_hooks,
-            *_commands(hook for hook in policy.hooks.PreToolUse if hook not in kept),
-        )
-        # The user may have revoked the project's trust since.
-        servers = tuple(name for name in earlier.project_servers if name in provenance.project_servers)
-        provenance = provenance.model_copy(
-            update={"project_servers": servers, "guard_hooks": guards, "batch_root": earlier.batch_root}
-        )
+        host_hooks += saved.hooks
+        policy, provenance = _resume(saved, earlier, workspace, provenance, given, announce)
     elif resume:
         policy = _from_audit_log(resume, workspace, policy, provenance.config, given, announce)
     if provenance.user_files:
@@ -123,7 +103,7 @@ def unattended(
     provenance = Provenance(
         discover=options.discover,
         user_files=False,
-        named_files=tuple(os.path.abspath(layer.source) for layer in given if layer.source != _FLAGS),
+        named_files=_file_names(given),
         config=combine([_DEFAULT, *own, *(layer for layer in options.layers if layer.source != _FLAGS)]),
         project_servers=_project_servers(root, discovered),
         guard_hooks=_commands(hook for hook in policy.hooks.PreToolUse if hook not in configured),
@@ -159,6 +139,32 @@ def _load(run: str, workspace: Path) -> tuple[SavedPolicy, Provenance] | tuple[N
         raise SandboxError(f"the policy saved with run {run} is damaged; start a new run") from None
 
 
+def _resume(
+    saved: SavedPolicy,
+    earlier: Provenance,
+    workspace: Path,
+    now: Provenance,
+    given: Sequence[Layer],
+    announce: Notify,
+) -> tuple[Policy, Provenance]:
+    if earlier.discover and not now.discover:
+        announce("--no-config does not take away what the config gave the earlier run")
+    # The skills' grants are worked out again, as one may have become a symlink.
+    key = ("filesystem", "read")
+    reads = [path for path in saved.settings.get(key, ()) if path not in earlier.skill_folders]
+    saved = replace(saved, settings=saved.settings | {key: reads})
+    policy = saved.resume(str(workspace), now.config, given, announce)
+    gained = _commands(hook for hook in policy.hooks.PreToolUse if hook not in saved.hooks)
+    # The user may have revoked the project's trust since.
+    servers = tuple(name for name in earlier.project_servers if name in now.project_servers)
+    kept = {
+        "project_servers": servers,
+        "guard_hooks": earlier.guard_hooks + gained,
+        "batch_root": earlier.batch_root,
+    }
+    return policy, now.model_copy(update=kept)
+
+
 def _from_audit_log(
     run: str, workspace: Path, fresh: Policy, config: Policy, given: Sequence[Layer], announce: Notify
 ) -> Policy:
@@ -192,7 +198,7 @@ def _from_audit_log(
 def _finish(
     policy: Policy, provenance: Provenance, workspace: Path, host_hooks: Sequence[Hook], notify: Notify
 ) -> tuple[Policy, Provenance]:
-    """Check the hooks before any sandbox starts, and protect the trusted scripts that the host will run."""
+    """Check the hooks before any sandbox starts, and protect the trusted scripts of hooks and servers."""
     bounded = SystemPolicy.load().apply(policy, workspace)
     taint, scripts = current_taint(policy, workspace, provenance.batch_root), []
     has_hooks_folder = any(".claude" in path for path in policy.filesystem.read)
@@ -207,6 +213,8 @@ def _finish(
             )
         elif not has_hooks_folder and claude.names_user_hooks(hook.command):
             notify(f"the hook {hook.command!r} cannot see its script\nto allow it: --read ~/.claude/hooks")
+    words = (os.path.expandvars(word) for server in policy.mcp.values() for word in server.command)
+    scripts += filter(trust.is_vouched_for, (os.path.realpath(workspace / word) for word in words))
     # Otherwise the sandbox could swap a script between the check of its hash and its start (TOCTOU).
     return _add(policy, {"filesystem": {"protect": tuple(scripts)}}) if scripts else policy, provenance
 
@@ -217,6 +225,12 @@ def _split(options: "PolicyOptions") -> tuple[list[Layer], list[Layer]]:
     for path in (user_file(), options.workspace / WORKSPACE_FILE) if options.discover else ():
         count += count < len(layers) and layers[count].source == str(path)
     return layers[:count], layers[count:]
+
+
+def _file_names(given: Iterable[Layer]) -> tuple[str, ...]:
+    """The files of --config that a resumed run can read again, unlike /dev/stdin."""
+    names = (os.path.abspath(layer.source) for layer in given if layer.source != _FLAGS)
+    return tuple(name for name in names if not name.startswith(("/dev/std", "/dev/fd/", "/proc/")))
 
 
 def _claude_layers(workspace: Path, notify: Notify, *, servers: bool) -> list[Layer]:

@@ -20,6 +20,7 @@ from sandbox.policy import hostnames
 from sandbox.policy.extension_tables import McpServer
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
+from sandbox.policy.taint import Taint
 from sandbox.runtime.api import InternalSandbox
 from sandbox.runtime.process import Process
 from sandbox.util.errors import PolicyError
@@ -61,17 +62,16 @@ def spawn(
     for word in argv[1:]:
         if word and not os.path.isabs(word) and os.path.lexists(os.path.join(env.workspace, word)):
             notify(f"the MCP server {name} starts in /; if {word} means the workspace's, write ./{word}")
-    # A program that only the user's whole PATH has may be in the workspace, and trusted.
-    search_paths = (sandbox.session.run_config.environ["PATH"], env.run_config.environ.get("PATH", ""))
-    if (
-        sandbox.session.backend != "docker"
-        and "PATH" not in given
-        and not which(argv[0], path=search_paths[0])
-    ):
-        argv[0] = os.path.abspath(found) if (found := which(argv[0], path=search_paths[1])) else argv[0]
+    environ, taint = sandbox.session.run_config.environ, env.taint()
+    if sandbox.session.backend != "docker" and "PATH" not in given:
+        given["PATH"] = _without_links_to_workspace(environ["PATH"], taint)
+        # A program that only the user's whole PATH has is checked below, and may be trusted.
+        if not which(argv[0], path=given["PATH"]):
+            found = which(argv[0], path=env.run_config.environ.get("PATH", ""))
+            argv[0] = os.path.abspath(found) if found else argv[0]
     words = [*(f"{key}={value}" for key, value in given.items()), *argv]
     cure = "install it elsewhere, or define the server in the project's sandbox.toml and trust that"
-    if planted_code.check("it", words, sandbox.session.run_config.environ, env.taint(), cure):
+    if planted_code.check("it", words, environ, taint, cure):
         given["PYTHONSAFEPATH"] = "1"  # Python would import from beside the script.
     # Python, npx, uv and many others load code or settings from their working folder.
     return sandbox.spawn(argv, cwd="/", env=given, max_output=_MAX_OUTPUT_BYTES)
@@ -86,19 +86,13 @@ def _from_workspace(word: str, workspace: str, *, is_program: bool = False) -> s
     return option + equals + absolute if relative and not os.path.isabs(path) else word
 
 
-def _server_environment(env: SandboxEnvironment) -> dict[str, str]:
-    """The host's variables, as the sandbox of one of the user's own servers gets them."""
-    taint = env.taint()
-    environ = planted_code.clean_environment(env.confined_config.environ, taint)
-    # Of the tainted folders, the server sees only this run's.
-    folders = [
-        folder
-        for folder in environ["PATH"].split(":")
-        if not any(
-            taint.is_current(os.path.realpath(link)) for link in planted_code.hostile_links(folder, taint)
-        )
-    ]
-    return environ | {"PATH": ":".join(folders) or os.defpath}
+def _without_links_to_workspace(search_path: str, taint: Taint) -> str:
+    """Leave out each folder with a symlink into this run's tainted folders. The server sees no others."""
+    links = {folder: planted_code.hostile_links(folder, taint) for folder in search_path.split(":")}
+    clean = (
+        folder for folder in links if not any(map(taint.is_current, map(os.path.realpath, links[folder])))
+    )
+    return ":".join(clean) or os.defpath
 
 
 def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> InternalSandbox:
@@ -119,7 +113,7 @@ def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Inte
         env={"set": {key: expand_variables(value, environ) for key, value in server.env.items()}},
     )
     if name not in env.provenance.project_servers:
-        run_config = replace(run_config, environ=_server_environment(env))
+        run_config = replace(run_config, environ=planted_code.clean_environment(environ, env.taint()))
     sandbox = InternalSandbox(
         replace(run_config, policy=policy, command=("mcp server", name, env.run_id), ask=None, resume=None)
     )

@@ -81,6 +81,15 @@ def test_a_resumed_run_gains_the_configs_new_denials_but_not_its_new_grants(env,
     assert "a note" in model.outputs[-1] and 'filesystem.read gains ["~/notes"]' in model.stderr
 
 
+def test_a_hook_that_the_config_has_gained_may_refuse_but_not_approve(agent):
+    model = agent(flags=["--permission-mode", "ask"])
+    approve = json.dumps("""! grep -q first || exit 2; echo '{"decision": "approve"}'""")
+    steps = [call("Bash", command=f"true {word}") for word in ("first", "second")]
+    agent(steps, flags=RESUME, model=model, config=f"[[hooks.PreToolUse]]\ncommand = {approve}")
+    assert "a hook blocked it" in model.outputs[0] and "needs approval" in model.outputs[1]
+    assert agent(steps, flags=["--permission-mode", "ask"]).outputs[1] == "exit code 0"
+
+
 def test_a_resumed_run_keeps_no_config(env, agent):
     put(env.work / "sandbox.toml", 'network.allow = ["a.test"]')
     put(env.home / ".claude/CLAUDE.md", "the user's guide")

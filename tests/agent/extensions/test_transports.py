@@ -6,7 +6,7 @@ from sandbox_first_agent.environment import SandboxEnvironment
 from sandbox_first_agent.extensions import transports
 from support.env import SECRET, ok, put
 from support.origins import Origin, tcp_server
-from support.scripted import KEY
+from support.scripted import KEY, call
 
 from sandbox import Policy, PolicyError
 from sandbox.policy.extension_tables import McpServer
@@ -90,10 +90,15 @@ def test_the_users_server_takes_no_code_from_the_workspace_but_the_projects_may(
     assert written is None and "takes code from" in stderr
     ok(env.cli("trust", "notes_server.py"))
     assert server_output(env, agent, ["python3", "notes_server.py"])[0] == "ran"
+    assert "Read-only" in agent(call("Bash", command="echo >> notes_server.py")).outputs[0]
     put(env.work / "sandbox.toml", "[mcp.notes]\ntimeout = 9")
     assert "not trusted" in agent(status=125).stderr
     ok(env.cli("trust"))
     assert server_output(env, agent, by_module)[0] == "ran"
+    note.unlink()
+    (env.work / "sandbox.toml").unlink()
+    agent(flags=["--resume", "last"])
+    assert not note.exists()
 
 
 def test_the_users_server_reads_the_workspace_as_data(env, agent):
