@@ -36,7 +36,7 @@ def test_a_task_in_a_subfolder_keeps_what_the_root_protects_and_hides_there(env)
     for name in ("hook", "plain", "linked", "own"):
         put(env.work / "sub" / name, f"{name}\n")
     (env.work / ".git/hooks/pre-commit").symlink_to("../../sub/hook")
-    (env.work / "a.key").symlink_to("sub/linked")
+    (put(env.work / "other/a", "").parent / "a.key").symlink_to("../sub/linked")
     put(env.work / "sub/sandbox.toml", 'filesystem = {hide = ["own"], read = ["~/.ssh"]}')
     script = "cat linked own plain ~/.ssh/*; for f in hook plain; do echo >> $f && echo wrote $f; done"
     assert run(env, "sub", script, "--hide", "*.key")["stdout"] == "plain\nwrote plain\n"
