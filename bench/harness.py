@@ -28,7 +28,9 @@ network.domains."127.0.0.1" = "allow"
 
 
 class Harness:
-    def __init__(self, root: Path, quick: bool, codex: str | None = None, baseline: str | None = None) -> None:
+    def __init__(
+        self, root: Path, quick: bool, codex: str | None = None, baseline: str | None = None
+    ) -> None:
         self.root, self.quick, self.cleanup = root, quick, ExitStack()
         self.home, self.work = root / "home", root / "home/project"
         self.work.mkdir(parents=True)

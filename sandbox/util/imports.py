@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from types import FrameType, ModuleType
 
 _OWN_PACKAGES = ("sandbox", "sandbox_first_proxy", "sandbox_first_agent")
+# A library may add a folder of its own below one of these, as Ray does.
+_PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/", ".whl/")
 _ROOT = __file__.rsplit("/", 3)[0]
 _BOOT = "import sys; sys.path.append(sys.argv.pop(1)); import sandbox.util.imports as i; sys.path.pop(); i.add_site(); "
 
@@ -69,7 +71,7 @@ def _installed_folders() -> list[str]:
         if isinstance(folder, str)
         and (
             folder.startswith(library)
-            or folder.rstrip("/").endswith(("/site-packages", "/dist-packages", ".whl"))
+            or any(part in f"{folder}/" for part in _PACKAGE_FOLDERS)
             or (folder == _ROOT and not _is_checkout())
         )
     ]
