@@ -212,14 +212,24 @@ class _PlanBuilder:
         self.add_symlinks(grant, role)
 
     def add_toolchains(self) -> None:
-        """The folders that the programs on PATH need, read-only."""
-        toolchains = list(toolchain_paths(self.environ, self.home.real, self.is_untrusted))
-        for path in sorted({toolchain.real for toolchain in toolchains if toolchain.real}):
-            reserved = self.mounts.at(path) or any(within(path, folder) for folder in _KERNEL_FOLDERS)
-            if not reserved and not self.mounts.is_visible(path):
-                self.mount(path, "read", "toolchain", "a toolchain on PATH")
-        for toolchain in toolchains:
-            self.add_symlinks(toolchain, "toolchain")
+        """The parts that the programs on PATH need, read-only, without the credentials beside them."""
+        found = toolchain_paths(self.environ, self.home.real, self.taint, self.mounts)
+        for path in sorted(found.shown | found.masked):
+            if self.mounts.at(path) or any(within(path, folder) for folder in _KERNEL_FOLDERS):
+                continue
+            if path in found.shown:
+                if not self.mounts.is_visible(path):
+                    self.mount(path, "read", "toolchain", "a toolchain on PATH")
+            elif (
+                (above := self.mounts.above(path))
+                and above.from_host
+                and above.role in ("system", "toolchain")
+            ):
+                # conda stops at settings that it cannot read, but not at empty ones.
+                access: Access = "blank" if above.role == "system" and os.path.isfile(path) else "hide"
+                self.mount(path, access, "toolchain", "no toolchain needs it, and it may hold credentials")
+        self.add_symlinks(Trace("", tuple(found.links.items())), "toolchain")
+        self.warnings += found.warnings(self.mounts)
 
     # Protected and hidden paths.
 

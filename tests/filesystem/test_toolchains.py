@@ -1,10 +1,31 @@
 import os
+import pwd
+import time
+from types import SimpleNamespace
 
 import pytest
-from support.env import SECRET, put
+from support.env import SECRET, ok, put
 
-from sandbox.filesystem.toolchains import toolchain_paths
-from sandbox.util.pathnames import within
+from sandbox.filesystem import system, toolchains
+
+SCRIPT = "#!/bin/sh\necho works"
+
+
+def on_path(env, *folders):
+    env.environ["PATH"] += "".join(f":{env.home / folder}" for folder in folders)
+
+
+def readable(env, names, **options):
+    """Which of these files under home a real sandbox can read."""
+    script = f'cd; for name in {" ".join(names)}; do cat "$name" >/dev/null 2>&1 && echo "$name"; done'
+    return env.attempt(script, **options).split()
+
+
+def as_the_user(env, script):
+    """Change the host at a time that no run's period includes: file times come from a coarse clock."""
+    time.sleep(0.03)
+    env.host(f"cd; {script}")
+    time.sleep(0.03)
 
 
 def test_a_toolchain_under_home_is_readable_and_opens_nothing_else(env):
@@ -19,31 +40,227 @@ def test_a_toolchain_under_home_is_readable_and_opens_nothing_else(env):
     assert "its data" in output and SECRET not in output and "Read-only" in output
 
 
-# Each case has a script that is run in home, a PATH, and the paths under home that are granted.
+# For each folder under home: its entry on PATH if it has one, the files that it needs, and its credentials.
+CONDA = (
+    "bin/python lib/libssl.so ssl/cacert.pem conda-meta/zlib.json",
+    ".condarc conda-meta/state conda-meta/history envs/a/conda-meta/state pkgs/urls.txt ssl/a.key pip.conf",
+)
+MAVEN = ("bin/m2.conf boot/plexus-classworlds-2.jar conf/logging/a lib/a.jar", "conf/settings.xml")
+NODE = ("bin/node lib/node_modules/npm/a include/a", "etc/npmrc")
+JDK = ("bin/java lib/modules conf/security/java.security", "conf/management/jmxremote.password")
+LAYOUTS = {
+    "miniconda3": ("bin", *CONDA),
+    ".pyenv/versions/miniconda3": (None, *CONDA),
+    "maven": ("bin", *MAVEN),
+    ".sdkman/candidates/maven/3.9": (None, *MAVEN),
+    ".sdkman/candidates/java/21": (None, *JDK),
+    ".sdkman/candidates/gradle/9": (None, "bin/gradle lib/a.jar", "init.d/repo.gradle gradle.properties"),
+    ".nvm/versions/node/v22": (None, *NODE),
+    ".asdf/installs/nodejs/22": (None, *NODE),
+    ".volta/tools/image/node/22": (None, *NODE),
+    ".local/share/mise/installs/terraform/1": (None, "terraform", "a.tfvars .env"),
+    ".asdf/installs/golang/1": (None, "go/bin/go go/src/fmt/a.go", "go/.netrc"),
+    ".rustup/toolchains/stable": (None, "bin/rustc lib/a.so", "credentials.toml"),
+    "go": ("bin", "bin/go pkg/tool/a src/fmt/a.go go.env", ".env"),
+    ".dotnet": (".", "dotnet host/fxr/8/a sdk/8.0/a", "corefx/cryptography/x509stores/my/a.pfx"),
+    "venv": ("bin", "bin/activate lib/a pyvenv.cfg", "pip.conf"),
+    "work/api": ("bin", "bin/serve", "ssl/server.key src/a conf/a.properties bin/.env"),
+    "scripts": (".", "deploy common.sh", ".env token.txt private/deploy"),
+    "crowded": (".", " ".join(f"{number}.sh" for number in range(20)), ".env private/a"),
+    ".cargo": ("bin", "bin/cargo", "credentials.toml"),
+    ".local": ("bin", "bin/a lib/a", "share/keyrings/login share/uv/credentials/a"),
+}
+
+
+def test_a_sandbox_reads_the_parts_of_toolchains_and_not_their_credentials(env):
+    needed, secret = [], []
+    for folder, (entry, parts, credentials) in LAYOUTS.items():
+        needed += [f"{folder}/{name}" for name in parts.split()]
+        secret += [f"{folder}/{name}" for name in credentials.split()]
+        on_path(env, *([f"{folder}/{entry}"] if entry else []))
+    for name in (*needed, *secret):
+        put(env.home / name, "", 0o755 if name.endswith(("deploy", "terraform", ".env")) else 0o644)
+    assert readable(env, needed + secret) == needed
+
+
+# Each case has a script that is run in home, a PATH or other variables, and the paths under home that are mounted.
 CASES = {
     "installation": ("mkdir -p t/bin t/lib t/keys", "~/t/bin", "t/bin t/lib"),
-    "distribution": ("mkdir -p go/bin go/pkg/tool", "~/go/bin", "go go/bin"),
-    "version_manager": ("mkdir -p .pyenv/versions .pyenv/cache", "", ".pyenv/versions"),
-    "home": ("mkdir bin lib", "~:~/..:~/bin", "bin"),
-    "shared_folder": ("mkdir -p .config .cargo/bin .cargo/lib", "~/.config:~/.cargo/bin", ".cargo/bin"),
+    "nothing_but_parts": ("mkdir -p go/bin go/pkg/tool go/src; touch go/LICENSE", "~/go/bin", "go"),
+    "version_manager": (
+        "mkdir -p .pyenv/versions/3.12/lib .pyenv/versions/3.13/lib .pyenv/cache",
+        "",
+        ".pyenv/versions",
+    ),
+    "linked_version": (
+        "mkdir -p .pyenv/versions .pyenv/cache t/lib t/keys; ln -s ~/t .pyenv/versions/mine",
+        "",
+        ".pyenv/versions t/lib",
+    ),
+    "moved_part": (
+        "mkdir -p .local/bin disk/lib; ln -s ~/disk/lib .local",
+        "~/.local/bin",
+        ".local/bin disk/lib",
+    ),
+    "renamed_part": ("mkdir -p .local/bin; ln -s ~/.ssh .local/lib", "~/.local/bin", ".local/bin"),
+    "part_that_leads_out": ("mkdir -p t/bin t/a u/share; ln -s ~/u/share t", "~/t/bin", "t/bin"),
+    "home": ("mkdir bin lib; install /dev/null tool", "~:~/..:~/bin", "bin"),
+    "shared_folder": ("mkdir -p .config/lib .cargo/bin .cargo/lib", "~/.config:~/.cargo/bin", ".cargo/bin"),
+    "shared_folder_of_another_home": ("mkdir -p u/.config/lib", "~/u/.config", ""),
     "top_level_folder": ("", "/etc", ""),
-    "relative_entry": ("", "usr/bin", ""),
+    "relative_entry": ("mkdir bin", "bin", ""),
+    "variable_of_another_shape": ("touch .ssh/config", "UV_PYTHON_INSTALL_DIR=~/.ssh JAVA_HOME=~/.ssh", ""),
+    "variable": ("mkdir -p u/cpython-3/lib u/keys", "UV_PYTHON_INSTALL_DIR=~/u", "u/cpython-3"),
+    "data_folder_by_variable": ("mkdir -p t/bin t/share", "PATH=~/t/bin XDG_DATA_HOME=~/t/share", "t/bin"),
+    "data_folder_by_link": ("mkdir -p t/bin t/share .local; ln -s ~/t/share .local", "~/t/bin", "t/bin"),
+    "data_folder_as_a_part": ("mkdir -p .local/share", "HOMEBREW_PREFIX=~/.local", ""),
+    "checkout": (
+        "mkdir -p t/.git t/bin t/lib t/share; printf '#!/bin/sh\\n. ../lib/a' > t/bin/a",
+        "~/t/bin",
+        "t/bin t/lib",
+    ),
     "linked_program": ("mkdir bin; install /dev/null tool; ln -s ~/tool bin", "~/bin", "bin tool"),
-    "linked_data": ("mkdir bin; ln -s ~/.ssh/id_ed25519 ~/.ssh bin", "~/bin", "bin"),
-    "planted_folder": ("ln -s ~/.ssh project/bin", "~/project/bin", ""),
+    "linked_data": ("mkdir bin; ln -s ~/.ssh/id_ed25519 bin; ln -s ~/.ssh bin/a", "~/bin", "bin"),
+    "planted_folder": ("mkdir -p t/bin; ln -s ~/t/bin project", "~/project/bin", ""),
     "planted_program": (
         "mkdir project/bin; install /dev/null tool; ln -s ~/tool project/bin",
         "~/project/bin",
-        "project/bin",
+        "",
+    ),
+    "cloned_folder_link": ("mkdir -p c/.git t/bin; ln -s ~/t/bin c", "~/c/bin", ""),
+    "cloned_program_link": (
+        "mkdir -p c/.git c/bin; install /dev/null tool; ln -s ~/tool c/bin",
+        "~/c/bin",
+        "c/bin",
+    ),
+    "cloned_interpreter_link": (
+        "mkdir -p c/.git c/bin t/bin; install /dev/null t/bin/python3; ln -s ~/t/bin/python3 c/bin",
+        "~/c/bin",
+        "c/bin t",
     ),
 }
 
 
+def toolchain_mounts(env, mount_plan):
+    mounts = (mount for mount in mount_plan.mounts if (mount.role, mount.access) == ("toolchain", "read"))
+    return sorted(
+        os.path.relpath(mount.path, env.home) for mount in mounts if not mount.path.startswith("/opt/")
+    )
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_a_toolchain_is_granted_only_the_parts_that_it_needs(env, monkeypatch, case):
-    script, search_path, expected = CASES[case]
+def test_a_toolchain_is_granted_only_the_parts_that_it_needs(env, make_plan, monkeypatch, case):
+    script, variables, expected = CASES[case]
     env.host(f"cd; {script}")
-    monkeypatch.chdir("/")
-    environ = {"PATH": search_path.replace("~", str(env.home))}
-    granted = toolchain_paths(environ, str(env.home), lambda path: within(path, str(env.work)))
-    assert sorted({os.path.relpath(path.real, env.home) for path in granted}) == expected.split()
+    monkeypatch.chdir(env.home)
+    for setting in (variables if "=" in variables else f"PATH={variables}").split():
+        name, _, value = setting.partition("=")
+        env.environ[name] = value.replace("~", str(env.home))
+    assert toolchain_mounts(env, make_plan()) == expected.split()
+
+
+@pytest.mark.parametrize("dot_local", ["home/.local", "other/.local"])
+def test_a_linked_dot_local_keeps_its_share_out_of_reach(env, dot_local):
+    names = [str(put(env.root / "disk" / name, "")) for name in ("bin/a", "lib/a", "share/keyrings/login")]
+    (env.root / dot_local).parent.mkdir(exist_ok=True)
+    (env.root / dot_local).symlink_to(env.root / "disk")
+    on_path(env, env.root / dot_local / "bin")
+    assert readable(env, names) == names[:2]
+
+
+def test_the_accounts_home_counts_when_home_is_another_folder(env, make_plan, monkeypatch):
+    env.host("cd; mkdir -p account/bin account/share")
+    on_path(env, "account/bin")
+    assert toolchain_mounts(env, make_plan()) == ["account"]
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir=str(env.home / "account")))
+    assert toolchain_mounts(env, make_plan()) == ["account/bin"]
+
+
+def test_settings_in_a_system_folder_are_masked_unless_they_are_granted(env, make_plan, monkeypatch):
+    names = ["conda/.condarc", "conda/bin/conda", "maven/conf/settings.xml", "maven/conf/logging/a"]
+    paths = [str(put(env.root / "opt" / name, "")) for name in names]
+    monkeypatch.setattr(system, "_SYSTEM_FOLDERS", [str(env.root / "opt")])
+    monkeypatch.setattr(toolchains, "_SYSTEM_PARENT", str(env.root / "opt"))
+    assert [make_plan().mounts.covering(path).access for path in paths] == ["blank", "read", "hide", "read"]
+    assert all(map(make_plan(read=[str(env.root / "opt")]).mounts.is_visible, paths))
+
+
+# What a run leaves behind.
+
+
+@pytest.fixture
+def venv(env):
+    """The workspace's virtual environment is active, and its interpreter is under home but not on PATH."""
+    put(env.home / "python/bin/python3", '#!/bin/sh\ncat "$HOME/python/lib/os" "$VIRTUAL_ENV/lib64/a"', 0o755)
+    put(env.home / "python/lib/os", "it ")
+    put(env.work / ".venv/lib/a", "works")
+    as_the_user(
+        env,
+        "mkdir other project/sub; cd project/.venv; mkdir bin; touch pyvenv.cfg; ln -s lib lib64\n"
+        "ln -s ~/python/bin/python3 bin/python",
+    )
+    env.environ |= {"VIRTUAL_ENV": f"{env.work}/.venv", "PATH": f"{env.work}/.venv/bin:/usr/bin:/bin"}
+
+
+@pytest.mark.parametrize("folder", ["project/sub", "other"])
+def test_a_past_workspaces_environment_works_and_its_planted_links_lead_nowhere(env, venv, folder):
+    put(env.home / "private/bin/python3", SECRET, 0o755)
+    ok(env.sh("ln -s ~/.ssh .venv/share; ln -s ~/private/bin/python3 .venv/bin/python3"))
+    result = env.sh("python; cat ~/.ssh/id_ed25519 ~/private/bin/python3", cwd=env.home / folder)
+    assert result.stdout == "it works"
+
+
+def test_a_link_that_is_passed_over_is_named_and_can_be_trusted(env, venv):
+    link = env.work / ".venv/bin/python"
+    assert f"sandbox trust {link}" in env.run("true").stderr
+    ok(env.cli("trust", link))
+    result = env.run("python")
+    assert result.stdout == "it works" and "sandbox trust" not in result.stderr
+
+
+def test_a_link_that_the_host_checks_out_in_a_past_workspace_adds_no_folder(env):
+    put(env.home / "private/bin/a", "")
+    as_the_user(env, "mkdir other; ln -s ~/private/bin project/old")
+    ok(env.run("true"))
+    as_the_user(env, "ln -s ~/private/bin project/new")
+    for link, expected in (("new", []), ("old", ["private/bin/a"])):
+        on_path(env, f"project/{link}")
+        assert readable(env, ["private/bin/a"], cwd=env.home / "other") == expected
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        "mkdir -p pkg/tool conda-meta host/fxr; touch bin/m2.conf; echo home = ~/.ssh > pyvenv.cfg",
+        "mv vendor pkg",
+    ],
+)
+def test_a_planted_marker_does_not_make_a_project_a_distribution(env, plant):
+    as_the_user(
+        env, "mkdir -p other project/bin project/src project/vendor/tool; touch project/bin/a project/src/a"
+    )
+    ok(env.sh(plant))
+    on_path(env, "project/bin")
+    assert readable(env, ["project/bin/a", "project/src/a"], cwd=env.home / "other") == ["project/bin/a"]
+
+
+def test_a_planted_script_opens_no_more_of_a_checkout(env):
+    as_the_user(env, "mkdir -p other project/bin project/lib; touch project/lib/a; git init -q project")
+    ok(env.sh("printf '#!/bin/sh\\nlib' > bin/a"))
+    on_path(env, "project/bin")
+    assert readable(env, ["project/bin/a", "project/lib/a"], cwd=env.home / "other") == ["project/bin/a"]
+
+
+@pytest.mark.parametrize("granted", ["~", "~/.local", "~/.cargo"])
+def test_toolchains_outlast_a_run_that_could_write_them(env, granted):
+    for name in (".cargo/bin/cargo", ".local/share/pipx/a/bin/tool", ".sdkman/candidates/java/21/bin/jdk"):
+        put(env.home / name, SCRIPT, 0o755)
+    put(env.home / "go/src/a", "works\n")
+    as_the_user(
+        env, "mkdir -p .local/bin go/bin go/pkg/tool; ln -s ~/.local/share/pipx/a/bin/tool .local/bin"
+    )
+    on_path(env, ".cargo/bin", "go/bin", ".sdkman/candidates/java/current/bin")
+    env.sh("touch ~/new ~/.local/bin/new ~/.cargo/bin/new", flags=["--write", granted])
+    as_the_user(env, "ln -s ~/.sdkman/candidates/java/21 .sdkman/candidates/java/current")
+    result = env.sh("cargo; tool; jdk; cat ~/go/src/a")
+    assert (result.stdout.split(), result.stderr) == (["works"] * 4, "")
