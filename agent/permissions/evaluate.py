@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Literal
 
 from wcmatch import glob
@@ -106,7 +107,14 @@ class _Evaluation:
 
     @cached_property
     def _real_paths(self) -> dict[str, str]:
-        return {path: self.resolve(path) for path in (*self.intent.paths, *self.redirect_targets) if path}
+        return {path: self._real(path) for path in (*self.intent.paths, *self.redirect_targets) if path}
+
+    def _real(self, path: str) -> str:
+        """Each `..` leads up from the target of a symlink before it, and not from the symlink."""
+        real, *rest = re.split(r"/\.\.(?=/|$)", path)
+        for part in rest:
+            real = os.path.dirname(self.resolve(real or "/")).rstrip("/") + part
+        return self.resolve(real or "/")
 
     @property
     def exact_host_rule(self) -> tuple[str, ...]:
@@ -129,7 +137,9 @@ class _Evaluation:
             applies = rule.tool in READERS or intent.effect != "read"
             paths = (*intent.paths, *self.redirect_targets) if applies else ()
             return any(
-                rule.matches_path(path) or rule.matches_path(self._real_paths[path]) for path in paths if path
+                rule.matches_path(os.path.normpath(path)) or rule.matches_path(self._real_paths[path])
+                for path in paths
+                if path
             )
         if not rule.matches_tool(self.tool):
             return False
@@ -200,11 +210,13 @@ class _Evaluation:
     def _suggest_edit_rule(self, path: str | None) -> str:
         if not path:
             return "Edit"
+        path = self._real_paths[path] if "/.." in path else path
         inside = path.removeprefix(self.permissions.workspace + "/")
         return f"Edit({'/' if inside == path else './'}{glob.escape(inside)})"
 
     def _absolute(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self.permissions.workspace, os.path.expanduser(path)))
+        """Any `..` is left for `_real`."""
+        return str(PurePosixPath(self.permissions.workspace, os.path.expanduser(path)))
 
     def _verdict(self, needs: dict[str, PermissionRule | None]) -> PermissionVerdict:
         """`needs` maps the narrowest rule for each thing that the call does to the rule that allows it, if any."""

@@ -132,6 +132,19 @@ def test_an_edit_denial_covers_redirections():
     assert found == ["deny", "deny", "allow"]
 
 
+def test_dot_dot_in_a_redirection_leads_up_from_a_symlinks_target():
+    commands = [bash(f"ls > src/{path}/../b") for path in ("link", "new/../link", "folder")]
+    allow = ["Bash(ls)", "Edit(src/**)"]
+    assert [decision("Bash", each, mode="ask", allow=allow) for each in commands] == ["ask", "ask", "allow"]
+    assert [decision("Bash", each, deny=["Edit(keys/**)"]) for each in commands] == ["deny", "deny", "allow"]
+
+
+def test_only_a_bare_tilde_in_a_redirection_is_home():
+    allow = ["Bash(ls)", "Edit(~/**)"]
+    found = [decision("Bash", bash(f"ls > {path}"), mode="ask", allow=allow) for path in ("'~/a'", "~/a")]
+    assert found == ["ask", "allow"]
+
+
 def test_a_denial_whose_specifier_the_tool_cannot_use_denies_the_tool():
     assert decision("Custom", Intent("execute", ""), deny=["Custom(a)"]) == "deny"
     found = [decision("Agent", Intent("internal", "", subject=name), deny=["Agent(a)"]) for name in "ab"]

@@ -45,6 +45,14 @@ def decision(command, **permissions):
         ("ls > out/*", "ls > 'out/*'"),
         ("cd ..; ls > out/file", "cd ..; ls > /w/out/file"),
         ("ls > out/../file", "ls > out/a/../file"),
+        ("http_proxy=a; ls", "my_name=a; ls"),
+        ("npm_config_script_shell=a; npm run a", "shell=a; npm run a"),
+        ("for https_proxy in a; do ls; done", "for my_name in a; do ls; done"),
+        ("git status $(ls) >/dev/null --force", "ls $(git status) >/dev/null -l"),
+        ("git status - <<END\nEND", "ls - <<END\nEND"),
+        ("ls > out/{1..2}", "ls > out/{}"),
+        ('wc < "$name"', 'wc < "$HOME/name"'),
+        ("command cd ..; ls > out/file", "ls cd; ls > out/file"),
     ],
 )
 def test_an_allow_pattern_must_cover_every_part_of_a_command(asked, allowed):
@@ -71,6 +79,8 @@ def test_an_allow_pattern_must_cover_every_part_of_a_command(asked, allowed):
         "''{} 'a b'",
         "nohup nice {} a &",
         "if ls; then {} a; fi",
+        'sh -c "ls \\$({} a)"',
+        '"$HOME/bin/{}" a',
     ],
 )
 def test_a_deny_pattern_finds_a_command_wherever_it_is(template):
@@ -113,9 +123,87 @@ UNPARSEABLE = {
     "backquotes in a here-document": ("cat <<END\n`ls`\nEND", "cat <<'END'\n`ls`\nEND"),
     "backquotes in an expansion": ("ls ${X:-`wc`}", "ls ${X:-wc}"),
     "single quotes in an expansion": ("ls \"${X:-'$(wc)'}\"", "ls '$(wc)'"),
+    "arithmetic on a variable": ("ls $((a))", "ls $((1 + 2))"),
+    "old arithmetic": ("ls $[a]", "ls $a"),
+    "arithmetic command": ("((a))", "( (a) )"),
+    "arithmetic in a here-document": ("cat <<END\n$((a))\nEND", "cat <<END\n$(a)\nEND"),
+    "arithmetic loop": ("for ((;a;)); do ls; done", "for a in 1; do ls; done"),
+    "numeric comparison": ("[[ a -eq 1 ]]", "[[ $? -eq 1 ]]"),
+    "subscript": ("ls ${a[b]}", "ls ${a[0]}"),
+    "subscript in an assignment": ("a[b]=1", "a=1"),
+    "subscript in an array": ("a=([b]=1)", "a=(b 1)"),
+    "offset": ("ls ${a:b}", "ls ${a:1:2}"),
+    "prompt expansion": ("ls ${a@P}", "ls ${a%P}"),
+    "indirection": ("ls ${!a}", "ls ${#a}"),
+    "assignment in an expansion": ("ls ${PATH:=.}", "ls ${PATH:-.}"),
+    "expansion made by braces": ("ls {$,x}{a@P}", "ls {y,x}{a@P}$"),
+    "backslash made by a range": ("ls {Z..a}'$(wc)'", "ls {a..z}'$(wc)'"),
+    "variable that bash evaluates": ("OPTIND=$a", "INDEX=$a"),
+    "function": ("ls() { wc; }", "{ wc; }"),
+    "braces as a program's name": ("{}", "{ ls; }"),
+    "keyword after time": ("time [[ a -eq b ]]", "time ls"),
+    "assignment after time": ("time OPTIND=a", "time ls a=b"),
+    "alias": ("alias ls=wc", "alias"),
+    "trap": ("trap wc EXIT", "trap - EXIT"),
+    "let": ("builtin let a", "ls let a"),
+    "declare": ("declare a=$b", "export a=$b"),
+    "option of export": ("export -a a=$b", "export a"),
+    "unset": ("unset 'a[b]'", "unset a"),
+    "read": ("read 'a[b]'", "read -r a b"),
+    "read into a variable that matters": ("read PATH", "read path"),
+    "computed argument of a builtin": ("read -d $a", "read -d ''"),
+    "one argument passing for several": ("read '-d  -d' 'a[b]'", "read -d ' ' a"),
+    "control character": ("ls a\x01b", "ls a\tb"),
+    "wait": ("wait -p 'a[b]'", "wait $!"),
+    "set": ("set -a", "set -euo pipefail"),
+    "printf -v": ("printf -v 'a[b]' c", "printf %s -v"),
+    "printf %n": ("printf %n PATH", "printf '%s\\n' PATH"),
+    "computed format": ('printf "$a" b', 'printf %s "$a"'),
+    "test -v": ("test -v 'a[b]'", "test -v a"),
+    "computed operator": ('[ "$a" "$b" ]', '[ "$a" = "$b" ]'),
+    "split operand": ("[ $a ]", '[ "$a" ]'),
+    "list inside brackets": ("[ a || wc ]", "[[ a || wc ]]"),
+    "source of a pipe": ("source <(ls)", "source .venv/bin/activate"),
+    "split program": ("$X/ls", "$HOME/ls"),
+    "variable as a wrapper's program": ("timeout 5 $X", "timeout 5 ls $X"),
+    "descriptor in a variable": ("ls {PATH}>/dev/null", "ls {PATH} >/dev/null"),
+    "target that is expanded twice": ("ls >&'$(wc)'", "ls >'$(wc)'"),
+    "input as the output's descriptor": ("ls 1<file >/dev/stdout", "ls <file >/dev/stdout"),
+    "connection": ("cat < /dev/tcp/a.test/80", "cat < /dev/zero"),
+    "words after a group's redirection": ("(ls) >a wc", "ls >a wc"),
+    "indented end of a here-document": ("cat <<END\n END\nls '\nEND\nwc # '", "cat <<-END\n\tEND\nls"),
+    "comment in backquotes": ("ls `ls # `; wc\n`", "ls $(ls # a\n)"),
+    "escaped space before a comment": ("ls \\ # ; wc", "ls # ; wc"),
+    "line that starts with a backslash": ("ls\n\\wc", "ls\nwc"),
 }
 
 
 @pytest.mark.parametrize("case", UNPARSEABLE)
 def test_a_command_that_may_hide_another_is_unparseable(case):
     assert [shell.parse(command).unparseable for command in UNPARSEABLE[case]] == [True, False]
+
+
+@pytest.mark.parametrize("expansion", ["$((a))", "${a@P}", "${!a}"])
+def test_a_rule_for_echo_runs_no_code_from_a_variable(expansion):
+    commands = [f"a='b[$(touch m)]'; echo {word}" for word in (expansion, "${a}")]
+    for rules in ({"mode": "ask", "allow": ["Bash(echo *)"]}, {"deny": ["Bash(touch *)"]}):
+        assert [decision(command, **rules) for command in commands] == ["ask", "allow"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "echo",
+        "git log --format=%h HEAD@{1} HEAD~1 a..b 2>&1 | cat && echo done",
+        """echo "$HOME" "${a:-b} $(cat a)" 'b $c' *.py {a,b} ~/a é "^a$\\|b" $'a\\n'""",
+        'git commit -m "$(cat <<\'EOF\'\nFix `a` (and $b)\n\nIt\'s "done".\nEOF\n)"',
+        "cat - <<'END' | cat\n  a\\\nb\nEND\necho",
+        "cat <<END\n$USER ${HOME} $(echo a)\nEND",
+        'for file in *.py; do echo "${file%.py}" ${file##*/}; done',
+        "git status \\\n  --short # a comment",
+        "case $a in b|c) echo;; *) cat;; esac",
+    ],
+)
+def test_ordinary_commands_match_their_rules(command):
+    allow = ["Bash(echo *)", "Bash(cat *)", "Bash(git *)"]
+    assert decision(command, mode="ask", allow=allow, deny=["Bash(rm *)"]) == "allow"
