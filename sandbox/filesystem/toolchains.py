@@ -288,7 +288,9 @@ class _Finder:
         # A few masks cost less than a mount for each part. But a masked file is there and cannot be read, which
         # stops some tools, so only the files of a crowded folder are masked.
         is_cheaper = len(needed) > len(split) + len(others) or not (split or others)
-        can_mask = not others or sum(entry.is_file() for entry in needed) > _MAX_FILE_MOUNTS
+        is_crowded = sum(entry.is_file() for entry in needed) > _MAX_FILE_MOUNTS
+        # The folder above a `bin` may be a project, which a run could crowd on purpose.
+        can_mask = not others or (is_crowded and "bin" not in layout.names)
         if is_cheaper and can_mask and not self.is_shared(folder):
             self.found.masked.update(split, (entry.path for entry in others if not entry.is_symlink()))
             return "whole"

@@ -108,7 +108,22 @@ CASES = {
     "shared_folder": ("mkdir -p .config/lib .cargo/bin .cargo/lib", "~/.config:~/.cargo/bin", ".cargo/bin"),
     "shared_folder_of_another_home": ("mkdir -p u/.config/lib", "~/u/.config", ""),
     "top_level_folder": ("", "/etc", ""),
-    "relative_entry": ("mkdir bin", "bin", ""),
+    "relative_entry": ("mkdir bin", ".~/bin", ""),
+    "crowded_project": (
+        "mkdir -p t/bin t/keys; cd t; touch $(seq -f erts-%g 13)",
+        "~/t/bin",
+        "t/bin " + " ".join(sorted(f"t/erts-{n + 1}" for n in range(13))),
+    ),
+    "part_that_holds_a_shared_folder": (
+        "mkdir -p .local/bin .local/lib/a",
+        "PATH=~/.local/bin XDG_DATA_HOME=~/.local/lib/a",
+        ".local/bin",
+    ),
+    "shared_folder_with_only_parts": (
+        "mkdir -p .pyenv/versions .pyenv/a u/.local/lib; ln -s ~/u/.local .pyenv/versions/a",
+        "",
+        ".pyenv/versions u/.local/lib",
+    ),
     "variable_of_another_shape": ("touch .ssh/config", "UV_PYTHON_INSTALL_DIR=~/.ssh JAVA_HOME=~/.ssh", ""),
     "variable": ("mkdir -p u/cpython-3/lib u/keys", "UV_PYTHON_INSTALL_DIR=~/u", "u/cpython-3"),
     "data_folder_by_variable": ("mkdir -p t/bin t/share", "PATH=~/t/bin XDG_DATA_HOME=~/t/share", "t/bin"),
@@ -152,7 +167,7 @@ def toolchain_mounts(env, mount_plan):
 def test_a_toolchain_is_granted_only_the_parts_that_it_needs(env, make_plan, monkeypatch, case):
     script, variables, expected = CASES[case]
     env.host(f"cd; {script}")
-    monkeypatch.chdir(env.home)
+    monkeypatch.chdir("/")
     for setting in (variables if "=" in variables else f"PATH={variables}").split():
         name, _, value = setting.partition("=")
         env.environ[name] = value.replace("~", str(env.home))

@@ -107,6 +107,7 @@ def test_a_deny_pattern_can_name_a_pipeline_or_an_assignment(pattern, denied, al
 
 UNPARSEABLE = {
     "syntax error": ("ls (", "(ls)"),
+    "missing parenthesis": ("(ls", "(ls)"),
     "too long": ("ls " + "a" * 200_000, "ls " + "a" * 1000),
     "too deep": ("eval " * 6 + "ls", "eval " * 5 + "ls"),
     "too many words after a wrapper": ("env " * 200 + "ls", "ls " * 201),
@@ -136,7 +137,10 @@ UNPARSEABLE = {
     "prompt expansion": ("ls ${a@P}", "ls ${a%P}"),
     "indirection": ("ls ${!a}", "ls ${#a}"),
     "assignment in an expansion": ("ls ${PATH:=.}", "ls ${PATH:-.}"),
-    "expansion made by braces": ("ls {$,x}{a@P}", "ls {y,x}{a@P}$"),
+    "expansion made by braces": ("ls {x,$}{a@P}", "ls {y,x}{a@P}$"),
+    "escape in backquotes": ('ls `ls "\\$(wc)"`', 'ls $(ls "\\$(wc)")'),
+    "translated string": ('ls a$"b"', 'ls a"b"$'),
+    "coprocess": ("coproc wc", "wc"),
     "backslash made by a range": ("ls {Z..a}'$(wc)'", "ls {a..z}'$(wc)'"),
     "variable that bash evaluates": ("OPTIND=$a", "INDEX=$a"),
     "function": ("ls() { wc; }", "{ wc; }"),
@@ -160,7 +164,7 @@ UNPARSEABLE = {
     "printf %n": ("printf %n PATH", "printf '%s\\n' PATH"),
     "computed format": ('printf "$a" b', 'printf %s "$a"'),
     "test -v": ("test -v 'a[b]'", "test -v a"),
-    "computed operator": ('[ "$a" "$b" ]', '[ "$a" = "$b" ]'),
+    "computed operator": ('test "$a" "$b"', '[ "$a" = "$b" ]'),
     "split operand": ("[ $a ]", '[ "$a" ]'),
     "list inside brackets": ("[ a || wc ]", "[[ a || wc ]]"),
     "source of a pipe": ("source <(ls)", "source .venv/bin/activate"),
