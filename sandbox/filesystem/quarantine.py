@@ -89,9 +89,8 @@ class _QuarantineScan:
     def run(self, scanners: list[Scanner]) -> QuarantineResult:
         touched = {link: target for link, (target, old) in self.before.links.items() if ctime(link) != old}
         if touched:
-            time.sleep(
-                0.02
-            )  # File times lag by a clock tick, and a restored symlink must not date from the run.
+            # File times lag by a clock tick, and a restored symlink must not date from the run.
+            time.sleep(0.02)
         for link, target in touched.items():
             self.restore(link, target)
         inventory = self.unlock_and_scan(scanners)

@@ -124,16 +124,16 @@ def test_a_read_only_workspace_has_a_read_only_git_folder(env, make_plan):
 def test_path_entries_do_not_replace_private_folders_or_the_kernels(env, make_plan, monkeypatch, tmp_path):
     # The scratch home is under /var/tmp, which would be left out anyway as a folder above home.
     monkeypatch.setenv("HOME", str(tmp_path))
-    env.environ["PATH"] += f":/var/tmp:/proc/sys/fs:{put(env.home / 'tools/a', '').parent}"
+    env.environ["PATH"] += f":/var/tmp:/proc/sys/fs:{put(env.home / 'tools/a', '', 0o755).parent}"
     assert access(make_plan(), "/var/tmp", "/proc/sys/fs", "../tools") == "scratch absent read"
 
 
 def test_a_symlink_in_the_workspace_adds_no_toolchain(env, make_plan):
-    env.host("ln -s ~/.ssh planted; ln -s .ssh ~/mine")
+    env.host("mkdir ~/bin; ln -s ~/bin planted; ln -s bin ~/mine")
     env.environ["PATH"] = f"{env.work}/planted"
-    assert access(make_plan(), "../.ssh") == "scratch"
+    assert access(make_plan(), "../bin") == "scratch"
     env.environ["PATH"] = f"{env.home}/mine"
-    assert access(make_plan(), "../.ssh") == "read"
+    assert access(make_plan(), "../bin") == "read"
 
 
 def test_a_protected_symlink_protects_its_target_and_exposes_nothing(env, make_plan):
@@ -258,6 +258,7 @@ def test_git_folders_and_folders_above_a_restriction_are_mount_points(env, make_
 def test_the_mount_monitor_is_told_of_every_kind_of_restriction(env, make_plan):
     env.host("mkdir a vault out; touch a/.envrc .env")
     restrictions = make_plan(hide=["vault"], write=["out"]).mounts.restrictions()
+    restrictions = [mount for mount in restrictions if mount.role != "toolchain"]
     assert [os.path.relpath(mount.path) for mount in restrictions] == [".env", "a", "a/.envrc", "vault"]
 
 

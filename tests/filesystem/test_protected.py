@@ -29,6 +29,7 @@ CASES = {
         ".git/worktrees/e/HEAD",
     ),
     "submodule": (SUBMODULE, f"{DEEP}/.git .git/modules/{DEEP}/config", f".git/modules/{DEEP}/HEAD"),
+    "submodule_without_a_checkout": (f"{SUBMODULE}; rm -r a", f".git/modules/{DEEP}/config", "other"),
     "include": (f"{REPO}; git config include.path ../extra; touch extra", "extra", "other"),
     "conditional_include": (
         f"{REPO}; git config includeIf.onbranch:x.path ../extra; touch extra",

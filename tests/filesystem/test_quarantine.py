@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support.env import put
+from support.env import put, sandbox_writing
 
 from sandbox.filesystem import gitconfig, quarantine
 
@@ -142,3 +142,18 @@ def test_an_index_that_is_too_large_to_read_is_reported(env, scan_after, monkeyp
     monkeypatch.setattr("sandbox.filesystem.gitindex._MAX_BYTES", 200)
     assert scan_after("touch a; git add a").stuck == []
     assert scan_after("touch b c d; git add .").stuck == [f"{env.work}/.git/index"]
+
+
+@pytest.mark.parametrize("name", [".ssh", "project"])
+def test_a_path_through_a_symlink_is_not_moved_from_outside_the_roots(env, make_plan, name):
+    env.host("ln -s .. tools; touch file")
+    scan = quarantine._QuarantineScan(quarantine.baseline(make_plan()), "run")
+    assert not scan.quarantine(f"{env.work}/tools/{name}") and (env.home / name).is_dir()
+    assert scan.quarantine(f"{env.work}/tools/project/file")
+
+
+def test_a_sandboxs_own_symlink_counts_as_new_when_it_is_redirected(env, scan_after):
+    with sandbox_writing(env.work):
+        env.host("touch a b; ln -s a .envrc")
+    assert scan_after("").reported == []
+    assert scan_after("ln -sfn b .envrc").reported == [f"{env.work}/.envrc"]

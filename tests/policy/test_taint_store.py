@@ -77,6 +77,14 @@ def test_a_damaged_list_stops_the_run_and_names_the_cure(env, pattern, damage):
     ok(env.run("true"))
 
 
+def test_damage_to_the_last_period_is_found_by_every_lookup(env):
+    with sandbox_writing(env.work):
+        [path] = env.state.glob("taint/*.periods")
+    path.write_bytes(path.read_bytes()[:-2])
+    with pytest.raises(SandboxError, match="damaged"):
+        Taint().past_roots(str(env.work))
+
+
 def test_damage_to_an_earlier_period_is_found_when_it_is_needed(env):
     for _ in range(2):
         with sandbox_writing(env.work):
