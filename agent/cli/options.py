@@ -13,7 +13,7 @@ from typer import Option
 from sandbox.audit import runs
 from sandbox.cli.options import PolicyOptions
 from sandbox.egress.approvals import Ask
-from sandbox.filesystem.plan import real_workspace
+from sandbox.filesystem.grants import real_workspace
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine
 from sandbox.runtime.session import RunConfig

@@ -43,7 +43,9 @@ def git_files(mount_plan: MountPlan, folder: str) -> dict[str, bytes]:
     """Git config with the user's name and email, and an ignore file so that `git add -A` skips masked dotenv files."""
     entries = [*mount_plan.git_identity.items(), ("safe.directory", "*")]
     ignored = ""
-    for path in (mount.path for mount in mount_plan.mounts if (mount.access, mount.role) == ("blank", "hidden")):
+    for path in (
+        mount.path for mount in mount_plan.mounts if (mount.access, mount.role) == ("blank", "hidden")
+    ):
         name = os.path.relpath(path, git.enclosing_checkout(os.path.dirname(path)) or mount_plan.workspace)
         ignored += "/" + re.sub(r"([\\*?\[ ])", r"\\\1", name).replace("\n", "?") + "\n"
     if ignored:

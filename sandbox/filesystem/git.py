@@ -128,7 +128,8 @@ def has_object(directory: str, object_id: str) -> bool:
 
 def checkout_of(directory: str) -> str | None:
     """The working tree that a submodule's git folder names."""
-    worktree = dict(gitconfig.parse(gitconfig.read_text(f"{directory}/config"))[0]).get("core.worktree")
+    text = gitconfig.read_text(f"{directory}/config")
+    worktree = dict(gitconfig.parse(text)[0]).get("core.worktree") if "worktree" in text.lower() else None
     return os.path.realpath(os.path.join(directory, worktree)) if worktree and "\0" not in worktree else None
 
 

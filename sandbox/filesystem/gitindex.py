@@ -49,7 +49,7 @@ class GitIndex:
             status, now = os.stat(self.path), time.time_ns()
         except OSError:
             return IndexSummary([], [], {})
-        key = [_CACHE_VERSION, status.st_ctime_ns, status.st_ino, self._id_sizes]
+        key = [_CACHE_VERSION, status.st_ctime_ns, status.st_ino]
         cache_file = paths.workspace_state(self.git_dir) / "index.json"
         if is_large := status.st_size > _MIN_BYTES_TO_CACHE:
             with suppress(OSError, ValueError, TypeError):

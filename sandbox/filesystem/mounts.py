@@ -54,10 +54,13 @@ class Mounts:
 
     def __init__(self, mounts: Mapping[str, Mount] | None = None) -> None:
         self._by_path = dict(mounts or {})
+        self._sorted: list[Mount] | None = None
 
     def __iter__(self) -> Iterator[Mount]:
         """Parents come before their children."""
-        return iter(sorted(self._by_path.values(), key=lambda mount: mount.path.split("/")))
+        if self._sorted is None:
+            self._sorted = sorted(self._by_path.values(), key=lambda mount: mount.path.split("/"))
+        return iter(self._sorted)
 
     def __len__(self) -> int:
         return len(self._by_path)
@@ -66,10 +69,11 @@ class Mounts:
         return Mounts(self._by_path)
 
     def add(self, mount: Mount) -> None:
-        self._by_path[mount.path] = mount
+        self._by_path[mount.path], self._sorted = mount, None
 
     def remove(self, path: str) -> None:
         self._by_path.pop(path, None)
+        self._sorted = None
 
     def at(self, path: str) -> Mount | None:
         return self._by_path.get(path)

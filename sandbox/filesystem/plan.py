@@ -22,7 +22,7 @@ from sandbox.policy.models import Filesystem
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, ancestors, trace, within
+from sandbox.util.pathnames import Trace, ancestors, tracer, within
 
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 
@@ -71,9 +71,10 @@ def build_mount_plan(policy: Filesystem, workspace: Path, environ: Mapping[str, 
 class _PlanBuilder:
     def __init__(self, policy: Filesystem, workspace: str, environ: Mapping[str, str]) -> None:
         self.policy, self.workspace, self.environ = policy, workspace, environ
-        self.home = trace(str(paths.home()))
+        self.trace = tracer()
+        self.home = self.trace(str(paths.home()))
         # This program's config and state: trust decisions, audit logs and keys.
-        self.own_folders = [trace(str(folder)) for folder in paths.own_folders()]
+        self.own_folders = [self.trace(str(folder)) for folder in paths.own_folders()]
         self.bounds = Bounds(workspace, self.home.real)
         self.mounts = Mounts()
         self.warnings: list[str] = []
@@ -343,12 +344,9 @@ class _PlanBuilder:
 
     # Shared by the steps.
 
-    def is_untrusted(self, path: str) -> bool:
-        return self.taint.is_current(path)
-
     def follow_guard(self, path: str, unless: Container[str | None] = ()) -> str:
         """The real path of something to guard. The guard then depends on each symlink on the way."""
-        resolved = trace(path)
+        resolved = self.trace(path)
         if resolved.real not in unless:
             self.guard_links |= resolved.links
         return resolved.real

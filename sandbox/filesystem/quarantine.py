@@ -21,7 +21,7 @@ from sandbox.policy import taint_store
 from sandbox.policy.taint import ctime, link_guards
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
-from sandbox.util.pathnames import ancestors, trace, within
+from sandbox.util.pathnames import ancestors, link_target, trace, tracer, within
 
 # Each pass unlocks one more level of folders, in the tree or in a git folder.
 _MAX_UNLOCK_PASSES = 2 * MAX_DEPTH + 8
@@ -62,12 +62,12 @@ def baseline(plan: MountPlan) -> Baseline:
     def in_roots(path: str) -> bool:
         return any(within(path, root) for root in roots)
 
-    traces = (trace(path) for path in plan.protected_reasons)
+    traces = map(tracer(), plan.protected_reasons)
     protected = [step for resolved in traces for step in resolved.steps if in_roots(step)]
     containers = [f"{git_dir}/{name}" for git_dir in inventory.git_dirs for name in ("modules", "worktrees")]
     metadata = [*inventory.dot_gits, *inventory.git_dirs, *containers]
     candidates = [*protected, *metadata, *inventory.dotenvs, *inventory.unread_indexes]
-    present = {path: _link_target(path) for path in candidates if os.path.lexists(path)}
+    present = {path: link_target(path) for path in candidates if os.path.lexists(path)}
     links = {path: target for path in metadata if (target := present.get(path))} | dict(plan.guard_links)
     absent = [path for path in dict.fromkeys(protected) if path not in present]
     dated = {link: (target, ctime(link)) for link, target in links.items() if in_roots(link)}
@@ -119,7 +119,7 @@ class _QuarantineScan:
                 return
             _unlock(parent)
         try:
-            if _link_target(link) == target:
+            if link_target(link) == target:
                 os.unlink(link)  # It is made anew, or later runs would take it for a sandbox's.
             else:
                 self.result.restored[link] = True
@@ -187,7 +187,7 @@ class _QuarantineScan:
         """Whether the run created `path` or changed where it links to, without the user's --write for it."""
         if not os.path.lexists(path) or path in self.before.unprotected:
             return False
-        return path not in self.before.present or self.before.present[path] != _link_target(path)
+        return path not in self.before.present or self.before.present[path] != link_target(path)
 
     def quarantine(self, path: str) -> bool:
         """Move `path` out of git's reach. Returns whether it was moved."""
@@ -212,10 +212,6 @@ class _QuarantineScan:
 
 def _has_other_name(path: str) -> bool:
     return os.path.islink(path) or os.lstat(path).st_nlink > 1
-
-
-def _link_target(path: str) -> str | None:
-    return os.readlink(path) if os.path.islink(path) else None
 
 
 def _unlock(folder: str) -> bool:

@@ -19,13 +19,16 @@ from typing import Literal
 
 from sandbox.filesystem.mounts import Mounts
 from sandbox.policy import trust
+from sandbox.policy.files import read_small
 from sandbox.policy.taint import Taint
+from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, trace, within
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 MANAGER_VARIABLES: tuple[str, ...] = tuple(_DATA["managers"])
 HOME_VARIABLES: tuple[str, ...] = tuple(_DATA["home_variables"])
 _HARMLESS = re.compile("|".join(map(translate, _DATA["harmless"])))
+_HARMLESS_LINE = re.compile("|".join(_DATA["harmless_lines"]))
 _INTERPRETER = re.compile(r".*/bin/(?:python|pypy|graalpy)[\d.]*[a-z]?")
 _SHARED_NAMES = tuple(f"/{name}" for name in _DATA["shared_folders"])
 # Where a system folder has installations that need not be on PATH.
@@ -140,6 +143,8 @@ class _Finder:
     def mask_settings(self, prefix: str) -> None:
         """A system folder is shown whole, so the credentials of an installation there are masked instead."""
         for path in _matches(prefix, _LAYOUTS["settings"]):
+            if _has_only_harmless_settings(path):
+                continue
             if path == f"{prefix}/conf/settings.xml":
                 # Maven stops at a file that it cannot read, but not at a missing one.
                 path = f"{prefix}/conf"
@@ -332,6 +337,14 @@ def _matches(folder: str, layout: _Layout) -> Iterator[str]:
     for entry in _entries(folder):
         if (part := layout.of(entry)) and not entry.is_symlink():
             yield from [entry.path] if part.whole else _matches(entry.path, part)
+
+
+def _has_only_harmless_settings(path: str) -> bool:
+    try:
+        lines = read_small(Path(path), 4096).decode("latin-1").splitlines()
+    except PolicyError:
+        return False
+    return all(_HARMLESS_LINE.fullmatch(line.strip()) for line in lines)
 
 
 def _is_program(path: str) -> bool:

@@ -47,9 +47,11 @@ def read_small(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     """Read an untrusted regular file of at most `max_bytes`. A planted FIFO or device cannot hang the caller."""
     try:
         with open_untrusted(path) as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
                 raise PolicyError(f"{path} is not a regular file")
-            content = file.read(max_bytes + 1)
+            content = file.read(min(status.st_size, max_bytes) + 1)  # A buffer of the limit's size is slow.
+            if len(content) > status.st_size:
+                content += file.read(max_bytes + 1 - len(content))
     except OSError as error:
         raise PolicyError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > max_bytes:

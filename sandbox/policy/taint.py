@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import cache, cached_property
 
 from sandbox.policy import taint_store, trust
-from sandbox.policy.taint_store import GuardKind, Guards
+from sandbox.policy.taint_store import NEVER, GuardKind, Guards
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, trace, within
@@ -32,7 +32,7 @@ class Taint:
         self.current = list(current)
         self._is_root, self._periods = cache(taint_store.is_tainted), cache(taint_store.periods)
         self._guards_below = cache(taint_store.guards_below)
-        home = os.path.realpath(paths.home())
+        home = trace(str(paths.home())).real
         self._always_hidden = [f"{home}/{folder}" for folder in paths.OWN_FOLDERS_IN_HOME]
 
     @cached_property
@@ -72,15 +72,13 @@ class Taint:
             for changed in map(ctime, (real, *(parents if or_moved else ()))):
                 # A time in whole seconds suggests a file system that rounds it down.
                 slack = 0 if changed % _SECOND else 2 * _SECOND
-                if any(start - slack <= changed <= end for start, end in self._periods(root)):
+                if self._periods(root).overlap(changed, changed + slack):
                     return True
         return False
 
     def is_being_written(self, real: str) -> bool:
         """Whether a run that can write `real` is going on, or never got to its clean-up."""
-        return any(
-            end == taint_store.NEVER for root in self.past_roots(real) for _, end in self._periods(root)
-        )
+        return any(self._periods(root).overlap(NEVER, NEVER) for root in self.past_roots(real))
 
     def planted_link(self, resolved: Trace, *, strict: bool = True) -> str | None:
         """The first symlink on the way to a path that a sandbox could have made, and the user has not trusted.
@@ -89,11 +87,9 @@ class Taint:
         folder is accepted only if it is older than the taint.
         """
         for link, _ in resolved.links:
-            starts = (start for root in self.past_roots(link) for start, _ in self._periods(root))
-            suspect = self.is_current(link) or self.was_changed(link)
-            if (suspect or (strict and min(starts, default=taint_store.NEVER) <= ctime(link))) and (
-                not trust.is_vouched_for(link)
-            ):
+            later = (self._periods(root).overlap(0, ctime(link)) for root in self.past_roots(link))
+            suspect = self.is_current(link) or self.was_changed(link) or (strict and any(later))
+            if suspect and not trust.is_vouched_for(link):
                 return link
         return None
 
@@ -159,4 +155,4 @@ def ctime(path: str) -> int:
     try:
         return os.lstat(path).st_ctime_ns
     except OSError:
-        return taint_store.NEVER
+        return NEVER

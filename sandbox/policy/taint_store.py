@@ -10,7 +10,6 @@ is. Each file starts with a line of JSON that has the format's version and the f
 import fcntl
 import json
 import os
-import re
 import sys
 import tempfile
 import time
@@ -28,7 +27,7 @@ from sandbox.util.pathnames import ancestors, within
 VERSION = 1
 NEVER = 10**19 - 1  # The end of a period whose run is going on, or was cut off by a power failure.
 _PERIOD, _PERIOD_BYTES = b"%019d %019d\n", 40
-_PERIODS = re.compile(rb"(?:\d{19} \d{19}\n)+")
+_ALL_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 # File times come from Linux's coarse clock, which is a few milliseconds behind the exact one.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 
@@ -40,53 +39,63 @@ Guards = dict[tuple[GuardKind, str], str]
 
 
 class DamagedListError(SandboxError):
-    def __init__(self, file: Path, problem: str = "it is damaged") -> None:
+    def __init__(self, file: str, problem: str = "it is damaged") -> None:
         super().__init__(
             f"cannot tell which folders earlier runs could write: {file}: {problem}\n"
             f"restore that file, or move {folder()} away to have it rebuilt from the records that you still have"
         )
 
 
-def folder() -> Path:
-    return paths.state() / "taint"
+class Periods:
+    """When a sandbox could write one folder. They stay as text, since there is one for every run there."""
+
+    def __init__(self, text: bytes) -> None:
+        numbers = text.split()
+        self._starts, self._ends = numbers[::2], numbers[1::2]
+
+    def overlap(self, earliest: int, latest: int) -> bool:
+        """Whether any has a moment between these two times, which are in nanoseconds since the epoch."""
+        first, last = (_PERIOD % (max(earliest, 0), max(latest, 0))).split()
+        # The comparison of all the starts at once saves the loop for a file that is older than every run.
+        return min(self._starts) <= last and any(
+            start <= last and first <= end for start, end in zip(self._starts, self._ends, strict=True)
+        )
 
 
-def check() -> None:
+def folder() -> str:
+    return f"{paths.state()}/taint"
+
+
+def check(*, create: bool = False) -> None:
     """Make sure that the list is of a known version. If there is none, build it from the audit logs."""
     if not os.path.lexists(folder()):
+        if not (create or os.path.lexists(f"{paths.state()}/runs")):
+            return
         with _write_errors():
             _build()
-    with _opened(folder() / "version") as file:
-        text = file.read() if file else b""
+    text = b""
+    if file := _open(name := f"{folder()}/version"):
+        with file:
+            text = file.read()
     if text.strip().isdigit() and int(text) > VERSION:
         raise SandboxError(f"{folder()} was written by a newer release: upgrade to use it")
     if text != b"%d\n" % VERSION:
-        raise DamagedListError(folder() / "version")
+        raise DamagedListError(name)
 
 
 def is_tainted(root: str) -> bool:
     """Whether this very folder is on the list. Only both ends of its file are checked, to keep this quick."""
-    with _entry(root, "periods") as file:
-        if file:
-            size = os.fstat(file.fileno()).st_size - file.tell()
-            file.seek(max(size - _PERIOD_BYTES, 0), os.SEEK_CUR)
-            if size % _PERIOD_BYTES or not _PERIODS.fullmatch(file.read()):
-                raise DamagedListError(Path(file.name))
-        return file is not None
+    return _read_periods(root, _PERIOD_BYTES) is not None
 
 
-def periods(root: str) -> list[tuple[int, int]]:
-    """When a sandbox could write `root`, in nanoseconds since the epoch."""
-    with _entry(root, "periods") as file:
-        if file and not _PERIODS.fullmatch(text := file.read()):
-            raise DamagedListError(Path(file.name))
-        numbers = map(int, text.split() if file else ())
-        return list(zip(numbers, numbers, strict=True))
+def periods(root: str) -> Periods:
+    """`root` must be on the list."""
+    return Periods(_read_periods(root) or _PERIOD % (0, NEVER))
 
 
 def begin_periods(roots: Iterable[str]) -> dict[str, int]:
     """Taint `roots`, before anything can write them. Returns what `end_periods` needs, as plain data."""
-    check()
+    check(create=True)
     line = _PERIOD % (time.clock_gettime_ns(_FILE_CLOCK), NEVER)
     with _write_errors(), _locked(fcntl.LOCK_EX):
         return {root: _append(folder(), root, "periods", line) for root in roots}
@@ -104,12 +113,11 @@ def end_periods(offsets: Mapping[str, int]) -> None:
 
 
 def guards_below(top: str) -> Guards:
-    with _entry(top, "guards") as file:
-        try:
-            rows = json.loads(b"[%b]" % b",".join(file)) if file else ()
-            return {(kind, path): value for kind, path, value in rows}
-        except (ValueError, TypeError):
-            raise DamagedListError(_file(folder(), top, "guards")) from None
+    lines = (_read(top, "guards") or b"").splitlines()
+    try:
+        return {(kind, path): value for kind, path, value in json.loads(b"[%b]" % b",".join(lines))}
+    except (ValueError, TypeError):
+        raise DamagedListError(_file(folder(), top, "guards")) from None
 
 
 def add_guards(guards: Guards) -> None:
@@ -119,6 +127,7 @@ def add_guards(guards: Guards) -> None:
         for parent in ancestors(path):
             lines[parent] += json.dumps([kind, path, value]).encode() + b"\n"
     if lines:
+        check(create=True)
         with _write_errors(), _locked(fcntl.LOCK_EX):
             for parent, text in lines.items():
                 _append(folder(), parent, "guards", text)
@@ -127,7 +136,7 @@ def add_guards(guards: Guards) -> None:
 @contextmanager
 def scratch_state(state_home: Path) -> Iterator[None]:
     """Keep the enclosed runs' audit logs under `state_home`, while they share the user's taint list and trust."""
-    check()
+    check(create=True)
     scratch, previous = paths.make_private(state_home / "sandbox"), os.environ.get("XDG_STATE_HOME", "")
     for name in ("taint", "trust"):
         (scratch / name).symlink_to(paths.state() / name)
@@ -138,18 +147,18 @@ def scratch_state(state_home: Path) -> Iterator[None]:
         os.environ["XDG_STATE_HOME"] = previous
 
 
-def _file(store: Path, path: str, kind: str) -> Path:
-    return store / f"{paths.hashed(path)}.{kind}"
+def _file(store: str, path: str, kind: str) -> str:
+    return f"{store}/{paths.hashed(path)}.{kind}"
 
 
 def _header(path: str) -> bytes:
     return json.dumps({"v": VERSION, "folder": path}).encode() + b"\n"
 
 
-def _append(store: Path, path: str, kind: str, text: bytes) -> int:
+def _append(store: str, path: str, kind: str, text: bytes) -> int:
     """Returns the offset of `text`. The caller must be the only writer."""
-    if not (name := _file(store, path, kind)).exists():
-        paths.replace_file(name, _header(path) + text)
+    if not os.path.lexists(name := _file(store, path, kind)):
+        paths.replace_file(Path(name), _header(path) + text)
         return len(_header(path))
     with open(name, "ab", buffering=0) as file:
         offset = file.tell()
@@ -159,36 +168,40 @@ def _append(store: Path, path: str, kind: str, text: bytes) -> int:
         return offset
 
 
-@contextmanager
-def _entry(path: str, kind: str) -> Iterator[BinaryIO | None]:
-    """A folder's file, positioned after its header, or None if it has none."""
-    with _opened(_file(folder(), path, kind)) as file:
-        if not file:
-            yield None
-            return
-        with _locked(fcntl.LOCK_SH):
-            if file.readline() != _header(path):
-                raise DamagedListError(Path(file.name))
-            yield file
+def _read_periods(root: str, last_bytes: int | None = None) -> bytes | None:
+    text = _read(root, "periods", last_bytes)
+    if text is not None:
+        shape = _PERIOD % (0, 0) * max(len(text) // _PERIOD_BYTES, 1)
+        if text.translate(_ALL_DIGITS_AS_ZERO) != shape:
+            raise DamagedListError(_file(folder(), root, "periods"))
+    return text
 
 
-@contextmanager
-def _opened(name: Path) -> Iterator[BinaryIO | None]:
-    """Only a missing file reads as None. One that cannot be read is an error, to fail closed."""
+def _read(path: str, kind: str, last_bytes: int | None = None) -> bytes | None:
+    """What follows the header in a folder's file, or only the end of that. None if there is no such file."""
+    if not (file := _open(_file(folder(), path, kind))):
+        return None
+    with file, _locked(fcntl.LOCK_SH):
+        if file.readline() != _header(path):
+            raise DamagedListError(file.name)
+        if last_bytes:
+            file.seek(max(file.tell(), os.fstat(file.fileno()).st_size - last_bytes))
+        return file.read()
+
+
+def _open(name: str) -> BinaryIO | None:
+    """Only a missing file gives None. One that cannot be read is an error, to fail closed."""
     try:
-        file = open(name, "rb")  # noqa: SIM115
+        return open(name, "rb")
     except FileNotFoundError:
-        yield None
+        return None
     except OSError as error:
         raise DamagedListError(name, error.strerror or str(error)) from None
-    else:
-        with file:
-            yield file
 
 
 @contextmanager
 def _locked(operation: int) -> Iterator[None]:
-    with open(folder() / "version", "r+b" if operation == fcntl.LOCK_EX else "rb", buffering=0) as file:
+    with open(f"{folder()}/version", "r+b" if operation == fcntl.LOCK_EX else "rb", buffering=0) as file:
         fcntl.flock(file, operation)
         try:
             yield
@@ -214,12 +227,12 @@ def _build() -> None:
         for log in paths.state().glob("runs/*.jsonl"):
             with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
                 for root, period in _logged_periods(log):
-                    _append(draft, root, "periods", _PERIOD % period)
+                    _append(str(draft), root, "periods", _PERIOD % period)
         (draft / "version").write_bytes(b"%d\n" % VERSION)
         draft.rename(folder())
     except OSError:
         remove_tree(draft)
-        if not folder().exists():  # Otherwise another run was quicker.
+        if not os.path.exists(folder()):  # Otherwise another run was quicker.
             raise
 
 

@@ -1,8 +1,9 @@
 """Compare absolute paths, and resolve them while noting each symlink, since a sandbox may control one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 _MAX_LINKS = 40  # The kernel's own limit.
 
@@ -21,7 +22,19 @@ class Trace:
         return (*(link for link, _ in self.links), self.real)
 
 
-def trace(path: str) -> Trace:
+def link_target(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except (OSError, ValueError):
+        return None
+
+
+def tracer() -> Callable[[str], Trace]:
+    """A `trace` that looks at each folder only once, for many paths at one moment."""
+    return partial(trace, read_link=cache(link_target))
+
+
+def trace(path: str, read_link: Callable[[str], str | None] = link_target) -> Trace:
     """Resolve an absolute path. Parts that do not exist are kept as they are written."""
     real, links = "", list[tuple[str, str]]()
     pending = path.split("/")[::-1]
@@ -31,8 +44,7 @@ def trace(path: str) -> Trace:
             real = real.rpartition("/")[0]
         elif part not in ("", "."):
             step = f"{real}/{part}"
-            if len(links) < _MAX_LINKS and os.path.islink(step):
-                target = os.readlink(step)
+            if len(links) < _MAX_LINKS and (target := read_link(step)):
                 links.append((step, target))
                 pending += target.split("/")[::-1]
                 real = "" if target.startswith("/") else real

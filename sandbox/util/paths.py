@@ -5,6 +5,7 @@ import os
 import pwd
 import tempfile
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 SYSTEM_POLICY = Path("/etc/sandbox/policy.toml")
@@ -28,7 +29,11 @@ def homes() -> list[str]:
 
 
 def _xdg_folder(variable: str) -> Path:
-    value = os.environ.get(variable, "")
+    return _folder_from(variable, os.environ.get(variable, ""), os.environ.get("HOME"))
+
+
+@lru_cache(maxsize=16)  # A start asks dozens of times, and building a Path is slow.
+def _folder_from(variable: str, value: str, _home: str | None) -> Path:
     # The XDG specification says to ignore a relative path. Here it would resolve into the untrusted workspace.
     return (Path(value) if os.path.isabs(value) else home() / _XDG_DEFAULTS[variable]) / "sandbox"
 

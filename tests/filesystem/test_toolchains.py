@@ -279,3 +279,16 @@ def test_toolchains_outlast_a_run_that_could_write_them(env, granted):
     as_the_user(env, "ln -s ~/.sdkman/candidates/java/21 .sdkman/candidates/java/current")
     result = env.sh("cargo; tool; jdk; cat ~/go/src/a")
     assert (result.stdout.split(), result.stderr) == (["works"] * 4, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "harmless"),
+    [
+        ("cafile=/etc/ssl/ca.pem\r\n\nregistry = https://mirror.example.com/npm/\n", True),
+        ("registry=https://me:fake@mirror.example.com/", False),
+        ("registry=https://mirror.example.com/0123fake4567/", False),
+        ("prefix=/usr/local\n//mirror.example.com/:_authToken=fake", False),
+    ],
+)
+def test_a_systems_settings_file_is_masked_unless_each_line_is_harmless(tmp_path, text, harmless):
+    assert toolchains._has_only_harmless_settings(str(put(tmp_path / "npmrc", text))) == harmless

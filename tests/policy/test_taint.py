@@ -7,6 +7,7 @@ from support.env import ok, put, sandbox_writing
 
 from sandbox import PolicyError
 from sandbox.policy.taint import Taint
+from sandbox.policy.taint_store import Periods
 from sandbox.util.pathnames import trace
 
 
@@ -22,7 +23,9 @@ def test_a_file_is_changed_by_a_sandbox_only_if_its_ctime_says_so(env):
 
 
 def test_a_file_time_in_whole_seconds_may_have_been_rounded_down(env, monkeypatch):
-    monkeypatch.setattr("sandbox.policy.taint_store.periods", lambda _: [(10**10 + 5, 10**10 + 9)])
+    monkeypatch.setattr(
+        "sandbox.policy.taint_store.periods", lambda _: Periods(b"%019d %019d" % (10**10 + 5, 10**10 + 9))
+    )
     with sandbox_writing(env.work):
         pass
     for time, expected in ((10**10, True), (10**10 + 1, False)):

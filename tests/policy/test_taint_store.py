@@ -18,6 +18,7 @@ def tainted(env, *names):
 def test_each_writable_folder_and_file_is_tainted_and_nothing_else(env):
     env.host("mkdir ../out ../data; touch ../file")
     ok(env.run("true", flags=["--dry-run"]))
+    assert not (env.state / "taint").exists()
     ok(env.run("true", flags=["--read-only"]))
     assert tainted(env, "project") == []
     ok(env.run("true", flags=["--write", "~/out", "--write", "~/file", "--read", "~/data", "--keep-home"]))
@@ -115,11 +116,11 @@ def test_runs_that_start_together_lose_no_period(env):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, range(200)))
-    periods = taint_store.periods(str(env.work))
-    assert len(periods) == 200 and all(start <= end < taint_store.NEVER for start, end in periods)
+    [path] = env.state.glob("taint/*.periods")
+    assert path.read_text().count("\n") == 201 and not Taint().is_being_written(str(env.work))
 
 
 def test_a_scratch_state_folder_shares_the_list(env):
     with sandbox_writing(env.work), taint_store.scratch_state(env.root / "scratch"):
-        assert taint_store.folder().is_relative_to(env.root / "scratch")
+        assert taint_store.folder().startswith(f"{env.root}/scratch/")
         assert tainted(env, "project") == ["project"]

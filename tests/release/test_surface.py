@@ -15,7 +15,6 @@ from support.scripted import ScriptedModel
 
 import sandbox
 from sandbox.cli import main
-from sandbox.policy import taint_store
 from sandbox.policy.taint import Taint
 
 SAMPLES = ROOT / "tests/samples"
@@ -94,7 +93,7 @@ def test_a_taint_list_of_the_first_format_opens(env):
     shutil.copytree(SAMPLES / "taint-v1", env.state / "taint")
     taint = Taint(["/tmp/sample/home/project"])
     assert taint.past_roots("/tmp/sample/home/project/a") == ["/tmp/sample/home/project"]
-    assert len(taint_store.periods("/tmp/sample/home/project")) == 2
+    assert taint.is_being_written("/tmp/sample/home/project")
     assert sorted(kind for kind, _ in taint.guards) == ["config", "dotenv", "link"]
 
 
