@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fnmatch import translate
+from fnmatch import fnmatchcase, translate
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -27,8 +27,8 @@ from sandbox.util.pathnames import Trace, ancestors, trace, within
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 MANAGER_VARIABLES: tuple[str, ...] = tuple(_DATA["managers"])
 HOME_VARIABLES: tuple[str, ...] = tuple(_DATA["home_variables"])
-_HARMLESS = re.compile("|".join(map(translate, _DATA["harmless"])))
-_HARMLESS_LINE = re.compile("|".join(_DATA["harmless_lines"]))
+_HARMLESS = "|".join(map(translate, _DATA["harmless"]))
+_HARMLESS_LINE = "|".join(_DATA["harmless_lines"])
 _INTERPRETER = re.compile(r".*/bin/(?:python|pypy|graalpy)[\d.]*[a-z]?")
 _SHARED_NAMES = tuple(f"/{name}" for name in _DATA["shared_folders"])
 # Where a system folder has installations that need not be on PATH.
@@ -46,7 +46,7 @@ class _Layout:
     whole: bool
     programs: bool
     names: Mapping[str, "_Layout"]
-    globs: tuple[tuple[re.Pattern[str], "_Layout"], ...]
+    globs: tuple[tuple[str, "_Layout"], ...]
 
     def of(self, entry: os.DirEntry[str]) -> "_Layout | None":
         if layout := self.names.get(entry.name):
@@ -54,7 +54,7 @@ class _Layout:
         if self.programs and not entry.name.startswith(".") and _is_program(entry.path):
             return _WHOLE
         for pattern, layout in self.globs:
-            if pattern.match(entry.name):
+            if fnmatchcase(entry.name, pattern):
                 return layout
         return None
 
@@ -71,7 +71,7 @@ def _layout(*parts: str) -> _Layout:
             below[name].append(rest)
     whole, programs = bool(below.pop("", None)), bool(below.pop("<programs>", None))
     names = {name: _layout(*dict.fromkeys(rests)) for name, rests in below.items()}
-    globs = tuple((re.compile(translate(name)), names[name]) for name in names if "*" in name)
+    globs = tuple((name, names[name]) for name in names if "*" in name)
     return _Layout(whole, programs, names, globs)
 
 
@@ -99,6 +99,15 @@ class Toolchains:
             if not mounts.is_visible(path) and not any(m.role == "toolchain" for m in mounts.below(path))
         )
         return list(missing)[:_MAX_WARNINGS]
+
+
+def preload() -> None:
+    """Compile every pattern, for the fork server. A cold start compiles only those that it comes to."""
+    for part in (part for parts in _DATA["layouts"].values() for part in parts):
+        for name in (name for name in part.split("/") if "*" in name):
+            fnmatchcase("", name)
+    re.compile(_HARMLESS)
+    re.compile(_HARMLESS_LINE)
 
 
 def toolchain_paths(environ: Mapping[str, str], home: str, taint: Taint, mounts: Mounts) -> Toolchains:
@@ -286,7 +295,7 @@ class _Finder:
                 needed.append(entry)
                 if not is_bin and entry.is_symlink():
                     self.add_linked_part(entry, part, users_own)
-            elif not _HARMLESS.match(entry.name):
+            elif not re.match(_HARMLESS, entry.name):
                 others.append(entry)
         if not (needed or split or others or is_bin):
             return "nothing"
@@ -344,7 +353,7 @@ def _has_only_harmless_settings(path: str) -> bool:
         lines = read_small(Path(path), 4096).decode("latin-1").splitlines()
     except PolicyError:
         return False
-    return all(_HARMLESS_LINE.fullmatch(line.strip()) for line in lines)
+    return all(re.fullmatch(_HARMLESS_LINE, line.strip()) for line in lines)
 
 
 def _is_program(path: str) -> bool:

@@ -18,6 +18,7 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, trace, within
 
 _SECOND = 10**9
+_MANY_PERIODS = 200
 
 
 class Taint:
@@ -67,13 +68,22 @@ class Taint:
 
         Renaming a folder moves what is in it without changing that, so with `or_moved` the folders above count.
         """
-        for root in self.past_roots(real):
-            parents = [folder for folder in ancestors(real) if folder != root and within(folder, root)]
-            for changed in map(ctime, (real, *(parents if or_moved else ()))):
-                # A time in whole seconds suggests a file system that rounds it down.
-                slack = 0 if changed % _SECOND else 2 * _SECOND
-                if self._periods(root).overlap(changed, changed + slack):
-                    return True
+        roots, changed = self.past_roots(real), ctime(real)
+        parents = [
+            (root, folder)
+            for root in roots
+            for folder in ancestors(real)
+            if or_moved and within(folder, root)
+        ]
+        if any(self._is_in_a_period(root, ctime(folder)) for root, folder in parents if folder != root):
+            return True
+        if not roots or self._stored("unchanged", real) == str(changed):
+            return False
+        if any(self._is_in_a_period(root, changed) for root in roots):
+            return True
+        # No later run can change the answer for this ctime, and after thousands of runs it is slow to find.
+        if changed != NEVER and any(len(self._periods(root)) > _MANY_PERIODS for root in roots):
+            self.remember({("unchanged", real): str(changed)})
         return False
 
     def is_being_written(self, real: str) -> bool:
@@ -121,12 +131,19 @@ class Taint:
 
     def remember(self, guards: Guards) -> None:
         """Store what later runs must guard too."""
+        news = {key: value for key, value in guards.items() if self._stored(*key) != value}
+        taint_store.add_guards(
+            {key: value for key, value in news.items() if not self._is_always_hidden(key[1])}
+        )
 
-        def is_news(kind: GuardKind, path: str) -> bool:
-            known = self.guards if self.is_current(path) else self._guards_below(os.path.dirname(path))
-            return known.get((kind, path)) != guards[kind, path] and not self._is_always_hidden(path)
+    def _stored(self, kind: GuardKind, path: str) -> str | None:
+        known = self.guards if self.is_current(path) else self._guards_below(os.path.dirname(path))
+        return known.get((kind, path))
 
-        taint_store.add_guards({key: value for key, value in guards.items() if is_news(*key)})
+    def _is_in_a_period(self, root: str, changed: int) -> bool:
+        # A time in whole seconds suggests a file system that rounds it down.
+        slack = 0 if changed % _SECOND else 2 * _SECOND
+        return self._periods(root).overlap(changed, changed + slack)
 
     @staticmethod
     def _working_folder() -> str:

@@ -31,10 +31,11 @@ _ALL_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 # File times come from Linux's coarse clock, which is a few milliseconds behind the exact one.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 
-# config   a file that has decided a policy
-# link     a symlink that a guard depends on; the value is its ctime, or empty once it no longer matters
-# dotenv   a dotenv file; the value is its real path if git tracked that before it was tainted, or else empty
-GuardKind = Literal["config", "link", "dotenv"]
+# config     a file that has decided a policy
+# link       a symlink that a guard depends on; the value is its ctime, or empty once it no longer matters
+# dotenv     a dotenv file; the value is its real path if git tracked that before it was tainted, or else empty
+# unchanged  a file whose ctime, which is the value, lies in no period
+GuardKind = Literal["config", "link", "dotenv", "unchanged"]
 Guards = dict[tuple[GuardKind, str], str]
 
 
@@ -53,11 +54,13 @@ class Periods:
         numbers = text.split()
         self._starts, self._ends = numbers[::2], numbers[1::2]
 
+    def __len__(self) -> int:
+        return len(self._starts)
+
     def overlap(self, earliest: int, latest: int) -> bool:
         """Whether any has a moment between these two times, which are in nanoseconds since the epoch."""
         first, last = (_PERIOD % (max(earliest, 0), max(latest, 0))).split()
-        # The comparison of all the starts at once saves the loop for a file that is older than every run.
-        return min(self._starts) <= last and any(
+        return any(
             start <= last and first <= end for start, end in zip(self._starts, self._ends, strict=True)
         )
 

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _OWN_PACKAGES = ("sandbox", "sandbox_first_proxy", "sandbox_first_agent")
 # A library may add a folder of its own below one of these, as Ray does.
 _PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/", ".whl/")
+_LIBRARY_FOLDERS = tuple(
+    f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.base_prefix, sys.base_exec_prefix)
+)
+_is_installed: dict[str, bool] = {}
 _ROOT = __file__.rsplit("/", 3)[0]
 _BOOT = "import sys; sys.path.append(sys.argv.pop(1)); import sandbox.util.imports as i; sys.path.pop(); i.add_site(); "
 
@@ -34,9 +38,9 @@ class InstalledOnlyFinder:
             return None
         installed = _installed_folders()
         others = [folder for folder in sys.path if folder not in installed]
-        if not (others and (name in _OWN_PACKAGES or _is_for_us(sys._getframe(1), installed))):
+        if not (others and PathFinder.find_spec(name, others)):
             return None
-        if not PathFinder.find_spec(name, others):
+        if not (name in _OWN_PACKAGES or _is_for_us(sys._getframe(1), installed)):
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             if spec := finder.find_spec(name, installed if finder is PathFinder else None):
@@ -64,17 +68,14 @@ def add_site() -> None:
 
 
 def _installed_folders() -> list[str]:
-    library = tuple(f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.base_prefix, sys.base_exec_prefix))
-    return [
-        folder
-        for folder in sys.path
-        if isinstance(folder, str)
-        and (
-            folder.startswith(library)
-            or any(part in f"{folder}/" for part in _PACKAGE_FOLDERS)
-            or (folder == _ROOT and not _is_checkout())
-        )
-    ]
+    for folder in sys.path:
+        if isinstance(folder, str) and folder not in _is_installed:
+            _is_installed[folder] = (
+                folder.startswith(_LIBRARY_FOLDERS)
+                or any(part in f"{folder}/" for part in _PACKAGE_FOLDERS)
+                or (folder == _ROOT and not _is_checkout())
+            )
+    return [folder for folder in sys.path if isinstance(folder, str) and _is_installed.get(folder)]
 
 
 def _is_checkout() -> bool:

@@ -193,7 +193,7 @@ def test_the_accounts_home_counts_when_home_is_another_folder(env, make_plan, mo
 
 def test_settings_in_a_system_folder_are_masked_unless_they_are_granted(env, make_plan, monkeypatch):
     names = ["conda/.condarc", "conda/bin/conda", "maven/conf/settings.xml", "maven/conf/logging/a"]
-    paths = [str(put(env.root / "opt" / name, "")) for name in names]
+    paths = [str(put(env.root / "opt" / name, SECRET)) for name in names]
     monkeypatch.setattr(system, "_SYSTEM_FOLDERS", [str(env.root / "opt")])
     monkeypatch.setattr(toolchains, "_SYSTEM_PARENT", str(env.root / "opt"))
     assert [make_plan().mounts.covering(path).access for path in paths] == ["blank", "read", "hide", "read"]

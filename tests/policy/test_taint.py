@@ -64,3 +64,15 @@ def test_the_folder_that_the_shell_was_told_to_enter_is_checked(env, monkeypatch
     monkeypatch.setenv("PWD", f"{env.work}/docs")
     with pytest.raises(PolicyError, match="a sandbox could have made"):
         Taint().resolve(".")
+
+
+def test_an_answer_is_remembered_only_for_that_ctime(env, monkeypatch):
+    monkeypatch.setattr("sandbox.policy.taint._MANY_PERIODS", 0)
+    path = put(env.work / "a", "")
+    with sandbox_writing(env.work):
+        assert not Taint().was_changed(str(path))
+        with monkeypatch.context() as patch:
+            patch.setattr("sandbox.policy.taint_store.periods", pytest.fail)
+            assert not Taint().was_changed(str(path))
+        put(path, "changed")
+    assert Taint().was_changed(str(path))

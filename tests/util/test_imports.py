@@ -60,4 +60,5 @@ def test_the_top_of_a_checkout_is_not_searched(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     assert str(tmp_path) in imports._installed_folders()
     (tmp_path / "pyproject.toml").touch()
+    imports._is_installed.clear()
     assert str(tmp_path) not in imports._installed_folders()

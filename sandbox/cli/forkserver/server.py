@@ -87,10 +87,12 @@ def _preload() -> None:
 
     from sandbox.backends import seccomp
     from sandbox.cli.forkserver import worker
+    from sandbox.filesystem import toolchains
 
     for name in _PRELOADED:
         import_module(name)
     import_module(f"{paths.PROXY_PACKAGE}.preload").preload()
+    toolchains.preload()
     with suppress(Exception):  # A run will report the error.
         seccomp.program()
     worker.warm_up("--allow", "example.com")
