@@ -1,9 +1,14 @@
 """Run untrusted commands in an OS sandbox. The names here are the whole public library."""
 
-from sandbox.util import imports as _imports
+import sys as _sys
+
 from sandbox.util.version import VERSION as _VERSION
 
-_imports.install()
+# With -IS nothing untrusted is on sys.path until `imports.add_site`, which a warm start never comes to.
+if not (_sys.flags.isolated and _sys.flags.no_site):
+    from sandbox.util import imports as _imports
+
+    _imports.install()
 
 # The `sandbox` command imports this file on every start, so the public names are imported on first use.
 TYPE_CHECKING = False

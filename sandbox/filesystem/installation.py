@@ -15,7 +15,7 @@ _BUILD_INPUTS = (".tools", ".venv", "setup.py", "setup.cfg", "uv.toml", ".python
 
 
 def own_files() -> list[str]:
-    """Python, this program and the system policy."""
+    """Python, this program and the system policy. Some may not exist."""
     names = (*_PACKAGES, *(_IN_A_CHECKOUT if _is_checkout() else ()))
     system_policy = (str(paths.SYSTEM_POLICY.parent), str(paths.SYSTEM_POLICY))
     found = (
@@ -25,7 +25,7 @@ def own_files() -> list[str]:
         *system_policy,
         *(f"{_ROOT}/{name}" for name in names),
     )
-    return [path for path in dict.fromkeys(found) if os.path.exists(path)]
+    return list(dict.fromkeys(found))
 
 
 def build_inputs() -> list[str]:

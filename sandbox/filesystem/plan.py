@@ -309,7 +309,7 @@ class _PlanBuilder:
                     paths.make_private(Path(own.real))
                     self.restrict(own.real, "hide", "mandatory", "the sandbox's own config and records")
         for path in map(self.follow_guard, installation.own_files()):
-            if self.mounts.is_writable(path):
+            if self.mounts.is_writable(path) and os.path.exists(path):
                 if path == self.workspace:
                     raise PolicyError(
                         f"the workspace {path} is this program's own installation; add --read-only"

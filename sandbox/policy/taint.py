@@ -29,12 +29,16 @@ class Taint:
     """
 
     def __init__(self, current: Iterable[str] = ()) -> None:
-        taint_store.check()
         self.current = list(current)
         self._is_root, self._periods = cache(taint_store.is_tainted), cache(taint_store.periods)
-        self._guards_below = cache(taint_store.guards_below)
+        self._read_guards = cache(taint_store.guards_below)
+
+    @cached_property
+    def _always_hidden(self) -> list[str]:
+        """Every lookup starts here, so this is also where the list is checked, on first use."""
+        taint_store.check()
         home = trace(str(paths.home())).real
-        self._always_hidden = [f"{home}/{folder}" for folder in paths.OWN_FOLDERS_IN_HOME]
+        return [f"{home}/{folder}" for folder in paths.OWN_FOLDERS_IN_HOME]
 
     @cached_property
     def guards(self) -> Guards:
@@ -135,6 +139,9 @@ class Taint:
         taint_store.add_guards(
             {key: value for key, value in news.items() if not self._is_always_hidden(key[1])}
         )
+
+    def _guards_below(self, folder: str) -> Guards:
+        return {} if self._is_always_hidden(folder) else self._read_guards(folder)
 
     def _stored(self, kind: GuardKind, path: str) -> str | None:
         known = self.guards if self.is_current(path) else self._guards_below(os.path.dirname(path))

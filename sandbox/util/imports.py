@@ -4,7 +4,7 @@
 install. We import many modules late, and libraries probe for optional ones. So whatever is imported on our
 behalf is looked for only where packages are installed. The calling program's own imports are left alone.
 
-Every start imports this file, so it uses only modules that are built into the interpreter.
+This file is imported first, so it uses only modules that are built into the interpreter.
 """
 
 import sys
@@ -49,7 +49,7 @@ class InstalledOnlyFinder:
 
 
 def install() -> None:
-    if PathFinder in sys.meta_path:
+    if PathFinder in sys.meta_path and InstalledOnlyFinder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), InstalledOnlyFinder)
 
 
@@ -62,6 +62,7 @@ def add_site() -> None:
     """Do what -S left out. Importing `sitecustomize` then counts as done on our behalf."""
     import site
 
+    install()
     site.main()
     if _ROOT not in sys.path and not _is_checkout():  # As after `pip install --user`, which -I leaves out.
         sys.path.append(_ROOT)

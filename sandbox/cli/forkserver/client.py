@@ -6,8 +6,6 @@ Every start pays for the imports here, so it uses only modules that are built in
 import marshal
 import sys
 
-from sandbox.util import imports
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import os
@@ -37,7 +35,9 @@ def main() -> None:
         if status is not None:
             os._exit(status)
     if "site" not in sys.modules:
-        imports.add_site()
+        from sandbox.util.imports import add_site
+
+        add_site()
     import gc
 
     gc.set_threshold(200_000)  # Imports make many objects and no garbage.
@@ -177,5 +177,7 @@ def _exec_server(listener: int) -> None:
     for number in map(int, os.listdir("/proc/self/fd")):
         if number > 2:
             os.closerange(number, number + 1)
-    arguments = imports.python_arguments("from sandbox.cli.forkserver.server import main; main()")
+    from sandbox.util.imports import python_arguments
+
+    arguments = python_arguments("from sandbox.cli.forkserver.server import main; main()")
     os.execve(sys.executable, [sys.executable, *arguments], {})
