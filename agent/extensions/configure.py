@@ -10,7 +10,7 @@ from sandbox.audit import run_state
 from sandbox.policy import trust
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
-from sandbox.policy.layers import WORKSPACE_FILE, combine, named_layer, user_file
+from sandbox.policy.layers import WORKSPACE_FILE, combine, extended, named_layer, user_file
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError, SandboxError
@@ -66,7 +66,7 @@ def for_conversation(
         folders = claude.skill_folders(workspace, current_taint(policy, workspace), notify)
         folders = [path for path in folders if not earlier or path in earlier.skill_folders]
         added = tuple(path for path in folders if path not in policy.filesystem.read)
-        policy = _add(policy, {"filesystem": {"read": added}})
+        policy = extended(policy, {"filesystem": {"read": added}})
         provenance = provenance.model_copy(update={"skill_folders": added})
     return _finish(policy, provenance, workspace, host_hooks, notify)
 
@@ -98,7 +98,7 @@ def unattended(
     rebased["ask"] += tuple(f"{rule.tool}(./**)" for rule in by_path if rule.matches_path(str(folder)))
     outer_hooks = {"PreToolUse": combine(outer).hooks.model_dump(exclude_unset=True).get("PreToolUse", ())}
     for tables in ({"permissions": rebased, "hooks": outer_hooks}, *(layer.tables for layer in own)):
-        policy = _add(policy, tables)
+        policy = extended(policy, tables)
     configured = options.policy.hooks.PreToolUse
     provenance = Provenance(
         discover=options.discover,
@@ -216,7 +216,7 @@ def _finish(
     words = (os.path.expandvars(word) for server in policy.mcp.values() for word in server.command)
     scripts += filter(trust.is_vouched_for, (os.path.realpath(workspace / word) for word in words))
     # Otherwise the sandbox could swap a script between the check of its hash and its start (TOCTOU).
-    return _add(policy, {"filesystem": {"protect": tuple(scripts)}}) if scripts else policy, provenance
+    return extended(policy, {"filesystem": {"protect": tuple(scripts)}}) if scripts else policy, provenance
 
 
 def _split(options: "PolicyOptions") -> tuple[list[Layer], list[Layer]]:
@@ -258,7 +258,3 @@ def _user_hooks(layers: Iterable[Layer]) -> list[Hook]:
 
 def _commands(listed: Iterable[Hook]) -> tuple[str, ...]:
     return tuple(hook.command for hook in listed)
-
-
-def _add(policy: Policy, tables: Any) -> Policy:
-    return combine([Layer("", policy.model_dump(exclude_unset=True)), Layer("", tables)])

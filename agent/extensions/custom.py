@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Any
@@ -40,7 +41,9 @@ def find(policy: Policy, taint: Taint, notify: Notify) -> list["CommandTool"]:
 
 def _load(entry_point: EntryPoint, taint: Taint) -> Any:
     """Loading runs the module on the host. An editable install leaves that in a project's folder."""
-    spec = find_spec(entry_point.module.partition(".")[0])  # Finding a top-level name imports nothing.
+    # Finding a top-level name imports nothing. Our own imports would not look outside the installed packages.
+    name = entry_point.module.partition(".")[0]
+    spec = PathFinder.find_spec(name) or find_spec(name)
     places = [*(spec.submodule_search_locations or [spec.origin or "/"])] if spec else []
     places += [str(entry_point.dist.locate_file(""))] if entry_point.dist else []
     for place in map(os.path.abspath, places):

@@ -106,7 +106,7 @@ def check(what: str, argv: Sequence[str], environ: Mapping[str, str], taint: Tai
     `cure` is what to do if the code is not one file, which `sandbox trust` could accept.
     """
     trusted = []
-    for path in _Finder(environ).in_command(argv):
+    for path in _CodeFinder(environ).in_command(argv):
         if taint.is_hostile(path):
             how = (
                 cure
@@ -119,7 +119,7 @@ def check(what: str, argv: Sequence[str], environ: Mapping[str, str], taint: Tai
     return trusted
 
 
-class _Finder:
+class _CodeFinder:
     """Lists the paths that a command runs or loads. It follows `cd` and assignments, in the order of the text."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:

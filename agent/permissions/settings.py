@@ -60,9 +60,7 @@ def find_layers(workspace: Path, notify: Notify) -> Iterator[Layer]:
 def read_claude_file(folder: Path, name: str, workspace: Path) -> tuple[bytes, bool]:
     """The content of a file of the user's or the workspace's, and whether it may widen the policy."""
     file = ConfigFile.read(path := folder / name)
-    # Only its name in the workspace protects a file. From any other, a run could have taken denials out.
-    protected = folder == workspace and os.path.realpath(path) == str(path)
-    content = file.content if protected else file.accepted()
+    content = file.of_workspace() if folder == workspace else file.accepted()
     return content, folder != workspace or trust.is_trusted(path, content)
 
 

@@ -15,7 +15,7 @@ from sandbox.filesystem.sensitive import AUTORUN_NAMES, is_dotenv
 from sandbox.policy import trust
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.files import Layer, parse_layer
-from sandbox.policy.layers import WORKSPACE_FILE, merge
+from sandbox.policy.layers import WORKSPACE_FILE, extended, merge
 from sandbox.policy.models import Filesystem, Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util import paths
@@ -55,7 +55,7 @@ class Planner:
             "filesystem": {key: system.value("filesystem", key) or () for key in ("hide", "protect")},
             "network": {"deny": system.value("network", "deny") or ()},
         }
-        self.policy = _add(options.policy, denials)
+        self.policy = extended(options.policy, denials)
         self._notify, self._lock = cache(say), threading.Lock()  # Each notice is shown once.
 
     def plan(self, task: Task) -> PlannedTask:
@@ -67,8 +67,8 @@ class Planner:
                 task.narrow_policy(self.root, self.policy),
             )
             if folder != self.root:
-                policy = _add(policy, {"filesystem": self._root_restrictions(folder)})
-                policy = _add(policy, self._own_restrictions(folder, policy))
+                policy = extended(policy, {"filesystem": self._root_restrictions(folder)})
+                policy = extended(policy, self._own_restrictions(folder, policy))
             if task.task:
                 return PlannedTask(task, folder, *self._for_agent(policy, folder))
             return PlannedTask(task, folder, policy)
@@ -110,7 +110,7 @@ class Planner:
         if not (self._options.discover and os.path.lexists(path := folder / WORKSPACE_FILE)):
             return {}
         file = ConfigFile.read(path)
-        layer = parse_layer(path, file.accepted() if path.is_symlink() else file.content)
+        layer = parse_layer(path, file.of_workspace())
         below, kept = policy.model_dump(exclude_unset=True), dict[str, Any]()
         for table in ("filesystem", "network", "permissions", "limits"):
             for key, value in layer.tables.get(table, {}).items():
@@ -127,7 +127,3 @@ class Planner:
                     f"{path} is not trusted, so its hooks are passed over\nto accept them: sandbox trust -C {folder}"
                 )
         return kept
-
-
-def _add(policy: Policy, tables: dict[str, Any]) -> Policy:
-    return Policy(**merge(policy.model_dump(exclude_unset=True), tables))

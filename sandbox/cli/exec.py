@@ -63,7 +63,7 @@ def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
     notices = blocked.summary(session.blocked)
     if outcome.timed_out:
         notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")
-    elif outcome.status or explain.mentions_git_config(output):
+    elif outcome.status or explain.mentions_protected_file(output):
         notices += explain.hints(session.mount_plan, output)
         argv, network = session.run_config.command, session.policy.network
         allow = RuleIndex(network.allow)

@@ -13,31 +13,35 @@ from sandbox.filesystem.grants import real_workspace
 from sandbox.policy import taint_store, trust
 from sandbox.policy.files import parse_layer, read_small
 from sandbox.policy.layers import WORKSPACE_FILE, merged, user_layers
+from sandbox.policy.taint import Taint, link_guards
 from sandbox.util.errors import PolicyError, SandboxError
-from sandbox.util.pathnames import trace
+from sandbox.util.pathnames import Trace, trace
 from sandbox.util.text import printable
 
 _WORKSPACE_FILES = (WORKSPACE_FILE, ".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
 
 
 def command(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[FILE...]", help="Only these files.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", help="Only these files.")] = None,
     workspace: Workspace = ".",
-    revoke: Annotated[bool, typer.Option("--revoke", help="Revoke the trust.")] = False,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Revoke the trust, and stop guarding it.")] = False,
 ) -> None:
     """Accept what this workspace's sandbox.toml asks for, exactly as it is now.
 
     Without one, or if you name them, this covers .claude/settings.json, .claude/settings.local.json and .mcp.json.
     You can also name any other file or symlink that a sandbox could have written, such as a program.
     """
-    folder = real_workspace(workspace)
+    # The current folder may itself be behind the symlink that is to be trusted.
+    folder = (
+        Path(workspace).resolve() if names and all(map(os.path.isabs, names)) else real_workspace(workspace)
+    )
     named = [os.path.relpath(folder / os.path.expanduser(name), folder) for name in names or ()]
     present = [name for name in _WORKSPACE_FILES if os.path.lexists(folder / name)]
     if revoke:
         for name in named or _WORKSPACE_FILES:
             for step in (os.path.normpath(folder / name), *trace(str(folder / name)).steps):
                 trust.revoke(Path(step))
-                taint_store.add_guards({("link", step): ""})
+                taint_store.add_guards({("link", step): "", ("config", step): ""})
         print(printable(f"no longer trusted: {', '.join(named or present) or 'anything here'}"))
         return
     if not (named or present):
@@ -61,6 +65,7 @@ def _trust_config(path: Path) -> list[str]:
     else:
         lines = content.decode("utf-8-sig", "replace").splitlines()
     trust.trust(path, content)
+    _accept_link_changes(trace(str(path)))
     return lines
 
 
@@ -77,4 +82,11 @@ def _vouch_for(path: Path) -> list[str]:
         trust.trust(Path(resolved.real), content)
     for link, target in resolved.links:
         trust.trust_link(link, target)
+    _accept_link_changes(resolved)
     return lines
+
+
+def _accept_link_changes(resolved: Trace) -> None:
+    """Otherwise a run that is going on would put the earlier symlink back."""
+    taint = Taint()
+    taint.remember(link_guards(link for link, _ in resolved.links if taint.expected_target(link)))

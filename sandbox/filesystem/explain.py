@@ -85,9 +85,9 @@ def hints(mount_plan: MountPlan, output: str) -> list[str]:
     return list(messages.values())[:_MAX_HINTS]
 
 
-def mentions_git_config(output: str) -> bool:
-    """`git push -u` reports this and still succeeds."""
-    return "could not write config file" in output
+def mentions_protected_file(output: str) -> bool:
+    """`git push -u` and `git checkout` report these and still succeed."""
+    return "could not write config file" in output or "unable to unlink old" in output
 
 
 def _is_program(path: str) -> bool:

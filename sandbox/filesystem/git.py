@@ -33,6 +33,8 @@ _URL_KEYS = re.compile(r"(remote|submodule)\..+\.(url|pushurl)|branch\..+\.(remo
 
 def is_harmless(key: str, value: str, git_dir: str, roots: Iterable[str]) -> bool:
     """Whether a setting is on the allowlist of those that cannot make git run a program or write elsewhere."""
+    if "\0" in value:
+        return False
     if key == "core.worktree":
         # A submodule needs this. It must name a checkout within the roots that points back at `git_dir`.
         target = os.path.realpath(os.path.join(git_dir, value))
@@ -45,10 +47,19 @@ def is_harmless(key: str, value: str, git_dir: str, roots: Iterable[str]) -> boo
 
 def read_pointer(path: str, prefix: str = "gitdir: ") -> str | None:
     """The real path that a one-line file such as `.git` or `commondir` points to."""
-    text = gitconfig.read_text(path).rstrip("\r\n") if os.path.isfile(path) else ""
+    named = _named_path(path, prefix)
+    return named and os.path.realpath(named)
+
+
+def _named_path(pointer: str, prefix: str) -> str | None:
+    """As git reads it: byte for byte, without the line ends at its end."""
+    try:
+        text = os.fsdecode(read_small(Path(pointer))).rstrip("\r\n") if os.path.isfile(pointer) else ""
+    except PolicyError:
+        return None
     if not text.startswith(prefix) or text == prefix:
         return None
-    return os.path.realpath(os.path.join(os.path.dirname(path), text.removeprefix(prefix).partition("\0")[0]))
+    return os.path.join(os.path.dirname(pointer), text.removeprefix(prefix).partition("\0")[0])
 
 
 def git_dir(dot_git: str) -> str | None:
@@ -78,8 +89,7 @@ def enclosing_checkout(folder: str) -> str | None:
 
 def is_planted_pointer(dot_git: str, taint: Taint) -> bool:
     """Whether a sandbox could have chosen where a `.git` file leads. It may have forged the folder there too."""
-    target = gitconfig.read_text(dot_git).rstrip("\r\n").removeprefix("gitdir: ").partition("\0")[0]
-    resolved = trace(os.path.join(os.path.dirname(dot_git), target))
+    resolved = trace(_named_path(dot_git, "gitdir: ") or dot_git)
     planted = taint.was_changed(dot_git, or_moved=False) or taint.planted_link(resolved, strict=False)
     return bool(planted) and not trust.is_vouched_for(dot_git)
 

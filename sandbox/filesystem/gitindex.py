@@ -22,17 +22,19 @@ from sandbox.util.errors import PolicyError
 _MAX_BYTES = 512 << 20
 _MIN_BYTES_TO_CACHE = 8 << 10
 _CACHE_VERSION = 1
-_GITLINK = 0xE  # The top four bits of the mode of an entry that names another repository.
+# The top four bits of the mode of an entry that names another repository, and of a sparse index's entry for a folder.
+_GITLINK, _FOLDER = 0xE, 0x4
 _WORKSPACE_FILE = WORKSPACE_FILE.encode()
 
-# An entry's name, whether it is a gitlink, and the id of its content.
-_Entry = tuple[bytes, bool, bytes]
+# An entry's name, the top four bits of its mode, and the id of its content.
+_Entry = tuple[bytes, int, bytes]
 
 
 class IndexSummary(NamedTuple):
     """The entries that guards depend on. Names are relative to the checkout."""
 
     gitlinks: list[str]
+    folders: list[str]
     configs: list[str]
     dotenvs: dict[str, str]  # Each with the id of its content, in hex.
     readable: bool = True
@@ -48,7 +50,7 @@ class GitIndex:
         try:
             status, now = os.stat(self.path), time.time_ns()
         except OSError:
-            return IndexSummary([], [], {})
+            return IndexSummary([], [], [], {})
         key = [_CACHE_VERSION, status.st_ctime_ns, status.st_ino]
         cache_file = paths.workspace_state(self.git_dir) / "index.json"
         if is_large := status.st_size > _MIN_BYTES_TO_CACHE:
@@ -59,7 +61,7 @@ class GitIndex:
         try:
             summary = self._summarise()
         except PolicyError:
-            return IndexSummary([], [], {}, readable=False)
+            return IndexSummary([], [], [], {}, readable=False)
         if is_large and not self._shared_files and is_cacheable(status.st_ctime_ns, now):
             with suppress(OSError):
                 paths.replace_file(cache_file, json.dumps([key, summary]).encode())
@@ -107,20 +109,25 @@ class GitIndex:
         return found
 
     def _summarise(self) -> IndexSummary:
-        gitlinks, configs, dotenvs = list[bytes](), list[bytes](), dict[str, str]()
+        by_kind: dict[int, list[bytes]] = {_GITLINK: [], _FOLDER: []}
+        configs, dotenvs = list[str](), dict[str, str]()
         for data in (self._data, *(read_small(path, _MAX_BYTES) for path in self._shared_files)):
-            # A nameless entry replaces one of the shared file's, so any of those may have become a gitlink.
-            is_shared, any_may_be_gitlink = data is not self._data, b"" in gitlinks
-            for name, is_gitlink, content in self._entries(data):
-                if is_gitlink or (is_shared and any_may_be_gitlink):
-                    gitlinks.append(name)
+            # A nameless entry replaces one of the shared file's, so any of those may have become of its kind.
+            is_shared, replacing = (
+                data is not self._data,
+                [names for names in by_kind.values() if b"" in names],
+            )
+            for name, kind, content in self._entries(data):
+                if kind in by_kind:
+                    by_kind[kind].append(name)
+                for names in replacing:
+                    names.append(name)
                 if name.endswith(_WORKSPACE_FILE) and os.path.basename(name) == _WORKSPACE_FILE:
-                    configs.append(name)
+                    configs.append(os.fsdecode(name))
                 elif b".env" in name and not is_shared and is_dotenv(os.path.basename(os.fsdecode(name))):
                     dotenvs[os.fsdecode(name)] = content.hex()
-        return IndexSummary(
-            [os.fsdecode(name) for name in gitlinks if name], list(map(os.fsdecode, configs)), dotenvs
-        )
+        gitlinks, folders = ([os.fsdecode(name) for name in names if name] for names in by_kind.values())
+        return IndexSummary(gitlinks, folders, configs, dotenvs)
 
     def _entries(self, data: bytes) -> Iterator[_Entry]:
         for id_size in self._id_sizes:
@@ -164,5 +171,5 @@ def _parse(data: bytes, id_size: int, offset: int, count: int) -> Iterator[_Entr
         name = name[:kept] + data[start:end]
         if len(name) > 1 << 16:
             raise PolicyError("the index has a name that no file can have")
-        yield name.partition(b"\0")[0], data[offset + 26] >> 4 == _GITLINK, data[offset + 40 : flags_at]
+        yield name.partition(b"\0")[0], data[offset + 26] >> 4, data[offset + 40 : flags_at]
         offset = end + 1 if compressed else offset + ((end - offset + 8) & ~7)

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 
-def other_names(files: Iterable[str], roots: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Pairs of a name under `roots` and the one of `files` that it is a hard link to. Usually nothing is searched."""
+def other_names(files: Iterable[str], roots: Iterable[str]) -> Iterator[tuple[str, str | None]]:
+    """Pairs of a name under `roots` and the one of `files` that it is a hard link to. Usually nothing is searched.
+
+    A folder that cannot be searched may hold one, and is paired with None.
+    """
     linked: dict[int, list[tuple[os.stat_result, str]]] = {}
     for file in files:
         with suppress(OSError):
@@ -16,7 +19,11 @@ def other_names(files: Iterable[str], roots: Iterable[str]) -> Iterator[tuple[st
                 linked.setdefault(status.st_ino, []).append((status, file))
     pending = list(roots) if linked else []
     while pending:
-        with suppress(OSError), os.scandir(pending.pop()) as entries:
+        folder = pending.pop()
+        if not os.access(folder, os.R_OK | os.X_OK) and os.path.isdir(folder):
+            yield folder, None
+            continue
+        with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)

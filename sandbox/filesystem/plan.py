@@ -100,6 +100,7 @@ class _PlanBuilder:
     def build(self) -> MountPlan:
         """The order matters: a later mount replaces an earlier one at the same path."""
         grants.check_workspace(self.workspace, self.own_folders)
+        self.taint.past_roots(self.workspace)  # This raises if the list is damaged, even if no step needs it.
 
         self.add_defaults()
         self.add_grants()
@@ -287,6 +288,9 @@ class _PlanBuilder:
         guarded = {**hidden_dotenvs, **{mount.path: mount for mount in restricted}}
         named = {grant.real for option in self.grants.values() for grant in option}
         for path, original in hardlinks.other_names(guarded, roots):
+            if original is None:
+                self.restrict(path, "hide", "hidden", "it cannot be searched for hard links to guarded files")
+                continue
             mount = guarded[original]
             reachable = self.mounts.is_writable if mount.access == "read" else self.mounts.is_visible
             if reachable(path) and (path not in named or mount.why.startswith(("hidden by", "protected by"))):

@@ -40,7 +40,7 @@ class Inventory:
     sockets: list[str] = field(default_factory=list)
     # Folders that the scan had no permission to list.
     unreadable: list[str] = field(default_factory=list)
-    # The `.git` of each checkout above a root, whose hooks and submodules may lie in that root.
+    # The `.git` of each checkout above a root, and of those that it names. Their hooks and metadata may lie in a root.
     outer_dot_gits: list[str] = field(default_factory=list)
     # Indexes that could not be read, and so may name repositories that are not listed here.
     unread_indexes: list[str] = field(default_factory=list)
@@ -79,13 +79,11 @@ class _RepositoryFinder:
         self.seen = set[object]()
 
     def follow(self) -> None:
+        self.scanned = set(self.dot_gits)
         above = (
             checkout for root in self.roots for checkout in git.enclosing_checkouts(os.path.dirname(root))
         )
-        self.inventory.outer_dot_gits = [
-            f"{path}/.git" for path in dict.fromkeys(above) if not self.in_roots(path)
-        ]
-        self.dot_gits += self.inventory.outer_dot_gits
+        self.dot_gits += (f"{checkout}/.git" for checkout in above if not self.in_roots(checkout))
         while self.dot_gits or self.git_dirs:
             if self.dot_gits:
                 self.add_dot_git(self.dot_gits.popleft())
@@ -96,7 +94,8 @@ class _RepositoryFinder:
 
     def add_dot_git(self, dot_git: str) -> None:
         if self.is_new(dot_git, ".git"):
-            self.inventory.dot_gits += [] if dot_git in self.inventory.outer_dot_gits else [dot_git]
+            is_outer = not self.in_roots(dot_git) and dot_git not in self.scanned
+            (self.inventory.outer_dot_gits if is_outer else self.inventory.dot_gits).append(dot_git)
             if git_dir := git.git_dir(dot_git):
                 self.git_dirs.append(git_dir)
                 self.read_index(git_dir, os.path.dirname(dot_git))
@@ -107,20 +106,21 @@ class _RepositoryFinder:
             owner = git.read_pointer(f"{git_dir}/gitdir", "") or git_dir
             usual = os.path.dirname(owner) if owner.endswith("/.git") else None
             for checkout in filter(None, (usual, git.checkout_of(git_dir))):
-                self.dot_gits += self.existing([f"{checkout}/.git"])
+                self.dot_gits += _existing([f"{checkout}/.git"])
                 self.read_index(git_dir, checkout)
 
     def read_index(self, git_dir: str, checkout: str) -> None:
         if self.is_new(git_dir, f"index for {checkout}"):
             index = GitIndex(git_dir)
-            self.dot_gits += self.existing(f"{checkout}/{name}/.git" for name in index.summary.gitlinks)
-            self.inventory.autoruns += self.existing(f"{checkout}/{name}" for name in index.summary.configs)
-            self.inventory.unread_indexes += [] if index.summary.readable else [index.path]
-
-    def existing(self, paths: Iterable[str]) -> list[str]:
-        """Those of `paths` that exist within the roots, with the symlinks above each resolved."""
-        found = map(os.path.split, filter(os.path.lexists, paths))
-        return list(filter(self.in_roots, (f"{os.path.realpath(folder)}/{name}" for folder, name in found)))
+            self.dot_gits += _existing(f"{checkout}/{name}/.git" for name in index.summary.gitlinks)
+            # Git expands a sparse entry whose folder exists, and its tree may name a repository anywhere in it.
+            for folder in _existing(f"{checkout}/{name.rstrip('/')}" for name in index.summary.folders):
+                self.dot_gits += _existing(f"{inner}/.git" for inner, _, _ in os.walk(folder))
+            configs = _existing(f"{checkout}/{name}" for name in index.summary.configs)
+            self.inventory.autoruns += filter(self.in_roots, configs)
+            self.inventory.unread_indexes += (
+                [index.path] if self.in_roots(git_dir) and not index.summary.readable else []
+            )
 
     def in_roots(self, path: str) -> bool:
         return any(within(path, root) for root in self.roots)
@@ -131,12 +131,22 @@ class _RepositoryFinder:
         return len(self.seen) > count
 
 
+def _existing(paths: Iterable[str]) -> list[str]:
+    """Those of `paths` that exist, with the symlinks above each resolved."""
+    found = map(os.path.split, filter(os.path.lexists, paths))
+    return [f"{os.path.realpath(folder)}/{name}" for folder, name in found]
+
+
 def protected_paths(inventory: Inventory, taint: Taint, environ: Mapping[str, str]) -> dict[str, str]:
     """Each path to keep read-only, with the reason. Some may not exist, and some may be symlinks."""
     reasons = dict.fromkeys(inventory.autoruns, AUTORUN_REASON)
     # A config in a protected folder such as `.claude` needs no mount of its own.
     configs = filter(
-        os.path.exists, (str(user_file()), *(path for kind, path in taint.guards if kind == "config"))
+        os.path.exists,
+        (
+            str(user_file()),
+            *(path for (kind, path), value in taint.guards.items() if kind == "config" and value),
+        ),
     )
     reasons |= {
         path: _CONFIG_REASON for path in configs if reasons.keys().isdisjoint((path, *ancestors(path)))

@@ -8,8 +8,7 @@ the host may run, such as `.envrc`, are only reported. A symlink that a guard de
 import os
 import shutil
 import stat
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -17,10 +16,8 @@ from sandbox.filesystem import git, gitconfig
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory, take_inventory
 from sandbox.filesystem.scan import MAX_DEPTH, Scanner
-from sandbox.policy import taint_store
-from sandbox.policy.taint import ctime, link_guards
+from sandbox.policy.taint import Taint, ctime, remember_restoration
 from sandbox.util import paths
-from sandbox.util.errors import SandboxError
 from sandbox.util.pathnames import ancestors, link_target, trace, tracer, within
 
 # Each pass unlocks one more level of folders, in the tree or in a git folder.
@@ -87,12 +84,9 @@ class _QuarantineScan:
         self.store = paths.state() / "quarantine" / run
 
     def run(self, scanners: list[Scanner]) -> QuarantineResult:
-        touched = {link: target for link, (target, old) in self.before.links.items() if ctime(link) != old}
-        if touched:
-            # File times lag by a clock tick, and a restored symlink must not date from the run.
-            time.sleep(0.02)
-        for link, target in touched.items():
-            self.restore(link, target)
+        for link, (target, old) in self.before.links.items():
+            if ctime(link) != old:
+                self.attempt(link, self.restore, link, target)
         inventory = self.unlock_and_scan(scanners)
         # A new `.git` that points outside the roots leads git to metadata that is not checked here.
         for dot_git in inventory.dot_gits:
@@ -100,7 +94,7 @@ class _QuarantineScan:
             if self.is_new(dot_git) and git_dir and not self.in_roots(git_dir):
                 self.quarantine(dot_git)
         for git_dir in inventory.git_dirs:
-            self.check_git_dir(git_dir)
+            self.attempt(git_dir, self.check_git_dir, git_dir)
         # A `core.hooksPath` folder or an included config file that the run created, or redirected by a symlink.
         for path in self.before.absent:
             if os.path.dirname(path) not in inventory.git_dirs and self.is_new(first := trace(path).steps[0]):
@@ -111,24 +105,31 @@ class _QuarantineScan:
         self.result.stuck += filter(self.is_new, inventory.unread_indexes)
         return self.result
 
-    def restore(self, link: str, target: str) -> None:
-        for parent in reversed(list(filter(self.in_roots, ancestors(link)))):
-            # Symlink attack: a parent that is now a link must not lead the host to another folder.
-            if os.path.islink(parent):
-                self.result.restored[link] = False
-                return
-            _unlock(parent)
+    def attempt(self, path: str, check: Callable[..., None], *arguments: str) -> None:
+        """An input that makes one check raise must not spare the sandbox the others."""
         try:
-            if link_target(link) == target:
-                os.unlink(link)  # It is made anew, or later runs would take it for a sandbox's.
-            else:
-                self.result.restored[link] = True
+            check(*arguments)
+        except Exception:
+            self.result.stuck.append(path)
+
+    def restore(self, link: str, target: str) -> None:
+        # With `sandbox trust`, the user may have accepted another target meanwhile, or none.
+        expected = Taint().expected_target(link)
+        if not (target := target if expected is None else expected):
+            return
+        was_changed = link_target(link) != target
+        with suppress(OSError):
+            for parent in reversed(list(filter(self.in_roots, ancestors(link)))):
+                # Symlink attack: a parent that is now a link must not lead the host to another folder.
+                if os.path.islink(parent):
+                    raise NotADirectoryError
+                _unlock(parent)
+            if link_target(link) != target:
                 if os.path.lexists(link):
                     self.quarantine(link)
-            os.symlink(target, link)
-            taint_store.add_guards(link_guards([link]))
-        except (OSError, SandboxError):
-            self.result.restored[link] = False
+                os.symlink(target, link)
+        if not (is_back := remember_restoration(link, target)) or was_changed:
+            self.result.restored[link] = is_back
 
     def unlock_and_scan(self, scanners: list[Scanner]) -> Inventory:
         """A sandbox could hide a repository from the scan with `chmod 0`, so unlock folders and scan again."""
@@ -197,14 +198,15 @@ class _QuarantineScan:
             return False
         _unlock(os.path.dirname(real))
         # Rename in place first. That makes git ignore it, even if the disk is too full for the move.
-        destination = f"{real}.quarantined-{self.store.name}.sample"
+        # The name is random and short, so that the sandbox cannot have taken it or made it too long.
+        destination = f"{os.path.dirname(real)}/quarantined-{os.urandom(8).hex()}.sample"
         try:
             os.rename(real, destination)
         except OSError:
             self.result.stuck.append(path)
             return False
         with suppress(OSError):
-            name = f"{len(self.result.quarantined) + 1}-{os.path.basename(real)}"
+            name = f"{len(self.result.quarantined) + 1}-{os.path.basename(real)[:50]}"
             destination = str(shutil.move(destination, paths.make_private(self.store) / name))
         self.result.quarantined[path] = destination
         return True

@@ -1,6 +1,7 @@
 """Find and merge the config layers, lowest first: the user's file, the workspace's, `--config`, then flags."""
 
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,11 @@ def combine(layers: Iterable[Layer]) -> Policy:
     return Policy(**merged(layers))
 
 
+def extended(policy: Policy, tables: Mapping[str, Any]) -> Policy:
+    """`policy` with `tables` as a layer above it."""
+    return Policy(**merge(policy.model_dump(exclude_unset=True), tables))
+
+
 def merged(layers: Iterable[Layer]) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for layer in layers:
@@ -74,15 +80,14 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
 
 def _workspace_layer(path: Path, below: list[Layer]) -> Layer:
     """Read the workspace's file, and refuse it if it widens the policy without the user's trust."""
-    file = ConfigFile.read(path)
-    # A symlink's target need not have a protected name, so a run could have taken denials out of it.
-    content = file.accepted() if path.is_symlink() else file.content
+    content = ConfigFile.read(path).of_workspace()
     layer = parse_layer(path, content)
     widenings = trust.widenings(layer, merged(below))
     if widenings and not trust.is_trusted(path, content):
         listing = "".join(f"\n  {line}" for line in widenings)
+        where = "" if os.path.realpath(".") == str(path.parent) else f" -C {shlex.quote(str(path.parent))}"
         raise PolicyError(
             f"{path} is not trusted, or has changed since. It asks for:{listing}\n"
-            "to accept it: sandbox trust\nto run without it: --no-config"
+            f"to accept it: sandbox trust{where}\nto run without it: --no-config"
         )
     return layer

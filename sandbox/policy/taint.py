@@ -15,10 +15,11 @@ from sandbox.policy import taint_store, trust
 from sandbox.policy.taint_store import NEVER, GuardKind, Guards
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, ancestors, trace, within
+from sandbox.util.pathnames import Trace, ancestors, link_target, trace, within
 
 _SECOND = 10**9
 _MANY_PERIODS = 200
+_LOST = "lost"
 
 
 class Taint:
@@ -81,12 +82,18 @@ class Taint:
         ]
         if any(self._is_in_a_period(root, ctime(folder)) for root, folder in parents if folder != root):
             return True
-        if not roots or self._stored("unchanged", real) == str(changed):
+        if not roots or self.stored("unchanged", real) == str(changed):
             return False
-        if any(self._is_in_a_period(root, changed) for root in roots):
+        written = _write_time(real)
+        if any(self._is_in_a_period(root, time) for root in roots for time in {changed, written}):
+            return True
+        # If the last change was no write, as when the user removes a hard link to it, the write's time is unknown.
+        if abs(changed - written) > _SECOND // 4 and any(
+            self._periods(root).overlap(0, changed) for root in roots
+        ):
             return True
         # No later run can change the answer for this ctime, and after thousands of runs it is slow to find.
-        if changed != NEVER and any(len(self._periods(root)) > _MANY_PERIODS for root in roots):
+        if any(len(self._periods(root)) > _MANY_PERIODS for root in roots):
             self.remember({("unchanged", real): str(changed)})
         return False
 
@@ -102,27 +109,42 @@ class Taint:
         """
         for link, _ in resolved.links:
             later = (self._periods(root).overlap(0, ctime(link)) for root in self.past_roots(link))
-            suspect = self.is_current(link) or self.was_changed(link) or (strict and any(later))
+            made = not self._is_known_link(link) and self.was_changed(link)
+            suspect = self.is_current(link) or made or (strict and any(later))
             if suspect and not trust.is_vouched_for(link):
                 return link
         return None
 
     def is_users_link(self, link: str) -> bool:
         """Whether a symlink is the user's own, as opposed to one that a sandbox made."""
-        is_known = self.guards.get(("link", link)) == str(ctime(link))
-        return is_known or not self.was_changed(link, or_moved=False) or trust.is_vouched_for(link)
+        return (
+            self._is_known_link(link)
+            or not self.was_changed(link, or_moved=False)
+            or trust.is_vouched_for(link)
+        )
+
+    def expected_target(self, link: str) -> str | None:
+        """Where a remembered symlink should lead. It is empty if the user has let it go, and None if it is unknown."""
+        state = self.stored("link", link)
+        return state and state.partition(" ")[2]
 
     def check_guard_links(self) -> None:
-        """Raise if a run that is going on has removed a symlink that a guard depends on. Its clean-up restores it."""
-        for link in self.guard_links:
-            if self.guards["link", link] != str(ctime(link)):
-                if self.is_being_written(link):
-                    raise PolicyError(
-                        f"the symlink {link} decides what is guarded, and has changed while a run can write it\n"
-                        f"let that run end; or if you changed it yourself: sandbox trust --revoke {shlex.quote(link)}"
-                    )
-                self.guards["link", link] = ""
-                taint_store.add_guards({("link", link): ""})
+        """Raise if a symlink that a guard depends on has changed, and a run's clean-up has not put it back."""
+        for link in (link for link in self.guard_links if not self._is_known_link(link)):
+            target, is_lost = self.expected_target(link), self.guards["link", link].startswith(_LOST)
+            if self.is_being_written(link) or (is_lost and link_target(link) != target):
+                cure = (
+                    f"put it back as a symlink to {target}"
+                    if is_lost
+                    else "let that run end, which puts it back"
+                )
+                accept = "sandbox trust" if os.path.islink(link) else "sandbox trust --revoke"
+                raise PolicyError(
+                    f"the symlink {link} decides what is guarded, and has changed while a run could write it\n"
+                    f"{cure}; or if the change is yours: {accept} {shlex.quote(link)}"
+                )
+            self.guards["link", link] = ""
+            taint_store.add_guards({("link", link): ""})
 
     def resolve(self, path: str | os.PathLike[str]) -> str:
         """The real path of a path that the user named. Raises PolicyError if a planted symlink redirects it."""
@@ -135,15 +157,18 @@ class Taint:
 
     def remember(self, guards: Guards) -> None:
         """Store what later runs must guard too."""
-        news = {key: value for key, value in guards.items() if self._stored(*key) != value}
+        news = {key: value for key, value in guards.items() if self.stored(*key) != value}
         taint_store.add_guards(
             {key: value for key, value in news.items() if not self._is_always_hidden(key[1])}
         )
 
+    def _is_known_link(self, link: str) -> bool:
+        return self.covers(link) and self.stored("link", link) == _link_state(link)
+
     def _guards_below(self, folder: str) -> Guards:
         return {} if self._is_always_hidden(folder) else self._read_guards(folder)
 
-    def _stored(self, kind: GuardKind, path: str) -> str | None:
+    def stored(self, kind: GuardKind, path: str) -> str | None:
         known = self.guards if self.is_current(path) else self._guards_below(os.path.dirname(path))
         return known.get((kind, path))
 
@@ -164,7 +189,26 @@ class Taint:
 
 def link_guards(links: Iterable[str]) -> Guards:
     """What to remember of symlinks, so that a later run can tell whether they were touched."""
-    return {("link", link): str(ctime(link)) for link in links}
+    return {("link", link): _link_state(link) for link in links}
+
+
+def remember_restoration(link: str, target: str) -> bool:
+    """Store whether `link` leads to `target` again, and return that. If not, later runs there are refused."""
+    state = _link_state(link)
+    is_back = state.partition(" ")[2] == target
+    taint_store.add_guards({("link", link): state if is_back else f"{_LOST} {target}"})
+    return is_back
+
+
+def _link_state(link: str) -> str:
+    return f"{ctime(link)} {link_target(link) or ''}"
+
+
+def _write_time(path: str) -> int:
+    try:
+        return os.lstat(path).st_mtime_ns
+    except OSError:
+        return NEVER
 
 
 def planted_link_error(link: str, real: str) -> PolicyError:

@@ -31,8 +31,8 @@ _ALL_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 # File times come from Linux's coarse clock, which is a few milliseconds behind the exact one.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 
-# config     a file that has decided a policy
-# link       a symlink that a guard depends on; the value is its ctime, or empty once it no longer matters
+# config     a file that has decided a policy; the value is "accepted" or "suspect", or empty once it is revoked
+# link       a symlink that a guard depends on; the value is its ctime or "lost", and its target; or empty
 # dotenv     a dotenv file; the value is its real path if git tracked that before it was tainted, or else empty
 # unchanged  a file whose ctime, which is the value, lies in no period
 GuardKind = Literal["config", "link", "dotenv", "unchanged"]
@@ -59,7 +59,7 @@ class Periods:
 
     def overlap(self, earliest: int, latest: int) -> bool:
         """Whether any has a moment between these two times, which are in nanoseconds since the epoch."""
-        first, last = (_PERIOD % (max(earliest, 0), max(latest, 0))).split()
+        first, last = (_PERIOD % (min(max(earliest, 0), NEVER), min(max(latest, 0), NEVER))).split()
         return any(
             start <= last and first <= end for start, end in zip(self._starts, self._ends, strict=True)
         )
@@ -99,6 +99,9 @@ def periods(root: str) -> Periods:
 def begin_periods(roots: Iterable[str]) -> dict[str, int]:
     """Taint `roots`, before anything can write them. Returns what `end_periods` needs, as plain data."""
     check(create=True)
+    roots = list(roots)
+    for root in roots:
+        is_tainted(root)  # This raises if the file is damaged, which a new line would cover up.
     line = _PERIOD % (time.clock_gettime_ns(_FILE_CLOCK), NEVER)
     with _write_errors(), _locked(fcntl.LOCK_EX):
         return {root: _append(folder(), root, "periods", line) for root in roots}

@@ -15,7 +15,7 @@ def messages(result: QuarantineResult, workspace: str) -> Iterator[str]:
     if result.quarantined:
         folder = os.path.dirname(next(iter(result.quarantined.values())))
         names = listing(list(result.quarantined), workspace)
-        yield f"quarantined new files that could make the host run a program: {names}\nthey are in {folder}"
+        yield f"quarantined new files that the host would run or obey: {names}\nthey are in {folder}"
     if result.stuck:
         yield f"could not quarantine {listing(result.stuck, workspace)}\nremove that before you use git there"
     for succeeded, ending in ((True, "they were put back"), (False, "put them back before the next run")):

@@ -164,17 +164,19 @@ class Session:
                     self.staged.prepare()
                     cleanup.callback(self.staged.finish)
                 baseline = quarantine.baseline(mount_plan)
-                context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
                 context.watchdog.queue(taint_store.end_periods, periods)
+                context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
                 try:
                     self.instance = plan.launch(context, single_command)
                 except BaseException:
                     taint_store.end_periods(periods)
                     raise
-                # These run in reverse order, so no process is left to race with the quarantine scan.
+                # These run in reverse order, so no process is left to race with the quarantine scan. The periods end
+                # last, since the scan touches what the sandbox wrote, and not at all if the clean-up fails.
+                cleanup.push(lambda error, *_: None if error else taint_store.end_periods(periods))
                 cleanup.callback(self._quarantine_scan, baseline)
-                cleanup.callback(self._close_instance, periods)
+                cleanup.callback(self.instance.close)
                 cleanup.callback(self._collect_blocked)
                 context.watchdog.start()
                 self._cleanup.enter_context(cleanup.pop_all())
@@ -197,10 +199,6 @@ class Session:
             if mount.from_host and (mount.role in roles or mount.path == str(self.workspace)):
                 grants["sockets" if mount.role == "socket" else mount.access].append(mount.path)
         return grants
-
-    def _close_instance(self, periods: Mapping[str, int]) -> None:
-        self.instance.close()  # If this fails, the sandbox may still be writing.
-        taint_store.end_periods(periods)
 
     def _collect_blocked(self) -> None:
         with suppress(SandboxError):

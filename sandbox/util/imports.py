@@ -73,10 +73,23 @@ def _installed_folders() -> list[str]:
         if isinstance(folder, str) and folder not in _is_installed:
             _is_installed[folder] = (
                 folder.startswith(_LIBRARY_FOLDERS)
-                or any(part in f"{folder}/" for part in _PACKAGE_FOLDERS)
+                or (
+                    any(part in f"{folder}/" for part in _PACKAGE_FOLDERS)
+                    and not _is_from_the_variable(folder)
+                )
                 or (folder == _ROOT and not _is_checkout())
             )
     return [folder for folder in sys.path if isinstance(folder, str) and _is_installed.get(folder)]
+
+
+def _is_from_the_variable(folder: str) -> bool:
+    """A project's folder on PYTHONPATH may have any name. It counts only if we were deployed that way, as by Bazel."""
+    if sys.flags.ignore_environment or folder.startswith(f"{sys.prefix}/"):
+        return False
+    import os
+
+    named = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
+    return folder in named and (_ROOT not in named or _is_checkout())
 
 
 def _is_checkout() -> bool:

@@ -1,10 +1,13 @@
 """What one run leaves behind neither widens a later run nor gets run on the host."""
 
 import os
-import time
 
 import pytest
 from support.env import SECRET, ok, put, wait_for
+
+from sandbox import Policy, Sandbox
+from sandbox.policy.taint import Taint
+from sandbox.util.pathnames import link_target
 
 DEEP = "a/b/c/d/e"
 
@@ -163,7 +166,7 @@ def test_nor_for_a_run_at_the_same_time_nor_by_being_killed(linked_guards, link)
     assert result.returncode == 125 and f"{link} decides what is guarded" in result.stderr
     process.kill()
     wait_for(lambda: os.path.islink(env.work / link))
-    time.sleep(0.05)
+    wait_for(lambda: not Taint().is_being_written(str(env.work)))
     assert SECRET not in env.attempt(READ_HIDDEN)
 
 
@@ -183,7 +186,9 @@ def test_an_untrusted_config_cannot_name_a_variable_of_the_host(backend_env):
 def test_the_record_lists_every_grant(backend_env):
     env = backend_env
     env.repo()
-    env.host("git worktree add -q ../side; mkdir ../data; install -D /bin/true ../tools/bin/tool")
+    env.host(
+        "git worktree add -q ../side; mkdir ../data; install -D /bin/true ../tools/bin/tool; touch ../tools/x"
+    )
     env.environ["PATH"] += f":{env.home}/tools/bin"
     ok(env.run("true", flags=["-C", "~/side", "--read", "~/data"]))
     grants = env.events()[0]["grants"]
@@ -198,3 +203,83 @@ def test_a_symlink_that_a_run_made_is_not_put_back_as_the_users(backend_env):
     ok(backend_env.sh("ln -s ~/.ssh .vscode"))
     ok(backend_env.sh("rm .vscode"))
     assert not os.path.lexists(backend_env.work / ".vscode")
+
+
+def test_a_symlink_that_cannot_be_put_back_stops_later_runs(linked_guards, monkeypatch):
+    env = linked_guards
+    with monkeypatch.context() as patch, Sandbox(Policy(**env.settings)) as box:
+        box.run(["rm", "deep/.env"])
+        patch.setattr(os, "symlink", lambda *_: os.rmdir("/"))  # As on a full disk.
+    result = env.sh(READ_HIDDEN)
+    assert result.returncode == 125 and "put it back as a symlink to ../values" in result.stderr
+    env.host("ln -s ../values deep/.env")
+    assert SECRET not in env.attempt(READ_HIDDEN)
+
+
+@pytest.mark.parametrize(
+    ("change", "target"), [("ln -sfn ../key deep/.env", "../key"), ("rm deep/.env", None)]
+)
+def test_the_users_own_change_to_a_symlink_stays_once_it_is_accepted(linked_guards, change, target):
+    env = linked_guards
+    process = env.start("echo up; read go")
+    env.host(change)
+    ok(env.cli(*env.run("true").stderr.rpartition("yours: sandbox ")[2].split()))
+    ok(env.run("true"))
+    process.communicate("\n")
+    assert link_target(f"{env.work}/deep/.env") == target
+
+
+@pytest.mark.parametrize("by", ["quarantine", "user"])
+def test_removing_a_second_name_does_not_make_a_planted_file_the_users(backend_env, by):
+    env = backend_env
+    folder = {"quarantine": "x/.git/hooks", "user": "x"}[by]
+    plant = "echo 'filesystem.read = [\"~/.ssh\"]' > ci.toml; ln -s ~/.ssh docs; touch -hd 2001-01-01 ci.toml docs"
+    ok(env.sh(f"{plant}; git init -q x; ln -P ci.toml docs {folder}"))
+    env.host("rm -rf x")
+    assert [
+        env.run("true", flags=flags).returncode for flags in (["--config", "ci.toml"], ["-C", "docs"])
+    ] == [125] * 2
+
+
+FSMONITOR = 'git -C $D config core.fsmonitor "touch $1"'
+NESTED = "git init -q $D; git -C $D commit -q --allow-empty -m x"
+SPARSE_INDEX = """import hashlib, struct, sys
+entry = struct.pack('!24xI12x', 0o40000) + bytes.fromhex(sys.argv[1]) + struct.pack('!HH', 0x4002, 0x4000) + b'a/'
+data = b'DIRC' + struct.pack('!II', 3, 1) + entry + bytes(6) + b'sdir' + bytes(4)
+open('.git/index', 'wb').write(data + hashlib.sha1(data).digest())"""
+DISGUISES = {
+    "an_error_in_the_scan": f"""printf '[core]\\nworktree = a\\0b' > .git/config.worktree
+        D=s; {NESTED}; git add s; {FSMONITOR}""",
+    "a_taken_name": f"D=s; {NESTED}; git add s; {FSMONITOR}; mkdir s/.git/config.quarantined-$SANDBOX_RUN.sample",
+    "line_ends_in_a_pointer": f"""D=s; {NESTED}; git add s; {FSMONITOR}; mkdir node_modules
+        G=$(printf 'node_modules/a\\r\\nb'); mv s/.git "$G"; echo "gitdir: ../$G" > s/.git""",
+    "a_sparse_index": f"""git init -q s; cd s; D={DEEP}; {NESTED}; git add $D; git commit -qm x; git -C .. add s
+        for key in core.sparseCheckout core.sparseCheckoutCone index.sparse; do git config $key true; done
+        printf '/*\\n!/*/\\n' > .git/info/sparse-checkout; python3 -c "$2" $(git rev-parse HEAD:a); {FSMONITOR}""",
+}
+
+
+@pytest.mark.parametrize("case", DISGUISES)
+def test_no_disguise_keeps_a_repository_from_the_quarantine(backend_env, case):
+    env = backend_env
+    env.repo()
+    result = env.run("sh", "-c", DISGUISES[case], "sh", env.root / "ran", SPARSE_INDEX)
+    env.host("git status -s")
+    assert result.returncode == 0 and "quarantined" in result.stderr and not (env.root / "ran").exists()
+
+
+def test_a_run_in_a_subfolder_cannot_write_a_git_folder_that_is_named_from_outside(backend_env):
+    env = backend_env
+    env.repo()
+    env.host(f"D=s; {NESTED}; git add s 2>/dev/null; mkdir -p web/node_modules; mv s/.git web/node_modules/g")
+    put(env.work / "s/.git", "gitdir: ../web/node_modules/g")
+    script = "for name in config other; do echo '#' >> node_modules/g/$name && echo wrote $name; done"
+    output = env.attempt(script, ["-C", "web"])
+    assert "wrote other" in output and "wrote config" not in output
+
+
+def test_the_cure_for_a_planted_symlink_works_from_behind_it(env):
+    ok(env.sh("mkdir real; ln -s real link"))
+    inside = {"cwd": env.work / "link", "env": env.environ | {"PWD": f"{env.work}/link"}}
+    ok(env.cli(*env.run("true", **inside).stderr.rpartition("yours: sandbox ")[2].split(), **inside))
+    ok(env.run("true", **inside))

@@ -5,7 +5,7 @@ import os
 import pytest
 from support.env import put, sandbox_writing
 
-from sandbox.filesystem import gitconfig, quarantine
+from sandbox.filesystem import git, gitconfig, quarantine
 
 REPO = "git init -q; git commit -q --allow-empty -m first"
 DEEP = "a/b/c/d/e"  # Deeper than the scan goes.
@@ -157,3 +157,9 @@ def test_a_sandboxs_own_symlink_counts_as_new_when_it_is_redirected(env, scan_af
         env.host("touch a b; ln -s a .envrc")
     assert scan_after("").reported == []
     assert scan_after("ln -sfn b .envrc").reported == [f"{env.work}/.envrc"]
+
+
+def test_a_check_that_raises_is_reported_and_spares_no_other(env, scan_after, monkeypatch):
+    monkeypatch.setattr(git, "is_harmless", lambda *_: 1 / 0)
+    result = scan_after("for d in a b; do git init -q $d; touch $d/.git/hooks/update; done")
+    assert len(result.quarantined) == 2 and sorted(result.stuck) == [f"{env.work}/{d}/.git" for d in "ab"]

@@ -70,3 +70,28 @@ def test_a_saved_answer_keeps_a_linked_config_usable_and_does_not_bless_a_plante
         put(target, WIDE)
         with pytest.raises(PolicyError, match="changed while a sandbox could write it"):
             editing.append(layers.user_file(), "network", "allow", "b.test")
+
+
+def test_a_config_that_a_run_moved_into_place_needs_trust(env):
+    put(env.work / "ci/p.toml", "")
+    put(env.work / "examples/p.toml", WIDE)
+    ok(env.sh("mv ci old; mv examples ci"))
+    assert [env.run("true", flags=["--config", "ci/p.toml"]).returncode for _ in range(2)] == [125, 125]
+
+
+def test_a_run_may_write_beside_a_config_that_is_in_use(env):
+    put(env.work / "ci/p.toml", WIDE)
+    for name in "ab":
+        ok(env.run("touch", f"ci/{name}", flags=["--config", "ci/p.toml"]))
+
+
+def test_git_that_cannot_replace_a_config_gets_a_hint_and_the_guard_can_be_ended(env):
+    env.repo()
+    env.host(
+        "echo '# a' > ci.toml; git add .; git commit -qm a; git switch -qc b; echo '# b' > ci.toml; git commit -qam b"
+    )
+    ok(env.run("true", flags=["--config", "ci.toml"]))
+    assert f"to allow it: --write {env.work}/ci.toml" in env.run("git", "checkout", "main").stderr
+    ok(env.cli("trust", "--revoke", "ci.toml"))
+    ok(env.run("git", "checkout", "ci.toml"))
+    assert (env.work / "ci.toml").read_text() == "# a\n"

@@ -78,6 +78,15 @@ def test_a_damaged_list_stops_the_run_and_names_the_cure(env, pattern, damage):
     ok(env.run("true"))
 
 
+@pytest.mark.parametrize("flags", [["--review"], ["-C", "~/other", "--write", "~/project"]])
+def test_damage_stops_a_run_that_has_no_file_to_judge(env, flags):
+    env.host("mkdir ../other")
+    ok(env.run("true"))
+    [path] = env.state.glob("taint/*.periods")
+    path.write_text("")
+    assert "damaged" in env.run("true", flags=flags).stderr
+
+
 def test_damage_to_the_last_period_is_found_by_every_lookup(env):
     with sandbox_writing(env.work):
         [path] = env.state.glob("taint/*.periods")

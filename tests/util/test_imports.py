@@ -37,6 +37,16 @@ print(asked)
     assert not (env.root / "ran").exists(), (env.root / "ran").read_text()
 
 
+def test_a_folder_on_pythonpath_does_not_count_as_installed_by_its_name(env):
+    planted = put(env.work / "vendor/site-packages/pydantic.py", "raise SystemExit(3)")
+    environ = env.environ | {"PYTHONPATH": str(planted.parent)}
+    sources = ("from sandbox import Sandbox", "import pydantic")
+    assert [subprocess.run([sys.executable, "-c", code], env=environ).returncode for code in sources] == [
+        0,
+        3,
+    ]
+
+
 def test_no_process_of_ours_imports_from_a_project_that_is_installed_as_editable(env):
     venv.create(prefix := env.root / "env", symlinks=True)
     [site] = prefix.glob("lib/*/site-packages")

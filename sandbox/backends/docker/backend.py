@@ -24,7 +24,7 @@ class Docker(Backend):
         path = find_socket(environ)
         if mount_plan.taint.is_hostile(path):
             raise UnavailableError(f"Docker's socket {path} lies where a sandbox could have made it")
-        self.engine = Engine(path)
+        self.engine = Engine(path, mount_plan.taint)
 
     def plan(self, spec: SandboxSpec) -> DockerPlan:
         guest_env, run_folder = spec.proxy.guest_env(GUEST_FOLDER), str(guest_files.run_folder(spec.run))

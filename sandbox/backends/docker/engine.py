@@ -4,13 +4,18 @@ import os
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import docker
+from docker import auth
+from docker.credentials import StoreError
 from docker.errors import APIError, DockerException, NotFound
 
+from sandbox.filesystem.programs import find_program, is_project_environment, passed_over
+from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError, UnavailableError
 
 LABEL = "sandbox.run"
@@ -43,8 +48,8 @@ def find_socket(environ: Mapping[str, str]) -> str:
 class Engine:
     """A connection to a local engine. Raises UnavailableError if it is unreachable or has no seccomp."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, taint: Taint | None = None) -> None:
+        self.path, self._taint = path, taint or Taint()
         try:
             with socket.socket(socket.AF_UNIX) as probe:
                 probe.connect(path)
@@ -69,6 +74,27 @@ class Engine:
         self.rootless = "name=rootless" in options
         # Whether containers are processes of our own kernel, and not of a virtual machine.
         self.native = sys.platform == "linux" and self.info.get("KernelVersion") == os.uname().release
+
+    def load_credentials(self) -> None:
+        """Call this before a build or a pull, for which the SDK would run a credential helper from anywhere on PATH."""
+        folders = filter(os.path.isabs, os.get_exec_path())
+        clean = (
+            path for path in folders if not (self._taint.is_hostile(path) or is_project_environment(path))
+        )
+        config = self.api._auth_configs = auth.load_config(credstore_env={"PATH": ":".join(clean)})  # type: ignore[attr-defined]
+        for name in {config.creds_store, *config.cred_helpers.values()} - {None}:
+            with warnings.catch_warnings(
+                action="ignore"
+            ):  # A missing helper is an error only once it is needed.
+                store = config._get_store_instance(name)
+            found = find_program(store.program, self._taint, os.environ)
+            if not found and (hint := passed_over(store.program, os.environ)):
+                raise SandboxError(f"Docker's config names the credential helper {store.program}{hint}")
+            # Some are symlinks to one program, which goes by the name that it is called with.
+            same = store.exe and os.path.realpath(store.exe) == found
+            store.exe = (
+                store.exe if same and not self._taint.is_hostile(os.path.abspath(store.exe)) else found
+            )
 
     def create(self, run: str, config: dict[str, Any], host_config: dict[str, Any]) -> str:
         """Create a container with no capabilities, no new privileges and a read-only root, and return its id.
@@ -130,7 +156,7 @@ def docker_errors(action: str) -> Iterator[None]:
     """Turn the SDK's errors into a SandboxError that names `action`."""
     try:
         yield
-    except (DockerException, OSError) as error:
+    except (DockerException, StoreError, OSError) as error:
         raise SandboxError(
             f"Docker could not {action}: {getattr(error, 'explanation', None) or error}"
         ) from None

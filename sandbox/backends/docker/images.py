@@ -66,6 +66,7 @@ def ensure_built(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
     context.seek(0)
     network = "host" if engine.native and not engine.rootless else None
     with docker_errors(f"build the {kind} image"):
+        engine.load_credentials()
         steps = engine.api.build(
             fileobj=context,
             custom_context=True,
@@ -91,6 +92,7 @@ def ensure_pulled(engine: Engine, name: str) -> str:
     if not _exists(engine, name):
         say(f"pulling the image {name}")
         with docker_errors(f"pull {name}"):
+            engine.load_credentials()
             _show_progress(
                 engine.api.pull(name, stream=True, decode=True), f"cannot pull {name}", "check its name"
             )

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import docker
 import pytest
+from support.env import put
 
 from sandbox import Policy, SandboxError
 from sandbox.backends.docker.backend import Docker
@@ -55,3 +56,18 @@ def test_a_limit_that_the_engine_discards_is_an_error(env, api):
     api.create_container_from_config.return_value = {"Id": "id", "Warnings": ["PIDs limit discarded."]}
     with pytest.raises(SandboxError, match="cannot enforce a setting"):
         engine.create("run", {}, {})
+
+
+def test_a_credential_helper_is_not_taken_from_a_tainted_folder(env):
+    put(env.home / ".docker/config.json", '{"credsStore": "fake"}')
+    script = f"#!/bin/sh\necho $PATH > {env.root}/ran; echo {{}}"
+    helper = put(env.work / "bin/docker-credential-fake", script, 0o755)
+    # With a malformed base, the engine refuses the build without asking a registry.
+    env.environ |= {"PATH": f"{helper.parent}:{env.environ['PATH']}", "SANDBOX_WORKSPACE_BASE": "NOT//VALID"}
+    assert f"sandbox trust {helper}" in env.run("true", flags=["--backend", "docker"]).stderr
+    assert not (env.root / "ran").exists()
+    put(env.home / ".local/bin/docker-credential-fake", script.replace("/ran", "/mine"), 0o755)
+    assert "could not build" in env.run("true", flags=["--backend", "docker"]).stderr.replace(
+        "cannot", "could not"
+    )
+    assert str(env.work) not in (env.root / "mine").read_text() and not (env.root / "ran").exists()
