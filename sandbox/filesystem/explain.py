@@ -36,7 +36,7 @@ class PathAccess:
     def fix(self, writing: bool) -> str | None:
         """The flag that would allow reading or writing, if there is one that is safe to suggest."""
         mount = self.mount
-        if mount and (mount.role == "mandatory" or mount.why.startswith(("hidden by", "protected by"))):
+        if mount and (mount.role == "mandatory" or mount.from_pattern):
             return None
         if mount and mount.role == "socket":
             return f"--socket {shlex.quote(self.path)}"

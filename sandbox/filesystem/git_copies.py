@@ -33,7 +33,7 @@ def _has_copy(mount: Mount, checkout: str, index: GitIndex, common_dir: str) -> 
     if mount.folder:
         return index.lists_below(name)
     # By default a tracked dotenv file is hidden only for the sake of what git does not have.
-    by_default = is_dotenv(os.path.basename(name)) and not mount.why.startswith("hidden by")
+    by_default = is_dotenv(os.path.basename(name)) and not mount.from_pattern
     if not by_default and index.content_id(name):
         return True
     return any(git.has_object(common_dir, blob) for blob in git.blob_ids(mount.path, skip_empty=True))

@@ -44,6 +44,11 @@ class Mount:
     def from_host(self) -> bool:
         return self.access in ("read", "write")
 
+    @property
+    def from_pattern(self) -> bool:
+        """Whether a `hide` or `protect` pattern asked for it. No grant lifts such a mount."""
+        return self.why.startswith(("hidden by ", "protected by "))
+
     def __str__(self) -> str:
         source = f" -> {self.source}" if self.source else ""
         return f"{self.access:<8}{self.path}{source}  ({self.why})"

@@ -22,7 +22,7 @@ from sandbox.policy.models import Filesystem
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, ancestors, tracer, within
+from sandbox.util.pathnames import Trace, ancestors, tracer, within, within_any
 
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 
@@ -206,7 +206,7 @@ class _PlanBuilder:
         """The parts that the programs on PATH need, read-only, without the credentials beside them."""
         found = toolchain_paths(self.environ, self.home.real, self.taint, self.mounts)
         for path in sorted(found.shown | found.masked):
-            if self.mounts.at(path) or any(within(path, folder) for folder in _KERNEL_FOLDERS):
+            if self.mounts.at(path) or within_any(path, _KERNEL_FOLDERS):
                 continue
             if path in found.shown:
                 if not self.mounts.is_visible(path):
@@ -293,7 +293,7 @@ class _PlanBuilder:
                 continue
             mount = guarded[original]
             reachable = self.mounts.is_writable if mount.access == "read" else self.mounts.is_visible
-            if reachable(path) and (path not in named or mount.why.startswith(("hidden by", "protected by"))):
+            if reachable(path) and (path not in named or mount.from_pattern):
                 self.mounts.add(replace(mount, path=path))
 
     # Mounts that no config can override.

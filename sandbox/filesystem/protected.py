@@ -20,7 +20,7 @@ from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON, is_doten
 from sandbox.policy.layers import user_file
 from sandbox.policy.taint import Taint
 from sandbox.util import paths
-from sandbox.util.pathnames import ancestors, within
+from sandbox.util.pathnames import ancestors, within_any
 
 _CONFIG_REASON = "it decides the policy of later runs"
 _GIT_CONFIG_REASON = "git's config can name programs that the host runs"
@@ -123,7 +123,7 @@ class _RepositoryFinder:
             )
 
     def in_roots(self, path: str) -> bool:
-        return any(within(path, root) for root in self.roots)
+        return within_any(path, self.roots)
 
     def is_new(self, path: str, kind: str) -> bool:
         count = len(self.seen)

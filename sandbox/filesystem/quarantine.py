@@ -18,7 +18,7 @@ from sandbox.filesystem.protected import Inventory, take_inventory
 from sandbox.filesystem.scan import MAX_DEPTH, Scanner
 from sandbox.policy.taint import Taint, ctime, remember_restoration
 from sandbox.util import paths
-from sandbox.util.pathnames import ancestors, link_target, trace, tracer, within
+from sandbox.util.pathnames import ancestors, link_target, trace, tracer, within_any
 
 # Each pass unlocks one more level of folders, in the tree or in a git folder.
 _MAX_UNLOCK_PASSES = 2 * MAX_DEPTH + 8
@@ -55,19 +55,15 @@ class QuarantineResult:
 def baseline(plan: MountPlan) -> Baseline:
     """Record which sensitive paths exist before the sandbox starts."""
     inventory, roots = plan.inventory, plan.roots
-
-    def in_roots(path: str) -> bool:
-        return any(within(path, root) for root in roots)
-
     traces = map(tracer(), plan.protected_reasons)
-    protected = [step for resolved in traces for step in resolved.steps if in_roots(step)]
+    protected = [step for resolved in traces for step in resolved.steps if within_any(step, roots)]
     containers = [f"{git_dir}/{name}" for git_dir in inventory.git_dirs for name in ("modules", "worktrees")]
     metadata = [*inventory.dot_gits, *inventory.git_dirs, *containers]
     candidates = [*protected, *metadata, *inventory.dotenvs, *inventory.unread_indexes]
     present = {path: link_target(path) for path in candidates if os.path.lexists(path)}
     links = {path: target for path in metadata if (target := present.get(path))} | dict(plan.guard_links)
     absent = [path for path in dict.fromkeys(protected) if path not in present]
-    dated = {link: (target, ctime(link)) for link, target in links.items() if in_roots(link)}
+    dated = {link: (target, ctime(link)) for link, target in links.items() if within_any(link, roots)}
     return Baseline(roots, list(plan.unprotected), present, absent, dated)
 
 
@@ -182,7 +178,7 @@ class _QuarantineScan:
                 file.write(gitconfig.render(harmless))
 
     def in_roots(self, path: str) -> bool:
-        return any(within(path, root) for root in self.before.roots)
+        return within_any(path, self.before.roots)
 
     def is_new(self, path: str) -> bool:
         """Whether the run created `path` or changed where it links to, without the user's --write for it."""

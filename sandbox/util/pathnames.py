@@ -1,7 +1,7 @@
 """Compare absolute paths, and resolve them while noting each symlink, since a sandbox may control one."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -56,6 +56,10 @@ def trace(path: str, read_link: Callable[[str], str | None] = link_target) -> Tr
 def within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies under it. Both are absolute and normalised."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
 
 
 def ancestors(path: str) -> Iterator[str]:

@@ -83,10 +83,9 @@ class Engine:
         )
         config = self.api._auth_configs = auth.load_config(credstore_env={"PATH": ":".join(clean)})  # type: ignore[attr-defined]
         for name in {config.creds_store, *config.cred_helpers.values()} - {None}:
-            with warnings.catch_warnings(
-                action="ignore"
-            ):  # A missing helper is an error only once it is needed.
-                store = config._get_store_instance(name)
+            # The SDK warns of a missing helper, which is an error only once it is needed.
+            with warnings.catch_warnings(action="ignore"):
+                store = config._get_store_instance(name)  # type: ignore[attr-defined]
             found = find_program(store.program, self._taint, os.environ)
             if not found and (hint := passed_over(store.program, os.environ)):
                 raise SandboxError(f"Docker's config names the credential helper {store.program}{hint}")
