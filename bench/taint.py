@@ -8,6 +8,17 @@ from bench.harness import SANDBOX, Harness
 from bench.rows import Row
 from sandbox.policy import taint_store
 
+# The top of each installation, with the settings and keys that lie beside its parts.
+_TOOLCHAINS = {
+    "miniconda3": (
+        "bin/python condabin/conda sbin/a lib/a include/a share/a compiler_compat/ld ssl/cacert.pem ssl/openssl.cnf "
+        "etc/profile.d/conda.sh conda-meta/a.json conda-meta/history pkgs/urls.txt .condarc"
+    ),
+    "node": "bin/node lib/node_modules/a include/a share/a etc/npmrc",
+    "maven": "bin/mvn boot/plexus-classworlds-2.jar conf/logging/a lib/a.jar conf/settings.xml",
+    ".cargo": "bin/cargo credentials.toml",
+}
+
 
 def measure(harness: Harness) -> Iterator[Row]:
     count, full = harness.size(10_000, 20), {"XDG_STATE_HOME": str(harness.root / "full")}
@@ -21,16 +32,23 @@ def measure(harness: Harness) -> Iterator[Row]:
 
     harness.warm_up()
     ours = [SANDBOX, "exec", "--", "true"]
-    for place, folder in (("an empty folder", harness.work), ("a project", project)):
+    places = {
+        "an empty folder": (harness.work, {}),
+        "a project": (project, {}),
+        "an empty folder with four toolchains": (harness.work, {"PATH": _toolchains(harness)}),
+    }
+    for place, (folder, env) in places.items():
         for start, warm, rounds in (("warm", "1", 150), ("cold", "0", 40)):
             trials = {
-                "none": harness.timed(ours, folder, SANDBOX_WARM=warm),
-                "full": harness.timed(ours, folder, SANDBOX_WARM=warm, **full),
+                "none": harness.timed(ours, folder, SANDBOX_WARM=warm, **env),
+                "full": harness.timed(ours, folder, SANDBOX_WARM=warm, **env, **full),
             }
             if harness.baseline:
                 state = str(harness.root / "baseline")
                 theirs = [harness.baseline, *ours[1:]]
-                trials["baseline"] = harness.timed(theirs, folder, SANDBOX_WARM=warm, XDG_STATE_HOME=state)
+                trials["baseline"] = harness.timed(
+                    theirs, folder, SANDBOX_WARM=warm, XDG_STATE_HOME=state, **env
+                )
             ms = harness.medians(trials, rounds, pause=0.05)
             name = f"{start} in {place}, after {count:,} workspaces"
             if harness.baseline:
@@ -48,3 +66,12 @@ def _project(harness: Harness) -> Path:
     (project / "sandbox.toml").write_text('network.deny = ["example.com"]\n')
     harness.run(["sh", "-ec", "git init -q; git add .; echo TOKEN=fake > .env"], project)
     return project
+
+
+def _toolchains(harness: Harness) -> str:
+    """A PATH with imitations of conda, Node, Maven and Cargo in the home folder."""
+    for name, files in _TOOLCHAINS.items():
+        for path in (harness.home / name / file for file in files.split()):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o755)
+    return ":".join([*(f"{harness.home}/{name}/bin" for name in _TOOLCHAINS), os.environ["PATH"]])

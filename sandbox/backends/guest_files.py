@@ -15,6 +15,7 @@ from sandbox.filesystem.plan import MountPlan
 from sandbox.util import paths
 
 GUEST_FOLDER = "/.sandbox"  # Holds the generated files, on a backend with its own root filesystem.
+_GITIGNORE_ESCAPES = str.maketrans({"\n": "?", **{special: f"\\{special}" for special in "\\*?[ "}})
 
 
 def variables(
@@ -47,7 +48,7 @@ def git_files(mount_plan: MountPlan, folder: str) -> dict[str, bytes]:
         mount.path for mount in mount_plan.mounts if (mount.access, mount.role) == ("blank", "hidden")
     ):
         name = os.path.relpath(path, git.enclosing_checkout(os.path.dirname(path)) or mount_plan.workspace)
-        ignored += "/" + re.sub(r"([\\*?\[ ])", r"\\\1", name).replace("\n", "?") + "\n"
+        ignored += "/" + name.translate(_GITIGNORE_ESCAPES) + "\n"
     if ignored:
         entries.append(("core.excludesFile", f"{folder}/gitignore"))
     files = {"gitconfig": gitconfig.render(entries), "gitignore": ignored}

@@ -1,6 +1,5 @@
 """Locate a repository's metadata without running git, and tell which config settings cannot run a program."""
 
-import glob
 import hashlib
 import os
 import re
@@ -126,8 +125,9 @@ def has_object(directory: str, object_id: str) -> bool:
     if os.path.lexists(f"{directory}/objects/{object_id[:2]}/{object_id[2:]}"):
         return True
     raw = bytes.fromhex(object_id)
-    for pack_index in glob.glob(f"{glob.escape(directory)}/objects/pack/*.idx"):
-        with suppress(OSError, struct.error), open_untrusted(Path(pack_index)) as file:
+    folder, _, names = next(os.walk(f"{directory}/objects/pack"), ("", [], []))
+    for name in (name for name in names if name.endswith(".idx")):
+        with suppress(OSError, struct.error), open_untrusted(Path(folder, name)) as file:
             # After the header, a table says how many of the sorted ids start with at most each byte.
             counts = (0, *struct.unpack("!8x256I", os.pread(file.fileno(), 1032, 0)))
             first, count = counts[raw[0]], min(max(counts[raw[0] + 1] - counts[raw[0]], 0), 1 << 18)

@@ -19,6 +19,7 @@ _TOKEN = re.compile(
       (?: = (?P<value>(?:[^"\\\n#;] | \\[\s\S] | "(?:[^"\\\n]|\\[\s\S])*+")*+) | (?=\n|\Z) )""",
     re.VERBOSE | re.ASCII,
 )
+_QUOTING = re.compile(r'"|\\([\s\S])')
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
 _MAX_INCLUDES = 50
 
@@ -97,7 +98,7 @@ def _applies(condition: str, workspace: str | None) -> bool:
 
 
 def _unquote(value: str) -> str:
-    return re.sub(r'"|\\([\s\S])', lambda m: _ESCAPES.get(m[1], m[1]) if m[1] else "", value)
+    return _QUOTING.sub(lambda m: _ESCAPES.get(m[1], m[1]) if m[1] else "", value)
 
 
 def _quote(text: str) -> str:

@@ -85,7 +85,7 @@ class Mounts:
 
     def above(self, path: str) -> Mount | None:
         """The nearest mount on a folder above `path`."""
-        return next((self._by_path[folder] for folder in ancestors(path) if folder in self._by_path), None)
+        return next(filter(None, map(self._by_path.get, ancestors(path))), None)
 
     def covering(self, path: str) -> Mount | None:
         """The mount that decides how `path` appears: the one at it, or else the nearest above it."""

@@ -13,6 +13,7 @@ import sys
 import time
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 from sandbox.cli.forkserver import protocol
 from sandbox.util import paths, signals
@@ -88,11 +89,15 @@ def _preload() -> None:
     from sandbox.backends import seccomp
     from sandbox.cli.forkserver import worker
     from sandbox.filesystem import toolchains
+    from sandbox.policy import files, layers, trust
 
     for name in _PRELOADED:
         import_module(name)
     import_module(f"{paths.PROXY_PACKAGE}.preload").preload()
     toolchains.preload()
+    # The dry runs below have no config, so they do not fill the caches that reading one needs.
+    layer = files.parse_layer(Path(), b'network.deny = ["example.com"]')
+    trust.widenings(layer, layers.merged([layer]))
     with suppress(Exception):  # A run will report the error.
         seccomp.program()
     worker.warm_up("--allow", "example.com")
