@@ -30,6 +30,7 @@ _PERIOD, _PERIOD_BYTES = b"%019d %019d\n", 40
 _ALL_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 # File times come from Linux's coarse clock, which is a few milliseconds behind the exact one.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+_MAX_CLOCK_POLLS = 40
 
 # config     a file that has decided a policy; the value is "accepted" or "suspect", or empty once it is revoked
 # link       a symlink that a guard depends on; the value is its ctime or "lost", and its target; or empty
@@ -109,13 +110,15 @@ def begin_periods(roots: Iterable[str]) -> dict[str, int]:
 
 def end_periods(offsets: Mapping[str, int]) -> None:
     """Note that nothing can write those folders any more. A period that stays open only taints more."""
+    end = time.time_ns()
     for root, offset in offsets.items():
-        with suppress(OSError), open(_file(folder(), root, "periods"), "r+b") as file:
+        with suppress(OSError), open(_file(folder(), root, "periods"), "r+b", buffering=0) as file:
             file.seek(offset)
             # The list may have been rebuilt meanwhile.
             if (line := file.read(_PERIOD_BYTES)).endswith(b" %d\n" % NEVER):
                 file.seek(offset)
-                file.write(_PERIOD % (int(line.split()[0]), time.time_ns()))
+                file.write(_PERIOD % (int(line.split()[0]), end))
+                _wait_for_file_clock(file.fileno(), end)
 
 
 def guards_below(top: str) -> Guards:
@@ -151,6 +154,20 @@ def scratch_state(state_home: Path) -> Iterator[None]:
         yield
     finally:
         os.environ["XDG_STATE_HOME"] = previous
+
+
+def _wait_for_file_clock(descriptor: int, moment: int) -> None:
+    """Return once files get times after `moment`, so that the user's next change is not taken for a sandbox's.
+
+    Since Linux 6.13, touching a file whose time was just read moves the file clock forward at once. Older kernels
+    take a clock tick. The wait is bounded for file systems that round times to seconds.
+    """
+    for attempt in range(_MAX_CLOCK_POLLS):
+        if os.fstat(descriptor).st_ctime_ns > moment:
+            return
+        if attempt:
+            time.sleep(0.0005)
+        os.utime(descriptor)
 
 
 def _file(store: str, path: str, kind: str) -> str:

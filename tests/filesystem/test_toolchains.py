@@ -23,7 +23,6 @@ def readable(env, names, **options):
 
 def as_the_user(env, script):
     """Change the host at a time that no run's period includes: file times come from a coarse clock."""
-    time.sleep(0.03)
     env.host(f"cd; {script}")
     time.sleep(0.03)
 
@@ -268,7 +267,7 @@ def test_a_planted_script_opens_no_more_of_a_checkout(env):
 
 @pytest.mark.parametrize("granted", ["~", "~/.local", "~/.cargo"])
 def test_toolchains_outlast_a_run_that_could_write_them(env, granted):
-    for name in (".cargo/bin/cargo", ".local/share/pipx/a/bin/tool", ".sdkman/candidates/java/21/bin/jdk"):
+    for name in (".cargo/bin/crate", ".local/share/pipx/a/bin/tool", ".sdkman/candidates/java/21/bin/jdk"):
         put(env.home / name, SCRIPT, 0o755)
     put(env.home / "go/src/a", "works\n")
     as_the_user(
@@ -277,7 +276,7 @@ def test_toolchains_outlast_a_run_that_could_write_them(env, granted):
     on_path(env, ".cargo/bin", "go/bin", ".sdkman/candidates/java/current/bin")
     env.sh("touch ~/new ~/.local/bin/new ~/.cargo/bin/new", flags=["--write", granted])
     as_the_user(env, "ln -s ~/.sdkman/candidates/java/21 .sdkman/candidates/java/current")
-    result = env.sh("cargo; tool; jdk; cat ~/go/src/a")
+    result = env.sh("crate; tool; jdk; cat ~/go/src/a")
     assert (result.stdout.split(), result.stderr) == (["works"] * 4, "")
 
 

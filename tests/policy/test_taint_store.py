@@ -1,6 +1,7 @@
 """The stored list of tainted folders: what gets onto it, and what happens when it is damaged or missing."""
 
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,6 +43,18 @@ def test_a_folder_is_tainted_before_the_command_starts_and_a_kill_ends_the_perio
     assert Taint().is_being_written(str(env.work))
     process.kill()
     wait_for(lambda: not Taint().is_being_written(str(env.work)))
+
+
+def test_the_end_of_a_period_separates_changes_within_one_clock_tick(env):
+    for number in range(10):
+        during, after = env.work / f"during-{number}", env.work / f"after-{number}"
+        with sandbox_writing(env.work):
+            time.sleep(
+                0.02
+            )  # In the tick in which the period began, a newer kernel gives exact times anyway.
+            during.touch()
+        after.touch()
+        assert Taint().was_changed(str(during)) and not Taint().was_changed(str(after))
 
 
 def test_a_missing_list_is_rebuilt_from_the_records(env):

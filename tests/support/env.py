@@ -51,7 +51,6 @@ def sandbox_writing(*folders):
     periods = taint_store.begin_periods(map(str, folders))
     yield
     taint_store.end_periods(periods)
-    time.sleep(0.02)
 
 
 def alive(marker):
