@@ -102,7 +102,7 @@ class _Replay:
 
     def put(self, step: Change) -> None:
         target = self.in_layer(step.path)
-        if os.path.islink(target) or os.path.isfile(target):
+        if os.path.isfile(target):
             os.unlink(target)
         remove_tree(target)
         if step.after and step.after.kind == "link":

@@ -59,7 +59,7 @@ def _modified(path: Path) -> str:
 def remove(old_run: OldRun) -> None:
     store.remove(old_run.run)  # This refuses while anything is using the changes.
     for path in old_run.paths:
-        if path.is_dir() and not path.is_symlink():
+        if path.is_dir():
             remove_tree(path)
         else:
             path.unlink(missing_ok=True)

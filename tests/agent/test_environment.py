@@ -55,12 +55,12 @@ def test_a_path_rule_applies_to_where_a_symlink_leads(env, agent):
     (env.work / "folder").symlink_to("keys")
     (env.work / "dangling").symlink_to("keys/absent")
     (env.work / "harmless").symlink_to(put(env.work / "open", "public"))
-    steps = [call("Write", file_path=path, content="") for path in ("folder/new/file", "dangling")]
+    written = ("folder/new/file", "dangling", "absent/../dangling")
+    steps = [call("Write", file_path=path, content="") for path in written]
     steps += [call("Read", file_path=path) for path in ("link", "absent/../keys/a", "harmless")]
     *refused, allowed = agent(steps, config='permissions.ask = ["Read(keys/**)"]').outputs
-    assert ["Read(keys/**) asks for it" in output for output in refused] == [
-        True
-    ] * 4 and allowed == "1\tpublic"
+    assert ["Read(keys/**) asks for it" in output for output in refused] == [True] * 5
+    assert allowed == "1\tpublic"
 
 
 def test_the_api_keys_are_removed_by_name_and_by_value(env):

@@ -33,12 +33,13 @@ def test_a_task_cannot_start_in_a_folder_that_the_root_protects(env):
 
 def test_a_task_in_a_subfolder_keeps_what_the_root_protects_and_hides_there(env):
     env.repo()
-    for name in ("hook", "plain", "linked", "own"):
+    for name in ("hook", "plain", "linked", "own", "locked"):
         put(env.work / "sub" / name, f"{name}\n")
     (env.work / ".git/hooks/pre-commit").symlink_to("../../sub/hook")
     (put(env.work / "other/a", "").parent / "a.key").symlink_to("../sub/linked")
+    (env.work / ".envrc").symlink_to("sub/locked")
     put(env.work / "sub/sandbox.toml", 'filesystem = {hide = ["own"], read = ["~/.ssh"]}')
-    script = "cat linked own plain ~/.ssh/*; for f in hook plain; do echo >> $f && echo wrote $f; done"
+    script = "cat linked own plain ~/.ssh/*; for f in hook locked plain; do echo >> $f && echo wrote $f; done"
     assert run(env, "sub", script, "--hide", "*.key")["stdout"] == "plain\nwrote plain\n"
 
 

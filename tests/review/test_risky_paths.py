@@ -3,6 +3,9 @@ import shlex
 from review.helpers import flags, under_review
 from support.env import put
 
+from sandbox.review.risky_paths import RiskyPaths
+from sandbox.review.safe_fs import NoFollowTree
+
 OUTSIDE = "this symlink leaves the workspace"
 TRUSTED = "this symlink leads to a file that the host trusts"
 DECIDES = "this symlink decides where trusted files are found"
@@ -36,6 +39,13 @@ def test_what_this_workspaces_own_settings_make_the_host_run_is_flagged(env):
     changes = under_review(env.work, script + "; ln -sf a.txt hop; ln -s scripts tools")
     assert sorted(flags(changes)) == ["hop", "included", "scripts/env", "tools", "user-hooks"]
     assert changes.apply().paths == ("scripts/other",)
+
+
+def test_a_symlink_on_the_way_to_a_protected_path_is_flagged_though_no_run_has_seen_it(env):
+    env.host("touch script; ln -s script hop; ln -s script other; ln -s hop .envrc")
+    with NoFollowTree(roots := [str(env.work)]) as host:
+        risky = RiskyPaths(host, roots, {})
+    assert risky.check_path(f"{env.work}/hop") and not risky.check_path(f"{env.work}/other")
 
 
 def test_a_symlink_is_flagged_unless_it_stays_among_ordinary_files(env):

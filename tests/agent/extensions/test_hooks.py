@@ -64,7 +64,8 @@ def test_a_hook_can_stop_the_task(env, agent):
 def test_a_hook_for_edits_sees_each_file_of_a_patch(env, agent):
     config = hook("PreToolUse", f'! grep -q \'"file_path": "{env.work}/lock"\' || exit 2', matcher="Edit")
     steps = [
-        call("ApplyPatch", patch=f"*** Add File: a\n+x\n*** Add File: {name}\n+x") for name in ("./lock", "b")
+        call("ApplyPatch", patch=f"*** Add File: a\n+x\n*** Add File: {name}\n+x")
+        for name in ("c/../lock", "b")
     ]
     assert agent(steps, config=config).outputs == ["Refused: a hook blocked it", "patched a, b"]
 
