@@ -13,7 +13,7 @@ from sandbox.policy import trust
 from sandbox.policy.files import open_untrusted, read_small
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import ancestors, trace, within
+from sandbox.util.pathnames import ancestors, trace, within, within_any
 
 CONFIGS = ("config", "config.worktree")
 _MAX_MODULE_DEPTH = 12
@@ -37,7 +37,7 @@ def is_harmless(key: str, value: str, git_dir: str, roots: Iterable[str]) -> boo
     if key == "core.worktree":
         # A submodule needs this. It must name a checkout within the roots that points back at `git_dir`.
         target = os.path.realpath(os.path.join(git_dir, value))
-        return any(within(target, root) for root in roots) and read_pointer(f"{target}/.git") == git_dir
+        return within_any(target, roots) and read_pointer(f"{target}/.git") == git_dir
     if _URL_KEYS.fullmatch(key):
         # `ext::` runs a command, and a leading dash is option injection. Brackets hold an IPv6 address.
         return "::" not in value.partition("[")[0] and not value.startswith("-")

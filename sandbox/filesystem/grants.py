@@ -9,7 +9,7 @@ from sandbox.filesystem.sensitive import AUTORUN_NAMES, is_dotenv
 from sandbox.policy.taint import Taint
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, trace, within
+from sandbox.util.pathnames import Trace, trace, within, within_any
 
 
 def real_workspace(workspace: str | os.PathLike[str]) -> Path:
@@ -34,7 +34,7 @@ def check_workspace(workspace: str, own_folders: Iterable[Trace]) -> None:
             "change to a project's folder, or name one with -C"
         )
     forbidden = ("/proc", "/sys", *(own.real for own in own_folders))
-    if any(within(workspace, folder) for folder in forbidden):
+    if within_any(workspace, forbidden):
         raise PolicyError(f"the workspace cannot be {workspace}, which no sandbox may see")
     if workspace in ("/dev", "/etc", "/usr"):
         raise PolicyError(f"the workspace cannot be the system folder {workspace}")

@@ -15,7 +15,7 @@ from sandbox.policy import taint_store, trust
 from sandbox.policy.taint_store import NEVER, GuardKind, Guards
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, ancestors, link_target, trace, within
+from sandbox.util.pathnames import Trace, ancestors, link_target, trace, within, within_any
 
 _SECOND = 10**9
 _MANY_PERIODS = 200
@@ -56,7 +56,7 @@ class Taint:
         return self.is_current(real) or bool(self.past_roots(real))
 
     def is_current(self, real: str) -> bool:
-        return any(within(real, root) for root in self.current)
+        return within_any(real, self.current)
 
     def past_roots(self, real: str) -> list[str]:
         """The stored tainted folders that hold `real`."""
@@ -184,7 +184,7 @@ class Taint:
         return typed if os.path.isabs(typed) and os.path.realpath(typed) == real else real
 
     def _is_always_hidden(self, real: str) -> bool:
-        return any(within(real, folder) for folder in self._always_hidden)
+        return within_any(real, self._always_hidden)
 
 
 def link_guards(links: Iterable[str]) -> Guards:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from sandbox.review.entries import Entry
-from sandbox.util.pathnames import within
+from sandbox.util.pathnames import within, within_any
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -44,7 +44,7 @@ class NoFollowTree:
         self._cached = None
 
     def contains(self, path: str) -> bool:
-        return any(within(path, root) for root, _ in self._roots)
+        return within_any(path, self.roots)
 
     def folder(self, path: str) -> int:
         """A descriptor for the folder. It is valid only until another folder is opened through this tree."""
