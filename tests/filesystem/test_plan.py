@@ -125,8 +125,10 @@ def test_a_read_only_workspace_has_a_read_only_git_folder(env, make_plan):
 def test_path_entries_do_not_replace_private_folders_or_the_kernels(env, make_plan, monkeypatch, tmp_path):
     # The scratch home is under /var/tmp, which would be left out anyway as a folder above home.
     monkeypatch.setenv("HOME", str(tmp_path))
+    env.environ["PATH"] += f":/var/tmp:/proc/sys/fs:{put(env.home / 'tools/a', '', 0o755).parent}"
+    assert access(make_plan(), "/var/tmp", "/proc/sys/fs", "../tools") == "scratch absent read"
     # A folder on PATH is shown whole if it holds only programs, which these cannot be made to do.
-    shown = {"/var/tmp", "/proc/sys/fs", str(put(env.home / "tools/a", "", 0o755).parent)}
+    shown = {"/var/tmp", "/proc/sys/fs", f"{env.home}/tools"}
     monkeypatch.setattr("sandbox.filesystem.plan.toolchain_paths", lambda *_: Toolchains(shown))
     assert access(make_plan(), "/var/tmp", "/proc/sys/fs", "../tools") == "scratch absent read"
 

@@ -49,9 +49,8 @@ def test_the_end_of_a_period_separates_changes_within_one_clock_tick(env):
     for number in range(10):
         during, after = env.work / f"during-{number}", env.work / f"after-{number}"
         with sandbox_writing(env.work):
-            time.sleep(
-                0.02
-            )  # In the tick in which the period began, a newer kernel gives exact times anyway.
+            # In the tick in which the period began, a newer kernel gives exact times anyway.
+            time.sleep(0.02)
             during.touch()
         after.touch()
         assert Taint().was_changed(str(during)) and not Taint().was_changed(str(after))

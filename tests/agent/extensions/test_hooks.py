@@ -65,9 +65,9 @@ def test_a_hook_for_edits_sees_each_file_of_a_patch(env, agent):
     config = hook("PreToolUse", f'! grep -q \'"file_path": "{env.work}/lock"\' || exit 2', matcher="Edit")
     steps = [
         call("ApplyPatch", patch=f"*** Add File: a\n+x\n*** Add File: {name}\n+x")
-        for name in ("c/../lock", "b")
+        for name in ("./lock", "c/../lock", "b")
     ]
-    assert agent(steps, config=config).outputs == ["Refused: a hook blocked it", "patched a, b"]
+    assert agent(steps, config=config).outputs == ["Refused: a hook blocked it"] * 2 + ["patched a, b"]
 
 
 def test_the_other_hooks_add_context_and_send_the_model_back(env, agent):
