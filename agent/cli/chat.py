@@ -5,6 +5,7 @@ import os
 from sandbox.cli.held import finish_review
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.runtime.sandbox_thread import threaded_ask
+from sandbox.util import progress
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
@@ -35,7 +36,9 @@ def command(policy_options: PolicyOptions, flags: AgentOptions) -> int:
 
     ask = threaded_ask(app.ask_about_host)
     run_config, provenance = flags.run_config(policy_options, ("chat",), ask, notify, announce)
-    with Agent(run_config, app, provenance) as app.agent:
+    with progress.showing(not policy_options.quiet):
+        agent = Agent(run_config, app, provenance)
+    with agent as app.agent:
         try:
             app.run()
         finally:

@@ -15,6 +15,7 @@ from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.runtime.sandbox_thread import threaded_ask
 from sandbox.runtime.session import Session
+from sandbox.util import progress
 from sandbox.util.errors import PolicyError
 from sandbox.util.text import printable, say
 
@@ -54,7 +55,7 @@ def command(
         print(printable(Session(confine(run_config)).describe(), keep="\n"))
         return 0
     status = StatusFile(policy_options.status_file) if policy_options.status_file else None
-    with Agent(run_config, console, provenance) as agent:
+    with progress.showing(not policy_options.quiet), Agent(run_config, console, provenance) as agent:
         console.stopped = agent.interrupt.is_set
         stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         # Set it from a new thread: a handler may run while this one holds a lock that an interrupt takes.

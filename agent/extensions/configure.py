@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sandbox.audit import run_state
+from sandbox.audit import run_state, runs
 from sandbox.policy import trust
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import WORKSPACE_FILE, combine, extended, named_layer, user_file
 from sandbox.policy.models import Policy
+from sandbox.policy.saved_policy import DENIALS, SavedPolicy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError, SandboxError
 
 from ..core.conversation import Conversation
 from ..core.provenance import Provenance
-from ..core.saved_policy import DENIALS, SavedPolicy
 from ..environment import current_taint
 from ..model import server_url, without_credentials
 from ..permissions import settings
@@ -40,7 +40,7 @@ def for_conversation(
 
     `announce` is told how the policy differs from that of the run `resume`.
     """
-    workspace, (discovered, given) = options.workspace, _split(options)
+    workspace, (discovered, given) = options.workspace, options.split_layers()
     saved, earlier = _load(resume, workspace) if resume else (None, None)
     found = _claude_layers(workspace, notify, servers=True) if options.discover else []
     named = [layer for layer in given if layer.source != _FLAGS]
@@ -82,7 +82,7 @@ def unattended(
 
     A task's `folder` may lie below the workspace. `rebase` gives a path of the workspace's as seen from there.
     """
-    root, (discovered, given) = options.workspace, _split(options)
+    root, (discovered, given) = options.workspace, options.split_layers()
     denials = {
         place: [_denials(layer) for layer in _claude_layers(place, notify, servers=False)]
         for place in ({root, folder} if options.discover else ())
@@ -172,7 +172,7 @@ def _from_audit_log(
     system_policy = SystemPolicy.load()
     now = system_policy.apply(fresh, workspace).agent
     url = without_credentials(server_url(now, os.environ))
-    if not (saved := SavedPolicy.from_audit_log(run)):
+    if not (saved := SavedPolicy.from_start_event(runs.start_event(run))):
         announce(
             f"the policy of run {run} is not on record, so only today's config and flags apply\n"
             f"the conversation goes to {url}"
@@ -217,14 +217,6 @@ def _finish(
     scripts += filter(trust.is_vouched_for, (os.path.realpath(workspace / word) for word in words))
     # Otherwise the sandbox could swap a script between the check of its hash and its start (TOCTOU).
     return extended(policy, {"filesystem": {"protect": tuple(scripts)}}) if scripts else policy, provenance
-
-
-def _split(options: "PolicyOptions") -> tuple[list[Layer], list[Layer]]:
-    """The layers that were discovered, and those that the user gave with this command."""
-    layers, count = options.layers, 0
-    for path in (user_file(), options.workspace / WORKSPACE_FILE) if options.discover else ():
-        count += count < len(layers) and layers[count].source == str(path)
-    return layers[:count], layers[count:]
 
 
 def _file_names(given: Iterable[Layer]) -> tuple[str, ...]:

@@ -2,10 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
+from sandbox.util.pathnames import link_target
 
 
 def folder() -> Path:
@@ -28,19 +31,35 @@ def remember_last(workspace: Path, run: str) -> None:
     os.replace(state / f".last-{run}", state / "last")
 
 
+def workspace_of(folder: Path) -> Path:
+    """The nearest folder, from `folder` upwards, in which anything has run. If there is none, `folder`."""
+    has_run = (
+        each for each in (folder, *folder.parents) if (paths.workspace_state(each) / "last").is_symlink()
+    )
+    return next(has_run, folder)
+
+
+def start_event(run: str) -> dict[str, Any]:
+    """The first event of a run's audit log. It is empty if that cannot be read."""
+    from sandbox.audit import reader  # Starting a run does not need it.
+
+    with suppress(SandboxError, OSError):
+        return reader.parse(reader.first_line(log_path(run))) or {}
+    return {}
+
+
 def find(name: str, workspace: Path) -> str:
     """Return the run id for `name`, which is an id, a unique prefix of one, or `last`."""
     name = name.strip().lower()
     if name == "last":
-        for candidate in (workspace, *workspace.parents):
-            last = paths.workspace_state(candidate) / "last"
-            if last.is_symlink():
-                if not log_path(run := os.readlink(last)).exists():
-                    raise SandboxError(f"the record of the last run in {candidate}, {run}, has been removed")
-                return run
-        raise SandboxError(
-            f"nothing has run in {workspace} yet; `sandbox runs` lists the runs of all workspaces"
-        )
+        workspace = workspace_of(workspace)
+        if not (run := link_target(str(paths.workspace_state(workspace) / "last"))):
+            raise SandboxError(
+                f"nothing has run in {workspace} yet; `sandbox runs` lists the runs of all workspaces"
+            )
+        if not log_path(run).exists():
+            raise SandboxError(f"the record of the last run in {workspace}, {run}, has been removed")
+        return run
     found = (
         sorted(path.stem for path in folder().glob(f"{name}*.jsonl"))
         if re.fullmatch("[0-9a-f]+", name)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sandbox.cli.options import PolicyOptions, with_policy
+from sandbox.cli.resume import Resume, resumed
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.filesystem import explain
@@ -13,6 +14,7 @@ from sandbox.policy.matcher import RuleIndex
 from sandbox.runtime.foreground import CommandOutcome, Foreground
 from sandbox.runtime.job_control import JobControl
 from sandbox.runtime.session import RunConfig
+from sandbox.util import progress
 from sandbox.util.errors import FAILED
 from sandbox.util.text import listing, printable, say
 
@@ -24,25 +26,33 @@ def command(
     context: typer.Context,
     argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARG...]", show_default=False)],
     options: PolicyOptions,
+    resume: Resume = None,
 ) -> int:
     """Run a command in a sandbox. Only the workspace is writable, and only allowed hosts can be reached.
 
     The exit status is the command's own; 124 means a timeout, and 125 that the sandbox failed.
     """
-    return execute(tuple(argv), options, context.obj or JobControl())
+    return execute(tuple(argv), options, resume, context.obj or JobControl())
 
 
-def execute(argv: tuple[str, ...], options: PolicyOptions, job_control: JobControl) -> int:
+def execute(
+    argv: tuple[str, ...], options: PolicyOptions, resume: str | None, job_control: JobControl
+) -> int:
     """The body of `exec` and `shell`. Returns the exit status."""
-    foreground = Foreground(RunConfig(options.policy, options.workspace, argv), job_control, ask=options.ask)
+    earlier, policy = (None, options.policy) if resume is None else resumed(resume, options)
+    run_config = RunConfig(policy, options.workspace, argv, resume=earlier)
+    foreground = Foreground(run_config, job_control, ask=options.ask)
     session = foreground.session
     if options.dry_run:
         print(printable(session.describe(), keep="\n"))
         shown = {"filesystem", "network", "secrets", "limits"}  # The other tables may hold tokens.
         print(f"policy: {printable(session.policy.model_dump_json(include=shown, exclude_defaults=True))}")
+        if session.staged and session.staged.resumed:
+            print(f"resumes: run {session.staged.resumed}")
         return 0
     status = StatusFile(options.status_file) if options.status_file else None
-    outcome = foreground.run(argv, exact_status=status is not None)
+    with progress.showing(not options.quiet):
+        outcome = foreground.run(argv, exact_status=status is not None)
     if not options.quiet:
         for notice in _notices(foreground, outcome):
             say(notice)
@@ -63,7 +73,7 @@ def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
     notices = blocked.summary(session.blocked)
     if outcome.timed_out:
         notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")
-    elif outcome.status or explain.mentions_protected_file(output):
+    elif outcome.status or explain.mentions_silent_failure(output):
         notices += explain.hints(session.mount_plan, output)
         argv, network = session.run_config.command, session.policy.network
         allow = RuleIndex(network.allow)

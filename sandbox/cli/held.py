@@ -1,6 +1,7 @@
 """Code shared by `diff`, `apply` and `discard`, and the prompt at the end of a `--review` run."""
 
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -9,15 +10,22 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from sandbox.audit import runs
+from sandbox.cli.questions import ask, can_ask, wants_colour
 from sandbox.review.store import ChangeStore
+from sandbox.util import progress
 from sandbox.util.errors import SandboxError
-from sandbox.util.text import pluralize, printable, say
+from sandbox.util.text import listing, pluralize, printable, say
 
 if TYPE_CHECKING:
     from sandbox.review.changes import Changes
 
 Run = Annotated[str, Argument(metavar="RUN", help="A run id, an id prefix, or `last`.")]
+OptionalRun = Annotated[
+    str | None,
+    Argument(metavar="[RUN]", help="A run id, an id prefix, or `last`. By default, the latest held changes."),
+]
 Paths = Annotated[list[str] | None, Argument(metavar="[PATH]...", help="Only these files and folders.")]
+_RUN_NAME = re.compile(r"(?i)\s*(last|[0-9a-f]*)\s*")
 _MAX_LISTED = 20
 
 
@@ -27,36 +35,88 @@ def changes_of(run: str, workspace: str) -> "Changes":
     return Changes(runs.find(run, Path(workspace).expanduser().resolve()))
 
 
-def resolve_paths(changes: "Changes", paths: list[str] | None) -> list[str]:
-    """As for git, paths start at the current folder. From outside the workspace they start at its top."""
+def select(
+    run: str | None, paths: list[str] | None, workspace: str, *, applied: bool = False
+) -> tuple["Changes", list[str]]:
+    """The changes and the paths that a command line means. A first word that cannot name a run is a path."""
+    names = paths or []
+    if run is not None and _RUN_NAME.fullmatch(run):
+        try:
+            changes = changes_of(run, workspace)
+        except SandboxError as error:
+            cure = f"\nfor the path of that name, write ./{run}" * os.path.lexists(run)
+            raise SandboxError(f"{error}{cure}") from None
+    else:
+        changes, names = _latest(workspace, applied), names if run is None else [run, *names]
+    # As for git, paths start at the current folder. From outside the workspace they start at its top.
+    if names and Path.cwd().is_relative_to(workspace_of(changes)):
+        names = [name and os.path.abspath(name) for name in names]
+    return changes, names
+
+
+def _latest(workspace: str, applied: bool) -> "Changes":
+    from sandbox.review import latest
+
+    folder = Path(workspace).expanduser().resolve()
+    if (found := next(latest.applied(folder) if applied else latest.held(folder), None)) is None:
+        what = "no changes to undo" if applied else "no held changes"
+        raise SandboxError(
+            f"{runs.workspace_of(folder)} has {what}; `sandbox runs` lists the runs of all workspaces"
+        )
+    return found
+
+
+def workspace_of(changes: "Changes") -> str:
     store = ChangeStore(changes.run)
-    if paths and store.exists() and Path.cwd().is_relative_to(store.load().roots[0]):
-        return [path and os.path.abspath(path) for path in paths]
-    return paths or []
+    return store.load().roots[0] if store.exists() else os.getcwd()
 
 
-def wants_colour(descriptor: int) -> bool:
-    return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def apply(changes: "Changes", paths: list[str], *, flagged: bool = False, overwrite: bool = False) -> None:
+def apply(
+    changes: "Changes",
+    paths: list[str],
+    *,
+    flagged: bool = False,
+    overwrite: bool = False,
+    merge: bool = False,
+    may_ask: bool = True,
+) -> None:
     """Apply changes and list the flagged ones that were held back. On a terminal, offer to apply those too."""
-    applied = changes.apply(*paths, flagged=flagged, overwrite=overwrite)
+    with progress.showing():
+        applied = changes.apply(*paths, flagged=flagged, overwrite=overwrite, merge=merge)
+    if applied.merged:
+        say(f"merged with your edits: {listing(applied.merged, '')}")
+    if applied.bytecode:
+        say(f"left out {pluralize(len(applied.bytecode), 'byte-code file')}, as those are never applied")
     if applied.paths or not applied.held_back:
         count = pluralize(len(applied.paths), "change")
-        say(f"applied {count}; to take that back: sandbox apply --undo {changes.run}")
+        undo = f"; to take that back: sandbox apply --undo {changes.run}" * ChangeStore(changes.run).exists()
+        say(f"applied {count}{undo}")
     if not applied.held_back:
         return
     lines = [printable(f"  {path}: {why}") for path, why in applied.held_back.items()]
-    if not flagged and _can_ask():
+    if not flagged and may_ask and can_ask():
         say("\n".join(["held back:", *lines]))
-        if _ask("apply these too? [y/N] ") in ("y", "yes"):
-            apply(changes, paths, flagged=True, overwrite=overwrite)
+        if ask("apply these too? [y/N] ") in ("y", "yes"):
+            apply(changes, paths, flagged=True, overwrite=overwrite, merge=merge)
         return
     if len(lines) > _MAX_LISTED:
-        lines[_MAX_LISTED:] = [f"  and {len(lines) - _MAX_LISTED:,} more"]
+        lines[_MAX_LISTED:] = [
+            f"  and {len(lines) - _MAX_LISTED:,} more, which `sandbox diff {changes.run}` lists"
+        ]
     hint = [] if flagged else [f"to apply one: sandbox apply {changes.run} PATH; or all of them: --flagged"]
     say("\n".join(["held back:", *lines, *hint]))
+
+
+def apply_chosen(
+    changes: "Changes", paths: list[str], *, overwrite: bool = False, merge: bool = False
+) -> None:
+    """Ask about each file, and then apply those that the user wants."""
+    from sandbox.cli.chooser import choose
+
+    if chosen := choose(changes, paths):
+        apply(changes, chosen, overwrite=overwrite, merge=merge, may_ask=False)
+    else:
+        say("nothing was applied")
 
 
 def finish_review(run: str, quiet: bool, *, may_ask: bool = True) -> None:
@@ -68,7 +128,7 @@ def finish_review(run: str, quiet: bool, *, may_ask: bool = True) -> None:
     changes = Changes(run)
     try:
         with suppress(KeyboardInterrupt):
-            if changes and may_ask and _can_ask() and os.isatty(1):
+            if changes and may_ask and can_ask() and os.isatty(1):
                 _prompt_for_action(changes)
         if changes:
             say(f"changes are held for review: sandbox diff {run}, then apply or discard")
@@ -77,35 +137,19 @@ def finish_review(run: str, quiet: bool, *, may_ask: bool = True) -> None:
 
 
 def _prompt_for_action(changes: "Changes") -> None:
+    from sandbox.cli import pager
+
     sys.stderr.write(changes.diff(stat=True, colour=wants_colour(2)))
-    while (answer := _ask("apply / show diff / keep / discard? [a/s/K/d] ")) not in ("", "k", "keep"):
+    question = "choose files / apply / show diff / keep / discard? [c/a/s/K/d] "
+    while (answer := ask(question)) not in ("", "k", "keep"):
         if answer in ("s", "show", "diff", "show diff"):
-            sys.stderr.write(changes.diff(colour=wants_colour(2)))
-        elif answer in ("a", "apply"):
+            pager.show(changes.diff(colour=wants_colour(2)), sys.stderr, workspace_of(changes))
+        elif answer in ("a", "apply", "c", "choose", "choose files"):
             try:
-                apply(changes, [])
-                return
+                return apply(changes, []) if answer[0] == "a" else apply_chosen(changes, [])
             except SandboxError as error:
                 say(str(error))
-        elif answer == "discard" or (answer == "d" and _ask("discard them for good? [y/N] ") in ("y", "yes")):
+        elif answer == "discard" or (answer == "d" and ask("discard them for good? [y/N] ") in ("y", "yes")):
             changes.discard()
-            say("discarded")
-            return
-
-
-def _can_ask() -> bool:
-    try:
-        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return os.isatty(0) and os.isatty(2)
-
-
-def _ask(question: str) -> str:
-    import termios
-
-    # With an escape sequence a run can make the terminal send input (terminal escape injection), so discard
-    # whatever came before the question.
-    with suppress(termios.error):
-        termios.tcflush(0, termios.TCIFLUSH)
-    print(f"sandbox: {question}", end="", file=sys.stderr, flush=True)
-    return os.read(0, 1024).decode(errors="replace").strip().lower()
+            return say("discarded")
+    return None

@@ -11,7 +11,7 @@ from typer import Option
 from sandbox.cli.status import StatusFile
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy.files import Layer
-from sandbox.policy.layers import combine, find_layers
+from sandbox.policy.layers import WORKSPACE_FILE, combine, find_layers, user_file
 from sandbox.policy.models import Policy
 from sandbox.util.errors import PolicyError, SandboxError
 
@@ -31,6 +31,13 @@ class PolicyOptions:
     dry_run: bool
     status_file: str | None
     discover: bool  # Whether config files that were not named may be read.
+
+    def split_layers(self) -> tuple[list[Layer], list[Layer]]:
+        """The layers that were discovered, and those that the user gave with this command."""
+        count = 0
+        for path in (user_file(), self.workspace / WORKSPACE_FILE) if self.discover else ():
+            count += count < len(self.layers) and self.layers[count].source == str(path)
+        return self.layers[:count], self.layers[count:]
 
 
 def _parse_options(

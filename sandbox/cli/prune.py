@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from sandbox.audit import times
+from sandbox.review import store
 from sandbox.runtime import prune
 from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.text import pluralize, say
@@ -20,7 +21,7 @@ def command(
 ) -> int:
     """Remove old runs: their records, conversations, quarantined files and the means to undo an apply.
 
-    Runs that are going on are always kept.
+    Runs that are going on or half applied are always kept.
     """
     cutoff = times.parse(older_than, "--older-than")
     if cutoff > times.stamp(datetime.now(UTC)):
@@ -32,6 +33,7 @@ def command(
             continue
         try:
             if dry_run:
+                store.check_removable(store.ChangeStore(old_run.run))
                 print(old_run.run)
             else:
                 prune.remove(old_run)

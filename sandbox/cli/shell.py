@@ -4,6 +4,7 @@ import typer
 
 from sandbox.cli.exec import execute
 from sandbox.cli.options import PolicyOptions, with_policy
+from sandbox.cli.resume import Resume
 from sandbox.runtime.job_control import JobControl
 
 # The shell is chosen inside, where an image may have other shells than the host. The fresh home has no
@@ -21,6 +22,6 @@ exec "$shell"
 
 
 @with_policy
-def command(context: typer.Context, options: PolicyOptions) -> int:
+def command(context: typer.Context, options: PolicyOptions, resume: Resume = None) -> int:
     """Open your shell in a sandbox."""
-    return execute(("/bin/sh", "-c", _START_SCRIPT.strip()), options, context.obj or JobControl())
+    return execute(("/bin/sh", "-c", _START_SCRIPT.strip()), options, resume, context.obj or JobControl())

@@ -20,6 +20,11 @@ _FAILURE = re.compile(
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LOOPBACK = re.compile(r"(?:localhost|127\.0\.0\.1|::1)\W{0,4}(?:port\W{0,2})?(\d{2,5})\b")
+_CROSS_DEVICE = re.compile(r"(?i)cross-device link|EXDEV")
+_OVERLAY_HINT = (
+    "under review, a folder that was there before the run cannot be renamed in one step, as `git mv` does\n"
+    "instead: mv OLD NEW && git add -A OLD NEW; or start with SANDBOX_OVERLAY=0, which copies the workspace"
+)
 _MAX_HINTS = 3
 
 
@@ -63,7 +68,7 @@ def path_access(mount_plan: MountPlan, path: str) -> PathAccess:
 
 def hints(mount_plan: MountPlan, output: str) -> list[str]:
     """Hints for the paths that a failed command's last error messages name, where the sandbox is the cause."""
-    messages: dict[str, str] = {}
+    messages = {"": _OVERLAY_HINT} if mount_plan.has_overlay and _CROSS_DEVICE.search(output) else {}
     for line in _ANSI.sub("", output).splitlines()[-60:]:
         failures = list(_FAILURE.finditer(line[:1000]))
         writing = any(failure["write"] for failure in failures)
@@ -85,9 +90,10 @@ def hints(mount_plan: MountPlan, output: str) -> list[str]:
     return list(messages.values())[:_MAX_HINTS]
 
 
-def mentions_protected_file(output: str) -> bool:
-    """`git push -u` and `git checkout` report these and still succeed."""
-    return "could not write config file" in output or "unable to unlink old" in output
+def mentions_silent_failure(output: str) -> bool:
+    """`git push -u` and `git checkout` report these and still succeed, and a script may go on after `git mv`."""
+    is_protected = "could not write config file" in output or "unable to unlink old" in output
+    return is_protected or bool(_CROSS_DEVICE.search(output))
 
 
 def _is_program(path: str) -> bool:

@@ -50,6 +50,8 @@ class MountPlan:
     warnings: tuple[str, ...]
     # The toolchains that the system policy does not permit.
     left_out: tuple[str, ...]
+    # Whether an overlay holds the workspace's changes for review.
+    has_overlay: bool = False
 
     @property
     def roots(self) -> list[str]:

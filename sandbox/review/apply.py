@@ -4,19 +4,20 @@ Both are crash-safe. Each file that will be replaced is backed up, and the manif
 before the first write. An interrupted operation can be run again.
 """
 
+import errno
 from dataclasses import replace
 
 from sandbox.policy import taint_store
+from sandbox.review import merge, writes
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.conflicts import ConflictChecker, ConflictState, is_merged
 from sandbox.review.entries import Change, Entry, Stage
-from sandbox.review.git import index, refs
+from sandbox.review.git import refs
 from sandbox.review.store import ChangeStore, Manifest, explain_os_errors
 from sandbox.review.writer import WorkspaceWriter
 from sandbox.util.errors import SandboxError
+from sandbox.util.progress import Progress
 from sandbox.util.text import pluralize, printable
-
-_MAX_LISTED = 20
 
 
 class ConflictError(SandboxError):
@@ -28,54 +29,98 @@ def apply(
     manifest: Manifest,
     classified: ClassifiedChanges,
     selected: list[Change],
+    *,
     overwrite: bool,
-) -> None:
-    """Apply all of `selected`, or raise `ConflictError` before writing anything."""
-    checker = ConflictChecker(classified, selected)
-    states = {change.path: checker.check(change) for change in selected}
+    may_merge: bool,
+) -> list[str]:
+    """Apply all of `selected`, or raise `ConflictError` before writing anything. Returns the merged paths."""
+    states = ConflictChecker(classified, selected).check_all()
+    conflicting = [change for change in selected if states[change.path].conflict]
+    merged = _merge(conflicting, states, classified) if may_merge else {}
     conflicts = {
-        path: state
-        for path, state in states.items()
-        if state.blocks_overwrite or (state.conflict and not overwrite)
+        change.path: state
+        for change in conflicting
+        if (state := states[change.path]).blocks_overwrite or not (overwrite or change.path in merged)
     }
     if conflicts:
-        hint = f"name the paths that you want, as in `sandbox apply {store.run} PATH`"
+        hints = [f"to leave these out, name the paths that you want: sandbox apply {store.run} PATH"]
+        if not may_merge and any(not merge.obstacle(c, states[c.path], classified) for c in conflicting):
+            hints.append("to keep both sides' edits where they do not overlap: --merge")
         if not any(state.blocks_overwrite for state in conflicts.values()):
-            hint += ", or add --overwrite"
-        raise _conflict_error("applied", conflicts, classified, hint)
-    with explain_os_errors("keep the files that would be replaced", "nothing was applied"):
-        selected = [_with_backup(change, states[change.path], classified) for change in selected]
+            hints.append("to take the run's side: --overwrite")
+        raise _conflict_error("applied", conflicts, classified, "\n".join(hints))
+    with (
+        explain_os_errors("keep the files that would be replaced", "nothing was applied"),
+        Progress("keeping the files that will be replaced", len(selected)) as progress,
+    ):
+        selected = [change._replace(after=merged.get(change.path, change.after)) for change in selected]
+        selected = [_with_backup(c, states[c.path], classified) for c in progress.counting(selected)]
         stored = [e for change in selected for e in (change.before, change.after) if e and e.blob]
         classified.blobs.fsync(stored)
     hint = f"nothing is lost: `sandbox apply {store.run}` finishes the job, and --undo takes it back"
     with explain_os_errors("apply the changes", hint):
-        _write(store, manifest, classified, selected, states, selected, "applying")
-        store.save_and_prune(_with_stage(manifest, selected, "applied"))
+        steps = _plan(classified, selected, states)
+        # A missing folder that is made on the way goes with an undo, and is not held again.
+        folders = [step for step in steps if step.path not in states and step.kinds == {"folder"}]
+        as_made = [*(Change(step.path, None, None) for step in folders), *conflicting, *manifest.conflicted]
+        dropped = classified.dropped_with(selected)
+        manifest = replace(
+            manifest,
+            changes=[change for change in manifest.changes if change.path not in dropped],
+            conflicted=list({change.path: change for change in as_made}.values()),
+        )
+        _write(store, _with_stage(manifest, [*selected, *folders], "applying"), classified, steps, "applying")
+        store.save_and_prune(_with_stage(manifest, [*selected, *folders], "applied"))
+    return list(merged)
 
 
 def undo(
     store: ChangeStore, manifest: Manifest, classified: ClassifiedChanges, selected: list[Change]
-) -> None:
-    """Restore what `apply` replaced. `classified` and `selected` contain the changes reversed."""
+) -> list[Change]:
+    """Restore what `apply` replaced, and return that. `classified` and `selected` contain the changes reversed."""
     # Added git objects stay, since later commits may need them, unless their whole repository goes.
     steps = [
         change
         for change in selected
-        if classified.roles[change.path] != "object"
+        if classified.roles[change.path] not in ("object", "lfs")
         or change.after
         or classified.git.git_dir_of(change) in classified.git.removed
     ]
-    checker = ConflictChecker(classified, steps, undoing=True)
-    states = {change.path: checker.check(change) for change in steps}
-    if conflicts := {path: state for path, state in states.items() if state.conflict}:
+    states = ConflictChecker(classified, steps, undoing=True).check_all()
+    # If the user has edited a file that an interrupted apply may not have reached, that edit just stays.
+    steps = [change for change in steps if change.stage == "applied" or not _was_edited(states[change.path])]
+    if conflicts := {change.path: state for change in steps if (state := states[change.path]).conflict}:
         hint = f"name the paths to restore, as in `sandbox apply --undo {store.run} PATH`"
         raise _conflict_error("undone", conflicts, classified, hint)
     forwards = [change.reversed() for change in selected]
     hint = f"nothing is lost: `sandbox apply --undo {store.run}` finishes the job"
     with explain_os_errors("undo the changes", hint):
-        _write(store, manifest, classified, steps, states, forwards, "undoing")
-        manifest = _with_stage(manifest, forwards, "held")
-        store.save_and_prune(replace(manifest, changes=[c for c in manifest.changes if c.before != c.after]))
+        planned = _plan(classified, steps, states)
+        _write(store, _with_stage(manifest, forwards, "undoing"), classified, planned, "undoing")
+        # A conflict that was merged or overwritten is a conflict again.
+        as_made = {change.path: change for change in manifest.conflicted}
+        manifest = _with_stage(manifest, [as_made.pop(change.path, change) for change in forwards], "held")
+        changes = [change for change in manifest.changes if change.before != change.after]
+        store.save_and_prune(replace(manifest, changes=changes, conflicted=list(as_made.values())))
+    return steps
+
+
+def _was_edited(state: ConflictState) -> bool:
+    return bool(state.conflict) and not state.is_locked
+
+
+def _merge(
+    conflicting: list[Change], states: dict[str, ConflictState], classified: ClassifiedChanges
+) -> dict[str, Entry]:
+    """The files that could be merged. Each of the others has the reason added to its conflict."""
+    merged = {}
+    with Progress("merging", len(conflicting)) as progress:
+        for change in progress.counting(conflicting):
+            if isinstance(result := merge.merge(change, states[change.path], classified), str):
+                states[change.path].conflict += f", and {result}"
+            else:
+                merged[change.path] = result
+    return merged
 
 
 def _conflict_error(
@@ -85,8 +130,6 @@ def _conflict_error(
         f"  {printable(classified.display_path(path))}: {printable(state.conflict)}"
         for path, state in conflicts.items()
     ]
-    if len(lines) > _MAX_LISTED:
-        lines[_MAX_LISTED:] = [f"  and {len(lines) - _MAX_LISTED:,} more"]
     return ConflictError(
         "\n".join([f"nothing was {verb}: {pluralize(len(conflicts), 'conflict')}", *lines, hint])
     )
@@ -94,37 +137,48 @@ def _conflict_error(
 
 def _with_backup(change: Change, state: ConflictState, classified: ClassifiedChanges) -> Change:
     """Back up what the change will replace, and return it with that as `before`, so it can be undone."""
-    current, before = state.current, change.before
-    if is_merged(change, classified) or (change.stage != "held" and not state.conflict):
+    current, before, blobs = state.current, change.before, classified.blobs
+    if change.stage != "held" and not state.conflict:
         return change
+    if is_merged(change, classified):
+        if classified.roles[change.path] != "index" or change.stage != "held":
+            return change
+        content = classified.index_change(change).merged()
+        before = current and blobs.copy(classified.host, change.path, current)
+        return Change(change.path, before, blobs.add(content) if content else None)
     if state.up_to_date:
         before = change.after
     elif not (current and current.kind == "file"):
         before = current
     elif not (before and before.blob and before[:4] == current[:4]):
         status = classified.host.status(change.path)
-        back_up = classified.blobs.link if status and status.st_nlink == 1 else classified.blobs.copy
+        back_up = blobs.link if status and status.st_nlink == 1 else blobs.copy
         before = back_up(classified.host, change.path, current)
     return change._replace(before=before, contested=False)
 
 
+def _plan(
+    classified: ClassifiedChanges, changes: list[Change], states: dict[str, ConflictState]
+) -> list[Change]:
+    classified.host.close()  # A folder that was opened for the checks may have been moved since.
+    steps = writes.plan(classified, changes, states)
+    host_refs = refs.HostRefs(classified.host)
+    for change in changes:
+        if change.kinds == {"ref"} and host_refs.entry(change.path) != states[change.path].current:
+            raise OSError(errno.EBUSY, "it changed just now", change.path)
+    return steps
+
+
 def _write(
-    store: ChangeStore,
-    manifest: Manifest,
-    classified: ClassifiedChanges,
-    changes: list[Change],
-    states: dict[str, ConflictState],
-    recorded: list[Change],
-    stage: Stage,
+    store: ChangeStore, manifest: Manifest, classified: ClassifiedChanges, steps: list[Change], action: str
 ) -> None:
-    """Save the manifest with `recorded` at `stage`, then make those `changes` that are still needed."""
-    steps = [_step(c, states[c.path].current, classified) for c in changes if not states[c.path].up_to_date]
-    steps = refs.as_files(steps, classified.host, classified.blobs)
-    store.save(_with_stage(manifest, recorded, stage))
-    # The order keeps a repository valid after a crash. packed-refs (the one step with no held change) goes
-    # first, or deleting a loose ref would uncover its stale packed value. Refs and the index go last, after
-    # the objects that they point to.
-    first = {step.path for step in steps if step.path not in classified.roles}
+    """Save the manifest, which records the operation, and then take the steps."""
+    if not steps:
+        return
+    store.save(manifest)
+    # The order keeps a repository valid after a crash. packed-refs goes first, or deleting a loose ref would
+    # uncover its stale packed value. Refs and the index go last, after the objects that they point to.
+    first = {s.path for s in steps if s.path.endswith("/packed-refs") and s.path not in classified.roles}
     last = {
         s.path
         for s in steps
@@ -132,27 +186,17 @@ def _write(
     }
     periods = taint_store.begin_periods(manifest.roots)  # What is applied came from a sandbox.
     try:
-        WorkspaceWriter(classified.host, classified.blobs, store.run).write(
-            [step for step in steps if step.path in first],
-            [step for step in steps if step.path not in first and step.path not in last],
-            [step for step in steps if step.path in last],
-        )
+        with Progress(action, len(steps)) as progress:
+            WorkspaceWriter(classified.host, classified.blobs, store.run, progress).write(
+                [step for step in steps if step.path in first],
+                [step for step in steps if step.path not in first and step.path not in last],
+                [step for step in steps if step.path in last],
+            )
     finally:
         taint_store.end_periods(periods)
 
 
-def _step(change: Change, current: Entry | None, classified: ClassifiedChanges) -> Change:
-    """The write that makes a change. For an index or a reflog, that is the result of a merge."""
-    if not is_merged(change, classified):
-        return change if change.kinds == {"ref"} else change._replace(before=current)
-    if classified.roles[change.path] == "index":
-        content = classified.index_change(change).merged()
-    else:
-        log = classified.host.read(change.path, index.MAX_BYTES)
-        content = index.merged_log(change, log, classified.blobs)
-    return index.as_file(change, current, content, classified.blobs)
-
-
 def _with_stage(manifest: Manifest, changes: list[Change], stage: Stage) -> Manifest:
-    updated = {change.path: change._replace(stage=stage) for change in changes}
-    return replace(manifest, changes=[updated.get(change.path, change) for change in manifest.changes])
+    by_path = {change.path: change for change in manifest.changes}
+    by_path |= {change.path: change._replace(stage=stage) for change in changes}
+    return replace(manifest, changes=sorted(by_path.values(), key=lambda change: change.path.split("/")))

@@ -18,11 +18,12 @@ from sandbox.review.collect import collect_changes
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import refs
 from sandbox.review.safe_fs import digest
-from sandbox.review.store import VERSION, ChangeStore, Manifest, check_version, explain_os_errors
+from sandbox.review.store import ChangeStore, Manifest, check_version, explain_os_errors
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
-from sandbox.util.pathnames import ancestors, within
+from sandbox.util.pathnames import topmost_of, within
 
+VERSION = 1
 _MAX_HEADER_BYTES = 256 << 20
 
 
@@ -75,7 +76,7 @@ def _unpack(file: Path, store: ChangeStore, workspace: str) -> None:
     with open(file, "rb") as archive:
         try:
             data = json.loads(archive.readline(_MAX_HEADER_BYTES))
-            check_version(_Versioned.model_validate(data).v, f"the changes in {file}")
+            check_version(_Versioned.model_validate(data).v, VERSION, f"the changes in {file}")
             header = _ArchiveHeader.model_validate(data)
             changes = _validated_changes(header, roots)
             if sum(header.blobs.values()) != os.fstat(archive.fileno()).st_size - archive.tell():
@@ -88,7 +89,8 @@ def _unpack(file: Path, store: ChangeStore, workspace: str) -> None:
         try:
             with store.locked():
                 _extract(archive, header, store)
-                store.save_and_prune(Manifest(roots, [_with_digests(change, store) for change in changes]))
+                changes = [_with_digests(change, store) for change in changes]
+                store.save_and_prune(Manifest(roots, changes, search_path=os.get_exec_path()))
         except BaseException:
             store.delete()
             raise
@@ -114,11 +116,11 @@ def _validated_changes(header: _ArchiveHeader, roots: list[str]) -> list[Change]
         path = f"{roots[number]}/{change.path}"
         changes[path] = Change(path, change.before, change.after, change.contested)
     # Nothing may be written below a path that the archive deletes, or makes a file or a symlink.
-    leaves = {
+    in_leaf = topmost_of(
         path for path, c in changes.items() if not is_a("folder", c.after) and (c.after or c.kinds != {"ref"})
-    }
+    )
     for path, change in changes.items():
-        if path in roots or (change.after and not leaves.isdisjoint(ancestors(path))):
+        if path in roots or (change.after and in_leaf(os.path.dirname(path))):
             raise ValueError(f"{path!r} does not lie in a folder")
     return sorted(changes.values(), key=lambda change: change.path.split("/"))
 

@@ -1,13 +1,15 @@
-"""A listing of the names and inodes that the workspace had when an overlay was mounted on it.
+"""A listing of the workspace as it was when an overlay was mounted on it.
 
-It detects what the user changes during a run. An edit shows in the file's ctime, but a deletion, or a swap
-made by moving a folder, leaves no such trace. To keep start-up fast, only the first entries are listed before
-the launch, and the rest by a thread during the run.
+It tells the user's changes during a run from the run's own. To keep start-up fast, only the first entries are
+listed before the launch, and the rest by a thread during the run. A folder that has changed by the time that
+the thread reaches it is left out, with all that is below it.
 """
 
 import json
 import os
+import stat
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from itertools import islice
@@ -16,13 +18,26 @@ from pathlib import Path
 _ENTRIES_BEFORE_LAUNCH = 1000
 _DELAY_SECONDS = 0.2  # So that the thread does not compete with the launch.
 
+Fingerprint = list[int]
+
+
+def fingerprint(status: os.stat_result) -> Fingerprint:
+    """Values that differ after any change. A run cannot fake them, as it cannot set a file's ctime."""
+    if stat.S_ISDIR(status.st_mode):  # Its times change with its entries, and those are checked separately.
+        return [status.st_mode, status.st_ino]
+    return [status.st_mode, status.st_ino, status.st_ctime_ns, status.st_size]
+
+
+def changed_since(started: int, status: os.stat_result) -> bool:
+    return started <= status.st_ctime_ns <= time.time_ns()
+
 
 class BaselineWriter:
     """Writes one line for each folder under `root`, until the context exits."""
 
-    def __init__(self, root: str, file: str) -> None:
-        self._file = file
-        self._pending = deque([root])
+    def __init__(self, root: str, file: str, started: int) -> None:
+        self._file, self._started = file, started
+        self._pending = deque([(root, os.stat(root).st_ino)])
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._list_remaining, daemon=True)
 
@@ -44,14 +59,20 @@ class BaselineWriter:
     def _list(self, max_entries: int) -> None:
         with open(self._file, "a") as file:
             while self._pending and not self._ended.is_set():
-                folder = self._pending[0]
+                folder, inode = self._pending[0]
                 with suppress(OSError), os.scandir(folder) as scan:
                     entries = list(islice(scan, max_entries))
                     if (max_entries := max_entries - len(entries)) <= 0:
                         return
-                    names = {entry.name: entry.inode() for entry in entries}
-                    file.write(f"{json.dumps(folder)}\t{json.dumps(names)}\n")
-                    self._pending += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+                    names = {entry.name: fingerprint(entry.stat(follow_symlinks=False)) for entry in entries}
+                    status = os.lstat(folder)
+                    if status.st_ino == inode and not changed_since(self._started, status):
+                        file.write(f"{json.dumps(folder)}\t{json.dumps(names)}\n")
+                        self._pending += [
+                            (f"{folder}/{name}", found[1])
+                            for name, found in names.items()
+                            if stat.S_ISDIR(found[0])
+                        ]
                 self._pending.popleft()
 
 
@@ -60,13 +81,13 @@ class BaselineReader:
 
     def __init__(self, file: str) -> None:
         self._lines: dict[str, str] = {}
-        self._parsed: dict[str, dict[str, int]] = {}
+        self._parsed: dict[str, dict[str, Fingerprint]] = {}
         with suppress(FileNotFoundError):
             # After a kill the last line may be incomplete, so what follows the last newline is dropped.
             self._lines = dict(line.split("\t") for line in Path(file).read_text().split("\n")[:-1])
 
-    def names(self, folder: str) -> dict[str, int] | None:
-        """Each name's inode, or None if the folder was not reached."""
+    def names(self, folder: str) -> dict[str, Fingerprint] | None:
+        """What was in the folder, or None if it was not listed."""
         if folder not in self._parsed and (line := self._lines.get(json.dumps(folder))):
             self._parsed[folder] = json.loads(line)
         return self._parsed.get(folder)

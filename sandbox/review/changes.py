@@ -3,8 +3,8 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,14 @@ from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.collect import collect_changes, read_layers
 from sandbox.review.entries import Change
 from sandbox.review.overview import Overview
-from sandbox.review.store import BusyError, ChangeStore, Manifest, explain_os_errors, remove
+from sandbox.review.store import (
+    BusyError,
+    ChangeStore,
+    Manifest,
+    exclusive_writing,
+    explain_os_errors,
+    remove,
+)
 from sandbox.util.errors import SandboxError
 
 PathName = str | os.PathLike[str]
@@ -27,6 +34,8 @@ class Applied:
 
     paths: tuple[str, ...]  # Files, and refs such as `.git/refs/heads/main`.
     held_back: dict[str, str]  # Each flagged path that was left out, with the reason.
+    merged: tuple[str, ...] = ()  # Those of `paths` that have the user's edits too.
+    bytecode: tuple[str, ...] = ()  # The byte-code caches that were dropped.
 
 
 class Changes:
@@ -69,52 +78,51 @@ class Changes:
         with self._overview(paths) as overview:
             return "".join(f"{line}\n" for line in overview.patch()).encode()
 
-    def apply(self, *paths: PathName, flagged: bool = False, overwrite: bool = False) -> Applied:
-        """Apply all the changes, or those at `paths`. On a conflict nothing is applied, unless `overwrite`.
+    def apply(
+        self, *paths: PathName, flagged: bool = False, overwrite: bool = False, merge: bool = False
+    ) -> Applied:
+        """Apply all the changes, or those at `paths`. A flagged path needs naming itself, or `flagged`.
 
-        A flagged path is applied only if it is named itself, or if `flagged` is true.
+        On a conflict nothing is applied. `merge` resolves one if the edits do not overlap, and `overwrite` takes
+        the run's side.
         """
-        with self._locked() as manifest:
+        with exclusive_writing(), self._locked() as manifest:
             if any(change.stage == "undoing" for change in manifest.changes):
                 raise SandboxError(f"an undo was cut short; finish it with `sandbox apply --undo {self.run}`")
             with self._classified(manifest, self._store.blobs) as classified:
                 named = selection.resolve(paths, classified)
                 selected, held_back = selection.select(classified, named, flagged)
-                if selected:
-                    apply.apply(self._store, manifest, classified, selected, overwrite)
+                merged = apply.apply(
+                    self._store, manifest, classified, selected, overwrite=overwrite, may_merge=merge
+                )
                 flags = (classified.flags[change.path] for change in held_back)
+                caches = [c for c in classified.left_out.values() if not classified.roles[c.path]]
                 return Applied(
                     _reported_paths(selected, classified),
                     {classified.display_path(flag.path): flag.reason for flag in flags},
+                    tuple(map(classified.display_path, merged)),
+                    _reported_paths(caches, classified),
                 )
 
     def undo(self, *paths: PathName) -> tuple[str, ...]:
         """Restore what `apply` replaced, and hold those changes again. Returns the paths restored."""
-        with self._locked() as manifest:
+        with exclusive_writing(), self._locked() as manifest:
             reversals = [change.reversed() for change in manifest.changes if change.stage != "held"]
             if not reversals:
                 raise SandboxError(f"nothing of run {self.run} has been applied, so there is nothing to undo")
-            with ClassifiedChanges(manifest.roots, reversals, self._store.blobs) as classified:
+            with ClassifiedChanges(manifest, reversals, self._store.blobs) as classified:
                 selected, _ = selection.select(classified, selection.resolve(paths, classified), flagged=True)
-                apply.undo(self._store, manifest, classified, selected)
-                return _reported_paths(selected, classified)
+                return _reported_paths(apply.undo(self._store, manifest, classified, selected), classified)
 
     def discard(self) -> None:
         """Throw away what is held. What was applied stays, and can no longer be undone."""
         if not self._store.folder.exists():
             raise self._no_changes_error()
-        try:
-            interrupted = self._store.load().interrupted
-        except (SandboxError, OSError):
-            interrupted = False
-        if interrupted:
-            raise SandboxError(
-                f"run {self.run} is half applied, and holds the only copy of the files that it replaced\n"
-                f"first finish with `sandbox apply {self.run}`, or take it back with --undo"
-            )
-        remove(self.run)
+        remove(self.run, even_if_damaged=True)
 
     def _no_changes_error(self) -> SandboxError:
+        if (holder := self._store.holder().run) != self.run:
+            return SandboxError(f"the changes of run {self.run} have moved to run {holder}, which resumed it")
         return SandboxError(
             f"run {self.run} holds no changes: it made none, ran in place, or they were applied or discarded"
         )
@@ -128,23 +136,30 @@ class Changes:
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[Manifest, BlobStore]]:
-        """The changes, for reading. While the store is locked, as by a live run, a temporary snapshot."""
+        """The changes, and a place for temporary blobs. While the store is locked, as by a live run, a snapshot."""
         store = self._store
+        if not store.exists():
+            yield Manifest([]), store.blobs
+            return
         with ExitStack() as stack, explain_os_errors(f"read the changes of run {self.run}"):
-            try:
-                manifest = stack.enter_context(self._locked()) if store.exists() else Manifest([])
-                blobs = store.blobs
-            except BusyError:
-                temporary = stack.enter_context(tempfile.TemporaryDirectory(dir=store.folder, prefix="look-"))
-                blobs = BlobStore(Path(temporary, "blobs"), fallback=store.blobs.folder)
-                manifest = read_layers(store, store.load(), blobs, ended=False)
+            manifest = None
+            with suppress(BusyError):
+                manifest = stack.enter_context(self._locked())
+            if manifest and not manifest.pending:
+                yield manifest, store.blobs
+                return
+            temporary = stack.enter_context(tempfile.TemporaryDirectory(dir=store.folder, prefix="look-"))
+            blobs = BlobStore(Path(temporary, "blobs"), fallback=store.blobs.folder)
+            if not manifest:
+                stored = store.load()
+                manifest = replace(read_layers(store, stored, blobs, ended=False), layers=stored.layers)
             yield manifest, blobs
 
     @contextmanager
     def _classified(self, manifest: Manifest, blobs: BlobStore) -> Iterator[ClassifiedChanges]:
         if not manifest.pending:
             raise self._no_changes_error()
-        with ClassifiedChanges(manifest.roots, manifest.pending, blobs) as classified:
+        with ClassifiedChanges(manifest, manifest.pending, blobs) as classified:
             workspace = classified.workspace
             if os.path.realpath(workspace) != workspace or not os.path.isdir(workspace):
                 raise SandboxError(f"the workspace {workspace} has been moved or removed; put it back first")
@@ -154,7 +169,7 @@ class Changes:
     @contextmanager
     def _overview(self, paths: tuple[PathName, ...]) -> Iterator[Overview]:
         with self._reading() as (manifest, blobs), self._classified(manifest, blobs) as classified:
-            yield Overview(classified, selection.resolve(paths, classified))
+            yield Overview(classified, selection.resolve(paths, classified), is_live=bool(manifest.layers))
 
 
 def _reported_paths(changes: list[Change], classified: ClassifiedChanges) -> tuple[str, ...]:

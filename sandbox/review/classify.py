@@ -3,46 +3,52 @@
 A change is flagged if applying it could make the host run or trust something that the run wrote.
 """
 
-import hashlib
 import os
 import re
 import stat
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cached_property
 
 from sandbox.filesystem import git, gitconfig
+from sandbox.review import bytecode, content, ignored, risky_commits
 from sandbox.review.blobs import BlobStore
-from sandbox.review.entries import Change, is_a
-from sandbox.review.git import index, objects, refs
+from sandbox.review.entries import Change
 from sandbox.review.git.files import GitFiles, Role
-from sandbox.review.git.history import FileVersion, History, read_history
-from sandbox.review.git.scratch_repo import GitError, ScratchRepo
+from sandbox.review.git.history import History
+from sandbox.review.git.index import IndexChange
+from sandbox.review.git.repository import RepositoryChanges
+from sandbox.review.git.scratch_repo import ScratchRepo
 from sandbox.review.risky_paths import Flag, RiskyPaths
 from sandbox.review.safe_fs import NoFollowTree
-from sandbox.util.pathnames import ancestors
+from sandbox.review.store import Manifest
+from sandbox.util.pathnames import folders_above, topmost_of
 
 _METADATA_REASON = "git metadata that can change what git runs or believes"
 _ROUTINE_SETTING = re.compile(r"branch\..+\.(merge|remote|rebase)")
-_MAX_LINKS = 200
 
 
 class ClassifiedChanges(ExitStack):
     """Held changes, set against the workspace as it is now.
 
-    `roles` is ready at once, and `classify` fills in `flags` and `histories`. Exiting the context removes the
-    scratch repositories.
+    `roles` is ready at once. `classify` moves what is never applied from `changes` to `left_out`, and fills in
+    `flags` and `histories`. Exiting the context removes the scratch repositories.
     """
 
-    def __init__(self, roots: list[str], changes: list[Change], blobs: BlobStore) -> None:
+    def __init__(self, manifest: Manifest, changes: list[Change], blobs: BlobStore) -> None:
         super().__init__()
+        self._manifest, roots = manifest, manifest.roots
         self.workspace, self.roots, self.blobs = roots[0], roots, blobs
         self.changes = {change.path: change for change in changes}
         self.host = self.enter_context(NoFollowTree(roots))
         self.git = GitFiles(self.host, changes)
         self.roles: dict[str, Role | None] = {change.path: self.git.role(change) for change in changes}
+        self.left_out: dict[str, Change] = {}
         self.flags: dict[str, Flag] = {}
         self.histories: list[History] = []
         self._scratch_repos: dict[str, ScratchRepo] = {}
+        self._index_changes: dict[Change, IndexChange] = {}
         self._by_repository = defaultdict[str, list[Change]](list)
         for change in changes:
             if common := self.git.common_dir_of(change):
@@ -56,30 +62,85 @@ class ClassifiedChanges(ExitStack):
             )
         return self._scratch_repos[repository]
 
-    def index_change(self, change: Change) -> index.IndexChange:
-        return index.IndexChange(change, self.scratch_repo(self.git.common_dir_of(change) or ""))
+    def index_change(self, change: Change) -> IndexChange:
+        if change not in self._index_changes:
+            scratch = self.scratch_repo(self.git.common_dir_of(change) or "")
+            self._index_changes[change] = IndexChange(change, scratch)
+        return self._index_changes[change]
 
     def display_path(self, path: str) -> str:
         return path.removeprefix(f"{self.workspace}/")
 
     def is_git_data(self, change: Change) -> bool:
-        """Whether it is git's own data (objects, refs, index), which is shown and applied as commits."""
+        """Whether it is git's own data (objects, refs, index), which is applied as a whole."""
         return (
             self.roles.get(change.path) not in (None, "other")
             and self.git.git_dir_of(change) not in self.git.removed
         )
 
+    def is_shown_as_history(self, change: Change) -> bool:
+        """Whether the refs, commits and staged files in a diff account for it, so that it is not listed too."""
+        is_file = self.roles[change.path] in ("lfs", "initial")
+        is_git_dir = change.path == self.git.git_dir_of(change)
+        return self.is_git_data(change) and not (is_file or is_git_dir)
+
+    def ignored_folder(self, change: Change) -> str | None:
+        """The topmost folder above the change that the user's own rules ignore."""
+        return self._ignored_folder(os.path.dirname(change.path))
+
+    @cached_property
+    def _ignored_folder(self) -> Callable[[str], str | None]:
+        applied = {change.path: change for change in self._manifest.changes if change.stage != "held"}
+
+        def read_original(path: str, max_bytes: int) -> bytes:
+            change = applied.get(path)
+            return self.blobs.read(change.before, max_bytes) if change else self.host.read(path, max_bytes)
+
+        folders = folders_above(path for path in self.changes if not self.roles[path])
+        return topmost_of(ignored.ignored_folders(self.workspace, folders, read_original, self.scratch_repo))
+
+    def dropped_with(self, selected: list[Change]) -> set[str]:
+        """The left-out paths that need not be held once `selected` is applied."""
+        repositories = {self.git.common_dir_of(change) for change in selected if self.is_git_data(change)}
+        is_all = len(selected) == len(self.changes)
+        return {
+            path
+            for path, change in self.left_out.items()
+            if is_all or self.git.common_dir_of(change) in (None, *repositories)
+        }
+
     def classify(self) -> None:
-        self._risky_paths = RiskyPaths(self.host, self.roots, self.changes)
-        new_repos = {os.path.dirname(path) for path in self.changes if self._completes_repository(path)}
+        repositories = [
+            RepositoryChanges(self.scratch_repo(folder), changes, self.roles, self.index_change)
+            for folder, changes in self._by_repository.items()
+            if folder not in self.git.removed
+        ]
+        self._leave_out(repositories)
+        self._risky_paths = RiskyPaths(self.host, self.roots, self.changes, self._manifest.search_path)
+        in_new_repo = topmost_of(
+            os.path.dirname(path) for path in self.changes if self._completes_repository(path)
+        )
         for change in self.changes.values():
-            repo = next((p for p in ancestors(change.path) if p in new_repos), None) if new_repos else None
+            repo = in_new_repo(os.path.dirname(change.path))
             flag = Flag(repo, "it makes this folder a git repository") if repo else self._flag(change)
-            if flag:
+            if flag := flag or self._flag_if_too_large(change):
                 self.flags[change.path] = flag
-        for repository, changes in self._by_repository.items():
-            if repository not in self.git.removed:
-                self._check_repository(repository, changes)
+        for repository in repositories:
+            self._check_repository(repository)
+
+    def _leave_out(self, repositories: list[RepositoryChanges]) -> None:
+        held, folders = self.changes, {repository.history.folder for repository in repositories}
+        taken = [change for change in held.values() if self.git.common_dir_of(change) not in folders]
+        taken += [change for repository in repositories for change in repository.taken]
+        self.changes = {
+            change.path: change
+            for change in sorted(taken, key=lambda change: change.path.split("/"))
+            if change.stage != "held" or not bytecode.is_bytecode(change, self.workspace)
+        }
+        self.left_out = {path: change for path, change in held.items() if path not in self.changes}
+        self.roles |= {
+            path: self.git.role(change) for path, change in self.changes.items() if path not in held
+        }
 
     def _completes_repository(self, path: str) -> bool:
         """Whether this change makes its folder a bare repository, whose config git would then obey."""
@@ -105,14 +166,22 @@ class ClassifiedChanges(ExitStack):
             return self._flag_in_git(change, folder) or self._risky_paths.check_path(os.path.dirname(folder))
         if path.endswith("/.git"):
             return Flag(path, "it tells git where the repository is")
-        if after and after.kind == "link":
-            flag = self._risky_paths.check_path(path, is_link=True)
-            return flag or self._risky_paths.check_symlink(path, after.value)
-        return self._risky_paths.check_path(path)
+        return self._risky_paths.check(path, after)
+
+    def _flag_if_too_large(self, change: Change) -> Flag | None:
+        """Otherwise a run could hide code by padding it."""
+        after = change.after
+        if not after or after.size <= content.MAX_SHOWN_BYTES or self.is_shown_as_history(change):
+            return None
+        with suppress(PermissionError):
+            sample = self.blobs.read(after, content.SAMPLE_BYTES)
+            if not content.is_text(change.path, after.mode, sample) or self.ignored_folder(change):
+                return None
+        return Flag(change.path, "it is text, and too large for a diff to show")
 
     def _flag_in_git(self, change: Change, folder: str) -> Flag | None:
         name, role = change.path[len(folder) + 1 :], self.roles[change.path]
-        if role in ("cache", "packed") or (role == "object" and not change.after):
+        if role in ("cache", "packed") or (role in ("object", "lfs") and not change.after):
             return Flag(change.path, "git would believe it unchecked", refused=True)
         if name.lower().startswith("refs/replace/") and change.kinds != {"folder"}:
             return Flag(change.path, "it makes git show one commit in place of another")
@@ -121,7 +190,7 @@ class ClassifiedChanges(ExitStack):
         if role != "other":
             return None
         if change.kinds == {"file"} and self._is_routine(change, folder, name):
-            self.roles[change.path] = "inert" if folder in self.git.created else "other"
+            self.roles[change.path] = "initial" if folder in self.git.created else "other"
             return None
         return Flag(
             change.path, "the host runs git's hooks" if name.startswith("hooks") else _METADATA_REASON
@@ -146,71 +215,20 @@ class ClassifiedChanges(ExitStack):
         new_remotes = {value for key, value in set(new) - set(old) if key.endswith(".remote")}
         return other_settings[0] == other_settings[1] and new_remotes <= remotes
 
-    def _check_repository(self, repository: str, changes: list[Change]) -> None:
+    def _check_repository(self, repository: RepositoryChanges) -> None:
         """Refuse forged objects, and flag all the git data if new commits are risky or cannot be checked."""
-
-        def with_role(role: Role) -> list[Change]:
-            return [change for change in changes if self.roles[change.path] == role]
-
-        scratch = self.scratch_repo(repository)
-        for path in objects.forged(with_role("object"), scratch):
-            self.flags[path] = Flag(path, "this git object is not what its name says", refused=True)
-        ref_updates = {c.path.removeprefix(f"{repository}/"): c for c in changes if c.kinds == {"ref"}}
-        stash_logs = [
-            self.blobs.read(c.after, 1 << 20) for c in with_role("log") if c.path.endswith("/refs/stash")
-        ]
-        stash_ids = {
-            word for log in stash_logs for line in log.splitlines() for word in os.fsdecode(line).split()[1:2]
-        }
-        history = read_history(
-            scratch, ref_updates, with_role("index"), set(filter(refs.ID.fullmatch, stash_ids))
-        )
+        history = repository.history
         self.histories.append(history)
-        reason = history.unchecked_reason or self._smuggled_paths_reason(history, scratch)
-        if any("/reftable/" in change.path for change in changes):
-            reason = "its refs are in a reftable, which cannot be checked"
-        if reason:
-            for change in filter(self.is_git_data, changes):
-                self.flags.setdefault(change.path, Flag(repository, reason))
-
-    def _smuggled_paths_reason(self, history: History, scratch: ScratchRepo) -> str:
-        """Why the new commits or the index are risky, or "" if they are not.
-
-        A path that would be flagged must not be smuggled in through a commit, where a checkout or a push
-        would use it.
-        """
-        folder = history.folder
-        checkout = os.path.dirname(folder) if folder.endswith("/.git") else git.checkout_of(folder)
-        if not (checkout and self.host.contains(checkout) and folder not in self.roots):
-            checkout = self.workspace
-        links = {file.id for file in history.versions if file.mode == "120000"}
-        if len(links) > _MAX_LINKS:
-            return "its commits hold too many symlinks to check"
-        risky = set()
-        for file in history.versions:
-            path = f"{checkout}/{file.path}"
-            if ".." in file.path.split("/"):
-                risky.add(file.path)
-                continue
-            flag = self._risky_paths.check_path(path, is_link=file.mode == "120000")
-            if file.mode == "120000" and not flag:
-                try:
-                    target = scratch.git("cat-file", "blob", file.id)[:4096].split("\0")[0]
-                    flag = self._risky_paths.check_symlink(path, target)
-                except GitError:
-                    flag = Flag(path, "")
-            if flag and not self._workspace_has(path, file, scratch.hash):
-                risky.add(file.path)
-        more = f" and {len(risky) - 3} more" if len(risky) > 3 else ""
-        return f"its commits or its index change {', '.join(sorted(risky)[:3])}{more}" if risky else ""
-
-    def _workspace_has(self, path: str, file: FileVersion, algorithm: str) -> bool:
-        """Whether the workspace already has exactly this version of the file."""
-        if not (entry := self.host.entry(path)):
-            return not int(file.mode)
-        content = os.fsencode(entry.value) if is_a("link", entry) else self.host.read(path, 64 << 20)
-        same_kind = is_a("link", entry) == (file.mode == "120000")
-        return (
-            same_kind
-            and hashlib.new(algorithm, b"blob %d\0%b" % (len(content), content)).hexdigest() == file.id
+        for path in repository.forged:
+            self.flags[path] = Flag(path, "this git object is not what its name says", refused=True)
+        scratch = self.scratch_repo(history.folder)
+        reason = history.unchecked_reason or risky_commits.reason(
+            history, scratch, self._risky_paths, self._unflagged
         )
+        if reason:
+            for change in filter(self.is_git_data, repository.taken):
+                if change.path in self.changes:
+                    self.flags.setdefault(change.path, Flag(history.folder, reason))
+
+    def _unflagged(self, path: str) -> Change | None:
+        return None if path in self.flags else self.changes.get(path)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import refs
-from sandbox.util.pathnames import ancestors
+from sandbox.review.git.scratch_repo import GitError
+from sandbox.util.pathnames import Inherited
+from sandbox.util.progress import Progress
 
 
 @dataclass
@@ -14,6 +16,8 @@ class ConflictState:
     up_to_date: bool = False  # The workspace already has the change's result.
     conflict: str = ""
     blocks_overwrite: bool = False  # Not even --overwrite resolves the conflict.
+    is_locked: bool = False
+    is_unreadable: bool = False  # It is an index that git cannot read.
 
 
 class ConflictChecker:
@@ -25,17 +29,37 @@ class ConflictChecker:
         self._classified, self._host, self._undoing = classified, classified.host, undoing
         self._changes = {change.path: change for change in changes}
         self._refs = refs.HostRefs(classified.host)
-        self._parent_conflicts: dict[str, tuple[str, bool]] = {}
+        self._check_parents = Inherited(("", False), self._check_parent)
+
+    def check_all(self) -> dict[str, ConflictState]:
+        with Progress("checking for conflicts", len(self._changes)) as progress:
+            states = {path: self.check(self._changes[path]) for path in progress.counting(self._changes)}
+        # A reflog that has no place to go, since the user has a branch in its way, is no reason to stop.
+        for path, state in states.items():
+            if (
+                state.conflict
+                and self._classified.roles[path] == "log"
+                and is_merged(self._changes[path], self._classified)
+            ):
+                states[path] = ConflictState(state.current, up_to_date=True)
+        return states
 
     def check(self, change: Change) -> ConflictState:
-        state = self._compare(change)
+        try:
+            state = self._compare(change)
+        except GitError as error:
+            return ConflictState(None, False, str(error), blocks_overwrite=True, is_unreadable=True)
         if state.up_to_date:
             return state
         role = self._classified.roles[change.path]
         if role in ("ref", "index") and self._host.status(f"{change.path}.lock"):
-            return ConflictState(
-                state.current, False, "git is using it (there is a .lock file beside it)", True
-            )
+            reason = "git is using it (there is a .lock file beside it)"
+            return ConflictState(state.current, False, reason, blocks_overwrite=True, is_locked=True)
+        if is_a("ref", change.after) and not state.current:
+            for other in self._refs.clashing(change.path):
+                if other not in self._changes or self._changes[other].after:
+                    reason = f"{self._classified.display_path(other)} is in its way"
+                    return ConflictState(state.current, False, reason, blocks_overwrite=True)
         if change.after:
             reason, blocks_overwrite = self._check_parents(change.path.rpartition("/")[0])
             # In a git folder a missing parent is no conflict, since git removes its empty folders.
@@ -51,7 +75,7 @@ class ConflictChecker:
         if is_merged(change, self._classified) and (not current or is_a("file", current)):
             staged = self._classified.index_change(change).conflicts() if role == "index" else []
             return ConflictState(
-                current, conflict=f"{', '.join(staged[:3])} was also staged outside" if staged else ""
+                current, conflict=f"{', '.join(staged)} was also staged outside" if staged else ""
             )
         if current and current.kind == "file":
             current = current._replace(value=self._host.digest(path))
@@ -61,9 +85,11 @@ class ConflictChecker:
         )
         if self._same(current, change.after) or (both_created and uninterrupted):
             return ConflictState(current, up_to_date=True)
-        if role == "object" and current and change.after:
+        if role in ("object", "lfs") and current and change.after:
             return ConflictState(current, up_to_date=True)
-        if role == "inert" and self._classified.is_git_data(change) and change.kinds == {"file"}:
+        # Where git stores an object, and which folders it has for that, changes with any `git gc`.
+        is_storage = role in ("object", "lfs", "inert") and self._classified.is_git_data(change)
+        if is_storage and (not current or change.kinds == {current.kind}):
             return ConflictState(current)
         if change.contested and change.stage == "held":
             return ConflictState(current, conflict="it also changed outside while the run was going")
@@ -86,24 +112,17 @@ class ConflictChecker:
         )
         return current[:4] == (*other[:3], value)
 
-    def _check_parents(self, folder: str) -> tuple[str, bool]:
+    def _check_parent(self, above: tuple[str, bool], folder: str) -> tuple[str, bool]:
         """Why nothing can be written in `folder` (or ""), and whether that blocks --overwrite too."""
-        if folder not in self._parent_conflicts:
-            self._parent_conflicts[folder] = "", False
-            for parent in filter(self._host.contains, (folder, *ancestors(folder))):
-                change, entry = self._changes.get(parent), self._host.entry(parent)
-                if change and (
-                    is_a("folder", change.after) or (change.kinds == {"ref"} and not change.after)
-                ):
-                    continue
-                if is_a("folder", entry):
-                    break
-                what = f"is a {'symlink' if is_a('link', entry) else 'file'} now" if entry else "is gone"
-                self._parent_conflicts[folder] = (
-                    f"its folder {self._classified.display_path(parent)} {what}",
-                    bool(entry),
-                )
-        return self._parent_conflicts[folder]
+        change = self._changes.get(folder)
+        if change and (is_a("folder", change.after) or (change.kinds == {"ref"} and not change.after)):
+            return above
+        if not self._host.contains(folder) or is_a("folder", entry := self._host.entry(folder)):
+            return "", False
+        if above[0]:
+            return above
+        what = f"is a {'symlink' if is_a('link', entry) else 'file'} now" if entry else "is gone"
+        return f"its folder {self._classified.display_path(folder)} {what}", bool(entry)
 
     def _check_folder_removal(self, change: Change, state: ConflictState) -> ConflictState:
         """A folder may be removed only if everything in it is being removed too."""

@@ -9,22 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from sandbox.review.baseline import Fingerprint, fingerprint
 from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
-
-Fingerprint = list[int]
+from sandbox.util.progress import Progress
 
 
 class ListingEntry(NamedTuple):
     original: Fingerprint
     copy: Fingerprint
-
-
-def fingerprint(status: os.stat_result) -> Fingerprint:
-    """Values that differ after any change. A run cannot fake them, as it cannot set a file's ctime."""
-    if stat.S_ISDIR(status.st_mode):
-        return [status.st_mode]
-    return [status.st_mode, status.st_ino, status.st_ctime_ns, status.st_size]
 
 
 def read_listing(file: str) -> dict[str, ListingEntry]:
@@ -39,10 +32,14 @@ def make_copy(root: str, layer: str, listing_file: str, excluded: Collection[str
     os.makedirs(layer)
     excluded, listing = set(excluded), dict[str, ListingEntry]()
     folders = [(root, os.stat(root))]
-    with NoFollowTree([root]) as host, NoFollowTree({root: layer}) as copy:
+    with (
+        NoFollowTree([root]) as host,
+        NoFollowTree({root: layer}) as copy,
+        Progress("copying the workspace for review") as progress,
+    ):
         for folder, _ in folders:
             with suppress(PermissionError):
-                for name in host.names(folder):
+                for name in progress.counting(host.names(folder)):
                     path, source, target = f"{folder}/{name}", host.folder(folder), copy.folder(folder)
                     # What we cannot read, the run could not either.
                     with suppress(PermissionError, *ABSENT):

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 # A `ref` is a branch, a tag or HEAD, wherever git keeps it. `special` covers sockets, pipes and devices.
 Kind = Literal["file", "folder", "link", "special", "ref"]
 Stage = Literal["held", "applying", "applied", "undoing"]
+NO_MODE, LINK_MODE, GITLINK_MODE = "000000", "120000", "160000"  # In git's notation.
 
 
 class Entry(NamedTuple):
@@ -40,3 +41,9 @@ class Change(NamedTuple):
 
 def is_a(kind: Kind, entry: Entry | None) -> bool:
     return entry is not None and entry.kind == kind
+
+
+def git_mode(entry: Entry | None) -> str:
+    if not entry or entry.kind not in ("file", "link"):
+        return NO_MODE
+    return LINK_MODE if entry.kind == "link" else "100755" if entry.mode & 0o100 else "100644"

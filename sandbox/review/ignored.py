@@ -1,64 +1,67 @@
 """Ignored folders such as node_modules, which a diff shows as one line each."""
 
 import os
-from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
-from sandbox.filesystem import git
-from sandbox.review.classify import ClassifiedChanges
-from sandbox.review.entries import Change
+from sandbox.filesystem import git, gitconfig
 from sandbox.review.git import index
-from sandbox.review.git.scratch_repo import GitError
-from sandbox.util.pathnames import ancestors
+from sandbox.review.git.scratch_repo import GitError, ScratchRepo
+from sandbox.util import paths
+from sandbox.util.pathnames import folders_above, topmost_of, within
 
-_DEFAULT_RULES = "node_modules/\n__pycache__/\n.venv/\n.pytest_cache/\n.mypy_cache/\n.ruff_cache/\n.tox/\n"
-_MIN_NEW_FOLDER_CHANGES = 20
 _MAX_RULES_BYTES = 1 << 20
+_MAX_DEPTH = 8
+Read = Callable[[str, int], bytes]
 
 
-def ignored_folders(classified: ClassifiedChanges, changes: list[Change]) -> set[str]:
-    """The topmost ignored folders that contain any of `changes`.
+def ignored_folders(
+    workspace: str, folders: set[str], read: Read, scratch_repo: Callable[[str], ScratchRepo]
+) -> set[str]:
+    """Those of `folders` that the user's own rules ignore, and that have no tracked file.
 
-    A run could hide an edit by adding it to .gitignore, so its own rules count only for large new folders.
+    `read` must give a file as the user had it before the run, or a run could hide code by ignoring it.
     """
-    prefix = f"{classified.workspace}/"
-    counts = Counter(
-        folder for change in changes for folder in ancestors(change.path) if folder.startswith(prefix)
-    )
-    if not counts:
-        return set()
-    ignored = set()
-    with suppress(GitError):
-        ignored = _check_ignore(classified, set(counts), new_rules=False)
-        new = {
-            folder
-            for folder, count in counts.items()
-            if count >= _MIN_NEW_FOLDER_CHANGES and not classified.host.status(folder)
-        }
-        if new - ignored and any(change.path.endswith("/.gitignore") for change in changes):
-            ignored |= _check_ignore(classified, new, new_rules=True)
-    return {folder for folder in ignored if ignored.isdisjoint(ancestors(folder))}
-
-
-def _check_ignore(classified: ClassifiedChanges, folders: set[str], new_rules: bool) -> set[str]:
-    """Ask git, in a scratch copy of the folder structure. A folder with a tracked file is not ignored."""
-    git_dir = git.git_dir(f"{classified.workspace}/.git") or f"{classified.workspace}/.git"
+    names = [folder[len(workspace) + 1 :] for folder in folders if folder.startswith(f"{workspace}/")]
+    names = sorted(name for name in names if name.count("/") < _MAX_DEPTH and "node_modules/" not in name)
+    git_dir = git.git_dir(f"{workspace}/.git") or f"{workspace}/.git"
     common = git.common_dir(git_dir)
-    scratch = classified.scratch_repo(common)
-    scratch.put_index(git_dir, classified.host.read(f"{git_dir}/index", index.MAX_BYTES))
-    (scratch.git_dir / "info").mkdir(exist_ok=True)
-    excluded = classified.host.read(f"{common}/info/exclude", _MAX_RULES_BYTES)
-    (scratch.git_dir / "info/exclude").write_bytes(_DEFAULT_RULES.encode() + excluded)
-    queries = []
-    for folder in sorted({classified.workspace, *folders}):
-        name = folder[len(classified.workspace) + 1 :]
-        if name.count("/") < 8 and "node_modules/" not in name:
-            (scratch.files / name).mkdir(parents=True, exist_ok=True)
-            rules = classified.host.read(f"{folder}/.gitignore", _MAX_RULES_BYTES)
-            if new_rules and (change := classified.changes.get(f"{folder}/.gitignore")):
-                rules = classified.blobs.read(change.after, _MAX_RULES_BYTES)
-            if rules:
-                (scratch.files / name / ".gitignore").write_bytes(rules)
-            queries += [f"./{name}\0"] if name else []
-    answer = scratch.git("check-ignore", "-z", "--stdin", input_text="".join(queries), ok_statuses=(0, 1))
-    return {os.path.normpath(f"{classified.workspace}/{name}") for name in answer.split("\0")[:-1]}
+    rules = {
+        name: read(f"{workspace}/{name}.gitignore", _MAX_RULES_BYTES)
+        for name in ("", *(f"{n}/" for n in names))
+    }
+    excluded = _global_rules(workspace) + b"\n" + read(f"{common}/info/exclude", _MAX_RULES_BYTES)
+    if not (names and (excluded.strip() or any(rules.values()))):
+        return set()
+    with suppress(GitError):
+        scratch = scratch_repo(common)
+        (scratch.git_dir / "info").mkdir(exist_ok=True)
+        (scratch.git_dir / "info/exclude").write_bytes(excluded)
+        for name, text in rules.items():
+            # The run may have put a folder where the user has a .gitignore.
+            with suppress(FileExistsError, NotADirectoryError, FileNotFoundError):
+                (scratch.files / name).mkdir(exist_ok=True)
+                if text:
+                    (scratch.files / name / ".gitignore").write_bytes(text)
+        queries = "".join(f"./{name}\0" for name in names)
+        answer = scratch.git(
+            "check-ignore", "--no-index", "-z", "--stdin", input_text=queries, ok_statuses=(0, 1)
+        )
+        ignored = {f"{workspace}/{name[2:]}" for name in answer.split("\0")[:-1]}
+        if ignored:
+            scratch.put_index(git_dir, read(f"{git_dir}/index", index.MAX_BYTES))
+            tracked = [f"{workspace}/{name}" for name in scratch.git("ls-files", "-z").split("\0")[:-1]]
+            in_submodule = topmost_of(tracked)
+            ignored = {folder for folder in ignored - folders_above(tracked) if not in_submodule(folder)}
+        return ignored
+    return set()
+
+
+def _global_rules(workspace: str) -> bytes:
+    home = str(paths.home())
+    default = f"{os.environ.get('XDG_CONFIG_HOME') or f'{home}/.config'}/git/ignore"
+    file = dict(gitconfig.user_entries(os.environ, home, workspace)).get("core.excludesfile", default)
+    path = os.path.expanduser(file)
+    # One in the workspace could be the run's own, once that is applied.
+    is_outside = os.path.isabs(path) and not within(os.path.realpath(path), workspace)
+    return os.fsencode(gitconfig.read_text(path)) if is_outside else b""

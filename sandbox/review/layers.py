@@ -2,14 +2,16 @@
 
 import os
 import stat
-import time
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Protocol
 
 from sandbox.review import overlay
-from sandbox.review.baseline import BaselineReader
-from sandbox.review.copy_layer import fingerprint, read_listing
+from sandbox.review.baseline import BaselineReader, Fingerprint, changed_since, fingerprint
+from sandbox.review.copy_layer import read_listing
 from sandbox.review.safe_fs import NoFollowTree
+from sandbox.review.store import Layers
+from sandbox.util.pathnames import Inherited, folders_above, within
 
 TouchedPaths = Iterator[tuple[str, os.stat_result | None]]
 
@@ -17,6 +19,9 @@ TouchedPaths = Iterator[tuple[str, os.stat_result | None]]
 class WritableLayer(Protocol):
     def touched(self) -> TouchedPaths:
         """Paths with their status in the layer, or None for those that are gone."""
+
+    def original(self, path: str) -> Fingerprint | None:
+        """The real path as it was when the run began: empty if it did not exist, and None if that is unknown."""
 
     def is_contested(self, path: str, host_status: os.stat_result | None) -> bool:
         """Whether the real path, whose status is now `host_status`, changed after the run began."""
@@ -32,6 +37,12 @@ def _children(files: NoFollowTree, folder: str, ended: bool) -> Iterator[tuple[s
             yield path, status
 
 
+def _differs(original: Fingerprint, status: os.stat_result | None) -> bool:
+    if status and stat.S_ISDIR(status.st_mode):
+        return original[:1] != [status.st_mode]
+    return original != (fingerprint(status) if status else [])
+
+
 class OverlayLayer:
     """An overlay's upper folder, where whiteouts and opaque folders stand for deletions."""
 
@@ -41,11 +52,17 @@ class OverlayLayer:
         files: NoFollowTree,
         host: NoFollowTree,
         baseline_file: str,
-        started: int,
+        layers: Layers,
         ended: bool,
     ) -> None:
-        self._root, self._files, self._host, self._started, self._ended = root, files, host, started, ended
-        self._baseline = BaselineReader(baseline_file)
+        self._root, self._files, self._host, self._ended = root, files, host, ended
+        self._started, self._baseline = layers.started, BaselineReader(baseline_file)
+        self._original = Inherited[Fingerprint | None](None, self._find_original)
+        self._moved_in = Inherited(False, lambda above, folder: above or self._may_have_moved(folder))
+        # The user's git may have packed a ref since, and the run's deletion of it still counts.
+        self._copied = defaultdict[str, set[str]](set)
+        for path in (*layers.originals, *folders_above(layers.originals)):
+            self._copied[path.rpartition("/")[0]].add(path)
 
     def touched(self) -> TouchedPaths:
         pending = [(self._root, False)]
@@ -60,36 +77,54 @@ class OverlayLayer:
                 if stat.S_ISDIR(status.st_mode):
                     pending.append((path, opaque))
                 else:
-                    yield from self._deleted_below(path)
-            for name in self._host.names(folder) if opaque else ():
-                if (path := f"{folder}/{name}") not in present:
-                    yield path, None
-                    yield from self._deleted_below(path)
+                    yield from self._deleted(self._below(path))
+            yield from self._deleted(self._below(folder) - present.keys() if opaque else set())
 
-    def _deleted_below(self, top: str) -> TouchedPaths:
-        pending = [top]
+    def _below(self, folder: str) -> set[str]:
+        status = self._host.status(folder)
+        names = self._host.names(folder) if status and stat.S_ISDIR(status.st_mode) else ()
+        return {f"{folder}/{name}" for name in names} | self._copied.get(folder, set())
+
+    def _deleted(self, tops: set[str]) -> TouchedPaths:
+        pending = list(tops)
         while pending:
-            folder = pending.pop()
-            if (status := self._host.status(folder)) and stat.S_ISDIR(status.st_mode):
-                paths = [f"{folder}/{name}" for name in self._host.names(folder)]
-                yield from ((path, None) for path in paths)
-                pending += paths
+            yield (path := pending.pop()), None
+            pending += self._below(path)
 
-    def is_contested(self, path: str, host_status: os.stat_result | None) -> bool:
+    def original(self, path: str) -> Fingerprint | None:
+        return self._original(path)
+
+    def _find_original(self, above: Fingerprint | None, path: str) -> Fingerprint | None:
+        if above is not None and not (above and stat.S_ISDIR(above[0])):
+            return []
         folder, _, name = path.rpartition("/")
         names = self._baseline.names(folder)
-        if host_status is None:
-            return names is not None and name in names
-        # A folder's times change with its entries, and those are checked separately.
-        if stat.S_ISDIR(host_status.st_mode):
-            return False
-        if self._started <= host_status.st_ctime_ns <= time.time_ns():
+        return None if names is None else names.get(name, [])
+
+    def is_contested(self, path: str, host_status: os.stat_result | None) -> bool:
+        # The baseline may have listed a file after an edit, so the ctime comes first.
+        if (
+            host_status
+            and not stat.S_ISDIR(host_status.st_mode)
+            and changed_since(self._started, host_status)
+        ):
             return True
-        if names is None or names.get(name) == host_status.st_ino:
+        if (original := self.original(path)) is not None:
+            return _differs(original, host_status)
+        return host_status is not None and self._moved_in(path.rpartition("/")[0])
+
+    def _may_have_moved(self, folder: str) -> bool:
+        """Moving a folder changes its own ctime and its new parent's, but not that of anything in it."""
+        if (
+            folder == self._root
+            or not within(folder, self._root)
+            or not (status := self._host.status(folder))
+        ):
             return False
-        # On some file systems readdir and stat give different inodes. The baseline came from readdir.
-        with os.scandir(self._host.folder(folder)) as scan:
-            return names.get(name) != next((entry.inode() for entry in scan if entry.name == name), None)
+        if (original := self.original(folder)) is not None:
+            return original[1:2] != [status.st_ino]
+        parent = self._host.status(folder.rpartition("/")[0])
+        return all(each and changed_since(self._started, each) for each in (status, parent))
 
 
 class CopyLayer:
@@ -104,12 +139,14 @@ class CopyLayer:
         while pending:
             for path, status in _children(self._files, pending.pop(), self._ended):
                 copied = missing.pop(path, None)
-                if not copied or copied.copy != fingerprint(status):
+                if not copied or _differs(copied.copy, status):
                     yield path, status
                 if stat.S_ISDIR(status.st_mode):
                     pending.append(path)
-        yield from ((path, None) for path in missing)
+        yield from ((path, None) for path in sorted(missing))
+
+    def original(self, path: str) -> Fingerprint:
+        return copied.original if (copied := self._listing.get(path)) else []
 
     def is_contested(self, path: str, host_status: os.stat_result | None) -> bool:
-        copied = self._listing.get(path)
-        return (copied and copied.original) != (host_status and fingerprint(host_status))
+        return _differs(self.original(path), host_status)

@@ -1,20 +1,16 @@
 """Formatting one change as a patch in git's format."""
 
 import base64
-import difflib
-import hashlib
 import os
 import re
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sandbox.review.entries import Entry
+from sandbox.review import content as contents
+from sandbox.review.entries import NO_MODE, Change, Entry, git_mode
+from sandbox.review.git.objects import blob_id
 
-_CONTEXT_LINES = 3
-# With more pairs of equal lines than this, difflib takes too long, so the lines are replaced as one block.
-_MAX_EQUAL_PAIRS = 3_000_000
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 _ESCAPES = {b'"'[0]: '\\"', b"\\"[0]: "\\\\", b"\t"[0]: "\\t", b"\n"[0]: "\\n"}
 
@@ -23,9 +19,33 @@ class PatchSide(NamedTuple):
     entry: Entry
     content: bytes
 
+
+class FilePatch(NamedTuple):
+    """A change with its content. A side is None if it is no file or symlink, or if it could not be read."""
+
+    name: str
+    change: Change
+    old: PatchSide | None
+    new: PatchSide | None
+
     @property
-    def mode(self) -> str:
-        return "120000" if self.entry.kind == "link" else "100755" if self.entry.mode & 0o100 else "100644"
+    def contents(self) -> tuple[bytes, bytes]:
+        return self.old.content if self.old else b"", self.new.content if self.new else b""
+
+    @property
+    def lacks_old(self) -> bool:
+        return not self.old and git_mode(self.change.before) != NO_MODE
+
+    @property
+    def is_shown(self) -> bool:
+        """The loss of the old content does not hide the new."""
+        return bool(self.new) or not (self.lacks_old or git_mode(self.change.after) != NO_MODE)
+
+    @property
+    def is_text(self) -> bool:
+        sides = [side for side in (self.old, self.new) if side and side.content]
+        has_text = any(contents.is_text(self.name, side.entry.mode, side.content) for side in sides)
+        return self.is_shown and (has_text or not sides)
 
 
 def quote(name: str) -> str:
@@ -36,29 +56,31 @@ def quote(name: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def lines(name: str, old: PatchSide | None, new: PatchSide | None, *, exact: bool) -> Iterator[str]:
+def lines(file: FilePatch, hunks: list[str], *, exact: bool) -> Iterator[str]:
     """The lines of one file's patch.
 
     An `exact` patch restores every byte. It is printed unescaped, so content with control characters is
     encoded as binary, against terminal escape injection.
     """
+    name, _, old, new = file
+    before, after = file.contents
     if old and new and old.entry.kind != new.entry.kind:
-        yield from lines(name, old, None, exact=exact)
-        old = None
-    before, after = old.content if old else b"", new.content if new else b""
-    if not (old or new) or (old and new and before == after and old.mode == new.mode):
+        yield from lines(
+            file._replace(change=file.change._replace(after=None), new=None),
+            whole_hunk(before, b""),
+            exact=exact,
+        )
+        old, before, hunks = None, b"", whole_hunk(b"", after)
+    old_mode, new_mode = (git_mode(side and side.entry) for side in (old, new))
+    if before == after and old_mode == new_mode:
         return
     left, right = quote(f"a/{name}"), quote(f"b/{name}")
     yield f"diff --git {left} {right}"
     if old and new:
-        yield from [f"old mode {old.mode}", f"new mode {new.mode}"] if old.mode != new.mode else []
-    elif side := old or new:
-        yield f"{'deleted' if old else 'new'} file mode {side.mode}"
-    binary = (
-        is_binary(before)
-        or is_binary(after)
-        or (exact and not (_is_printable_text(before) and _is_printable_text(after)))
-    )
+        yield from [f"old mode {old_mode}", f"new mode {new_mode}"] if old_mode != new_mode else []
+    else:
+        yield f"deleted file mode {old_mode}" if old else f"new file mode {new_mode}"
+    binary = not (_is_printable_text(before) and _is_printable_text(after)) if exact else not file.is_text
     if exact and (before != after or not (old and new)):
         yield f"index {_blob_id(old)}..{_blob_id(new)}"
     left, right = left if old else "/dev/null", right if new else "/dev/null"
@@ -69,12 +91,7 @@ def lines(name: str, old: PatchSide | None, new: PatchSide | None, *, exact: boo
     else:
         end = "\t" if " " in name else ""
         yield from (f"--- {left}{end if old else ''}", f"+++ {right}{end if new else ''}")
-        yield from hunks(before, after)
-
-
-def is_binary(content: bytes) -> bool:
-    """Git's heuristic: a NUL in the first 8,000 bytes."""
-    return b"\0" in content[:8000]
+        yield from hunks
 
 
 def _is_printable_text(content: bytes) -> bool:
@@ -85,9 +102,7 @@ def _is_printable_text(content: bytes) -> bool:
 
 
 def _blob_id(side: PatchSide | None) -> str:
-    if not side:
-        return "0" * 40
-    return hashlib.sha1(b"blob %d\0%b" % (len(side.content), side.content), usedforsecurity=False).hexdigest()
+    return blob_id(side.content, "sha1") if side else "0" * 40
 
 
 def _binary_patch(*contents: bytes) -> Iterator[str]:
@@ -101,47 +116,14 @@ def _binary_patch(*contents: bytes) -> Iterator[str]:
         yield ""
 
 
-def hunks(before: bytes, after: bytes) -> Iterator[str]:
-    old, new = (re.findall(r"[^\n]*\n|[^\n]+", c.decode(errors="surrogateescape")) for c in (before, after))
-    head = max(_common_prefix_length(old, new) - _CONTEXT_LINES, 0)
-    old, new = old[head:], new[head:]
-    tail = max(
-        min(_common_prefix_length(old[::-1], new[::-1]), min(len(old), len(new)) - _CONTEXT_LINES)
-        - _CONTEXT_LINES,
-        0,
-    )
-    old, new = old[: len(old) - tail], new[: len(new) - tail]
-    counts = Counter(new)
-    common = len(new) // 100 + 1  # difflib passes over lines that are more frequent than this.
-    if sum(counts[line] for line in old if counts[line] <= common) > _MAX_EQUAL_PAIRS:
-        groups = [[("replace", 0, len(old), 0, len(new))]]
-        if tail:  # A hunk with no lines after it would have to end the file.
-            groups = [
-                [
-                    ("replace", 0, len(old) - 1, 0, len(new) - 1),
-                    ("equal", len(old) - 1, len(old), 0, len(new)),
-                ]
-            ]
-    else:
-        groups = [
-            list(group)
-            for group in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES)
-        ]
-    for group in groups:
-        first, last = group[0], group[-1]
-        yield f"@@ -{_hunk_range(head, first[1], last[2])} +{_hunk_range(head, first[3], last[4])} @@"
-        for tag, start, end, new_start, new_end in group:
-            marked = [(" " if tag == "equal" else "-") + line for line in old[start:end]]
-            marked += [] if tag == "equal" else ["+" + line for line in new[new_start:new_end]]
-            for line in marked:
-                yield from [line[:-1]] if line.endswith("\n") else [line, "\\ No newline at end of file"]
-
-
-def _common_prefix_length(old: list[str], new: list[str]) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((count for count, (one, other) in pairs if one != other), min(len(old), len(new)))
-
-
-def _hunk_range(offset: int, start: int, end: int) -> str:
-    first = offset + start + (end > start)
-    return str(first) if end - start == 1 else f"{first},{end - start}"
+def whole_hunk(before: bytes, after: bytes) -> list[str]:
+    """One hunk that removes every old line and adds every new one."""
+    if before == after:
+        return []
+    ranges, lines = [], []
+    for sign, content in (("-", before), ("+", after)):
+        texts = os.fsdecode(content).removesuffix("\n").split("\n") if content else []
+        ranges.append(f"{sign}1" if len(texts) == 1 else f"{sign}{min(len(texts), 1)},{len(texts)}")
+        lines += [sign + text for text in texts]
+        lines += ["\\ No newline at end of file"] if content and not content.endswith(b"\n") else []
+    return [f"@@ {' '.join(ranges)} @@", *lines]

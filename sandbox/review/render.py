@@ -4,15 +4,18 @@ Names, commit messages and content are untrusted. Only `render` escapes them in 
 through it.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 
+from sandbox.review.bytecode import is_cache
 from sandbox.review.overview import JsonObject
 from sandbox.review.patches import quote
 from sandbox.util.text import pluralize, printable
 
 StyledLine = tuple[str, str]  # The text and its ANSI style.
 _BOLD, _RED, _GREEN, _YELLOW, _CYAN, _BOLD_RED = "1", "31", "32", "33", "36", "1;31"
-_MAX_REFS_SHOWN = 20
+_USUAL_MODES = {"file": ("644", "664"), "folder": ("755", "775")}
+_STATUS_STYLES = {"added": _GREEN, "deleted": _RED}
 
 
 def render(lines: Iterable[StyledLine], colour: bool) -> Iterator[str]:
@@ -24,6 +27,8 @@ def render(lines: Iterable[StyledLine], colour: bool) -> Iterator[str]:
 
 def summary(run: str, data: JsonObject) -> Iterator[StyledLine]:
     yield f"Run {run} in {quote(data['workspace'])}", _BOLD
+    if data["live"]:
+        yield "It is still going, so there may be more to apply than this shows.", _YELLOW
     flagged = [
         (
             f"  ! {quote(flag['path'])}: {flag['reason']}{' (never applied)' if flag['refused'] else ''}",
@@ -37,19 +42,30 @@ def summary(run: str, data: JsonObject) -> Iterator[StyledLine]:
             (f"  {quote(conflict['path'])}: {conflict['reason']}", _YELLOW) for conflict in data["conflicts"]
         ],
         "Git": list(_git(data)),
-        "Files": [*map(_file, data["files"]), *map(_ignored, data["ignored"])],
+        "Files": [*map(_file, data["files"]), *(line for each in data["ignored"] for line in _ignored(each))],
+        "Only in commits or the index, and not in the files above": list(map(_version, data["only_in_git"])),
     }
     for title, lines in sections.items():
         if lines:
             yield from (("", ""), (f"{title}:", _BOLD), *lines)
     if not any(sections.values()):
-        yield "Only git's own notes changed.", ""
+        yield "Only git's reflogs changed." if data["writes"] else "There is nothing to apply.", ""
+    if caches := [path for path in data["left_out"] if is_cache(path)]:
+        folders = sorted(
+            {quote(os.path.dirname(path) or ".") for path in caches if not path.endswith("__pycache__")}
+        )
+        yield from (
+            ("", ""),
+            (f"Byte-code caches are never applied. Left out in: {_first_paths(folders)}", ""),
+        )
 
 
 def _git(data: JsonObject) -> Iterator[StyledLine]:
-    for update in data["refs"][:_MAX_REFS_SHOWN]:
+    listed = set[str]()
+    for update in data["refs"]:
         location = "" if update["repository"] == ".git" else f" in {quote(update['repository'])}"
         name = update["name"].replace("refs/heads/", "branch ", 1).replace("refs/tags/", "tag ", 1)
+        name = "stash entry" if name == "refs/stash" and not (update["old"] and update["new"]) else name
         details = ["new"] if not update["old"] else ["deleted"] if not update["new"] else []
         if update["new"] and not update["added"]:
             details.append(
@@ -58,19 +74,18 @@ def _git(data: JsonObject) -> Iterator[StyledLine]:
         details += [f"gains {pluralize(update['added'], 'commit')}"] if update["added"] else []
         details += [f"loses {pluralize(update['dropped'], 'commit')}"] if update["dropped"] else []
         yield f"  {name}{location}: {', '.join(details)}", _YELLOW if update["dropped"] else ""
-        for commit in update["commits"]:
-            files = _first_paths(commit["files"])
+        for commit in (commit for commit in update["commits"] if commit["id"] not in listed):
+            listed.add(commit["id"])
+            files = f": {_first_paths(list(map(quote, commit['files'])))}" if commit["files"] else ""
             yield f"    {commit['id'][:10]} {commit['subject']} ({commit['author']}){files}", _CYAN
-    if len(data["refs"]) > _MAX_REFS_SHOWN:
-        yield f"  and {pluralize(len(data['refs']) - _MAX_REFS_SHOWN, 'more ref')}; --json lists them", ""
     for staged in data["staged"]:
         location = "" if staged["repository"] == ".git" else f" in {quote(staged['repository'])}"
-        yield f"  index{location}{_first_paths(staged['paths'])}", ""
+        yield f"  index{location}: {_first_paths(list(map(quote, staged['paths'])))}", ""
 
 
 def _first_paths(paths: list[str]) -> str:
-    more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
-    return f": {', '.join(map(quote, paths[:5]))}{more}" if paths else ""
+    """Only for paths that another line names, or that are not applied."""
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
 
 
 def _file(file: JsonObject) -> StyledLine:
@@ -80,29 +95,43 @@ def _file(file: JsonObject) -> StyledLine:
         details.append(f"was a {old['kind']}")
     elif old and new and old.get("mode") != new.get("mode"):
         details.append(f"mode {old['mode']} -> {new['mode']}")
-    elif not old and new["kind"] == "file" and new["mode"] not in ("644", "664"):
+    elif not old and new.get("mode") not in _USUAL_MODES.get(new["kind"], (None,)):
         details.append(f"mode {new['mode']}")
     if entry["kind"] == "symlink":
         details.append(f"-> {quote(entry['target'])}")
     elif file["lines_added"] is None:
-        details.append(pluralize(entry.get("size", 0), "byte"))
+        details.append(f"{pluralize(entry.get('size', 0), 'byte')}, not shown")
     elif file["lines_added"] or file["lines_removed"]:
         details.append(f"+{file['lines_added']} -{file['lines_removed']}")
     name = quote(file["path"]) + ("/" if entry["kind"] == "folder" else "")
-    style = _BOLD_RED if file["flag"] else {"added": _GREEN, "deleted": _RED}.get(file["status"], "")
-    return f"  {'!' if file['flag'] else ' '} {file['status']:<8}{name}  {', '.join(details)}".rstrip(), style
+    is_flagged = bool(file.get("flag"))
+    style = _BOLD_RED if is_flagged else _STATUS_STYLES.get(file["status"], "")
+    return f"  {'!' if is_flagged else ' '} {file['status']:<8}{name}  {', '.join(details)}".rstrip(), style
 
 
-def _ignored(folder: JsonObject) -> StyledLine:
+def _version(file: JsonObject) -> StyledLine:
+    holder = f"commit {file['commit'][:10]}" if file["commit"] else "the index"
+    return f"{_file(file)[0]}  (in {holder})", _YELLOW
+
+
+def _ignored(folder: JsonObject) -> Iterator[StyledLine]:
     counts = ", ".join(
         f"{folder[status]:,} {status}" for status in ("added", "changed", "deleted") if status in folder
     )
-    return f"    ignored {quote(folder['path'])}/  {pluralize(folder['files'], 'file')}: {counts}", ""
+    warning = "; holds unreviewed code" if "added" in folder or "changed" in folder else ""
+    yield (
+        f"    ignored {quote(folder['path'])}/  {pluralize(folder['files'], 'file')}: {counts}{warning}",
+        _YELLOW,
+    )
+    for file in folder["replaces"]:
+        name = quote(file["path"]) + ("/" if file["old"]["kind"] == "folder" else "")
+        yield f"      {file['status']:<8}{name}", _STATUS_STYLES.get(file["status"], "")
 
 
 def coloured(diff: Iterable[str]) -> Iterator[StyledLine]:
     in_header = True
     for line in diff:
-        if line.startswith(("diff ", "Not shown", "@@")):
+        if line[:1].isalpha() or line.startswith("@@"):  # Every line of content or of a message has a prefix.
             in_header = line[0] != "@"
-        yield line, _BOLD if in_header else {"+": _GREEN, "-": _RED, "@": _CYAN}.get(line[:1], "")
+        is_bold = in_header and not line.startswith(" ")
+        yield line, _BOLD if is_bold else {"+": _GREEN, "-": _RED, "@": _CYAN}.get(line[:1], "")

@@ -4,15 +4,16 @@ import os
 from dataclasses import replace
 
 from sandbox.review import overlay
-from sandbox.review.collect import collect_changes, is_under_any
+from sandbox.review.collect import collect_changes
 from sandbox.review.entries import Change, is_a
 from sandbox.review.git import refs
+from sandbox.review.git.originals import MAX_PACKED_BYTES
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import ChangeStore, Layers, Manifest
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
-from sandbox.util.pathnames import ancestors, within
+from sandbox.util.pathnames import Inherited, topmost_of, within
 
 
 def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Manifest:
@@ -29,7 +30,7 @@ def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Ma
             raise SandboxError(
                 f"run {earlier_run} is half applied; finish with `sandbox apply {earlier_run}`"
             )
-        manifest = Manifest(roots, old.pending)
+        manifest = Manifest(roots, old.pending, search_path=old.search_path)
         if manifest.changes:
             paths.make_private(store.blobs.folder)
             entries = {
@@ -38,6 +39,7 @@ def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Ma
             for entry in entries.values():
                 os.link(earlier.blobs.path(entry), store.blobs.path(entry))
             store.save(manifest)
+            earlier.set_successor(store.run)
             earlier.save_and_prune(
                 replace(old, changes=[change for change in old.changes if change.stage == "applied"])
             )
@@ -46,16 +48,17 @@ def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Ma
 
 def replay(store: ChangeStore, manifest: Manifest, layers: Layers) -> None:
     """Write the inherited changes into the new run's layers."""
-    excluded = set(layers.excluded)
+    is_excluded = topmost_of(layers.excluded)
     with NoFollowTree(manifest.roots) as host:
-        changes = [change for change in manifest.changes if not is_under_any(change.path, excluded)]
-        steps = refs.as_files(changes, host, store.blobs)
+        changes = [change for change in manifest.changes if not is_excluded(change.path)]
+        host_refs = refs.HostRefs(
+            host, lambda path: store.blobs.read(layers.originals.get(path), MAX_PACKED_BYTES)
+        )
+        steps = refs.as_files(changes, host_refs, store.blobs)
         for number, root in enumerate(manifest.roots):
             if os.path.isdir(layer := store.layer(number)):
-                deeper = {other for other in manifest.roots if other != root and within(other, root)}
-                root_steps = [
-                    step for step in steps if within(step.path, root) and not is_under_any(step.path, deeper)
-                ]
+                is_deeper = topmost_of(each for each in manifest.roots if each != root and within(each, root))
+                root_steps = [step for step in steps if within(step.path, root) and not is_deeper(step.path)]
                 _Replay(store, host, root, layer, root in layers.overlays).run(root_steps)
 
 
@@ -73,17 +76,17 @@ class _Replay:
         self.modes: dict[str, int] = {}
 
     def run(self, steps: list[Change]) -> None:
-        leaves: set[str] = set()
+        steps = [step for step in steps if step.after or self.host.status(step.path)]
+        in_leaf = topmost_of(step.path for step in steps if not is_a("folder", step.after))
+        make_folders = Inherited(None, lambda _, folder: self.make_folder(folder))
         for step in sorted(steps, key=lambda step: step.path.split("/")):
-            if is_under_any(step.path, leaves) or not (step.after or self.host.status(step.path)):
+            if in_leaf(parent := os.path.dirname(step.path)):
                 continue
-            for folder in reversed([folder for folder in ancestors(step.path) if within(folder, self.root)]):
-                self.make_folder(folder)
+            make_folders(parent)
             if step.after and step.after.kind == "folder":
                 self.make_folder(step.path)
                 self.modes[step.path] = step.after.mode
             else:
-                leaves.add(step.path)
                 self.put(step)
         for folder, mode in reversed(self.modes.items()):
             os.chmod(self.in_layer(folder), mode)
@@ -92,7 +95,7 @@ class _Replay:
         return self.layer + path[len(self.root) :]
 
     def make_folder(self, folder: str) -> None:
-        if folder not in self.modes:
+        if within(folder, self.root) and folder not in self.modes:
             target, host_entry = self.in_layer(folder), self.host.entry(folder)
             self.modes[folder] = host_entry.mode if host_entry and is_a("folder", host_entry) else 0o755
             if os.path.islink(target) or os.path.isfile(target):

@@ -1,17 +1,17 @@
 """The paths and symlinks that are flagged because the host would run or trust them."""
 
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sandbox.filesystem.protected import protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON
 from sandbox.policy.taint import Taint
-from sandbox.review.entries import Change, is_a
-from sandbox.review.safe_fs import NoFollowTree
-from sandbox.util.pathnames import ancestors, trace, within
+from sandbox.review.entries import Change, Entry, is_a
+from sandbox.review.safe_fs import NoFollowTree, fold
+from sandbox.review.search_path import SearchPath
+from sandbox.util.pathnames import Inherited, folders_above, trace, within
 
 _AUTORUN_REASONS = dict.fromkeys(AUTORUN_NAMES, AUTORUN_REASON)
 # These are not flagged inside installed packages, which often ship them and where nothing reads them.
@@ -42,7 +42,6 @@ _PROJECT_REASONS = {
 _PROJECT_PARENTS = {name.partition("/")[0] for name in _PROJECT_REASONS if "/" in name}
 _PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages"})
 _MAX_HOPS = 40  # Symlinks to follow, as in Linux.
-_HFS_IGNORED = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # HFS+ ignores them in a name.
 
 
 class Flag(NamedTuple):
@@ -53,15 +52,24 @@ class Flag(NamedTuple):
     refused: bool = False  # It is never applied, even if named.
 
 
-def fold(name: str) -> str:
-    """Normalise a name as a case-insensitive file system would, where `.ENVRC` is `.envrc`."""
-    return name.lower() if name.isascii() else _HFS_IGNORED.sub("", name).casefold()
+class _Walk(NamedTuple):
+    """What is known of a path, from the names above it and its own."""
+
+    flag: Flag | None = None
+    name: str = ""
+    in_package: bool = False
 
 
 class RiskyPaths:
     """Checks paths against the built-in names, and against what is protected in this workspace."""
 
-    def __init__(self, host: NoFollowTree, roots: list[str], changes: Mapping[str, Change]) -> None:
+    def __init__(
+        self,
+        host: NoFollowTree,
+        roots: list[str],
+        changes: Mapping[str, Change],
+        search_path: Iterable[str] = (),
+    ) -> None:
         self._host, self._roots, self._changes = host, roots, changes
         inventory = take_inventory(roots, [Scanner(root).scan() for root in roots])
         taint = Taint(roots)
@@ -70,25 +78,38 @@ class RiskyPaths:
             self._protected |= {
                 fold(step): reason for step in trace(path).steps if step not in roots and host.contains(step)
             }
-        self._above_protected = {folder for path in self._protected for folder in ancestors(path)}
+        self._above_protected = folders_above(self._protected)
+        self._search_path = SearchPath([*search_path, *os.get_exec_path()], roots[0])
+        self._walk = Inherited(_Walk(), self._step)
+
+    def check(self, path: str, entry: Entry | None) -> Flag | None:
+        """Check a path that would hold `entry`."""
+        is_link, is_executable = (
+            is_a("link", entry),
+            bool(entry and entry.kind == "file" and entry.mode & 0o111),
+        )
+        flag = self.check_path(path, is_link)
+        if not flag and self._search_path.finds(path, is_link=is_link, is_executable=is_executable):
+            return Flag(path, "your PATH leads to it, so your shell would run it")
+        return flag or (self.check_symlink(path, entry.value) if entry and is_link else None)
 
     def check_path(self, path: str, is_link: bool = False) -> Flag | None:
-        root = max((root for root in self._roots if within(path, root)), key=len, default="")
-        names = path[len(root) + 1 :].split("/")
-        folded, current, previous, in_package = [fold(name) for name in names], fold(root), "", False
-        for count, name in enumerate(folded, 1):
-            current = f"{current}/{name}"
-            reason = _AUTORUN_REASONS.get(name) or self._protected.get(current)
-            if not in_package:
-                reason = reason or _PROJECT_REASONS.get(name) or _PROJECT_REASONS.get(f"{previous}/{name}")
-            if name == ".git" and names[count - 1] != name:
-                reason = "git may take it for .git"
-            if reason:
-                return Flag("/".join((root, *names[:count])), reason)
-            previous, in_package = name, in_package or name in _PACKAGE_FOLDERS
-        if is_link and (previous in _PROJECT_PARENTS or current in self._above_protected):
+        flag, name, _ = self._walk(path)
+        if not flag and is_link and (name in _PROJECT_PARENTS or fold(path) in self._above_protected):
             return Flag(path, "this symlink decides where trusted files are found")
-        return None
+        return flag
+
+    def _step(self, above: _Walk, path: str) -> _Walk:
+        if path in self._roots or not self._host.contains(path):
+            return _Walk()
+        name = fold(spelling := path.rpartition("/")[2])
+        reason = _AUTORUN_REASONS.get(name) or self._protected.get(fold(path))
+        if not above.in_package:
+            reason = reason or _PROJECT_REASONS.get(name) or _PROJECT_REASONS.get(f"{above.name}/{name}")
+        if name == ".git" and spelling != name:
+            reason = "git may take it for .git"
+        flag = above.flag or (Flag(path, reason) if reason else None)
+        return _Walk(flag, name, above.in_package or name in _PACKAGE_FOLDERS)
 
     def check_symlink(self, path: str, target: str) -> Flag | None:
         """Flag a symlink that resolves to outside the workspace, or to a risky path in it.

@@ -7,6 +7,7 @@ attacks, including a link swapped in between a check and its use (TOCTOU).
 import errno
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ from sandbox.util.pathnames import within, within_any
 ABSENT = (FileNotFoundError, NotADirectoryError)
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_PATH_LENGTH = 4096
+_MAX_OPEN_FOLDERS = 48
+_HFS_IGNORED = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # HFS+ ignores them in a name.
 
 
 class NoFollowTree:
@@ -30,7 +33,7 @@ class NoFollowTree:
         locations = roots if isinstance(roots, Mapping) else {root: root for root in roots}
         self.roots = list(locations)
         self._roots = sorted(locations.items(), reverse=True)
-        self._cached: tuple[str, int] | None = None
+        self._open: list[tuple[str, int]] = []  # The last folder that was opened, after its nearest parents.
 
     def __enter__(self) -> Self:
         return self
@@ -39,32 +42,35 @@ class NoFollowTree:
         self.close()
 
     def close(self) -> None:
-        if self._cached:
-            os.close(self._cached[1])
-        self._cached = None
+        while self._open:
+            os.close(self._open.pop()[1])
 
     def contains(self, path: str) -> bool:
         return within_any(path, self.roots)
 
     def folder(self, path: str) -> int:
         """A descriptor for the folder. It is valid only until another folder is opened through this tree."""
-        if self._cached and self._cached[0] == path:
-            return self._cached[1]
+        if self._open and self._open[-1][0] == path:
+            return self._open[-1][1]
         if len(path) > _MAX_PATH_LENGTH:
             raise OSError(errno.ENAMETOOLONG, "folders are nested too deeply", path[:200])
         root, real = next((pair for pair in self._roots if within(path, pair[0])), ("", ""))
-        descriptor = os.open(real, _OPEN_FOLDER)
-        for name in path[len(root) :].split("/")[1:]:
+        while self._open and not (
+            root and within(path, self._open[-1][0]) and within(self._open[-1][0], root)
+        ):
+            os.close(self._open.pop()[1])
+        if not self._open:
+            self._open.append((root, os.open(real, _OPEN_FOLDER)))
+        current, descriptor = self._open[-1]
+        for name in path[len(current) :].split("/")[1:]:
             try:
-                child = os.open(name, _OPEN_FOLDER, dir_fd=descriptor)
+                descriptor = os.open(name, _OPEN_FOLDER, dir_fd=descriptor)
             except OSError as error:
                 code = errno.ENOTDIR if error.errno == errno.ELOOP else error.errno
                 raise OSError(code, error.strerror, path) from None
-            finally:
-                os.close(descriptor)
-            descriptor = child
-        self.close()
-        self._cached = path, descriptor
+            self._open.append((current := f"{current}/{name}", descriptor))
+            if len(self._open) > _MAX_OPEN_FOLDERS:
+                os.close(self._open.pop(0)[1])
         return descriptor
 
     def locate(self, path: str) -> tuple[int, str]:
@@ -115,6 +121,11 @@ class NoFollowTree:
         except PermissionError:
             status = self.status(path)
             return f"unreadable, written at {status and status.st_mtime_ns}"
+
+
+def fold(name: str) -> str:
+    """Normalise a name as a case-insensitive file system would, where `.ENVRC` is `.envrc`."""
+    return name.lower() if name.isascii() else _HFS_IGNORED.sub("", name).casefold()
 
 
 def digest(file: BinaryIO) -> str:

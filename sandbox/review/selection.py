@@ -4,20 +4,23 @@ import os
 from collections.abc import Iterable
 
 from sandbox.review.classify import ClassifiedChanges
-from sandbox.review.collect import is_under_any
 from sandbox.review.entries import Change, is_a
 from sandbox.util.errors import SandboxError
-from sandbox.util.pathnames import ancestors, within
+from sandbox.util.pathnames import Inherited, folders_above, within
 
 
 def resolve(paths: Iterable[str | os.PathLike[str]], classified: ClassifiedChanges) -> set[str]:
     """Make workspace-relative paths absolute. Each must have a change at or below it."""
-    named = set()
+    named, known = set(), {*classified.changes, *folders_above(classified.changes)}
     for path in paths:
         full = os.path.normpath(os.path.join(classified.workspace, path))
-        if not path or not any(within(changed, full) for changed in classified.changes):
+        if not path or full not in known:
+            name = classified.display_path(full) if path else "an empty path"
+            is_left_out = path and any(within(other, full) for other in classified.left_out)
             raise SandboxError(
-                f"the run has no such change at {classified.display_path(full) if path else 'an empty path'}"
+                f"{name} is a cache or one of git's notes, which are never applied"
+                if is_left_out
+                else f"the run has no such change at {name}"
             )
         named.add(full)
     return named
@@ -31,30 +34,33 @@ def select(
     Naming a folder above a flagged path does not select that path.
     """
     changes = classified.changes
-    wanted = {path for path in changes if not named or is_under_any(path, named)}
-    # Commits need their objects and their index, so a repository's git data is selected as a whole.
+    nearest_named = Inherited[str | None](None, lambda above, path: path if path in named else above)
+    wanted = {path for path in changes if not named or nearest_named(path) or "/" in named}
     git_data = {
         path: classified.git.common_dir_of(c) for path, c in changes.items() if classified.is_git_data(c)
     }
-    repositories = {git_data[path] for path in wanted & git_data.keys() if path not in classified.flags}
-    wanted |= {path for path, repository in git_data.items() if repository in repositories}
 
     def is_allowed(path: str) -> bool:
         if not (flag := classified.flags.get(path)):
             return True
-        by_name = any(within(name, flag.path) and within(path, name) for name in named)
+        by_name = within(nearest_named(path) or "/", flag.path)
         # If all of a repository's git data is flagged, naming a part of it is not enough.
         not_partial = path not in git_data or flag.path != git_data[path] or flag.path in named
         return not flag.refused and (flagged or (by_name and not_partial))
 
+    # Commits need their objects and their index, so a repository's git data is selected as a whole.
+    repositories = {git_data[path] for path in wanted & git_data.keys() if is_allowed(path)}
+    wanted |= {path for path, repository in git_data.items() if repository in repositories}
     selected = set(filter(is_allowed, wanted))
     held_back = wanted - selected
     # An interrupted apply is always finished, whatever was named this time.
     selected |= {path for path, change in changes.items() if change.stage == "applying"}
-    # Create the new folders above a selected path, and keep the folders above one that is not selected.
-    needed = {folder for path in selected if changes[path].after for folder in ancestors(path)}
+    # Create the new folders above a selected path, and remove those that the selected paths leave empty.
+    needed = folders_above(path for path in selected if changes[path].after)
     selected |= {path for path in needed & changes.keys() if _makes_folder(changes[path])}
-    staying = {folder for path in changes.keys() - selected for folder in ancestors(path)}
+    emptied = {path for path in folders_above(selected) & changes.keys() if not changes[path].after}
+    selected |= set(filter(is_allowed, emptied))
+    staying = folders_above(changes.keys() - selected)
     selected -= {path for path in selected & staying if changes[path].removes_folder}
     to_apply = [change for path, change in changes.items() if path in selected]
     return to_apply, [changes[path] for path in sorted(held_back - selected)]

@@ -5,13 +5,14 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
+from pathlib import Path
 
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory
 from sandbox.review import overlay as overlays
-from sandbox.review.baseline import BaselineWriter
-from sandbox.review.entries import Entry
+from sandbox.review.baseline import BaselineWriter, Fingerprint, fingerprint
+from sandbox.review.git import originals
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import ChangeStore, Layers, Manifest, explain_os_errors
 from sandbox.util import paths
@@ -28,7 +29,8 @@ class StagedWorkspace:
     """
 
     def __init__(self, mount_plan: MountPlan, run: str, *, overlay: bool, resume: str | None = None) -> None:
-        self._store, self._resume, self._git_dirs = ChangeStore(run), resume, mount_plan.inventory.git_dirs
+        self._store, self._git_dirs = ChangeStore(run), mount_plan.inventory.git_dirs
+        self.resumed = resume and ChangeStore(resume).holder().run  # The run whose changes this one takes.
         shared = [
             m.path for m in mount_plan.mounts if m.role == "workspace" and m.path != mount_plan.workspace
         ]
@@ -37,6 +39,7 @@ class StagedWorkspace:
         self._prepared = False
         self._excluded: list[Mount] = []
         self._copied: list[str] = []
+        self._seeded: dict[str, Fingerprint] = {}  # What we put in the overlays' upper folders.
         self.overlays: dict[str, tuple[str, str]] = {}
         mounts = mount_plan.mounts.copy()
         overlay = overlay and os.environ.get("SANDBOX_OVERLAY") != "0"
@@ -46,6 +49,7 @@ class StagedWorkspace:
         self.mount_plan = replace(
             mount_plan,
             mounts=mounts,
+            has_overlay=bool(self.overlays),
             scanners=tuple(scanner for scanner in mount_plan.scanners if not self._root_of(scanner.root)),
             inventory=Inventory(**{k: [p for p in v if not self._root_of(p)] for k, v in inventory.items()}),
             guard_links={link: to for link, to in mount_plan.guard_links.items() if not self._root_of(link)},
@@ -102,10 +106,10 @@ class StagedWorkspace:
             paths.make_private(store.folder)
             stack.enter_context(store.locked())
             manifest = Manifest(self._roots)
-            if self._resume or store.exists():
+            if self.resumed or store.exists():
                 from sandbox.review.resume import inherit
 
-                manifest = inherit(store, self._resume, self._roots)
+                manifest = inherit(store, self.resumed, self._roots)
             try:
                 self._make_layers(manifest, stack)
             except BaseException:
@@ -116,35 +120,45 @@ class StagedWorkspace:
     def _make_layers(self, manifest: Manifest, stack: ExitStack) -> None:
         store, excluded = self._store, [mount.path for mount in self._excluded]
         remove_tree(store.layers_folder)
-        layers = Layers(time.time_ns(), list(self.overlays), excluded, self._copy_git_originals())
+        started = time.time_ns()
+        with NoFollowTree(self._roots) as host:
+            git_files = originals.take(host, store.blobs, filter(self._root_of, self._git_dirs))
+        layers = Layers(started, list(self.overlays), excluded, git_files)
         for number, root in enumerate(self._roots):
             if root in self.overlays:
                 for folder in self.overlays[root]:
                     os.makedirs(folder)
                 os.chmod(store.layer(number), stat.S_IMODE(os.stat(root).st_mode))
-                stack.enter_context(BaselineWriter(root, store.layer(number, "census.json")))
+                stack.enter_context(BaselineWriter(root, store.layer(number, "baseline"), started))
+                self._seed_packed_refs(root, layers)
             elif root in self._copied:
                 from sandbox.review.copy_layer import make_copy
 
                 make_copy(root, store.layer(number), store.layer(number, "listing.json"), excluded)
-        manifest = replace(manifest, layers=layers)
+        search_path = list(dict.fromkeys([*manifest.search_path, *os.get_exec_path()]))
+        manifest = replace(manifest, layers=layers, search_path=search_path)
         if manifest.changes:
             from sandbox.review.resume import replay
 
             replay(store, manifest, layers)
         store.save(manifest, durable=bool(manifest.changes))
 
-    def _copy_git_originals(self) -> dict[str, Entry]:
-        """Copy each index and packed-refs. The host's git may rewrite them at any time during the run."""
-        originals = {}
-        with NoFollowTree(self._roots) as host:
-            for folder in filter(self._root_of, self._git_dirs):
-                originals[f"{folder}/packed-refs"] = Entry("file")
-                for path in (f"{folder}/index", f"{folder}/packed-refs"):
-                    with suppress(PermissionError, FileNotFoundError):
-                        if (entry := host.entry(path)) and entry.kind == "file":
-                            originals[path] = self._store.blobs.copy(host, path, entry)
-        return originals
+    def _seed_packed_refs(self, root: str, layers: Layers) -> None:
+        upper = self.overlays[root][0]
+        for folder in (folder for folder in self._git_dirs if self._root_of(folder) == root):
+            is_excluded = any(within(path, folder) or within(folder, path) for path in layers.excluded)
+            content = originals.all_packed(folder, layers.originals, self._store.blobs)
+            parents = [path for path in (folder, *ancestors(folder)) if within(path, root) and path != root]
+            if content and not is_excluded and all(os.access(path, os.R_OK | os.W_OK) for path in parents):
+                for path in reversed(parents):
+                    os.makedirs(made := upper + path[len(root) :], exist_ok=True)
+                    os.chmod(made, stat.S_IMODE(os.stat(path).st_mode))
+                    self._seeded[made] = fingerprint(os.lstat(made))
+                Path(file := f"{upper}{folder[len(root) :]}/packed-refs").write_bytes(content)
+                self._seeded[file] = fingerprint(status := os.lstat(file))
+                layers.originals[f"{folder}/packed-refs"] = self._store.blobs.add(
+                    content, stat.S_IMODE(status.st_mode)
+                )
 
     def finish(self) -> None:
         if not self._prepared:
@@ -160,8 +174,14 @@ class StagedWorkspace:
                 collect_changes(self._store)
 
     def _is_untouched(self) -> bool:
-        if self._copied or self._resume:
+        if self._copied or self.resumed:
             return False
+        pending = [upper for upper, _ in self.overlays.values()]
         with suppress(PermissionError):
-            return not any(os.listdir(upper) for upper, _ in self.overlays.values())
+            for folder in pending:
+                for path in (f"{folder}/{name}" for name in os.listdir(folder)):
+                    if self._seeded.get(path) != fingerprint(status := os.lstat(path)):
+                        return False
+                    pending += [path] if stat.S_ISDIR(status.st_mode) else []
+            return True
         return False

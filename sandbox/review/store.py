@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ from sandbox.review.entries import Change, Entry
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
+from sandbox.util.pathnames import link_target
 
-VERSION = 1
+VERSION = 2
 
 
 class BusyError(SandboxError):
@@ -28,7 +29,7 @@ class Layers(NamedTuple):
     started: int  # In nanoseconds since the epoch.
     overlays: list[str]  # The roots that have an overlay. The others have a copy.
     excluded: list[str]  # Hidden and read-only paths, which the run cannot have changed.
-    originals: dict[str, Entry]  # Each repository's index and packed refs, as they were at the start.
+    originals: dict[str, Entry]  # See `git.originals`.
 
 
 @dataclass
@@ -38,6 +39,10 @@ class Manifest:
     roots: list[str]  # The workspace, then a linked worktree's shared git folder.
     changes: list[Change] = field(default_factory=list)
     layers: Layers | None = None
+    # The folders on the user's PATH when the run began, which may not be those of the shell that applies it.
+    search_path: list[str] = field(default_factory=list)
+    # The changes that `apply` merged or forced, as the run made them. An undo holds these again.
+    conflicted: list[Change] = field(default_factory=list)
 
     @property
     def pending(self) -> list[Change]:
@@ -60,9 +65,26 @@ class ChangeStore:
         self.blobs = BlobStore(self.folder / "blobs")
         self.layers_folder = self.folder / "live"
         self._manifest = self.folder / "held.json"
+        self._successor = self.folder.with_suffix(".next")
 
     def exists(self) -> bool:
         return self._manifest.exists()
+
+    def last_saved(self) -> int:
+        with suppress(FileNotFoundError):
+            return self._manifest.stat().st_mtime_ns
+        return 0
+
+    def holder(self) -> "ChangeStore":
+        """This store or, if its changes have moved to a run that resumed it, the one that has them now."""
+        store = self
+        while (later := link_target(str(store._successor))) and not (store.exists() and store.load().pending):
+            store = ChangeStore(later)
+        return store
+
+    def set_successor(self, run: str) -> None:
+        self._successor.unlink(missing_ok=True)
+        os.symlink(run, self._successor)
 
     def layer(self, number: int, part: str = "files") -> str:
         return f"{self.layers_folder}/{number}/{part}"
@@ -87,11 +109,16 @@ class ChangeStore:
     def load(self) -> Manifest:
         try:
             data = json.loads(self._manifest.read_bytes())
-            check_version(data["v"], f"the changes of run {self.run}")
+            check_version(data["v"], VERSION, f"the changes of run {self.run}")
             layers = data["layers"] and Layers(*data["layers"])
             if layers:
                 layers.originals.update({path: Entry(*entry) for path, entry in layers.originals.items()})
-            return Manifest(data["roots"], [_change(*change) for change in data["changes"]], layers)
+            if data["v"] == 1:
+                data |= {"search_path": [], "conflicted": []}
+            changes, conflicted = (
+                [_change(*each) for each in data[key]] for key in ("changes", "conflicted")
+            )
+            return Manifest(data["roots"], changes, layers, data["search_path"], conflicted)
         except (ValueError, KeyError, TypeError):
             raise SandboxError(
                 f"{self._manifest} is damaged; `sandbox discard {self.run}` removes what is left"
@@ -112,7 +139,7 @@ class ChangeStore:
         if manifest.changes:
             self.save(manifest)
             remove_tree(self.layers_folder)
-            self.blobs.remove_unused(manifest.changes)
+            self.blobs.remove_unused([*manifest.changes, *manifest.conflicted])
         else:
             self.delete()
 
@@ -126,8 +153,8 @@ def _change(path: str, before: list[Any] | None, after: list[Any] | None, *rest:
     return Change(path, Entry(*before) if before else None, Entry(*after) if after else None, *rest)
 
 
-def check_version(version: int, what: str) -> None:
-    if version > VERSION:
+def check_version(version: int, latest: int, what: str) -> None:
+    if version > latest:
         raise SandboxError(f"{what} were stored by a newer version of this program; upgrade it")
 
 
@@ -141,9 +168,36 @@ def explain_os_errors(action: str, hint: str = "") -> Iterator[None]:
         raise SandboxError(f"cannot {action}: {error.strerror or error}{location}\n{hint}".strip()) from None
 
 
-def remove(run: str) -> None:
+def check_removable(store: ChangeStore, *, even_if_damaged: bool = False) -> None:
+    """Raise if the store may have the only copy of a file of the user's."""
+    try:
+        interrupted = store.exists() and store.load().interrupted
+    except SandboxError:
+        if not even_if_damaged:
+            raise
+    else:
+        if interrupted:
+            raise SandboxError(
+                f"run {store.run} is half applied, and holds the only copy of the files that it replaced\n"
+                f"first finish with `sandbox apply {store.run}`, or take it back with --undo"
+            )
+
+
+def remove(run: str, *, even_if_damaged: bool = False) -> None:
     """Delete a run's held changes, and what `apply --undo` would need."""
     store = ChangeStore(run)
     if store.folder.exists():
         with explain_os_errors(f"remove the changes of run {run}"), store.locked():
+            check_removable(store, even_if_damaged=even_if_damaged)
             store.delete()
+
+
+@contextmanager
+def exclusive_writing() -> Iterator[None]:
+    """Wait until no other apply or undo is going. One lock serves all workspaces, as they can be nested."""
+    with open(paths.make_private(paths.state()) / "apply.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)

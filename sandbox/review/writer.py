@@ -4,19 +4,20 @@ import errno
 import os
 import stat
 from contextlib import suppress
+from itertools import chain
 
 from sandbox.review.blobs import BlobStore, needs_full_sync
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
-from sandbox.util.pathnames import ancestors
+from sandbox.util.progress import Progress
 
 
 class WorkspaceWriter:
     """A step is a `Change` whose `before` is what the conflict check has just found at its path."""
 
-    def __init__(self, host: NoFollowTree, blobs: BlobStore, run: str) -> None:
-        self._host, self._blobs = host, blobs
+    def __init__(self, host: NoFollowTree, blobs: BlobStore, run: str, progress: Progress) -> None:
+        self._host, self._blobs, self._counting = host, blobs, progress.counting
         self._temp_name = f".sandbox-{run}.draft"
         self._modes: dict[str, int] = {}  # Folders get their modes last, as those may be read-only.
         self._opened: set[str] = set()
@@ -40,26 +41,30 @@ class WorkspaceWriter:
 
     def _write_group(self, steps: list[Change]) -> None:
         steps = sorted(steps, key=lambda step: step.path)
-        for step in reversed(steps):
-            if step.before and (not step.after or is_a("folder", step.before) != is_a("folder", step.after)):
-                self._remove(step)
-        for step in steps:
-            if step.after and step.after.kind == "folder":
-                self._open_writable(step.path)
-                self._modes[step.path] = step.after.mode
+        removed = [step for step in reversed(steps) if not step.after]
+        replaced = [
+            s for s in steps if s.before and s.after and is_a("folder", s.before) != is_a("folder", s.after)
+        ]
+        for step in chain(self._counting(removed), replaced):
+            self._remove(step)
+        for step in self._counting(step for step in steps if is_a("folder", step.after)):
+            self._make_folder(step)
         # Files get the current time as their mtime, in the order in which the run wrote them, for `make`.
-        for step in sorted(steps, key=lambda step: step.after.written if step.after else 0):
-            if step.after and step.after.kind != "folder":
-                self._put(step, step.after)
+        files = [(step, step.after) for step in steps if step.after and step.after.kind != "folder"]
+        for step, entry in self._counting(sorted(files, key=lambda pair: pair[1].written)):
+            self._put(step, entry)
+
+    def _make_folder(self, step: Change) -> None:
+        assert step.after
+        if not self._host.status(step.path):
+            folder, name = os.path.split(step.path)
+            os.mkdir(name, dir_fd=self._open_writable(folder))
+        self._open_writable(step.path)
+        self._modes[step.path] = step.after.mode
 
     def _open_writable(self, folder: str) -> int:
-        """A descriptor for `folder`, which is created if it is missing and made writable for now."""
+        """A descriptor for `folder`, which is made writable for now."""
         if folder not in self._opened:
-            missing = [
-                p for p in (folder, *ancestors(folder)) if self._host.contains(p) and not self._host.status(p)
-            ]
-            for path in reversed(missing):
-                os.mkdir(os.path.basename(path), dir_fd=self._open_writable(os.path.dirname(path)))
             descriptor = self._host.folder(folder)
             mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
             if mode & 0o700 != 0o700:

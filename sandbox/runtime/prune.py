@@ -57,7 +57,7 @@ def _modified(path: Path) -> str:
 
 
 def remove(old_run: OldRun) -> None:
-    store.remove(old_run.run)  # This refuses while anything is using the changes.
+    store.remove(old_run.run)  # This refuses while the changes are in use or half applied.
     for path in old_run.paths:
         if path.is_dir():
             remove_tree(path)

@@ -4,6 +4,7 @@ bubblewrap is killed when the thread that started it exits, so it cannot be star
 """
 
 import atexit
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -33,7 +34,10 @@ class SandboxThread:
         self._error: BaseException | None = None
         self._opened = threading.Event()
         self.session.on_failure = self._stop
-        self._thread = threading.Thread(target=self._run, name=f"sandbox-{self.session.run}", daemon=True)
+        context = contextvars.copy_context()  # It says whether to show progress.
+        self._thread = threading.Thread(
+            target=context.run, args=[self._run], name=f"sandbox-{self.session.run}", daemon=True
+        )
         self._thread.start()
         try:
             self._opened.wait()

@@ -150,6 +150,10 @@ class Session:
                 self._in_place_plan, self.run, overlay=overlay, resume=self.run_config.resume
             )
             self.mount_plan, overlays = self.staged.mount_plan, self.staged.overlays
+            if (holder := self.staged.resumed) not in (earlier := self.run_config.resume, self.run):
+                self.warn(
+                    f"the changes of run {earlier} had moved to run {holder}, so this went on from those"
+                )
         return backend.plan(
             SandboxSpec(self.run, self.policy, self.mount_plan, overlays, self.run_config.environ, self.proxy)
         )

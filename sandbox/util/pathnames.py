@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import takewhile
 
 _MAX_LINKS = 40  # The kernel's own limit.
 
@@ -67,3 +68,35 @@ def ancestors(path: str) -> Iterator[str]:
     while path != "/":
         path = path.rpartition("/")[0] or "/"
         yield path
+
+
+def folders_above(paths: Iterable[str]) -> set[str]:
+    """All the ancestors of `paths`, in time that does not grow with their depth."""
+    found: set[str] = set()
+    for path in paths:
+        found.update(takewhile(lambda folder: folder not in found, ancestors(path)))
+    return found
+
+
+class Inherited[T]:
+    """A value for each absolute path, derived from its parent's and cached, so that a deep tree costs no more."""
+
+    def __init__(self, top: T, derive: Callable[[T, str], T]) -> None:
+        self._values, self._derive = {"": top}, derive
+
+    def __call__(self, path: str) -> T:
+        pending = []
+        while path not in self._values:
+            pending.append(path)
+            path = path.rpartition("/")[0]
+        value = self._values[path]
+        for below in reversed(pending):
+            value = self._values[below] = self._derive(value, below)
+        return value
+
+
+def topmost_of(folders: Iterable[str]) -> Callable[[str], str | None]:
+    """A function that gives the topmost of `folders` that a path is or lies under. For many paths."""
+    if not (known := set(folders)):
+        return lambda _: None
+    return Inherited[str | None](None, lambda above, path: above or (path if path in known else None))

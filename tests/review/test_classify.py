@@ -4,7 +4,7 @@ import pytest
 from review.helpers import FILE, flags, from_archive, under_review
 from support.trees import snapshot
 
-from sandbox.review import classify
+from sandbox.review import risky_commits
 from sandbox.review.entries import Change, Entry
 from sandbox.review.git import history
 
@@ -119,7 +119,7 @@ SMUGGLING = {
 @pytest.fixture
 def repository(env, monkeypatch):
     monkeypatch.setattr(history, "_MAX_COMMITS", 5)
-    monkeypatch.setattr(classify, "_MAX_LINKS", 2)
+    monkeypatch.setattr(risky_commits, "_MAX_LINKS", 2)
     env.repo()
     env.host(f"printf a.txt > mise.toml; {COMMIT}")
     return env.work

@@ -103,7 +103,7 @@ def test_an_ignore_rule_hides_no_flagged_path_and_no_edit_to_existing_code(env):
 
 
 def test_a_diff_leaves_out_content_that_is_too_large_or_no_longer_what_the_run_saw(env, monkeypatch):
-    monkeypatch.setattr(overview, "_MAX_DIFF_BYTES", 10)
+    monkeypatch.setattr(overview, "MAX_SHOWN_BYTES", 10)
     env.host("echo old > edited; echo old > same")
     changes = under_review(env.work, "rm edited same; echo small > small; echo far too large > large")
     put(env.work / "edited", "new\n")

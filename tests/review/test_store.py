@@ -22,27 +22,29 @@ def test_the_manifest_keeps_its_stored_format(env):
     entry = Entry(kind="file", mode=1, size=2, value="digest", blob=BLOB, written=3)
     change = Change(path="/w/a", before=None, after=entry, contested=True, stage="applied")
     layers = Layers(started=4, overlays=["/w"], excluded=["/w/.env"], originals={"/w/index": entry})
-    store, manifest = ChangeStore("abc"), Manifest(["/w"], [change], layers)
+    store, manifest = ChangeStore("abc"), Manifest(["/w"], [change], layers, ["/bin"], [change])
     store.folder.mkdir(parents=True)
     store.save(manifest)
     stored = ["file", 1, 2, "digest", BLOB, 3]
     assert store.load() == manifest
     assert json.loads((store.folder / "held.json").read_text()) == {
-        "v": 1,
+        "v": 2,
         "roots": ["/w"],
         "changes": [["/w/a", None, stored, True, "applied"]],
         "layers": [4, ["/w"], ["/w/.env"], {"/w/index": stored}],
+        "search_path": ["/bin"],
+        "conflicted": [["/w/a", None, stored, True, "applied"]],
     }
 
 
 @pytest.mark.parametrize(
-    ("new", "message"), [('"v": 2', "newer version"), ('"v": ', "is damaged")], ids=["newer", "damaged"]
+    ("new", "message"), [('"v": 3', "newer version"), ('"v": ', "is damaged")], ids=["newer", "damaged"]
 )
 def test_an_unreadable_manifest_is_refused_but_still_counts_as_held(env, new, message):
     changes = from_archive(env, [Change("a", None, FILE)])
     assert changes and held_size("abc") == 3
     manifest = env.state / "held/abc/held.json"
-    manifest.write_text(manifest.read_text().replace('"v": 1', new))
+    manifest.write_text(manifest.read_text().replace('"v": 2', new))
     with pytest.raises(SandboxError, match=message):
         changes.apply()
     assert held_size("abc")

@@ -8,8 +8,9 @@ from typing import Literal
 from sandbox.filesystem import git
 from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
+from sandbox.util.pathnames import Inherited
 
-Role = Literal["object", "cache", "ref", "packed", "index", "log", "inert", "other"]
+Role = Literal["object", "lfs", "cache", "ref", "packed", "index", "log", "inert", "initial", "other"]
 
 _ROLES: dict[Role, str] = {
     # Caches, locks and temporary files. They are never needed, and git trusts them without verification.
@@ -17,12 +18,13 @@ _ROLES: dict[Role, str] = {
     r"|objects/pack/(multi-pack-index.*|.*\.(rev|bitmap))"
     r"|objects/(.*/)?\.?tmp[_-].*|.*\.lock|gc\.(log|pid)|info/refs|rr-cache/.*|lfs/tmp/.*",
     "object": r"objects/[0-9a-f]{2}/([0-9a-f]{38}|[0-9a-f]{62})|sharedindex\.[0-9a-f]+"
-    r"|objects/pack/pack-[0-9a-f]+\.(pack|idx|keep|promisor|mtimes)|lfs/objects/../../[0-9a-f]{64}",
+    r"|objects/pack/pack-[0-9a-f]+\.(pack|idx|keep|promisor|mtimes)",
+    "lfs": r"lfs/objects/../../[0-9a-f]{64}",
     "ref": r"HEAD|refs(/(?!\.)[^\x00-\x20\x7f~^:?*\[\\/]+)+",
     "packed": r"packed-refs",
     "index": r"index",
     "log": r"logs/(HEAD|refs/.+)",
-    # Messages, samples and transient state, which make git run nothing.
+    # Messages, samples and notes of the last command. Git needs none of them, so they are left out.
     "inert": r"(ORIG|FETCH|REBASE)_HEAD|(COMMIT|TAG)_EDITMSG|AUTO_MERGE|MERGE_RR"
     r"|description|hooks/[\w-]+\.sample",
 }
@@ -45,7 +47,7 @@ class GitFiles:
 
     def __init__(self, host: NoFollowTree, changes: Iterable[Change]) -> None:
         self.host = host
-        self._owners: dict[str, str | None] = {"": None}
+        self._owner = Inherited[str | None](None, self._find_owner)
         heads = [change for change in changes if change.path.endswith("/HEAD")]
         self.removed = {change.path[:-5] for change in heads if not change.after}
         self.created = {change.path[:-5] for change in heads if not change.before}
@@ -82,23 +84,16 @@ class GitFiles:
         folder, role = self.git_dir_of(change), self.role(change)
         if folder in self.removed:
             return False
-        is_housekeeping = role == "object" or (is_a("folder", change.before) and role == "inert")
+        is_housekeeping = role in ("object", "lfs") or (is_a("folder", change.before) and role == "inert")
         return role == "cache" or (
             is_housekeeping and not change.after and not change.path.startswith(f"{folder}/logs")
         )
 
-    def _owner(self, folder: str) -> str | None:
-        pending = []
-        while folder not in self._owners:
-            pending.append(folder)
-            folder = folder.rpartition("/")[0]
-        owner = self._owners[folder]
-        for folder in reversed(pending):
-            if owner is None or folder.startswith((f"{owner}/modules/", f"{owner}/worktrees/")):
-                named = owner is None and folder.endswith("/.git")
-                if named or (git.is_git_dir(folder) and self._exists_on_host(folder)):
-                    owner = folder
-            self._owners[folder] = owner
+    def _find_owner(self, owner: str | None, folder: str) -> str | None:
+        if owner is None or folder.startswith((f"{owner}/modules/", f"{owner}/worktrees/")):
+            named = owner is None and folder.endswith("/.git")
+            if named or (self._exists_on_host(folder) and git.is_git_dir(folder)):
+                return folder
         return owner
 
     def _exists_on_host(self, folder: str) -> bool:

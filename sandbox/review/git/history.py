@@ -1,135 +1,160 @@
 """What a run did to one repository: the refs that it moved, its new commits, and what it staged."""
 
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sandbox.review.entries import Change
+from sandbox.filesystem import git
+from sandbox.review.entries import GITLINK_MODE, NO_MODE
 from sandbox.review.git import refs
 from sandbox.review.git.index import IndexChange
 from sandbox.review.git.scratch_repo import GitError, ScratchRepo
 
 _MAX_COMMITS = 1000
-_MAX_DETAILED = 20  # How many refs of a repository, and commits of a ref, are described.
+Graph = dict[str, list[str]]  # Each commit's parents, newest commit first.
 
 
 class FileVersion(NamedTuple):
-    """A version of a file in a new commit or in the index. A deletion has a mode of zeros."""
+    """A version of a file in a new commit or in the index, and the one that it replaces."""
 
     path: str
-    mode: str
-    id: str
+    mode: str = NO_MODE
+    id: str = ""
+    old_mode: str = NO_MODE
+    old_id: str = ""
 
 
-class Commit(NamedTuple):
+@dataclass
+class Commit:
     id: str
     author: str
-    subject: str
-    files: list[str]
+    message: str
+    versions: list[FileVersion] = field(default_factory=list)  # Empty if the user has the commit already.
 
 
 @dataclass
 class RefUpdate:
-    path: str
     name: str
     old: str | None
     new: str | None
     added: int = 0
     dropped: int = 0
-    commits: list[Commit] = field(default_factory=list)
+    commits: list[str] = field(default_factory=list)
+    tag: str = ""  # The text of an annotated tag.
 
 
 @dataclass
 class History:
     folder: str
-    ref_updates: list[RefUpdate] = field(default_factory=list)
-    staged: list[str] = field(default_factory=list)
-    versions: set[FileVersion] = field(default_factory=set)
+    checkout: str
+    ref_updates: list[RefUpdate]
+    commits: dict[str, Commit] = field(default_factory=dict)
+    staged: list[FileVersion] = field(default_factory=list)
+    # The type and size of each object that the refs and the index reach, and that the user's refs do not.
+    reached: dict[str, tuple[str, int]] = field(default_factory=dict)
     unchecked_reason: str = ""  # Why it could not be checked in full.
+
+    @property
+    def versions(self) -> list[FileVersion]:
+        return [*(file for commit in self.commits.values() for file in commit.versions), *self.staged]
 
 
 def read_history(
-    scratch: ScratchRepo, ref_updates: dict[str, Change], indexes: list[Change], stash_ids: set[str]
+    scratch: ScratchRepo, ref_updates: list[RefUpdate], indexes: Iterable[IndexChange]
 ) -> History:
-    """`ref_updates` maps ref names to changes. `stash_ids` are commits that only the stash reflog names."""
-    history = History(scratch.repository)
-    for name, change in sorted(
-        ref_updates.items(), key=lambda pair: (not pair[0].startswith("refs/heads/"), pair[0])
-    ):
-        old, new = (entry and entry.value for entry in (change.before, change.after))
-        history.ref_updates.append(RefUpdate(change.path, name, old, new))
+    ordered = sorted(ref_updates, key=lambda update: (not update.name.startswith("refs/heads/"), update.name))
+    history = History(scratch.repository, _checkout(scratch), ordered)
     try:
-        for change in indexes:
-            for path, entries in IndexChange(change, scratch).updates.items():
-                history.staged.append(path)
-                history.versions |= {FileVersion(path, *entry.split()[:2]) for entry in entries}
-        _read_commits(scratch, history, stash_ids)
+        for index in indexes:
+            for path, entries in sorted(index.updates.items()):
+                old = index.before[path][0].split()[:2] if path in index.before else []
+                new = [entry.split()[:2] for entry in entries] or [[NO_MODE, ""]]
+                history.staged += [FileVersion(path, *each, *old) for each in new]
+        _read_commits(scratch, history)
     except GitError as error:
         history.unchecked_reason = f"its commits could not be checked ({error})"
     return history
 
 
-def _read_commits(scratch: ScratchRepo, history: History, stash_ids: set[str]) -> None:
-    known = "".join(f"^{tip}\n" for tip in refs.HostRefs(scratch.host).tips(scratch.repository))
-    tips = "".join(
-        f"{tip}\n" for tip in {*stash_ids, *(update.new for update in history.ref_updates)} if _is_id(tip)
-    )
-    staged = "".join(f"{file.id}\n" for file in history.versions if file.mode != "160000")
-    if not tips + staged:
-        commits = []
-    else:
+def _checkout(scratch: ScratchRepo) -> str:
+    """The folder that the paths in commits count from. For a bare repository the workspace stands in."""
+    folder, roots = scratch.repository, scratch.host.roots
+    checkout = os.path.dirname(folder) if folder.endswith("/.git") else git.checkout_of(folder)
+    return checkout if checkout and scratch.host.contains(checkout) and folder not in roots else roots[0]
+
+
+def _read_commits(scratch: ScratchRepo, history: History) -> None:
+    updates, own = history.ref_updates, refs.HostRefs(scratch.host).values(scratch.repository)
+    tips, known = _ids(update.new for update in updates), _ids(own.values())
+    staged = _ids(file.id for file in history.staged if file.mode != GITLINK_MODE)
+    if tips or staged:
+        # This is a connectivity check too: it fails if the new commits or the index need a missing object.
         missing = "--missing=allow-any" if scratch.is_partial else "--missing=error"
-        # A connectivity check: this fails if the new commits or the index need a missing object.
-        scratch.git("rev-list", "--objects", "--quiet", missing, "--stdin", input_text=tips + staged + known)
-        commits = scratch.git(
-            "rev-list", f"--max-count={_MAX_COMMITS + 1}", "--stdin", input_text=tips + known
-        ).split()
-    if len(commits) > _MAX_COMMITS:
+        listed = _rev_list(scratch, tips | staged, known, "--objects", "--no-object-names", missing)
+        history.reached = scratch.describe(listed.split())
+    new = _graph(scratch, tips, known, f"--max-count={_MAX_COMMITS + 1}")
+    if len(new) > _MAX_COMMITS:
         history.unchecked_reason = f"it gains more than {_MAX_COMMITS:,} commits, too many to check"
-    files = _files_by_commit(scratch, commits[:_MAX_COMMITS])
-    history.versions.update(*files.values())
-    for update in history.ref_updates[:_MAX_DETAILED]:
-        if _is_id(update.old):
-            others = (
-                f"^{update.new}\n"
-                if _is_id(update.new)
-                else known.replace(f"^{update.old}\n", "") + _negated(tips)
-            )
-            update.dropped = int(
-                scratch.git("rev-list", "--count", "--stdin", input_text=f"{update.old}\n{others}")
-            )
-        if _is_id(update.new):
-            revisions = f"{update.new}\n" + (f"^{update.old}\n" if _is_id(update.old) else known)
-            update.added = int(scratch.git("rev-list", "--count", "--stdin", input_text=revisions))
-            log = scratch.git(
-                "log", "-z", f"-{_MAX_DETAILED}", "--format=%H%n%an%n%s", "--stdin", input_text=revisions
-            )
-            for record in log.split("\0")[:-1]:
-                commit, author, subject = [*record.split("\n", 2), "", ""][:3]
-                paths = sorted({file.path for file in files.get(commit, ())})
-                update.commits.append(Commit(commit, author[:100], subject[:200], paths))
+    moved = {update.name for update in updates}
+    remaining = tips | _ids(value for name, value in own.items() if name not in moved)
+    peeled = scratch.peel(_ids(value for update in updates for value in (update.old, update.new)))
+    lost = _graph(scratch, _ids(update.old for update in updates if update.new not in peeled), remaining)
+    for update in updates:
+        old_commit, new_commit = peeled.get(update.old or ""), peeled.get(update.new or "")
+        if old_commit and new_commit:
+            sides = scratch.git("rev-list", "--left-right", f"{old_commit}...{new_commit}").split()
+            update.commits = [side[1:] for side in sides if side[0] == ">"]
+            update.dropped = len(sides) - len(update.commits)
+        else:
+            update.commits, update.dropped = _reachable(new, new_commit), len(_reachable(lost, old_commit))
+        update.added = len(update.commits)
+        update.commits = [each for n, each in enumerate(update.commits) if each in new or n < _MAX_COMMITS]
+        if update.new and history.reached.get(update.new, ("",))[0] == "tag":
+            update.tag = scratch.git("cat-file", "tag", update.new)
+    history.commits = _describe_commits(scratch, [*new, *(each for u in updates for each in u.commits)])
+    _add_versions(scratch, {commit: history.commits[commit] for commit in new})
 
 
-def _files_by_commit(scratch: ScratchRepo, commits: list[str]) -> dict[str, list[FileVersion]]:
-    files: dict[str, list[FileVersion]] = {}
-    if commits:
-        options = ("-r", "-m", "-z", "--root", "--raw", "--no-abbrev", "--no-renames", "--stdin")
-        words = iter(
-            scratch.git("diff-tree", *options, input_text="\n".join(commits) + "\n").split("\0")[:-1]
-        )
-        current: list[FileVersion] = []
-        for word in words:
-            if word.startswith(":"):
-                _, mode, _, blob, _ = word.split()
-                current.append(FileVersion(os.path.normpath(next(words)), mode, blob))
-            else:
-                current = files.setdefault(word, [])
-    return files
+def _rev_list(scratch: ScratchRepo, tips: set[str], excluded: set[str], *options: str) -> str:
+    revisions = "".join(f"{tip}\n" for tip in sorted(tips)) + "".join(f"^{tip}\n" for tip in excluded)
+    return scratch.git("rev-list", *options, "--stdin", input_text=revisions) if tips else ""
 
 
-def _negated(tips: str) -> str:
-    return "".join(f"^{tip}\n" for tip in tips.split())
+def _graph(scratch: ScratchRepo, tips: set[str], excluded: set[str], *options: str) -> Graph:
+    lines = _rev_list(scratch, tips, excluded, "--parents", "--topo-order", *options).splitlines()
+    return {commit: parents for commit, *parents in map(str.split, lines)}
 
 
-def _is_id(value: str | None) -> bool:
-    return bool(value and refs.ID.fullmatch(value))
+def _reachable(graph: Graph, tip: str | None) -> list[str]:
+    found, pending = dict[str, None](), [tip]
+    while pending:
+        if (commit := pending.pop()) in graph and commit not in found:
+            found[commit] = None
+            pending += reversed(graph[commit])
+    return list(found)
+
+
+def _describe_commits(scratch: ScratchRepo, ids: list[str]) -> dict[str, Commit]:
+    options = ("-z", "--no-walk=unsorted", "--format=%H%n%an%n%B", "--stdin")
+    log = scratch.git("log", *options, input_text="\n".join(dict.fromkeys(ids)) + "\n") if ids else ""
+    records = ([*record.split("\n", 2), "", ""] for record in log.split("\0")[:-1])
+    described = {record[0]: Commit(record[0], record[1], record[2]) for record in records}
+    return {commit: described.get(commit) or Commit(commit, "", "") for commit in ids}
+
+
+def _add_versions(scratch: ScratchRepo, commits: Mapping[str, Commit]) -> None:
+    """A merge is compared with each of its parents, since it can drop what either of them had."""
+    options = ("-r", "-m", "-z", "--root", "--raw", "--no-abbrev", "--no-renames", "--stdin")
+    listing = scratch.git("diff-tree", *options, input_text="\n".join(commits) + "\n") if commits else ""
+    words, current = iter(listing.split("\0")[:-1]), list[FileVersion]()
+    for word in words:
+        if word.startswith(":"):
+            old_mode, mode, old_id, new_id, _ = word[1:].split()
+            current.append(FileVersion(os.path.normpath(next(words)), mode, new_id, old_mode, old_id))
+        else:
+            current = commits[word].versions
+
+
+def _ids(values: Iterable[str | None]) -> set[str]:
+    return {value for value in values if value and refs.ID.fullmatch(value)}

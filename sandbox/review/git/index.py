@@ -1,4 +1,4 @@
-"""Merging git's index and reflogs, which both the run and the user change all the time.
+"""Merging git's index, which both the run and the user change all the time.
 
 An index that a run wrote is never copied to the host, since its cached stat data and flags can hide edits
 from `git status`. Git lists its entries instead, and the difference is staged in the user's own index.
@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from sandbox.review.blobs import BlobStore
-from sandbox.review.entries import Change, Entry
+from sandbox.review.entries import Change
 from sandbox.review.git.files import GitFiles
 from sandbox.review.git.scratch_repo import GitError, ScratchRepo
 
@@ -21,12 +21,12 @@ class IndexChange:
 
     def __init__(self, change: Change, scratch: ScratchRepo) -> None:
         self._change, self._scratch = change, scratch
-        self._before, after = (
+        self.before, after = (
             self._list(scratch.blobs.read(e, MAX_BYTES)) for e in (change.before, change.after)
         )
-        paths = {*self._before, *after}
+        paths = {*self.before, *after}
         self.updates = {
-            path: after.get(path, []) for path in paths if self._before.get(path) != after.get(path)
+            path: after.get(path, []) for path in paths if self.before.get(path) != after.get(path)
         }
 
     def _list(self, content: bytes) -> IndexEntries:
@@ -47,12 +47,15 @@ class IndexChange:
         return sorted(
             path
             for path, new in self.updates.items()
-            if current.get(path, []) not in (new, self._before.get(path, []))
+            if current.get(path, []) not in (new, self.before.get(path, []))
         )
 
     def merged(self) -> bytes:
         """The user's current index with `updates` staged in it. No bytes means that there is no index."""
-        index = self._scratch.put_index(self._change.path.rpartition("/")[0], self._current())
+        staged = self._list(current := self._current())
+        if self._change.after and all(staged.get(path, []) == new for path, new in self.updates.items()):
+            return current
+        index = self._scratch.put_index(self._change.path.rpartition("/")[0], current)
         null_id = "0" * (64 if self._scratch.hash == "sha256" else 40)
         lines = [f"0 {null_id}\t{path}\0" for path in self.updates]
         lines += [f"{entry}\t{path}\0" for path, entries in self.updates.items() for entry in entries]
@@ -64,6 +67,8 @@ class IndexChange:
 def without_refreshes(changes: list[Change], git: GitFiles, blobs: BlobStore) -> list[Change]:
     """Drop changes to an index that stage nothing, such as the rewrite by `git status`."""
 
+    shared = [change for change in changes if "/sharedindex." in change.path]
+
     def is_refresh(change: Change) -> bool:
         if (
             change.before
@@ -71,21 +76,8 @@ def without_refreshes(changes: list[Change], git: GitFiles, blobs: BlobStore) ->
             and git.role(change) == "index"
             and (common := git.common_dir_of(change))
         ):
-            with suppress(GitError), ScratchRepo(git.host, blobs, common, changes) as scratch:
+            with suppress(GitError), ScratchRepo(git.host, blobs, common, shared) as scratch:
                 return not IndexChange(change, scratch).updates
         return False
 
     return [change for change in changes if not (change.path.endswith("/index") and is_refresh(change))]
-
-
-def merged_log(change: Change, current: bytes, blobs: BlobStore) -> bytes:
-    """The `current` reflog, less the lines that the run dropped and plus those that it added."""
-    before, after = (blobs.read(entry, MAX_BYTES).splitlines(True) for entry in (change.before, change.after))
-    dropped, present = set(before) - set(after), {*before, *current.splitlines(True)}
-    kept = [line for line in current.splitlines(True) if line not in dropped]
-    return b"".join(kept + [line for line in after if line not in present])
-
-
-def as_file(change: Change, current: Entry | None, content: bytes, blobs: BlobStore) -> Change:
-    mode = current.mode if current else 0o644
-    return Change(change.path, current, blobs.add(content, mode) if content else None)

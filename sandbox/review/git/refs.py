@@ -3,24 +3,21 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git.files import GitFiles, role_of_name
+from sandbox.review.git.originals import MAX_PACKED_BYTES, loose_refs, ref_value
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.util.pathnames import ancestors
 
 ID = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _VALUE = re.compile(rf"{ID.pattern}|ref: refs/(?!.*\.\.)[^\x00-\x20\x7f]+")
-_MAX_PACKED_BYTES = 256 << 20
 
 
 def is_value(text: str) -> bool:
     return bool(_VALUE.fullmatch(text))
-
-
-def _parse_loose(content: bytes) -> str:
-    return os.fsdecode(content).removesuffix("\n")
 
 
 def _parse_packed(content: bytes) -> dict[str, str]:
@@ -38,24 +35,30 @@ def _entry(value: str | None) -> Entry | None:
 
 
 class HostRefs:
-    """The refs of the real repositories, as they are now."""
+    """The refs of the real repositories, as they are now. `read_packed` can stand in for reading packed-refs."""
 
-    def __init__(self, host: NoFollowTree) -> None:
-        self._host = host
+    def __init__(
+        self, host: NoFollowTree, read_packed: Callable[[str], bytes | None] = lambda _: None
+    ) -> None:
+        self.host, self._read_packed = host, read_packed
         self._packed: dict[str, dict[str, str]] = {}
+        self._below: dict[str, dict[str, list[str]]] = {}
 
     def packed(self, folder: str) -> dict[str, str]:
         if folder not in self._packed:
-            self._packed[folder] = _parse_packed(self._host.read(f"{folder}/packed-refs", _MAX_PACKED_BYTES))
+            self._packed[folder] = _parse_packed(self.packed_text(f"{folder}/packed-refs"))
         return self._packed[folder]
 
+    def packed_text(self, path: str) -> bytes:
+        return self._read_packed(path) or self.host.read(path, MAX_PACKED_BYTES)
+
     def loose(self, path: str) -> str:
-        return _parse_loose(self._host.read(path, 4096))
+        return ref_value(self.host.read(path, 4096))
 
     def split(self, path: str) -> tuple[str, str]:
         """The git folder and the ref's name."""
         for folder in reversed(list(ancestors(path))):
-            if path.startswith(f"{folder}/refs/") and self._host.status(f"{folder}/HEAD"):
+            if path.startswith(f"{folder}/refs/") and self.host.status(f"{folder}/HEAD"):
                 return folder, path[len(folder) + 1 :]
         return os.path.split(path)
 
@@ -63,12 +66,21 @@ class HostRefs:
         folder, name = self.split(path)
         return _entry(self.loose(path) or self.packed(folder).get(name))
 
-    def tips(self, folder: str) -> set[str]:
-        values, pending = set(self.packed(folder).values()), [f"{folder}/refs", f"{folder}/HEAD"]
-        for path in pending:
-            pending += [f"{path}/{name}" for name in self._host.names(path)]
-            values.add(self.loose(path))
-        return set(filter(ID.fullmatch, values))
+    def values(self, folder: str) -> dict[str, str]:
+        """Every ref's value, by name."""
+        loose = {path[len(folder) + 1 :]: value for path, value in loose_refs(self.host, folder).items()}
+        return self.packed(folder) | loose
+
+    def clashing(self, path: str) -> list[str]:
+        """The paths of the refs that keep one from being made at `path`, as `a` and `a/b` cannot both exist."""
+        folder, name = self.split(path)
+        if folder not in self._below:
+            self._below[folder] = defaultdict(list)
+            for other in self.values(folder):
+                for parent in ancestors(f"/{other}"):
+                    self._below[folder][parent[1:]].append(f"{folder}/{other}")
+        above = (parent for parent in ancestors(path) if parent.startswith(f"{folder}/refs/"))
+        return [*filter(self.entry, above), *self._below[folder].get(name, ())]
 
 
 def from_files(
@@ -87,29 +99,34 @@ def from_files(
     for folder, files in by_folder.items():
         packed_change = files.pop("packed-refs", None)
         original = originals.get(f"{folder}/packed-refs") or (packed_change and packed_change.before)
+        has_originals = f"{folder}/HEAD" in originals
         old = (
-            _parse_packed(blobs.read(original, _MAX_PACKED_BYTES))
+            _parse_packed(blobs.read(original, MAX_PACKED_BYTES))
             if original or packed_change
             else host_refs.packed(folder)
         )
-        new = _parse_packed(blobs.read(packed_change.after, _MAX_PACKED_BYTES)) if packed_change else old
+        new = _parse_packed(blobs.read(packed_change.after, MAX_PACKED_BYTES)) if packed_change else old
         for name in {*files, *(name for name, _ in old.items() ^ new.items())}:
             path, loose = f"{folder}/{name}", files.get(name)
-            before = _value(loose.before, blobs) if loose else host_refs.loose(path)
-            after = _value(loose.after, blobs) if loose else before
+            if has_originals:
+                before = originals[path].value if path in originals else ""
+            else:
+                before = _value(loose.before, blobs) if loose else host_refs.loose(path)
+            # A run under an overlay stops seeing a loose ref once the user's git has packed it.
+            after = _value(loose.after, blobs) if loose else before if host_refs.loose(path) == before else ""
             values = _entry(before or old.get(name)), _entry(after or new.get(name))
             if values[0] != values[1]:
-                kept.append(Change(path, *values, bool(loose and loose.contested)))
+                kept.append(Change(path, *values, bool(loose and loose.contested and not has_originals)))
     return kept
 
 
 def _value(entry: Entry | None, blobs: BlobStore) -> str:
-    return _parse_loose(blobs.read(entry, 4096))
+    return ref_value(blobs.read(entry, 4096))
 
 
-def as_files(changes: list[Change], host: NoFollowTree, blobs: BlobStore) -> list[Change]:
+def as_files(changes: list[Change], host_refs: HostRefs, blobs: BlobStore) -> list[Change]:
     """The same changes, with each ref change turned into file writes for the repository as it is now."""
-    host_refs = HostRefs(host)
+    host = host_refs.host
     steps = {change.path: change for change in changes if "ref" not in change.kinds}
     ref_updates = [change for change in changes if "ref" in change.kinds]
     needed = {folder for update in ref_updates if update.after for folder in ancestors(update.path)}
@@ -128,7 +145,7 @@ def as_files(changes: list[Change], host: NoFollowTree, blobs: BlobStore) -> lis
             unpacked[f"{folder}/packed-refs"].add(os.fsencode(name))
     for path, names in unpacked.items():
         # A line that starts with ^ belongs to the tag before it.
-        records = re.findall(rb"[^\n]*\n(?:\^[^\n]*\n)?", host.read(path, _MAX_PACKED_BYTES))
+        records = re.findall(rb"[^\n]*\n(?:\^[^\n]*\n)?", host_refs.packed_text(path))
         rest = b"".join(
             record for record in records if record.split(b"\n")[0].partition(b" ")[2] not in names
         )

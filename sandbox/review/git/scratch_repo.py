@@ -5,12 +5,13 @@ repository borrows only data from the real one and from the held changes: object
 index.
 """
 
+import io
 import os
 import re
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -19,18 +20,35 @@ from sandbox.filesystem import gitconfig
 from sandbox.filesystem.programs import find_program, passed_over
 from sandbox.policy.taint import Taint
 from sandbox.review.blobs import BlobStore
-from sandbox.review.entries import Change, is_a
+from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 
 _TIMEOUT_SECONDS = 300
 _MAX_OUTPUT_BYTES = 256 << 20
+_BATCH_BYTES = 32 << 20
 _BORROWED = re.compile(r"objects/[0-9a-f]{2}/.*|objects/pack/.*\.(pack|idx)|shallow")
 
 
 class GitError(SandboxError):
     """Git is missing, or could not make sense of what the run left."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def batches[T](items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group items for one call of git each, so that neither the calls nor the memory add up."""
+    batch, total = list[T](), 0
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item) + 100) >= _BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 class ScratchRepo:
@@ -97,6 +115,37 @@ class ScratchRepo:
                 )
         return index
 
+    def forget(self, paths: Iterable[str]) -> None:
+        """Stop borrowing the objects at these paths of the real repository."""
+        for path in paths:
+            (self.git_dir / path.removeprefix(f"{self.repository}/")).unlink(missing_ok=True)
+
+    def describe(self, ids: Iterable[str]) -> dict[str, tuple[str, int]]:
+        """The type and size of each object that exists."""
+        rows = self._look_up(ids, "%(objectname) %(objecttype) %(objectsize)")
+        return {row[0]: (row[1], int(row[2])) for row in rows if len(row) == 3}
+
+    def peel(self, ids: Iterable[str]) -> dict[str, str]:
+        """The commit that each object is, or is a tag of."""
+        rows = self._look_up((f"{each}^{{commit}} {each}" for each in ids), "%(objectname) %(rest) .")
+        return {row[1]: row[0] for row in rows if len(row) == 3}
+
+    def _look_up(self, queries: Iterable[str], form: str) -> list[list[str]]:
+        text = "".join(f"{query}\n" for query in queries)
+        answer = self.git("cat-file", "--buffer", f"--batch-check={form}", input_text=text) if text else ""
+        return [line.split() for line in answer.splitlines()]
+
+    def store_blobs(self, ids: Iterable[str], max_bytes: int) -> dict[str, Entry]:
+        """Copy git's blobs to the blob store. The entry of one over `max_bytes` has only its size."""
+        sizes = {each: size for each, (kind, size) in self.describe(set(ids)).items() if kind == "blob"}
+        stored = {each: Entry("file", size=size) for each, size in sizes.items()}
+        for batch in batches((each for each in sizes if sizes[each] <= max_bytes), sizes.__getitem__):
+            text = self.git("cat-file", "--buffer", "--batch=", input_text="\n".join(batch) + "\n")
+            output = io.BytesIO(os.fsencode(text))
+            for each in batch:  # An empty header line comes before each content, and a newline after it.
+                stored[each] = self.blobs.add(output.read(sizes[each] + 2)[1:-1])
+        return stored
+
     def git(self, *arguments: str, input_text: str = "", ok_statuses: tuple[int, ...] = (0,)) -> str:
         """Run git without the user's environment or config, with limits on time and output."""
         environment = {
@@ -133,7 +182,7 @@ class ScratchRepo:
             if status not in ok_statuses:
                 stderr.seek(0)
                 message = os.fsdecode(stderr.readline(300)).strip()
-                raise GitError(f"git {arguments[0]} failed: {message or 'there is too much to read'}")
+                raise GitError(f"git {arguments[0]} failed: {message or 'there is too much to read'}", status)
         return os.fsdecode(output)
 
     @cached_property

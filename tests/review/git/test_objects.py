@@ -31,8 +31,9 @@ def pack(env, content):
     return [(env.home / f"scratch/p-{name}.{suffix}").read_bytes() for suffix in ("pack", "idx")]
 
 
-def hold(env, files):
+def hold(env, files, script="true"):
     with copy_layer(env.work, "abc") as layer:
+        env.host(f"cd {layer}; {script}")
         for path, content in files.items():
             (layer / path).parent.mkdir(parents=True, exist_ok=True)
             (layer / path).unlink(missing_ok=True)
@@ -55,7 +56,8 @@ def test_a_forged_git_object_is_never_applied(env):
         f"{stem}2.pack": data,
         f"{stem}3.idx": index,
     }
-    changes = hold(env, genuine | forged)
+    stage = "git update-index --add --cacheinfo 100644,$(printf '{}' | git hash-object --stdin),{}; "
+    changes = hold(env, genuine | forged, stage.format("good", "b") + stage.format("good\\n", "c"))
     assert flags(changes) == dict.fromkeys(forged, FORGED)
     changes.apply(*forged, ".git", flagged=True)
     assert [path for path in genuine | forged if os.path.exists(path)] == list(genuine)

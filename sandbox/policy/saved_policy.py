@@ -11,12 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sandbox.audit import reader, runs
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import merge, merged
 from sandbox.policy.models import Policy
-from sandbox.util.errors import SandboxError
 
 Key = tuple[str, ...]
 Settings = dict[Key, Any]  # A policy's tables, flattened, with JSON values.
@@ -59,11 +57,11 @@ class SavedPolicy:
         return cls(_flatten(data["policy"]), _flatten(data["config"]), data["salt"])
 
     @classmethod
-    def from_audit_log(cls, run: str) -> Self | None:
+    def from_start_event(cls, start: Mapping[str, Any]) -> Self | None:
         """The policy in a run's `start` event, which has no secret values, and only the origin of a URL."""
         try:
-            recorded = _flatten((reader.parse(reader.first_line(runs.log_path(run))) or {})["policy"])
-        except (SandboxError, OSError, KeyError, AttributeError):
+            recorded = _flatten(start["policy"])
+        except (KeyError, AttributeError):
             return None
         # The log spells out every default. A hook must equal the config's, or it would run twice.
         for key in (key for key in recorded if key[0] == "hooks"):

@@ -1,0 +1,54 @@
+"""`exec --resume` and `shell --resume`: going on from a run's held changes, under the policy in its audit log."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Option
+
+from sandbox.audit import reader, run_state, runs
+from sandbox.cli.options import PolicyOptions
+from sandbox.policy.layers import combine
+from sandbox.policy.models import Policy
+from sandbox.review.store import ChangeStore
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import say
+
+Resume = Annotated[
+    str | None, Option(metavar="RUN", help="Go on from this run's held changes, under its policy.")
+]
+_AGENT_TABLES = ("agent", "permissions", "hooks", "mcp", "tools")
+
+
+def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
+    """The earlier run's id, and the policy for the new one."""
+    from sandbox.policy.saved_policy import SavedPolicy
+
+    run = runs.find(name, options.workspace)
+    start = runs.start_event(run)
+    if run_state.is_live(run):
+        raise SandboxError(f"run {run} is still going on")
+    if not (saved := SavedPolicy.from_start_event(start)):
+        raise SandboxError(
+            f"the record of run {run} does not have its policy; `sandbox verify {run}` checks it"
+        )
+    holder = ChangeStore(run).holder()
+    workspace = holder.load().roots[0] if holder.exists() else reader.text(start.get("workspace"))
+    if workspace != str(options.workspace):
+        raise SandboxError(f"run {run} belongs to another workspace\nadd: -C {workspace}")
+    if not saved.settings.get(("filesystem", "review")):
+        raise SandboxError(f"run {run} ran in place, so it has no changes to go on from{_latest(options)}")
+    saved = replace(saved, settings={k: v for k, v in saved.settings.items() if k[0] not in _AGENT_TABLES})
+    discovered, given = options.split_layers()
+    policy = saved.resume(workspace, combine(discovered), given, say)
+    if not (holder.exists() and (holder.load().pending or holder.load().layers)):
+        say(f"run {run} holds no changes, so this starts from the workspace as it is")
+    elif not policy.filesystem.review or policy.filesystem.read_only:
+        raise SandboxError("held changes cannot be seen with --in-place or --read-only; leave that out")
+    return run, policy
+
+
+def _latest(options: PolicyOptions) -> str:
+    from sandbox.review import latest
+
+    changes = next(latest.held(options.workspace), None)
+    return "" if changes is None else f"\nfor the latest held changes: --resume {changes.run}"

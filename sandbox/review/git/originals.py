@@ -1,0 +1,63 @@
+"""Git's files as they were when a run began. The user's git may rewrite any of them while it is going."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from sandbox.review.blobs import BlobStore
+from sandbox.review.entries import Entry
+from sandbox.review.safe_fs import NoFollowTree
+
+_COPIED = ("index", "packed-refs", "logs/refs/stash")
+_PACKABLE = re.compile(
+    r"([0-9a-f]{40}|[0-9a-f]{64}) /refs/(heads|tags|remotes|notes|stash)(/[^\s.][^\s~^:?*\[\\]*)?(?<!\.lock)"
+)
+MAX_PACKED_BYTES = 256 << 20
+
+
+def take(host: NoFollowTree, blobs: BlobStore, git_dirs: Iterable[str]) -> dict[str, Entry]:
+    """The value of each loose ref, and a copy of the other files. An entry with no blob means no file."""
+    originals: dict[str, Entry] = {}
+    for folder in git_dirs:
+        with suppress(PermissionError):
+            # These come first, as git removes a loose ref only after it has packed it.
+            originals |= {path: Entry("ref", value=value) for path, value in loose_refs(host, folder).items()}
+        for path in (f"{folder}/{name}" for name in _COPIED):
+            with suppress(PermissionError, FileNotFoundError):
+                entry = host.entry(path)
+                is_file = entry and entry.kind == "file"
+                originals[path] = blobs.copy(host, path, entry) if entry and is_file else Entry("file")
+    return originals
+
+
+def all_packed(folder: str, originals: Mapping[str, Entry], blobs: BlobStore) -> bytes:
+    """A packed-refs with the loose refs too, or no bytes if there are none.
+
+    An overlay caches its lookups. If the user's git packed the refs during a run, the run would lose the loose
+    ones and not see the new packed-refs. So it gets this one in its own layer.
+    """
+    loose = {
+        os.fsencode(path[len(folder) + 1 :]): os.fsencode(entry.value)
+        for path, entry in originals.items()
+        if path.startswith(f"{folder}/refs/") and _PACKABLE.fullmatch(f"{entry.value} {path[len(folder) :]}")
+    }
+    packed = blobs.read(originals.get(f"{folder}/packed-refs"), MAX_PACKED_BYTES) if loose else b""
+    values = {name: value for value, name in re.findall(rb"(?m)^(\w+) (.+)$", packed)} | loose
+    lines = b"".join(b"%b %b\n" % (values[name], name) for name in sorted(values))
+    return lines and b"# pack-refs with: sorted \n" + lines
+
+
+def loose_refs(host: NoFollowTree, folder: str) -> dict[str, str]:
+    """The content of each ref's file, HEAD included, by path."""
+    values, pending = {}, [f"{folder}/refs", f"{folder}/HEAD"]
+    while pending:
+        if value := ref_value(host.read(path := pending.pop(), 4096)):
+            values[path] = value
+        else:
+            pending += [f"{path}/{name}" for name in host.names(path)]
+    return values
+
+
+def ref_value(content: bytes) -> str:
+    return content.decode(errors="surrogateescape").removesuffix("\n")

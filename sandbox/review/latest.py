@@ -1,0 +1,54 @@
+"""Finding a workspace's latest held changes, for `diff` and `apply` with no run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from sandbox.audit import reader, runs
+from sandbox.review.changes import Changes
+from sandbox.review.store import ChangeStore, Manifest
+from sandbox.util import paths
+from sandbox.util.errors import SandboxError
+
+
+def held(folder: Path) -> Iterator[Changes]:
+    """The changes that wait to be applied to the workspace at or above `folder`, the latest run's first."""
+    stores = sorted(_stores(), key=_start_time, reverse=True)
+    return filter(
+        None, (Changes(store.run) for store, manifest in _of(folder, stores) if _may_hold(manifest))
+    )
+
+
+def applied(folder: Path) -> Iterator[Changes]:
+    """The changes that can be undone there, the latest applied first."""
+    stores = sorted(_stores(), key=ChangeStore.last_saved, reverse=True)
+    found = (
+        store for store, manifest in _of(folder, stores) if any(c.stage != "held" for c in manifest.changes)
+    )
+    return (Changes(store.run) for store in found)
+
+
+def _stores() -> list[ChangeStore]:
+    return [ChangeStore(path.parent.name) for path in paths.state().glob("held/*/held.json")]
+
+
+def _of(folder: Path, stores: list[ChangeStore]) -> Iterator[tuple[ChangeStore, Manifest]]:
+    workspace = str(runs.workspace_of(folder))
+    for store in stores:
+        try:
+            manifest = store.load()
+        except FileNotFoundError:
+            continue
+        except SandboxError:
+            # Passing over this workspace's would pick older changes than the user means.
+            if runs.start_event(store.run).get("workspace") == workspace:
+                raise
+        else:
+            yield from [(store, manifest)] if manifest.roots[0] == workspace else []
+
+
+def _may_hold(manifest: Manifest) -> bool:
+    return bool(manifest.layers or manifest.pending)
+
+
+def _start_time(store: ChangeStore) -> str:
+    return reader.text(runs.start_event(store.run).get("time"))

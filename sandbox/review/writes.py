@@ -1,0 +1,62 @@
+"""The one list of what applying some changes writes. `diff --json` prints it, and `apply` writes nothing else."""
+
+import os
+from collections.abc import Mapping
+
+from sandbox.review.classify import ClassifiedChanges
+from sandbox.review.conflicts import ConflictState, is_merged
+from sandbox.review.entries import Change, Entry, is_a
+from sandbox.review.git import index, reflog, refs
+from sandbox.util.pathnames import Inherited
+
+
+def plan(
+    classified: ClassifiedChanges, changes: list[Change], states: Mapping[str, ConflictState]
+) -> list[Change]:
+    """A step for each file, symlink and folder that will differ. Its `before` is what is there now."""
+    steps = [_step(c, states[c.path].current, classified) for c in changes if not states[c.path].up_to_date]
+    steps = refs.as_files(
+        [step for step in steps if step.before != step.after],
+        refs.HostRefs(classified.host),
+        classified.blobs,
+    )
+    steps = sorted([*steps, *_missing_folders(steps, classified)], key=lambda step: step.path.split("/"))
+    removed = set[str]()
+    for step in (step for step in reversed(steps) if not step.after):
+        # A folder stays if anything else is in it.
+        names = classified.host.names(step.path) if step.removes_folder else ()
+        removed |= {step.path} if all(f"{step.path}/{name}" in removed for name in names) else set()
+    return [step for step in steps if step.after or step.path in removed]
+
+
+def _step(change: Change, current: Entry | None, classified: ClassifiedChanges) -> Change:
+    """The write that makes a change. For an index or a reflog, that is the result of a merge."""
+    if not is_merged(change, classified):
+        return change._replace(before=current)
+    existing = classified.host.read(change.path, index.MAX_BYTES)
+    if classified.roles[change.path] == "index":
+        content = classified.index_change(change).merged()
+    else:
+        content = reflog.merged(change, existing, classified.blobs)
+    if content == existing:
+        return Change(change.path, current, current)
+    after = classified.blobs.add(content, current.mode if current else 0o644) if content else None
+    return Change(change.path, current, after)
+
+
+def _missing_folders(steps: list[Change], classified: ClassifiedChanges) -> list[Change]:
+    """Git removes its empty folders, and --overwrite brings back those of the user's. Each gets its parent's mode."""
+    planned, missing = {step.path: step.after for step in steps if is_a("folder", step.after)}, []
+
+    def find(above: Entry | None, folder: str) -> Entry | None:
+        if not classified.host.contains(folder):
+            return None
+        if not (entry := planned.get(folder) or classified.host.entry(folder)):
+            missing.append(Change(folder, None, entry := above))
+        return entry
+
+    visit = Inherited(None, find)
+    for step in steps:
+        if step.after:
+            visit(os.path.dirname(step.path))
+    return missing
