@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 Run = Annotated[str, Argument(metavar="RUN", help="A run id, an id prefix, or `last`.")]
 OptionalRun = Annotated[
     str | None,
-    Argument(metavar="[RUN]", help="A run id, an id prefix, or `last`. By default, the latest held changes."),
+    Argument(metavar="RUN", help="A run id, an id prefix, or `last`. By default, the latest held changes."),
 ]
-Paths = Annotated[list[str] | None, Argument(metavar="[PATH]...", help="Only these files and folders.")]
+Paths = Annotated[list[str] | None, Argument(metavar="PATH", help="Only these files and folders.")]
 _RUN_NAME = re.compile(r"(?i)\s*(last|[0-9a-f]*)\s*")
 _MAX_LISTED = 20
 

@@ -65,7 +65,7 @@ class ChangeStore:
         self.blobs = BlobStore(self.folder / "blobs")
         self.layers_folder = self.folder / "live"
         self._manifest = self.folder / "held.json"
-        self._successor = self.folder.with_suffix(".next")
+        self._successor = self.folder.parent.parent / "resumed" / run  # A symlink whose target is a run id.
 
     def exists(self) -> bool:
         return self._manifest.exists()
@@ -83,6 +83,7 @@ class ChangeStore:
         return store
 
     def set_successor(self, run: str) -> None:
+        paths.make_private(self._successor.parent)
         self._successor.unlink(missing_ok=True)
         os.symlink(run, self._successor)
 
