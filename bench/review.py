@@ -12,7 +12,8 @@ from bench.rows import Row
 _START = "import os, sys; size, new = map(int, sys.argv[1:])\n"
 _LOCK_FILE = """with open("lock.json", "w") as file:
     for n in range(size // 5):
-        print(f'"p{n}": {{\\n "version": "1.{n % 300}.{new * n % 2}",\\n "dev": true,\\n "node": {n % 150}\\n}},', file=file)
+        lines = [f'"p{n}": {{', f'"version": "1.{n % 300}.{new * n % 2}",', '"dev": true,', f'"node": {n % 150}', "},"]
+        print(*lines, sep="\\n", file=file)
 """
 _FILES = """for n in range(size):
     os.makedirs(str(n // 50), exist_ok=True)

@@ -16,7 +16,7 @@ from sandbox.review.git import refs
 from sandbox.review.store import ChangeStore, Manifest, explain_os_errors
 from sandbox.review.writer import WorkspaceWriter
 from sandbox.util.errors import SandboxError
-from sandbox.util.progress import Progress
+from sandbox.util.progress import FileCounter
 from sandbox.util.text import pluralize, printable
 
 
@@ -51,7 +51,7 @@ def apply(
         raise _conflict_error("applied", conflicts, classified, "\n".join(hints))
     with (
         explain_os_errors("keep the files that would be replaced", "nothing was applied"),
-        Progress("keeping the files that will be replaced", len(selected)) as progress,
+        FileCounter("keeping the files that will be replaced", len(selected)) as progress,
     ):
         selected = [change._replace(after=merged.get(change.path, change.after)) for change in selected]
         selected = [_with_backup(c, states[c.path], classified) for c in progress.counting(selected)]
@@ -114,7 +114,7 @@ def _merge(
 ) -> dict[str, Entry]:
     """The files that could be merged. Each of the others has the reason added to its conflict."""
     merged = {}
-    with Progress("merging", len(conflicting)) as progress:
+    with FileCounter("merging", len(conflicting)) as progress:
         for change in progress.counting(conflicting):
             if isinstance(result := merge.merge(change, states[change.path], classified), str):
                 states[change.path].conflict += f", and {result}"
@@ -186,7 +186,7 @@ def _write(
     }
     periods = taint_store.begin_periods(manifest.roots)  # What is applied came from a sandbox.
     try:
-        with Progress(action, len(steps)) as progress:
+        with FileCounter(action, len(steps)) as progress:
             WorkspaceWriter(classified.host, classified.blobs, store.run, progress).write(
                 [step for step in steps if step.path in first],
                 [step for step in steps if step.path not in first and step.path not in last],

@@ -16,7 +16,7 @@ from sandbox.review.layers import CopyLayer, OverlayLayer, WritableLayer
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import ChangeStore, Layers, Manifest
 from sandbox.util.pathnames import folders_above, topmost_of
-from sandbox.util.progress import Progress
+from sandbox.util.progress import FileCounter
 
 _MAX_ORIGINAL_BYTES = 64 << 20  # Up to this size, an edited file's old content is kept for the diff.
 
@@ -74,7 +74,7 @@ def _compare(
     layer: WritableLayer, files: NoFollowTree, host: NoFollowTree, blobs: BlobStore, layers: Layers
 ) -> Iterator[Change]:
     is_excluded, above_excluded = topmost_of(layers.excluded), folders_above(layers.excluded)
-    with Progress("collecting the changes") as progress:
+    with FileCounter("collecting the changes") as progress:
         for path, status in progress.counting(layer.touched()):
             after = files.entry(path, status) if status else None
             if is_excluded(path) or (path in above_excluded and not is_a("folder", after)):

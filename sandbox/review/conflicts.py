@@ -7,7 +7,7 @@ from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git import refs
 from sandbox.review.git.scratch_repo import GitError
 from sandbox.util.pathnames import Inherited
-from sandbox.util.progress import Progress
+from sandbox.util.progress import FileCounter
 
 
 @dataclass
@@ -32,7 +32,7 @@ class ConflictChecker:
         self._check_parents = Inherited(("", False), self._check_parent)
 
     def check_all(self) -> dict[str, ConflictState]:
-        with Progress("checking for conflicts", len(self._changes)) as progress:
+        with FileCounter("checking for conflicts", len(self._changes)) as progress:
             states = {path: self.check(self._changes[path]) for path in progress.counting(self._changes)}
         # A reflog that has no place to go, since the user has a branch in its way, is no reason to stop.
         for path, state in states.items():
@@ -91,6 +91,8 @@ class ConflictChecker:
         is_storage = role in ("object", "lfs", "inert") and self._classified.is_git_data(change)
         if is_storage and (not current or change.kinds == {current.kind}):
             return ConflictState(current)
+        if role == "index" and is_a("file", current) and self._classified.index_change(change).is_untouched():
+            return ConflictState(current)  # It goes with its whole repository.
         if change.contested and change.stage == "held":
             return ConflictState(current, conflict="it also changed outside while the run was going")
         partly_replaced = not uninterrupted and (both_created or (current is None and len(change.kinds) > 1))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sandbox.review.baseline import Fingerprint, fingerprint
 from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
-from sandbox.util.progress import Progress
+from sandbox.util.progress import FileCounter
 
 
 class ListingEntry(NamedTuple):
@@ -35,7 +35,7 @@ def make_copy(root: str, layer: str, listing_file: str, excluded: Collection[str
     with (
         NoFollowTree([root]) as host,
         NoFollowTree({root: layer}) as copy,
-        Progress("copying the workspace for review") as progress,
+        FileCounter("copying the workspace for review") as progress,
     ):
         for folder, _ in folders:
             with suppress(PermissionError):

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandbox.review.git.scratch_repo import GitError, ScratchRepo, batches
-from sandbox.review.patches import FilePatch, whole_hunk
+from sandbox.review.patches import FileDiff, whole_hunk
 
 
 def for_each(
-    files: Iterable[FilePatch], scratch_repo: Callable[[], ScratchRepo]
-) -> Iterator[tuple[FilePatch, list[str]]]:
+    files: Iterable[FileDiff], scratch_repo: Callable[[], ScratchRepo]
+) -> Iterator[tuple[FileDiff, list[str]]]:
     """Each file, with the hunks that lead from its old text to its new."""
     for batch in batches(files, lambda file: sum(map(len, file.contents))):
         pairs = [file.contents if file.is_text else (b"", b"") for file in batch]

@@ -13,7 +13,7 @@ from sandbox.review.conflicts import ConflictChecker, ConflictState
 from sandbox.review.content import MAX_SHOWN_BYTES
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git_overview import GitOverview
-from sandbox.review.patches import FilePatch, PatchSide
+from sandbox.review.patches import FileDiff, PatchSide
 from sandbox.util.errors import SandboxError
 from sandbox.util.pathnames import folders_above, topmost_of
 
@@ -162,12 +162,12 @@ class Overview:
                 )
             yield from patches.lines(file, lines, exact=True)
 
-    def _with_hunks(self, changes: Iterable[Change], max_bytes: int) -> Iterator[tuple[FilePatch, list[str]]]:
-        def read(change: Change) -> FilePatch:
+    def _with_hunks(self, changes: Iterable[Change], max_bytes: int) -> Iterator[tuple[FileDiff, list[str]]]:
+        def read(change: Change) -> FileDiff:
             sides = (
                 entry and self._side(change.path, entry, max_bytes) for entry in (change.before, change.after)
             )
-            return FilePatch(self._classified.display_path(change.path), change, *sides)
+            return FileDiff(self._classified.display_path(change.path), change, *sides)
 
         return hunks.for_each(map(read, changes), lambda: self._classified.scratch_repo(""))
 

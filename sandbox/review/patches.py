@@ -20,7 +20,7 @@ class PatchSide(NamedTuple):
     content: bytes
 
 
-class FilePatch(NamedTuple):
+class FileDiff(NamedTuple):
     """A change with its content. A side is None if it is no file or symlink, or if it could not be read."""
 
     name: str
@@ -56,7 +56,7 @@ def quote(name: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def lines(file: FilePatch, hunks: list[str], *, exact: bool) -> Iterator[str]:
+def lines(file: FileDiff, hunks: list[str], *, exact: bool) -> Iterator[str]:
     """The lines of one file's patch.
 
     An `exact` patch restores every byte. It is printed unescaped, so content with control characters is

@@ -10,13 +10,13 @@ from sandbox.review.blobs import BlobStore, needs_full_sync
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
-from sandbox.util.progress import Progress
+from sandbox.util.progress import FileCounter
 
 
 class WorkspaceWriter:
     """A step is a `Change` whose `before` is what the conflict check has just found at its path."""
 
-    def __init__(self, host: NoFollowTree, blobs: BlobStore, run: str, progress: Progress) -> None:
+    def __init__(self, host: NoFollowTree, blobs: BlobStore, run: str, progress: FileCounter) -> None:
         self._host, self._blobs, self._counting = host, blobs, progress.counting
         self._temp_name = f".sandbox-{run}.draft"
         self._modes: dict[str, int] = {}  # Folders get their modes last, as those may be read-only.

@@ -23,7 +23,7 @@ def showing(enabled: bool = True) -> Iterator[None]:
         _enabled.reset(token)
 
 
-class Progress:
+class FileCounter:
     """A count of files: one line that is redrawn on a terminal, or else a line every few seconds."""
 
     def __init__(self, action: str, total: int = 0) -> None:

@@ -6,9 +6,7 @@ from support.env import Terminal, ok
 
 
 def test_input_from_before_a_question_is_not_its_answer(env):
-    source = (
-        "import select; from sandbox.cli import held; select.select([0], [], []); print([held._ask('well?')])"
-    )
+    source = "import select; from sandbox.cli.questions import ask; select.select([0], [], []); print([ask('well?')])"
     terminal = Terminal(env, [sys.executable, "-c", source])
     terminal.type("early\n")
     terminal.expect("well?")

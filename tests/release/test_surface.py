@@ -82,6 +82,38 @@ def test_held_changes_and_a_conversation_of_the_first_format_open(env):
     ]
 
 
+def install_held(env, sample, **replacements):
+    shutil.copytree(SAMPLES / sample, env.state / "held/abc")
+    text = (SAMPLES / sample / "held.json").read_text().replace("/tmp/sample/home/project", str(env.work))
+    for old, new in replacements.items():
+        text = text.replace(f'"{old}"', f'"{new}"')
+    put(env.state / "held/abc/held.json", text)
+    return sandbox.Changes("abc")
+
+
+@pytest.mark.parametrize("stage", ["held", "applying"])
+def test_held_commits_of_the_first_format_diff_apply_and_undo(env, stage):
+    env.environ |= dict.fromkeys(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"], "1800000000 +0000")
+    env.repo()
+    changes, state = (
+        install_held(env, "held-v1-git", held=stage),
+        "git fsck; git status -suno; git log --format=%s",
+    )
+    assert "second" in changes.diff() and "+two" in changes.diff()
+    changes.apply()
+    assert env.host(state) == "second\nfirst\n" and not changes
+    assert stage == "applying" or not list(env.work.rglob("*.pyc"))
+    changes.undo()
+    assert env.host(f"({state}) | grep -v dangling; cat a.txt") == "first\none\n"
+
+
+def test_held_changes_of_the_second_format_open(env):
+    env.host("mkdir bin; (echo run; seq 2 8; echo user) > a.txt")
+    changes = install_held(env, "held-v2")
+    assert list(changes.apply().held_back) == ["bin/tool"] and changes.undo() == ("a.txt",)
+    assert changes.apply(merge=True).merged == ("a.txt",)
+
+
 def test_trust_of_the_first_format_holds(env):
     config = put(env.work / "sandbox.toml", 'env.keep = ["*"]')
     name = hashlib.sha256(bytes(config)).hexdigest()

@@ -61,3 +61,12 @@ def interrupt(operation):
 
 def flags(changes):
     return {flag["path"]: flag["reason"] for flag in changes.summary()["flagged"]}
+
+
+def beside(env, first, on_host, second="true"):
+    """The changes of a run during which the user does something."""
+    process = env.start(f"set -e; {first}; echo; read _; {second}")
+    env.host(on_host)
+    _, errors = process.communicate("\n")
+    assert process.returncode == 0, errors
+    return Changes("last")

@@ -3,10 +3,12 @@ import itertools
 import os
 import random
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 from review.helpers import interrupt, under_review
-from support.env import ok, put
+from support.env import COMMAND, ok, put, wait_for
 from support.trees import snapshot
 
 from sandbox import Sandbox, SandboxError
@@ -240,3 +242,79 @@ def test_nothing_is_applied_to_a_workspace_that_was_swapped_for_a_symlink(env):
         changes.apply()
     env.host("rm parent; mv moved parent")
     assert changes.apply().paths == ("b",)
+
+
+def test_two_applies_at_once_take_turns(env, monkeypatch):
+    env.host("echo old | tee a b")
+    first, second = (under_review(env.work, f"echo {name} | tee a b") for name in ("first", "second"))
+    put_file, others = WorkspaceWriter._put, []
+
+    def put_beside_another(*arguments):
+        if not others:
+            others.append(subprocess.Popen([COMMAND, "apply", second.run], stderr=subprocess.PIPE, text=True))
+            waiting = f"-> FLOCK  ADVISORY  WRITE {others[0].pid} "
+            wait_for(lambda: others[0].poll() is not None or waiting in Path("/proc/locks").read_text())
+        put_file(*arguments)
+
+    monkeypatch.setattr(WorkspaceWriter, "_put", put_beside_another)
+    first.apply()
+    assert "2 conflicts" in others[0].communicate()[1] and env.host("cat a b") == "first\nfirst\n"
+
+
+def test_an_undo_mends_a_half_applied_run_that_the_user_has_edited_since(env):
+    env.host("echo old | tee a b")
+    changes = under_review(env.work, "rm a; echo new > b")
+    interrupt(changes.apply)
+    put(env.work / "b", "mine\n")
+    assert changes.undo() == ("a",) and env.host("cat a b") == "old\nmine\n"
+    changes.discard()
+
+
+def test_prune_keeps_a_half_applied_run_and_one_that_it_cannot_read(env):
+    put(env.work / "a", "precious")
+    half, damaged = (under_review(env.work, script) for script in ("rm a; touch b", "touch c"))
+    under_review(env.work, "touch d")
+    interrupt(half.apply)
+    put(env.state / "held" / damaged.run / "held.json", "{")
+    for dry_run in (["--dry-run"], []):
+        result = env.cli("prune", "--older-than", "0s", "--held", *dry_run)
+        assert result.returncode == 125 and "half applied" in result.stderr and " 1 run " in result.stderr
+    half.undo()
+    assert (env.work / "a").read_text() == "precious"
+
+
+def test_a_commit_that_comes_after_the_conflict_check_is_not_lost(env, monkeypatch):
+    env.repo()
+    changes, check_all = under_review(env.work, "git commit -qm run --allow-empty"), ConflictChecker.check_all
+
+    def check_then_commit(checker):
+        states = check_all(checker)
+        env.host("git update-ref HEAD $(git commit-tree -p HEAD -m mine HEAD:)")
+        return states
+
+    monkeypatch.setattr(ConflictChecker, "check_all", check_then_commit)
+    with pytest.raises(SandboxError, match="it changed just now"):
+        changes.apply()
+    assert env.host("git log -1 --format=%s") == "mine\n"
+
+
+def test_undo_restores_what_overwrite_replaced_in_the_index_and_removes_the_folders_that_it_made(env):
+    env.repo()
+    os.mkdir("gone")
+    changes = under_review(env.work, "touch gone/a; echo run > b; git add b; rm b")
+    env.host("rmdir gone; echo mine > b; git add b")
+    changes.apply(overwrite=True)
+    assert env.host("git show :b; ls gone") == "run\na\n"
+    changes.undo()
+    assert env.host("git show :b; ls") == "mine\na.txt\nb\n" and len(changes.summary()["conflicts"]) == 2
+
+
+def test_a_folder_that_cannot_be_renamed_is_explained_and_the_cure_works(review_env):
+    review_env.host("mkdir old; touch old/a")
+    review_env.repo()
+    result = review_env.sh("git mv old new || { mv old new && git add -A old new; }")
+    assert ("mv OLD NEW && git add -A OLD NEW" in result.stderr) == (
+        "SANDBOX_OVERLAY" not in review_env.environ
+    )
+    ok(review_env.cli("apply"))
+    assert review_env.host("git status -s") == "R  old/a -> new/a\n"

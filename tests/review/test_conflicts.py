@@ -89,3 +89,13 @@ def test_a_conflict_error_escapes_the_names_in_it(env):
     with pytest.raises(SandboxError) as error:
         changes.apply()
     assert r"\x1b[2J: it was made" in str(error.value)
+
+
+@pytest.mark.parametrize(("theirs", "mine"), [("a", "a/b"), ("a/b", "a")])
+def test_a_branch_whose_name_clashes_with_one_of_the_users_is_a_conflict_though_that_is_packed(
+    env, theirs, mine
+):
+    env.repo()
+    changes = under_review(env.work, f"git branch {theirs}")
+    env.host(f"git branch {mine}; git pack-refs --all")
+    assert conflicts(changes)[f".git/refs/heads/{theirs}"] == f".git/refs/heads/{mine} is in its way"

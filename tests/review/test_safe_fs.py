@@ -49,3 +49,15 @@ def test_a_file_swapped_for_a_symlink_does_not_bring_its_target_into_the_store(t
     assert blobs.read(blobs.link(tree, "/w/folder/file", entry), 100) == b"content"
     with pytest.raises(OSError):
         blobs.read(blobs.link(tree, "/w/file-link", entry), 100)
+
+
+def test_a_walk_of_a_deep_tree_opens_each_folder_about_once(tmp_path, monkeypatch):
+    paths = [f"{tmp_path}{'/a' * depth}" for depth in range(1, 301)]
+    os.makedirs(paths[-1])
+    opened, real_open = [], os.open
+    monkeypatch.setattr(
+        os, "open", lambda *args, **options: opened.append(args) or real_open(*args, **options)
+    )
+    with NoFollowTree([str(tmp_path)]) as tree:
+        assert all(map(tree.status, [*paths, *reversed(paths)]))
+    assert len(opened) < 5 * len(paths)

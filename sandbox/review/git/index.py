@@ -50,6 +50,10 @@ class IndexChange:
             if current.get(path, []) not in (new, self.before.get(path, []))
         )
 
+    def is_untouched(self) -> bool:
+        """Whether the user's index still stages what it did before, however git has rewritten it."""
+        return self._list(self._current()) == self.before
+
     def merged(self) -> bytes:
         """The user's current index with `updates` staged in it. No bytes means that there is no index."""
         staged = self._list(current := self._current())

@@ -1,3 +1,5 @@
+"""What `--resume` does to the policy of `run` and `chat`."""
+
 import json
 import shutil
 from pathlib import Path
