@@ -11,18 +11,21 @@ from sandbox.review.patches import quote
 from sandbox.util.pathnames import folders_above, topmost_of
 from sandbox.util.text import pluralize, printable, say
 
-_HELP = "y: apply it; n: keep it held; s: show it; a: apply it and the rest, except what is flagged; d: done; q: quit"
+_HELP = """y: apply it   n: keep it held   s: show it   a: apply it and the rest, except what is flagged
+d: apply what you have chosen so far   q: apply nothing"""
 
 
 def choose(changes: Changes, paths: list[str]) -> list[str]:
     """The paths that the user wants applied. There are none if the user quits."""
     summary, chosen = changes.summary(*paths), list[str]()
     flagged = {flag["path"]: flag for flag in summary["flagged"]}
+    conflicts = {conflict["path"]: conflict["reason"] for conflict in summary["conflicts"]}
     choices, take_rest = _choices(summary), False
     say(_HELP)
     for number, (path, description) in enumerate(choices.items(), 1):
         warning = f" (flagged: {flagged[path]['reason']})" if path in flagged else ""
-        question = printable(f"({number}/{len(choices)}) {description}{warning} [y/N/s/a/d/q] ")
+        note = f" (conflict: {conflicts[path]})" if path in conflicts else ""
+        question = printable(f"({number}/{len(choices)}) {description}{warning}{note} [y/N/s/a/d/q] ")
         answer = "y" if take_rest and not warning else "n" if take_rest else None
         while answer not in ("y", "n", "", "a", "d", "q"):
             if answer == "s":

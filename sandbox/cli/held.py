@@ -88,7 +88,11 @@ def apply(
     if applied.bytecode:
         say(f"left out {pluralize(len(applied.bytecode), 'byte-code file')}, as those are never applied")
     if applied.paths or not applied.held_back:
-        count = pluralize(len(applied.paths), "change")
+        count = (
+            pluralize(len(applied.paths), "change")
+            if applied.paths
+            else "the changes, of which none is to a file"
+        )
         undo = f"; to take that back: sandbox apply --undo {changes.run}" * ChangeStore(changes.run).exists()
         say(f"applied {count}{undo}")
     if not applied.held_back:
@@ -103,7 +107,13 @@ def apply(
         lines[_MAX_LISTED:] = [
             f"  and {len(lines) - _MAX_LISTED:,} more, which `sandbox diff {changes.run}` lists"
         ]
-    hint = [] if flagged else [f"to apply one: sandbox apply {changes.run} PATH; or all of them: --flagged"]
+    hint = (
+        []
+        if flagged
+        else [
+            f"to apply one, name it as it is listed: sandbox apply {changes.run} PATH; or all of them: --flagged"
+        ]
+    )
     say("\n".join(["held back:", *lines, *hint]))
 
 
@@ -138,6 +148,7 @@ def finish_review(run: str, quiet: bool, *, may_ask: bool = True) -> None:
 
 def _prompt_for_action(changes: "Changes") -> None:
     from sandbox.cli import pager
+    from sandbox.cli.chooser import choose
 
     sys.stderr.write(changes.diff(stat=True, colour=wants_colour(2)))
     question = "choose files / apply / show diff / keep / discard? [c/a/s/K/d] "
@@ -146,10 +157,25 @@ def _prompt_for_action(changes: "Changes") -> None:
             pager.show(changes.diff(colour=wants_colour(2)), sys.stderr, workspace_of(changes))
         elif answer in ("a", "apply", "c", "choose", "choose files"):
             try:
-                return apply(changes, []) if answer[0] == "a" else apply_chosen(changes, [])
+                return _apply_or_merge(changes, choose(changes, []) if answer[0] == "c" else None)
             except SandboxError as error:
                 say(str(error))
         elif answer == "discard" or (answer == "d" and ask("discard them for good? [y/N] ") in ("y", "yes")):
             changes.discard()
             return say("discarded")
+    return None
+
+
+def _apply_or_merge(changes: "Changes", chosen: list[str] | None) -> None:
+    """Apply the `chosen` paths, or everything if the user was not asked to choose."""
+    from sandbox.review.apply import ConflictError
+
+    if chosen == []:
+        return say("nothing was applied")
+    try:
+        return apply(changes, chosen or [], may_ask=chosen is None)
+    except ConflictError as error:
+        say(str(error))
+        if error.can_merge and ask("merge now? [y/N] ") in ("y", "yes"):
+            return apply(changes, chosen or [], merge=True, may_ask=chosen is None)
     return None

@@ -20,11 +20,16 @@ _FAILURE = re.compile(
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LOOPBACK = re.compile(r"(?:localhost|127\.0\.0\.1|::1)\W{0,4}(?:port\W{0,2})?(\d{2,5})\b")
-_CROSS_DEVICE = re.compile(r"(?i)cross-device link|EXDEV")
-_OVERLAY_HINT = (
-    "under review, a folder that was there before the run cannot be renamed in one step, as `git mv` does\n"
-    "instead: mv OLD NEW && git add -A OLD NEW; or start with SANDBOX_OVERLAY=0, which copies the workspace"
-)
+_OR_COPY = "; or start with SANDBOX_OVERLAY=0, which copies the workspace"
+_OVERLAY_HINTS = {
+    re.compile(r"(?i)cross-device link|EXDEV"): (
+        "under review, a folder that was there before the run cannot be renamed in one step, as `git mv` does\n"
+        f"instead: mv OLD NEW && git add -A OLD NEW{_OR_COPY}"
+    ),
+    re.compile("hardlink different from source"): (
+        f"under review, git cannot clone by hard links\ninstead: git clone --no-hardlinks{_OR_COPY}"
+    ),
+}
 _MAX_HINTS = 3
 
 
@@ -68,7 +73,9 @@ def path_access(mount_plan: MountPlan, path: str) -> PathAccess:
 
 def hints(mount_plan: MountPlan, output: str) -> list[str]:
     """Hints for the paths that a failed command's last error messages name, where the sandbox is the cause."""
-    messages = {"": _OVERLAY_HINT} if mount_plan.has_overlay and _CROSS_DEVICE.search(output) else {}
+    messages = {
+        hint: hint for sign, hint in _OVERLAY_HINTS.items() if mount_plan.has_overlay and sign.search(output)
+    }
     for line in _ANSI.sub("", output).splitlines()[-60:]:
         failures = list(_FAILURE.finditer(line[:1000]))
         writing = any(failure["write"] for failure in failures)
@@ -93,7 +100,7 @@ def hints(mount_plan: MountPlan, output: str) -> list[str]:
 def mentions_silent_failure(output: str) -> bool:
     """`git push -u` and `git checkout` report these and still succeed, and a script may go on after `git mv`."""
     is_protected = "could not write config file" in output or "unable to unlink old" in output
-    return is_protected or bool(_CROSS_DEVICE.search(output))
+    return is_protected or any(sign.search(output) for sign in _OVERLAY_HINTS)
 
 
 def _is_program(path: str) -> bool:

@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from sandbox.policy.extension_tables import Hook
@@ -112,6 +113,9 @@ class SavedPolicy:
             elif _is_secret(key):
                 cure = f"pass -e {key[-1]}=VALUE" if key[0] == "env" else "put it in the config"
                 notify(f"{name} is left out, since its value was not saved; to restore it, {cure}")
+                # It may have stood in for the host's value, which `env.keep` would now let through.
+                if key[0] == "env" and any(fnmatchcase(key[-1], p) for p in kept.get(("env", "keep"), ())):
+                    kept[key] = ""
         return kept
 
     def _changed_keys(self, config: Settings) -> list[Key]:

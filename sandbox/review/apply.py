@@ -5,16 +5,17 @@ before the first write. An interrupted operation can be run again.
 """
 
 import errno
+import shlex
 from dataclasses import replace
 
 from sandbox.policy import taint_store
 from sandbox.review import merge, writes
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.conflicts import ConflictChecker, ConflictState, is_merged
-from sandbox.review.entries import Change, Entry, Stage
+from sandbox.review.entries import Change, Entry, Stage, is_a
 from sandbox.review.git import refs
 from sandbox.review.store import ChangeStore, Manifest, explain_os_errors
-from sandbox.review.writer import WorkspaceWriter
+from sandbox.review.writer import WorkspaceWriter, remove_drafts
 from sandbox.util.errors import SandboxError
 from sandbox.util.progress import FileCounter
 from sandbox.util.text import pluralize, printable
@@ -22,6 +23,8 @@ from sandbox.util.text import pluralize, printable
 
 class ConflictError(SandboxError):
     """The workspace changed in a way that conflicts with the run's changes. Nothing was written."""
+
+    can_merge = False
 
 
 def apply(
@@ -34,6 +37,8 @@ def apply(
     may_merge: bool,
 ) -> list[str]:
     """Apply all of `selected`, or raise `ConflictError` before writing anything. Returns the merged paths."""
+    if not (dropped := classified.dropped_with(selected)) and not selected:
+        return []
     states = ConflictChecker(classified, selected).check_all()
     conflicting = [change for change in selected if states[change.path].conflict]
     merged = _merge(conflicting, states, classified) if may_merge else {}
@@ -43,12 +48,7 @@ def apply(
         if (state := states[change.path]).blocks_overwrite or not (overwrite or change.path in merged)
     }
     if conflicts:
-        hints = [f"to leave these out, name the paths that you want: sandbox apply {store.run} PATH"]
-        if not may_merge and any(not merge.obstacle(c, states[c.path], classified) for c in conflicting):
-            hints.append("to keep both sides' edits where they do not overlap: --merge")
-        if not any(state.blocks_overwrite for state in conflicts.values()):
-            hints.append("to take the run's side: --overwrite")
-        raise _conflict_error("applied", conflicts, classified, "\n".join(hints))
+        raise _refusal(store.run, conflicts, selected, classified, offer_merge=not may_merge)
     with (
         explain_os_errors("keep the files that would be replaced", "nothing was applied"),
         FileCounter("keeping the files that will be replaced", len(selected)) as progress,
@@ -63,7 +63,6 @@ def apply(
         # A missing folder that is made on the way goes with an undo, and is not held again.
         folders = [step for step in steps if step.path not in states and step.kinds == {"folder"}]
         as_made = [*(Change(step.path, None, None) for step in folders), *conflicting, *manifest.conflicted]
-        dropped = classified.dropped_with(selected)
         manifest = replace(
             manifest,
             changes=[change for change in manifest.changes if change.path not in dropped],
@@ -95,6 +94,7 @@ def undo(
     forwards = [change.reversed() for change in selected]
     hint = f"nothing is lost: `sandbox apply --undo {store.run}` finishes the job"
     with explain_os_errors("undo the changes", hint):
+        remove_drafts(classified.host, store.run, (c.path for c in selected if c.stage != "applied"))
         planned = _plan(classified, steps, states)
         _write(store, _with_stage(manifest, forwards, "undoing"), classified, planned, "undoing")
         # A conflict that was merged or overwritten is a conflict again.
@@ -121,6 +121,29 @@ def _merge(
             else:
                 merged[change.path] = result
     return merged
+
+
+def _refusal(
+    run: str,
+    conflicts: dict[str, ConflictState],
+    selected: list[Change],
+    classified: ClassifiedChanges,
+    *,
+    offer_merge: bool,
+) -> ConflictError:
+    hints = [f"to leave these out, name the paths that you want: sandbox apply {run} PATH"]
+    branches = [c.path for c in selected if is_a("ref", c.after) and "/refs/heads/" in c.path]
+    if branches and any(state.is_checkout for state in conflicts.values()):
+        name = printable(shlex.quote(classified.display_path(branches[0])))
+        hints.append(f"to take a branch alone, and merge it yourself: sandbox apply {run} {name}")
+    changes = (change for change in selected if offer_merge and change.path in conflicts)
+    if can_merge := any(not merge.obstacle(change, conflicts[change.path], classified) for change in changes):
+        hints.append("to keep both sides' edits where they do not overlap: --merge")
+    if not any(state.blocks_overwrite for state in conflicts.values()):
+        hints.append("to take the run's side: --overwrite")
+    error = _conflict_error("applied", conflicts, classified, "\n".join(hints))
+    error.can_merge = can_merge
+    return error
 
 
 def _conflict_error(
@@ -182,7 +205,10 @@ def _write(
     last = {
         s.path
         for s in steps
-        if s.after and s.after.kind == "file" and classified.roles.get(s.path) in ("ref", "index")
+        if s.after
+        and s.after.kind == "file"
+        and classified.roles.get(s.path, "ref") in ("ref", "index")
+        and s.path not in first
     }
     periods = taint_store.begin_periods(manifest.roots)  # What is applied came from a sandbox.
     try:

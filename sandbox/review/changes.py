@@ -14,6 +14,7 @@ from sandbox.review.blobs import BlobStore
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.collect import collect_changes, read_layers
 from sandbox.review.entries import Change
+from sandbox.review.git import reflog
 from sandbox.review.overview import Overview
 from sandbox.review.store import (
     BusyError,
@@ -178,6 +179,7 @@ def _reported_paths(changes: list[Change], classified: ClassifiedChanges) -> tup
         c
         for c in changes
         if c.kinds == {"ref"}
+        or (reflog.is_stash(c.path) and reflog.stash_ref(c.path) not in classified.changes)
         or not (classified.roles[c.path] not in (None, "other") or c.kinds == {"folder"})
     )
     return tuple(classified.display_path(change.path) for change in reported)

@@ -10,8 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from pathlib import Path
 
 from sandbox.filesystem import git, gitconfig
+from sandbox.policy.files import read_small
 from sandbox.review import bytecode, content, ignored, risky_commits
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change
@@ -23,6 +25,7 @@ from sandbox.review.git.scratch_repo import ScratchRepo
 from sandbox.review.risky_paths import Flag, RiskyPaths
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import Manifest
+from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import folders_above, topmost_of
 
 _METADATA_REASON = "git metadata that can change what git runs or believes"
@@ -41,6 +44,7 @@ class ClassifiedChanges(ExitStack):
         self._manifest, roots = manifest, manifest.roots
         self.workspace, self.roots, self.blobs = roots[0], roots, blobs
         self.changes = {change.path: change for change in changes}
+        self.heads, self.were_forced = manifest.heads, {change.path for change in manifest.conflicted}
         self.host = self.enter_context(NoFollowTree(roots))
         self.git = GitFiles(self.host, changes)
         self.roles: dict[str, Role | None] = {change.path: self.git.role(change) for change in changes}
@@ -80,7 +84,7 @@ class ClassifiedChanges(ExitStack):
 
     def is_shown_as_history(self, change: Change) -> bool:
         """Whether the refs, commits and staged files in a diff account for it, so that it is not listed too."""
-        is_file = self.roles[change.path] in ("lfs", "initial")
+        is_file = self.roles[change.path] in ("lfs", "initial", "ended")
         is_git_dir = change.path == self.git.git_dir_of(change)
         return self.is_git_data(change) and not (is_file or is_git_dir)
 
@@ -93,6 +97,9 @@ class ClassifiedChanges(ExitStack):
         applied = {change.path: change for change in self._manifest.changes if change.stage != "held"}
 
         def read_original(path: str, max_bytes: int) -> bytes:
+            if not self.host.contains(path):  # The workspace is a part of a repository.
+                with suppress(PolicyError):
+                    return read_small(Path(path), max_bytes)
             change = applied.get(path)
             return self.blobs.read(change.before, max_bytes) if change else self.host.read(path, max_bytes)
 
@@ -101,12 +108,14 @@ class ClassifiedChanges(ExitStack):
 
     def dropped_with(self, selected: list[Change]) -> set[str]:
         """The left-out paths that need not be held once `selected` is applied."""
-        repositories = {self.git.common_dir_of(change) for change in selected if self.is_git_data(change)}
+        repositories = {self.git.common_dir_of(change) for change in selected if self.is_git_data(change)} | {
+            None
+        }
         is_all = len(selected) == len(self.changes)
         return {
             path
             for path, change in self.left_out.items()
-            if is_all or self.git.common_dir_of(change) in (None, *repositories)
+            if is_all or self.git.common_dir_of(change) in repositories
         }
 
     def classify(self) -> None:
@@ -166,7 +175,16 @@ class ClassifiedChanges(ExitStack):
             return self._flag_in_git(change, folder) or self._risky_paths.check_path(os.path.dirname(folder))
         if path.endswith("/.git"):
             return Flag(path, "it tells git where the repository is")
+        is_moved_cache = (
+            not after and "/__pycache__" not in path and os.path.basename(path) in self._cache_names
+        )
+        if is_moved_cache:
+            return Flag(path, "it was moved, and byte code is never applied, so you would lose it")
         return self._risky_paths.check(path, after)
+
+    @cached_property
+    def _cache_names(self) -> set[str]:
+        return set(filter(bytecode.is_cache, map(os.path.basename, self.left_out)))
 
     def _flag_if_too_large(self, change: Change) -> Flag | None:
         """Otherwise a run could hide code by padding it."""
@@ -229,6 +247,9 @@ class ClassifiedChanges(ExitStack):
             for change in filter(self.is_git_data, repository.taken):
                 if change.path in self.changes:
                     self.flags.setdefault(change.path, Flag(history.folder, reason))
+            for path in risky_commits.only_copies(history, scratch, self.changes.__contains__):
+                why = "your version of it would be only in the run's commits or stash, which are flagged"
+                self.flags.setdefault(path, Flag(path, why))
 
     def _unflagged(self, path: str) -> Change | None:
         return None if path in self.flags else self.changes.get(path)

@@ -7,18 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sandbox.review.baseline import Fingerprint
-from sandbox.review.blobs import BlobStore
+from sandbox.review.blobs import MAX_ORIGINAL_BYTES, BlobStore
 from sandbox.review.bytecode import is_bytecode
 from sandbox.review.entries import Change, Entry, is_a
-from sandbox.review.git import bases, index, refs
+from sandbox.review.git import bases, checkouts, index, refs
 from sandbox.review.git.files import GitFiles, may_be_merged
 from sandbox.review.layers import CopyLayer, OverlayLayer, WritableLayer
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import ChangeStore, Layers, Manifest
 from sandbox.util.pathnames import folders_above, topmost_of
 from sandbox.util.progress import FileCounter
-
-_MAX_ORIGINAL_BYTES = 64 << 20  # Up to this size, an edited file's old content is kept for the diff.
 
 
 def collect_changes(store: ChangeStore) -> Manifest:
@@ -67,7 +65,10 @@ def read_layers(store: ChangeStore, manifest: Manifest, blobs: BlobStore, *, end
     ]
     if all(is_bytecode(change, manifest.roots[0]) for change in changes):
         changes = []
-    return replace(manifest, changes=sorted(changes, key=lambda change: change.path.split("/")), layers=None)
+    changes.sort(key=lambda change: change.path.split("/"))
+    has_refs = any("ref" in change.kinds for change in changes)
+    heads = (manifest.heads or checkouts.heads_at_start(layers.originals, blobs)) if has_refs else {}
+    return replace(manifest, changes=changes, layers=None, heads=heads)
 
 
 def _compare(
@@ -103,7 +104,8 @@ def _change(
 ) -> Iterator[Change]:
     host_status = host.status(path)
     before = host.entry(path, host_status) if host_status else None
-    is_copied = is_a("file", git_original) and (not after or after.kind == "file")
+    # Under an overlay the original packed-refs may be one of our own making, which a deletion does not concern.
+    is_copied = is_a("file", git_original) and (is_a("file", after) or not (after or "packed-refs" in path))
     if git_original and is_copied:
         before = git_original._replace(value=blobs.digest(git_original)) if git_original.blob else None
     elif before and before.kind == "file":
@@ -119,7 +121,7 @@ def _change(
     if is_copied:
         yield Change(path, before, after)
         return
-    if host_status and before and before.kind == "file" and before.size <= _MAX_ORIGINAL_BYTES:
+    if host_status and before and before.kind == "file" and before.size <= MAX_ORIGINAL_BYTES:
         with suppress(PermissionError):
             before = blobs.copy(host, path, before) if after or may_be_merged(path) else before
     yield Change(path, before, after, layer.is_contested(path, host_status))
@@ -154,12 +156,15 @@ def _combined_with_earlier(
 ) -> Iterator[Change]:
     """Measure a resumed run's changes from the state at which the first run began."""
     first = {change.path: change for change in earlier}
-    is_removed = topmost_of(change.path for change in earlier if change.removes_folder)
+    is_below = topmost_of(change.path for change in earlier if not is_a("folder", change.after))
+    above = folders_above(first)
     for change in changes:
         if old := first.get(change.path):
             if old.contested or not _same_content(old.before, change.after, blobs):
                 yield Change(change.path, old.before, change.after, old.contested)
-        elif change.before and is_removed(change.path):
+        elif change.before and (
+            is_below(change.path) or (change.path in above and not is_a("folder", change.before))
+        ):
             # The user put it there between the runs.
             yield change._replace(contested=True)
         else:

@@ -1,12 +1,13 @@
 """Detecting conflicts between held changes and the workspace as it is now."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change, Entry, is_a
-from sandbox.review.git import refs
+from sandbox.review.git import checkouts, refs
 from sandbox.review.git.scratch_repo import GitError
-from sandbox.util.pathnames import Inherited
+from sandbox.util.pathnames import Inherited, ancestors
 from sandbox.util.progress import FileCounter
 
 
@@ -17,6 +18,7 @@ class ConflictState:
     conflict: str = ""
     blocks_overwrite: bool = False  # Not even --overwrite resolves the conflict.
     is_locked: bool = False
+    is_checkout: bool = False  # The conflict is with what the user has checked out.
     is_unreadable: bool = False  # It is an index that git cannot read.
 
 
@@ -36,15 +38,18 @@ class ConflictChecker:
             states = {path: self.check(self._changes[path]) for path in progress.counting(self._changes)}
         # A reflog that has no place to go, since the user has a branch in its way, is no reason to stop.
         for path, state in states.items():
-            if (
-                state.conflict
-                and self._classified.roles[path] == "log"
-                and is_merged(self._changes[path], self._classified)
-            ):
+            is_log = self._classified.roles[path] == "log" and is_merged(
+                self._changes[path], self._classified
+            )
+            if state.conflict and is_log:
                 states[path] = ConflictState(state.current, up_to_date=True)
         return states
 
     def check(self, change: Change) -> ConflictState:
+        if change.kinds == {"ref"} and is_merged(change, self._classified):
+            return ConflictState(
+                self._refs.entry(change.path), up_to_date=True
+            )  # It follows the stash's log.
         try:
             state = self._compare(change)
         except GitError as error:
@@ -55,11 +60,8 @@ class ConflictChecker:
         if role in ("ref", "index") and self._host.status(f"{change.path}.lock"):
             reason = "git is using it (there is a .lock file beside it)"
             return ConflictState(state.current, False, reason, blocks_overwrite=True, is_locked=True)
-        if is_a("ref", change.after) and not state.current:
-            for other in self._refs.clashing(change.path):
-                if other not in self._changes or self._changes[other].after:
-                    reason = f"{self._classified.display_path(other)} is in its way"
-                    return ConflictState(state.current, False, reason, blocks_overwrite=True)
+        if role == "ref" and (found := self._check_ref(change, state)):
+            return found
         if change.after:
             reason, blocks_overwrite = self._check_parents(change.path.rpartition("/")[0])
             # In a git folder a missing parent is no conflict, since git removes its empty folders.
@@ -68,6 +70,28 @@ class ConflictChecker:
         if is_a("folder", state.current) and not is_a("folder", change.after) and not state.blocks_overwrite:
             return self._check_folder_removal(change, state)
         return state
+
+    def _check_ref(self, change: Change, state: ConflictState) -> ConflictState | None:
+        classified, folder = self._classified, change.path.removesuffix("/HEAD")
+        if is_a("ref", change.after) and not state.current:
+            held = {
+                path: found.after
+                for path in (*ancestors(change.path), *self._refs.clashing(change.path))
+                if (found := self._changes.get(path)) and found.kinds == {"ref"}
+            }
+            staying = (path for path in self._refs.clashing(change.path) if path not in held)
+            for other in chain(filter(held.get, held), staying):
+                return ConflictState(None, False, f"{classified.display_path(other)} is in its way", True)
+        if self._undoing and folder in classified.git.removed:
+            for name in (
+                name for name in self._refs.values(folder) if f"{folder}/{name}" not in self._changes
+            ):
+                return ConflictState(state.current, conflict=f"its repository has {name} now, which is yours")
+        elif not state.conflict and not (self._undoing and change.path in classified.were_forced):
+            common = classified.git.common_dir_of(change) or ""
+            if reason := checkouts.conflict(change, common, classified.heads, self._refs, self._changes):
+                return ConflictState(state.current, conflict=reason, is_checkout=bool(change.after))
+        return None
 
     def _compare(self, change: Change) -> ConflictState:
         path, role = change.path, self._classified.roles[change.path]
@@ -141,5 +165,9 @@ class ConflictChecker:
 
 
 def is_merged(change: Change, classified: ClassifiedChanges) -> bool:
-    """Whether the change is to an index or a reflog, which is merged instead of replaced."""
-    return classified.roles[change.path] in ("index", "log") and classified.is_git_data(change)
+    """Whether the change is to an index, a reflog or the stash, which is merged instead of replaced."""
+    folder, is_stash, rest = change.path.rpartition("/refs/stash")
+    has_log = is_stash and not rest and classified.roles.get(f"{folder}/logs/refs/stash") == "log"
+    return bool(classified.roles[change.path] in ("index", "log") or has_log) and classified.is_git_data(
+        change
+    )

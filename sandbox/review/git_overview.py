@@ -1,6 +1,7 @@
 """Git's part of a diff: refs, commits, the index, and every version of a file that only they hold."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,16 +10,18 @@ from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.content import MAX_SHOWN_BYTES
 from sandbox.review.entries import GITLINK_MODE, LINK_MODE, NO_MODE, Change, Entry
 from sandbox.review.git import reflog
-from sandbox.review.git.history import Commit, History
+from sandbox.review.git.history import Commit, FileVersion, History
+from sandbox.review.git.versions import VersionMatcher
 from sandbox.review.patches import quote
-from sandbox.review.risky_commits import has_version
 
 _MAX_REPEATED = 20  # How many commits a ref lists, of those that an earlier ref has listed.
+Holder = tuple[str | None, str | None]
 
 
 class GitVersion(NamedTuple):
     repository: str
-    commit: str | None  # None stands for the index.
+    commit: str | None
+    ref: str | None  # If neither is set, the version is in the index.
     change: Change
 
 
@@ -44,6 +47,9 @@ class GitOverview:
                             key: getattr(update, key)
                             for key in ("name", "old", "new", "added", "dropped", "tag")
                         },
+                        "old_subject": _subject(history.commits.get(update.old or ""))
+                        if update.dropped
+                        else "",
                         "commits": [
                             _commit(history.commits[each]) for each in ids if each in history.commits
                         ],
@@ -67,17 +73,18 @@ class GitOverview:
         return [version for history in self._histories for version in self._versions(history)]
 
     def _versions(self, history: History) -> Iterator[GitVersion]:
-        scratch, is_shown = self._classified.scratch_repo(history.folder), dict[tuple[str, ...], bool]()
-        for file in history.versions:
-            if (key := file[:3]) not in is_shown:
-                change = self._files.get(f"{history.checkout}/{file.path}")
-                is_shown[key] = bool(change and has_version(change, file, scratch))
-        holders = [*((c.id, c.versions) for c in reversed(history.commits.values())), (None, history.staged)]
+        scratch = self._classified.scratch_repo(history.folder)
+        matcher = VersionMatcher(history, scratch)
+        holders: list[tuple[Holder, list[FileVersion]]] = [
+            *(((commit.id, None), commit.versions) for commit in reversed(history.commits.values())),
+            *(((None, update.name), update.versions) for update in history.ref_updates),
+            ((None, None), history.staged),
+        ]
         unseen = [
             (holder, file)
             for holder, files in holders
-            for file in dict.fromkeys(files)
-            if not is_shown[file[:3]]
+            for file in files
+            if not matcher.is_result_of(self._files.get(history.path_of(file)), file)
         ]
         ids = {each for _, file in unseen for each in (file.id, file.old_id) if each}
         stored = scratch.store_blobs(ids, MAX_SHOWN_BYTES)
@@ -94,38 +101,35 @@ class GitOverview:
 
         for holder, file in unseen:
             entries = entry(file.old_mode, file.old_id), entry(file.mode, file.id)
-            yield GitVersion(history.folder, holder, Change(f"{history.checkout}/{file.path}", *entries))
+            yield GitVersion(history.folder, *holder, Change(history.path_of(file), *entries))
 
     def lines(self, diffs: Iterator[list[str]]) -> Iterator[str]:
         """The text of the commits, tags and reflogs. `diffs` has the lines for each of `versions`."""
-        by_holder: dict[tuple[str, str | None], list[str]] = {}
-        printed: dict[Change, str] = {}
+        by_holder, printed = defaultdict[tuple[str, str | None, str | None], list[str]](list), set[Change]()
         for version, lines in zip(self.versions, diffs, strict=True):
-            if (first := printed.get(version.change)) is not None:
-                lines = [
-                    f"Not shown again: {quote(self._classified.display_path(version.change.path))}, as in {first}"
-                ]
-            printed.setdefault(version.change, f"commit {version.commit}" if version.commit else "the index")
-            by_holder.setdefault((version.repository, version.commit), []).extend(lines)
+            name = quote(self._classified.display_path(version.change.path))
+            by_holder[version[:3]] += [f"As above: {name}"] if version.change in printed else lines
+            printed.add(version.change)
         for history in self._histories:
             for commit in reversed(history.commits.values()):
-                lines = by_holder.get((history.folder, commit.id), [])
+                lines = by_holder[history.folder, commit.id, None]
                 if lines or (commit.id in history.reached and "\n" in commit.message.strip()):
                     yield from (*_text(f"commit {commit.id}", commit.message), *lines)
-            if lines := by_holder.get((history.folder, None), []):
+            for update in history.ref_updates:
+                if (lines := by_holder[history.folder, None, update.name]) or update.tag:
+                    yield from (*_text(f"ref {update.name}", update.tag), *lines)
+            if lines := by_holder[history.folder, None, None]:
                 yield from (
                     *_text(f"index of {quote(self._classified.display_path(history.folder))}", ""),
                     *lines,
                 )
-            for update in history.ref_updates:
-                yield from _text(f"tag {update.name}", update.tag) if update.tag else ()
         yield from self._reflogs()
 
     def _reflogs(self) -> Iterator[str]:
         classified, folders = self._classified, {history.folder for history in self._histories}
         for path, change in classified.changes.items():
             if classified.roles[path] == "log" and classified.git.common_dir_of(change) in folders:
-                added = b"".join(line.split(b" ", 2)[-1] for line in reflog.added(change, classified.blobs))
+                added = b"".join(reflog.added(change, classified.blobs))
                 title = f"reflog {quote(classified.display_path(path))}"
                 yield from _text(title, os.fsdecode(added)) if added else ()
 
@@ -140,7 +144,11 @@ def _commit(commit: Commit) -> dict[str, Any]:
     return {
         "id": commit.id,
         "author": commit.author,
-        "subject": commit.message.strip().partition("\n")[0],
+        "subject": _subject(commit),
         "message": commit.message,
         "files": sorted({file.path for file in commit.versions}),
     }
+
+
+def _subject(commit: Commit | None) -> str:
+    return commit.message.strip().partition("\n")[0] if commit else ""

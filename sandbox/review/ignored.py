@@ -22,13 +22,18 @@ def ignored_folders(
 
     `read` must give a file as the user had it before the run, or a run could hide code by ignoring it.
     """
-    names = [folder[len(workspace) + 1 :] for folder in folders if folder.startswith(f"{workspace}/")]
-    names = sorted(name for name in names if name.count("/") < _MAX_DEPTH and "node_modules/" not in name)
-    git_dir = git.git_dir(f"{workspace}/.git") or f"{workspace}/.git"
+    top = git.enclosing_checkout(workspace) or workspace
+    inside = {folder for folder in folders if folder.startswith(f"{top}/")}
+    names = [
+        folder[len(top) + 1 :]
+        for folder in sorted(inside)
+        if folder.count("/") <= workspace.count("/") + _MAX_DEPTH
+    ]
+    names = [name for name in names if "node_modules/" not in name]
+    git_dir = git.git_dir(f"{top}/.git") or f"{top}/.git"
     common = git.common_dir(git_dir)
     rules = {
-        name: read(f"{workspace}/{name}.gitignore", _MAX_RULES_BYTES)
-        for name in ("", *(f"{n}/" for n in names))
+        name: read(f"{top}/{name}.gitignore", _MAX_RULES_BYTES) for name in ("", *(f"{n}/" for n in names))
     }
     excluded = _global_rules(workspace) + b"\n" + read(f"{common}/info/exclude", _MAX_RULES_BYTES)
     if not (names and (excluded.strip() or any(rules.values()))):
@@ -47,13 +52,18 @@ def ignored_folders(
         answer = scratch.git(
             "check-ignore", "--no-index", "-z", "--stdin", input_text=queries, ok_statuses=(0, 1)
         )
-        ignored = {f"{workspace}/{name[2:]}" for name in answer.split("\0")[:-1]}
+        ignored = {f"{top}/{name[2:]}" for name in answer.split("\0")[:-1]}
         if ignored:
             scratch.put_index(git_dir, read(f"{git_dir}/index", index.MAX_BYTES))
-            tracked = [f"{workspace}/{name}" for name in scratch.git("ls-files", "-z").split("\0")[:-1]]
+            tracked = [f"{top}/{name}" for name in scratch.git("ls-files", "-z").split("\0")[:-1]]
             in_submodule = topmost_of(tracked)
             ignored = {folder for folder in ignored - folders_above(tracked) if not in_submodule(folder)}
-        return ignored
+        # Git ignores all that is below an ignored folder, but the workspace itself is never folded.
+        return (
+            set()
+            if workspace in ignored
+            else {folder for folder in ignored if folder.startswith(f"{workspace}/")}
+        )
     return set()
 
 

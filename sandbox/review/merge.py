@@ -3,12 +3,12 @@
 import os
 import stat
 
+from sandbox.review.blobs import MAX_ORIGINAL_BYTES
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.conflicts import ConflictState
 from sandbox.review.entries import Change, Entry, is_a
 from sandbox.review.git.scratch_repo import GitError
 
-_MAX_BYTES = 64 << 20
 _MAX_CONFLICTS = 127  # The exit status of `git merge-file` is their number, up to this.
 
 
@@ -19,7 +19,7 @@ def obstacle(change: Change, state: ConflictState, classified: ClassifiedChanges
         return "only edits to a file can be merged"
     if change.contested or not (change.before and change.before.blob):
         return "the content that the run started from is not known"
-    if any(entry and entry.size > _MAX_BYTES for entry in entries):
+    if any(entry and entry.size > MAX_ORIGINAL_BYTES for entry in entries):
         return "it is too large to merge"
     return ""
 
@@ -33,8 +33,8 @@ def merge(change: Change, state: ConflictState, classified: ClassifiedChanges) -
     mode = state.current.mode if change.after.mode == change.before.mode else change.after.mode
     if mode & ~change.after.mode & (stat.S_ISUID | stat.S_ISGID):
         return "it is setuid or setgid now"
-    own = classified.host.read(change.path, _MAX_BYTES)
-    base, theirs = (blobs.read(entry, _MAX_BYTES) for entry in (change.before, change.after))
+    own = classified.host.read(change.path, MAX_ORIGINAL_BYTES)
+    base, theirs = (blobs.read(entry, MAX_ORIGINAL_BYTES) for entry in (change.before, change.after))
     if base in (own, theirs):  # One side changed only the mode.
         content = theirs if own == base else own
     elif any(b"\0" in side[:8000] for side in (own, base, theirs)):

@@ -35,11 +35,14 @@ class Overview:
         self._changes = [c for c in classified.changes.values() if not named or is_named(c.path)]
         self._left_out = [path for path in classified.left_out if not named or is_named(path)]
         parents, expanded = folders_above(c.path for c in self._changes), {*named, *folders_above(named)}
+        deleted = {c.path for c in self._changes if c.removes_folder and classified.roles[c.path]}
         listed = [
             change
             for change in self._changes
             if not classified.is_shown_as_history(change)
-            and not (change.path in parents and _is_implied(change))
+            # In a git folder a deleted folder stands for its files. Elsewhere the files stand for their folder.
+            and (change.after or os.path.dirname(change.path) not in deleted)
+            and (change.path in deleted or not (change.path in parents and _is_implied(change)))
         ]
         self._deleted_folder = topmost_of(change.path for change in self._changes if change.removes_folder)
         self._ignored = defaultdict[str, list[Change]](list)
@@ -47,7 +50,7 @@ class Overview:
         for change in (change for change in listed if change.path not in classified.flags):
             folder = classified.ignored_folder(change)
             (self._ignored[folder] if folder and folder not in expanded else self.files).append(change)
-        # Naming any of a repository's data applies all of it, so all of it is shown.
+        # Naming any of a repository's data applies all of its objects, so all of it is shown.
         repositories = {classified.git.common_dir_of(c) for c in self._changes if classified.is_git_data(c)}
         histories = [history for history in classified.histories if history.folder in repositories]
         self._git = GitOverview(classified, histories, self.files)
@@ -75,7 +78,12 @@ class Overview:
                 for change, file in zip(self.files, self._described(self.files), strict=True)
             ],
             "only_in_git": [
-                {"repository": classified.display_path(version.repository), "commit": version.commit, **file}
+                {
+                    "repository": classified.display_path(version.repository),
+                    "commit": version.commit,
+                    "ref": version.ref,
+                    **file,
+                }
                 for version, file in zip(versions, self._described(v.change for v in versions), strict=True)
             ],
             "ignored": [self._ignored_folder(folder, changes) for folder, changes in self._ignored.items()],

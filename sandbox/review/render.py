@@ -73,7 +73,8 @@ def _git(data: JsonObject) -> Iterator[StyledLine]:
             )
         details += [f"gains {pluralize(update['added'], 'commit')}"] if update["added"] else []
         details += [f"loses {pluralize(update['dropped'], 'commit')}"] if update["dropped"] else []
-        yield f"  {name}{location}: {', '.join(details)}", _YELLOW if update["dropped"] else ""
+        tip = f" ({update['old_subject']})" if update["old_subject"] else ""
+        yield f"  {name}{location}: {', '.join(details)}{tip}", _YELLOW if update["dropped"] else ""
         for commit in (commit for commit in update["commits"] if commit["id"] not in listed):
             listed.add(commit["id"])
             files = f": {_first_paths(list(map(quote, commit['files'])))}" if commit["files"] else ""
@@ -110,7 +111,7 @@ def _file(file: JsonObject) -> StyledLine:
 
 
 def _version(file: JsonObject) -> StyledLine:
-    holder = f"commit {file['commit'][:10]}" if file["commit"] else "the index"
+    holder = f"commit {file['commit'][:10]}" if file["commit"] else file["ref"] or "the index"
     return f"{_file(file)[0]}  (in {holder})", _YELLOW
 
 

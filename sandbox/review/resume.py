@@ -30,7 +30,8 @@ def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Ma
             raise SandboxError(
                 f"run {earlier_run} is half applied; finish with `sandbox apply {earlier_run}`"
             )
-        manifest = Manifest(roots, old.pending, search_path=old.search_path)
+        heads = old.heads if any("ref" in change.kinds for change in old.pending) else {}
+        manifest = Manifest(roots, old.pending, search_path=old.search_path, heads=heads)
         if manifest.changes:
             paths.make_private(store.blobs.folder)
             entries = {

@@ -1,6 +1,7 @@
 """The paths and symlinks that are flagged because the host would run or trust them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -79,19 +80,25 @@ class RiskyPaths:
                 fold(step): reason for step in trace(path).steps if step not in roots and host.contains(step)
             }
         self._above_protected = folders_above(self._protected)
-        self._search_path = SearchPath([*search_path, *os.get_exec_path()], roots[0])
+        self._search_path = SearchPath([*search_path, *os.get_exec_path()], roots[0], changes)
+        self._committed_links = defaultdict[str, set[str]](set)
         self._walk = Inherited(_Walk(), self._step)
 
     def check(self, path: str, entry: Entry | None) -> Flag | None:
         """Check a path that would hold `entry`."""
-        is_link, is_executable = (
-            is_a("link", entry),
-            bool(entry and entry.kind == "file" and entry.mode & 0o111),
-        )
+        is_link = is_a("link", entry)
         flag = self.check_path(path, is_link)
-        if not flag and self._search_path.finds(path, is_link=is_link, is_executable=is_executable):
-            return Flag(path, "your PATH leads to it, so your shell would run it")
+        if not flag and entry and entry.kind != "folder" and self._search_path.finds(path, is_link=is_link):
+            # A merge keeps the mode that the user's file has now.
+            modes = [each.mode for each in (entry, self._host.entry(path)) if each and each.kind == "file"]
+            if is_link or any(mode & 0o111 for mode in modes):
+                return Flag(path, "your PATH leads to it, so your shell would run it")
         return flag or (self.check_symlink(path, entry.value) if entry and is_link else None)
+
+    def add_links(self, links: Iterable[tuple[str, str]]) -> None:
+        """Follow these symlinks too, which a checkout would make."""
+        for path, target in links:
+            self._committed_links[path].add(target)
 
     def check_path(self, path: str, is_link: bool = False) -> Flag | None:
         flag, name, _ = self._walk(path)
@@ -108,6 +115,8 @@ class RiskyPaths:
             reason = reason or _PROJECT_REASONS.get(name) or _PROJECT_REASONS.get(f"{above.name}/{name}")
         if name == ".git" and spelling != name:
             reason = "git may take it for .git"
+        if name.startswith(".sandbox-") and name.endswith(".draft"):
+            return _Walk(Flag(path, "`apply` uses this name for its temporary files", refused=True))
         flag = above.flag or (Flag(path, reason) if reason else None)
         return _Walk(flag, name, above.in_package or name in _PACKAGE_FOLDERS)
 
@@ -137,4 +146,6 @@ class RiskyPaths:
     def _targets(self, path: str) -> set[str]:
         change = self._changes.get(path)
         entries = (change and change.after, self._host.entry(path) if self._host.contains(path) else None)
-        return {entry.value for entry in entries if entry and is_a("link", entry)}
+        return {
+            entry.value for entry in entries if entry and is_a("link", entry)
+        } | self._committed_links.get(path, set())

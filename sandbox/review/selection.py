@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change, is_a
+from sandbox.review.git import checkouts
+from sandbox.review.git.refs import HostRefs
 from sandbox.util.errors import SandboxError
 from sandbox.util.pathnames import Inherited, folders_above, within
 
@@ -48,9 +50,9 @@ def select(
         not_partial = path not in git_data or flag.path != git_data[path] or flag.path in named
         return not flag.refused and (flagged or (by_name and not_partial))
 
-    # Commits need their objects and their index, so a repository's git data is selected as a whole.
-    repositories = {git_data[path] for path in wanted & git_data.keys() if is_allowed(path)}
-    wanted |= {path for path, repository in git_data.items() if repository in repositories}
+    wanted |= _companions(
+        classified, {path for path in wanted & git_data.keys() if is_allowed(path)}, git_data
+    )
     selected = set(filter(is_allowed, wanted))
     held_back = wanted - selected
     # An interrupted apply is always finished, whatever was named this time.
@@ -64,6 +66,30 @@ def select(
     selected -= {path for path in selected & staying if changes[path].removes_folder}
     to_apply = [change for path, change in changes.items() if path in selected]
     return to_apply, [changes[path] for path in sorted(held_back - selected)]
+
+
+def _companions(classified: ClassifiedChanges, wanted: set[str], git_data: dict[str, str | None]) -> set[str]:
+    """The git data that goes with the `wanted` part of it.
+
+    A ref that is not checked out needs only the objects and its log. Anything else takes all of its repository's,
+    so that the index stays in step with the commits.
+    """
+    repositories, host_refs = {git_data[path] for path in wanted}, HostRefs(classified.host)
+    current = {repository: checkouts.checked_out(repository or "", host_refs) for repository in repositories}
+
+    def stands_alone(path: str) -> bool:
+        branches, repository = current[git_data[path]].values(), git_data[path]
+        is_ref = path.startswith(f"{repository}/refs/") and not path.endswith("/refs/stash")
+        return is_ref and repository not in classified.git.created and path not in branches
+
+    whole = {git_data[path] for path in wanted if not stands_alone(path)}
+    logs = {f"{git_data[path]}/logs{path.removeprefix(git_data[path] or '')}" for path in wanted}
+    return {
+        path
+        for path, repository in git_data.items()
+        if repository in whole
+        or (repository in repositories and (path in logs or classified.roles[path] in ("object", "lfs")))
+    }
 
 
 def _makes_folder(change: Change) -> bool:

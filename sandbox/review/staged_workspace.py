@@ -18,7 +18,7 @@ from sandbox.review.store import ChangeStore, Layers, Manifest, explain_os_error
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
-from sandbox.util.pathnames import ancestors, within
+from sandbox.util.pathnames import ancestors, folders_above, topmost_of, within
 
 
 class StagedWorkspace:
@@ -130,11 +130,12 @@ class StagedWorkspace:
                     os.makedirs(folder)
                 os.chmod(store.layer(number), stat.S_IMODE(os.stat(root).st_mode))
                 stack.enter_context(BaselineWriter(root, store.layer(number, "baseline"), started))
-                self._seed_packed_refs(root, layers)
             elif root in self._copied:
                 from sandbox.review.copy_layer import make_copy
 
                 make_copy(root, store.layer(number), store.layer(number, "listing.json"), excluded)
+        if self.overlays:
+            self._seed_packed_refs(layers)
         search_path = list(dict.fromkeys([*manifest.search_path, *os.get_exec_path()]))
         manifest = replace(manifest, layers=layers, search_path=search_path)
         if manifest.changes:
@@ -143,13 +144,18 @@ class StagedWorkspace:
             replay(store, manifest, layers)
         store.save(manifest, durable=bool(manifest.changes))
 
-    def _seed_packed_refs(self, root: str, layers: Layers) -> None:
-        upper = self.overlays[root][0]
-        for folder in (folder for folder in self._git_dirs if self._root_of(folder) == root):
-            is_excluded = any(within(path, folder) or within(folder, path) for path in layers.excluded)
-            content = originals.all_packed(folder, layers.originals, self._store.blobs)
+    def _seed_packed_refs(self, layers: Layers) -> None:
+        is_excluded, above_excluded = topmost_of(layers.excluded), folders_above(layers.excluded)
+        for folder, content in originals.all_packed(layers.originals, self._store.blobs):
+            if (
+                (root := self._root_of(folder) or "") not in self.overlays
+                or is_excluded(folder)
+                or folder in above_excluded
+            ):
+                continue
+            upper = self.overlays[root][0]
             parents = [path for path in (folder, *ancestors(folder)) if within(path, root) and path != root]
-            if content and not is_excluded and all(os.access(path, os.R_OK | os.W_OK) for path in parents):
+            if all(os.access(path, os.R_OK | os.W_OK) for path in parents):
                 for path in reversed(parents):
                     os.makedirs(made := upper + path[len(root) :], exist_ok=True)
                     os.chmod(made, stat.S_IMODE(os.stat(path).st_mode))

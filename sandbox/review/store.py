@@ -43,6 +43,8 @@ class Manifest:
     search_path: list[str] = field(default_factory=list)
     # The changes that `apply` merged or forced, as the run made them. An undo holds these again.
     conflicted: list[Change] = field(default_factory=list)
+    # What was checked out when the run began. See `git.checkouts`.
+    heads: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def pending(self) -> list[Change]:
@@ -115,11 +117,11 @@ class ChangeStore:
             if layers:
                 layers.originals.update({path: Entry(*entry) for path, entry in layers.originals.items()})
             if data["v"] == 1:
-                data |= {"search_path": [], "conflicted": []}
+                data |= {"search_path": [], "conflicted": [], "heads": {}}
             changes, conflicted = (
                 [_change(*each) for each in data[key]] for key in ("changes", "conflicted")
             )
-            return Manifest(data["roots"], changes, layers, data["search_path"], conflicted)
+            return Manifest(data["roots"], changes, layers, data["search_path"], conflicted, data["heads"])
         except (ValueError, KeyError, TypeError):
             raise SandboxError(
                 f"{self._manifest} is damaged; `sandbox discard {self.run}` removes what is left"

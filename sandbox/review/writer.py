@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 
@@ -12,13 +13,22 @@ from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
 from sandbox.util.progress import FileCounter
 
+_DRAFT = ".sandbox-{}.draft"
+
+
+def remove_drafts(host: NoFollowTree, run: str, paths: Iterable[str]) -> None:
+    """Remove the temporary file that a killed apply may have left beside any of `paths`."""
+    for folder in sorted({os.path.dirname(path) for path in paths}):
+        with suppress(*ABSENT):
+            os.unlink(_DRAFT.format(run), dir_fd=host.folder(folder))
+
 
 class WorkspaceWriter:
     """A step is a `Change` whose `before` is what the conflict check has just found at its path."""
 
     def __init__(self, host: NoFollowTree, blobs: BlobStore, run: str, progress: FileCounter) -> None:
         self._host, self._blobs, self._counting = host, blobs, progress.counting
-        self._temp_name = f".sandbox-{run}.draft"
+        self._temp_name = _DRAFT.format(run)
         self._modes: dict[str, int] = {}  # Folders get their modes last, as those may be read-only.
         self._opened: set[str] = set()
         self._fsync_each = True

@@ -15,11 +15,15 @@ def plan(
 ) -> list[Change]:
     """A step for each file, symlink and folder that will differ. Its `before` is what is there now."""
     steps = [_step(c, states[c.path].current, classified) for c in changes if not states[c.path].up_to_date]
-    steps = refs.as_files(
-        [step for step in steps if step.before != step.after],
-        refs.HostRefs(classified.host),
-        classified.blobs,
-    )
+    host_refs = refs.HostRefs(classified.host)
+    for log in [step for step in steps if reflog.is_stash(step.path) and is_merged(step, classified)]:
+        entries = reflog.commits(classified.blobs.read(log.after, reflog.MAX_BYTES))
+        if log.before != log.after:
+            ref = reflog.stash_ref(log.path)
+            steps.append(
+                Change(ref, host_refs.entry(ref), Entry("ref", value=entries[-1]) if entries else None)
+            )
+    steps = refs.as_files([step for step in steps if step.before != step.after], host_refs, classified.blobs)
     steps = sorted([*steps, *_missing_folders(steps, classified)], key=lambda step: step.path.split("/"))
     removed = set[str]()
     for step in (step for step in reversed(steps) if not step.after):

@@ -30,3 +30,14 @@ def test_a_held_back_file_name_cannot_forge_a_line_of_output(env):
     ok(env.sh('mkdir "$(printf "a\\nforged")"; touch "$(printf "a\\nforged")/.envrc"', ["--review"]))
     assert "a\\nforged/.envrc" in env.cli("apply", "last").stderr
     assert "a\\nforged/.envrc" in env.cli("diff", "last", "--patch").stderr
+
+
+def test_a_conflict_at_the_end_of_a_run_can_be_merged_there(env):
+    env.host("seq 30 > a")
+    terminal = env.terminal(*env.exec_args("sed", "-i", "1s/.*/run/", "a", flags=["--review"]))
+    terminal.expect("K/d]")
+    env.host("echo mine >> a")
+    terminal.type("a\n")
+    terminal.expect("merge now?")
+    terminal.type("y\n")
+    assert terminal.wait() == 0 and env.host("sed -n '1p;$p' a") == "run\nmine\n"

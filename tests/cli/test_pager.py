@@ -34,7 +34,7 @@ def test_a_pager_that_cannot_run_hides_nothing(env, held, pager):
     assert "+payload" in shown(env)
 
 
-@pytest.mark.parametrize("way", ["path", "absolute", "symlink", "variable", "inner"])
+@pytest.mark.parametrize("way", ["path", "absolute", "symlink", "variable", "inner", "pipe", "shebang"])
 def test_nothing_that_a_sandbox_could_have_written_is_run_for_a_pager(env, held, way):
     planted = put(env.work / "bin/less", f"#!/bin/sh\ntouch {env.root}/ran; cat\n", 0o755)
     own = put(env.home / ".local/bin/own", "#!/bin/bash\nless\n", 0o755)
@@ -42,6 +42,8 @@ def test_nothing_that_a_sandbox_could_have_written_is_run_for_a_pager(env, held,
     env.environ |= {
         "path": {"PATH": f"{planted.parent}:{env.environ['PATH']}"},
         "absolute": {"PAGER": f"sh {planted}"},
+        "pipe": {"PAGER": f"cat|{planted}"},
+        "shebang": {"PAGER": str(put(own.with_name("script"), f"#!{planted}\n", 0o755))},
         "symlink": {"PAGER": "linked"},
         "variable": {"PAGER": "own", "BASH_ENV": str(planted)},
         "inner": {"PAGER": "own", "PATH": f"{planted.parent}:{env.environ['PATH']}"},

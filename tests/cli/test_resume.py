@@ -74,3 +74,11 @@ def test_a_run_that_was_in_place_or_elsewhere_or_is_still_going_is_not_resumed(e
     assert f"--resume {held}" in env.sh("true", ["--resume", "last"]).stderr
     env.start("echo; read _", ["--review"])
     assert "still going on" in env.sh("true", ["--resume", "last"]).stderr
+
+
+def test_a_variable_that_stood_in_for_the_hosts_does_not_give_way_to_it(env):
+    assert (
+        ok(env.sh("echo $SERVICE_TOKEN", ["--review", "-e", "SERVICE_*", "-e", "SERVICE_TOKEN=dummy"]))
+        == "dummy\n"
+    )
+    assert ok(env.sh("echo $SERVICE_TOKEN", ["--resume", "last"])) == "\n"

@@ -66,6 +66,7 @@ USER = [
     *_FILES,
     *_GIT,
     *STORAGE,
+    "git switch -q side",
     "mkdir ../{mark}; echo {mark} > ../{mark}/f; mv ../{mark} {folder}/moved",
     "mv ../older{digit} {folder}/moved",
     "mv {folder} ../away{mark}; mv -T ../older{digit} {folder}",

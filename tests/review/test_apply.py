@@ -262,11 +262,12 @@ def test_two_applies_at_once_take_turns(env, monkeypatch):
 
 
 def test_an_undo_mends_a_half_applied_run_that_the_user_has_edited_since(env):
-    env.host("echo old | tee a b")
-    changes = under_review(env.work, "rm a; echo new > b")
+    env.host("echo old | tee a b; mkdir sub")
+    changes = under_review(env.work, "rm a; echo new | tee b sub/c")
     interrupt(changes.apply)
     put(env.work / "b", "mine\n")
-    assert changes.undo() == ("a",) and env.host("cat a b") == "old\nmine\n"
+    put(env.work / f"sub/.sandbox-{changes.run}.draft", "left by a kill")
+    assert changes.undo() == ("a", "sub/c") and env.host("cat a b; ls -A sub") == "old\nmine\n"
     changes.discard()
 
 
@@ -318,3 +319,9 @@ def test_a_folder_that_cannot_be_renamed_is_explained_and_the_cure_works(review_
     )
     ok(review_env.cli("apply"))
     assert review_env.host("git status -s") == "R  old/a -> new/a\n"
+
+
+def test_a_clone_by_hard_links_works_or_is_explained(review_env):
+    review_env.repo()
+    result = review_env.sh("git clone -q . copy")
+    assert (result.returncode == 0) != ("git clone --no-hardlinks" in result.stderr)

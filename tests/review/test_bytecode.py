@@ -40,3 +40,8 @@ def test_a_commit_with_byte_code_is_flagged(env):
     env.repo()
     changes = under_review(env.work, "touch a.pyc; git add a.pyc; git commit -qm x")
     assert "a.pyc (it is byte code)" in flags(changes)[".git"]
+
+
+def test_moving_byte_code_that_has_no_source_does_not_lose_it(env):
+    env.host("mkdir -p old/__pycache__; touch old/legacy.pyc old/__pycache__/a.pyc")
+    assert list(under_review(env.work, "mv old new").apply().held_back) == ["old/legacy.pyc"]

@@ -112,6 +112,14 @@ SMUGGLING = {
         "more than 5",
     ),
     "many-symlinks": (ON_A_BRANCH % "ln -s a 1; ln -s b 2; ln -s c 3", "too many symlinks"),
+    "bare-repository": (ON_A_BRANCH % "mkdir x; echo x > x/HEAD", "x/HEAD (it can be a part of a git"),
+    "in-a-bare-repository": (ON_A_BRANCH % "echo x > bare/a", "bare/a (it can be a part of a git"),
+    "symlink-chain": (ON_A_BRANCH % "ln -s . l1; ln -s l1/.. l2", "change l2"),
+    "long-name": (
+        f"git update-index --add --cacheinfo 100644,$(git rev-parse :a.txt),{'x' * 300}/.envrc",
+        "too long",
+    ),
+    "shallow": ("git commit -qm x --allow-empty; git rev-parse HEAD > .git/shallow", "history is cut off"),
     "reftable": ("git branch side; mkdir .git/reftable; touch .git/reftable/tables.list", "in a reftable"),
 }
 
@@ -121,7 +129,7 @@ def repository(env, monkeypatch):
     monkeypatch.setattr(history, "_MAX_COMMITS", 5)
     monkeypatch.setattr(risky_commits, "_MAX_LINKS", 2)
     env.repo()
-    env.host(f"printf a.txt > mise.toml; {COMMIT}")
+    env.host(f"printf a.txt > mise.toml; git init -q --bare --template= bare; {COMMIT}")
     return env.work
 
 
@@ -136,4 +144,43 @@ def test_git_data_is_held_back_if_it_has_a_flagged_path_or_cannot_be_checked(rep
 def test_commits_of_ordinary_files_and_of_what_the_user_already_has_are_applied(env, repository):
     env.host("echo mine > .envrc")
     applied = under_review(repository, f"echo x > b; ln -s a.txt link; {COMMIT}").apply()
-    assert not applied.held_back and env.host("git ls-files") == ".envrc\na.txt\nb\nlink\nmise.toml\n"
+    assert not applied.held_back and env.host("git ls-files :^bare") == ".envrc\na.txt\nb\nlink\nmise.toml\n"
+
+
+def test_the_users_work_stays_while_the_commit_or_stash_that_has_it_is_held_back(env):
+    env.repo()
+    env.host("echo precious | tee -a a.txt untracked")
+    changes = under_review(env.work, f"git stash -qu; echo x | tee .envrc plain; {COMMIT}")
+    assert changes.apply().paths == ("plain",)
+    changes.discard()
+    assert env.host("cat a.txt untracked") == "one\nprecious\nprecious\n"
+
+
+@pytest.mark.parametrize("operation", ["merge", "rebase"])
+def test_a_run_can_finish_the_users_merge_or_rebase(env, operation):
+    env.repo()
+    env.host(f"git switch -qc side; echo b > a.txt; {COMMIT}; git switch -q main; echo c > a.txt; {COMMIT}")
+    env.host(f"! git {operation} side")
+    changes = under_review(
+        env.work, f"echo d > a.txt; git add a.txt; GIT_EDITOR=true git {operation} --continue"
+    )
+    assert (
+        "deleted .git/MERGE_HEAD" if operation == "merge" else "deleted .git/rebase-merge/\n"
+    ) in changes.diff()
+    assert not changes.apply().held_back
+    assert env.host("git status") == "On branch main\nnothing to commit, working tree clean\n"
+
+
+def test_a_deleted_repository_is_one_line_and_no_conflict(review_env):
+    review_env.repo()
+    review_env.host("git clone -q . clone")
+    changes = under_review(review_env.work, "rm -rf clone")
+    assert [file["path"] for file in changes.summary()["files"]] == ["clone/.git", "clone/a.txt"]
+    review_env.host("touch clone/a.txt; git -C clone status")
+    changes.apply(flagged=True)
+    assert not os.path.exists("clone")
+
+
+def test_a_run_cannot_take_the_name_of_the_temporary_file(env):
+    changes = under_review(env.work, "mkdir .sandbox-$SANDBOX_RUN.draft; touch a")
+    assert changes.apply(flagged=True).paths == ("a",) and os.listdir(env.work) == ["a"]

@@ -1,6 +1,8 @@
 import pytest
 from review.helpers import flags, under_review
 
+from sandbox.review.git import history
+
 HIDDEN = "echo unseen >> a.txt"
 ON_SIDE = "git switch -qc side; %s; git switch -q main"
 CASES = {
@@ -11,6 +13,7 @@ CASES = {
     "stash": f"{HIDDEN}; git stash -q; echo two > a.txt; git stash -q",
     "merge": ON_SIDE % "git commit -qm x --allow-empty"
     + f"; git merge -q --no-ff --no-commit side; {HIDDEN}; git commit -qam y; echo one > a.txt",
+    "reset": "git branch -f old HEAD",
     "ignored": "mkdir out; echo unseen > out/a; git add -f out; git commit -qm x",
     "notes": "git notes add -m unseen",
     "message": "git commit -q --allow-empty -m x -m unseen",
@@ -27,6 +30,7 @@ CASES = {
 def test_whatever_git_would_hold_is_in_the_diff(env, case):
     env.host("echo out > .gitignore")
     env.repo()
+    env.host("git switch -qc old; echo unseen > check; git add check; git commit -qm x; git switch -q main")
     changes = under_review(env.work, CASES[case])
     shown = changes.diff() if case == "reflog" else changes.diff().split("\nreflog ")[0]
     assert flags(changes) == {} and "unseen\n" in shown
@@ -53,3 +57,28 @@ def test_no_limit_hides_what_a_run_destroys(env):
         "stash entry: deleted, loses",
     ]
     assert [line for line in lost if line not in stat] == []
+
+
+def test_a_submodule_that_the_user_ignores_is_shown_in_a_commit(env):
+    env.repo()
+    stage = "git update-index --add --cacheinfo 160000,{},s; "
+    env.host("git config -f .gitmodules submodule.s.path s; git config -f .gitmodules submodule.s.ignore all")
+    env.host(f"mkdir s; git add .gitmodules; {stage.format('1' * 40)} git commit -qm sub")
+    script = (
+        f"echo x > a.txt; git add a.txt; {stage.format('2' * 40)} git commit -qm x; {stage.format('1' * 40)}"
+    )
+    assert f"+Subproject commit {'2' * 40}" in under_review(env.work, script).diff()
+
+
+def test_a_stash_of_untracked_files_does_not_show_the_whole_project(env):
+    env.repo()
+    assert "a.txt" not in under_review(env.work, "touch b; git stash -qu").diff()
+
+
+def test_commits_that_name_too_many_files_are_flagged(env, monkeypatch):
+    monkeypatch.setattr(history, "_MAX_LISTING_BYTES", 1000)
+    env.repo()
+    assert (
+        "too much to read"
+        in flags(under_review(env.work, "touch $(seq 20); git add -A; git commit -qm x"))[".git"]
+    )

@@ -46,3 +46,10 @@ def test_what_a_run_destroys_in_an_ignored_folder_is_named(env):
         "      changed data/edited",
         "      deleted data/tree/",
     ]
+
+
+def test_a_workspace_inside_a_repository_has_its_rules_and_its_tracked_files(env):
+    env.host(
+        "mkdir -p part/kept; touch part/kept/a; git init -q; git add -A; printf 'out\\nkept' > .gitignore"
+    )
+    assert folded(under_review(env.work / "part", FILL.format("out") + FILL.format("kept"))) == ["out"]

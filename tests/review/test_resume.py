@@ -51,3 +51,13 @@ def test_a_change_to_a_path_that_is_now_hidden_stays_held_but_out_of_the_layer(e
     with copy_layer(env.work, "abc", first.run, hide=["a"]) as layer:
         assert (layer / "a").read_text() == ""
     assert "+new" in Changes("abc").diff()
+
+
+def test_a_file_that_the_user_has_put_in_place_of_a_folder_stays_a_conflict(env):
+    os.mkdir("d")
+    first = under_review(env.work, "touch d/new")
+    env.host("rmdir d; echo precious > d")
+    with copy_layer(env.work, "abc", first.run):
+        pass
+    with pytest.raises(SandboxError, match="conflict"):
+        Changes("abc").apply()

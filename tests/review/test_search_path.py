@@ -33,3 +33,19 @@ def test_a_commit_cannot_smuggle_a_program_onto_the_path(env, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{env.work}/bin")
     script = "mkdir bin; touch bin/ls; chmod +x bin/ls; git add bin; git commit -qm x; rm -r bin"
     assert "bin/ls (your PATH" in flags(under_review(env.work, script))[".git"]
+
+
+def test_a_run_cannot_get_on_the_path_by_turning_a_symlink_into_a_folder(env, monkeypatch):
+    env.host("mkdir -p real/bin; ln -s real venv")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{env.work}/venv/bin")
+    changes = under_review(env.work, "rm venv; mkdir -p venv/bin; touch venv/bin/ls; chmod +x venv/bin/ls")
+    assert flags(changes) == {"venv/bin/ls": ON_PATH}
+
+
+def test_an_edit_is_flagged_once_the_user_has_made_the_file_a_program(env, monkeypatch):
+    env.host("touch tool")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{env.work}")
+    changes = under_review(env.work, "echo new > tool")
+    assert flags(changes) == {}
+    env.host("chmod +x tool")
+    assert flags(changes) == {"tool": ON_PATH}

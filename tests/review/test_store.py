@@ -22,7 +22,10 @@ def test_the_manifest_keeps_its_stored_format(env):
     entry = Entry(kind="file", mode=1, size=2, value="digest", blob=BLOB, written=3)
     change = Change(path="/w/a", before=None, after=entry, contested=True, stage="applied")
     layers = Layers(started=4, overlays=["/w"], excluded=["/w/.env"], originals={"/w/index": entry})
-    store, manifest = ChangeStore("abc"), Manifest(["/w"], [change], layers, ["/bin"], [change])
+    store, manifest = (
+        ChangeStore("abc"),
+        Manifest(["/w"], [change], layers, ["/bin"], [change], {"/w": ["a", "b"]}),
+    )
     store.folder.mkdir(parents=True)
     store.save(manifest)
     stored = ["file", 1, 2, "digest", BLOB, 3]
@@ -32,6 +35,7 @@ def test_the_manifest_keeps_its_stored_format(env):
         "roots": ["/w"],
         "changes": [["/w/a", None, stored, True, "applied"]],
         "layers": [4, ["/w"], ["/w/.env"], {"/w/index": stored}],
+        "heads": {"/w": ["a", "b"]},
         "search_path": ["/bin"],
         "conflicted": [["/w/a", None, stored, True, "applied"]],
     }

@@ -12,13 +12,13 @@ from contextlib import suppress
 
 from sandbox.filesystem import git
 from sandbox.review.baseline import Fingerprint
-from sandbox.review.blobs import BlobStore
+from sandbox.review.blobs import MAX_ORIGINAL_BYTES, BlobStore
 from sandbox.review.entries import Entry
 from sandbox.review.git import index
+from sandbox.review.git.history import checkout_of
 from sandbox.review.git.scratch_repo import GitError, ScratchRepo
 from sandbox.review.safe_fs import NoFollowTree
 
-_MAX_BYTES = 64 << 20
 _INDEX_ENTRY = re.compile(
     r"100\d{3} (?P<id>\w+) 0\t(?P<name>[^\0]+)\0 +ctime: (?P<seconds>\d+):(?P<nanoseconds>\d+)\n.*\n"
     r".*ino: (?P<inode>\d+)\n.*\n +size: (?P<size>\d+)"
@@ -32,19 +32,14 @@ def recover(
     found: dict[str, Entry] = {}
     for path, original in originals.items():
         folder, name = os.path.split(path)
-        if name == "index" and original.blob and (checkout := _checkout(folder, host.roots[0])):
+        if name == "index" and original.blob:
+            checkout = checkout_of(folder, host)
             inside = {path: wanted[path] for path in wanted if path.startswith(f"{checkout}/")}
             if inside:
                 with suppress(GitError), ScratchRepo(host, blobs, git.common_dir(folder)) as scratch:
                     scratch.put_index(folder, blobs.read(original, index.MAX_BYTES))
                     found |= _from_index(scratch, checkout, inside)
     return found
-
-
-def _checkout(git_dir: str, workspace: str) -> str | None:
-    if git.git_dir(f"{workspace}/.git") == git_dir:
-        return workspace
-    return os.path.dirname(git_dir) if git_dir.endswith("/.git") else git.checkout_of(git_dir)
 
 
 def _from_index(scratch: ScratchRepo, checkout: str, wanted: Mapping[str, Fingerprint]) -> dict[str, Entry]:
@@ -55,7 +50,7 @@ def _from_index(scratch: ScratchRepo, checkout: str, wanted: Mapping[str, Finger
             cached = [int(entry[name]) for name in ("seconds", "nanoseconds", "inode", "size")]
             if cached == [*divmod(ctime, 10**9), inode & 0xFFFFFFFF, size]:
                 ids[path] = entry["id"]
-    stored = scratch.store_blobs(ids.values(), _MAX_BYTES)
+    stored = scratch.store_blobs(ids.values(), MAX_ORIGINAL_BYTES)
     return {
         path: blob._replace(mode=stat.S_IMODE(wanted[path][0]), value=scratch.blobs.digest(blob))
         for path, blob_id in ids.items()

@@ -10,7 +10,10 @@ from sandbox.review.entries import Change, is_a
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.util.pathnames import Inherited
 
-Role = Literal["object", "lfs", "cache", "ref", "packed", "index", "log", "inert", "initial", "other"]
+# `initial` is what git writes for a new repository, and `ended` is the deletion of an unfinished operation's state.
+Role = Literal[
+    "object", "lfs", "cache", "ref", "packed", "index", "log", "inert", "initial", "ended", "other"
+]
 
 _ROLES: dict[Role, str] = {
     # Caches, locks and temporary files. They are never needed, and git trusts them without verification.
@@ -20,7 +23,7 @@ _ROLES: dict[Role, str] = {
     "object": r"objects/[0-9a-f]{2}/([0-9a-f]{38}|[0-9a-f]{62})|sharedindex\.[0-9a-f]+"
     r"|objects/pack/pack-[0-9a-f]+\.(pack|idx|keep|promisor|mtimes)",
     "lfs": r"lfs/objects/../../[0-9a-f]{64}",
-    "ref": r"HEAD|refs(/(?!\.)[^\x00-\x20\x7f~^:?*\[\\/]+)+",
+    "ref": r"HEAD|(?!.*(\.\.|@\{|\.\Z|\.lock/))refs(/(?!\.)[^\x00-\x20\x7f~^:?*\[\\/]+)+",
     "packed": r"packed-refs",
     "index": r"index",
     "log": r"logs/(HEAD|refs/.+)",
@@ -30,11 +33,18 @@ _ROLES: dict[Role, str] = {
 }
 _PATTERNS = {role: re.compile(pattern) for role, pattern in _ROLES.items()}
 _PLAIN_FOLDERS = re.compile(r"|branches|hooks|info|modules|worktrees|(objects|refs|logs|lfs|rr-cache)(/.*)?")
+# Git's state while a merge, a rebase or the like is unfinished.
+_UNFINISHED = re.compile(r"(MERGE|CHERRY_PICK|REVERT)_HEAD|(rebase-(merge|apply)|sequencer)(/.*)?")
+_UNFINISHED_NOTES = ("MERGE_MSG", "MERGE_MODE", "MERGE_AUTOSTASH", "REBASE_HEAD")
 _MERGED = re.compile(r"/(refs|logs)/|/(HEAD|index|packed-refs)\Z")
 
 
 def role_of_name(name: str) -> Role:
     return next((role for role, pattern in _PATTERNS.items() if pattern.fullmatch(name)), "other")
+
+
+def is_unfinished(name: str) -> bool:
+    return bool(_UNFINISHED.fullmatch(name))
 
 
 def may_be_merged(path: str) -> bool:
@@ -70,6 +80,8 @@ class GitFiles:
         if not (folder := self.git_dir_of(change)):
             return None
         name, kinds = change.path[len(folder) + 1 :], change.kinds
+        if not change.after and (is_unfinished(name) or name in _UNFINISHED_NOTES):
+            return "ended"
         if kinds == {"folder"}:
             plain = _PLAIN_FOLDERS.fullmatch(name) and not (change.before and change.after)
             return "inert" if plain else "other"

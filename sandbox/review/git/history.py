@@ -1,7 +1,7 @@
 """What a run did to one repository: the refs that it moved, its new commits, and what it staged."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,8 +10,10 @@ from sandbox.review.entries import GITLINK_MODE, NO_MODE
 from sandbox.review.git import refs
 from sandbox.review.git.index import IndexChange
 from sandbox.review.git.scratch_repo import GitError, ScratchRepo
+from sandbox.review.safe_fs import NoFollowTree
 
 _MAX_COMMITS = 1000
+_MAX_LISTING_BYTES = 32 << 20  # A few small trees that repeat each other can name billions of files.
 Graph = dict[str, list[str]]  # Each commit's parents, newest commit first.
 
 
@@ -42,6 +44,8 @@ class RefUpdate:
     dropped: int = 0
     commits: list[str] = field(default_factory=list)
     tag: str = ""  # The text of an annotated tag.
+    # What differs between the old commit and the new, beyond the versions in new commits.
+    versions: list[FileVersion] = field(default_factory=list)
 
 
 @dataclass
@@ -53,7 +57,11 @@ class History:
     staged: list[FileVersion] = field(default_factory=list)
     # The type and size of each object that the refs and the index reach, and that the user's refs do not.
     reached: dict[str, tuple[str, int]] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)  # Of each version's content.
     unchecked_reason: str = ""  # Why it could not be checked in full.
+
+    def path_of(self, file: FileVersion) -> str:
+        return f"{self.checkout}/{file.path}"
 
     @property
     def versions(self) -> list[FileVersion]:
@@ -64,7 +72,7 @@ def read_history(
     scratch: ScratchRepo, ref_updates: list[RefUpdate], indexes: Iterable[IndexChange]
 ) -> History:
     ordered = sorted(ref_updates, key=lambda update: (not update.name.startswith("refs/heads/"), update.name))
-    history = History(scratch.repository, _checkout(scratch), ordered)
+    history = History(scratch.repository, checkout_of(scratch.repository, scratch.host), ordered)
     try:
         for index in indexes:
             for path, entries in sorted(index.updates.items()):
@@ -77,11 +85,10 @@ def read_history(
     return history
 
 
-def _checkout(scratch: ScratchRepo) -> str:
-    """The folder that the paths in commits count from. For a bare repository the workspace stands in."""
-    folder, roots = scratch.repository, scratch.host.roots
+def checkout_of(folder: str, host: NoFollowTree) -> str:
+    """The folder that a git folder's paths count from. If it names none in the workspace, that stands in."""
     checkout = os.path.dirname(folder) if folder.endswith("/.git") else git.checkout_of(folder)
-    return checkout if checkout and scratch.host.contains(checkout) and folder not in roots else roots[0]
+    return checkout if checkout and host.contains(checkout) and folder not in host.roots else host.roots[0]
 
 
 def _read_commits(scratch: ScratchRepo, history: History) -> None:
@@ -106,14 +113,23 @@ def _read_commits(scratch: ScratchRepo, history: History) -> None:
             sides = scratch.git("rev-list", "--left-right", f"{old_commit}...{new_commit}").split()
             update.commits = [side[1:] for side in sides if side[0] == ">"]
             update.dropped = len(sides) - len(update.commits)
+            update.versions = _differences(scratch, {new_commit: [old_commit]}).get(new_commit, [])
         else:
             update.commits, update.dropped = _reachable(new, new_commit), len(_reachable(lost, old_commit))
         update.added = len(update.commits)
         update.commits = [each for n, each in enumerate(update.commits) if each in new or n < _MAX_COMMITS]
         if update.new and history.reached.get(update.new, ("",))[0] == "tag":
             update.tag = scratch.git("cat-file", "tag", update.new)
-    history.commits = _describe_commits(scratch, [*new, *(each for u in updates for each in u.commits)])
-    _add_versions(scratch, {commit: history.commits[commit] for commit in new})
+    listed_ids = [*new, *(each for update in updates for each in update.commits)]
+    listed_ids += [update.old for update in updates if update.old and update.old in lost]
+    history.commits = _describe_commits(scratch, listed_ids)
+    for commit, versions in _differences(scratch, new).items():
+        history.commits[commit].versions = versions
+    in_commits = {file[:3] for commit in history.commits.values() for file in commit.versions}
+    for update in updates:
+        update.versions = [file for file in update.versions if file[:3] not in in_commits]
+    ids = _ids(file.id for file in (*history.versions, *(file for each in updates for file in each.versions)))
+    history.sizes = {each: size for each, (_, size) in scratch.describe(ids).items()}
 
 
 def _rev_list(scratch: ScratchRepo, tips: set[str], excluded: set[str], *options: str) -> str:
@@ -143,17 +159,22 @@ def _describe_commits(scratch: ScratchRepo, ids: list[str]) -> dict[str, Commit]
     return {commit: described.get(commit) or Commit(commit, "", "") for commit in ids}
 
 
-def _add_versions(scratch: ScratchRepo, commits: Mapping[str, Commit]) -> None:
-    """A merge is compared with each of its parents, since it can drop what either of them had."""
-    options = ("-r", "-m", "-z", "--root", "--raw", "--no-abbrev", "--no-renames", "--stdin")
-    listing = scratch.git("diff-tree", *options, input_text="\n".join(commits) + "\n") if commits else ""
+def _differences(scratch: ScratchRepo, commits: Graph) -> dict[str, list[FileVersion]]:
+    """What each commit changes from its first parent."""
+    options = ("-r", "-z", "--root", "--raw", "--no-abbrev", "--no-renames", "--ignore-submodules=none")
+    pairs = "".join(" ".join([commit, *parents[:1]]) + "\n" for commit, parents in commits.items())
+    listing = pairs and scratch.git(
+        "diff-tree", *options, "--stdin", input_text=pairs, max_bytes=_MAX_LISTING_BYTES
+    )
+    found: dict[str, list[FileVersion]] = {}
     words, current = iter(listing.split("\0")[:-1]), list[FileVersion]()
     for word in words:
         if word.startswith(":"):
             old_mode, mode, old_id, new_id, _ = word[1:].split()
             current.append(FileVersion(os.path.normpath(next(words)), mode, new_id, old_mode, old_id))
         else:
-            current = commits[word].versions
+            current = found.setdefault(word, [])
+    return found
 
 
 def _ids(values: Iterable[str | None]) -> set[str]:

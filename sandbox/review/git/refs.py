@@ -20,7 +20,7 @@ def is_value(text: str) -> bool:
     return bool(_VALUE.fullmatch(text))
 
 
-def _parse_packed(content: bytes) -> dict[str, str]:
+def parse_packed(content: bytes) -> dict[str, str]:
     """Parse packed-refs, leaving out invalid lines. A run's own packed-refs is never copied to the host."""
     pairs = (line.partition(" ") for line in os.fsdecode(content).split("\n"))
     return {
@@ -46,7 +46,7 @@ class HostRefs:
 
     def packed(self, folder: str) -> dict[str, str]:
         if folder not in self._packed:
-            self._packed[folder] = _parse_packed(self.packed_text(f"{folder}/packed-refs"))
+            self._packed[folder] = parse_packed(self.packed_text(f"{folder}/packed-refs"))
         return self._packed[folder]
 
     def packed_text(self, path: str) -> bytes:
@@ -101,11 +101,11 @@ def from_files(
         original = originals.get(f"{folder}/packed-refs") or (packed_change and packed_change.before)
         has_originals = f"{folder}/HEAD" in originals
         old = (
-            _parse_packed(blobs.read(original, MAX_PACKED_BYTES))
+            parse_packed(blobs.read(original, MAX_PACKED_BYTES))
             if original or packed_change
             else host_refs.packed(folder)
         )
-        new = _parse_packed(blobs.read(packed_change.after, MAX_PACKED_BYTES)) if packed_change else old
+        new = parse_packed(blobs.read(packed_change.after, MAX_PACKED_BYTES)) if packed_change else old
         for name in {*files, *(name for name, _ in old.items() ^ new.items())}:
             path, loose = f"{folder}/{name}", files.get(name)
             if has_originals:

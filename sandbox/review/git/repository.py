@@ -1,12 +1,13 @@
 """Choosing what is taken from a run's changes to one git folder: only what a diff can account for."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from sandbox.filesystem import git
-from sandbox.review.entries import Change
+from sandbox.review.entries import Change, is_a
 from sandbox.review.git import objects, reflog
-from sandbox.review.git.files import Role
+from sandbox.review.git.files import Role, is_unfinished
 from sandbox.review.git.history import History, RefUpdate, read_history
 from sandbox.review.git.index import IndexChange
 from sandbox.review.git.refs import HostRefs
@@ -14,9 +15,6 @@ from sandbox.review.git.scratch_repo import GitError, ScratchRepo
 from sandbox.util.pathnames import folders_above
 
 _SKELETON = re.compile(r"|hooks|info|objects(/info|/pack)?|refs(/heads|/tags)?")
-_UNFINISHED = re.compile(
-    r"(worktrees/[^/]+/)?(((MERGE|CHERRY_PICK|REVERT)_HEAD|(rebase-\w+|sequencer)/.*)|(?<=/)HEAD)"
-)
 
 
 class RepositoryChanges:
@@ -36,27 +34,33 @@ class RepositoryChanges:
         self.history = read_history(scratch, self._ref_updates(), map(index_change, self._with_role("index")))
         new_objects = [c for c in self._with_role("object") if c.after and not c.before and c.stage == "held"]
         replacements = self._reached_objects([c for c in new_objects if c.path not in self.forged])
-        self.taken = self._with_needed_folders([*self._other_files(), *replacements])
+        taken = [*self._other_files(), *replacements]
+        if not any(reflog.is_stash(change.path) for change in taken):  # The stash's ref only follows its log.
+            taken = [
+                c
+                for c in taken
+                if c.stage != "held" or c.kinds != {"ref"} or not c.path.endswith("/refs/stash")
+            ]
+        self.taken = self._with_needed_folders(taken)
 
     def _with_role(self, role: Role) -> list[Change]:
         return [change for change in self._changes if self._roles[change.path] == role]
 
     def _ref_updates(self) -> list[RefUpdate]:
-        updates = {}
-        for change in (change for change in self._changes if change.kinds == {"ref"}):
-            name = change.path.removeprefix(f"{self._folder}/")
-            old_value, new_value = (entry.value if entry else None for entry in (change.before, change.after))
-            updates[name] = RefUpdate(name, old_value, new_value)
-        stash_updates = []
-        for log in (change for change in self._with_role("log") if reflog.is_stash(change.path)):
-            top = updates.pop("refs/stash", RefUpdate("", None, None))
-            old, new = (
-                dict.fromkeys(filter(None, (*reflog.commits(entry, self._blobs), value)))
-                for entry, value in ((log.before, top.old), (log.after, top.new))
-            )
-            stash_updates += [RefUpdate("refs/stash", None, commit) for commit in new if commit not in old]
-            stash_updates += [RefUpdate("refs/stash", commit, None) for commit in old if commit not in new]
-        return [*updates.values(), *stash_updates]
+        """The stash is its log, so each entry counts as a ref of its own."""
+        updates = []
+        for change in self._changes:
+            name, entries = change.path.removeprefix(f"{self._folder}/"), (change.before, change.after)
+            if change.kinds == {"ref"} and name != "refs/stash":
+                old_value, new_value = (entry.value if entry else None for entry in entries)
+                updates.append(RefUpdate(name, old_value, new_value))
+            elif self._roles[change.path] == "log" and reflog.is_stash(change.path):
+                old, new = (
+                    Counter(reflog.commits(self._blobs.read(each, reflog.MAX_BYTES))) for each in entries
+                )
+                updates += [RefUpdate("refs/stash", None, commit) for commit in new - old]
+                updates += [RefUpdate("refs/stash", commit, None) for commit in old - new]
+        return updates
 
     def _reached_objects(self, new_objects: list[Change]) -> list[Change]:
         """The objects that the shown refs and index reach. If that is not known, all of them."""
@@ -73,14 +77,14 @@ class RepositoryChanges:
         return [change for change in new_objects if objects.is_storage(change.path)]
 
     def _unchecked_reason(self) -> str:
-        names = [
-            change.path.removeprefix(f"{self._folder}/")
-            for change in self._with_role("other")
-            if change.after
-        ]
+        others = {change.path.removeprefix(f"{self._folder}/"): change for change in self._with_role("other")}
+        names = [re.sub("^worktrees/[^/]+/", "", name) for name, change in others.items() if change.after]
+        shallow, is_new = others.get("shallow"), not self._scratch.host.status(f"{self._folder}/HEAD")
+        if shallow and not is_new and any(entry and entry.size for entry in (shallow.before, shallow.after)):
+            return "it changes where the history is cut off, in .git/shallow"
         if any("/reftable/" in change.path for change in self._changes):
             return "its refs are in a reftable, which cannot be checked"
-        if any(map(_UNFINISHED.fullmatch, names)):
+        if "HEAD" in names or any(map(is_unfinished, names)):
             return "it has a new worktree or an unfinished merge or rebase, whose commits cannot all be shown"
         return ""
 
@@ -91,10 +95,17 @@ class RepositoryChanges:
             role = self._roles[change.path]
             if change.stage != "held" or change.path in self.forged:
                 yield change
-            elif role == "log":
+            elif role == "log" or (
+                role == "inert" and is_a("file", change.before) and is_a("folder", change.after)
+            ):
                 ref = self._folder + change.path.removeprefix(self._folder).replace("/logs/", "/", 1)
-                has_ref = held_refs[ref] if ref in held_refs else host_refs.entry(ref)
-                yield from self._cleaned_log(change, bool(has_ref))
+                has_ref = reflog.is_stash(change.path) or (
+                    held_refs[ref] if ref in held_refs else host_refs.entry(ref)
+                )
+                # A log gives way to a folder only if its branch has gone.
+                yield from (
+                    self._cleaned_log(change, bool(has_ref)) if role == "log" else [] if has_ref else [change]
+                )
             elif role == "object":
                 yield from [] if change.after else [change]  # It is refused.
             elif role != "inert" or "folder" in change.kinds:
@@ -133,7 +144,14 @@ class RepositoryChanges:
 
 
 def _unshown_reason(history: History, new_ids: set[str]) -> str:
-    """A ref can also point at a file's content directly, or at a folder's, and then no commit shows it."""
+    """A ref can also point at a file's content, a folder's or a tag of a tag, and then no commit shows it."""
     shown = {file.id for file in history.versions}
-    has_more = any(history.reached[each][0] == "blob" for each in new_ids - shown)
+    shown |= {
+        update.new for update in history.ref_updates if update.new and "\ntype commit\n" in update.tag[:90]
+    }
+    tips = {update.new for update in history.ref_updates}
+    kinds = {each: history.reached[each][0] for each in new_ids - shown}
+    has_more = any(
+        kind in ("blob", "tag") or (kind == "tree" and each in tips) for each, kind in kinds.items()
+    )
     return "a ref leads to content that is in no commit" if has_more else ""

@@ -146,8 +146,11 @@ class ScratchRepo:
                 stored[each] = self.blobs.add(output.read(sizes[each] + 2)[1:-1])
         return stored
 
-    def git(self, *arguments: str, input_text: str = "", ok_statuses: tuple[int, ...] = (0,)) -> str:
+    def git(
+        self, *arguments: str, input_text: str = "", ok_statuses: tuple[int, ...] = (0,), max_bytes: int = 0
+    ) -> str:
         """Run git without the user's environment or config, with limits on time and output."""
+        max_bytes = max_bytes or _MAX_OUTPUT_BYTES
         environment = {
             "GIT_DIR": str(self.git_dir),
             "GIT_WORK_TREE": str(self.files),
@@ -174,7 +177,7 @@ class ScratchRepo:
             timer = threading.Timer(_TIMEOUT_SECONDS, process.kill)
             timer.start()
             try:
-                if len(output := process.stdout.read(_MAX_OUTPUT_BYTES)) == _MAX_OUTPUT_BYTES:
+                if len(output := process.stdout.read(max_bytes)) == max_bytes:
                     process.kill()
                 status = process.wait()
             finally:

@@ -29,3 +29,27 @@ def test_the_users_reflog_entries_are_kept(env):
     changes.apply()
     reflog = env.host("git reflog")
     assert "commit: mine" in reflog and "moving from main to side" in reflog
+
+
+@pytest.mark.parametrize(("theirs", "mine"), [("d", "d/x"), ("d/x", "d")])
+def test_staging_a_file_does_not_drop_what_the_user_staged_in_its_way(env, theirs, mine):
+    env.repo()
+    stage = "git update-index --add --cacheinfo 100644,$(git rev-parse :a.txt),"
+    changes = under_review(env.work, stage + theirs)
+    env.host(stage + mine)
+    with pytest.raises(SandboxError, match=f"{mine} was also staged outside"):
+        changes.apply()
+
+
+def test_an_intent_to_add_does_not_stage_an_empty_file(env):
+    env.repo()
+    under_review(env.work, "echo new | tee b c; git add -N b; git add c").apply()
+    assert env.host("git status -s") == "A  c\n?? b\n"
+
+
+def test_files_outside_a_sparse_checkout_do_not_come_to_look_deleted(env):
+    env.repo()
+    env.host("""mkdir out; echo old > out/a; git add -A; git commit -qm x; git switch -qc side
+        echo new | tee out/a out/b; git add -A; git commit -qm y; git switch -q main; git sparse-checkout set in""")
+    under_review(env.work, "git merge -q side").apply()
+    assert env.host("git status -s; git show :out/b") == "new\n"

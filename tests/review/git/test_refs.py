@@ -1,7 +1,8 @@
+import pytest
 from review.helpers import copy_layer, flags, under_review
 from support.env import put
 
-from sandbox import Changes
+from sandbox import Changes, SandboxError
 
 
 def test_only_valid_refs_are_taken_from_a_runs_packed_refs(env):
@@ -38,3 +39,12 @@ def test_a_branch_that_both_sides_move_during_the_run_is_a_conflict(env):
     assert [conflict["path"] for conflict in Changes("abc").summary()["conflicts"]] == [
         ".git/refs/heads/main"
     ]
+
+
+def test_refs_that_git_could_not_use_are_not_applied(env):
+    env.repo()
+    changes = under_review(env.work, "cp .git/refs/heads/main .git/refs/heads/a..b")
+    assert list(flags(changes)) == [".git/refs/heads/a..b"]
+    script = "for name in x x/y; do echo $(git rev-parse HEAD) refs/tags/$name; done > .git/packed-refs"
+    with pytest.raises(SandboxError, match="refs/tags/x is in its way"):
+        under_review(env.work, script).apply()

@@ -5,6 +5,8 @@ from review.helpers import flags, under_review
 from review.random_runs import all_objects
 from support.trees import snapshot
 
+from sandbox import SandboxError
+
 
 @pytest.mark.parametrize("storage", ["true", "git gc -q", "git repack -qadk"])
 def test_only_the_objects_that_refs_and_the_index_reach_are_applied(env, storage):
@@ -21,6 +23,10 @@ def test_a_clone_made_in_a_run_is_whole(env):
     changes = under_review(env.work, "git clone -q --no-local . copy")
     assert not changes.apply().held_back
     assert env.host("cd copy; git fsck 2>&1; git status -s; git log --format=%s") == "first\n"
+    env.host("git -C copy branch mine")
+    with pytest.raises(SandboxError, match="has refs/heads/mine now"):
+        changes.undo()
+    env.host("git -C copy branch -qD mine")
     changes.undo()
     assert not os.path.exists("copy")
 
@@ -29,6 +35,7 @@ def test_no_file_lands_under_git_unnamed(env):
     env.repo()
     before = snapshot(env.work / ".git")
     script = """cd .git; mkdir objects/payload logs/payload; rm logs/refs/heads/main; mkdir logs/refs/heads/main
+        cp logs/HEAD logs/refs/heads/main/x; cp refs/heads/main refs/stash
         for f in description hooks/x.sample objects/pack/pack-0.keep FETCH_HEAD sharedindex.0 logs/HEAD; do
             echo payload >> $f; chmod 755 $f
         done
@@ -56,6 +63,12 @@ def test_a_folders_unusual_mode_is_shown(env):
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
+        pytest.param(
+            "git tag x $(printf '100644 blob %s\\tnew' $(git rev-parse :a.txt) | git mktree)",
+            "in no commit",
+            id="tree",
+        ),
+        pytest.param("git tag -am unseen y; git tag -am x x y; git tag -d y", "in no commit", id="tag"),
         pytest.param("git tag x $(echo unseen | git hash-object -w --stdin)", "in no commit", id="blob"),
         pytest.param(
             "git worktree add -q --detach w; git -C w commit -qm x --allow-empty",
