@@ -168,7 +168,7 @@ def _prompt_for_action(changes: "Changes") -> None:
 
 def _apply_or_merge(changes: "Changes", chosen: list[str] | None) -> None:
     """Apply the `chosen` paths, or everything if the user was not asked to choose."""
-    from sandbox.review.apply import ConflictError
+    from sandbox.review.conflict_error import ConflictError
 
     if chosen == []:
         return say("nothing was applied")

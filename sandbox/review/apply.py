@@ -5,26 +5,17 @@ before the first write. An interrupted operation can be run again.
 """
 
 import errno
-import shlex
 from dataclasses import replace
 
 from sandbox.policy import taint_store
-from sandbox.review import merge, writes
+from sandbox.review import conflict_error, merge, writes
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.conflicts import ConflictChecker, ConflictState, is_merged
-from sandbox.review.entries import Change, Entry, Stage, is_a
+from sandbox.review.entries import Change, Entry, Stage
 from sandbox.review.git import refs
 from sandbox.review.store import ChangeStore, Manifest, explain_os_errors
 from sandbox.review.writer import WorkspaceWriter, remove_drafts
-from sandbox.util.errors import SandboxError
 from sandbox.util.progress import FileCounter
-from sandbox.util.text import pluralize, printable
-
-
-class ConflictError(SandboxError):
-    """The workspace changed in a way that conflicts with the run's changes. Nothing was written."""
-
-    can_merge = False
 
 
 def apply(
@@ -48,7 +39,7 @@ def apply(
         if (state := states[change.path]).blocks_overwrite or not (overwrite or change.path in merged)
     }
     if conflicts:
-        raise _refusal(store.run, conflicts, selected, classified, offer_merge=not may_merge)
+        raise conflict_error.for_apply(store.run, conflicts, selected, classified, offer_merge=not may_merge)
     with (
         explain_os_errors("keep the files that would be replaced", "nothing was applied"),
         FileCounter("keeping the files that will be replaced", len(selected)) as progress,
@@ -89,8 +80,7 @@ def undo(
     # If the user has edited a file that an interrupted apply may not have reached, that edit just stays.
     steps = [change for change in steps if change.stage == "applied" or not _was_edited(states[change.path])]
     if conflicts := {change.path: state for change in steps if (state := states[change.path]).conflict}:
-        hint = f"name the paths to restore, as in `sandbox apply --undo {store.run} PATH`"
-        raise _conflict_error("undone", conflicts, classified, hint)
+        raise conflict_error.for_undo(store.run, conflicts, classified)
     forwards = [change.reversed() for change in selected]
     hint = f"nothing is lost: `sandbox apply --undo {store.run}` finishes the job"
     with explain_os_errors("undo the changes", hint):
@@ -121,41 +111,6 @@ def _merge(
             else:
                 merged[change.path] = result
     return merged
-
-
-def _refusal(
-    run: str,
-    conflicts: dict[str, ConflictState],
-    selected: list[Change],
-    classified: ClassifiedChanges,
-    *,
-    offer_merge: bool,
-) -> ConflictError:
-    hints = [f"to leave these out, name the paths that you want: sandbox apply {run} PATH"]
-    branches = [c.path for c in selected if is_a("ref", c.after) and "/refs/heads/" in c.path]
-    if branches and any(state.is_checkout for state in conflicts.values()):
-        name = printable(shlex.quote(classified.display_path(branches[0])))
-        hints.append(f"to take a branch alone, and merge it yourself: sandbox apply {run} {name}")
-    changes = (change for change in selected if offer_merge and change.path in conflicts)
-    if can_merge := any(not merge.obstacle(change, conflicts[change.path], classified) for change in changes):
-        hints.append("to keep both sides' edits where they do not overlap: --merge")
-    if not any(state.blocks_overwrite for state in conflicts.values()):
-        hints.append("to take the run's side: --overwrite")
-    error = _conflict_error("applied", conflicts, classified, "\n".join(hints))
-    error.can_merge = can_merge
-    return error
-
-
-def _conflict_error(
-    verb: str, conflicts: dict[str, ConflictState], classified: ClassifiedChanges, hint: str
-) -> ConflictError:
-    lines = [
-        f"  {printable(classified.display_path(path))}: {printable(state.conflict)}"
-        for path, state in conflicts.items()
-    ]
-    return ConflictError(
-        "\n".join([f"nothing was {verb}: {pluralize(len(conflicts), 'conflict')}", *lines, hint])
-    )
 
 
 def _with_backup(change: Change, state: ConflictState, classified: ClassifiedChanges) -> Change:

@@ -14,6 +14,7 @@ from sandbox.review.blobs import BlobStore
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.collect import collect_changes, read_layers
 from sandbox.review.entries import Change
+from sandbox.review.flags import classify
 from sandbox.review.git import reflog
 from sandbox.review.overview import Overview
 from sandbox.review.store import (
@@ -164,7 +165,7 @@ class Changes:
             workspace = classified.workspace
             if os.path.realpath(workspace) != workspace or not os.path.isdir(workspace):
                 raise SandboxError(f"the workspace {workspace} has been moved or removed; put it back first")
-            classified.classify()
+            classify(classified)
             yield classified
 
     @contextmanager

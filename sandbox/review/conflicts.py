@@ -1,7 +1,6 @@
 """Detecting conflicts between held changes and the workspace as it is now."""
 
 from dataclasses import dataclass
-from itertools import chain
 
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change, Entry, is_a
@@ -31,6 +30,7 @@ class ConflictChecker:
         self._classified, self._host, self._undoing = classified, classified.host, undoing
         self._changes = {change.path: change for change in changes}
         self._refs = refs.HostRefs(classified.host)
+        self._were_forced = {change.path for change in classified.manifest.conflicted}
         self._check_parents = Inherited(("", False), self._check_parent)
 
     def check_all(self) -> dict[str, ConflictState]:
@@ -47,9 +47,8 @@ class ConflictChecker:
 
     def check(self, change: Change) -> ConflictState:
         if change.kinds == {"ref"} and is_merged(change, self._classified):
-            return ConflictState(
-                self._refs.entry(change.path), up_to_date=True
-            )  # It follows the stash's log.
+            # The stash's ref follows its log.
+            return ConflictState(self._refs.entry(change.path), up_to_date=True)
         try:
             state = self._compare(change)
         except GitError as error:
@@ -73,24 +72,28 @@ class ConflictChecker:
 
     def _check_ref(self, change: Change, state: ConflictState) -> ConflictState | None:
         classified, folder = self._classified, change.path.removesuffix("/HEAD")
-        if is_a("ref", change.after) and not state.current:
-            held = {
-                path: found.after
-                for path in (*ancestors(change.path), *self._refs.clashing(change.path))
-                if (found := self._changes.get(path)) and found.kinds == {"ref"}
-            }
-            staying = (path for path in self._refs.clashing(change.path) if path not in held)
-            for other in chain(filter(held.get, held), staying):
-                return ConflictState(None, False, f"{classified.display_path(other)} is in its way", True)
+        if is_a("ref", change.after) and not state.current and (other := self._ref_in_way(change.path)):
+            return ConflictState(None, False, f"{classified.display_path(other)} is in its way", True)
         if self._undoing and folder in classified.git.removed:
-            for name in (
-                name for name in self._refs.values(folder) if f"{folder}/{name}" not in self._changes
-            ):
-                return ConflictState(state.current, conflict=f"its repository has {name} now, which is yours")
-        elif not state.conflict and not (self._undoing and change.path in classified.were_forced):
-            common = classified.git.common_dir_of(change) or ""
-            if reason := checkouts.conflict(change, common, classified.heads, self._refs, self._changes):
-                return ConflictState(state.current, conflict=reason, is_checkout=bool(change.after))
+            own = [name for name in self._refs.values(folder) if f"{folder}/{name}" not in self._changes]
+            return ConflictState(state.current, conflict=f"its repository has {own[0]} now") if own else None
+        if state.conflict or (self._undoing and change.path in self._were_forced):
+            return None
+        common = classified.git.common_dir_of(change) or ""
+        reason = checkouts.conflict(change, common, classified.manifest.heads, self._refs, self._changes)
+        return (
+            ConflictState(state.current, conflict=reason, is_checkout=is_a("ref", change.after))
+            if reason
+            else None
+        )
+
+    def _ref_in_way(self, path: str) -> str | None:
+        """A ref above or below `path` that the user has or gets."""
+        existing = self._refs.clashing(path)
+        for other in (*existing, *ancestors(path)):
+            change = self._changes.get(other)
+            if change.after if change and change.kinds == {"ref"} else other in existing:
+                return other
         return None
 
     def _compare(self, change: Change) -> ConflictState:

@@ -58,12 +58,9 @@ def ignored_folders(
             tracked = [f"{top}/{name}" for name in scratch.git("ls-files", "-z").split("\0")[:-1]]
             in_submodule = topmost_of(tracked)
             ignored = {folder for folder in ignored - folders_above(tracked) if not in_submodule(folder)}
-        # Git ignores all that is below an ignored folder, but the workspace itself is never folded.
-        return (
-            set()
-            if workspace in ignored
-            else {folder for folder in ignored if folder.startswith(f"{workspace}/")}
-        )
+        # If the workspace itself is ignored, then so is all that is in it, and nothing is folded.
+        if workspace not in ignored:
+            return {folder for folder in ignored if folder.startswith(f"{workspace}/")}
     return set()
 
 

@@ -49,3 +49,8 @@ def test_an_edit_is_flagged_once_the_user_has_made_the_file_a_program(env, monke
     assert flags(changes) == {}
     env.host("chmod +x tool")
     assert flags(changes) == {"tool": ON_PATH}
+
+
+def test_a_symlink_above_a_folder_on_the_path_is_flagged(env, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{env.work}/a/bin")
+    assert flags(under_review(env.work, "ln -s c a; ln -s c b")) == {"a": ON_PATH}

@@ -9,7 +9,7 @@ from review.random_runs import HOSTILE, SETUP, STORAGE, USER, all_objects, git, 
 from support.trees import snapshot
 
 from sandbox import Policy, Sandbox
-from sandbox.review.apply import ConflictError
+from sandbox.review.conflict_error import ConflictError
 
 COUNT = int(os.environ.get("REVIEW_SEEDS", "16"))
 seeds = pytest.mark.parametrize("seeds", [range(start, start + 8) for start in range(0, COUNT, 8)], ids=str)

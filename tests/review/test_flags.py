@@ -92,6 +92,7 @@ SMUGGLING = {
     "commit": (ON_A_BRANCH % "echo x > .envrc", "change .envrc"),
     "reverted": (ON_A_BRANCH % f"echo x > .envrc; {COMMIT}; rm .envrc", "change .envrc"),
     "edit": (ON_A_BRANCH % "echo evil > mise.toml", "change mise.toml"),
+    "edit-of-the-same-size": (ON_A_BRANCH % "printf b.txt > mise.toml", "change mise.toml"),
     "same-bytes": (ON_A_BRANCH % "ln -sf a.txt mise.toml", "change mise.toml"),
     "symlink": (ON_A_BRANCH % "ln -s /etc out", "change out"),
     "symlink-above": (ON_A_BRANCH % "ln -s docs .github", "change .github"),
