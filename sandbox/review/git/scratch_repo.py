@@ -182,7 +182,8 @@ class ScratchRepo:
                 status = process.wait()
             finally:
                 timer.cancel()
-            if status not in ok_statuses:
+            # Git may have exited before the kill, with the rest of its output still in the pipe.
+            if status not in ok_statuses or len(output) == max_bytes:
                 stderr.seek(0)
                 message = os.fsdecode(stderr.readline(300)).strip()
                 raise GitError(f"git {arguments[0]} failed: {message or 'there is too much to read'}", status)
