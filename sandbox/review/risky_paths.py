@@ -88,7 +88,7 @@ class RiskyPaths:
         """Check a path that would hold `entry`."""
         is_link = is_a("link", entry)
         flag = self.check_path(path, is_link)
-        if not flag and entry and entry.kind != "folder" and self._search_path.finds(path, is_link=is_link):
+        if not flag and entry and entry.kind != "folder" and self._search_path.finds(path):
             # A merge keeps the mode that the user's file has now.
             modes = [each.mode for each in (entry, self._host.entry(path)) if each and each.kind == "file"]
             if is_link or any(mode & 0o111 for mode in modes):

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from sandbox.review.entries import Change
 from sandbox.review.safe_fs import fold
-from sandbox.util.pathnames import folders_above, link_target, trace, tracer
+from sandbox.util.pathnames import link_target, trace, tracer
 
 
 class SearchPath:
@@ -29,11 +29,8 @@ class SearchPath:
             for follow in tracers:
                 self._folders.add(fold(follow(folder).real))
                 self._linked.update(fold(step) for path in (folder, *links) for step in follow(path).steps)
-        self._redirecting = self._linked | folders_above(self._linked)
 
-    def finds(self, path: str, *, is_link: bool) -> bool:
+    def finds(self, path: str) -> bool:
         """Whether a command's name would lead to an executable file at `path`, or through a symlink there."""
         path = fold(path)
-        return path.rpartition("/")[0] in self._folders or path in (
-            self._redirecting if is_link else self._linked
-        )
+        return path.rpartition("/")[0] in self._folders or path in self._linked

@@ -290,7 +290,7 @@ def test_a_commit_that_comes_after_the_conflict_check_is_not_lost(env, monkeypat
 
     def check_then_commit(checker):
         states = check_all(checker)
-        env.host("git update-ref HEAD $(git commit-tree -p HEAD -m mine HEAD:)")
+        env.host("id=$(git commit-tree -p HEAD -m mine HEAD:); echo $id > .git/refs/heads/main")
         return states
 
     monkeypatch.setattr(ConflictChecker, "check_all", check_then_commit)

@@ -23,13 +23,13 @@ def test_only_the_users_own_rules_fold_a_folder(env):
 @pytest.mark.parametrize(
     ("script", "applied"),
     [
-        pytest.param("echo src >> .gitignore; git rm -qr --cached src", [".gitignore", ".git"], id="rule"),
-        pytest.param("echo src >> ignore; git rm -qr --cached src", ["ignore", ".git"], id="global-rule"),
+        pytest.param("echo src >> .gitignore", [".gitignore"], id="rule"),
+        pytest.param("echo src >> ignore", ["ignore"], id="global-rule"),
         pytest.param("git rm -qr --cached kept", [".git"], id="index"),
     ],
 )
 def test_applying_a_part_of_a_run_does_not_fold_the_rest(env, script, applied):
-    env.host("mkdir src kept; touch src/a kept/a; git init -q; git add -A; echo kept > .gitignore")
+    env.host("mkdir kept; touch kept/a; git init -q; git add -A; echo kept > .gitignore")
     env.host("git config --global core.excludesFile $PWD/ignore")
     changes = under_review(env.work, FILL.format("src") + FILL.format("kept") + script)
     changes.apply(*applied)

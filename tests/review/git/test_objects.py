@@ -71,3 +71,13 @@ def test_an_object_that_the_host_has_is_never_replaced(env):
     assert uncompressed != Path(path).read_bytes()
     assert not hold(env, {path: uncompressed}).apply().held_back
     assert snapshot(env.work, skip=()) == before
+
+
+def test_an_object_that_the_host_has_gained_since_is_not_replaced_either(env):
+    env.repo()
+    path, content = loose(b"two\n")
+    stage = "git update-index --add --cacheinfo 100644,$(echo two | git hash-object --stdin),b"
+    changes = hold(env, {path: zlib.compress(zlib.decompress(content), 0)}, stage)
+    env.host("echo two | git hash-object -w --stdin")
+    own = Path(path).read_bytes()
+    assert not changes.apply().held_back and Path(path).read_bytes() == own
