@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sandbox.cli.options import PolicyOptions, with_policy
-from sandbox.cli.resume import Resume, resumed
+from sandbox.cli.options import PolicyOptions, Resume, with_policy
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.filesystem import explain
@@ -39,7 +38,11 @@ def execute(
     argv: tuple[str, ...], options: PolicyOptions, resume: str | None, job_control: JobControl
 ) -> int:
     """The body of `exec` and `shell`. Returns the exit status."""
-    earlier, policy = (None, options.policy) if resume is None else resumed(resume, options)
+    earlier, policy = None, options.policy
+    if resume is not None:
+        from sandbox.cli.resume import resumed
+
+        earlier, policy = resumed(resume, options)
     run_config = RunConfig(policy, options.workspace, argv, resume=earlier)
     foreground = Foreground(run_config, job_control, ask=options.ask)
     session = foreground.session

@@ -16,6 +16,9 @@ from sandbox.policy.models import Policy
 from sandbox.util.errors import PolicyError, SandboxError
 
 Workspace = Annotated[str, Option("-C", "--workspace", metavar="DIR", help="The project's folder.")]
+Resume = Annotated[
+    str | None, Option(metavar="RUN", help="Go on from this run's held changes, under its policy.")
+]
 Many = list[str] | None
 
 

@@ -1,28 +1,21 @@
 """`exec --resume` and `shell --resume`: going on from a run's held changes, under the policy in its audit log."""
 
 from dataclasses import replace
-from typing import Annotated
-
-from typer import Option
 
 from sandbox.audit import reader, run_state, runs
 from sandbox.cli.options import PolicyOptions
 from sandbox.policy.layers import combine
 from sandbox.policy.models import Policy
+from sandbox.policy.saved_policy import SavedPolicy
 from sandbox.review.store import ChangeStore
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
-Resume = Annotated[
-    str | None, Option(metavar="RUN", help="Go on from this run's held changes, under its policy.")
-]
 _AGENT_TABLES = ("agent", "permissions", "hooks", "mcp", "tools")
 
 
 def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
     """The earlier run's id, and the policy for the new one."""
-    from sandbox.policy.saved_policy import SavedPolicy
-
     run = runs.find(name, options.workspace)
     start = runs.start_event(run)
     if run_state.is_live(run):

@@ -3,8 +3,7 @@
 import typer
 
 from sandbox.cli.exec import execute
-from sandbox.cli.options import PolicyOptions, with_policy
-from sandbox.cli.resume import Resume
+from sandbox.cli.options import PolicyOptions, Resume, with_policy
 from sandbox.runtime.job_control import JobControl
 
 # The shell is chosen inside, where an image may have other shells than the host. The fresh home has no

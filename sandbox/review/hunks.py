@@ -6,22 +6,32 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from sandbox.review.entries import Change
 from sandbox.review.git.scratch_repo import GitError, ScratchRepo, batches
 from sandbox.review.patches import FileDiff, whole_hunk
 
 
-def for_each(
-    files: Iterable[FileDiff], scratch_repo: Callable[[], ScratchRepo]
-) -> Iterator[tuple[FileDiff, list[str]]]:
-    """Each file, with the hunks that lead from its old text to its new."""
-    for batch in batches(files, lambda file: sum(map(len, file.contents))):
-        pairs = [file.contents if file.is_text else (b"", b"") for file in batch]
-        edited = {number: pair for number, pair in enumerate(pairs) if all(pair) and pair[0] != pair[1]}
-        found: dict[int, list[str]] = {}
-        with suppress(GitError):  # On a host without git, each file is shown as replaced whole.
-            found = _from_git(edited, scratch_repo()) if edited else {}
-        for number, file in enumerate(batch):
-            yield file, found.get(number) or whole_hunk(*pairs[number])
+class HunkFinder:
+    """It remembers git's answers, as a diff needs each one for its summary and again for its body."""
+
+    def __init__(self, scratch_repo: Callable[[], ScratchRepo]) -> None:
+        self._scratch_repo = scratch_repo
+        self._found: dict[Change, list[str]] = {}
+
+    def for_each(self, files: Iterable[FileDiff]) -> Iterator[tuple[FileDiff, list[str]]]:
+        """Each file, with the hunks that lead from its old text to its new."""
+        for batch in batches(files, lambda file: sum(map(len, file.contents))):
+            pairs = [file.contents if file.is_text else (b"", b"") for file in batch]
+            edited = {
+                number: pair
+                for number, pair in enumerate(pairs)
+                if all(pair) and pair[0] != pair[1] and batch[number].change not in self._found
+            }
+            with suppress(GitError):  # On a host without git, each file is shown as replaced whole.
+                found = _from_git(edited, self._scratch_repo()) if edited else {}
+                self._found |= {batch[number].change: lines for number, lines in found.items()}
+            for file, pair in zip(batch, pairs, strict=True):
+                yield file, self._found.get(file.change) or whole_hunk(*pair)
 
 
 def _from_git(pairs: dict[int, tuple[bytes, bytes]], scratch: ScratchRepo) -> dict[int, list[str]]:

@@ -30,7 +30,7 @@ class Overview:
     """
 
     def __init__(self, classified: ClassifiedChanges, named: set[str], *, is_live: bool) -> None:
-        self._is_live = is_live
+        self._is_live, self._hunks = is_live, hunks.HunkFinder(lambda: classified.scratch_repo(""))
         self._classified, self._named, is_named = classified, named, topmost_of(named)
         self._changes = [c for c in classified.changes.values() if not named or is_named(c.path)]
         self._left_out = [path for path in classified.left_out if not named or is_named(path)]
@@ -177,7 +177,7 @@ class Overview:
             )
             return FileDiff(self._classified.display_path(change.path), change, *sides)
 
-        return hunks.for_each(map(read, changes), lambda: self._classified.scratch_repo(""))
+        return self._hunks.for_each(map(read, changes))
 
     def _side(self, path: str, entry: Entry, max_bytes: int) -> PatchSide | None:
         host = self._classified.host

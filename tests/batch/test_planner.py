@@ -1,8 +1,8 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 from support.env import SECRET, ok, put
+from support.records import policy_options
 
 from sandbox.batch.planner import Planner
 from sandbox.batch.tasks import Task
@@ -19,7 +19,7 @@ def run(env, workspace, script, *flags):
 
 
 def plan(env, root, **fields):
-    options = SimpleNamespace(workspace=root, policy=Policy(), layers=[], discover=True)
+    options = policy_options(root, Policy(), [])
     return Planner(options).plan(Task(id=1, **fields))
 
 

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from support.env import COMMAND, SECRET, ok, put
 from support.origins import Origin
+from support.records import policy_options
 from support.scripted import ScriptedModel, call
 
 from sandbox.batch import ray_executor
@@ -109,7 +110,7 @@ def fake_ray(env, monkeypatch):
 
 def run_on_ray(env, task, network=(), **filesystem):
     policy = Policy(filesystem={"review": True} | filesystem, network=dict(network))
-    planner = Planner(SimpleNamespace(workspace=env.work, policy=policy, layers=[], discover=True))
+    planner = Planner(policy_options(env.work, policy, []))
     [(_, result)] = ray_executor.run(iter([Task(id=1, **task)]), planner, 1, "unused")
     return result
 
@@ -197,9 +198,7 @@ def test_a_task_on_a_node_has_the_nodes_list_of_tainted_folders(env, fake_ray, m
 def test_a_host_hook_is_refused_on_a_cluster(env, fake_ray):
     tables = {"filesystem": {"review": True}, "hooks": {"Stop": [{"command": "true", "host": True}]}}
     layers = [Layer.of(str(user_file()), tables)]
-    planner = Planner(
-        SimpleNamespace(workspace=env.work, policy=combine(layers), layers=layers, discover=True)
-    )
+    planner = Planner(policy_options(env.work, combine(layers), layers))
     tasks = [Task(id=1, task="t"), Task(id=2, command=["true"])]
     (_, refused), (_, allowed) = ray_executor.run(iter(tasks), planner, 1, "unused")
     assert "cannot run on a node" in refused["error"] and allowed["exit_code"] == 0

@@ -10,6 +10,7 @@ from pathlib import Path
 from sandbox.audit import runs
 from sandbox.audit.run_log import RunLog
 from sandbox.cli import main
+from sandbox.cli.options import PolicyOptions
 from sandbox.policy.models import Policy
 
 ROOT = Path(__file__).parents[2]
@@ -107,3 +108,8 @@ def cli(*args):
 def objects(*args, format="json"):
     """Run a command with JSON Lines output, and return the parsed lines."""
     return [json.loads(line) for line in cli(*args, "--format", format).stdout.splitlines()]
+
+
+def policy_options(workspace, policy, layers):
+    """What a command line with no other flags parses to."""
+    return PolicyOptions(workspace, layers, policy, False, False, False, None, discover=True)
