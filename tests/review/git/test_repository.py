@@ -34,7 +34,8 @@ def test_a_clone_made_in_a_run_is_whole(env):
 def test_no_file_lands_under_git_unnamed(env):
     env.repo()
     before = snapshot(env.work / ".git")
-    script = """cd .git; rm COMMIT_EDITMSG; mkdir objects/payload logs/payload; rm logs/refs/heads/main; mkdir logs/refs/heads/main
+    script = """cd .git; rm COMMIT_EDITMSG; mkdir objects/payload logs/payload
+        rm logs/refs/heads/main; mkdir logs/refs/heads/main
         cp logs/HEAD logs/refs/heads/main/x; cp refs/heads/main refs/stash
         for f in description hooks/x.sample objects/pack/pack-0.keep FETCH_HEAD sharedindex.0 logs/HEAD; do
             echo payload >> $f; chmod 755 $f
