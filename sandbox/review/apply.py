@@ -60,7 +60,8 @@ def apply(
             conflicted=list({change.path: change for change in as_made}.values()),
         )
         _write(store, _with_stage(manifest, [*selected, *folders], "applying"), classified, steps, "applying")
-        store.save_and_prune(_with_stage(manifest, [*selected, *folders], "applied"))
+        manifest = _with_stage(manifest, [*selected, *folders], "applied")
+        store.save_and_prune(_with_stage(manifest, _objects_still_needed(selected, classified), "held"))
     return list(merged)
 
 
@@ -93,6 +94,18 @@ def undo(
         changes = [change for change in manifest.changes if change.before != change.after]
         store.save_and_prune(replace(manifest, changes=changes, conflicted=list(as_made.values())))
     return steps
+
+
+def _objects_still_needed(selected: list[Change], classified: ClassifiedChanges) -> list[Change]:
+    """Objects stay held while a ref or the index of their repository does, as the user's `git gc` may remove them."""
+    paths, roles = {change.path for change in selected}, classified.roles
+    waiting = {
+        classified.git.common_dir_of(change)
+        for path, change in classified.changes.items()
+        if path not in paths and (roles[path] == "index" or change.kinds == {"ref"})
+    }
+    objects = (change for change in selected if roles[change.path] == "object" and change.after)
+    return [Change(c.path, None, c.after) for c in objects if classified.git.common_dir_of(c) in waiting]
 
 
 def _was_edited(state: ConflictState) -> bool:

@@ -67,7 +67,7 @@ def read_layers(store: ChangeStore, manifest: Manifest, blobs: BlobStore, *, end
         changes = []
     changes.sort(key=lambda change: change.path.split("/"))
     has_refs = any("ref" in change.kinds for change in changes)
-    heads = (manifest.heads or checkouts.heads_at_start(layers.originals, blobs)) if has_refs else {}
+    heads = checkouts.heads_at_start(layers.originals, blobs) | manifest.heads if has_refs else {}
     return replace(manifest, changes=changes, layers=None, heads=heads)
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 
-from sandbox.review import merge
+from sandbox.review import merge, selection
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.conflicts import ConflictState
 from sandbox.review.entries import Change, is_a
@@ -25,7 +25,11 @@ def for_apply(
     offer_merge: bool,
 ) -> ConflictError:
     hints = [f"to leave these out, name the paths that you want: sandbox apply {run} PATH"]
-    branches = [c.path for c in selected if is_a("ref", c.after) and "/refs/heads/" in c.path]
+    branches = [
+        c.path
+        for c in selected
+        if is_a("ref", c.after) and "/refs/heads/" in c.path and selection.stands_alone(c, classified)
+    ]
     if branches and any(state.is_checkout for state in conflicts.values()):
         name = printable(shlex.quote(classified.display_path(branches[0])))
         hints.append(f"to take a branch alone, and merge it yourself: sandbox apply {run} {name}")

@@ -1,10 +1,13 @@
 """Detecting conflicts between held changes and the workspace as it is now."""
 
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change, Entry, is_a
-from sandbox.review.git import checkouts, refs
+from sandbox.review.git import checkouts, reflog, refs
 from sandbox.review.git.scratch_repo import GitError
 from sandbox.util.pathnames import Inherited, ancestors
 from sandbox.util.progress import FileCounter
@@ -30,6 +33,7 @@ class ConflictChecker:
         self._classified, self._host, self._undoing = classified, classified.host, undoing
         self._changes = {change.path: change for change in changes}
         self._refs = refs.HostRefs(classified.host)
+        self._effective = {change.path for change in changes if change.before != change.after}
         self._were_forced = {change.path for change in classified.manifest.conflicted}
         self._check_parents = Inherited(("", False), self._check_parent)
 
@@ -41,22 +45,24 @@ class ConflictChecker:
             is_log = self._classified.roles[path] == "log" and is_merged(
                 self._changes[path], self._classified
             )
-            if state.conflict and is_log:
+            if state.conflict and is_log and not reflog.is_stash(path):
                 states[path] = ConflictState(state.current, up_to_date=True)
         return states
 
     def check(self, change: Change) -> ConflictState:
-        if change.kinds == {"ref"} and is_merged(change, self._classified):
-            # The stash's ref follows its log.
-            return ConflictState(self._refs.entry(change.path), up_to_date=True)
+        if missing := self._missing_objects.get(change.path):
+            return ConflictState(
+                self._refs.entry(change.path), False, f"git no longer has the commit {missing}", True
+            )
         try:
             state = self._compare(change)
         except GitError as error:
             return ConflictState(None, False, str(error), blocks_overwrite=True, is_unreadable=True)
+        role = self._classified.roles[change.path]
         if state.up_to_date:
             return state
-        role = self._classified.roles[change.path]
-        if role in ("ref", "index") and self._host.status(f"{change.path}.lock"):
+        locked = reflog.stash_ref(change.path) if reflog.is_stash(change.path) else change.path
+        if role in ("ref", "index", "log") and self._host.status(f"{locked}.lock"):
             reason = "git is using it (there is a .lock file beside it)"
             return ConflictState(state.current, False, reason, blocks_overwrite=True, is_locked=True)
         if role == "ref" and (found := self._check_ref(change, state)):
@@ -77,15 +83,35 @@ class ConflictChecker:
         if self._undoing and folder in classified.git.removed:
             own = [name for name in self._refs.values(folder) if f"{folder}/{name}" not in self._changes]
             return ConflictState(state.current, conflict=f"its repository has {own[0]} now") if own else None
-        if state.conflict or (self._undoing and change.path in self._were_forced):
+        if state.conflict or (self._undoing and (folder != change.path or change.path in self._were_forced)):
             return None
         common = classified.git.common_dir_of(change) or ""
-        reason = checkouts.conflict(change, common, classified.manifest.heads, self._refs, self._changes)
+        reason = checkouts.conflict(change, common, classified.manifest.heads, self._refs, self._effective)
         return (
             ConflictState(state.current, conflict=reason, is_checkout=is_a("ref", change.after))
             if reason
             else None
         )
+
+    @cached_property
+    def _missing_objects(self) -> dict[str, str]:
+        """The refs and stashes that would lead to an object which the user's `git gc` has removed, each with its id."""
+        classified, wanted = self._classified, defaultdict[str, list[tuple[str, str]]](list)
+        for path, change in self._changes.items():
+            ids = [change.after.value] if change.after and change.after.kind == "ref" else []
+            if classified.roles[path] == "log" and reflog.is_stash(path):
+                ids = reflog.commits(classified.blobs.read(change.after, reflog.MAX_BYTES))
+                ids = sorted(
+                    {*ids} - {*reflog.commits(classified.blobs.read(change.before, reflog.MAX_BYTES))}
+                )
+            for each in filter(refs.ID.fullmatch, ids):
+                wanted[classified.git.common_dir_of(change) or ""].append((path, each))
+        missing: dict[str, str] = {}
+        for repository, pairs in wanted.items():
+            with suppress(GitError):
+                found = classified.scratch_repo(repository).describe(each for _, each in pairs)
+                missing |= {path: each for path, each in pairs if each not in found}
+        return missing
 
     def _ref_in_way(self, path: str) -> str | None:
         """A ref above or below `path` that the user has or gets."""
@@ -99,6 +125,8 @@ class ConflictChecker:
     def _compare(self, change: Change) -> ConflictState:
         path, role = change.path, self._classified.roles[change.path]
         current = self._refs.entry(path) if change.kinds == {"ref"} else self._host.entry(path)
+        if change.kinds == {"ref"} and is_merged(change, self._classified):
+            return ConflictState(current, up_to_date=True)  # The stash's ref follows its log.
         if is_merged(change, self._classified) and (not current or is_a("file", current)):
             staged = self._classified.index_change(change).conflicts() if role == "index" else []
             return ConflictState(

@@ -106,6 +106,11 @@ class _Flagger:
         if change.kinds == {"file"} and self._is_routine(change, folder, name):
             self._roles[change.path] = "initial" if folder in self._git.created else "other"
             return None
+        if name == "info/sparse-checkout":
+            return Flag(
+                change.path,
+                "it decides which files git sees; once it is applied: git sparse-checkout reapply",
+            )
         return Flag(
             change.path, "the host runs git's hooks" if name.startswith("hooks") else _METADATA_REASON
         )

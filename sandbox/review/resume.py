@@ -1,12 +1,14 @@
 """Starting a run on top of an earlier one's held changes."""
 
 import os
+from collections.abc import Container
 from dataclasses import replace
 
 from sandbox.review import overlay
+from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.collect import collect_changes
 from sandbox.review.entries import Change, is_a
-from sandbox.review.git import refs
+from sandbox.review.git import checkouts, reflog, refs
 from sandbox.review.git.originals import MAX_PACKED_BYTES
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import ChangeStore, Layers, Manifest
@@ -30,12 +32,15 @@ def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Ma
             raise SandboxError(
                 f"run {earlier_run} is half applied; finish with `sandbox apply {earlier_run}`"
             )
-        heads = old.heads if any("ref" in change.kinds for change in old.pending) else {}
-        manifest = Manifest(roots, old.pending, search_path=old.search_path, heads=heads)
-        if manifest.changes:
+        heads = checkouts.still_pending(old.heads, {change.path for change in old.pending})
+        manifest = Manifest(roots, _rebased(old, earlier, heads), search_path=old.search_path, heads=heads)
+        if old.pending:
             paths.make_private(store.blobs.folder)
             entries = {
-                e.blob: e for change in old.pending for e in (change.before, change.after) if e and e.blob
+                e.blob: e
+                for change in manifest.changes
+                for e in (change.before, change.after)
+                if e and e.blob
             }
             for entry in entries.values():
                 os.link(earlier.blobs.path(entry), store.blobs.path(entry))
@@ -45,6 +50,38 @@ def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Ma
                 replace(old, changes=[change for change in old.changes if change.stage == "applied"])
             )
     return manifest
+
+
+def _rebased(manifest: Manifest, store: ChangeStore, heads: Container[str]) -> list[Change]:
+    """The pending changes, with the index and the stash merged into the user's present ones.
+
+    Otherwise the next run's commit would revert what the user has committed since. An index stays as it is if
+    the commit that it belongs to is held too.
+    """
+    blobs, changes = store.blobs, {change.path: change for change in manifest.pending}
+    with ClassifiedChanges(manifest, manifest.pending, blobs) as classified:
+        for change in filter(classified.is_git_data, manifest.pending):
+            path, role = change.path, classified.roles[change.path]
+            is_index = role == "index" and os.path.dirname(path) not in heads
+            if not (is_index or (role == "log" and reflog.is_stash(path))):
+                continue
+            current = classified.host.read(path, reflog.MAX_BYTES)
+            if current == blobs.read(change.before, reflog.MAX_BYTES):
+                continue
+            if role == "log":
+                content = reflog.merged(change, current, blobs)
+                changes[reflog.stash_ref(path)] = reflog.stash_ref_change(
+                    path, content, refs.HostRefs(classified.host)
+                )
+            elif staged := classified.index_change(change).conflicts():
+                raise SandboxError(
+                    f"both you and run {store.run} have staged {', '.join(staged)}; unstage yours first"
+                )
+            else:
+                content = classified.index_change(change).merged()
+            before, after = (blobs.add(each) if each else None for each in (current, content))
+            changes[path] = Change(path, before, before if content == current else after)
+    return [change for change in changes.values() if change.before != change.after]
 
 
 def replay(store: ChangeStore, manifest: Manifest, layers: Layers) -> None:
@@ -99,14 +136,14 @@ class _Replay:
         if within(folder, self.root) and folder not in self.modes:
             target, host_entry = self.in_layer(folder), self.host.entry(folder)
             self.modes[folder] = host_entry.mode if host_entry and is_a("folder", host_entry) else 0o755
-            if os.path.islink(target) or os.path.isfile(target):
+            if os.path.islink(target) or _is_leaf(target):
                 os.unlink(target)
             os.makedirs(target, exist_ok=True)
             os.chmod(target, 0o700)
 
     def put(self, step: Change) -> None:
         target = self.in_layer(step.path)
-        if os.path.isfile(target):
+        if _is_leaf(target):
             os.unlink(target)
         remove_tree(target)
         if step.after and step.after.kind == "link":
@@ -116,3 +153,8 @@ class _Replay:
             os.chmod(target, step.after.mode)
         elif self.is_overlay:
             overlay.make_whiteout(target)
+
+
+def _is_leaf(path: str) -> bool:
+    """Whether it is a file or a whiteout."""
+    return os.path.exists(path) and not os.path.isdir(path)

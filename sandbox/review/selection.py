@@ -68,21 +68,23 @@ def select(
     return to_apply, [changes[path] for path in sorted(held_back - selected)]
 
 
+def stands_alone(change: Change, classified: ClassifiedChanges) -> bool:
+    """Whether it is to a ref that the user does not have checked out."""
+    repository, path = classified.git.common_dir_of(change) or "", change.path
+    is_ref = path.startswith(f"{repository}/refs/") and not path.endswith("/refs/stash")
+    if not is_ref or repository in classified.git.created:
+        return False
+    return path not in checkouts.checked_out(repository, HostRefs(classified.host)).values()
+
+
 def _companions(classified: ClassifiedChanges, wanted: set[str], git_data: dict[str, str | None]) -> set[str]:
     """The git data that goes with the `wanted` part of it.
 
     A ref that is not checked out needs only the objects and its log. Anything else takes all of its repository's,
     so that the index stays in step with the commits.
     """
-    repositories, host_refs = {git_data[path] for path in wanted}, HostRefs(classified.host)
-    current = {repository: checkouts.checked_out(repository or "", host_refs) for repository in repositories}
-
-    def stands_alone(path: str) -> bool:
-        branches, repository = current[git_data[path]].values(), git_data[path]
-        is_ref = path.startswith(f"{repository}/refs/") and not path.endswith("/refs/stash")
-        return is_ref and repository not in classified.git.created and path not in branches
-
-    whole = {git_data[path] for path in wanted if not stands_alone(path)}
+    repositories = {git_data[path] for path in wanted}
+    whole = {git_data[path] for path in wanted if not stands_alone(classified.changes[path], classified)}
     logs = {f"{git_data[path]}/logs{path.removeprefix(git_data[path] or '')}" for path in wanted}
     return {
         path

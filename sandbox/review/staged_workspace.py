@@ -5,20 +5,19 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
-from pathlib import Path
 
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory
 from sandbox.review import overlay as overlays
 from sandbox.review.baseline import BaselineWriter, Fingerprint, fingerprint
-from sandbox.review.git import originals
+from sandbox.review.git import originals, overlay_seed
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import ChangeStore, Layers, Manifest, explain_os_errors
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
-from sandbox.util.pathnames import ancestors, folders_above, topmost_of, within
+from sandbox.util.pathnames import ancestors, within
 
 
 class StagedWorkspace:
@@ -135,7 +134,7 @@ class StagedWorkspace:
 
                 make_copy(root, store.layer(number), store.layer(number, "listing.json"), excluded)
         if self.overlays:
-            self._seed_packed_refs(layers)
+            self._seeded = overlay_seed.seed(layers, store.blobs, self._in_upper)
         search_path = list(dict.fromkeys([*manifest.search_path, *os.get_exec_path()]))
         manifest = replace(manifest, layers=layers, search_path=search_path)
         if manifest.changes:
@@ -144,27 +143,13 @@ class StagedWorkspace:
             replay(store, manifest, layers)
         store.save(manifest, durable=bool(manifest.changes))
 
-    def _seed_packed_refs(self, layers: Layers) -> None:
-        is_excluded, above_excluded = topmost_of(layers.excluded), folders_above(layers.excluded)
-        for folder, content in originals.all_packed(layers.originals, self._store.blobs):
-            if (
-                (root := self._root_of(folder) or "") not in self.overlays
-                or is_excluded(folder)
-                or folder in above_excluded
-            ):
-                continue
-            upper = self.overlays[root][0]
-            parents = [path for path in (folder, *ancestors(folder)) if within(path, root) and path != root]
-            if all(os.access(path, os.R_OK | os.W_OK) for path in parents):
-                for path in reversed(parents):
-                    os.makedirs(made := upper + path[len(root) :], exist_ok=True)
-                    os.chmod(made, stat.S_IMODE(os.stat(path).st_mode))
-                    self._seeded[made] = fingerprint(os.lstat(made))
-                Path(file := f"{upper}{folder[len(root) :]}/packed-refs").write_bytes(content)
-                self._seeded[file] = fingerprint(status := os.lstat(file))
-                layers.originals[f"{folder}/packed-refs"] = self._store.blobs.add(
-                    content, stat.S_IMODE(status.st_mode)
-                )
+    def _in_upper(self, path: str) -> str | None:
+        root = self._root_of(os.path.dirname(path)) or ""
+        return (
+            self.overlays[root][0] + path[len(root) :]
+            if root in self.overlays and path not in self._roots
+            else None
+        )
 
     def finish(self) -> None:
         if not self._prepared:

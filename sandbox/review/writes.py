@@ -17,12 +17,14 @@ def plan(
     steps = [_step(c, states[c.path].current, classified) for c in changes if not states[c.path].up_to_date]
     host_refs = refs.HostRefs(classified.host)
     for log in [step for step in steps if reflog.is_stash(step.path) and is_merged(step, classified)]:
-        entries = reflog.commits(classified.blobs.read(log.after, reflog.MAX_BYTES))
-        if log.before != log.after:
-            ref = reflog.stash_ref(log.path)
-            steps.append(
-                Change(ref, host_refs.entry(ref), Entry("ref", value=entries[-1]) if entries else None)
-            )
+        # An interrupted apply may have written the log already.
+        is_written = log.before == log.after
+        content = (
+            classified.host.read(log.path, reflog.MAX_BYTES)
+            if is_written
+            else classified.blobs.read(log.after, reflog.MAX_BYTES)
+        )
+        steps.append(reflog.stash_ref_change(log.path, content, host_refs))
     steps = refs.as_files([step for step in steps if step.before != step.after], host_refs, classified.blobs)
     steps = sorted([*steps, *_missing_folders(steps, classified)], key=lambda step: step.path.split("/"))
     removed = set[str]()

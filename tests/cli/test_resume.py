@@ -82,3 +82,28 @@ def test_a_variable_that_stood_in_for_the_hosts_does_not_give_way_to_it(env):
         == "dummy\n"
     )
     assert ok(env.sh("echo $SERVICE_TOKEN", ["--resume", "last"])) == "\n"
+
+
+@pytest.mark.parametrize("overlay", ["1", "0"])
+def test_a_resumed_run_has_what_the_user_committed_and_stashed_since(env, overlay):
+    env.environ["SANDBOX_OVERLAY"] = overlay
+    env.repo()
+    ok(env.sh("git tag v1; echo 1 > a.txt; git stash push -qm first; touch z; git add z", ["--review"]))
+    env.host(
+        "git switch -qc topic; touch n; git add n; git commit -qm mine; echo 2 > a.txt; git stash push -qm mine"
+    )
+    ok(env.sh("git commit -qm z; echo 3 > a.txt; git stash push -qm last", ["--resume", "last"]))
+    ok(env.cli("apply"))
+    state = (
+        "git status -s; git ls-tree --name-only HEAD; git stash list | sed 's/.* //'; git show stash:a.txt"
+    )
+    assert env.host(state).split() == ["a.txt", "n", "z", "last", "mine", "first", "3"]
+
+
+def test_a_run_is_not_resumed_over_what_the_user_has_staged_differently(env):
+    env.repo()
+    ok(env.sh("echo run > b; git add b; rm b", ["--review"]))
+    held = last_run(env)
+    env.host("echo mine > b; git add b")
+    assert "have staged b" in env.sh("true", ["--resume", held]).stderr
+    assert "+run" in ok(env.cli("diff", held))

@@ -29,17 +29,32 @@ def heads_at_start(originals: Mapping[str, Entry], blobs: BlobStore) -> Heads:
     return heads
 
 
+def still_pending(heads: Heads, changed: Container[str]) -> Heads:
+    """Those whose HEAD or branch is `changed`. A resumed run starts from the user's present state of the others."""
+    return {
+        folder: head
+        for folder, head in heads.items()
+        if f"{folder}/HEAD" in changed or _branch(git.common_dir(folder), head[0]) in changed
+    }
+
+
 def checked_out(common: str, host_refs: HostRefs) -> dict[str, str]:
     """The path of the branch that each of a repository's git folders is on now."""
     linked = (f"{common}/worktrees/{name}" for name in host_refs.host.names(f"{common}/worktrees"))
-    return {folder: _branch(common, host_refs.loose(f"{folder}/HEAD")) for folder in (common, *linked)}
+
+    def head(folder: str) -> str:
+        """A rebase detaches HEAD, and moves its branch when it ends."""
+        names = (host_refs.loose(f"{folder}/{state}/head-name") for state in ("rebase-merge", "rebase-apply"))
+        return next((f"ref: {name}" for name in names if name), host_refs.loose(f"{folder}/HEAD"))
+
+    return {folder: _branch(common, head(folder)) for folder in (common, *linked)}
 
 
 def conflict(change: Change, common: str, heads: Heads, host_refs: HostRefs, others: Container[str]) -> str:
     """Why a ref's change does not fit what is checked out, or "". `others` are the paths changed with it."""
     folder, name = host_refs.split(change.path)
     if name == "HEAD":
-        if folder not in heads or change.stage != "held":
+        if folder not in heads:
             return ""
         value, commit = heads[folder]
         now = host_refs.entry(branch := _branch(common, value))
@@ -47,7 +62,12 @@ def conflict(change: Change, common: str, heads: Heads, host_refs: HostRefs, oth
         return f"{value[5:].removeprefix('refs/heads/')} has moved since the run left it" if has_moved else ""
     for folder, branch in checked_out(common, host_refs).items() if common in heads else ():
         was_on = folder in heads and _branch(common, heads[folder][0]) == change.path
-        if f"{folder}/HEAD" not in others and was_on != (branch == change.path):
+        is_on = branch == change.path
+        if f"{folder}/HEAD" in others:
+            continue
+        if is_on and not host_refs.loose(f"{folder}/HEAD").startswith("ref: "):
+            return "you are rebasing it"
+        if was_on != is_on:
             if not was_on:
                 return "you have checked it out since the run began"
             if f"{folder}/index" in others:

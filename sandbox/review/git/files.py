@@ -35,7 +35,7 @@ _PATTERNS = {role: re.compile(pattern) for role, pattern in _ROLES.items()}
 _PLAIN_FOLDERS = re.compile(r"|branches|hooks|info|modules|worktrees|(objects|refs|logs|lfs|rr-cache)(/.*)?")
 # Git's state while a merge, a rebase or the like is unfinished.
 _UNFINISHED = re.compile(r"(MERGE|CHERRY_PICK|REVERT)_HEAD|(rebase-(merge|apply)|sequencer)(/.*)?")
-_UNFINISHED_NOTES = ("MERGE_MSG", "MERGE_MODE", "MERGE_AUTOSTASH", "REBASE_HEAD")
+_UNFINISHED_NOTES = ("MERGE_MSG", "MERGE_MODE", "MERGE_AUTOSTASH", "SQUASH_MSG", "REBASE_HEAD")
 _MERGED = re.compile(r"/(refs|logs)/|/(HEAD|index|packed-refs)\Z")
 
 

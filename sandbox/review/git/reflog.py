@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change, Entry
+from sandbox.review.git.refs import HostRefs
 
 MAX_BYTES = 256 << 20
 _LINE = re.compile(rb"(\w{40}|\w{64}) ([0-9a-f]{40}|[0-9a-f]{64}) [^<\n]*<[^>\n]*> \d+ [+-]\d{4}(\t.*)?\n")
@@ -22,6 +23,12 @@ def is_stash(path: str) -> bool:
 def stash_ref(log: str) -> str:
     """The path of the ref, which always has the newest entry of the stash's `log`."""
     return log.removesuffix("/logs/refs/stash") + "/refs/stash"
+
+
+def stash_ref_change(log: str, content: bytes, host_refs: HostRefs) -> Change:
+    """What happens to that ref if the log comes to have `content`."""
+    ref, entries = stash_ref(log), commits(content)
+    return Change(ref, host_refs.entry(ref), Entry("ref", value=entries[-1]) if entries else None)
 
 
 def commits(content: bytes) -> list[str]:
@@ -42,10 +49,13 @@ def cleaned(change: Change, blobs: BlobStore, has_commit: Callable[[str], bool])
     whose dropped entries a diff shows.
     """
     before, after = _read(change.before, blobs), _read(change.after, blobs)
-    own, remaining = dict(before), dict(after)
-    kept = [line for key, line in before if key in remaining or not is_stash(change.path)]
-    for key, line in after:
-        if key not in own and (match := _LINE.fullmatch(line)) and has_commit(match[2].decode()):
+    own, kept = dict(before), list[bytes]()
+    for key, line in (
+        after if is_stash(change.path) else before + [pair for pair in after if pair[0] not in own]
+    ):
+        if key in own:
+            kept.append(own[key])
+        elif (match := _LINE.fullmatch(line)) and has_commit(match[2].decode()):
             kept.append(line if has_commit(match[1].decode()) else _after(kept, key))
     return b"".join(kept)
 

@@ -52,3 +52,23 @@ def test_an_undo_does_not_stage_a_reversal_on_another_branch_unless_the_apply_wa
     changes.apply(overwrite=True)
     changes.undo()
     assert env.host("git status -s") == ""
+
+
+def test_taking_a_branch_alone_leaves_the_rest_whole_and_the_undo_does_not_delete_it_once_checked_out(env):
+    env.repo()
+    changes = under_review(env.work, f"git branch early; git switch -qc new; {COMMIT}")
+    changes.apply(".git/refs/heads/early")
+    env.host("git gc -q --prune=now")
+    changes.apply(".git/refs/heads/new")
+    env.host("git switch -q new; git fsck")
+    changes.apply()
+    with pytest.raises(SandboxError, match="you have checked it out"):
+        changes.undo()
+
+
+def test_a_branch_that_the_user_is_rebasing_is_not_moved(env):
+    env.repo()
+    changes = under_review(env.work, "git commit -qm run --allow-empty")
+    env.host("GIT_SEQUENCE_EDITOR='sed -i s/pick/edit/' git rebase -qi --root")
+    with pytest.raises(SandboxError, match="you are rebasing it"):
+        changes.apply()

@@ -1,5 +1,10 @@
+import errno
+
 import pytest
 from review.helpers import under_review
+
+from sandbox import SandboxError
+from sandbox.review.writer import WorkspaceWriter
 
 
 def test_a_run_cannot_expire_the_users_reflog(env):
@@ -47,3 +52,35 @@ def test_the_stash_cannot_be_emptied_behind_its_log(env, script):
     env.host("echo old > a.txt; git stash push -qm old")
     under_review(env.work, f"touch b; {script}").apply()
     assert "old" in env.host("git stash list")
+
+
+def test_finishing_an_interrupted_apply_or_undo_keeps_the_stash_in_step_with_its_log(env, monkeypatch):
+    env.repo()
+    env.host("echo old > a.txt; git stash -q; echo precious > a.txt")
+    changes, put_file = under_review(env.work, "git stash -q"), WorkspaceWriter._put
+
+    def fail_at_the_ref(writer, step, entry):
+        if step.path.endswith("/.git/refs/stash"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        put_file(writer, step, entry)
+
+    for operation, top in ((changes.apply, "precious\n"), (changes.undo, "old\n")):
+        with monkeypatch.context() as patched, pytest.raises(SandboxError, match="nothing is lost"):
+            patched.setattr(WorkspaceWriter, "_put", fail_at_the_ref)
+            operation()
+        operation()
+        assert env.host("git show stash:a.txt") == top
+
+
+def test_the_stash_is_not_written_while_git_has_it_locked_or_once_its_commit_is_gone(env):
+    env.repo()
+    env.host("echo old > a.txt; git stash -q")
+    changes = under_review(env.work, "git stash drop -q")
+    env.host("touch .git/refs/stash.lock")
+    with pytest.raises(SandboxError, match="git is using it"):
+        changes.apply()
+    env.host("rm .git/refs/stash.lock")
+    changes.apply()
+    env.host("git gc -q --prune=now")
+    with pytest.raises(SandboxError, match="git no longer has the commit"):
+        changes.undo()
