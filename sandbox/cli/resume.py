@@ -25,7 +25,8 @@ def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
             f"the record of run {run} does not have its policy; `sandbox verify {run}` checks it"
         )
     holder = ChangeStore(run).holder()
-    workspace = holder.load().roots[0] if holder.exists() else reader.text(start.get("workspace"))
+    manifest = holder.load() if holder.exists() else None
+    workspace = manifest.roots[0] if manifest else reader.text(start.get("workspace"))
     if workspace != str(options.workspace):
         raise SandboxError(f"run {run} belongs to another workspace\nadd: -C {workspace}")
     if not saved.settings.get(("filesystem", "review")):
@@ -33,7 +34,7 @@ def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
     saved = replace(saved, settings={k: v for k, v in saved.settings.items() if k[0] not in _AGENT_TABLES})
     discovered, given = options.split_layers()
     policy = saved.resume(workspace, combine(discovered), given, say)
-    if not (holder.exists() and (holder.load().pending or holder.load().layers)):
+    if not (manifest and manifest.may_have_pending):
         say(f"run {run} holds no changes, so this starts from the workspace as it is")
     elif not policy.filesystem.review or policy.filesystem.read_only:
         raise SandboxError("held changes cannot be seen with --in-place or --read-only; leave that out")

@@ -100,10 +100,7 @@ class ConflictChecker:
         for path, change in self._changes.items():
             ids = [change.after.value] if change.after and change.after.kind == "ref" else []
             if classified.roles[path] == "log" and reflog.is_stash(path):
-                ids = reflog.commits(classified.blobs.read(change.after, reflog.MAX_BYTES))
-                ids = sorted(
-                    {*ids} - {*reflog.commits(classified.blobs.read(change.before, reflog.MAX_BYTES))}
-                )
+                ids, _ = reflog.stash_changes(change, classified.blobs)
             for each in filter(refs.ID.fullmatch, ids):
                 wanted[classified.git.common_dir_of(change) or ""].append((path, each))
         missing: dict[str, str] = {}

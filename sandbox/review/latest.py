@@ -14,7 +14,7 @@ def held(folder: Path) -> Iterator[Changes]:
     """The changes that wait to be applied to the workspace at or above `folder`, the latest run's first."""
     stores = sorted(_stores(), key=_start_time, reverse=True)
     return filter(
-        None, (Changes(store.run) for store, manifest in _of(folder, stores) if _may_hold(manifest))
+        None, (Changes(store.run) for store, manifest in _of(folder, stores) if manifest.may_have_pending)
     )
 
 
@@ -44,10 +44,6 @@ def _of(folder: Path, stores: list[ChangeStore]) -> Iterator[tuple[ChangeStore, 
                 raise
         else:
             yield from [(store, manifest)] if manifest.roots[0] == workspace else []
-
-
-def _may_hold(manifest: Manifest) -> bool:
-    return bool(manifest.layers or manifest.pending)
 
 
 def _start_time(store: ChangeStore) -> str:

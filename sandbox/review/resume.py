@@ -4,7 +4,7 @@ import os
 from collections.abc import Container
 from dataclasses import replace
 
-from sandbox.review import overlay
+from sandbox.review import overlay, writes
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.collect import collect_changes
 from sandbox.review.entries import Change, is_a
@@ -68,19 +68,13 @@ def _rebased(manifest: Manifest, store: ChangeStore, heads: Container[str]) -> l
             current = classified.host.read(path, reflog.MAX_BYTES)
             if current == blobs.read(change.before, reflog.MAX_BYTES):
                 continue
-            if role == "log":
-                content = reflog.merged(change, current, blobs)
-                changes[reflog.stash_ref(path)] = reflog.stash_ref_change(
-                    path, content, refs.HostRefs(classified.host)
-                )
-            elif staged := classified.index_change(change).conflicts():
+            if is_index and (staged := classified.index_change(change).conflicts()):
                 raise SandboxError(
                     f"both you and run {store.run} have staged {', '.join(staged)}; unstage yours first"
                 )
-            else:
-                content = classified.index_change(change).merged()
-            before, after = (blobs.add(each) if each else None for each in (current, content))
-            changes[path] = Change(path, before, before if content == current else after)
+            before = blobs.add(current) if current else None
+            steps = writes.merged_steps(change, before, classified, refs.HostRefs(classified.host))
+            changes |= {step.path: step for step in steps}
     return [change for change in changes.values() if change.before != change.after]
 
 

@@ -51,6 +51,11 @@ class Manifest:
         return [change for change in self.changes if change.stage != "applied"]
 
     @property
+    def may_have_pending(self) -> bool:
+        """Whether anything waits to be applied, as far as that is known without collecting the layers."""
+        return bool(self.layers or self.pending)
+
+    @property
     def interrupted(self) -> bool:
         return any(change.stage in ("applying", "undoing") for change in self.changes)
 

@@ -14,17 +14,13 @@ def plan(
     classified: ClassifiedChanges, changes: list[Change], states: Mapping[str, ConflictState]
 ) -> list[Change]:
     """A step for each file, symlink and folder that will differ. Its `before` is what is there now."""
-    steps = [_step(c, states[c.path].current, classified) for c in changes if not states[c.path].up_to_date]
-    host_refs = refs.HostRefs(classified.host)
-    for log in [step for step in steps if reflog.is_stash(step.path) and is_merged(step, classified)]:
-        # An interrupted apply may have written the log already.
-        is_written = log.before == log.after
-        content = (
-            classified.host.read(log.path, reflog.MAX_BYTES)
-            if is_written
-            else classified.blobs.read(log.after, reflog.MAX_BYTES)
-        )
-        steps.append(reflog.stash_ref_change(log.path, content, host_refs))
+    host_refs, steps = refs.HostRefs(classified.host), []
+    for change in (change for change in changes if not states[change.path].up_to_date):
+        current = states[change.path].current
+        if is_merged(change, classified):
+            steps += merged_steps(change, current, classified, host_refs)
+        else:
+            steps.append(change._replace(before=current))
     steps = refs.as_files([step for step in steps if step.before != step.after], host_refs, classified.blobs)
     steps = sorted([*steps, *_missing_folders(steps, classified)], key=lambda step: step.path.split("/"))
     removed = set[str]()
@@ -35,19 +31,21 @@ def plan(
     return [step for step in steps if step.after or step.path in removed]
 
 
-def _step(change: Change, current: Entry | None, classified: ClassifiedChanges) -> Change:
-    """The write that makes a change. For an index or a reflog, that is the result of a merge."""
-    if not is_merged(change, classified):
-        return change._replace(before=current)
+def merged_steps(
+    change: Change, current: Entry | None, classified: ClassifiedChanges, host_refs: refs.HostRefs
+) -> list[Change]:
+    """The write that merges a change into the user's index or reflog and, for the stash, the one to its ref."""
     existing = classified.host.read(change.path, index.MAX_BYTES)
     if classified.roles[change.path] == "index":
         content = classified.index_change(change).merged()
     else:
         content = reflog.merged(change, existing, classified.blobs)
-    if content == existing:
-        return Change(change.path, current, current)
-    after = classified.blobs.add(content, current.mode if current else 0o644) if content else None
-    return Change(change.path, current, after)
+    after = current
+    if content != existing:
+        after = classified.blobs.add(content, current.mode if current else 0o644) if content else None
+    # The ref is set even if the log needs no write, as an interrupted apply may have written only that.
+    stash = [reflog.stash_ref_change(change.path, content, host_refs)] if reflog.is_stash(change.path) else []
+    return [Change(change.path, current, after), *stash]
 
 
 def _missing_folders(steps: list[Change], classified: ClassifiedChanges) -> list[Change]:

@@ -67,11 +67,10 @@ def conflict(change: Change, common: str, heads: Heads, host_refs: HostRefs, oth
             continue
         if is_on and not host_refs.loose(f"{folder}/HEAD").startswith("ref: "):
             return "you are rebasing it"
-        if was_on != is_on:
-            if not was_on:
-                return "you have checked it out since the run began"
-            if f"{folder}/index" in others:
-                return "you have left this branch since the run began"
+        if is_on and not was_on:
+            return "you have checked it out since the run began"
+        if was_on and not is_on and f"{folder}/index" in others:
+            return "you have left this branch since the run began"
     return ""
 
 

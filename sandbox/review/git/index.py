@@ -7,6 +7,7 @@ from `git status`. Git lists its entries instead, and the difference is staged i
 import re
 from collections import defaultdict
 from contextlib import suppress
+from functools import cache
 
 from sandbox.review.blobs import BlobStore
 from sandbox.review.entries import Change
@@ -25,6 +26,7 @@ class IndexChange:
 
     def __init__(self, change: Change, scratch: ScratchRepo) -> None:
         self._change, self._scratch = change, scratch
+        self._list = cache(self._read_entries)  # The user's index is asked for often, and seldom differs.
         self.before, after = (
             self._list(scratch.blobs.read(e, MAX_BYTES)) for e in (change.before, change.after)
         )
@@ -33,7 +35,7 @@ class IndexChange:
             path: after.get(path, []) for path in paths if self.before.get(path) != after.get(path)
         }
 
-    def _list(self, content: bytes) -> IndexEntries:
+    def _read_entries(self, content: bytes) -> IndexEntries:
         staged = defaultdict(list)
         if content:
             self._scratch.put_index(self._change.path.rpartition("/")[0], content)

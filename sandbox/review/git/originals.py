@@ -1,5 +1,6 @@
 """Git's files as they were when a run began. The user's git may rewrite any of them while it is going."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -38,4 +39,4 @@ def loose_refs(host: NoFollowTree, folder: str) -> dict[str, str]:
 
 
 def ref_value(content: bytes) -> str:
-    return content.decode(errors="surrogateescape").removesuffix("\n")
+    return os.fsdecode(content).removesuffix("\n")

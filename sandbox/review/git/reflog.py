@@ -5,6 +5,7 @@ compared without it.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 
 from sandbox.review.blobs import BlobStore
@@ -34,6 +35,12 @@ def stash_ref_change(log: str, content: bytes, host_refs: HostRefs) -> Change:
 def commits(content: bytes) -> list[str]:
     """The commit that each valid line leads to."""
     return [match[2].decode() for _, line in _parse(content) if (match := _LINE.fullmatch(line))]
+
+
+def stash_changes(change: Change, blobs: BlobStore) -> tuple[list[str], list[str]]:
+    """The commits of the entries that a change to the stash's log adds, and of those that it drops."""
+    old, new = (Counter(commits(blobs.read(entry, MAX_BYTES))) for entry in (change.before, change.after))
+    return list(new - old), list(old - new)
 
 
 def added(change: Change, blobs: BlobStore) -> list[bytes]:

@@ -1,7 +1,6 @@
 """Choosing what is taken from a run's changes to one git folder: only what a diff can account for."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from sandbox.filesystem import git
@@ -55,11 +54,9 @@ class RepositoryChanges:
                 old_value, new_value = (entry.value if entry else None for entry in entries)
                 updates.append(RefUpdate(name, old_value, new_value))
             elif self._roles[change.path] == "log" and reflog.is_stash(change.path):
-                old, new = (
-                    Counter(reflog.commits(self._blobs.read(each, reflog.MAX_BYTES))) for each in entries
-                )
-                updates += [RefUpdate("refs/stash", None, commit) for commit in new - old]
-                updates += [RefUpdate("refs/stash", commit, None) for commit in old - new]
+                added, dropped = reflog.stash_changes(change, self._blobs)
+                updates += [RefUpdate("refs/stash", None, commit) for commit in added]
+                updates += [RefUpdate("refs/stash", commit, None) for commit in dropped]
         return updates
 
     def _reached_objects(self, new_objects: list[Change]) -> list[Change]:
@@ -91,21 +88,22 @@ class RepositoryChanges:
     def _other_files(self) -> Iterator[Change]:
         host_refs = HostRefs(self._scratch.host)
         held_refs = {change.path: change.after for change in self._changes if change.kinds == {"ref"}}
+
+        def has_ref(log: Change) -> bool:
+            ref = self._folder + log.path.removeprefix(self._folder).replace("/logs/", "/", 1)
+            return reflog.is_stash(log.path) or bool(
+                held_refs[ref] if ref in held_refs else host_refs.entry(ref)
+            )
+
         for change in self._changes:
             role = self._roles[change.path]
             if change.stage != "held" or change.path in self.forged:
                 yield change
-            elif role == "log" or (
-                role == "inert" and is_a("file", change.before) and is_a("folder", change.after)
-            ):
-                ref = self._folder + change.path.removeprefix(self._folder).replace("/logs/", "/", 1)
-                has_ref = reflog.is_stash(change.path) or (
-                    held_refs[ref] if ref in held_refs else host_refs.entry(ref)
-                )
+            elif role == "log":
+                yield from self._cleaned_log(change, has_ref(change))
+            elif role == "inert" and is_a("file", change.before) and is_a("folder", change.after):
                 # A log gives way to a folder only if its branch has gone.
-                yield from (
-                    self._cleaned_log(change, bool(has_ref)) if role == "log" else [] if has_ref else [change]
-                )
+                yield from [] if has_ref(change) else [change]
             elif role == "object":
                 yield from [] if change.after else [change]  # It is refused.
             elif role != "inert" or "folder" in change.kinds:
