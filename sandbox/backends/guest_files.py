@@ -30,6 +30,7 @@ def variables(
         overrides["JAVA_TOOL_OPTIONS"] = " ".join(java)
     return {
         **(environment.tool_variables(spec.environ) if host_tools else {}),
+        **spec.mount_plan.user_settings(host_tools=host_tools).variables,
         **environment.default_variables(spec.environ, spec.mount_plan.home),
         "GIT_CONFIG_SYSTEM": f"{folder}/gitconfig",
         "SANDBOX_RUN": spec.run,

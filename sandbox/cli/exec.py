@@ -1,5 +1,6 @@
 """`sandbox exec`: run one command in a sandbox, then print notices and hints."""
 
+import re
 from dataclasses import asdict
 from typing import Annotated
 
@@ -78,6 +79,7 @@ def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
         notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")
     elif outcome.status or explain.mentions_silent_failure(output):
         notices += explain.hints(session.mount_plan, output)
+        notices += (hint for sign, hint in session.settings.hints.items() if re.search(sign, output))
         argv, network = session.run_config.command, session.policy.network
         allow = RuleIndex(network.allow)
         notices += explain.host_ports(

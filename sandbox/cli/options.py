@@ -53,6 +53,9 @@ def _parse_options(
         bool | None, Option("--review/--in-place", help="Hold changes until you apply them, or do not.")
     ] = None,
     keep_home: Annotated[bool, Option("--keep-home", help="Keep this workspace's private home.")] = False,
+    host_caches: Annotated[
+        bool, Option("--host-caches", help="Use your package caches, without changing them.")
+    ] = False,
     allow: Annotated[Many, Option(metavar="RULE", help="Allow [METHOD ]HOST[:PORT][/PATH-GLOB].")] = None,
     deny: Annotated[Many, Option(metavar="RULE", help="Refuse this, whatever is allowed.")] = None,
     tunnel: Annotated[Many, Option(metavar="HOST", help="Do not intercept an allowed host's TLS.")] = None,
@@ -98,6 +101,7 @@ def _parse_options(
             "read_only": read_only or None,
             "review": review,
             "keep_home": keep_home or None,
+            "host_caches": host_caches or None,
         },
         "network": {
             "allow": allow,

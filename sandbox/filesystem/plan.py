@@ -11,13 +11,26 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sandbox.filesystem import dotenv, git, git_copies, gitconfig, globs, grants, hardlinks, installation
+from sandbox.filesystem import (
+    dotenv,
+    git,
+    git_copies,
+    gitconfig,
+    globs,
+    grants,
+    hardlinks,
+    installation,
+    package_managers,
+    tool_settings,
+    user_git,
+)
 from sandbox.filesystem.bounds import Bounds
 from sandbox.filesystem.mounts import Access, Mount, Mounts, Role
 from sandbox.filesystem.protected import Inventory, bound_sockets, protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
 from sandbox.filesystem.toolchains import toolchain_paths
+from sandbox.filesystem.user_settings import SettingsSource, UserSettings
 from sandbox.policy.models import Filesystem
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
@@ -44,6 +57,10 @@ class MountPlan:
     # The symlinks in writable folders that a guard depends on, with their targets.
     guard_links: Mapping[str, str]
     git_identity: Mapping[str, str]
+    settings_source: SettingsSource
+    # The user's settings that hold with any programs, and those that describe the host's own.
+    settings: UserSettings
+    tool_settings: UserSettings
     # Tells what this run or an earlier one could have written.
     taint: Taint
     # For the user, when the run ends.
@@ -52,6 +69,9 @@ class MountPlan:
     left_out: tuple[str, ...]
     # Whether an overlay holds the workspace's changes for review.
     has_overlay: bool = False
+
+    def user_settings(self, *, host_tools: bool) -> UserSettings:
+        return self.settings | self.tool_settings if host_tools else self.settings
 
     @property
     def roots(self) -> list[str]:
@@ -81,6 +101,7 @@ class _PlanBuilder:
         self.mounts = Mounts()
         self.warnings: list[str] = []
         self.guard_links: dict[str, str] = {}
+        self.hidden: list[str] = []
         requested = [
             (option, grants.resolve(option, path, workspace, self.own_folders))
             for option, typed in (("write", policy.write), ("read", policy.read), ("socket", policy.sockets))
@@ -130,6 +151,9 @@ class _PlanBuilder:
         self.check_redirected_grants()
         self.bounds.check(self.mounts)
         git_settings = dict(gitconfig.user_entries(self.environ, self.home.real, self.workspace))
+        source = SettingsSource(
+            self.environ, self.home.real, self.workspace, self.taint, self.mounts, self.hidden
+        )
         return MountPlan(
             workspace=self.workspace,
             home=self.home.real,
@@ -140,6 +164,9 @@ class _PlanBuilder:
             unprotected=tuple(grant.real for grant in self.grants["write"]),
             guard_links=self.guard_links,
             git_identity={k: git_settings[k] for k in ("user.name", "user.email") if k in git_settings},
+            settings_source=source,
+            settings=package_managers.settings(source) | user_git.settings(source),
+            tool_settings=tool_settings.settings(source),
             taint=self.taint,
             warnings=(*self.warnings, *git_copies.warnings(self.mounts, self.workspace)),
             left_out=tuple(left_out),
@@ -271,6 +298,7 @@ class _PlanBuilder:
             self.restrict(path, "read", "protected", f"protected by {pattern}")
         for pattern, path in self.matches("hide", self.policy.hide):
             self.bounds.check_hidden(pattern, path)
+            self.hidden.append(path)
             if path == self.workspace:
                 raise PolicyError(f"--hide {pattern} would hide the workspace itself")
             self.restrict(path, "hide", "hidden", f"hidden by --hide {pattern}")

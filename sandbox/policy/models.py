@@ -68,6 +68,9 @@ class Filesystem(Table):
     )
     read_only: bool = Field(False, description="Make the workspace read-only.")
     keep_home: bool = Field(False, description="Keep one private home for this workspace between runs.")
+    host_caches: bool = Field(
+        False, description="Show the host's package caches, under a private layer that takes the changes."
+    )
     review: bool | None = Field(None, description="Hold changes for review. Unset, only the agent does.")
 
 

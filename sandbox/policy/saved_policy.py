@@ -141,6 +141,7 @@ def _laxity(key: Key, value: Any) -> float:
         return not value
     if key[0] == "limits" or key[:2] in (
         ("filesystem", "keep_home"),
+        ("filesystem", "host_caches"),
         ("agent", "max_turns"),
         ("agent", "max_tokens"),
     ):

@@ -54,6 +54,7 @@ _PERMISSIVE_VALUES = {
     "filesystem.read_only": False,
     "filesystem.review": False,
     "filesystem.keep_home": True,
+    "filesystem.host_caches": True,
     "limits.allow_weaker": True,
     "backend": "auto",
 }

@@ -32,6 +32,7 @@ _SAFE_VALUES = {
     "filesystem.read_only": True,
     "filesystem.review": True,
     "filesystem.keep_home": False,
+    "filesystem.host_caches": False,
     "limits.allow_weaker": False,
 }
 # Here the user chooses the keys, so even an empty entry names a variable of the host, a server or a tool.

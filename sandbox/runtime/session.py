@@ -12,20 +12,23 @@ from sandbox.audit import runs
 from sandbox.audit.run_log import RunLog
 from sandbox.audit.writer import AuditLogError
 from sandbox.backends import registry
-from sandbox.backends.base import Backend, ExecSpec, Instance, OverlayError, Plan, RunContext, SandboxSpec
+from sandbox.backends.base import Backend, ExecSpec, Instance, OverlayError, RunContext, SandboxSpec
 from sandbox.backends.cleanup import CleanupWatchdog
 from sandbox.egress.approvals import Ask
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.proxy_manager import ProxyManager
-from sandbox.filesystem import quarantine
+from sandbox.filesystem import quarantine, scratch
 from sandbox.filesystem.grants import real_workspace
 from sandbox.filesystem.plan import build_mount_plan
-from sandbox.policy import taint_store
+from sandbox.filesystem.user_settings import UserSettings
+from sandbox.policy import project, taint_store
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime import post_run_scan
+from sandbox.runtime.git_notices import GitWatcher
 from sandbox.util.errors import SandboxError, UnavailableError
 from sandbox.util.eventloop import EventLoop
+from sandbox.util.files import remove_tree
 from sandbox.util.text import say
 
 if TYPE_CHECKING:
@@ -52,10 +55,12 @@ class Session:
 
     instance: Instance
     run_log: RunLog
+    settings: UserSettings
 
     def __init__(self, run_config: RunConfig) -> None:
         self.run_config, self.run = run_config, runs.new_id()
-        self.workspace = real_workspace(run_config.workspace)
+        self.cwd = real_workspace(run_config.workspace)  # Where commands start.
+        self.workspace = project.workspace_for(self.cwd, run_config.policy)
         self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
         self.mount_plan = self._in_place_plan = build_mount_plan(
             self.policy.filesystem, self.workspace, run_config.environ
@@ -74,7 +79,7 @@ class Session:
 
     def describe(self) -> str:
         """The plan that `--dry-run` prints."""
-        return self._with_backend(lambda backend: self._plan(backend, overlay=True).describe())
+        return self._with_backend(lambda backend: backend.plan(self._spec(backend, overlay=True)).describe())
 
     def open(self, loop: EventLoop, single_command: ExecSpec | None = None) -> None:
         """Open the audit log and start the sandbox. See `Plan.launch` for `single_command`."""
@@ -118,9 +123,8 @@ class Session:
             except AuditLogError as error:
                 self.warn(f"the record could not be closed: {error}")
 
-    def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
+    def warn(self, *messages: str) -> None:
+        self.warnings += (message for message in dict.fromkeys(messages) if message not in self.warnings)
 
     def _with_backend[T](self, use: Callable[[Backend], T]) -> T:
         """Call `use` with the first backend that is available. If none is, raise: nothing runs unconfined."""
@@ -140,7 +144,7 @@ class Session:
             return result
         raise UnavailableError("\n".join(f"{name} cannot work here: {why}" for name, why in reasons.items()))
 
-    def _plan(self, backend: Backend, *, overlay: bool) -> Plan:
+    def _spec(self, backend: Backend, *, overlay: bool) -> SandboxSpec:
         overlays: Mapping[str, tuple[str, str]] = {}
         if self.policy.filesystem.review:
             from sandbox.review.staged_workspace import StagedWorkspace
@@ -154,20 +158,25 @@ class Session:
                 self.warn(
                     f"the changes of run {earlier} had moved to run {holder}, so this went on from those"
                 )
-        return backend.plan(
-            SandboxSpec(self.run, self.policy, self.mount_plan, overlays, self.run_config.environ, self.proxy)
+        return SandboxSpec(
+            self.run, self.policy, self.mount_plan, overlays, self.run_config.environ, self.proxy
         )
 
     def _launch(
         self, backend: Backend, context: RunContext, single_command: ExecSpec | None, *, overlay: bool = True
     ) -> None:
-        plan, mount_plan = self._plan(backend, overlay=overlay), self.mount_plan
+        spec = self._spec(backend, overlay=overlay)
+        plan, mount_plan = backend.plan(spec), self.mount_plan
+        self.settings = mount_plan.user_settings(host_tools=self.backend != "docker")
         try:
             with ExitStack() as cleanup:
                 if self.staged:
                     self.staged.prepare()
                     cleanup.callback(self.staged.finish)
-                baseline = quarantine.baseline(mount_plan)
+                context.watchdog.queue(remove_tree, scratch.run_folder(self.run))
+                cleanup.callback(remove_tree, scratch.run_folder(self.run))
+                scratch.create(self.run, mount_plan.mounts, mount_plan.home, self.settings.files)
+                baseline, git_watcher = quarantine.baseline(mount_plan), GitWatcher(spec)
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
                 context.watchdog.queue(taint_store.end_periods, periods)
                 context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
@@ -179,6 +188,7 @@ class Session:
                 # These run in reverse order, so no process is left to race with the quarantine scan. The periods end
                 # last, since the scan touches what the sandbox wrote, and not at all if the clean-up fails.
                 cleanup.push(lambda error, *_: None if error else taint_store.end_periods(periods))
+                cleanup.callback(lambda: self.warn(*self.settings.warnings, *git_watcher.warnings()))
                 cleanup.callback(self._quarantine_scan, baseline)
                 cleanup.callback(self.instance.close)
                 cleanup.callback(self._collect_blocked)

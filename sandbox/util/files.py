@@ -29,6 +29,27 @@ def remove_tree(top: str | Path) -> None:
             os.rmdir(folder)
 
 
+def write_below(top: str, name: str, content: bytes) -> None:
+    """Replace the file at the relative path `name`, making its folders. No symlink below `top` is followed."""
+    *folders, last = name.split("/")
+    descriptor = os.open(top, os.O_RDONLY)
+    try:
+        for folder in folders:
+            with suppress(FileExistsError):
+                os.mkdir(folder, 0o700, dir_fd=descriptor)
+            inner = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
+            os.close(descriptor)
+            descriptor = inner
+        with suppress(FileNotFoundError):
+            os.unlink(last, dir_fd=descriptor)
+        with open(
+            os.open(last, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=descriptor), "wb"
+        ) as file:
+            file.write(content)
+    finally:
+        os.close(descriptor)
+
+
 def open_folder(real: str) -> int:
     """A descriptor of the folder at a real path. It fails if a symlink has since been swapped in (TOCTOU)."""
     flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW

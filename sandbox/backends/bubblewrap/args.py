@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sandbox.backends import masks
+from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import within
@@ -32,7 +33,7 @@ def file_step(path: str, data: bytes | str, why: str = "", mode: int = 0o444) ->
 
 
 def root_steps(
-    mounts: Mounts, overlays: Mapping[str, tuple[str, str]], generated: Mapping[str, bytes]
+    run: str, mounts: Mounts, overlays: Mapping[str, tuple[str, str]], generated: Mapping[str, bytes]
 ) -> Iterator[Step]:
     """Build the root filesystem. `generated` maps guest paths to content that replaces the host's file."""
     if len(mounts) > MAX_MOUNTS:
@@ -43,7 +44,7 @@ def root_steps(
     yield Step(("--proc", "/proc", "--dev", "/dev", "--dir", "/run"), "the sandbox's own")
     for mount in mounts:
         if mount.path not in generated or mount.role != "system":
-            yield _mount_step(mount, mounts, overlays)
+            yield _mount_step(run, mount, mounts, overlays)
     for path, content in generated.items():
         if mounts.is_visible(os.path.dirname(path)):  # The user has granted the host's own /etc.
             path = os.path.realpath(path)
@@ -66,7 +67,7 @@ def read_only_steps(mounts: Mounts) -> Iterator[Step]:
         )
 
 
-def _mount_step(mount: Mount, mounts: Mounts, overlays: Mapping[str, tuple[str, str]]) -> Step:
+def _mount_step(run: str, mount: Mount, mounts: Mounts, overlays: Mapping[str, tuple[str, str]]) -> Step:
     path, source = mount.path, mount.source or mount.path
     args: tuple[str, ...]
     if path in overlays:
@@ -74,7 +75,7 @@ def _mount_step(mount: Mount, mounts: Mounts, overlays: Mapping[str, tuple[str, 
     elif mount.access == "link":
         args = ("--symlink", source, path)
     elif mount.access == "scratch":
-        args = ("--perms", "1777" if path.endswith("/tmp") else "0700", "--tmpfs", path)
+        args = ("--bind", scratch.host_folder(run, path), path)
     elif mount.access == "hide" and mount.folder:
         args = ("--perms", "0111" if mounts.below(path) else "0000", "--tmpfs", path)
     elif mount.access in masks.MODES:

@@ -61,7 +61,7 @@ class Bubblewrap(Backend):
             generated |= dict.fromkeys(filter(os.path.exists, _CA_BUNDLE_PATHS), bundle)
         steps = (
             *_ISOLATION,
-            *root_steps(mounts, spec.overlays, generated),
+            *root_steps(spec.run, mounts, spec.overlays, generated),
             *(file_step(f"{GUEST_FOLDER}/{name}", content) for name, content in own_files.items()),
             *(
                 file_step(f"{GUEST_FOLDER}/{name}", b"", "to hide a file that the host replaces", mode)

@@ -9,6 +9,7 @@ from sandbox.backends.base import Backend, SandboxSpec
 from sandbox.backends.docker.engine import Engine, find_socket
 from sandbox.backends.docker.plan import DockerPlan, container_mounts
 from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Limits
@@ -38,13 +39,19 @@ class Docker(Backend):
         ]
         if "ca.pem" in files:
             mounts.append(_bind(f"{run_folder}/ca.pem", "/etc/ssl/certs/ca-certificates.crt"))
+        # An engine in a virtual machine shares the host's folders without their unix sockets, which /tmp must hold.
+        on_disk = {
+            mount.path: scratch.host_folder(spec.run, mount.path)
+            for mount in spec.mount_plan.mounts
+            if mount.access == "scratch" and (self.engine.native or mount.path == spec.mount_plan.home)
+        }
         host_config = {
             "Init": True,
             "NetworkMode": "none",
             "IpcMode": "private",
             "ShmSize": 1 << 30,
-            "Mounts": [*mounts, *_binds(spec.mount_plan.mounts)],
-            "Tmpfs": dict(_tmpfs_mounts(spec.mount_plan.mounts, uid, gid)),
+            "Mounts": [*mounts, *_binds(spec.mount_plan.mounts, on_disk)],
+            "Tmpfs": dict(_tmpfs_mounts(spec.mount_plan.mounts, on_disk, uid, gid)),
             # Otherwise only root could listen on port 80, and the netns helper would need one more capability.
             "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
             **_limits(spec.policy.limits, self.engine.info.get("NCPU", 1)),
@@ -59,19 +66,23 @@ def _bind(source: str, target: str, writable: bool = False) -> dict[str, Any]:
     return bind if writable else bind | {"BindOptions": {"NonRecursive": True}}
 
 
-def _binds(mounts: Mounts) -> Iterator[dict[str, Any]]:
+def _binds(mounts: Mounts, on_disk: Mapping[str, str]) -> Iterator[dict[str, Any]]:
     for mount in container_mounts(mounts):
-        if mount.from_host:
+        if mount.path in on_disk:
+            yield _bind(on_disk[mount.path], mount.path, True)
+        elif mount.from_host:
             yield _bind(mount.source or mount.path, mount.path, mount.access == "write")
         elif mount.access in masks.MODES and not mount.folder:
             yield _bind(masks.path(mount.access), mount.path)
 
 
-def _tmpfs_mounts(mounts: Mounts, uid: int, gid: int) -> Iterator[tuple[str, str]]:
+def _tmpfs_mounts(
+    mounts: Mounts, on_disk: Mapping[str, str], uid: int, gid: int
+) -> Iterator[tuple[str, str]]:
     if not mounts.at("/tmp"):  # On a Mac, the mount plan has it under /private.
         yield "/tmp", "exec,mode=1777"
     for mount in container_mounts(mounts):
-        if mount.access == "scratch":
+        if mount.access == "scratch" and mount.path not in on_disk:
             yield mount.path, f"exec,uid={uid},gid={gid},mode={1777 if mount.path.endswith('/tmp') else 700}"
         elif mount.access == "hide" and mount.folder:
             yield mount.path, f"ro,mode={111 if mounts.below(mount.path) else 0}"

@@ -1,0 +1,11 @@
+"""Generates git's config from the user's."""
+
+from sandbox.filesystem.user_settings import SettingsSource, UserSettings
+
+
+def settings(source: SettingsSource) -> UserSettings:
+    return UserSettings()
+
+
+def preload() -> None:
+    """Do in advance, for the fork server, the work that every start repeats."""
