@@ -1,11 +1,333 @@
-"""Copies the user's settings for package managers."""
+"""Copies the user's settings for package managers: mirrors, scopes and safety switches, but no credentials.
 
+`package_managers.toml` holds what is known of each tool. Its files on the host are filtered, and merged into one in
+the private home. A tool must not fall back to its default registry in silence, which invites dependency confusion.
+So whatever cannot be copied leaves the tool pointed at a place that fails, and the user is told.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from sandbox.filesystem import environment, registry_urls, settings_formats
+from sandbox.filesystem.package_tools import TOOLS, Tool, squash
+from sandbox.filesystem.settings_filter import Filter, LeftOut
+from sandbox.filesystem.settings_formats import Tree
+from sandbox.filesystem.settings_places import Place, Places
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
+from sandbox.policy import trust
+from sandbox.policy.matcher import RuleIndex
+from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import trace, within
+
+_PREFIXES = tuple({prefix for tool in TOOLS for prefix in tool.prefixes})
+_LOOPBACK = r"localhost|127(?:\.\d+){3}|\[::1\]"
 
 
 def settings(source: SettingsSource) -> UserSettings:
-    return UserSettings()
+    run = _Run(source)
+    for tool in TOOLS:
+        _Copy(tool, run).make()
+    return run.result
 
 
 def preload() -> None:
     """Do in advance, for the fork server, the work that every start repeats."""
+    samples = {"ini": b"[a]\nb=c", "npmrc": b'a="b"\nc=d', "xml": b"<a><b>c</b></a>", "yaml": b"a: b"}
+    for name, sample in samples.items():
+        settings_formats.render(name, settings_formats.parse(name, sample))
+    for tool in TOOLS:
+        url = "https://user:password@example.com/a-long-name"
+        keys = (*tool.registries, *tool.skippable, *tool.credentials, *tool.plain[:1])
+        Filter(tool, {}, ()).keep(dict.fromkeys(keys, url))
+    registry_urls.local_path("")
+    re.compile(_LOOPBACK)
+
+
+class _Run:
+    """What all tools share."""
+
+    def __init__(self, source: SettingsSource) -> None:
+        self.source, self.result = source, UserSettings()
+        self.requested = environment.requested_variables(source.policy.env, source.environ)
+        self.given = {*self.requested, *source.policy.secrets}
+        self.host = Places(source, {**source.environ, **self.requested})
+        # What the user passes wins, however it is spelt.
+        taken = set(map(squash, self.given))
+        self.variables = {
+            name: value
+            for name, value in source.environ.items()
+            if name.upper().startswith(_PREFIXES) and squash(name) not in taken
+        }
+
+
+class _Copy:
+    """One tool's settings on their way into the sandbox."""
+
+    def __init__(self, tool: Tool, run: _Run) -> None:
+        self.tool, self.run, self.source, self.result = tool, run, run.source, run.result
+        self.merged: Tree = {}
+        # The files that `merged` has something from.
+        self.copied: list[Place] = []
+        # What was read, with the name of its file or variable and the flags that would pass that whole.
+        self.filters: list[tuple[Filter, str, str]] = []
+        self.must_stop = False
+
+    def make(self) -> None:
+        tool, environ = self.tool, self.run.host.variables
+        if not any(environ.get(name) == value for name, value in tool.off.items()):
+            for place in self.run.host.existing(tool.files):
+                self.add_file(place)
+        self.add_variables()
+        if self.must_stop:
+            self.merged = _merge(self.merged, dict(tool.stop), tool)
+        if self.merged:
+            self.write()
+        if tool.scripts:
+            self.stop_at_scripts()
+        if self.filters:
+            self.explain()
+
+    # Files.
+
+    def add_file(self, place: Place) -> None:
+        is_granted = self.is_granted(place)
+        if is_granted and place.is_named:
+            self.result.variables[place.variable] = place.path
+        if is_granted and (not self.merged or self.source.taint.is_current(place.path)):
+            return
+        try:
+            if (content := self.read(place.path)) is None:
+                return
+            tree = settings_formats.parse(self.tool.format, content)
+            base = self.tool.relative_to and f"{os.path.dirname(place.path)}/{self.tool.relative_to}"
+            kept = (found := Filter(self.tool, self.source.environ, self.run.given, base)).keep(tree)
+        except (PolicyError, ValueError, RecursionError) as error:
+            if not is_granted:
+                self.give_up(place, str(error))
+            return
+        if is_granted:  # The tool reads it too, and the copy must not override it.
+            self.merged = _without(self.merged, tree, self.tool)
+            return
+        self.filters.append((found, place.path, self.grant(place)))
+        if kept:
+            self.merged = _merge(self.merged, kept, self.tool)
+            self.copied.append(place)
+
+    def read(self, path: str) -> bytes | None:
+        content = self.source.read(path) if os.path.isfile(path) else None
+        real = trace(path).real
+        # A run could have changed a mirror or turned off a safety switch. This comes after the read, against TOCTOU.
+        if (
+            content is not None
+            and self.source.taint.was_changed(real)
+            and not trust.is_trusted(Path(real), content)
+        ):
+            raise PolicyError(
+                f"it was changed while a sandbox could write it\nto accept it: sandbox trust {shlex.quote(real)}"
+            )
+        return content
+
+    def is_granted(self, place: Place) -> bool:
+        """Whether the tool finds the host's own file in the sandbox, on every backend."""
+        mounts = self.source.mounts
+        if place.variable and not place.is_named and place.variable not in self.run.requested:
+            # A variable that is not passed: the file is found only if that is its usual place, or a toolchain's.
+            usual = Places(self.source, environment.tool_variables(self.source.environ))
+            if place.path not in {
+                each.path for each in usual.existing([*self.tool.files, *self.script_files])
+            }:
+                return False
+        if not (
+            mounts.is_visible(place.path)
+            or any(m.access == "link" for m in mounts if within(place.path, m.path))
+        ):
+            return False
+        real = mounts.covering(path := trace(place.path).real)
+        return bool(real and mounts.is_visible(path) and real.role not in ("system", "toolchain"))
+
+    @property
+    def script_files(self) -> list[str]:
+        return list(self.tool.scripts.get("files", ()))
+
+    def grant(self, place: Place) -> str:
+        """The flags with which the tool reads the file itself."""
+        variable = f" -e {place.variable}" if place.variable and not place.is_named else ""
+        return f"--read {shlex.quote(place.path)}{variable}"
+
+    def give_up(self, place: Place, reason: str) -> None:
+        self.must_stop = True
+        self.note(
+            f"{self.tool.name} gets no registry, since {place.path} cannot be copied: {reason}\n"
+            f"to use it as it is: {self.grant(place)}; to do without it: --hide {shlex.quote(place.path)}",
+            is_urgent=self.is_in_use(),
+            sign=re.escape(registry_urls.UNUSABLE_HOST),
+        )
+
+    def write(self) -> None:
+        content = settings_formats.render(self.tool.format, self.merged)
+        names = [name for template in self.tool.into if (name := self.in_private_home(template))]
+        for name in (*names[:1], *(name for name in names if name.startswith("Library/"))):
+            self.result.files[name] = content
+        unseen = [place for place in self.copied if not self.source.mounts.is_visible(trace(place.path).real)]
+        if unseen and not names:
+            self.note(
+                f"{self.tool.name} lacks the settings of {', '.join(place.path for place in unseen)}, since a grant "
+                f"or a variable takes the place of their copy\nto use them: {' '.join(map(self.grant, unseen))}",
+                is_urgent=self.is_named() or (self.is_in_use() and self.has_network),
+            )
+
+    def in_private_home(self, template: str) -> str | None:
+        """Where the tool looks in the sandbox, relative to home, if a file can be put there."""
+        source = self.source
+        path = Places(source, self.result.variables | self.run.requested).first(template)
+        if path and within(path, source.home) and (mount := source.mounts.covering(path)):
+            return os.path.relpath(path, source.home) if mount.role == "private" and mount.folder else None
+        return None
+
+    def stop_at_scripts(self) -> None:
+        scripts, left_out = self.tool.scripts, []
+        for place in self.run.host.existing(self.script_files):
+            try:
+                content = None if self.is_granted(place) else self.read(place.path)
+                matters = bool(re.search(scripts["sign"], (content or b"").decode(errors="replace")))
+            except PolicyError:
+                matters = True
+            if matters and not self.source.mounts.is_visible(place.path):
+                left_out.append(place)
+        reason = (
+            f"{self.tool.name} would use other repositories without {', '.join(place.path for place in left_out)}, "
+            f"which may hold credentials\nto use it: {' '.join(map(self.grant, left_out))}; "
+            f"to do without it: {' '.join(f'--hide {shlex.quote(place.path)}' for place in left_out)}"
+        )
+        if left_out and (name := self.in_private_home(scripts["into"])):
+            # The script stops only while the variable is set, so it does no harm in a kept home.
+            self.result.files[name], self.result.variables[scripts["variable"]] = (
+                scripts["text"].encode(),
+                reason,
+            )
+        elif left_out:
+            self.note(reason, is_urgent=self.is_in_use())
+
+    # Variables.
+
+    def add_variables(self) -> None:
+        tool, environ = self.tool, self.source.environ
+        for name, value in self.run.variables.items():
+            if prefix := next((each for each in tool.prefixes if name.upper().startswith(each)), None):
+                found = Filter(tool, environ, self.run.given)
+                key = name if tool.whole_names else name[len(prefix) :]
+                if kept := found.keep({key: value}):
+                    self.result.variables[name] = kept[key]
+                elif tool.kind([key]) == "credentials":
+                    found.left_out = [LeftOut("", name)]
+                self.filters.append((found, f"${name}", f"-e {shlex.quote(name)}"))
+        for name, sign in tool.opaque.items():
+            if name not in self.run.given and re.search(sign, environ.get(name, "")):
+                self.note(
+                    f"{tool.name} runs without ${name}\nto pass it: -e {name}", is_urgent=self.is_in_use()
+                )
+
+    # Messages.
+
+    def explain(self) -> None:
+        """Say what the copy lacks. Where the tool may go on to another registry and succeed, a hint is too little."""
+        may_skip = any(found.has_skippable for found, _, _ in self.filters)
+        targets = [target for found, _, _ in self.filters for target in found.targets]
+        messages = [self.lost_credentials(*each) for each in self.filters if self.has_network or not may_skip]
+        messages += map(self.out_of_reach, targets)
+        for message in filter(None, messages):
+            self.note(
+                message, is_urgent=may_skip and (self.is_named() or (self.has_network and self.is_in_use()))
+            )
+        for place in self.run.host.existing(self.tool.logins) if targets and self.has_network else ():
+            if not self.source.mounts.is_visible(place.path) and place.path not in self.source.hidden:
+                self.note(self.credentials_message(place.path, self.grant(place)), is_urgent=False)
+
+    def lost_credentials(self, found: Filter, origin: str, flags: str) -> str | None:
+        has_secret = {
+            host.partition(":")[0] for hosts in self.source.policy.secrets.values() for host in hosts
+        }
+        lost = [each for each in found.left_out if each.is_in_path or each.host not in has_secret]
+        if not lost:
+            return None
+        cures = (
+            f"-e {each.variable}" if each.is_in_path else f"--secret {each.variable}@{each.host or 'HOST'}"
+            for each in lost
+        )
+        named = all(each.variable for each in lost)
+        return self.credentials_message(origin, " ".join(dict.fromkeys(cures)) if named else flags)
+
+    def credentials_message(self, origin: str, flags: str) -> str:
+        caveat = (
+            "" if flags.startswith("--secret") else " (the sandbox can then read them; --secret avoids that)"
+        )
+        return f"{self.tool.name} runs without the credentials in {origin}\nto use them: {flags}{caveat}"
+
+    def out_of_reach(self, target: str) -> str | None:
+        source, name = self.source, self.tool.name
+        if path := registry_urls.local_path(target):
+            path = re.sub(r"^(~|\$\{user\.home\})", lambda _: source.home, unquote(path))
+            path = os.path.normpath(os.path.join(source.workspace, path))
+            if os.path.exists(path) and not source.mounts.is_visible(trace(path).real):
+                return f"{name} is set to use {path}, which is out of reach\nto allow it: --read {shlex.quote(path)}"
+        for host, port in registry_urls.endpoints(target):
+            if re.fullmatch(_LOOPBACK, host) and not RuleIndex(source.policy.network.allow).for_port(
+                "localhost", port
+            ):
+                return (
+                    f"{name} is set to use {host}:{port}, which here is the sandbox's own port\n"
+                    f"to reach the host's: --allow localhost:{port}"
+                )
+        return None
+
+    def note(self, message: str, *, is_urgent: bool, sign: str = "") -> None:
+        hints, sign = self.result.hints, sign or self.tool.failure
+        if is_urgent:
+            self.result.warnings += [message] if message not in self.result.warnings else []
+        elif message not in hints.get(sign, ""):
+            hints[sign] = f"{hints[sign]}\n{message}" if sign in hints else message
+
+    @property
+    def has_network(self) -> bool:
+        return bool(self.source.policy.network.allow)
+
+    def is_named(self) -> bool:
+        """Whether the command line names the tool."""
+        return not set(self.tool.commands).isdisjoint(re.findall(r"[\w.-]+", " ".join(self.source.command)))
+
+    def is_in_use(self) -> bool:
+        workspace = self.source.workspace
+        return self.is_named() or any(os.path.lexists(f"{workspace}/{name}") for name in self.tool.markers)
+
+
+def _merge(lower: Any, higher: Any, tool: Tool) -> Any:
+    if isinstance(lower, dict) and isinstance(higher, dict):
+        return lower | {key: _merge(lower.get(key), value, tool) for key, value in higher.items()}
+    if not (tool.lists and isinstance(lower, list) and isinstance(higher, list)):
+        return higher
+    if tool.lists == "lower first":
+        return lower + higher
+    taken = [pair for entry in higher for pair in _identity(entry, tool)]
+    return higher + [entry for entry in lower if not any(pair in taken for pair in _identity(entry, tool))]
+
+
+def _identity(entry: Any, tool: Tool) -> list[Any]:
+    return (
+        [(key, entry[key]) for key in tool.unique if entry.get(key)] if isinstance(entry, dict) else [entry]
+    )
+
+
+def _without(tree: Tree, overriding: Mapping[str, Any], tool: Tool) -> Tree:
+    """The part of `tree` that still holds under `overriding`."""
+    rest = {}
+    for key, value in tree.items():
+        if key not in overriding or (tool.lists and isinstance(value, list)):
+            rest[key] = value
+        elif isinstance(value, dict) and isinstance(overriding[key], dict):
+            rest |= {key: inner} if (inner := _without(value, overriding[key], tool)) else {}
+    return rest

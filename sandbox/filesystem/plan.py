@@ -31,7 +31,7 @@ from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
 from sandbox.filesystem.toolchains import toolchain_paths
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
-from sandbox.policy.models import Filesystem
+from sandbox.policy.models import Filesystem, Policy
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
@@ -85,9 +85,15 @@ class MountPlan:
         return [*self.roots, *(mount.path for mount in mounts)]
 
 
-def build_mount_plan(policy: Filesystem, workspace: Path, environ: Mapping[str, str]) -> MountPlan:
+def build_mount_plan(
+    policy: Filesystem,
+    workspace: Path,
+    environ: Mapping[str, str],
+    run_policy: Policy | None = None,
+    command: tuple[str, ...] = (),
+) -> MountPlan:
     """Plan the mounts for the host as it is now. `workspace` must be a real path."""
-    return _PlanBuilder(policy, str(workspace), environ).build()
+    return _PlanBuilder(policy, str(workspace), environ).build(run_policy or Policy(), command)
 
 
 class _PlanBuilder:
@@ -120,7 +126,7 @@ class _PlanBuilder:
             else:
                 self.grants[option].append(grant)
 
-    def build(self) -> MountPlan:
+    def build(self, run_policy: Policy, command: tuple[str, ...]) -> MountPlan:
         """The order matters: a later mount replaces an earlier one at the same path."""
         grants.check_workspace(self.workspace, self.own_folders)
         self.taint.past_roots(self.workspace)  # This raises if the list is damaged, even if no step needs it.
@@ -152,7 +158,14 @@ class _PlanBuilder:
         self.bounds.check(self.mounts)
         git_settings = dict(gitconfig.user_entries(self.environ, self.home.real, self.workspace))
         source = SettingsSource(
-            self.environ, self.home.real, self.workspace, self.taint, self.mounts, self.hidden
+            self.environ,
+            self.home.real,
+            self.workspace,
+            self.taint,
+            self.mounts,
+            self.hidden,
+            run_policy,
+            command,
         )
         return MountPlan(
             workspace=self.workspace,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sandbox.filesystem.mounts import Mounts
 from sandbox.policy.files import MAX_BYTES, read_small
+from sandbox.policy.models import Policy
 from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within_any
@@ -24,6 +25,9 @@ class SettingsSource:
     mounts: Mounts
     # The real paths that `hide` patterns match.
     hidden: Collection[str]
+    # The run's whole policy, and its command if it has just one.
+    policy: Policy
+    command: tuple[str, ...]
 
     def read(self, path: str, max_bytes: int = MAX_BYTES) -> bytes | None:
         """A settings file, or None if it is missing or the user hides it. Raises PolicyError if it is unusable."""

@@ -63,7 +63,7 @@ class Session:
         self.workspace = project.workspace_for(self.cwd, run_config.policy)
         self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
         self.mount_plan = self._in_place_plan = build_mount_plan(
-            self.policy.filesystem, self.workspace, run_config.environ
+            self.policy.filesystem, self.workspace, run_config.environ, self.policy, run_config.command
         )
         self.proxy = ProxyManager(self.policy, self.run, self.mount_plan, run_config.environ, run_config.ask)
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]

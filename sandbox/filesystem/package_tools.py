@@ -1,0 +1,69 @@
+"""What `package_managers.toml` says of each tool, whose head explains the fields."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+DATA = tomllib.loads(Path(__file__).with_name("package_managers.toml").read_text())
+_KINDS = ("credentials", "companions", "registries", "skippable", "paths", "plain")
+_SEPARATORS = str.maketrans("", "", "-_/")
+
+
+def squash(key: str) -> str:
+    """One spelling for `ignore-scripts`, `ignoreScripts` and `IGNORE_SCRIPTS`."""
+    return key.lower().translate(_SEPARATORS)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    format: str
+    files: Sequence[str]
+    into: Sequence[str]
+    markers: Sequence[str]
+    commands: Sequence[str]
+    failure: str
+    off: Mapping[str, str] = field(default_factory=dict)
+    lists: str = ""
+    unique: Sequence[str] = ()
+    relative_to: str = ""
+    prefixes: Sequence[str] = ()
+    whole_names: bool = False
+    sections: Sequence[str] = ()
+    reference: str = "(?!)"
+    logins: Sequence[str] = ()
+    stop: Mapping[str, Any] = field(default_factory=dict)
+    opaque: Mapping[str, str] = field(default_factory=dict)
+    scripts: Mapping[str, Any] = field(default_factory=dict)
+    credentials: Sequence[str] = ()
+    companions: Sequence[str] = ()
+    registries: Sequence[str] = ()
+    skippable: Sequence[str] = ()
+    paths: Sequence[str] = ()
+    options: Mapping[str, str] = field(default_factory=dict)
+    plain: Sequence[str] = ()
+
+    def kind(self, path: Sequence[str]) -> str | None:
+        """The list that names a key, or for one of `options` its regular expression."""
+        key = squash("".join(path[1:] if len(path) > 1 and path[0] in self.sections else path))
+        exact, globs = self.patterns
+        return exact.get(key) or next((kind for glob, kind in globs if glob.fullmatch(key)), None)
+
+    @cached_property
+    def patterns(self) -> tuple[dict[str, str], list[tuple[re.Pattern[str], str]]]:
+        kinds = {squash(key): kind for kind in _KINDS for key in getattr(self, kind)}
+        kinds |= {squash(key): found for keys, found in self.options.items() for key in keys.split(",")}
+        globs = sorted((key for key in kinds if "*" in key), key=len, reverse=True)
+        return kinds, [(re.compile(re.escape(key).replace(r"\*", ".*")), kinds[key]) for key in globs]
+
+
+def _fields(name: str) -> dict[str, Any]:
+    table = dict(DATA["tools"][name])
+    return _fields(table.pop("like")) | table if "like" in table else table
+
+
+TOOLS = [Tool(name.split()[0], **_fields(name)) for name in DATA["tools"]]
