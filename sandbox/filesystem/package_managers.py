@@ -249,9 +249,7 @@ class _Copy:
                 self.note(self.credentials_message(place.path, self.grant(place)), is_urgent=False)
 
     def lost_credentials(self, found: Filter, origin: str, flags: str) -> str | None:
-        has_secret = {
-            host.partition(":")[0] for hosts in self.source.policy.secrets.values() for host in hosts
-        }
+        has_secret = {host for hosts in self.source.policy.secrets.values() for host in hosts}
         lost = [each for each in found.left_out if each.is_in_path or each.host not in has_secret]
         if not lost:
             return None

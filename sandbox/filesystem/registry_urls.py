@@ -11,7 +11,7 @@ _RULES = DATA["urls"]
 # A scheme, or the start of a word that has none and is no path.
 _START = r"(?:ssh)?(?<!file)://|(?<![^\s,|])(?![/~.]|file:|[^\s@]*://)"
 # A password may hold any character, so this runs to the last `@` that a host's name follows.
-_USERINFO = r"[^\s/:]*:(?!\d+/)(?:(?!://)\S)*@(?=[\w.-]+\.[a-zA-Z]+(?:[:/\s,|]|$))|[^\s/]*@"
+_USERINFO = r"[^\s/:]*:(?!//|\d+[/,|])(?:(?!://)\S)*@(?=[\w.-]+\.[a-zA-Z]+(?:[:/\s,|]|$))|[^\s/]*@"
 _QUERY = r"[?#](?:(?![,|](?:\w+://|direct\b|off\b))\S)*"
 _URL = r"(?P<start>(?:[\w-]+=)?[\w+.-]+://)?(?P<host>[^/]*)(?P<path>.*)"
 _HOST = r"(?P<name>[\w.-]+|\[[0-9a-fA-F:.]+\])(?::(?P<port>\d{1,5}))?"

@@ -72,7 +72,7 @@ def _read_ini(text: str) -> Tree:
 def _write_ini(tree: Tree) -> Iterator[str]:
     for section, keys in tree.items():
         yield f"[{section}]"
-        yield from (f"{key} = {value}".replace("\n", "\n    ") for key, value in keys.items())
+        yield from (re.sub(r"\n+", "\n    ", f"{key} = {value}") for key, value in keys.items())
 
 
 # npm and pnpm.

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import filter as matching
 from functools import cache
@@ -43,20 +43,17 @@ class Places:
         return next(paths, None)
 
     def _first_existing(self, template: str) -> list[Place]:
+        """Of <parents> every folder counts, and otherwise only the first that has a file."""
         by_folder: dict[str, list[Place]] = {}
         for start, ends in _parse(template):
             for folder in self._folders(start):
-                if folder not in by_folder and (
-                    paths := [path for end in ends for path in _glob(folder + end)]
-                ):
-                    by_folder[folder] = [Place(path, self._name(start), ends == ("",)) for path in paths]
-            if by_folder and start != "<parents>":
-                break
-        # Folders come in falling precedence. Only of <parents> does more than one count.
-        order = [folder for folder in self._folders(start) if folder in by_folder][::-1] if by_folder else []
-        return [
-            place for folder in (order if start == "<parents>" else order[-1:]) for place in by_folder[folder]
-        ]
+                if paths := [path for end in ends for path in _glob(folder + end)]:
+                    name = self._name(start)
+                    places = [Place(path, name, bool(name) and ends == ("",)) for path in paths]
+                    if start != "<parents>":
+                        return places
+                    by_folder.setdefault(folder, places)
+        return [place for folder in sorted(by_folder) for place in by_folder[folder]]
 
     def _name(self, start: str) -> str:
         """The name of the variable that `start` stands for, if it is set."""
@@ -99,9 +96,9 @@ def _parse(template: str) -> list[tuple[str, tuple[str, ...]]]:
     return alternatives
 
 
-def _glob(path: str) -> Iterator[str]:
+def _glob(path: str) -> list[str]:
+    if "*" not in path:
+        return [path] if os.access(path, os.R_OK) else []
     folder, _, name = path.rpartition("/")
-    if "*" not in name:
-        yield from [path] if os.access(path, os.R_OK) else ()
-    elif os.access(f"{folder}/.", os.R_OK):
-        yield from (f"{folder}/{each}" for each in sorted(matching(os.listdir(folder), name)))
+    names = os.listdir(folder) if os.access(f"{folder}/.", os.R_OK) else []
+    return [f"{folder}/{each}" for each in sorted(matching(names, name))]
