@@ -17,7 +17,10 @@ _POLL_SECONDS = 1.0
 
 
 class MountMonitor:
-    """Watches the mount table of `pid`. `remount` takes (access, path) pairs, and returns whether all succeeded."""
+    """Watches the mount table of `pid`. `remount` takes (access, path) pairs, and returns whether all succeeded.
+
+    The table lists anti-rename mounts under `pinned_view`.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,9 @@ class MountMonitor:
         mounts: Mounts,
         context: RunContext,
         remount: Callable[[Sequence[tuple[str, str]]], bool],
+        pinned_view: str,
     ) -> None:
+        self._pinned_view = pinned_view
         self._pid, self._mounts, self._context, self._remount = pid, mounts, context, remount
         self._granted_sockets = {
             mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"
@@ -61,7 +66,7 @@ class MountMonitor:
 
     def _remount_detached(self) -> None:
         try:
-            mounted = {mount.path for mount in mountinfo.read(self._pid)}
+            mounted = {mount.path.removeprefix(self._pinned_view) for mount in mountinfo.read(self._pid)}
         except OSError:  # The sandbox has ended.
             return
         detached = sorted(self._expected.keys() - mounted, key=lambda path: path.split("/"))

@@ -5,9 +5,11 @@ import stat
 from collections.abc import Container
 
 from sandbox.backends import masks
+from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.util.errors import SandboxError
+from sandbox.util.files import make_below
 
 
 def check_mount_targets(mounts: Mounts) -> None:
@@ -40,7 +42,16 @@ def _check_target(mount: Mount, above: Mount) -> None:
         return
 
 
-def verify(mount_plan: MountPlan, overlays: Container[str], pid: int) -> None:
+def make_in_private_folders(mounts: Mounts, run: str) -> None:
+    """Docker would make these folders as root, and the user could then neither write nor remove them."""
+    for mount in mounts:
+        above = mounts.above(mount.path)
+        if above and above.role == "private" and above.access != "parent" and mount.role != "toolchain":
+            name = os.path.relpath(mount.path if mount.folder else os.path.dirname(mount.path), above.path)
+            os.close(make_below(above.source or scratch.host_folder(run, above.path), name))
+
+
+def verify(mount_plan: MountPlan, skipped: Container[str], pid: int, pinned_view: str = "") -> None:
     """After mounting and before any command runs, check that the sandbox of `pid` has the planned files.
 
     This closes a TOCTOU race: another sandbox on the same folders could swap a path for a symlink
@@ -49,13 +60,19 @@ def verify(mount_plan: MountPlan, overlays: Container[str], pid: int) -> None:
     for mount in mount_plan.mounts:
         above = mount_plan.mounts.above(mount.path)
         swappable = mount.role in ("workspace", "grant") or (above and above.access == "write")
-        if swappable and not mount.source and mount.path not in overlays and not _is_in_place(mount, pid):
+        if (
+            swappable
+            and not mount.source
+            and mount.path not in skipped
+            and not _is_in_place(mount, pid, pinned_view)
+        ):
             raise SandboxError(f"{mount.path} was replaced while the sandbox was starting; try again")
 
 
-def _is_in_place(mount: Mount, pid: int) -> bool:
+def _is_in_place(mount: Mount, pid: int, pinned_view: str) -> bool:
+    view = pinned_view if mount.role == "anti-rename" else ""
     try:
-        guest_stat = os.lstat(f"/proc/{pid}/root{mount.path}")
+        guest_stat = os.lstat(f"/proc/{pid}/root{view}{mount.path}")
         if mount.access in masks.MODES and not mount.folder:
             return os.path.samestat(guest_stat, os.stat(masks.path(mount.access)))
         if mount.access == "hide":

@@ -74,11 +74,13 @@ def execute(
 
 def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
     session, output = foreground.session, foreground.stderr_tail.decode(errors="replace")
-    notices = blocked.summary(session.blocked)
+    notices = [*blocked.summary(session.blocked), *session.notices]
     if outcome.timed_out:
         notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")
     elif outcome.status or explain.mentions_silent_failure(output):
-        notices += explain.hints(session.mount_plan, output)
+        notices += explain.hints(session.mount_plan, output, str(session.cwd))
+        if outcome.status and session.backend == "bubblewrap" and not session.policy.filesystem.host_caches:
+            notices += explain.cache_hints(session.mount_plan, output)
         notices += (hint for sign, hint in session.settings.hints.items() if re.search(sign, output))
         argv, network = session.run_config.command, session.policy.network
         allow = RuleIndex(network.allow)

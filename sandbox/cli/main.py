@@ -29,6 +29,7 @@ COMMANDS = {
     "verify": ("sandbox", "Verify a record's hash chain and signature."),
     "report": ("sandbox", "Write the records as one HTML page."),
     "prune": ("sandbox", "Remove old records."),
+    "homes": ("sandbox", "List, reset or prune kept homes."),
     "diff": ("sandbox", "Show a run's held changes."),
     "apply": ("sandbox", "Apply a run's held changes to the workspace."),
     "discard": ("sandbox", "Discard a run's held changes."),

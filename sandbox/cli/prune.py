@@ -19,7 +19,7 @@ def command(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs and remove nothing.")] = False,
 ) -> int:
-    """Remove old runs: their records, conversations, quarantined files and the means to undo an apply.
+    """Remove old runs: their records, conversations, quarantined and rescued files, and the means to undo an apply.
 
     Runs that are going on or half applied are always kept.
     """

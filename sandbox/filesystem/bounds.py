@@ -18,7 +18,9 @@ class Bounds:
         """Remove the toolchains that may not be read, and return them. Nobody asked for those, so it is no error."""
         if self._system.path_bound("read") is None:
             return []
-        toolchains = (mount.path for mount in mounts if mount.role == "toolchain" and mount.from_host)
+        toolchains = (
+            mount.path for mount in mounts if mount.role in ("toolchain", "cache") and mount.from_host
+        )
         dropped = [
             path for path in toolchains if not self._system.permits_path("read", path, self._workspace)
         ]
@@ -55,7 +57,7 @@ class Bounds:
             key = "sockets" if mount.role == "socket" else mount.access
             if mount.path == workspace or mount.role == "workspace":
                 self._check_workspace(mount.path)
-            elif mount.role in ("grant", "socket", "toolchain"):
+            elif mount.role in ("grant", "socket", "toolchain", "cache"):
                 permitted = system.permits_path(key, mount.path, workspace)
                 system.require(permitted, f"filesystem.{key}", mount.path, system.path_bound(key))
             if key == "write" and within(mount.path, workspace) and system.value("filesystem", "read_only"):

@@ -7,14 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from sandbox.filesystem import caches
 from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import is_socket
 from sandbox.util import paths
 from sandbox.util.pathnames import ancestors, within
+from sandbox.util.text import listing
 
 _FAILURE = re.compile(
-    r"(?i)(?P<write>read-only file system|EROFS|resource busy|EBUSY|could not (?:write|lock) config file)"
+    r"(?i)(?P<write>read-only file system|EROFS|(?P<busy>resource busy|EBUSY)|could not (?:write|lock) config file)"
+    r"|(?P<create>cannot (?:create|move|touch))"
     r"|permission denied|EACCES|operation not permitted|no such file|ENOENT|cannot open|not found|nonexistent"
 )
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
@@ -30,6 +33,7 @@ _OVERLAY_HINTS = {
         f"under review, git cannot clone by hard links\ninstead: git clone --no-hardlinks{_OR_COPY}"
     ),
 }
+_OFFLINE = re.compile(r"(?i)\boffline\b|ENOTCACHED|GOPROXY=off|not found in the cache")
 _MAX_HINTS = 3
 
 
@@ -42,6 +46,7 @@ class PathAccess:
     writable: bool
     why: str
     mount: Mount | None
+    mount_plan: MountPlan
 
     def fix(self, writing: bool) -> str | None:
         """The flag that would allow reading or writing, if there is one that is safe to suggest."""
@@ -50,10 +55,22 @@ class PathAccess:
             return None
         if mount and mount.role == "socket":
             return f"--socket {shlex.quote(self.path)}"
+        if writing and mount and mount.role in ("system", "toolchain", "cache"):
+            is_in_home = (
+                mount.role == "toolchain" and mount.folder and within(mount.path, self.mount_plan.home)
+            )
+            return "--keep-home" if is_in_home and mount.from_host and not mount.layered else None
         target = mount.path if mount and mount.role == "protected" else self.path
         existing = next(path for path in (target, *ancestors(target)) if os.path.exists(path))
         # Never suggest opening all of home, or reading a parent for a path that does not exist.
         if within(str(paths.home()), existing) or (existing != target and not writing):
+            return None
+        # A run that can write a folder on PATH chooses what the user's next command runs.
+        search_path = self.mount_plan.settings_source.environ.get("PATH", "").split(":")
+        folders = map(os.path.realpath, filter(os.path.isabs, search_path))
+        if writing and any(
+            within(folder, existing) or folder == os.path.dirname(existing) for folder in folders
+        ):
             return None
         return f"--{'write' if writing else 'read'} {shlex.quote(existing)}"
 
@@ -66,41 +83,73 @@ def path_access(mount_plan: MountPlan, path: str) -> PathAccess:
     elif is_socket(real) and not (mount and mount.role == "socket"):
         mount = Mount(real, "hide", "socket", "a socket of the host")
     if mount is None or mount.role == "private":
-        return PathAccess(real, False, False, "outside the workspace and every grant", mount)
+        return PathAccess(real, False, False, "outside the workspace and every grant", mount, mount_plan)
     why = "part of a writable folder" if mount.role == "anti-rename" else mount.why
-    return PathAccess(real, mount.from_host, mount.access == "write", why, mount)
+    return PathAccess(real, mount.from_host, mount.access == "write", why, mount, mount_plan)
 
 
-def hints(mount_plan: MountPlan, output: str) -> list[str]:
+def hints(mount_plan: MountPlan, output: str, cwd: str = ".") -> list[str]:
     """Hints for the paths that a failed command's last error messages name, where the sandbox is the cause."""
     messages = {
         hint: hint for sign, hint in _OVERLAY_HINTS.items() if mount_plan.has_overlay and sign.search(output)
     }
     for line in _ANSI.sub("", output).splitlines()[-60:]:
         failures = list(_FAILURE.finditer(line[:1000]))
-        writing = any(failure["write"] for failure in failures)
+        kinds = {kind for failure in failures for kind, text in failure.groupdict().items() if text}
         for quoted, bare in _PATH.findall(line[:1000]) if failures else ():
-            name = (quoted or bare).rstrip(".")
-            if "\0" in name or name.startswith(("/proc/", "/dev/")):
-                continue
-            name = name.removesuffix(".lock") if name.endswith("config.lock") else name
-            access = path_access(mount_plan, name)
-            if writing and not access.writable and not _is_program(access.path):
-                state = "read-only" if access.readable else "out of reach"
-            elif not writing and not access.readable and os.path.exists(access.path):
-                state = "hidden"
-            else:
-                continue
-            fix = access.fix(writing)
-            hint = f"\nto allow it: {fix}" if fix else ""
-            messages[fix or access.path] = f"{access.path} is {state}: {access.why}{hint}"
+            name = quoted or bare
+            name = name if name.endswith("..") else name.rstrip(".")
+            if "\0" not in name and not name.startswith(("/proc/", "/dev/")):
+                name = name.removesuffix(".lock") if name.endswith("config.lock") else name
+                messages |= _hint(path_access(mount_plan, os.path.join(cwd, os.path.expanduser(name))), kinds)
     return list(messages.values())[:_MAX_HINTS]
 
 
+def _hint(access: PathAccess, kinds: set[str]) -> dict[str, str]:
+    """Hints with the same cure have the same key."""
+    mounts, parent = access.mount_plan.mounts, os.path.dirname(access.path)
+    guarded = [mount for mount in mounts.below(access.path) if mount.access != "write"]
+    if "busy" in kinds and access.writable and guarded:
+        return {access.path: _busy_hint(access, guarded)}
+    # The host has the folder to write in, and the sandbox does not.
+    is_absent = os.path.isdir(access.path) or (os.path.isdir(parent) and not mounts.at(parent))
+    is_config = access.path in access.mount_plan.git_configs
+    writing = "write" in kinds or is_config or ("create" in kinds and is_absent and not access.readable)
+    if writing and not access.writable and not _is_program(access.path):
+        state = "read-only" if access.readable else "out of reach"
+    elif not writing and not access.readable and os.path.exists(access.path):
+        state = "hidden"
+    else:
+        return {}
+    fix = access.fix(writing)
+    hint = f"\nto allow it: {fix}" if fix else ""
+    return {fix or access.path: f"{access.path} is {state}: {access.why}{hint}"}
+
+
+def _busy_hint(folder: PathAccess, guarded: list[Mount]) -> str:
+    names = listing([mount.path for mount in guarded], folder.mount_plan.workspace, 3)
+    can_review = all(mount.role == "protected" and not mount.from_pattern for mount in guarded)
+    return (
+        f"{folder.path} cannot be renamed or removed, since later runs must find what is guarded in it: {names}\n"
+        f"move the other files out of it, or do this outside{' or under --review' if can_review else ''}"
+    )
+
+
+def cache_hints(mount_plan: MountPlan, output: str) -> list[str]:
+    """For a failed command, in a run that does not see the host's caches."""
+    if _OFFLINE.search(output) and any(
+        caches.host_caches(mount_plan.settings_source.environ, mount_plan.home)
+    ):
+        return [
+            "the sandbox does not see your package caches\nto use them, without changing them: --host-caches"
+        ]
+    return []
+
+
 def mentions_silent_failure(output: str) -> bool:
-    """`git push -u` and `git checkout` report these and still succeed, and a script may go on after `git mv`."""
-    is_protected = "could not write config file" in output or "unable to unlink old" in output
-    return is_protected or any(sign.search(output) for sign in _OVERLAY_HINTS)
+    """Git reports some of these and still succeeds, and a script may go on after a failed `mv`."""
+    is_refused = any(failure["write"] for failure in _FAILURE.finditer(output))
+    return is_refused or any(sign.search(output) for sign in _OVERLAY_HINTS)
 
 
 def _is_program(path: str) -> bool:

@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
-from sandbox.util.pathnames import ancestors, within
+from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import ancestors, folders_above, within
 
 # read, write  the host's file or folder
 # scratch      a fresh, private, writable folder
+# parent       a read-only folder that holds only the way to other mounts
 # hide         present but unreadable
 # blank        an empty, read-only file
 # link         a symlink to `source`
-Access = Literal["read", "write", "scratch", "hide", "blank", "link"]
-# Why a mount is there. `system` and `toolchain` mounts hold the host's programs, which a container replaces.
+Access = Literal["read", "write", "scratch", "parent", "hide", "blank", "link"]
+# Why a mount is there. `system`, `toolchain` and `cache` mounts serve the host's programs, which a container replaces.
 Role = Literal[
     "system",
     "toolchain",
+    "cache",
     "private",
     "workspace",
     "grant",
@@ -25,6 +29,10 @@ Role = Literal[
     "hidden",
     "mandatory",
 ]
+
+
+# Each mount costs the kernel more than the one before it.
+MAX_MOUNTS = 12_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +47,8 @@ class Mount:
     # Where the content comes from, if not from `path` itself.
     source: str | None = None
     folder: bool = True
+    # Whether a private layer takes the writes to this read-only mount, on a backend that can make one.
+    layered: bool = False
 
     @property
     def from_host(self) -> bool:
@@ -60,6 +70,7 @@ class Mounts:
     def __init__(self, mounts: Mapping[str, Mount] | None = None) -> None:
         self._by_path = dict(mounts or {})
         self._sorted: list[Mount] | None = None
+        self._parents = folders_above(self._by_path)  # Those of removed mounts stay.
 
     def __iter__(self) -> Iterator[Mount]:
         """Parents come before their children."""
@@ -75,6 +86,7 @@ class Mounts:
 
     def add(self, mount: Mount) -> None:
         self._by_path[mount.path], self._sorted = mount, None
+        self._parents.update(takewhile(lambda folder: folder not in self._parents, ancestors(mount.path)))
 
     def remove(self, path: str) -> None:
         self._by_path.pop(path, None)
@@ -85,13 +97,18 @@ class Mounts:
 
     def above(self, path: str) -> Mount | None:
         """The nearest mount on a folder above `path`."""
-        return next(filter(None, map(self._by_path.get, ancestors(path))), None)
+        while path != "/":
+            if mount := self._by_path.get(path := path.rpartition("/")[0] or "/"):
+                return mount
+        return None
 
     def covering(self, path: str) -> Mount | None:
         """The mount that decides how `path` appears: the one at it, or else the nearest above it."""
         return self._by_path.get(path) or self.above(path)
 
     def below(self, path: str) -> list[Mount]:
+        if path not in self._parents:
+            return []
         return [mount for mount in self._by_path.values() if mount.path != path and within(mount.path, path)]
 
     def restrictions(self) -> list[Mount]:
@@ -114,3 +131,12 @@ class Mounts:
         """Whether the host's own `path` can be changed from the sandbox."""
         mount = self.covering(path)
         return mount is not None and mount.access == "write" and mount.source is None
+
+
+def check_count(count: int, limit: int = MAX_MOUNTS) -> None:
+    if count > limit:
+        raise PolicyError(
+            f"this run needs {count:,} mounts or more, and the limit is {limit:,}\n"
+            "hide or protect whole folders instead of the files in them, or choose a smaller workspace; "
+            "under --review, repositories need no mounts"
+        )

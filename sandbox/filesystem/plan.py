@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sandbox.filesystem import (
+    caches,
     dotenv,
     git,
     git_copies,
@@ -21,11 +22,14 @@ from sandbox.filesystem import (
     hardlinks,
     installation,
     package_managers,
+    repo_config,
+    scratch,
     tool_settings,
     user_git,
 )
 from sandbox.filesystem.bounds import Bounds
-from sandbox.filesystem.mounts import Access, Mount, Mounts, Role
+from sandbox.filesystem.kept_home import KeptHome
+from sandbox.filesystem.mounts import Access, Mount, Mounts, Role, check_count
 from sandbox.filesystem.protected import Inventory, bound_sockets, protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
@@ -35,7 +39,7 @@ from sandbox.policy.models import Filesystem
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, ancestors, tracer, within, within_any
+from sandbox.util.pathnames import Trace, folders_above, tracer, within, within_any
 
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 
@@ -56,6 +60,8 @@ class MountPlan:
     unprotected: tuple[str, ...]
     # The symlinks in writable folders that a guard depends on, with their targets.
     guard_links: Mapping[str, str]
+    # The configs of which a backend may give the run a private copy.
+    git_configs: tuple[str, ...]
     git_identity: Mapping[str, str]
     settings_source: SettingsSource
     # The user's settings that hold with any programs, and those that describe the host's own.
@@ -128,13 +134,19 @@ class _PlanBuilder:
         self.add_defaults()
         self.add_grants()
         self.add_toolchains()
+        if self.policy.host_caches:
+            self.add_caches()
         left_out = self.bounds.drop_toolchains(self.mounts)
 
         writable = [m.path for m in self.mounts if m.access == "write" and m.folder and not m.source]
         scanners = tuple(map(Scanner, writable))
         # A read-only workspace is scanned too, for dotenv files and sockets.
         scanned = scanners if self.workspace in writable else (Scanner(self.workspace), *scanners)
-        inventory = take_inventory(writable, [scanner.scan() for scanner in scanned])
+        scans = [scanner.scan() for scanner in scanned]
+        if not self.policy.review:  # Refuse before the slow steps. A repository takes four mounts.
+            matches = (path for scan in scans[len(scans) - len(scanners) :] for path in scan.matches)
+            check_count(4 * sum(path.endswith("/.git") for path in matches))
+        inventory = take_inventory(writable, scans)
         protected_reasons = protected_paths(inventory, self.taint, self.environ)
 
         self.add_protected_paths(protected_reasons)
@@ -147,6 +159,7 @@ class _PlanBuilder:
         self.add_mandatory_mounts()
         self.keep_guard_links()
         self.add_anti_rename_mounts(inventory)
+        self.finish_private_folders()
 
         self.check_redirected_grants()
         self.bounds.check(self.mounts)
@@ -163,6 +176,7 @@ class _PlanBuilder:
             protected_reasons=protected_reasons,
             unprotected=tuple(grant.real for grant in self.grants["write"]),
             guard_links=self.guard_links,
+            git_configs=repo_config.select(self.mounts, inventory.git_dirs, protected_reasons),
             git_identity={k: git_settings[k] for k in ("user.name", "user.email") if k in git_settings},
             settings_source=source,
             settings=package_managers.settings(source) | user_git.settings(source),
@@ -181,8 +195,10 @@ class _PlanBuilder:
         for path in ("/tmp", "/var/tmp"):
             self.mount(os.path.realpath(path), "scratch", "private", "private to this run")
         if self.policy.keep_home:
-            kept_home = os.path.realpath(paths.make_private(paths.workspace_state(self.workspace) / "home"))
-            self.mount(self.home.real, "write", "private", "this workspace's kept home", kept_home)
+            kept_home = KeptHome.of(self.workspace).files
+            self.mounts.add(
+                Mount(self.home.real, "write", "private", "this workspace's kept home", kept_home)
+            )
         elif self.home.real != "/":
             self.mount(self.home.real, "scratch", "private", "a fresh home, private to this run")
         self.add_symlinks(self.home, "private")
@@ -250,6 +266,27 @@ class _PlanBuilder:
                 self.mount(path, access, "toolchain", "no toolchain needs it, and it may hold credentials")
         self.add_symlinks(Trace("", tuple(found.links.items())), "toolchain")
         self.warnings += found.warnings(self.mounts)
+
+    def add_caches(self) -> None:
+        """The host's package caches, each under a private layer."""
+        for usual, found in caches.host_caches(self.environ, self.home.real):
+            resolved = self.trace(found)
+            real, why = resolved.real, "a package cache, under a private layer"
+            is_too_wide = real in ("/tmp", "/var/tmp") or any(within(home, real) for home in paths.homes())
+            # Symlink attack: a run that could write a cache's parent links the cache to a folder of secrets.
+            if link := self.taint.planted_link(resolved, strict=False):
+                self.warnings.append(f"a cache was left out: {planted_link_error(link, real)}")
+            elif not (is_too_wide or self.taint.is_current(real)):
+                self.mounts.add(Mount(real, "read", "cache", why, layered=True))
+                self.add_symlinks(resolved if usual == found else Trace(real, ((usual, real),)), "cache")
+
+    def finish_private_folders(self) -> None:
+        """Make the workspace's parents read-only, and let tools install programs in a kept home."""
+        for mount in list(scratch.read_only_parents(self.mounts, self.home.real)):
+            self.mounts.add(mount)
+        for mount in self.mounts.below(self.home.real) if self.policy.keep_home else ():
+            if (mount.role, mount.access, mount.folder) == ("toolchain", "read", True):
+                self.mounts.add(replace(mount, why=f"{mount.why}, under a private layer", layered=True))
 
     # Protected and hidden paths.
 
@@ -369,10 +406,7 @@ class _PlanBuilder:
         """
         mount_points = [mount.path for mount in self.mounts if mount.access != "link"]
         git_dirs = [path for path in inventory.git_dirs if not os.path.islink(path)]
-        parents = [
-            parent for path in (*mount_points, *git_dirs, *self.guard_links) for parent in ancestors(path)
-        ]
-        for path in {*git_dirs, *parents}:
+        for path in {*git_dirs, *folders_above((*mount_points, *git_dirs, *self.guard_links))}:
             if not self.mounts.at(path) and self.mounts.is_writable(path):
                 self.mount(path, "write", "anti-rename", "it holds a protected path, so it cannot be renamed")
 

@@ -11,8 +11,9 @@ import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from sandbox.filesystem import git, gitconfig
+from sandbox.filesystem import git, gitconfig, repo_config
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory, take_inventory
 from sandbox.filesystem.scan import MAX_DEPTH, Scanner
@@ -163,9 +164,13 @@ class _QuarantineScan:
 
     def check_config(self, git_dir: str, path: str) -> None:
         """Unless a new config is plainly harmless, replace it with a copy that has only its harmless settings."""
+        self.replace_copied_link(path)
         text = gitconfig.read_text(path)
         entries, fully_parsed = gitconfig.parse(text)
         harmless = [entry for entry in entries if git.is_harmless(*entry, git_dir, self.before.roots)]
+        if path.endswith(".worktree"):  # It adds to the config of a repository that may be the user's.
+            refused = set(repo_config.changes([], harmless)[1]) - {"core.worktree", "core.bare"}
+            harmless = [entry for entry in harmless if entry[0] not in refused]
         status = os.lstat(path)
         # Through a symlink or a hard link, the config could later be changed under an unprotected name.
         is_plain_file = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
@@ -176,6 +181,19 @@ class _QuarantineScan:
         if self.quarantine(path):
             with suppress(OSError), open(path, "x", encoding="utf-8", errors="surrogateescape") as file:
                 file.write(gitconfig.render(harmless))
+
+    def replace_copied_link(self, path: str) -> None:
+        """In the sandbox a config is a symlink to its private copy, so `cp -r` of a repository copies that."""
+        if (target := link_target(path)) and (original := self.configs.get(target)):
+            _unlock(os.path.dirname(path))
+            os.unlink(path)
+            with open(path, "x", encoding="utf-8", errors="surrogateescape") as file:
+                file.write(gitconfig.read_text(original))
+
+    @cached_property
+    def configs(self) -> dict[str, str]:
+        names = (path for path in self.before.present if os.path.basename(path) in git.CONFIGS)
+        return {repo_config.guest_path(path): path for path in names}
 
     def in_roots(self, path: str) -> bool:
         return within_any(path, self.before.roots)

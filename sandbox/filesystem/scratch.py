@@ -1,12 +1,16 @@
 """A run's private folders, such as home and /tmp. They are on disk, so that work left in them can be kept."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-from sandbox.filesystem.mounts import Mounts
+from sandbox.filesystem import caches
+from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.util import paths
 from sandbox.util.files import write_below
+from sandbox.util.pathnames import ancestors
+
+_PARENT_REASON = "it only stands in for the host's folder, so what is written there would be lost"
 
 
 def run_folder(run: str) -> str:
@@ -18,16 +22,31 @@ def host_folder(run: str, path: str) -> str:
     return f"{run_folder(run)}/{paths.hashed(path)[:8]}"
 
 
-def create(run: str, mounts: Mounts, home: str, files: Mapping[str, bytes]) -> None:
-    """Make the folders, and put `files` in the home."""
-    paths.make_private(paths.state() / "scratch" / run)
+def create(run: str, mounts: Mounts, home: str, files: Mapping[str, bytes]) -> dict[str, str]:
+    """Make the folders, and put `files` in the home unless that is a kept one. Returns each by its path inside."""
+    paths.make_private(Path(run_folder(run)))
+    folders = {mount.path: host_folder(run, mount.path) for mount in mounts if mount.access == "scratch"}
+    for path, folder in folders.items():
+        os.mkdir(folder, 0o700)
+        if path.endswith("/tmp"):
+            os.chmod(folder, 0o1777)
+    for name, content in files.items() if home in folders else ():
+        write_below(folders[home], name, content)
+    return folders
+
+
+def read_only_parents(mounts: Mounts, home: str) -> Iterator[Mount]:
+    """The folders on the way to the workspace or a grant look like the host's, so `mv notes.txt ..` must fail.
+
+    Those in which tools keep their own files stay writable. So do the upper ones in /tmp, such as pytest's.
+    """
     for mount in mounts:
-        if mount.access == "scratch":
-            os.mkdir(folder := host_folder(run, mount.path), 0o700)
-            if mount.path.endswith("/tmp"):
-                os.chmod(folder, 0o1777)
-    if private := mounts.at(home):
-        for name, content in files.items():
-            if mounts.covering(f"{home}/{name}") is private:
-                with suppress(OSError):
-                    write_below(private.source or host_folder(run, home), name, content)
+        above = mounts.above(mount.path)
+        if mount.role not in ("workspace", "grant") or not (above and above.role == "private"):
+            continue
+        between = [folder for folder in ancestors(mount.path) if len(folder) > len(above.path)]
+        if above.path == home:
+            names = {folder: folder[len(home) + 1 :] for folder in reversed(between)}
+            between = [f for f, name in names.items() if name[0] != "." and not caches.holds_disposable(name)]
+        if between:
+            yield Mount(between[0], "parent", "private", _PARENT_REASON)

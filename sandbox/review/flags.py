@@ -1,12 +1,11 @@
 """Flagging the held changes that could make the host run or trust something that the run wrote."""
 
 import os
-import re
 import stat
 from contextlib import suppress
 from functools import cached_property
 
-from sandbox.filesystem import git, gitconfig
+from sandbox.filesystem import git, gitconfig, repo_config
 from sandbox.review import bytecode, content, risky_commits
 from sandbox.review.classify import ClassifiedChanges
 from sandbox.review.entries import Change
@@ -15,7 +14,6 @@ from sandbox.review.risky_paths import Flag, RiskyPaths
 from sandbox.util.pathnames import topmost_of
 
 _METADATA_REASON = "git metadata that can change what git runs or believes"
-_ROUTINE_SETTING = re.compile(r"branch\..+\.(merge|remote|rebase)")
 
 
 def classify(classified: ClassifiedChanges) -> None:
@@ -117,22 +115,20 @@ class _Flagger:
 
     def _is_routine(self, change: Change, folder: str, name: str) -> bool:
         """Whether git writes this by itself on making a repository or a branch, and it names no program."""
-        if name != "config":
+        if name not in git.CONFIGS:
             return name in ("info/exclude", "shallow") and folder in self._git.created and not change.before
         texts = [os.fsdecode(self._blobs.read(entry, 1 << 20)) for entry in (change.before, change.after)]
         (old, _), (new, parsed_fully) = map(gitconfig.parse, texts)
         if not (parsed_fully and change.after and change.after.size < 1 << 20):
             return False
-        if folder in self._git.created and not change.before:
+        if folder in self._git.created and not change.before and name == "config":
             return all(
                 key != "core.worktree" and git.is_harmless(key, value, folder, ()) for key, value in new
             )
-        remotes = {key[7:-4] for key, _ in old if re.fullmatch(r"remote\..+\.url", key)} | {"."}
-        other_settings = [
-            [entry for entry in entries if not _ROUTINE_SETTING.fullmatch(entry[0])] for entries in (old, new)
-        ]
-        new_remotes = {value for key, value in set(new) - set(old) if key.endswith(".remote")}
-        return other_settings[0] == other_settings[1] and new_remotes <= remotes
+        harmless, _ = repo_config.changes(old, new)
+        # The order counts too, since the last value wins and an include sets values.
+        others = [[entry for entry in entries if entry[0] not in harmless] for entries in (old, new)]
+        return others[0] == others[1]
 
     def _check_repository(self, repository: RepositoryChanges) -> None:
         """Refuse forged objects, and flag all the git data if new commits are risky or cannot be checked."""

@@ -48,6 +48,7 @@ class StagedWorkspace:
         self.mount_plan = replace(
             mount_plan,
             mounts=mounts,
+            git_configs=tuple(path for path in mount_plan.git_configs if not self._root_of(path)),
             has_overlay=bool(self.overlays),
             scanners=tuple(scanner for scanner in mount_plan.scanners if not self._root_of(scanner.root)),
             inventory=Inventory(**{k: [p for p in v if not self._root_of(p)] for k, v in inventory.items()}),

@@ -17,8 +17,9 @@ from sandbox.backends.cleanup import CleanupWatchdog
 from sandbox.egress.approvals import Ask
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.proxy_manager import ProxyManager
-from sandbox.filesystem import quarantine, scratch
+from sandbox.filesystem import quarantine
 from sandbox.filesystem.grants import real_workspace
+from sandbox.filesystem.mounts import check_count
 from sandbox.filesystem.plan import build_mount_plan
 from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy import project, taint_store
@@ -26,9 +27,9 @@ from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime import post_run_scan
 from sandbox.runtime.git_notices import GitWatcher
+from sandbox.runtime.private_folders import private_folders
 from sandbox.util.errors import SandboxError, UnavailableError
 from sandbox.util.eventloop import EventLoop
-from sandbox.util.files import remove_tree
 from sandbox.util.text import say
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ class Session:
         self.staged: StagedWorkspace | None = None
         self.blocked: list[Blocked] = []  # This and `warnings` are complete after `close`.
         self.warnings = list(self.mount_plan.warnings)
+        self.notices: list[str] = []  # These matter less than warnings, and are for a command line's user.
         self.failure: str | None = None  # Why the run was aborted.
         self.on_failure: Callable[[], object] = lambda: None
         # `guard` events that must wait until the audit log has its `start` event.
@@ -158,6 +160,7 @@ class Session:
                 self.warn(
                     f"the changes of run {earlier} had moved to run {holder}, so this went on from those"
                 )
+        check_count(len(self.mount_plan.mounts))
         return SandboxSpec(
             self.run, self.policy, self.mount_plan, overlays, self.run_config.environ, self.proxy
         )
@@ -168,14 +171,20 @@ class Session:
         spec = self._spec(backend, overlay=overlay)
         plan, mount_plan = backend.plan(spec), self.mount_plan
         self.settings = mount_plan.user_settings(host_tools=self.backend != "docker")
+        if self.policy.filesystem.host_caches and self.backend != "bubblewrap":
+            self.settings.warnings.append(
+                "the host's caches were not used, since only bubblewrap can show them"
+            )
         try:
             with ExitStack() as cleanup:
                 if self.staged:
                     self.staged.prepare()
                     cleanup.callback(self.staged.finish)
-                context.watchdog.queue(remove_tree, scratch.run_folder(self.run))
-                cleanup.callback(remove_tree, scratch.run_folder(self.run))
-                scratch.create(self.run, mount_plan.mounts, mount_plan.home, self.settings.files)
+                cleanup.enter_context(
+                    private_folders(
+                        spec, self.settings.files, self.run_config.command, context, self.notices.append
+                    )
+                )
                 baseline, git_watcher = quarantine.baseline(mount_plan), GitWatcher(spec)
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
                 context.watchdog.queue(taint_store.end_periods, periods)
@@ -208,6 +217,7 @@ class Session:
             "grant",
             "socket",
             *(() if self.backend == "docker" else ("system", "toolchain")),
+            *(("cache",) if self.backend == "bubblewrap" else ()),
         )
         for mount in self._in_place_plan.mounts:
             if mount.from_host and (mount.role in roles or mount.path == str(self.workspace)):

@@ -29,25 +29,33 @@ def remove_tree(top: str | Path) -> None:
             os.rmdir(folder)
 
 
-def write_below(top: str, name: str, content: bytes) -> None:
-    """Replace the file at the relative path `name`, making its folders. No symlink below `top` is followed."""
-    *folders, last = name.split("/")
+def make_below(top: str, name: str) -> int:
+    """Make the folder at the relative path `name`, and return its descriptor. No symlink below `top` is followed."""
     descriptor = os.open(top, os.O_RDONLY)
-    try:
-        for folder in folders:
+    for folder in filter(None, name.split("/")):
+        try:
             with suppress(FileExistsError):
                 os.mkdir(folder, 0o700, dir_fd=descriptor)
             inner = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
+        finally:
             os.close(descriptor)
-            descriptor = inner
+        descriptor = inner
+    return descriptor
+
+
+def write_below(top: str, name: str, content: bytes | None) -> None:
+    """Likewise replace the file at `name`, or with None remove it."""
+    folder, last = make_below(top, os.path.dirname(name)), os.path.basename(name)
+    try:
         with suppress(FileNotFoundError):
-            os.unlink(last, dir_fd=descriptor)
-        with open(
-            os.open(last, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=descriptor), "wb"
-        ) as file:
-            file.write(content)
+            os.unlink(last, dir_fd=folder)
+        if content is not None:
+            with open(
+                os.open(last, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb"
+            ) as file:
+                file.write(content)
     finally:
-        os.close(descriptor)
+        os.close(folder)
 
 
 def open_folder(real: str) -> int:

@@ -2,13 +2,13 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sandbox.backends import masks
+from sandbox.backends.base import SandboxSpec
 from sandbox.filesystem import scratch
-from sandbox.filesystem.mounts import Mount, Mounts
-from sandbox.util.errors import PolicyError
+from sandbox.filesystem.mounts import Mount, Mounts, check_count
 from sandbox.util.pathnames import within
 
 MAX_MOUNTS = 2000  # bubblewrap accepts 9,000 arguments, and its start-up time is quadratic in the mounts.
@@ -32,19 +32,14 @@ def file_step(path: str, data: bytes | str, why: str = "", mode: int = 0o444) ->
     return Step(("--perms", f"{mode:04o}", "--file", DATA_FD, path), why, data)
 
 
-def root_steps(
-    run: str, mounts: Mounts, overlays: Mapping[str, tuple[str, str]], generated: Mapping[str, bytes]
-) -> Iterator[Step]:
+def root_steps(spec: SandboxSpec, early: Sequence[Mount], generated: Mapping[str, bytes]) -> Iterator[Step]:
     """Build the root filesystem. `generated` maps guest paths to content that replaces the host's file."""
-    if len(mounts) > MAX_MOUNTS:
-        raise PolicyError(
-            f"this policy needs {len(mounts):,} mounts, and the limit is {MAX_MOUNTS:,}\n"
-            "hide or protect whole folders instead of the files in them"
-        )
+    mounts = spec.mount_plan.mounts
+    check_count(len(early), MAX_MOUNTS)
     yield Step(("--proc", "/proc", "--dev", "/dev", "--dir", "/run"), "the sandbox's own")
-    for mount in mounts:
+    for mount in early:
         if mount.path not in generated or mount.role != "system":
-            yield _mount_step(run, mount, mounts, overlays)
+            yield _mount_step(spec.run, mount, mounts, spec.overlays)
     for path, content in generated.items():
         if mounts.is_visible(os.path.dirname(path)):  # The user has granted the host's own /etc.
             path = os.path.realpath(path)
@@ -55,10 +50,10 @@ def root_steps(
             yield Step(("--perms", "0444", "--ro-bind-data", DATA_FD, path), "made for this run", content)
 
 
-def read_only_steps(mounts: Mounts) -> Iterator[Step]:
+def read_only_steps(mounts: Iterable[Mount]) -> Iterator[Step]:
     """Remount read-only. These steps come last, since earlier ones create mount points in these folders."""
     for mount in mounts:
-        if mount.access == "hide" and mount.folder:
+        if mount.access in ("hide", "parent") and mount.folder:
             yield Step(("--remount-ro", mount.path))
     yield Step(("--remount-ro", "/"))
     if os.getuid() == 0:
@@ -76,6 +71,8 @@ def _mount_step(run: str, mount: Mount, mounts: Mounts, overlays: Mapping[str, t
         args = ("--symlink", source, path)
     elif mount.access == "scratch":
         args = ("--bind", scratch.host_folder(run, path), path)
+    elif mount.access == "parent":
+        args = ("--tmpfs", path)
     elif mount.access == "hide" and mount.folder:
         args = ("--perms", "0111" if mounts.below(path) else "0000", "--tmpfs", path)
     elif mount.access in masks.MODES:

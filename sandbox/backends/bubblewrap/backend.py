@@ -6,7 +6,10 @@ from functools import cached_property
 
 from sandbox.backends import guest_files, masks
 from sandbox.backends.base import Backend, SandboxSpec
+from sandbox.backends.bubblewrap import late_mounts
 from sandbox.backends.bubblewrap.args import Step, file_step, read_only_steps, root_steps
+from sandbox.backends.bubblewrap.config_copies import ConfigCopies
+from sandbox.backends.bubblewrap.layers import Layers
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem.plan import MountPlan
@@ -59,14 +62,19 @@ class Bubblewrap(Backend):
         generated["/etc/gitconfig"] = own_files["gitconfig"]
         if bundle := guest_env.files.get(os.path.basename(guest_env.variables.get("SSL_CERT_FILE", ""))):
             generated |= dict.fromkeys(filter(os.path.exists, _CA_BUNDLE_PATHS), bundle)
+        late = late_mounts.select(mounts)
+        early = [mount for mount in mounts if mount.path not in late]
         steps = (
             *_ISOLATION,
-            *root_steps(spec.run, mounts, spec.overlays, generated),
+            *root_steps(spec, early, generated),
+            Step(("--dir", late_mounts.PINS)),
+            *Layers(spec).steps(),
+            *ConfigCopies(spec).steps(late),
             *(file_step(f"{GUEST_FOLDER}/{name}", content) for name, content in own_files.items()),
             *(
-                file_step(f"{GUEST_FOLDER}/{name}", b"", "to hide a file that the host replaces", mode)
+                file_step(f"{GUEST_FOLDER}/{name}", b"", "to hide files with", mode)
                 for name, mode in masks.MODES.items()
             ),
         )
         variables = guest_files.variables(spec, guest_env, GUEST_FOLDER)
-        return BubblewrapPlan(self.program, spec, steps, tuple(read_only_steps(mounts)), variables)
+        return BubblewrapPlan(self.program, spec, steps, tuple(read_only_steps(early)), late, variables)

@@ -20,7 +20,7 @@ from sandbox.filesystem.plan import MountPlan
 # Variables that cannot go through the shell. Some would make it load untrusted code before "go" (LD_PRELOAD,
 # BASH_ENV), some it sets itself, and it drops those whose names are not identifiers.
 _UNFIT_FOR_SHELL = re.compile(
-    r"LD_|GCONV_|GLIBC_|BASH|(?:SHELLOPTS|ENV|IFS|PS\d|OPTIND|PPID|E?UID|RANDOM|LINENO|LOCPATH)$|\d|.*\W",
+    r"LD_|GCONV_|GLIBC_|BASH|(?:SHELLOPTS|ENV|IFS|PS\d|OPTIND|PPID|E?UID|RANDOM|LINENO|LOCPATH|OLDPWD)$|\d|.*\W",
     re.A | re.S,
 )
 _MAX_SHELL_ARGS = 1000  # They count against bubblewrap's limit on arguments.
@@ -50,9 +50,14 @@ def choose_entrypoint(
         return _supervisor_entrypoint(mount_plan)
     descriptors = list(dict.fromkeys(fd for fd in command.stdio if fd is not None))
     sources = ["/dev/null" if fd is None else f"&{4 + descriptors.index(fd)}" for fd in command.stdio]
-    script = 'echo >&3 && read -r _ <&3 && exec "$@" <{} >{} 2>{} 3>&- 4>&- 5>&- 6>&-'.format(*sources)
-    steps = [Step(("--chdir", command.cwd)), *(Step(("--setenv", *item)) for item in variables.items())]
-    return Entrypoint(steps, ["/bin/sh", "-c", script, "sandbox", *command.argv], descriptors, False)
+    # The shell enters its folder only after "go", or it would be beneath the mounts that are made until then.
+    script = (
+        "echo >&3 && read -r _ <&3 || exit; exec <{} >{} 2>{} 3>&- 4>&- 5>&- 6>&-; "
+        'cd -P "$1" || exit 126; shift; unset OLDPWD; exec "$@"'
+    ).format(*sources)
+    steps = [Step(("--chdir", "/")), *(Step(("--setenv", *item)) for item in variables.items())]
+    argv = ["/bin/sh", "-c", script, "sandbox", command.cwd, *command.argv]
+    return Entrypoint(steps, argv, descriptors, False)
 
 
 def _supervisor_entrypoint(mount_plan: MountPlan) -> Entrypoint:

@@ -9,14 +9,17 @@ from contextlib import ExitStack, suppress
 
 from sandbox.backends import masks, mountpoints
 from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
-from sandbox.backends.bubblewrap import remount
+from sandbox.backends.bubblewrap import late_mounts
 from sandbox.backends.bubblewrap.args import DATA_FD, Step
+from sandbox.backends.bubblewrap.config_copies import ConfigCopies
 from sandbox.backends.bubblewrap.diagnosis import diagnose
 from sandbox.backends.bubblewrap.entrypoint import Entrypoint
+from sandbox.backends.bubblewrap.layers import Layers
 from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.mount_monitor import MountMonitor
 from sandbox.backends.spawn import reap, spawn
+from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.programs import find_program
 from sandbox.util import processes
 from sandbox.util.errors import SandboxError, UnavailableError
@@ -33,6 +36,7 @@ class BubblewrapInstance(Instance):
         program: str,
         spec: SandboxSpec,
         steps: Sequence[Step],
+        late: Mapping[str, Mount],
         entrypoint: Entrypoint,
         variables: Mapping[str, str],
         context: RunContext,
@@ -42,9 +46,18 @@ class BubblewrapInstance(Instance):
             self._cleanup = undo
             limiter = Limiter(spec.policy.limits, spec.run, context)
             self._cleanup.callback(limiter.close)
-            masks.create(spec.mount_plan.mounts)
+            masks.create(mount for mount in spec.mount_plan.mounts if mount.path not in late)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)
-            ready_pid = self._start(program, spec, steps, entrypoint, context)
+            layers, remounter = Layers(spec), late_mounts.Remounter()
+            self._cleanup.callback(remounter.close)
+            layer_changes = layers.prepare(set(late), context, self._cleanup)
+            links = ConfigCopies(spec).prepare(late, context, self._cleanup)
+            self._start(program, steps, entrypoint)
+            spec.proxy.start_netns_helper()  # These overlap with bubblewrap's start-up.
+            context.watchdog.start()
+            if late or layer_changes:
+                remounter.start()
+            ready_pid = self._wait_until_ready(program)
             try:
                 # The supervisor is pid 1 of the sandbox. The shell is a child of bubblewrap's own pid 1.
                 self._init = PidFd(
@@ -57,9 +70,16 @@ class BubblewrapInstance(Instance):
             self._cleanup.callback(self._init.kill_and_wait)
             pid = self._init.pid
             context.watchdog.add(processes.kill_process, pid, processes.start_time(pid))
-            mountpoints.verify(spec.mount_plan, spec.overlays, pid)
-            if os.getuid() == 0:
-                remount.protect_devices(pid)
+            mountpoints.verify(spec.mount_plan, {*spec.overlays, *late}, pid)
+            unlinked = [mount for mount in late.values() if mount.path not in links]
+            if changes := [*layer_changes, *late_mounts.changes(unlinked, pid), *links.values()]:
+                failures = remounter.apply(pid, changes)
+                if "" in failures:
+                    raise SandboxError(
+                        f"cannot guard the sandbox's files, so nothing was run: {failures['']}"
+                    )
+                layers.after_failures(failures, context)
+            remounter.close()
             spec.proxy.attach_namespace(context.loop, context.audit_log, pid)
             limiter.apply(
                 list({pid, ready_pid}),
@@ -70,7 +90,8 @@ class BubblewrapInstance(Instance):
                 pid,
                 spec.mount_plan.mounts,
                 context,
-                lambda detached: remount.remount_in_helper(pid, detached),
+                lambda detached: late_mounts.remount_now(pid, detached),
+                late_mounts.PINNED_VIEW,
             )
             self._cleanup.callback(monitor.close)
             if entrypoint.supervised:
@@ -103,51 +124,39 @@ class BubblewrapInstance(Instance):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _start(
-        self,
-        program: str,
-        spec: SandboxSpec,
-        steps: Sequence[Step],
-        entrypoint: Entrypoint,
-        context: RunContext,
-    ) -> int:
-        """Start bubblewrap, and return the host pid of the entry point once that reports "ready"."""
+    def _start(self, program: str, steps: Sequence[Step], entrypoint: Entrypoint) -> None:
         self._control, guest_end = socket.socketpair()
         self._cleanup.enter_context(self._control)
         self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         stderr_read, stderr_write = os.pipe()
-        with open(stderr_read, "rb") as stderr:
-            with ExitStack() as passed:
-                passed.enter_context(guest_end)
-                passed.callback(os.close, stderr_write)
-                # The sandbox can reach bubblewrap's stdio through /proc/1/fd, so that is only this pipe.
-                descriptors = [*[stderr_write] * 3, guest_end.fileno(), *entrypoint.descriptors]
+        self._stderr = self._cleanup.enter_context(open(stderr_read, "rb"))  # noqa: SIM115
+        with ExitStack() as passed:
+            passed.enter_context(guest_end)
+            passed.callback(os.close, stderr_write)
+            # The sandbox can reach bubblewrap's stdio through /proc/1/fd, so that is only this pipe.
+            descriptors = [*[stderr_write] * 3, guest_end.fileno(), *entrypoint.descriptors]
 
-                def pass_data(data: bytes | str) -> str:
-                    descriptors.append(
-                        processes.memfd(data) if isinstance(data, bytes) else os.open(data, os.O_RDONLY)
-                    )
-                    passed.callback(os.close, descriptors[-1])
-                    return str(len(descriptors) - 1)
+            def pass_data(data: bytes | str) -> str:
+                descriptors.append(
+                    processes.memfd(data) if isinstance(data, bytes) else os.open(data, os.O_RDONLY)
+                )
+                passed.callback(os.close, descriptors[-1])
+                return str(len(descriptors) - 1)
 
-                args: list[str] = []
-                for step in steps:
-                    args += step.args
-                    if step.data is not None:
-                        args[len(args) - len(step.args) + step.args.index(DATA_FD)] = pass_data(step.data)
-                # Options go by descriptor, to keep the values of variables out of `ps`. bubblewrap gets an
-                # empty environment, since the sandbox can read that in /proc/1/environ.
-                argv = [
-                    program,
-                    "--args",
-                    pass_data(os.fsencode("\0".join(args) + "\0")),
-                    "--",
-                    *entrypoint.argv,
-                ]
-                self._bwrap = _BwrapProcess(spawn(argv, descriptors))
-                self._cleanup.callback(self._bwrap.end)
-            spec.proxy.start_netns_helper()  # These two overlap with bubblewrap's start-up.
-            context.watchdog.start()
+            args: list[str] = []
+            for step in steps:
+                args += step.args
+                if step.data is not None:
+                    args[len(args) - len(step.args) + step.args.index(DATA_FD)] = pass_data(step.data)
+            # Options go by descriptor, to keep the values of variables out of `ps`. bubblewrap gets an
+            # empty environment, since the sandbox can read that in /proc/1/environ.
+            argv = [program, "--args", pass_data(os.fsencode("\0".join(args) + "\0")), "--", *entrypoint.argv]
+            self._bwrap = _BwrapProcess(spawn(argv, descriptors))
+            self._cleanup.callback(self._bwrap.end)
+
+    def _wait_until_ready(self, program: str) -> int:
+        """Returns the host pid of the entry point, once that reports "ready"."""
+        with self._stderr:
             self._control.settimeout(_START_TIMEOUT_SECONDS)
             try:
                 ready, ancillary, _, _ = self._control.recvmsg(1, socket.CMSG_SPACE(_UCRED.size))
@@ -157,7 +166,7 @@ class BubblewrapInstance(Instance):
                 ) from None
             self._control.settimeout(None)
             if not ready:
-                raise diagnose(stderr.read(4000).decode(errors="replace").strip(), program)
+                raise diagnose(self._stderr.read(4000).decode(errors="replace").strip(), program)
             return int(_UCRED.unpack(ancillary[0][2])[0])
 
 

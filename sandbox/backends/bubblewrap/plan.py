@@ -8,6 +8,7 @@ from sandbox.backends.base import ExecSpec, Instance, Plan, RunContext, SandboxS
 from sandbox.backends.bubblewrap.args import DATA_FD, Step
 from sandbox.backends.bubblewrap.entrypoint import choose_entrypoint
 from sandbox.backends.bubblewrap.instance import BubblewrapInstance
+from sandbox.filesystem.mounts import Mount
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,14 @@ class BubblewrapPlan(Plan):
     spec: SandboxSpec
     steps: tuple[Step, ...]
     last_steps: tuple[Step, ...]  # These follow the entry point's steps.
+    late: Mapping[str, Mount]  # What is mounted after all the steps, by path.
     variables: Mapping[str, str]
 
     def describe(self) -> str:
         lines = [self.program, *(f"  {step}" for step in (*self.steps, *self.last_steps))]
+        layered = (f"layer   {mount.path}" for mount in self.spec.mount_plan.mounts if mount.layered)
+        if later := [*layered, *map(str, self.late.values())]:
+            lines += ("then, before the command starts:", *(f"  {line}" for line in later))
         lines.append(f"seccomp denies: {', '.join(seccomp.GROUPS)}, foreign ABIs")
         lines.append(f"variables: {' '.join(sorted(self.variables))}")
         return "\n".join(lines)
@@ -28,4 +33,6 @@ class BubblewrapPlan(Plan):
         entrypoint = choose_entrypoint(single_command, self.variables, self.spec.mount_plan)
         seccomp_step = Step(("--seccomp", DATA_FD), "", seccomp.program())
         steps = (*self.steps, *entrypoint.steps, *self.last_steps, seccomp_step)
-        return BubblewrapInstance(self.program, self.spec, steps, entrypoint, self.variables, context)
+        return BubblewrapInstance(
+            self.program, self.spec, steps, self.late, entrypoint, self.variables, context
+        )

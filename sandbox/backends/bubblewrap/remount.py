@@ -1,109 +1,176 @@
-"""Changes the mounts of a running sandbox, from a helper that joins its mount namespace."""
+"""Changes the mounts of a sandbox that has started, from a thread or a process that joins its mount namespace.
+
+This file also runs alone and without `site`, so it imports only modules that load quickly.
+
+A change is a kind, a path and perhaps arguments:
+
+    read, write, hide, blank   mount over the path, with that access
+    freeze                     make the mount at the path read-only
+    link SYMLINK               show a symlink in place of a file
+    pins PATH...               keep these folders from being renamed; the path is a spare folder
+    layer OPTIONS CHILD...     put an overlay on the path, and the mounts that it covers back on top
+    detach                     unmount
+"""
 
 import ctypes
 import fcntl
+import marshal
 import os
 import stat
 import sys
-import threading
-from collections.abc import Sequence
 
-from sandbox.util.errors import SandboxError
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 _NS_GET_USERNS = 0xB701
-_CLONE_FS = 0x200
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC = 1, 2, 4, 8, 32, 4096, 16384
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_DETACH = 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
-Change = tuple[str, str]  # An access, or `device`, and a path.
+Change = tuple[str, ...]
+# Why each layer failed, by its path. Any other failure ends the work, and has the empty key.
+Failures = dict[str, str]
 
 
-def protect_devices(pid: int) -> None:
-    """Make the device nodes read-only.
-
-    They are the host's own, and root could chmod them as their owner, with no capability.
-    """
-    changes = [("device", f"/dev/{name}") for name in _DEVICES]
-    done = []
-
-    def from_thread() -> None:  # Root can usually stay in its own user namespace, which saves a process.
-        try:
-            os.unshare(_CLONE_FS)
-            _apply(pid, changes, join_userns=False)
-            done.append(True)
-        except OSError:
-            pass
-
-    thread = threading.Thread(target=from_thread)
-    thread.start()
-    thread.join()
-    if not done and not remount_in_helper(pid, changes):
-        raise SandboxError(
-            "cannot make the device nodes read-only, which is needed for root; run as another user"
-        )
-
-
-def remount_in_helper(pid: int, changes: Sequence[Change]) -> bool:
-    """Apply `changes` from a new process, since setns() into a user namespace needs a single thread.
-
-    Returns whether they all succeeded.
-    """
-    from sandbox.backends.spawn import module_command, reap, spawn
-
-    if threading.active_count() > 1:
-        with open(os.devnull, "rb+") as null:
-            args = [word for change in changes for word in change]
-            return reap(spawn([*module_command(__name__), str(pid), *args], [null.fileno()] * 3)) == 0
-    if not (helper := os.fork()):  # The path is unprotected meanwhile, and a fork is ten times quicker.
-        try:
-            _apply(pid, changes)
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return reap(helper) == 0
-
-
-def _apply(pid: int, changes: Sequence[Change], *, join_userns: bool = True) -> None:
+def enter(pid: int, *, join_userns: bool) -> None:
     proc = os.open("/proc", os.O_PATH)
-    namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
     try:
-        if join_userns:
-            os.setns(fcntl.ioctl(namespace, _NS_GET_USERNS))
-        os.setns(namespace)
+        with open(f"/proc/{pid}/ns/mnt", "rb", buffering=0) as namespace:
+            if join_userns:
+                os.setns(fcntl.ioctl(namespace, _NS_GET_USERNS))
+            os.setns(namespace)
         os.fchdir(proc)  # The sandbox's own /proc has no entry for this process.
-        for access, path in changes:
-            if access != "device":
-                _mount_over(access, path)
-            if access != "write":
-                locked_flags = os.statvfs(path).f_flag & (_NOSUID | _NODEV | _NOEXEC)
-                _mount("none", path, _REMOUNT | _BIND | _RDONLY | locked_flags)
     finally:
-        os.close(namespace)
         os.close(proc)
 
 
-def _mount_over(access: str, path: str) -> None:
-    """Mount over `path` through a descriptor, so that a symlink swapped in (TOCTOU) cannot redirect the mount."""
-    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-    target, mode = f"self/fd/{descriptor}", os.fstat(descriptor).st_mode
-    if stat.S_ISLNK(mode) or os.readlink(target) != path:
-        raise OSError(f"{path} is now a symlink")
-    if access in ("read", "write"):
+def apply(changes: list[Change]) -> Failures:
+    failures = {}
+    for kind, path, *arguments in changes:
+        try:
+            _CHANGES[kind](path, *arguments)
+        except OSError as error:
+            failures[path if kind == "layer" else ""] = f"{path}: {error.strerror}"
+            if kind != "layer":
+                break
+    return failures
+
+
+class _Opened:
+    """Names a path by a descriptor, so that a symlink swapped in (TOCTOU) cannot redirect a mount."""
+
+    def __init__(self, path: str, *, is_link: bool = False) -> None:
+        self._path, self._is_link = path, is_link
+
+    def __enter__(self) -> str:
+        self._descriptor = os.open(self._path, os.O_PATH | os.O_NOFOLLOW)
+        name, is_link = f"self/fd/{self._descriptor}", stat.S_ISLNK(os.fstat(self._descriptor).st_mode)
+        if is_link != self._is_link or os.readlink(name) != self._path:
+            os.close(self._descriptor)
+            raise OSError(0, "it was replaced by a symlink", self._path)
+        return name
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+
+def _bind(path: str) -> None:
+    with _Opened(path) as target:
         _mount(target, target, _BIND | _REC)
-    elif stat.S_ISDIR(mode):
-        _mount("tmpfs", target, _NOSUID | _NODEV, b"tmpfs", b"mode=0")
-    else:
-        _mount(f"/.sandbox/{access}", target, _BIND)
-    os.close(descriptor)
 
 
-def _mount(
-    source: str, target: str, flags: int, kind: bytes | None = None, options: bytes | None = None
-) -> None:
-    if _libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), target)
+def _freeze(path: str) -> None:
+    with _Opened(path) as target:
+        locked_flags = os.statvfs(target).f_flag & (_NOSUID | _NODEV | _NOEXEC)
+        _mount("none", target, _REMOUNT | _BIND | _RDONLY | locked_flags)
+
+
+def _protect(path: str) -> None:
+    _bind(path)
+    _freeze(path)
+
+
+def _mask(path: str, access: str) -> None:
+    with _Opened(path) as target:
+        if os.path.isdir(target):
+            _mount("tmpfs", target, _RDONLY | _NOSUID | _NODEV, "tmpfs", "mode=0")
+        else:
+            _mount(f"/.sandbox/{access}", target, _BIND)  # Read-only, like the root that it lies in.
+
+
+def _link(path: str, symlink: str) -> None:
+    with _Opened(symlink, is_link=True) as source, _Opened(path) as target:
+        _mount(source, target, _BIND)
+
+
+def _pin(spare: str, *folders: str) -> None:
+    """The kernel renames no folder that is a mount point anywhere in the namespace.
+
+    So these mounts are made in a second view of the files, which is then covered. In the view that the sandbox
+    uses, the folders stay part of one mount, and files can be renamed and linked between them.
+    """
+    _mount("tmpfs", spare, 0, "tmpfs")
+    os.mkdir(empty := f"{spare}/empty")
+    top = ""
+    for folder in folders:  # Parents come first.
+        if not (top and folder.startswith(f"{top}/")):
+            top = os.path.dirname(folder)
+            os.makedirs(f"{spare}/view{top}", exist_ok=True)
+            with _Opened(top) as source:
+                _mount(source, f"{spare}/view{top}", _BIND | _REC)
+    for folder in reversed(folders):  # Each mount covers what is below it.
+        with _Opened(f"{spare}/view{folder}") as target:
+            _mount(empty, target, _BIND)
+    _mount("tmpfs", spare, _RDONLY, "tmpfs")
+
+
+def _layer(path: str, options: str, *children: str) -> None:
+    with _Opened(path) as host:
+        _mount("overlay", host, _NOSUID | _NODEV, "overlay", options.format(host=host))
+        try:
+            for child in children:  # The descriptor still leads to what the overlay covers.
+                with _Opened(child) as target:
+                    _mount(host + child[len(path) :], target, _BIND | _REC)
+        except OSError:
+            _detach(path)
+            raise
+
+
+def _detach(path: str) -> None:
+    _check(_libc.umount2(os.fsencode(path), _DETACH))
+
+
+def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
+    names = map(os.fsencode, (source, target, kind))
+    _check(_libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options)))
+
+
+def _check(result: int) -> None:
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+_CHANGES: "dict[str, Callable[..., None]]" = {
+    "read": _protect,
+    "write": _bind,
+    "hide": lambda path: _mask(path, "hide"),
+    "blank": lambda path: _mask(path, "blank"),
+    "freeze": _freeze,
+    "link": _link,
+    "pins": _pin,
+    "layer": _layer,
+    "detach": _detach,
+}
+
+
+def serve(descriptor: int) -> None:
+    """Read a pid and its changes from a socket, and answer with the failures."""
+    with open(descriptor, "rb", closefd=False) as requests, open(descriptor, "wb") as answers:
+        pid, changes = marshal.loads(requests.read())
+        enter(pid, join_userns=True)
+        answers.write(marshal.dumps(apply(changes)))
 
 
 if __name__ == "__main__":
-    _apply(int(sys.argv[1]), list(zip(sys.argv[2::2], sys.argv[3::2], strict=True)))
+    serve(int(sys.argv[1]))

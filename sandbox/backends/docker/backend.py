@@ -7,14 +7,16 @@ from typing import Any
 from sandbox.backends import guest_files, masks
 from sandbox.backends.base import Backend, SandboxSpec
 from sandbox.backends.docker.engine import Engine, find_socket
+from sandbox.backends.docker.instance import PINNED_VIEW
 from sandbox.backends.docker.plan import DockerPlan, container_mounts
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem import scratch
-from sandbox.filesystem.mounts import Mounts
+from sandbox.filesystem.mounts import Mount, Mounts, check_count
 from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Limits
 from sandbox.util.errors import UnavailableError
 
+_MAX_MOUNTS = 2000  # The engine takes several milliseconds for each.
 _OWN_PROCESSES = 2  # The init, and the shell that keeps the container alive.
 
 
@@ -29,6 +31,7 @@ class Docker(Backend):
 
     def plan(self, spec: SandboxSpec) -> DockerPlan:
         guest_env, run_folder = spec.proxy.guest_env(GUEST_FOLDER), str(guest_files.run_folder(spec.run))
+        check_count(len(spec.mount_plan.mounts), _MAX_MOUNTS)
         # A rootless engine maps its root to the user.
         uid, gid = (0, 0) if self.engine.rootless else (os.getuid(), os.getgid())
         etc = guest_files.etc_files(spec.mount_plan, guest_env, uid, gid)
@@ -67,8 +70,11 @@ def _bind(source: str, target: str, writable: bool = False) -> dict[str, Any]:
 
 
 def _binds(mounts: Mounts, on_disk: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    views: set[str] = set()
     for mount in container_mounts(mounts):
-        if mount.path in on_disk:
+        if mount.role == "anti-rename":
+            yield from _pin(mount, mounts, views)
+        elif mount.path in on_disk:
             yield _bind(on_disk[mount.path], mount.path, True)
         elif mount.from_host:
             yield _bind(mount.source or mount.path, mount.path, mount.access == "write")
@@ -76,14 +82,28 @@ def _binds(mounts: Mounts, on_disk: Mapping[str, str]) -> Iterator[dict[str, Any
             yield _bind(masks.path(mount.access), mount.path)
 
 
+def _pin(mount: Mount, mounts: Mounts, views: set[str]) -> Iterator[dict[str, Any]]:
+    """The kernel renames no folder that is a mount point, even in a view of the files that nothing can enter.
+
+    In the view that the sandbox uses, it stays part of one mount, so files can be renamed into and out of it.
+    """
+    for shown in filter(None, (mounts.above(mount.path), mount)):
+        if shown.path not in views:
+            views.add(shown.path)
+            yield _bind(shown.source or shown.path, PINNED_VIEW + shown.path)
+
+
 def _tmpfs_mounts(
     mounts: Mounts, on_disk: Mapping[str, str], uid: int, gid: int
 ) -> Iterator[tuple[str, str]]:
+    yield os.path.dirname(PINNED_VIEW), "ro,mode=0"  # That view has none of the masks.
     if not mounts.at("/tmp"):  # On a Mac, the mount plan has it under /private.
         yield "/tmp", "exec,mode=1777"
     for mount in container_mounts(mounts):
         if mount.access == "scratch" and mount.path not in on_disk:
             yield mount.path, f"exec,uid={uid},gid={gid},mode={1777 if mount.path.endswith('/tmp') else 700}"
+        elif mount.access == "parent":
+            yield mount.path, "ro,mode=755"
         elif mount.access == "hide" and mount.folder:
             yield mount.path, f"ro,mode={111 if mounts.below(mount.path) else 0}"
 

@@ -18,6 +18,7 @@ from sandbox.util.errors import SandboxError
 
 # Prints the container's first route, of which there must be none, and then waits on stdin.
 _IDLE_SCRIPT = '{ read -r _; read -r route; } < /proc/net/route; echo "$route"; read -r _'
+PINNED_VIEW = "/.sandbox-pins/view"
 _INIT_USER = "65533:65533"  # Not the commands' user, so that none of them can signal or ptrace it.
 
 
@@ -46,6 +47,7 @@ class DockerInstance(Instance):
             guest_files.write_files(folder, files)
             masks.create(spec.mount_plan.mounts)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)
+            mountpoints.make_in_private_folders(spec.mount_plan.mounts, spec.run)
             monitor = DockerMountMonitor(spec.mount_plan.mounts, context, check_sockets=engine.native)
             undo.callback(monitor.close)
             # With NetworkDisabled it still gets a network namespace, and the engine skips half of its start-up work.
@@ -72,7 +74,7 @@ class DockerInstance(Instance):
             pid = engine.api.inspect_container(container_id)["State"]["Pid"]
             visible = engine.native and _is_visible_from_host(pid, container_id)
             if visible:
-                mountpoints.verify(spec.mount_plan, (), pid)
+                mountpoints.verify(spec.mount_plan, (), pid, PINNED_VIEW)
             self._attach_proxy(spec, context, pid if visible else None, undo)
             monitor.check()
             self._cleanup = undo.pop_all()

@@ -10,6 +10,8 @@ from sandbox.backends.docker.engine import Engine
 from sandbox.backends.docker.instance import DockerInstance
 from sandbox.filesystem.mounts import Mount, Mounts
 
+_HOST_TOOLS = ("system", "toolchain", "cache")
+
 
 @dataclass(frozen=True)
 class DockerPlan(Plan):
@@ -47,6 +49,6 @@ def container_mounts(mounts: Mounts) -> Iterator[Mount]:
     """
     for mount in mounts:
         above = mounts.above(mount.path)
-        in_tools = mount.access == "hide" and above and above.role in ("system", "toolchain")
-        if mount.role not in ("system", "toolchain") and mount.access != "link" and not in_tools:
+        in_tools = mount.access == "hide" and above and above.role in _HOST_TOOLS
+        if mount.role not in _HOST_TOOLS and mount.access != "link" and not in_tools:
             yield mount

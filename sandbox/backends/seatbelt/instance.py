@@ -15,6 +15,7 @@ from sandbox.backends import guest_files
 from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
 from sandbox.backends.seatbelt import process_tree
 from sandbox.backends.seatbelt.profile import compile_profile, to_guest_path
+from sandbox.filesystem import scratch
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 from sandbox.util.pathnames import within
@@ -27,6 +28,10 @@ _START_SCRIPT = 'cd "$1" || exit 126; shift; exec "$@"'
 def private_folder(run: str) -> str:
     """The run's own folder. It is under /tmp, because the path of a unix socket must be short."""
     return os.path.realpath(f"/tmp/sandbox-{run}")
+
+
+def fresh_home(spec: SandboxSpec) -> str:
+    return os.path.realpath(scratch.host_folder(spec.run, spec.mount_plan.home))
 
 
 class SeatbeltInstance(Instance):
@@ -43,14 +48,13 @@ class SeatbeltInstance(Instance):
             port = spec.proxy.attach_port(context.loop, context.audit_log)
             guest_env, etc = spec.proxy.guest_env(f"{private}/etc"), f"{private}/etc"
             guest_files.write_files(etc, guest_env.files | guest_files.git_files(spec.mount_plan, etc))
-            for name in ("home", "tmp"):
-                os.mkdir(f"{private}/{name}")
-            self._profile = compile_profile(spec.mount_plan, private, port, published)
+            os.mkdir(f"{private}/tmp")
+            self._profile = compile_profile(spec.mount_plan, private, fresh_home(spec), port, published)
             no_proxy = ",".join(
                 f"{host}:{number}" for number in published for host in ("localhost", "127.0.0.1")
             )
             self._variables = guest_files.variables(spec, guest_env, etc) | {
-                "HOME": self._home(f"{private}/home"),
+                "HOME": self._home(fresh_home(spec)),
                 "TMPDIR": f"{private}/tmp/",
                 "TMPPREFIX": f"{private}/tmp/zsh",
                 **dict.fromkeys(("no_proxy", "NO_PROXY"), no_proxy),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sandbox.backends.base import ExecSpec, Instance, Plan, RunContext, SandboxSpec
 from sandbox.backends.seatbelt import selfcheck
-from sandbox.backends.seatbelt.instance import SeatbeltInstance, private_folder
+from sandbox.backends.seatbelt.instance import SeatbeltInstance, fresh_home, private_folder
 from sandbox.backends.seatbelt.profile import compile_profile
 
 
@@ -15,7 +15,9 @@ class SeatbeltPlan(Plan):
 
     def describe(self) -> str:
         spec = self.spec
-        profile = compile_profile(spec.mount_plan, private_folder(spec.run), 0, spec.policy.network.publish)
+        profile = compile_profile(
+            spec.mount_plan, private_folder(spec.run), fresh_home(spec), 0, spec.policy.network.publish
+        )
         values = (f"P{number} = {value}" for number, value in enumerate(profile.parameters))
         return "\n".join([f"{self.program}, with the proxy's port in place of 0:", profile.text, *values])
 

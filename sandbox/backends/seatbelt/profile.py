@@ -43,9 +43,9 @@ def to_guest_path(mounts: Mounts, path: str) -> str:
 
 
 def compile_profile(
-    mount_plan: MountPlan, private: str, proxy_port: int, published: Iterable[int]
+    mount_plan: MountPlan, private: str, home: str, proxy_port: int, published: Iterable[int]
 ) -> Profile:
-    """`private` is the folder that holds this run's `home`, `tmp` and read-only `etc`."""
+    """`private` is the folder that holds this run's `tmp` and read-only `etc`, and `home` is its fresh home."""
     lines = [(Path(__file__).parent / name).read_text() for name in _STATIC_PROFILES]
     parameters: dict[str, int] = {}
 
@@ -53,7 +53,7 @@ def compile_profile(
         names = (f'(param "P{parameters.setdefault(value, len(parameters))}")' for value in values)
         lines.append(form.format(*names))
 
-    private_mounts = [Mount(f"{private}/{name}", "write", "private", "") for name in ("home", "tmp")]
+    private_mounts = [Mount(path, "write", "private", "") for path in (home, f"{private}/tmp")]
     mounts = [Mount(f"{private}/etc", "read", "private", ""), *private_mounts, *_relocated(mount_plan.mounts)]
     lines.append("; The mount plan. A folder's rule comes before the rules for its contents.")
     for mount in sorted(mounts, key=lambda mount: mount.path.split("/")):
@@ -131,6 +131,6 @@ def _relocated(mounts: Mounts) -> list[Mount]:
             raise PolicyError(
                 f"Seatbelt cannot keep {mount.path} read-only under review: add --in-place or --backend docker"
             )
-        if mount.role != "system" and mount.access != "scratch":
+        if mount.role not in ("system", "cache") and mount.access not in ("scratch", "parent"):
             relocated.append(replace(mount, path=path))
     return relocated

@@ -23,7 +23,8 @@ def require(program: str) -> None:
         return
     with closing(SelfTest()) as self_test:
         mount_plan = build_mount_plan(Filesystem(), self_test.workspace, {})
-        command = compile_profile(mount_plan, str(self_test.root / "private"), 1, ()).command(program)
+        private = str(self_test.root / "private")
+        command = compile_profile(mount_plan, private, f"{private}/home", 1, ()).command(program)
         try:
             result = subprocess.run(
                 [*command, *self_test.command],

@@ -88,13 +88,13 @@ def _preload() -> None:
 
     from sandbox.backends import seccomp
     from sandbox.cli.forkserver import worker
-    from sandbox.filesystem import package_managers, tool_settings, toolchains, user_git
+    from sandbox.filesystem import caches, package_managers, tool_settings, toolchains, user_git
     from sandbox.policy import files, layers, trust
 
     for name in _PRELOADED:
         import_module(name)
     import_module(f"{paths.PROXY_PACKAGE}.preload").preload()
-    for module in (toolchains, tool_settings, package_managers, user_git):
+    for module in (toolchains, caches, tool_settings, package_managers, user_git):
         module.preload()
     # The dry runs below have no config, so they do not fill the caches that reading one needs.
     layer = files.parse_layer(Path(), b'network.deny = ["example.com"]')

@@ -20,7 +20,9 @@ def plan_for(env, **settings):
 
 def evaluator(mount_plan, published=()):
     return Evaluator(
-        compile_profile(mount_plan, "/private/tmp/run", 4000, published).command("sandbox-exec", "/dev/ttys7")
+        compile_profile(mount_plan, "/private/tmp/run", "/private/tmp/run/home", 4000, published).command(
+            "sandbox-exec", "/dev/ttys7"
+        )
     )
 
 
@@ -125,7 +127,7 @@ def test_a_hostile_name_is_only_ever_a_parameter(env):
     env.work = env.home / 'a") (allow default) (x "[.*'
     put(env.work / ".envrc", "")
     mount_plan = plan_for(env)
-    assert "allow default" not in compile_profile(mount_plan, "/p", 1, ()).text
+    assert "allow default" not in compile_profile(mount_plan, "/p", "/h", 1, ()).text
     assert not evaluator(mount_plan).allows(WRITE, f"{env.work}/.envrc") and evaluator(mount_plan).allows(
         WRITE, f"{env.work}/b"
     )

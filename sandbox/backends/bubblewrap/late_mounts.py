@@ -1,0 +1,112 @@
+"""The mounts that are made once bubblewrap has built the root, and before any command starts.
+
+bubblewrap reads the whole mount table for each of its mounts, which takes seconds for a thousand. Nor can it
+mount a symlink, or an overlay before 0.11.
+"""
+
+import marshal
+import os
+import socket
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+
+from sandbox.backends.bubblewrap import remount
+from sandbox.backends.bubblewrap.remount import Change, Failures
+from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.filesystem.mounts import Mount, Mounts
+from sandbox.util import fork, mountinfo
+from sandbox.util.pathnames import ancestors, folders_above
+
+PINS = f"{GUEST_FOLDER}/pins"
+PINNED_VIEW = f"{PINS}/view"  # Where the mount table lists the pinned folders.
+_CLONE_FS = 0x200
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+
+def select(mounts: Mounts) -> dict[str, Mount]:
+    """The restrictions that need no file from outside the sandbox, and have no mount of bubblewrap's below them."""
+
+    def is_in_reach(mount: Mount) -> bool:
+        above = mounts.above(mount.path)
+        return mount.access != "read" or not (mount.source or mount.layered or (above and above.source))
+
+    possible = {mount.path: mount for mount in filter(is_in_reach, mounts.restrictions())}
+    above_others = folders_above(mount.path for mount in mounts if mount.path not in possible)
+    return {
+        path: mount
+        for path, mount in possible.items()
+        if mount.role == "anti-rename" or path not in above_others
+    }
+
+
+def changes(late: Collection[Mount], pid: int) -> Iterator[Change]:
+    if os.getuid() == 0:  # The device nodes are the host's own, and root could chmod them as their owner.
+        yield from (("freeze", f"/dev/{name}") for name in _DEVICES)
+    if pinned := [mount.path for mount in late if mount.role == "anti-rename"]:
+        yield "pins", PINS, *pinned
+    yield from ((mount.access, mount.path) for mount in late if mount.role != "anti-rename")
+    # The host may have another file system mounted in a protected folder.
+    if folders := {mount.path for mount in late if mount.access == "read" and mount.folder}:
+        hidden = {mount.path for mount in late if mount.access == "hide"}
+        for entry in mountinfo.read(pid):
+            steps = (entry.path, *ancestors(entry.path))
+            if not folders.isdisjoint(steps[1:]) and hidden.isdisjoint(steps):
+                yield "freeze", entry.path
+
+
+class Remounter:
+    """Applies one list of changes. Joining a user namespace takes a process with a single thread."""
+
+    def __init__(self) -> None:
+        self._helper: socket.socket | None = None
+
+    def start(self) -> None:
+        """Start the process in advance, if one is likely to be needed."""
+        if os.getuid() != 0:
+            self._start_helper()
+
+    def apply(self, pid: int, changes: Sequence[Change]) -> Failures:
+        done: list[Failures] = []
+
+        def from_thread() -> None:
+            with suppress(OSError):
+                os.unshare(_CLONE_FS)
+                remount.enter(pid, join_userns=False)
+                done.append(remount.apply(list(changes)))
+
+        if os.getuid() == 0:  # Root can usually stay in its own user namespace, which saves a process.
+            thread = threading.Thread(target=from_thread)
+            thread.start()
+            thread.join()
+        if not done:
+            helper = self._helper or self._start_helper()
+            with suppress(OSError, EOFError), helper.makefile("rb") as answer:
+                helper.sendall(marshal.dumps((pid, list(changes))))
+                helper.shutdown(socket.SHUT_WR)
+                done.append(marshal.loads(answer.read()))
+        return done[0] if done else {"": "its mount namespace cannot be joined"}
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper.close()
+            self._stop_helper()
+            self._helper = None
+
+    def _start_helper(self) -> socket.socket:
+        self._helper, helper_end = socket.socketpair()
+        with helper_end:
+            number = helper_end.fileno()
+            arguments = ["-S", remount.__file__, str(number)]
+            self._stop_helper = fork.start(lambda: remount.serve(number), arguments, (number,))
+        return self._helper
+
+
+def remount_now(pid: int, changes: Sequence[Change]) -> bool:
+    """For a sandbox that is running. Returns whether every change was made."""
+    remounter = Remounter()
+    try:
+        return not remounter.apply(pid, changes)
+    finally:
+        remounter.close()
+        fork.reap_killed()

@@ -1,0 +1,47 @@
+"""Finds the host's package caches, and tells caches from work in a private home. `home.toml` names them."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+
+@cache
+def _data() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("home.toml").read_text())
+
+
+def host_caches(environ: Mapping[str, str], home: str) -> Iterator[tuple[str, str]]:
+    """For each cache that exists: where its tool looks in a sandbox, and where it is on the host."""
+    for name, entry in _data()["caches"].items():
+        usual = found = f"{home}/{name}"
+        for template in reversed(entry.get("moved", ())):
+            variable, slash, rest = template[1:].partition("/")
+            # Of a list of folders, a tool writes to the first.
+            if os.path.isabs(value := re.split("[:,]", environ.get(variable, ""))[0]):
+                found = value + slash + rest
+        if os.path.isdir(found):
+            yield usual, found
+
+
+@cache
+def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
+    names = [re.escape(name).replace(r"\*", "[^/]*") for name in (*_data()["disposable"], *_data()["caches"])]
+    parents = {name[: slash.start()] for name in names for slash in re.finditer(r"(?<!\^)/", name)}
+    return re.compile("|".join(names)), re.compile("|".join(parents))
+
+
+def is_disposable(name: str) -> bool:
+    """`name` is a path relative to home."""
+    return bool(_patterns()[0].fullmatch(name))
+
+
+def holds_disposable(name: str) -> bool:
+    return bool(_patterns()[1].fullmatch(name))
+
+
+def preload() -> None:
+    _patterns()

@@ -1,0 +1,163 @@
+"""Finds the work that a run leaves in its private folders, and keeps it when those are removed."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from sandbox.filesystem import caches
+from sandbox.util import paths
+from sandbox.util.pathnames import folders_above
+
+# Deeper down, old files are those that installers copy with their times.
+_MOVE_DEPTH = 3
+_MAX_FILES_COMPARED = 1000
+
+
+@dataclass
+class PrivateFolders:
+    """How they were when the run began. It is plain data, so the cleanup watchdog can be sent it."""
+
+    run: str
+    home: str
+    # The host's folder for each path in the sandbox.
+    folders: dict[str, str]
+    mount_points: list[str]
+    # The files that were put in the home, with their ctimes.
+    settings: dict[str, int]
+    # The host folders that the run changes in place.
+    roots: list[str]
+    command: Sequence[str]
+    started: int
+
+
+@dataclass
+class Leftovers:
+    """Paths as the sandbox saw them."""
+
+    # Each with the place where it is now.
+    rescued: dict[str, str] = field(default_factory=dict)
+    # What a tool made for itself in the home.
+    dropped: list[str] = field(default_factory=list)
+
+
+def rescue_folder(run: str) -> Path:
+    return paths.state() / "rescued" / run
+
+
+def rescue(private: PrivateFolders) -> Leftovers:
+    """Every process in the sandbox must be dead."""
+    finder, leftovers = _Finder(private), Leftovers()
+    for top, folder in private.folders.items():
+        for name, is_work in list(finder.find(top, folder)):
+            if not is_work:
+                leftovers.dropped.append(f"{top}/{name}")
+                continue
+            destination = rescue_folder(private.run) / ("home" if top == private.home else top[1:]) / name
+            paths.make_private(destination.parent)
+            _unlock(f"{folder}/{name}")  # Moving a folder writes its `..` entry.
+            os.rename(f"{folder}/{name}", destination)
+            leftovers.rescued[f"{top}/{name}"] = str(destination)
+    return leftovers
+
+
+class _Finder:
+    def __init__(self, private: PrivateFolders) -> None:
+        self.private, self.mount_points = private, set(private.mount_points)
+        self.parents = folders_above((*private.mount_points, *private.settings))
+
+    def find(self, top: str, folder: str, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        """Each name that is worth a word, and whether it is the user's work."""
+        in_home = top == self.private.home
+        for entry in _entries(f"{folder}/{prefix}"):
+            name, path = prefix + entry.name, f"{top}/{prefix}{entry.name}"
+            is_folder = entry.is_dir(follow_symlinks=False)
+            if self.is_ours(path, entry):
+                continue
+            if in_home and caches.is_disposable(name):
+                yield from ((moved[len(folder) + 1 :], True) for moved in self.moved(entry))
+            elif is_folder and (path in self.parents or (in_home and caches.holds_disposable(name))):
+                yield from self.find(top, folder, f"{name}/")
+            elif not any(_files(entry)):
+                continue
+            elif self.is_named(path) or (in_home and not name.startswith(".")):
+                yield name, True
+            elif moved := list(self.moved(entry)):
+                yield from ((path[len(folder) + 1 :], True) for path in moved)
+            elif in_home:
+                yield name, False
+
+    def is_ours(self, path: str, entry: os.DirEntry[str]) -> bool:
+        if path in self.mount_points:  # Unless a run has put a file in place of a symlink.
+            return not (entry.is_file(follow_symlinks=False) and entry.stat().st_size)
+        return path in self.private.settings and self.private.settings[path] == _status(entry).st_ctime_ns
+
+    def is_named(self, path: str) -> bool:
+        """Whether the command was told to put it there, as by `-o /tmp/out` or `mv out /tmp`."""
+        command, (folder, name) = self.private.command, os.path.split(path)
+        arguments = {word.rpartition("=")[2].rstrip("/") for word in command}
+        if path in arguments or any(argument.startswith(f"{path}/") for argument in arguments):
+            return True
+        words = set(re.split(r"""[\s/"';&|()]+""", " ".join(command)))
+        return name in words and (folder in arguments or "mv" in words)
+
+    def moved(self, entry: os.DirEntry[str], depth: int = 1) -> Iterator[str]:
+        """A move keeps a file's time. So it is older than the run, and no writable folder has one like it."""
+        status = _status(entry)
+        is_old = status.st_mtime_ns < self.private.started
+        # Files from an archive are old too, but have whole seconds.
+        is_exact = status.st_mtime_ns % 10**9 or (depth == 1 and stat.S_ISREG(status.st_mode))
+        if is_old and is_exact and self.remaining is not None:
+            files = map(_status, islice(_files(entry), _MAX_FILES_COMPARED))
+            if any(stat.S_ISREG(file.st_mode) and _likeness(file) not in self.remaining for file in files):
+                yield entry.path
+        elif stat.S_ISDIR(status.st_mode) and depth < _MOVE_DEPTH:
+            for inner in _entries(entry.path):
+                yield from self.moved(inner, depth + 1)
+
+    @cached_property
+    def remaining(self) -> set[tuple[int, int]] | None:
+        """The files in the writable folders, or None if nothing can have left those."""
+        files, pending, has_changed = set(), list(self.private.roots), False
+        while pending:
+            with suppress(OSError), os.scandir(folder := pending.pop()) as entries:
+                has_changed |= os.lstat(folder).st_ctime_ns >= self.private.started
+                for entry in entries:
+                    pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+                    files.add(_likeness(_status(entry)))
+        return files if has_changed else None
+
+
+def _likeness(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _status(entry: os.DirEntry[str]) -> os.stat_result:
+    return entry.stat(follow_symlinks=False)
+
+
+def _files(top: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
+    """The files and symlinks at or below `top`. A folder that is too deep to list counts as one."""
+    pending = [top]
+    while pending:
+        entry = pending.pop()
+        if entry.is_dir(follow_symlinks=False) and len(entry.path) < len(top.path) + 2000:
+            pending += _entries(entry.path)
+        elif entry.is_symlink() or entry.is_file() or entry.is_dir():
+            yield entry
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    _unlock(folder)
+    with os.scandir(folder) as entries:
+        return sorted(entries, key=lambda entry: entry.name)
+
+
+def _unlock(path: str) -> None:
+    if stat.S_ISDIR(mode := os.lstat(path).st_mode) and mode & 0o700 != 0o700:
+        os.chmod(path, stat.S_IMODE(mode) | 0o700)
