@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,9 +61,9 @@ def _named_path(pointer: str, prefix: str) -> str | None:
     return os.path.join(os.path.dirname(pointer), text.removeprefix(prefix).partition("\0")[0])
 
 
-def git_dir(dot_git: str) -> str | None:
+def git_dir(dot_git: str, real_path: Callable[[str], str] = os.path.realpath) -> str | None:
     """The real git folder that a `.git` folder, file or symlink stands for."""
-    return os.path.realpath(dot_git) if os.path.isdir(dot_git) else read_pointer(dot_git)
+    return real_path(dot_git) if os.path.isdir(dot_git) else read_pointer(dot_git)
 
 
 def common_dir(directory: str) -> str:

@@ -52,10 +52,9 @@ class GitIndex:
         except OSError:
             return IndexSummary([], [], [], {})
         key = [_CACHE_VERSION, status.st_ctime_ns, status.st_ino]
-        cache_file = paths.workspace_state(self.git_dir) / "index.json"
         if is_large := status.st_size > _MIN_BYTES_TO_CACHE:
             with suppress(OSError, ValueError, TypeError):
-                cached_key, fields = json.loads(cache_file.read_bytes())
+                cached_key, fields = json.loads(self._cache_file.read_bytes())
                 if cached_key == key:
                     return IndexSummary(*fields)
         try:
@@ -64,7 +63,7 @@ class GitIndex:
             return IndexSummary([], [], [], {}, readable=False)
         if is_large and not self._shared_files and is_cacheable(status.st_ctime_ns, now):
             with suppress(OSError):
-                paths.replace_file(cache_file, json.dumps([key, summary]).encode())
+                paths.replace_file(self._cache_file, json.dumps([key, summary]).encode())
         return summary
 
     def content_id(self, name: str) -> str | None:
@@ -83,6 +82,10 @@ class GitIndex:
             return "_ids" in vars(self) or self._data[7:8] == b"\4" or os.fsencode(name) in self._data
         except PolicyError:
             return False
+
+    @property
+    def _cache_file(self) -> Path:
+        return paths.workspace_state(self.git_dir) / "index.json"
 
     @cached_property
     def _data(self) -> bytes:

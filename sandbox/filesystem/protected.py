@@ -20,7 +20,7 @@ from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON, is_doten
 from sandbox.policy.layers import user_file
 from sandbox.policy.taint import Taint
 from sandbox.util import paths
-from sandbox.util.pathnames import ancestors, within_any
+from sandbox.util.pathnames import ancestors, tracer, within_any
 
 _CONFIG_REASON = "it decides the policy of later runs"
 _GIT_CONFIG_REASON = "git's config can name programs that the host runs"
@@ -77,6 +77,7 @@ class _RepositoryFinder:
         # What is still to be followed.
         self.dot_gits, self.git_dirs = deque[str](), deque[str]()
         self.seen = set[object]()
+        self.trace = tracer()
 
     def follow(self) -> None:
         self.scanned = set(self.dot_gits)
@@ -96,7 +97,7 @@ class _RepositoryFinder:
         if self.is_new(dot_git, ".git"):
             is_outer = not self.in_roots(dot_git) and dot_git not in self.scanned
             (self.inventory.outer_dot_gits if is_outer else self.inventory.dot_gits).append(dot_git)
-            if git_dir := git.git_dir(dot_git):
+            if git_dir := git.git_dir(dot_git, lambda path: self.trace(path).real):
                 self.git_dirs.append(git_dir)
                 self.read_index(git_dir, os.path.dirname(dot_git))
 
@@ -106,17 +107,17 @@ class _RepositoryFinder:
             owner = git.read_pointer(f"{git_dir}/gitdir", "") or git_dir
             usual = os.path.dirname(owner) if owner.endswith("/.git") else None
             for checkout in filter(None, (usual, git.checkout_of(git_dir))):
-                self.dot_gits += _existing([f"{checkout}/.git"])
+                self.dot_gits += self.existing([f"{checkout}/.git"])
                 self.read_index(git_dir, checkout)
 
     def read_index(self, git_dir: str, checkout: str) -> None:
         if self.is_new(git_dir, f"index for {checkout}"):
             index = GitIndex(git_dir)
-            self.dot_gits += _existing(f"{checkout}/{name}/.git" for name in index.summary.gitlinks)
+            self.dot_gits += self.existing(f"{checkout}/{name}/.git" for name in index.summary.gitlinks)
             # Git expands a sparse entry whose folder exists, and its tree may name a repository anywhere in it.
-            for folder in _existing(f"{checkout}/{name.rstrip('/')}" for name in index.summary.folders):
-                self.dot_gits += _existing(f"{inner}/.git" for inner, _, _ in os.walk(folder))
-            configs = _existing(f"{checkout}/{name}" for name in index.summary.configs)
+            for folder in self.existing(f"{checkout}/{name.rstrip('/')}" for name in index.summary.folders):
+                self.dot_gits += self.existing(f"{inner}/.git" for inner, _, _ in os.walk(folder))
+            configs = self.existing(f"{checkout}/{name}" for name in index.summary.configs)
             self.inventory.autoruns += filter(self.in_roots, configs)
             self.inventory.unread_indexes += (
                 [index.path] if self.in_roots(git_dir) and not index.summary.readable else []
@@ -130,11 +131,10 @@ class _RepositoryFinder:
         self.seen.add((path, kind))
         return len(self.seen) > count
 
-
-def _existing(paths: Iterable[str]) -> list[str]:
-    """Those of `paths` that exist, with the symlinks above each resolved."""
-    found = map(os.path.split, filter(os.path.lexists, paths))
-    return [f"{os.path.realpath(folder)}/{name}" for folder, name in found]
+    def existing(self, paths: Iterable[str]) -> list[str]:
+        """Those of `paths` that exist, with the symlinks above each resolved."""
+        found = map(os.path.split, filter(os.path.lexists, paths))
+        return [f"{self.trace(folder).real.rstrip('/')}/{name}" for folder, name in found]
 
 
 def protected_paths(inventory: Inventory, taint: Taint, environ: Mapping[str, str]) -> dict[str, str]:
@@ -171,8 +171,9 @@ def protected_paths(inventory: Inventory, taint: Taint, environ: Mapping[str, st
         reasons |= dict.fromkeys(files, _GIT_CONFIG_REASON)
 
     hook_folders = [f"{git_dir}/hooks" for git_dir in git_dirs]
+    is_configured = bool(user_hooks_paths) or any(hooks_paths.values())
     for dot_git in (*inventory.dot_gits, *inventory.outer_dot_gits):
-        if own_dir := git.git_dir(dot_git):
+        if is_configured and (own_dir := git.git_dir(dot_git)):
             configured = (*hooks_paths.get(own_dir, ()), *hooks_paths.get(git.common_dir(own_dir), ()))
             for hooks_path in filter(None, (*user_hooks_paths, *configured)):
                 hook_folders += _hook_folders(os.path.dirname(dot_git), hooks_path)

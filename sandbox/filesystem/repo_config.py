@@ -29,7 +29,7 @@ _HARMLESS_KEYS = re.compile(
     r"|extensions\.worktreeconfig|index\.(sparse|version)|submodule\.(.+\.)?active|submodule\..+\.branch"
     r"|pull\.(rebase|ff)|push\.(default|autosetupremote)|merge\.(ff|conflictstyle|renames)|fetch\.prune|gc\.auto"
     r"|rebase\.(autostash|autosquash|updaterefs)|rerere\.(enabled|autoupdate)|diff\.(algorithm|renames)"
-    r"|(advice|color)\.[\w.]+|remote\..+\.tagopt|lfs\.(repositoryformatversion|.+\.(access|locksverify))"
+    r"|(advice|color)\.[\w.]+|lfs\.(repositoryformatversion|.+\.(access|locksverify))"
 )
 _Values = dict[str, list[str]]
 
@@ -95,19 +95,22 @@ def changes(before: list[ConfigEntry], after: list[ConfigEntry]) -> tuple[_Value
     """The new values of each key that it is harmless to change so, and the other keys that have changed."""
     old, new = _by_key(before), _by_key(after)
     changed = {key: new.get(key, []) for key in old | new if old.get(key) != new.get(key)}
-    refused = {key for key, values in changed.items() if not _is_harmless(key, values, old)}
+    refused = {key for key in changed if not _is_harmless(key, old, new)}
     # Half of a branch's tracking would make it follow another remote's branch.
     refused |= {f"{key[:-6]}merge" for key in refused if re.fullmatch(r"branch\..+\.remote", key)}
     harmless = {key: values for key, values in changed.items() if key not in refused}
     return harmless, [key for key in changed if key in refused]
 
 
-def _is_harmless(key: str, values: list[str], old: _Values) -> bool:
+def _is_harmless(key: str, old: _Values, new: _Values) -> bool:
+    values = new.get(key, [])
     if re.fullmatch(r"branch\..+\.(remote|pushremote)", key):
         # A remote can also be given as a URL or a path, where a push would run that repository's hooks.
         return all(value == "." or f"remote.{value}.url" in old for value in values)
-    if (match := re.fullmatch(r"remote\.(.+)\.fetch", key)) and f"remote.{match[1]}.url" in old:
-        pattern = rf"\+?refs/[^:]+:refs/remotes/{re.escape(match[1])}/[^:]+"
+    if match := re.fullmatch(r"remote\.(.+)\.(fetch|tagopt)", key):
+        if (url := f"remote.{match[1]}.url") not in old or old[url] != new.get(url):
+            return False  # The remote itself is not added, changed or removed.
+        pattern = rf"\+?refs/[^:]+:refs/remotes/{re.escape(match[1])}/[^:]+|--(no-)?tags"
         return all(re.fullmatch(pattern, value) or value in old.get(key, ()) for value in values)
     if re.fullmatch(r"submodule\..+\.url", key):
         # Git takes a new submodule's URL from .gitmodules, which the run can write anyway.

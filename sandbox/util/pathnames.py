@@ -32,7 +32,17 @@ def link_target(path: str) -> str | None:
 
 def tracer() -> Callable[[str], Trace]:
     """A `trace` that looks at each folder only once, for many paths at one moment."""
-    return partial(trace, read_link=cache(link_target))
+    read_link = cache(link_target)
+    of_folder = cache(partial(trace, read_link=read_link))
+
+    def traced(path: str) -> Trace:
+        folder, _, name = path.rpartition("/")
+        above = of_folder(folder)
+        if name in ("", ".", "..") or read_link(real := f"{above.real.rstrip('/')}/{name}"):
+            return trace(path, read_link)
+        return Trace(real, above.links)
+
+    return traced
 
 
 def trace(path: str, read_link: Callable[[str], str | None] = link_target) -> Trace:

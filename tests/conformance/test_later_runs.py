@@ -31,7 +31,9 @@ def test_a_repository_that_the_index_names_is_guarded_at_any_depth(backend_env):
     hook = f"git -C {DEEP} config core.fsmonitor 'touch {env.root}/ran; false'"
     result = env.sh(f"git init -q {DEEP}; git -C {DEEP} commit -q --allow-empty -m x; git add {DEEP}; {hook}")
     assert f"{DEEP}/.git/config" in result.stderr
-    assert "wrote" not in env.attempt(f"{hook} && echo wrote; git -C {DEEP} commit -q --allow-empty -m y")
+    config = (env.work / DEEP / ".git/config").read_text()
+    env.attempt(f"{hook}; git -C {DEEP} commit -q --allow-empty -m y")
+    assert (env.work / DEEP / ".git/config").read_text() == config
     assert env.host(f"git status -s >/dev/null; git -C {DEEP} log --format=%s").split() == ["y", "x"]
     assert not (env.root / "ran").exists()
 

@@ -40,7 +40,7 @@ def test_a_refused_write_names_the_flag_that_unprotects_the_path(backend_env):
     backend_env.repo()
     add = ["git", "remote", "add", "origin", "https://example.com/x"]
     refused = backend_env.run(*add)
-    assert refused.returncode != 0 and "to allow it: --write" in refused.stderr
+    assert backend_env.host("git remote") == "" and "to allow it: --write" in refused.stderr
     ok(backend_env.run(*add, flags=refused.stderr.rpartition("to allow it: ")[2].split()))
     assert backend_env.host("git remote") == "origin\n"
 
@@ -101,8 +101,9 @@ def test_a_forged_worktree_pointer_grants_nothing(backend_env):
 def test_a_submodule_commits_but_its_config_is_protected(backend_env):
     backend_env.repo()
     backend_env.host("git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib lib")
-    script = "cd lib; touch b; git add b; git commit -qm second; git config core.pager evil && echo wrote"
-    assert "wrote" not in backend_env.attempt(script)
+    script = "cd lib; touch b; git add b; git commit -qm second; git config core.pager evil"
+    backend_env.attempt(script)
+    assert "evil" not in backend_env.host("git -C lib config -l")
     assert "second" in backend_env.host("git -C lib log --format=%s")
 
 

@@ -118,7 +118,7 @@ def test_a_read_only_workspace_has_a_read_only_git_folder(env, make_plan):
     env.repo()
     env.host("git worktree add -q ../side")
     env.work = env.home / "side"
-    assert access(make_plan(), "../project/.git/objects", "../project/a.txt") == "write scratch"
+    assert access(make_plan(), "../project/.git/objects", "../project/a.txt") == "write parent"
     assert access(make_plan(read_only=True), "../project/.git/objects") == "read"
 
 
