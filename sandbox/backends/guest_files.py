@@ -10,12 +10,11 @@ from pathlib import Path
 
 from sandbox.backends.base import SandboxSpec
 from sandbox.egress.guest_env import GuestEnv
-from sandbox.filesystem import environment, git, gitconfig
+from sandbox.filesystem import environment
 from sandbox.filesystem.plan import MountPlan
 from sandbox.util import paths
 
 GUEST_FOLDER = "/.sandbox"  # Holds the generated files, on a backend with its own root filesystem.
-_GITIGNORE_ESCAPES = str.maketrans({"\n": "?", **{special: f"\\{special}" for special in "\\*?[ "}})
 
 
 def variables(
@@ -32,7 +31,7 @@ def variables(
         **(environment.tool_variables(spec.environ) if host_tools else {}),
         **spec.mount_plan.user_settings(host_tools=host_tools).variables,
         **environment.default_variables(spec.environ, spec.mount_plan.home),
-        "GIT_CONFIG_SYSTEM": f"{folder}/gitconfig",
+        **spec.mount_plan.guest_git.variables(folder, host_tools=host_tools),
         "SANDBOX_RUN": spec.run,
         **{name: value for name, value in requested.items() if name not in guest_env.variables},
         **guest_env.variables,
@@ -41,19 +40,9 @@ def variables(
     }
 
 
-def git_files(mount_plan: MountPlan, folder: str) -> dict[str, bytes]:
-    """Git config with the user's name and email, and an ignore file so that `git add -A` skips masked dotenv files."""
-    entries = [*mount_plan.git_identity.items(), ("safe.directory", "*")]
-    ignored = ""
-    for path in (
-        mount.path for mount in mount_plan.mounts if (mount.access, mount.role) == ("blank", "hidden")
-    ):
-        name = os.path.relpath(path, git.enclosing_checkout(os.path.dirname(path)) or mount_plan.workspace)
-        ignored += "/" + name.translate(_GITIGNORE_ESCAPES) + "\n"
-    if ignored:
-        entries.append(("core.excludesFile", f"{folder}/gitignore"))
-    files = {"gitconfig": gitconfig.render(entries), "gitignore": ignored}
-    return {name: os.fsencode(text) for name, text in files.items() if text}
+def git_files(mount_plan: MountPlan, folder: str, *, host_tools: bool = True) -> dict[str, bytes]:
+    """Git's config, which is named `gitconfig`, and the files that it names."""
+    return mount_plan.guest_git.files(folder, host_tools=host_tools)
 
 
 def etc_files(mount_plan: MountPlan, guest_env: GuestEnv, uid: int, gid: int) -> dict[str, bytes]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
+from contextlib import suppress
 from pathlib import Path
 
 from sandbox.policy.files import read_small
@@ -20,6 +20,9 @@ _TOKEN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _QUOTING = re.compile(r'"|\\([\s\S])')
+_GLOB_PART = re.compile(
+    r"(?P<deep>(?<![^/])\*\*+(?:/|\Z))|\*+|\[(?P<negated>[!^])?(?P<members>\]?[^\]]*)\]|\\?.", re.DOTALL
+)
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
 _MAX_INCLUDES = 50
 
@@ -27,9 +30,13 @@ _MAX_INCLUDES = 50
 def read_text(path: str) -> str:
     """The text of a small metadata file. It is empty if the file is missing, unreadable, special or too large."""
     try:
-        return read_small(Path(path)).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+        return decode(read_small(Path(path)))
     except (PolicyError, ValueError):
         return ""
+
+
+def decode(content: bytes) -> str:
+    return content.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
 
 
 def parse(text: str) -> tuple[list[ConfigEntry], bool]:
@@ -85,16 +92,40 @@ def user_entries(
     return [entry for file in files for entry in load(file, workspace, seen)]
 
 
+def matches_git_dir(condition: str, git_dir: str) -> bool:
+    """Whether `condition` is a `gitdir` one that holds. Its `~` or `./` must have been expanded."""
+    kind, _, pattern = condition.partition(":")
+    pattern = ("" if pattern.startswith("/") else "**/") + pattern + ("**" if pattern.endswith("/") else "")
+    if kind == "gitdir/i":
+        return wildmatch(pattern.lower(), git_dir.lower())
+    return kind == "gitdir" and wildmatch(pattern, git_dir)
+
+
+def wildmatch(pattern: str, text: str) -> bool:
+    """Match as git does: only a `**` that is a whole segment crosses slashes."""
+    with suppress(re.error):
+        return bool(re.fullmatch(_GLOB_PART.sub(_translate, pattern), text, re.DOTALL))
+    return False
+
+
+def escape_glob(path: str) -> str:
+    return re.sub(r"[\\*?[]", r"\\\g<0>", path).replace("\n", "?")
+
+
+def _translate(part: re.Match[str]) -> str:
+    if part["members"]:
+        members = re.sub(r"[^\w-]", lambda member: re.escape(member[0]), part["members"])
+        return f"(?!/)[{'^' if part['negated'] else ''}{members}]"
+    if part["deep"]:
+        return "(?:.*/)?" if part[0].endswith("/") else ".*"
+    return {"*": "[^/]*", "?": "[^/]"}.get(part[0][0]) or re.escape(part[0][-1])
+
+
 def _applies(condition: str, workspace: str | None) -> bool:
     kind, _, pattern = condition.partition(":")
     if workspace is None:
         return True
-    pattern = os.path.expanduser(pattern) + ("*" if pattern.endswith("/") else "")
-    pattern = pattern if pattern.startswith("/") else f"*/{pattern}"
-    git_dir = f"{workspace}/.git"
-    if kind == "gitdir/i":
-        return fnmatchcase(git_dir.lower(), pattern.lower())
-    return kind == "gitdir" and fnmatchcase(git_dir, pattern)
+    return matches_git_dir(f"{kind}:{os.path.expanduser(pattern)}", f"{workspace}/.git")
 
 
 def _unquote(value: str) -> str:

@@ -15,7 +15,6 @@ from sandbox.filesystem import (
     dotenv,
     git,
     git_copies,
-    gitconfig,
     globs,
     grants,
     hardlinks,
@@ -56,7 +55,7 @@ class MountPlan:
     unprotected: tuple[str, ...]
     # The symlinks in writable folders that a guard depends on, with their targets.
     guard_links: Mapping[str, str]
-    git_identity: Mapping[str, str]
+    guest_git: user_git.GuestGit
     settings_source: SettingsSource
     # The user's settings that hold with any programs, and those that describe the host's own.
     settings: UserSettings
@@ -150,10 +149,11 @@ class _PlanBuilder:
 
         self.check_redirected_grants()
         self.bounds.check(self.mounts)
-        git_settings = dict(gitconfig.user_entries(self.environ, self.home.real, self.workspace))
+        git_dirs = {*inventory.git_dirs, *filter(None, map(git.git_dir, inventory.outer_dot_gits))}
         source = SettingsSource(
-            self.environ, self.home.real, self.workspace, self.taint, self.mounts, self.hidden
+            self.environ, self.home.real, self.workspace, self.taint, self.mounts, self.hidden, git_dirs
         )
+        guest_git = user_git.GuestGit(source)
         return MountPlan(
             workspace=self.workspace,
             home=self.home.real,
@@ -163,9 +163,9 @@ class _PlanBuilder:
             protected_reasons=protected_reasons,
             unprotected=tuple(grant.real for grant in self.grants["write"]),
             guard_links=self.guard_links,
-            git_identity={k: git_settings[k] for k in ("user.name", "user.email") if k in git_settings},
+            guest_git=guest_git,
             settings_source=source,
-            settings=package_managers.settings(source) | user_git.settings(source),
+            settings=package_managers.settings(source) | UserSettings(hints=guest_git.hints),
             tool_settings=tool_settings.settings(source),
             taint=self.taint,
             warnings=(*self.warnings, *git_copies.warnings(self.mounts, self.workspace)),

@@ -14,7 +14,7 @@ _SYSTEM_FOLDERS = (
 )
 _ETC_NAMES = re.compile(
     r"alternatives|ld\.so\.(cache|conf)|ld-musl-.*|localtime|timezone|mtab|locale\.alias|mime\.types|magic"
-    r"|protocols|services|inputrc|terminfo|vim|vimrc|(os|lsb|redhat|alpine|arch)-release|debian_version"
+    r"|gitattributes|protocols|services|inputrc|terminfo|vim|vimrc|(os|lsb|redhat|alpine|arch)-release|debian_version"
     r"|java(-.*)?|\.java|python3\.\d+|R|php|mono|texmf|ImageMagick-\d+|fonts|chromium\.d|crypto-policies"
 )
 # Only these parts of their folders: the rest holds private keys, or settings that may include a password.

@@ -24,6 +24,8 @@ class SettingsSource:
     mounts: Mounts
     # The real paths that `hide` patterns match.
     hidden: Collection[str]
+    # The git folders in the workspace and the writable grants, and those of the checkouts above them.
+    git_dirs: Collection[str] = ()
 
     def read(self, path: str, max_bytes: int = MAX_BYTES) -> bytes | None:
         """A settings file, or None if it is missing or the user hides it. Raises PolicyError if it is unusable."""

@@ -265,8 +265,3 @@ def test_the_mount_monitor_is_told_of_every_kind_of_restriction(env, make_plan):
     restrictions = make_plan(hide=["vault"], write=["out"]).mounts.restrictions()
     restrictions = [mount for mount in restrictions if mount.role != "toolchain"]
     assert [os.path.relpath(mount.path) for mount in restrictions] == [".env", "a", "a/.envrc", "vault"]
-
-
-def test_only_the_identity_is_taken_from_the_users_git_config(env, make_plan):
-    env.host("git config --global http.extraHeader 'Authorization: fake'")
-    assert make_plan().git_identity == {"user.name": "Test", "user.email": "test@example.test"}

@@ -32,7 +32,7 @@ class Docker(Backend):
         # A rootless engine maps its root to the user.
         uid, gid = (0, 0) if self.engine.rootless else (os.getuid(), os.getgid())
         etc = guest_files.etc_files(spec.mount_plan, guest_env, uid, gid)
-        files = {**guest_env.files, **guest_files.git_files(spec.mount_plan, GUEST_FOLDER), **etc}
+        files = guest_env.files | guest_files.git_files(spec.mount_plan, GUEST_FOLDER, host_tools=False) | etc
         mounts = [
             _bind(run_folder, GUEST_FOLDER),
             *(_bind(f"{run_folder}/{name}", f"/etc/{name}") for name in etc),

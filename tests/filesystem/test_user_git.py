@@ -1,0 +1,183 @@
+import pytest
+from support.env import SECRET, ok, put
+
+GENERATED = "cat /.sandbox/git*; env"
+COMMIT_ALL = "git add -A; git commit -qm next; git ls-files"
+
+
+def configure(env, text):
+    with (env.home / ".gitconfig").open("a", newline="") as file:
+        file.write(text)
+
+
+def same(env, script, flags=()):
+    """The script's output, which is the same inside as outside, and comes with no notice."""
+    result = env.sh(script, flags)
+    assert (ok(result), result.stderr) == (env.host(script), "")
+    return result.stdout
+
+
+def test_every_source_of_settings_counts_in_gits_order(env):
+    env.repo()
+    system = put(env.root / "system", "[alias]\na = system\nb = system\n")
+    put(env.home / ".config/git/config", "\ufeff[ALIAS]\r\nB = xdg\r\nc = xdg\r\n")
+    put(env.home / "more", "[alias]\nd = included\ne = included\n")
+    configure(env, "[alias]\nc = home\nd = home\n[include]\npath = more\n")
+    env.host("git config alias.e own; git config alias.f own")
+    env.environ |= {"GIT_CONFIG_SYSTEM": str(system), "GIT_CONFIG_PARAMETERS": "'alias.g'='it'\\''s'"}
+    env.environ |= {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "Alias.F", "GIT_CONFIG_VALUE_0": "count"}
+    script = "for name in a b c d e f g; do git config alias.$name || echo none; done"
+    assert same(env, script).split() == ["system", "xdg", "home", "included", "own", "count", "it's"]
+    env.environ |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": str(env.home / "more")}
+    assert same(env, script).split()[:4] == ["none", "none", "none", "included"]
+
+
+def test_conditional_includes_hold_for_each_repository_and_branch(env):
+    env.repo()
+    env.host("git init -q inner; git -C inner remote add origin https://example.com/team/x")
+    env.host("git worktree add -q ../linked")
+    conditions = {
+        "a": "gitdir:~/project/",
+        "b": "gitdir/i:INNER/",
+        "c": "onbranch:topic/",
+        "d": "hasconfig:remote.*.url:https://example.com/team/**",
+        "e": "gitdir:./project/.git",
+        "f": "gitdir:~/elsewhere/",
+    }
+    for name, condition in conditions.items():
+        put(env.home / name, f"[alias]\n{name} = value-{name}\n")
+        configure(env, f'[includeIf "{condition}"]\npath = ~/{name}\n')
+    show = "git config --name-only --get-regexp ^alias | cut -c7 | tr -d '\\n'; echo"
+    script = f"{show}; (cd inner; {show}); git switch -qC topic/x; {show}; git switch -q main"
+    assert same(env, script).split() == ["ae", "abd", "ace"]
+    assert "value-f" not in ok(env.sh(GENERATED))
+    env.work = env.home / "linked"
+    assert same(env, show) == "a\n"
+
+
+def test_a_condition_holds_for_the_symlink_by_which_the_user_came(env):
+    env.repo()
+    (env.home / "job").symlink_to(env.work)
+    put(env.home / "job.config", "[user]\nemail = job@example.test\n")
+    configure(env, '[includeIf "gitdir:~/job/"]\npath = job.config\n')
+    env.work = env.home / "job"
+    env.environ["PWD"] = str(env.work)
+    assert same(env, "git config user.email") == "job@example.test\n"
+
+
+def test_no_credential_enters_and_a_mirror_stays_a_mirror(env):
+    configure(
+        env,
+        f"""[http]\nextraHeader = Authorization: Basic {SECRET}\nproxy = http://me:{SECRET}@example.com
+        [credential]\nhelper = !echo {SECRET}\n[github]\ntoken = {SECRET}\n[sendemail]\nsmtpPass = {SECRET}
+        [url "https://{SECRET}@mirror.example.com/"]\ninsteadOf = https://example.com/
+        [url "ssh://git@example.com/"]\ninsteadOf = ex:
+        [alias]\nci = !curl -H 'Authorization: Bearer {SECRET}' example.com\nup = !API_TOKEN={SECRET} upload
+        login = !curl -u me:{SECRET} example.com\npub = push https://me:{SECRET}@example.com
+        fine = !curl -H \\"Authorization: Bearer $TOKEN\\" example.com\nscan = secrets --scan
+        [filter "x"]\nclean = openssl enc -k {SECRET}\n[push]\npushOption = token={SECRET}\n""",
+    )
+    assert SECRET not in ok(env.sh(GENERATED))
+    script = (
+        "git ls-remote --get-url https://example.com/a; git ls-remote --get-url ex:a; git config alias.scan"
+    )
+    result = env.sh(script + "; git config alias.fine > /dev/null && git ci")
+    assert result.stdout == "https://mirror.example.com/a\nssh://git@example.com/a\nsecrets --scan\n"
+    assert "without alias.ci" in result.stderr
+    assert "without push.pushoption" in result.stderr
+
+
+def test_a_pager_or_an_editor_is_named_only_if_it_can_run(env):
+    put(env.home / "private/pager", "#!/bin/sh\n", 0o755)
+    put(env.home / ".local/bin/code", "#!/bin/sh\n", 0o755)
+    configure(
+        env, "[core]\npager = ~/private/pager\neditor = code --wait\n[pager]\nlog = head -1\ntag = no\n"
+    )
+    env.environ |= {"GIT_SEQUENCE_EDITOR": ":", "GIT_PAGER": "absent-pager", "GIT_LFS_SKIP_SMUDGE": "1"}
+    script = (
+        "git config --get-regexp 'pager|editor'; echo $GIT_SEQUENCE_EDITOR $GIT_PAGER $GIT_LFS_SKIP_SMUDGE"
+    )
+    assert ok(env.sh(script)) == "pager.log head -1\npager.tag no\n: 1\n"
+
+
+def test_the_private_homes_own_config_overrides_the_copy(env):
+    assert ok(env.sh("git config --global user.name Other; git config user.name")) == "Other\n"
+
+
+@pytest.mark.parametrize("named_by", ["default", "user", "repository", "granted config", "include"])
+def test_the_users_ignore_file_holds_together_with_masked_dotenv_files(env, named_by):
+    env.repo()
+    put(env.home / (".config/git/ignore" if named_by == "default" else "my-ignore"), "\ufeff*.private")
+    put(env.home / "extra", "[core]\nexcludesFile = ~/my-ignore\n")
+    setting = {
+        "default": "user.name Test",
+        "repository": "core.excludesFile '~/my-ignore'",
+        "include": "include.path '~/extra'",
+    }
+    env.host("git config " + setting.get(named_by, "--global core.excludesFile '~/my-ignore'"))
+    flags = ["--read", env.home / ".gitconfig"] if named_by == "granted config" else []
+    env.host("touch notes.private b.txt")
+    assert same(env, "git status --short", flags) == "?? b.txt\n"
+    put(env.work / ".env", SECRET)
+    assert ok(env.sh(COMMIT_ALL, flags)).split() == ["a.txt", "b.txt"]
+
+
+def test_attributes_and_a_message_template_are_copied(env):
+    env.repo()
+    put(env.home / ".config/git/attributes", "*.txt text eol=crlf\n")
+    put(env.home / "message", "from the template\n")
+    configure(env, "[commit]\ntemplate = ~/message\n")
+    script = "git check-attr eol a.txt; GIT_EDITOR='head -1' git commit --allow-empty 2> /dev/null || true"
+    assert same(env, script) == "a.txt: eol: crlf\nfrom the template\n"
+
+
+@pytest.mark.parametrize("name", [".ssh/id_ed25519", "link-ignore"])
+def test_a_repositorys_config_gets_no_copy_of_a_secret(env, name):
+    env.repo()
+    (env.home / "link-ignore").symlink_to(".ssh/id_ed25519")
+    env.host(f"git config core.excludesFile ~/{name}")
+    result = env.sh(f"git status; {GENERATED}")
+    assert SECRET not in ok(result)
+    assert "a sandbox could have written the config that names it" in result.stderr
+
+
+def test_a_hidden_config_gives_only_the_name(env):
+    configure(env, "[alias]\nst = status\n")
+    script = "git config user.name; git config alias.st || echo none"
+    assert ok(env.sh(script, ["--hide", env.home / ".gitconfig"])) == "Test\nnone\n"
+
+
+def test_a_broken_config_is_named_when_git_runs(env):
+    configure(env, "[core\n")
+    assert env.sh("true").stderr == ""
+    assert ".gitconfig has a syntax error" in env.sh("git init -q").stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--review"]], ids=["in place", "review"])
+def test_lfs_files_are_committed_as_pointers_and_pushed(env, flags):
+    env.host(
+        "git init -q --bare ../remote.git; git init -q -b main; git lfs install; git lfs track '*.bin';"
+        "git remote add origin file://$HOME/remote.git; seq 9999 > a.bin; git add -A; git commit -qm first"
+    )
+    script = "seq 20000 > a.bin; git commit -qam next; git push -q origin main >&2; git status --short"
+    result = env.sh(script, [*flags, "-q", "--write", env.home / "remote.git"])
+    assert (ok(result), "sandbox:" in result.stderr) == ("", False), result.stderr
+    if flags:
+        assert "flagged" not in ok(env.cli("diff")).lower()
+        ok(env.cli("apply"))
+    assert env.host("git cat-file -p HEAD:a.bin").startswith("version https://git-lfs")
+    assert env.host("git status --short; rm a.bin; git checkout -q a.bin; wc -l < a.bin") == "20000\n"
+    assert env.host("git clone -q -b main file://$HOME/remote.git ../new; wc -l < ../new/a.bin") == "20000\n"
+
+
+@pytest.mark.parametrize("scope", ["--global", "--local"])
+def test_a_filter_that_cannot_run_stops_the_commit(env, scope):
+    env.repo()
+    program = put(env.home / "private/scramble", "#!/bin/sh\ntr a-z n-za-m\n", 0o755)
+    put(env.work / ".gitattributes", "*.key filter=x\n")
+    env.host(f"git config {scope} filter.x.clean {program}; git config {scope} filter.x.required false")
+    script = "echo plain > a.key; git add -A 2> /dev/null && git cat-file -p :a.key"
+    result = env.sh(script)
+    assert (result.returncode, result.stdout) == (128, "")
+    assert "a filter that git runs on your files failed: x" in result.stderr
+    assert same(env, script + "; rm a.key; git checkout -q a.key", ["--read", program]) == "cynva\n"
