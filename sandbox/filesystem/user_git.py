@@ -26,7 +26,10 @@ _IGNORE, _ATTRIBUTES = "core.excludesfile", "core.attributesfile"
 _GITIGNORE_ESCAPES = str.maketrans({"\n": "?", **{special: f"\\{special}" for special in "\\*?[ "}})
 # A repository's config needs no mending unless it has one of these, which spares most of them the parsing.
 _MAY_NEED_MENDING = r"(?i)include|sign|gpg|filter|template|mailmap|storage|skiplist|\wfile\s*="
-_NO_CREDENTIALS = {
+_HINTS = {
+    r"git-lfs.*: (command )?not found": (
+        "this repository needs git-lfs, which the sandbox lacks\ninstall it, in the image if you use one"
+    ),
     r"could not read (Username|Password)|Authentication failed for|Git credentials for .* not found": (
         "git's credential helpers and stored passwords stay outside\n"
         "to use a token that the sandbox never sees: --secret TOKEN@HOST, and inside:\n"
@@ -58,7 +61,7 @@ class GuestGit:
         # Where git logs its errors for us, which must be a folder that is private to the run.
         private = (source.mounts.at(folder) for folder in ("/var/tmp", "/tmp"))
         self.trace_folder = next((m.path for m in private if m and m.access == "scratch"), None)
-        self.hints = dict(_NO_CREDENTIALS)
+        self.hints = dict(_HINTS)
         self._configs: dict[str, list[_Line]] = {}
         self._copies: dict[bytes, str] = {}
         self._masks = os.fsencode("".join(self._masked_names()))

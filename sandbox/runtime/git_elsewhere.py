@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from sandbox.filesystem import git, gitconfig, user_git
 from sandbox.filesystem.plan import MountPlan
@@ -16,11 +16,13 @@ _MAX_WARNINGS = 3
 _MAX_ERRORS = 200
 _MAX_ALTERNATES = 20
 
-# A path, what it is to git, the flag that git needs for it, and whether a sandbox could have chosen it.
+# A path, what it is to git, the flag that git needs for it (for a remote, that depends on the command), and
+# whether a sandbox could have chosen it.
 _Place = tuple[str, str, str, bool]
 
 
-def warnings(plan: MountPlan, processes: Iterable[GitProcess]) -> list[str]:
+def warnings(plan: MountPlan, processes: Sequence[GitProcess]) -> list[str]:
+    is_push = any(process.errors and "push" in process.names for process in processes)
     errors = list(dict.fromkeys(error for process in processes for error in process.errors))[-_MAX_ERRORS:]
     taint, found = Taint(), dict[str, str]()
     # With a wrong index or object folder git may not even fail, so the variables always count.
@@ -36,6 +38,7 @@ def warnings(plan: MountPlan, processes: Iterable[GitProcess]) -> list[str]:
         if not any(real in warning for warning in plan.warnings):
             is_suspect = is_suspect or bool(taint.planted_link(trace(path), strict=False))
             advice = "a sandbox could have chosen that path; if it is right" if is_suspect else "to allow it"
+            flag = flag or ("--write" if is_push else "--read")
             found[real] = f"git could not reach {real}, {what}\n{advice}: {flag} {shlex.quote(real)}"
     return list(found.values())[:_MAX_WARNINGS]
 
@@ -68,7 +71,7 @@ def _from_repositories(plan: MountPlan, taint: Taint, errors: list[str]) -> Iter
         yield from _remotes(common, os.path.dirname(dot_git), taint, is_suspect, text)
     for name in re.findall(r"'(/[^'\n]+|\.\./[^'\n]+)'", text):
         if _is_repository(path := os.path.join(plan.workspace, name)):
-            yield path, "another repository", "--read", True
+            yield path, "another repository", "", True
 
 
 def _alternates(objects: str, taint: Taint, is_suspect: bool, errors: str) -> Iterator[_Place]:
@@ -92,7 +95,7 @@ def _remotes(common: str, top: str, taint: Taint, is_suspect: bool, errors: str)
             named = os.path.join(top, os.path.expanduser(name))
             for path in filter(_is_repository, (named, f"{named}.git")):
                 suspect = is_suspect or taint.was_changed(config, or_moved=False)
-                yield path, "a remote (to push, use --write)", "--read", suspect
+                yield path, "a remote", "", suspect
 
 
 def _is_repository(path: str) -> bool:

@@ -69,6 +69,7 @@ class GitWatcher:
         if not processes and not activities:
             return
         yield from git_unfinished.warnings(plan, processes)
+        yield from git_unfinished.refusals(plan, processes)
         yield from git_elsewhere.warnings(plan, processes)
         for activity in activities:
             for check in (

@@ -13,7 +13,7 @@ from pathlib import Path
 from sandbox.policy.files import open_untrusted
 
 _MAX_BYTES = 64 << 20
-_LINE = rb"(?m)^(version|worktree|cmd_name|error|atexit) (.{1,5000})$"
+_LINE = rb"(?m)^(?:(version|worktree|cmd_name|error|atexit) |\t)(.{1,5000})$"
 
 
 @dataclass
@@ -22,6 +22,8 @@ class GitProcess:
     names: list[str] = field(default_factory=list)
     worktree: str = ""
     errors: list[str] = field(default_factory=list)
+    # The files that its errors list, one on a line.
+    listed: list[str] = field(default_factory=list)
     succeeded: bool = False
 
 
@@ -49,6 +51,8 @@ def read(path: str) -> list[GitProcess]:
             process.names = re.findall(r"(?<![^/])[a-z-]{1,20}(?![^/])", text.partition("(")[2].rstrip(")"))
         elif event == b"error":
             process.errors.append(text)
+        elif not event:
+            process.listed += [text] if process.errors else []
         elif running:
             running.pop().succeeded = text.endswith(" code:0")
     return processes

@@ -45,6 +45,16 @@ def warnings(plan: MountPlan, processes: Iterable[GitProcess]) -> Iterator[str]:
             yield "\n".join([*lines, _next_time(plan, set(refused.values()))])
 
 
+def refusals(plan: MountPlan, processes: Iterable[GitProcess]) -> Iterator[str]:
+    """Git takes a hidden file for an edited one, and asks the user to commit or stash it."""
+    listed = {
+        f"{process.worktree}/{name}" for process in processes if process.worktree for name in process.listed
+    }
+    if hidden := [path for path in listed if (m := plan.mounts.covering(path)) and m.role == "hidden"]:
+        files = listing(sorted(hidden), plan.workspace)
+        yield f"git stopped at files that are hidden from it: {files}\nrun that command outside"
+
+
 def _refused(plan: MountPlan, process: GitProcess) -> Iterator[tuple[str, Mount]]:
     for error in filter(None, (re.fullmatch(_WRITE_ERROR, error) for error in process.errors)):
         path = os.path.normpath(os.path.join(process.worktree, error[1] or error[2]))

@@ -1,3 +1,8 @@
+import base64
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import pytest
 from support.env import SECRET, ok, put
 
@@ -181,3 +186,36 @@ def test_a_filter_that_cannot_run_stops_the_commit(env, scope):
     assert (result.returncode, result.stdout) == (128, "")
     assert "a filter that git runs on your files failed: x" in result.stderr
     assert same(env, script + "; rm a.key; git checkout -q a.key", ["--read", program]) == "cynva\n"
+
+
+def test_a_fetch_that_needs_a_password_gets_a_hint_that_works(env):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            expected = f"Basic {base64.b64encode(b'git:fake').decode()}"
+            self.send_response(200 if self.headers["Authorization"] == expected else 401)
+            self.send_header("WWW-Authenticate", "Basic")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    server = env.cleanup.enter_context(HTTPServer(("127.0.0.1", 0), Handler))
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    env.cleanup.callback(server.shutdown)
+    host = f"localhost:{server.server_port}"
+    command, flags = f"ls-remote http://{host}/x", ["--allow", host, "-e", "TOKEN=fake"]
+    cure = re.search(r"(git -c .*) \.\.\.", env.sh(f"git {command}", flags).stderr)[1]
+    ok(env.sh(f"{cure} {command}", flags))
+
+
+def test_a_config_that_a_run_made_a_symlink_is_not_followed(env):
+    put(env.home / "private", f"[alias]\nx = {SECRET}\n")
+    configure(env, "[include]\npath = project/shared\n")
+    (env.work / "shared").symlink_to(env.home / "private")
+    result = env.sh("git config --list")
+    assert SECRET not in ok(result)
+    assert "is a symlink that a sandbox could have made" in result.stderr
+
+
+def test_a_users_config_in_the_workspace_gets_no_copy_of_a_secret(env):
+    configure(env, "[include]\npath = project/shared\n")
+    put(env.work / "shared", "[commit]\ntemplate = ~/.ssh/id_ed25519\n")
+    assert SECRET not in ok(env.sh(GENERATED))

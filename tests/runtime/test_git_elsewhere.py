@@ -13,6 +13,10 @@ LAYOUTS = {
         LOG,
     ),
     "remote": ("git init -q; git remote add origin ../project", f"git fetch -q origin && {LOG} origin/main"),
+    "push": (
+        "git clone -q --bare ../project ../bare; git clone -q ../bare .",
+        f"git push -q origin main:new && {LOG}",
+    ),
     "variable": ("true", LOG),
 }
 

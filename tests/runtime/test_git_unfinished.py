@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support.env import ok
+from support.env import ok, put
 
 STATE = "git status --short; git rev-parse HEAD^{tree}; git branch --show-current"
 COMMANDS = {
@@ -73,10 +73,16 @@ def test_a_commit_that_hides_the_damage_is_reported(branches):
 
 
 def test_the_users_own_guards_are_named(branches):
-    put = branches.work / "sandbox-extra.toml"
-    put.write_text('[filesystem]\nprotect = ["kept"]\n')
-    result = branches.sh("git checkout -q other -- kept 2> /dev/null", ["--config", put])
+    config = put(branches.work / "extra.toml", '[filesystem]\nprotect = ["kept"]\n')
+    result = branches.sh("git checkout -q other -- kept 2> /dev/null", ["--config", config])
     assert "next time, run it outside: protected by kept" in result.stderr
+
+
+def test_a_hidden_tracked_file_is_named(branches):
+    refused = branches.sh("git switch -q other 2> /dev/null", ["--hide", "kept"])
+    assert "git stopped at files that are hidden from it: kept" in refused.stderr
+    half_done = branches.sh("git reset -q --hard other 2> /dev/null", ["--hide", "kept"])
+    assert "`git reset` was left half done" in half_done.stderr
 
 
 def test_changing_only_the_index_is_not_half_done(branches):
