@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from sandbox.filesystem import git, gitconfig
@@ -32,6 +33,7 @@ class GitSources:
     def __init__(self, source: SettingsSource) -> None:
         self.source, self.environ = source, source.environ
         self.problems: list[str] = []
+        self.on_path = cache(self._on_path)
         self._files_left = _MAX_FILES
         self.xdg_folder = f"{self.environ.get('XDG_CONFIG_HOME') or source.home + '/.config'}/git"
         # The system's and the user's files, and the variables that override a repository's own config.
@@ -65,9 +67,9 @@ class GitSources:
             link and (link.access == "link" or (link.from_host and link.role != "private")) for link in links
         )
 
-    def on_path(self, program: str) -> Iterator[str]:
+    def _on_path(self, program: str) -> str | None:
         folders = filter(os.path.isabs, self.environ.get("PATH", os.defpath).split(":"))
-        return filter(os.path.isfile, (f"{folder}/{program}" for folder in folders))
+        return next(filter(os.path.isfile, (f"{folder}/{program}" for folder in folders)), None)
 
     def _user_files(self) -> Iterator[tuple[str, bool]]:
         if not is_true(self.environ.get("GIT_CONFIG_NOSYSTEM", "")):
@@ -81,7 +83,7 @@ class GitSources:
 
     def _system_file(self) -> str:
         """A git from Homebrew or conda has it under its own prefix."""
-        prefix = os.path.dirname(os.path.dirname(next(self.on_path("git"), "/usr/bin/git")))
+        prefix = os.path.dirname(os.path.dirname(self.on_path("git") or "/usr/bin/git"))
         return path if os.path.exists(path := f"{prefix}/etc/gitconfig") else "/etc/gitconfig"
 
     def _from_variables(self) -> Iterator[gitconfig.ConfigEntry]:

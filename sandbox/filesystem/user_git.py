@@ -26,6 +26,9 @@ _IGNORE, _ATTRIBUTES = "core.excludesfile", "core.attributesfile"
 _GITIGNORE_ESCAPES = str.maketrans({"\n": "?", **{special: f"\\{special}" for special in "\\*?[ "}})
 # A repository's config needs no mending unless it has one of these, which spares most of them the parsing.
 _MAY_NEED_MENDING = r"(?i)include|sign|gpg|filter|template|mailmap|storage|skiplist|\wfile\s*="
+_SIMPLE_COMMAND = re.compile(r"[\w./ %-]+")
+_HTTP_USER = re.compile(r"(?i)(https?://)[^/\s]*@")
+_WILDCARD = re.compile(r"[*?[\\]")
 _HINTS = {
     r"git-lfs.*: (command )?not found": (
         "this repository needs git-lfs, which the sandbox lacks\ninstall it, in the image if you use one"
@@ -138,7 +141,7 @@ class GuestGit:
                 yield from self._include([value], self._carry_all(setting.included))
             return
         if kind == "url":
-            key, value = (re.sub(r"(?i)(https?://)[^/\s]*@", r"\1", text) for text in (key, value))
+            key, value = (_HTTP_USER.sub(r"\1", text) for text in (key, value))
         if kind not in (None, "identity", "scanner") and (_is_credential(key) or _is_credential(value)):
             self._report_credential(key)
             kind, value = ("driver", "false") if kind == "driver" and not _is_credential(key) else (None, "")
@@ -159,14 +162,14 @@ class GuestGit:
             case "sign":
                 yield line if self.signs else _Line(key, "false")
             case "key":
-                is_name = not re.search(r"\n|PRIVATE KEY", value)
+                is_name = "PRIVATE KEY" not in value
                 yield _Line(key, git_signing.ssh_key(self.sources, value) or (value if is_name else ""))
 
     def _may_hold(self, condition: str) -> bool:
         """The settings for folders that are out of reach, such as another employer's, are left out."""
         if not condition.startswith("gitdir:/"):
             return True
-        fixed = re.split(r"[*?[\\]", condition.removeprefix("gitdir:"))[0]
+        fixed = _WILDCARD.split(condition.removeprefix("gitdir:"))[0]
         shown = (m.path for m in self.source.mounts if m.role in ("workspace", "grant"))
         return any(
             f"{path}/".startswith(fixed) or within(fixed, path) for path in (*shown, *self.source.git_dirs)
@@ -200,7 +203,7 @@ class GuestGit:
         """When a filter fails, git stores the file unfiltered and succeeds, unless the filter is required."""
         yield line
         name = line.key.rpartition(".")[0]
-        is_absent_outside = re.fullmatch(r"[\w./ %-]+", line.value) and not self._locate(line.value)
+        is_absent_outside = _SIMPLE_COMMAND.fullmatch(line.value) and not self._locate(line.value)
         if not name.startswith("filter.") or not line.value or is_absent_outside:
             return
         yield _Line(f"{name}.required", "true")
@@ -221,12 +224,12 @@ class GuestGit:
 
     def _locate(self, command: str) -> list[str]:
         """The program that a line of shell starts and the files that it names, if the host has that program."""
-        with suppress(ValueError, StopIteration):
-            words = [self.sources.path(word) for word in shlex.split(command) if not re.match(r"\w+=", word)]
-            name = next(iter(words))
-            found = [os.path.join(self._top, name)] if "/" in name else self.sources.on_path(name)
-            named = filter(os.path.isfile, filter(os.path.isabs, words[1:]))
-            return [next(filter(os.path.isfile, found)), *named]
+        with suppress(ValueError):
+            words = command.split() if _SIMPLE_COMMAND.fullmatch(command) else shlex.split(command)
+            name, *others = (self.sources.path(word) for word in words if "=" not in word)
+            program = os.path.join(self._top, name) if "/" in name else self.sources.on_path(name)
+            if program and os.path.isfile(program):
+                return [program, *filter(os.path.isfile, filter(os.path.isabs, others))]
         return []
 
     def _file(self, setting: Setting, top: str) -> _Line:
@@ -268,7 +271,9 @@ class GuestGit:
         varies = "includeif" in self._keys and not self._keys.isdisjoint(_data()["keys"]["sign"])
         check_all = varies or any(setting.is_seen_inside for setting in self._all)
         for git_dir in sorted(self.source.git_dirs):
-            files = (f"{git.common_dir(git_dir)}/config", f"{git_dir}/config.worktree")
+            files = filter(
+                os.path.exists, (f"{git.common_dir(git_dir)}/config", f"{git_dir}/config.worktree")
+            )
             if check_all or any(re.search(_MAY_NEED_MENDING, gitconfig.read_text(file)) for file in files):
                 pattern = f"gitdir:{gitconfig.escape_glob(git_dir)}"
                 yield from self._include([pattern, f"{pattern}/worktrees/"], list(self._mend(git_dir)))

@@ -141,6 +141,8 @@ class GitWatcher:
             with suppress(OSError), open_untrusted(Path(log)) as file:
                 file.seek(max(start, size - _MAX_LOG_BYTES))
                 text = file.read(_MAX_LOG_BYTES).decode(errors="replace")
+        if not text:
+            return []
         made = re.findall(_MADE, "\n".join(line[:1000] for line in text.split("\n")))
         # With no known start, the dates decide. GIT_COMMITTER_DATE can set them back.
         new = [entry for entry in made if start or int(entry[1]) >= self._started // 10**9]
@@ -273,7 +275,8 @@ def _skipped_patterns(activity: _Activity) -> Iterator[str]:
 
 
 def _failed_filters(processes: list[git_trace.GitProcess]) -> Iterator[str]:
-    errors = "\n".join(error for process in processes for error in process.errors)
+    if not (errors := "\n".join(error for process in processes for error in process.errors)):
+        return
     names = re.findall(r"(?:clean|smudge) filter '?([\w.-]{1,40})'? failed", errors)
     names = names or re.findall(r"(?m)(?:external filter|subprocess) '([^' \n]{1,200}).*failed$", errors)
     if names:
