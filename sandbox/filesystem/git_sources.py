@@ -16,6 +16,7 @@ from sandbox.util.pathnames import trace
 _MAX_DEPTH = 10  # Git's own limit on includes.
 _MAX_FILES = 200
 _IDENTITY = ("user.name", "user.email")
+_DECIDES_COMMITS = r"filter\.|core\.(hookspath|excludesfile|attributesfile)|.*\.gpgsign"
 
 
 class Setting(NamedTuple):
@@ -114,6 +115,10 @@ class GitSources:
         text = gitconfig.read_text(path) if content is None else gitconfig.decode(content)
         entries, is_whole = gitconfig.parse(text)
         if content is None:  # The user hides it, but git cannot commit without a name.
+            if any(re.match(_DECIDES_COMMITS, key) for key, _ in entries):
+                self.problems.append(
+                    f"git ran without the filters, hooks, ignores or signing of the hidden {path}"
+                )
             entries = [e for e in entries if e[0] in _IDENTITY or e[0].startswith("include")]
         elif not is_whole:
             self.problems.append(f"git ran without some of your settings: {path} has a syntax error")

@@ -92,7 +92,7 @@ class GitWatcher:
                 commands.setdefault(process.worktree, set()).update(process.names[-1:])
         tops = {git_dir: top for top in commands if (git_dir := self._git_dir(top))}
         for git_dir, size in self._log_sizes.items():
-            if git_dir not in tops and self._log_size(git_dir) != size:
+            if git_dir not in tops and self._log_size(git_dir) != size and self._is_visible(git_dir):
                 tops[git_dir] = user_git.checkout_of(git_dir) or self._plan.workspace
         for git_dir, top in tops.items():
             ran = commands.get(top, set())

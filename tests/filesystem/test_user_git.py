@@ -150,6 +150,8 @@ def test_a_hidden_config_gives_only_the_name(env):
     configure(env, "[alias]\nst = status\n")
     script = "git config user.name; git config alias.st || echo none"
     assert ok(env.sh(script, ["--hide", env.home / ".gitconfig"])) == "Test\nnone\n"
+    env.host("git lfs install --skip-repo")
+    assert "without the filters" in env.sh(script, ["--hide", env.home / ".gitconfig"]).stderr
 
 
 def test_a_broken_config_is_named_when_git_runs(env):
@@ -186,6 +188,19 @@ def test_a_filter_that_cannot_run_stops_the_commit(env, scope):
     assert (result.returncode, result.stdout) == (128, "")
     assert "a filter that git runs on your files failed: x" in result.stderr
     assert same(env, script + "; rm a.key; git checkout -q a.key", ["--read", program]) == "cynva\n"
+
+
+def test_a_merge_driver_that_cannot_run_stops_the_merge(env):
+    program = put(env.home / "private/driver", "#!/bin/sh\n", 0o755)
+    put(env.work / ".gitattributes", "*.txt merge=x\n")
+    env.repo()
+    env.host(
+        f"git config --global merge.x.driver {program}; git switch -qc b; echo b >> a.txt; git commit -qam b"
+    )
+    env.host("git switch -q main; sed -i 1imain a.txt; git commit -qam main")
+    assert ok(env.sh("git merge b >&2 || echo failed; git reset -q --hard")) == "failed\n"
+    assert env.host("git log -1 --format=%s") == "main\n"
+    ok(env.sh("git merge b", ["--read", program]))
 
 
 def test_a_fetch_that_needs_a_password_gets_a_hint_that_works(env):
