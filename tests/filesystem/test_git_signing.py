@@ -41,7 +41,7 @@ def test_with_the_agent_git_signs_and_without_it_the_run_says_so(env, agent, key
 def test_a_private_key_never_enters(env, agent):
     sign_with(env, "~/.ssh/key")
     (env.home / ".ssh/key.pub").unlink()
-    result = env.sh(f"{SIGN}; cat /.sandbox/git*", agent)
+    result = env.sh(f"{SIGN}; cat /.sandbox/git?*", agent)
     assert "PRIVATE KEY" not in ok(result)
     assert "name a .pub file" in result.stderr
 

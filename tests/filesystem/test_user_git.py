@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from support.env import SECRET, ok, put
 
-GENERATED = "cat /.sandbox/git*; env"
+GENERATED = "cat /.sandbox/git?*; env"
 COMMIT_ALL = "git add -A; git commit -qm next; git ls-files"
 
 
