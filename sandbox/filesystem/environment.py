@@ -2,36 +2,31 @@
 
 import os
 import re
+import tomllib
 from collections.abc import Mapping
 from fnmatch import translate
+from pathlib import Path
 
-from sandbox.filesystem.toolchains import HOME_VARIABLES, MANAGER_VARIABLES
+from sandbox.filesystem import toolchains
 from sandbox.policy.models import Env
+from sandbox.util.pathnames import within
 
-# The user's terminal, locale and preferences, which are valid in a container too.
-_USER_VARIABLES = frozenset(
-    {
-        *("LANG", "LANGUAGE", "TZ", "USER", "LOGNAME", "CI", "SOURCE_DATE_EPOCH", "DEBIAN_FRONTEND"),
-        *("LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"),
-        *("TERM", "COLORTERM", "TERM_PROGRAM", "COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR", "CLICOLOR"),
-        *("CLICOLOR_FORCE", "LS_COLORS", "LESS", "NODE_ENV", "RUST_BACKTRACE", "RUST_LOG"),
-        *("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "PYTHONHASHSEED", "PYTHONUTF8", "PYTHONWARNINGS"),
-        *("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_DATE"),
-        *("GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL", "GIT_COMMITTER_DATE"),
-    }
-)
-# These describe the host's programs, so a container does not get them.
-_TOOL_VARIABLES = frozenset(
-    {
-        *("PATH", "SHELL", "EDITOR", "VISUAL", "PAGER", "PYTHONPATH", "PKG_CONFIG_PATH", "LD_LIBRARY_PATH"),
-        *("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "RUSTFLAGS", "RUSTUP_TOOLCHAIN"),
-        *("PYENV_VERSION", "RBENV_VERSION", "DEVELOPER_DIR", "SDKROOT", *HOME_VARIABLES, *MANAGER_VARIABLES),
-    }
-)
+_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_USER_VARIABLES = frozenset(_DATA["user"])
+_TOOL_VARIABLES = toolchains.VARIABLES | frozenset(_DATA["tools"])
+_TOOL_PATTERN = re.compile("|".join(_DATA["tool_patterns"]))
 
 
 def tool_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    return {"PATH": os.defpath} | {name: value for name, value in environ.items() if name in _TOOL_VARIABLES}
+    variables = {name: value for name, value in environ.items() if _is_tool_variable(name)}
+    for name in variables.keys() & _DATA["only_in_home"]:
+        if not within(os.path.normpath(variables[name].partition(":")[0]), environ.get("HOME", "/")):
+            del variables[name]
+    return {"PATH": os.defpath} | variables
+
+
+def _is_tool_variable(name: str) -> bool:
+    return name in _TOOL_VARIABLES or bool(_TOOL_PATTERN.fullmatch(name))
 
 
 def default_variables(environ: Mapping[str, str], home: str) -> dict[str, str]:

@@ -14,9 +14,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase, translate
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from sandbox.filesystem import search_paths
 from sandbox.filesystem.mounts import Mounts
 from sandbox.policy import trust
 from sandbox.policy.files import read_small
@@ -25,11 +27,22 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, trace, within
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-MANAGER_VARIABLES: tuple[str, ...] = tuple(_DATA["managers"])
-HOME_VARIABLES: tuple[str, ...] = tuple(_DATA["home_variables"])
+_PLACES: Mapping[str, Mapping[str, Any]] = _DATA["managers"] | _DATA["packages"]
+# Those that say where toolchains and packages are.
+VARIABLES = frozenset(
+    {
+        *(place["variable"] for place in _PLACES.values() if "variable" in place),
+        *(name for table in ("home_variables", "program_variables", "search_paths") for name in _DATA[table]),
+    }
+)
 _HARMLESS = "|".join(map(translate, _DATA["harmless"]))
 _HARMLESS_LINE = "|".join(_DATA["harmless_lines"])
 _INTERPRETER = re.compile(r".*/bin/(?:python|pypy|graalpy)[\d.]*[a-z]?")
+# A program here loads the packages beside its own.
+_NODE_MODULES = re.compile(r".*?/(?:lib|global)/node_modules(?=/)")
+# TeX Live has a folder in `bin` for each platform.
+_PLATFORM_BIN = re.compile(r"(.*)/bin/\w+-(?:linux|darwin)\w*")
+_PKG_CONFIG = re.compile(r"(.*)/(?:lib|lib64|lib/[\w-]+-linux-\w+|share)/pkgconfig")
 _SHARED_NAMES = tuple(f"/{name}" for name in _DATA["shared_folders"])
 # Where a system folder has installations that need not be on PATH.
 _SYSTEM_PREFIXES, _SYSTEM_PARENT = ("/usr/local",), "/opt"
@@ -45,6 +58,8 @@ class _Layout:
 
     whole: bool
     programs: bool
+    is_open: bool
+    masks: bool
     names: Mapping[str, "_Layout"]
     globs: tuple[tuple[str, "_Layout"], ...]
 
@@ -69,10 +84,12 @@ def _layout(*parts: str) -> _Layout:
             pending[:0] = _DATA["layouts"][name[1:]]
         else:
             below[name].append(rest)
-    whole, programs = bool(below.pop("", None)), bool(below.pop("<programs>", None))
+    whole, programs, is_open, masks = (
+        bool(below.pop(mark, None)) for mark in ("", "<programs>", "<open>", "<masks>")
+    )
     names = {name: _layout(*dict.fromkeys(rests)) for name, rests in below.items()}
     globs = tuple((name, names[name]) for name in names if "*" in name)
-    return _Layout(whole, programs, names, globs)
+    return _Layout(whole, programs, is_open, masks, names, globs)
 
 
 _WHOLE = _layout("")
@@ -110,6 +127,36 @@ def preload() -> None:
     re.compile(_HARMLESS_LINE)
 
 
+def in_home(name: str, environ: Mapping[str, str], home: str) -> str:
+    """Where a path that is relative to home by default is on the host, given the XDG variables."""
+    for folder, variable in _DATA["xdg"].items():
+        if name.startswith(f"{folder}/") and os.path.isabs(moved := environ.get(variable, "")):
+            return moved.rstrip("/") + name.removeprefix(folder)
+    return f"{home}/{name}"
+
+
+def folders_of(name: str, environ: Mapping[str, str], home: str) -> list[str]:
+    """The folders of a version manager, or of a language's packages."""
+    place = _PLACES[name]
+    if value := environ.get(place.get("variable", "")):
+        folders = value.split(":")
+    else:
+        folders = [in_home(default, environ, home) for default in place.get("defaults", ())]
+    return [folder for folder in folders if os.access(folder, os.F_OK)]
+
+
+def moved_folders(environ: Mapping[str, str], home: str) -> dict[str, str]:
+    """Each tool's own variable for a folder that an XDG variable has moved, since a sandbox gets none of those."""
+    return {
+        place["variable"]: folder
+        for place in (_PLACES.values() if any(map(environ.get, _DATA["xdg"].values())) else ())
+        for default in (place.get("defaults", ()) if "variable" in place else ())
+        if (folder := in_home(default, environ, home)) != f"{home}/{default}"
+        and not environ.get(place["variable"])
+        and os.path.isdir(folder)
+    }
+
+
 def toolchain_paths(environ: Mapping[str, str], home: str, taint: Taint, mounts: Mounts) -> Toolchains:
     """What to add to `mounts`, read-only, for the programs that `environ` names."""
     return _Finder(environ, home, taint, mounts).find()
@@ -126,13 +173,10 @@ class _Finder:
 
     def find(self) -> Toolchains:
         on_path = _existing(self.environ.get("PATH", "").split(":"))
-        installations = _existing(self.environ.get(variable, "") for variable in HOME_VARIABLES)
-        managers = [
-            (resolved, _LAYOUTS[manager["layout"]])
-            for variable, manager in _DATA["managers"].items()
-            for default in [f"{self.home}/{manager['default']}" if "default" in manager else ""]
-            for resolved in _existing([self.environ.get(variable, default)])
-        ]
+        installations = _existing(
+            folder for name in _DATA["home_variables"] for folder in self.environ.get(name, "").split(":")
+        )
+        managers = self.places("managers")
         self.note_shared_folders([*on_path, *installations, *(resolved for resolved, _ in managers)])
 
         for resolved, layout in managers:
@@ -143,11 +187,30 @@ class _Finder:
             self.add_installation(resolved.real)
         for resolved in filter(self.follow, on_path):
             self.add_path_folder(resolved.real)
+        for program in filter(
+            os.path.isabs, (self.environ.get(name, "") for name in _DATA["program_variables"])
+        ):
+            self.add_program(program)
+        for resolved, layout in self.places("packages"):
+            if self.follow(resolved) and (
+                resolved.real in self.dot_locals or not self.is_shared(resolved.real)
+            ):
+                self.show(resolved.real, layout, users_own=resolved.real in self.dot_locals)
+        for variable, endings in _DATA["search_paths"].items():
+            for path in search_paths.entries(self.environ.get(variable, ""), self.home):
+                self.add_library(variable, trace(path), tuple(endings))
         in_parent = (entry.path for entry in _entries(_SYSTEM_PARENT) if not entry.is_symlink())
         for prefix in {*_SYSTEM_PREFIXES, *in_parent, *self.prefixes} - {"/", "/usr"}:
             if (covering := self.mounts.covering(prefix)) and covering.role == "system":
                 self.mask_settings(prefix)
         return self.found
+
+    def places(self, table: str) -> list[tuple[Trace, _Layout]]:
+        return [
+            (resolved, _LAYOUTS[place["layout"]])
+            for name, place in _DATA[table].items()
+            for resolved in _existing(folders_of(name, self.environ, self.home))
+        ]
 
     def mask_settings(self, prefix: str) -> None:
         """A system folder is shown whole, so the credentials of an installation there are masked instead."""
@@ -186,7 +249,9 @@ class _Finder:
         parent, name = os.path.split(folder)
         if name in _DATA["bin_folders"]:
             self.show(folder, _LAYOUTS["bin"])
-            self.add_installation(parent)
+            self.add_installation(parent, _LAYOUTS["shimmed"] if name == "shims" else None)
+        elif platform := _PLATFORM_BIN.fullmatch(folder):
+            self.add_installation(platform[1])
         else:
             self.show(folder, _LAYOUTS["programs"])
         for entry in () if folder.startswith("/usr/") else _entries(folder):
@@ -197,22 +262,23 @@ class _Finder:
         if _is_program(path) and self.follow(resolved := trace(path), is_program=True):
             self.found.shown.add(resolved.real)
             folder = os.path.dirname(resolved.real)
-            before, modules, _ = resolved.real.partition("/lib/node_modules/")
-            if modules:
-                self.found.shown.add(f"{before}/lib/node_modules")
+            if modules := _NODE_MODULES.match(resolved.real):
+                self.found.shown.add(modules[0])
+            elif platform := _PLATFORM_BIN.fullmatch(folder):
+                self.add_installation(platform[1])
             elif folder.endswith("/bin") and os.path.dirname(folder) not in self.prefixes:
                 self.add_installation(os.path.dirname(folder))
                 # A tool in a virtual environment needs that environment's interpreter.
                 self.add_program(f"{folder}/python")
 
-    def add_installation(self, prefix: str) -> None:
+    def add_installation(self, prefix: str, layout: _Layout | None = None) -> None:
         if prefix in self.prefixes:
             return
         self.prefixes.add(prefix)
         if prefix in self.dot_locals:
             self.show(prefix, _LAYOUTS["dot_local"], users_own=True)
         elif not self.is_shared(prefix) and not self.mounts.is_visible(prefix):
-            self.show(prefix, self.layout_of(prefix))
+            self.show(prefix, layout or self.layout_of(prefix))
 
     def layout_of(self, prefix: str) -> _Layout:
         # Marker attack: a run creates `pkg/tool` in a project, so that the next one sees the project's `src`.
@@ -223,6 +289,8 @@ class _Finder:
                 f"a sandbox could have made {marker}, so Go's library is left out; "
                 f"if it is Go: --read {shlex.quote(prefix)}"
             )
+        if os.path.isdir(marker := f"{prefix}/condabin") and not self.may_be_planted(marker):
+            return _LAYOUTS["conda_root"]
         if os.path.lexists(f"{prefix}/.git"):
             scripts = (entry.path for entry in _entries(f"{prefix}/bin") if entry.is_file())
             words = {word for path in scripts if not self.may_be_planted(path) for word in _words(path)}
@@ -231,6 +299,65 @@ class _Finder:
 
     def may_be_planted(self, real: str) -> bool:
         return self.taint.is_current(real) or self.taint.was_changed(real, or_moved=False)
+
+    # Search paths.
+
+    def add_library(self, variable: str, resolved: Trace, endings: tuple[str, ...]) -> None:
+        """Show the code in an entry of a search path."""
+        path = resolved.real
+        if not self.follow(resolved) or self.is_shared(path) or self.is_shown(path):
+            return
+        if not os.path.isdir(path):
+            if search_paths.is_code(path, endings) and os.path.isfile(path):
+                self.found.shown.add(path)
+            return
+        if self.is_project(variable, path, (path, *ancestors(path))):
+            return
+        if pkg_config := _PKG_CONFIG.fullmatch(path):
+            self.add_installation(pkg_config[1])
+        needed, others = [], []
+        for entry in _entries(path):
+            if self.is_library_part(variable, entry, endings):
+                needed.append(entry)
+            elif not re.match(_HARMLESS, entry.name):
+                others.append(entry)
+        if len(needed) > len(others) and (not others or len(needed) > _MAX_FILE_MOUNTS):
+            self.found.shown.add(path)
+            self.found.masked.update(entry.path for entry in others if not entry.is_symlink())
+        else:
+            self.show_each(needed)
+
+    def is_library_part(self, variable: str, entry: os.DirEntry[str], endings: tuple[str, ...]) -> bool:
+        if entry.name.startswith("."):
+            return False
+        if not entry.is_dir(follow_symlinks=False):
+            return search_paths.is_code(entry.path, endings) or entry.is_symlink()
+        code = None if self.is_shared(entry.path) else search_paths.find_code(entry.path, endings)
+        on_the_way = (folder for folder in ancestors(code or "/") if within(folder, entry.path))
+        if not code or self.is_project(variable, entry.path, on_the_way):
+            return False
+        # Marker attack: a run creates `private/a.py`, so that later ones see what the user puts in `private`.
+        if self.may_be_planted(code):
+            self.pass_over(entry.path, f"a sandbox could have made {code}", variable)
+            return False
+        return True
+
+    def is_project(self, variable: str, path: str, folders: Iterable[str]) -> bool:
+        """Whether one of `folders` is the top of a project, and so `path` is passed over."""
+        for folder in takewhile(lambda folder: not self.is_shared(folder), folders):
+            if any(os.access(f"{folder}/{marker}", os.F_OK) for marker in _DATA["project_markers"]):
+                self.pass_over(path, f"{folder} is a project", variable)
+                return True
+        return False
+
+    def pass_over(self, path: str, reason: str, variable: str) -> None:
+        self.found.passed_over[path] = (
+            f"{reason}, so {path} is left out although {variable} leads to it; "
+            f"to allow it: --read {shlex.quote(path)}"
+        )
+
+    def is_shown(self, real: str) -> bool:
+        return self.mounts.is_visible(real) or not self.found.shown.isdisjoint((real, *ancestors(real)))
 
     # Symlinks.
 
@@ -301,19 +428,22 @@ class _Finder:
             return "nothing"
         # A few masks cost less than a mount for each part. But a masked file is there and cannot be read, which
         # stops some tools, so only the files of a crowded folder are masked.
-        is_cheaper = len(needed) > len(split) + len(others) or not (split or others)
-        is_crowded = sum(entry.is_file() for entry in needed) > _MAX_FILE_MOUNTS
+        is_cheaper = len(needed) > len(split) + len(others) or not (split or others) or layout.masks
+        is_crowded = sum(entry.is_file() for entry in needed) > _MAX_FILE_MOUNTS or layout.masks
         # The folder above a `bin` may be a project, which a run could crowd on purpose.
         can_mask = not others or (is_crowded and "bin" not in layout.names)
-        if is_cheaper and can_mask and not self.is_shared(folder):
+        if not layout.is_open and is_cheaper and can_mask and not self.is_shared(folder):
             self.found.masked.update(split, (entry.path for entry in others if not entry.is_symlink()))
             return "whole"
-        for entry in needed:
+        self.show_each(needed)
+        return "parts"
+
+    def show_each(self, entries: Iterable[os.DirEntry[str]]) -> None:
+        for entry in entries:
             if entry.is_symlink():
                 self.found.links[entry.path] = _target(entry.path)
             else:
                 self.found.shown.add(entry.path)
-        return "parts"
 
     def add_linked_part(self, entry: os.DirEntry[str], part: _Layout, users_own: bool) -> None:
         """A cloned project may ship `.venv/share -> ~/.ssh`, so there a part leads nowhere unless it is trusted.
@@ -329,6 +459,11 @@ class _Finder:
                     self.show(resolved.real, part, users_own=users_own)
                 elif part.whole and os.path.isfile(resolved.real):
                     self.found.shown.add(resolved.real)
+            elif renamed and os.path.isfile(resolved.real):
+                self.found.passed_over[resolved.real] = (
+                    f"{entry.path} is a symlink to a file of another name, so it is left out; "
+                    f"to allow it: --read {shlex.quote(resolved.real)}"
+                )
 
 
 def _existing(names: Iterable[str]) -> list[Trace]:

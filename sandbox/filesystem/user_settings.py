@@ -49,6 +49,8 @@ class UserSettings:
     warnings: list[str] = field(default_factory=list)
     # For the user, if the command fails and its last messages match the regular expression that is the key.
     hints: dict[str, str] = field(default_factory=dict)
+    # Read-only files by their absolute paths: in a folder above the workspace, in /etc or in place of a mask.
+    copies: dict[str, bytes] = field(default_factory=dict)
 
     def __or__(self, other: "UserSettings") -> "UserSettings":
         return UserSettings(
@@ -56,4 +58,5 @@ class UserSettings:
             self.variables | other.variables,
             self.warnings + other.warnings,
             self.hints | other.hints,
+            self.copies | other.copies,
         )

@@ -55,6 +55,16 @@ def root_steps(
             yield Step(("--perms", "0444", "--ro-bind-data", DATA_FD, path), "made for this run", content)
 
 
+def copy_steps(mounts: Mounts, copies: Mapping[str, bytes]) -> Iterator[Step]:
+    """Put copies of the user's settings where the host's own files are masked or out of reach."""
+    for path, content in copies.items():
+        over, why = mounts.covering(path), "a copy without credentials"
+        if over and over.path == path:
+            yield Step(("--perms", "0444", "--ro-bind-data", DATA_FD, path), why, content)
+        elif not (over and over.from_host):
+            yield file_step(path, content, why)
+
+
 def read_only_steps(mounts: Mounts) -> Iterator[Step]:
     """Remount read-only. These steps come last, since earlier ones create mount points in these folders."""
     for mount in mounts:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from sandbox.backends import guest_files, masks
 from sandbox.backends.base import Backend, SandboxSpec
-from sandbox.backends.bubblewrap.args import Step, file_step, read_only_steps, root_steps
+from sandbox.backends.bubblewrap.args import Step, copy_steps, file_step, read_only_steps, root_steps
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem.plan import MountPlan
@@ -62,6 +62,7 @@ class Bubblewrap(Backend):
         steps = (
             *_ISOLATION,
             *root_steps(spec.run, mounts, spec.overlays, generated),
+            *copy_steps(mounts, spec.mount_plan.tool_settings.copies),
             *(file_step(f"{GUEST_FOLDER}/{name}", content) for name, content in own_files.items()),
             *(
                 file_step(f"{GUEST_FOLDER}/{name}", b"", "to hide a file that the host replaces", mode)
