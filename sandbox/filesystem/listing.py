@@ -1,34 +1,37 @@
 """Find which of many listed paths exist below a folder. Every start does this, so it makes few system calls."""
 
 import os
-from collections import defaultdict
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from fnmatch import filter as matching
+from fnmatch import fnmatchcase, translate
 from functools import cache
 
 
 def existing(folder: str, patterns: tuple[str, ...]) -> Iterator[str]:
-    """The paths that relative globs match, in which only `*` and `?` are special."""
-    names, globs = _by_first_name(patterns)
-    found = [(name, rests) for name, rests in names if os.access(f"{folder}/{name}", os.F_OK)]
-    if globs:
+    """The paths that relative globs match."""
+    below, globs, any_glob = _by_first_name(patterns)
+    names = []
+    if not globs:
+        names = [name for name in below if os.access(f"{folder}/{name}", os.F_OK)]
+    else:
         with suppress(OSError):
-            entries = sorted(os.listdir(folder))
-            found += ((name, rests) for glob, rests in globs for name in matching(entries, glob))
-    for name, rests in found:
+            names = sorted(
+                name for name in os.listdir(folder or "/") if name in below or any_glob.match(name)
+            )
+    for name in names:
+        rests = below.get(name) or next(below[glob] for glob in globs if fnmatchcase(name, glob))
         yield from [f"{folder}/{name}"] if "" in rests else existing(f"{folder}/{name}", rests)
 
 
-_Groups = list[tuple[str, tuple[str, ...]]]
-
-
 @cache
-def _by_first_name(patterns: tuple[str, ...]) -> tuple[_Groups, _Groups]:
-    below: dict[str, list[str]] = defaultdict(list)
+def _by_first_name(
+    patterns: tuple[str, ...],
+) -> tuple[dict[str, tuple[str, ...]], list[str], re.Pattern[str]]:
+    """The rest of the patterns for each first name, those names that are globs, and an expression for them."""
+    below: dict[str, tuple[str, ...]] = {}
     for pattern in patterns:
         first, _, rest = pattern.partition("/")
-        below[first].append(rest)
-    groups = [(first, tuple(rests)) for first, rests in below.items()]
-    globs = [group for group in groups if "*" in group[0] or "?" in group[0]]
-    return [group for group in groups if group not in globs], globs
+        below[first] = (*below.get(first, ()), rest)
+    globs = [name for name in below if "*" in name or "?" in name]
+    return below, globs, re.compile("|".join(map(translate, globs)))

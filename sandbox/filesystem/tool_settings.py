@@ -39,12 +39,14 @@ _MISE_PROJECT_FILES = (
     *(f"{folder}/{name}" for folder in _MISE["project_folders"] for name in _MISE_FOLDER_FILES),
 )
 _MISE_CONFIG, _MISE_STATE, _MISE_SYSTEM = ".config/mise", ".local/state/mise", "/etc/mise"
+_NPM_PREFIX = re.compile(r"(?m)^\ufeff?[ \t]*prefix[ \t]*=([^;#\n]*)")
 
 
 def settings(source: SettingsSource) -> UserSettings:
     copier = _Copier(source)
     copier.add_version_files()
     copier.add_stand_ins()
+    copier.add_npm_prefix()
     copier.add_mise()
     return copier.settings
 
@@ -104,6 +106,16 @@ class _Copier:
                         with suppress(PolicyError, LookupError, TypeError):
                             names = parse_json(Path(path), read_small(Path(path)))["env_vars"]
                             self.hint(path, map(re.escape, names))
+
+    def add_npm_prefix(self) -> None:
+        """Where the global packages are, which `npm ls -g` and `npm root -g` would otherwise get wrong."""
+        if not self.environ.get("NPM_CONFIG_PREFIX"):
+            with suppress(PolicyError):
+                found = _NPM_PREFIX.findall(os.fsdecode(self.source.read(f"{self.home}/.npmrc") or b""))
+                named = self.environ.get("npm_config_prefix") or (found or [""])[-1].strip().strip("\"'")
+                prefix = re.sub(r"^(~|\$\{HOME\})(?=/)", lambda _: self.home, named)
+                if os.path.isabs(prefix) and os.path.isdir(prefix):
+                    self.settings.variables["NPM_CONFIG_PREFIX"] = prefix
 
     # mise.
 

@@ -129,7 +129,7 @@ def preload() -> None:
 
 def in_home(name: str, environ: Mapping[str, str], home: str) -> str:
     """Where a path that is relative to home by default is on the host, given the XDG variables."""
-    for folder, variable in _DATA["xdg"].items():
+    for folder, variable in _DATA["xdg"].items() if "/" in name else ():
         if name.startswith(f"{folder}/") and os.path.isabs(moved := environ.get(variable, "")):
             return moved.rstrip("/") + name.removeprefix(folder)
     return f"{home}/{name}"
@@ -196,20 +196,30 @@ class _Finder:
                 resolved.real in self.dot_locals or not self.is_shared(resolved.real)
             ):
                 self.show(resolved.real, layout, users_own=resolved.real in self.dot_locals)
-        for variable, endings in _DATA["search_paths"].items():
-            for path in search_paths.entries(self.environ.get(variable, ""), self.home):
-                self.add_library(variable, trace(path), tuple(endings))
+        self.link_moved_folders()
+        for variable in filter(self.environ.get, _DATA["search_paths"]):
+            for path in search_paths.entries(self.environ[variable], self.home):
+                self.add_library(variable, trace(path), tuple(_DATA["search_paths"][variable]))
         in_parent = (entry.path for entry in _entries(_SYSTEM_PARENT) if not entry.is_symlink())
         for prefix in {*_SYSTEM_PREFIXES, *in_parent, *self.prefixes} - {"/", "/usr"}:
             if (covering := self.mounts.covering(prefix)) and covering.role == "system":
                 self.mask_settings(prefix)
         return self.found
 
+    def link_moved_folders(self) -> None:
+        """A tool with no variable of its own for a folder that has moved finds it by a symlink."""
+        for place in (place for place in _PLACES.values() if "variable" not in place):
+            for name in place["defaults"]:
+                usual, folder = f"{self.home}/{name}", in_home(name, self.environ, self.home)
+                if folder != usual and os.path.isdir(folder) and trace(folder).real != trace(usual).real:
+                    self.found.links[usual] = folder
+
     def places(self, table: str) -> list[tuple[Trace, _Layout]]:
         return [
             (resolved, _LAYOUTS[place["layout"]])
             for name, place in _DATA[table].items()
-            for resolved in _existing(folders_of(name, self.environ, self.home))
+            if (folders := folders_of(name, self.environ, self.home))
+            for resolved in _existing(folders)
         ]
 
     def mask_settings(self, prefix: str) -> None:
@@ -249,7 +259,7 @@ class _Finder:
         parent, name = os.path.split(folder)
         if name in _DATA["bin_folders"]:
             self.show(folder, _LAYOUTS["bin"])
-            self.add_installation(parent, _LAYOUTS["shimmed"] if name == "shims" else None)
+            self.add_installation(parent)
         elif platform := _PLATFORM_BIN.fullmatch(folder):
             self.add_installation(platform[1])
         else:
@@ -271,14 +281,14 @@ class _Finder:
                 # A tool in a virtual environment needs that environment's interpreter.
                 self.add_program(f"{folder}/python")
 
-    def add_installation(self, prefix: str, layout: _Layout | None = None) -> None:
+    def add_installation(self, prefix: str) -> None:
         if prefix in self.prefixes:
             return
         self.prefixes.add(prefix)
         if prefix in self.dot_locals:
             self.show(prefix, _LAYOUTS["dot_local"], users_own=True)
         elif not self.is_shared(prefix) and not self.mounts.is_visible(prefix):
-            self.show(prefix, layout or self.layout_of(prefix))
+            self.show(prefix, self.layout_of(prefix))
 
     def layout_of(self, prefix: str) -> _Layout:
         # Marker attack: a run creates `pkg/tool` in a project, so that the next one sees the project's `src`.
@@ -289,8 +299,10 @@ class _Finder:
                 f"a sandbox could have made {marker}, so Go's library is left out; "
                 f"if it is Go: --read {shlex.quote(prefix)}"
             )
-        if os.path.isdir(marker := f"{prefix}/condabin") and not self.may_be_planted(marker):
-            return _LAYOUTS["conda_root"]
+        for layout, names in _DATA["markers"]:
+            markers = [f"{prefix}/{name}" for name in names]
+            if all(os.path.isdir(path) and not self.may_be_planted(path) for path in markers):
+                return _LAYOUTS[layout]
         if os.path.lexists(f"{prefix}/.git"):
             scripts = (entry.path for entry in _entries(f"{prefix}/bin") if entry.is_file())
             words = {word for path in scripts if not self.may_be_planted(path) for word in _words(path)}
@@ -332,7 +344,7 @@ class _Finder:
             return False
         if not entry.is_dir(follow_symlinks=False):
             return search_paths.is_code(entry.path, endings) or entry.is_symlink()
-        code = None if self.is_shared(entry.path) else search_paths.find_code(entry.path, endings)
+        code = search_paths.find_code(entry.path, endings)
         on_the_way = (folder for folder in ancestors(code or "/") if within(folder, entry.path))
         if not code or self.is_project(variable, entry.path, on_the_way):
             return False

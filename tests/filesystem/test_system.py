@@ -1,4 +1,4 @@
-from support.env import put
+from support.env import ok, put
 
 from sandbox.filesystem import system
 
@@ -21,3 +21,10 @@ def test_a_system_path_is_mounted_only_if_everyone_can_read_it(tmp_path, monkeyp
     listed = [str(put(tmp_path / "public", "", 0o644)), str(put(tmp_path / "private", "", 0o640))]
     monkeypatch.setattr(system, "_SYSTEM_FOLDERS", listed)
     assert [mount.path for mount in system.system_mounts() if mount.path in listed] == listed[:1]
+
+
+def test_manual_pages_and_the_list_of_packages_are_as_outside(env):
+    script = (
+        "man -w man; man man | cksum; man -k '^man$'; git help git 2>/dev/null | cksum; dpkg-query -W bash"
+    )
+    assert ok(env.sh(script)) == env.host(script)

@@ -67,6 +67,31 @@ LAYOUTS = {
     "scripts": (".", "deploy common.sh", ".env token.txt private/deploy"),
     "crowded": (".", " ".join(f"{number}.sh" for number in range(20)), ".env private/a"),
     ".cargo": ("bin", "bin/cargo", "credentials.toml"),
+    ".gem": (
+        None,
+        "ruby/3.1.0/gems/a/a.rb ruby/3.1.0/specifications/a",
+        "credentials ruby/3.1.0/cache/bundler/a",
+    ),
+    ".rvm": (None, "rubies/3/bin/ruby gems/3/gems/a", "user/db gems/3/cache/bundler/a"),
+    ".rubies/3.3": (None, "bin/ruby lib/a", "etc/gemrc"),
+    ".nodenv": (None, "version versions/22/bin/node", "versions/22/etc/npmrc"),
+    "moved-pyenv": ("shims", "shims/python version versions/3/bin/python", "versions/3/pip.conf"),
+    ".local/share/fnm/node-versions/v22/installation": (None, *NODE),
+    ".volta": (None, "layout.v4 tools/user/platform.json", "hooks.json"),
+    ".local/share/mise/installs/pipx-a/1": (None, "bin/a a/pyvenv.cfg a/lib/a", "a/uv-receipt.toml"),
+    ".ghcup": (None, "bin/ghc ghc/9/lib/a", "config.yaml"),
+    ".julia": (None, "juliaup/juliaup.json juliaup/julia-1/bin/julia", "servers/a/auth.toml"),
+    ".luarocks": (None, "share/lua/5.4/a.lua", "upload_config.lua"),
+    ".config/composer": (None, "vendor/autoload.php", "auth.json"),
+    ".cache/node/corepack": (None, "v1/pnpm/9/bin/a", "a"),
+    "R": (None, "x86_64-pc-linux-gnu-library/4.4/a/DESCRIPTION", "analysis/data.csv"),
+    "texmf": (None, "tex/latex/a.sty", "letters/a.tex"),
+    "texlive/2025": ("bin/x86_64-linux", "bin/x86_64-linux/tex texmf-dist/a", "install-tl.log"),
+    "miniforge": (
+        "condabin",
+        "condabin/conda envs/a/bin/a envs/a/etc/conda/activate.d/gcc_activate.sh",
+        "envs/a/.condarc envs/a/conda-meta/state envs/a/etc/conda/activate.d/env_vars.sh",
+    ),
     ".local": ("bin", "bin/a lib/a", "share/keyrings/login share/uv/credentials/a"),
 }
 
@@ -78,8 +103,8 @@ def test_a_sandbox_reads_the_parts_of_toolchains_and_not_their_credentials(env):
         secret += [f"{folder}/{name}" for name in credentials.split()]
         on_path(env, *([f"{folder}/{entry}"] if entry else []))
     for name in (*needed, *secret):
-        put(env.home / name, "", 0o755 if name.endswith(("deploy", "terraform", ".env")) else 0o644)
-    assert readable(env, needed + secret) == needed
+        put(env.home / name, SECRET, 0o755 if name.endswith(("deploy", "terraform", ".env")) else 0o644)
+    assert env.attempt(f"cd; grep -ls {SECRET} {' '.join(needed + secret)}").split() == needed
 
 
 # Each case has a script that is run in home, a PATH or other variables, and the paths under home that are mounted.
@@ -131,6 +156,39 @@ CASES = {
     "checkout": (
         "mkdir -p t/.git t/bin t/lib t/share; printf '#!/bin/sh\\n. ../lib/a' > t/bin/a",
         "~/t/bin",
+        "t/bin t/lib",
+    ),
+    "user_site": ("mkdir -p .local/lib/python3.12 .local/lib/a", "", ".local/lib/python3.12"),
+    "user_base": ("mkdir -p u/lib/python3.12 u/keys", "PYTHONUSERBASE=~/u", "u/lib"),
+    "folder_that_tools_add_to": ("mkdir -p .gem/ruby/3/gems go/bin", "", ".gem/ruby go/bin"),
+    "packages_in_a_shared_folder": ("mkdir -p .config/gems", "GEM_HOME=~/.config", ""),
+    "planted_packages": ("mkdir -p t/gems; ln -s ~/t project", "GEM_HOME=~/project/t", ""),
+    "go_programs": ("install /dev/null .ssh/tool", "GOBIN=~/.ssh", ".ssh/tool"),
+    "library": ("mkdir -p t/a/b; touch t/a/b/c.py t/d.py", "PYTHONPATH=~/t", "t"),
+    "library_among_data": (
+        "mkdir -p t/a t/keys t/.b; touch t/a/b.pm t/c.pm t/keys/a t/token t/.b/a.pm",
+        "PERL5LIB=~/t",
+        "t/a t/c.pm",
+    ),
+    "library_in_a_project": ("mkdir -p t/.git t/src; touch t/src/a.py", "PYTHONPATH=~/t/src", ""),
+    "project_in_a_library": (
+        "mkdir -p t/a/b/.git t/c; touch t/a/b/a.py t/c/a.py t/c/.env t/d.py",
+        "PYTHONPATH=~/t",
+        "t/d.py",
+    ),
+    "home_as_a_library": ("touch a.py", "PYTHONPATH=~", ""),
+    "planted_library": ("mkdir t; touch t/a.py; ln -s ~/t project", "PYTHONPATH=~/project/t", ""),
+    "class_path": ("mkdir t; touch a.jar t/b.jar", "CLASSPATH=~/a.jar:~/t/*:~/.ssh/id_ed25519", "a.jar t"),
+    "lua_path": ("mkdir t; touch t/a.lua", "LUA_PATH=~/t/?.lua;~/t/?/init.lua;;", "t"),
+    "shared_library": ("mkdir t; touch t/liba.so.1.2 t/key", "LD_LIBRARY_PATH=~/t", "t/liba.so.1.2"),
+    "pkg_config": (
+        "mkdir -p t/lib/pkgconfig t/include t/keys",
+        "PKG_CONFIG_PATH=~/t/lib/pkgconfig",
+        "t/include t/lib",
+    ),
+    "program_by_variable": (
+        "mkdir -p t/bin t/lib t/a; install /dev/null t/bin/cc",
+        "CC=~/t/bin/cc",
         "t/bin t/lib",
     ),
     "linked_program": ("mkdir bin; install /dev/null tool; ln -s ~/tool bin", "~/bin", "bin tool"),
@@ -199,7 +257,80 @@ def test_settings_in_a_system_folder_are_masked_unless_they_are_granted(env, mak
     assert all(map(make_plan(read=[str(env.root / "opt")]).mounts.is_visible, paths))
 
 
+def same_as_outside(env, script):
+    result = env.sh(script)
+    assert (ok(result), result.stderr) == (env.host(script), "")
+    return result.stdout
+
+
+def test_each_language_finds_its_installed_packages(env):
+    env.environ["PATH"] = "/usr/bin:/bin"
+    files = {
+        f"{env.host('python3 -m site --user-site').strip()}/in_site.py": "print('site')",
+        "py/on_path/__init__.py": "print('path')",
+        "perl5/lib/perl5/Mine.pm": 'print "perl\\n"; 1',
+        "npm/lib/node_modules/mine/index.js": "console.log('node')",
+        "c/include/mine.h": "#define MINE c",
+        "pages/man1/mine.1": ".TH MINE 1",
+        "gem/lib/mine.rb": "puts :ruby",
+        "gem/a.gemspec": "Gem::Specification.new('mine', '1') { _1.summary = _1.author = 'a'; _1.files = Dir['*/*'] }",
+    }
+    for name, text in files.items():
+        put(env.home / name, text)
+    env.environ["XDG_DATA_HOME"] = str(env.home / "data")
+    env.host("cd ~/gem; gem build -q a.gemspec; gem install --local --user-install -N mine-1.gem")
+    folders = {"PYTHONPATH": "py", "PERL5LIB": "perl5/lib/perl5", "NODE_PATH": "npm/lib/node_modules"}
+    folders |= {"CPATH": "c/include", "MANPATH": "pages"}
+    env.environ |= {name: str(env.home / folder) for name, folder in folders.items()}
+    script = (
+        "python3 -c 'import in_site, on_path'; perl -MMine -e1; node -r mine -e 1; ruby -rmine -e1\n"
+        "echo MINE | cpp -P -include mine.h; basename $(man -w mine)"
+    )
+    assert same_as_outside(env, script).split() == ["site", "path", "perl", "node", "ruby", "c", "mine.1"]
+
+
+def test_a_crowded_library_keeps_its_other_files_out_of_reach(env):
+    env.host("cd; mkdir -p py/keys; cd py; touch $(seq -f a%g.py 20) .env keys/a")
+    env.environ["PYTHONPATH"] = str(env.home / "py")
+    assert readable(env, ["py/a1.py", "py/.env", "py/keys/a"]) == ["py/a1.py"]
+
+
+def test_a_project_on_a_search_path_is_named_and_can_be_granted(env):
+    put(env.home / "other/src/mine.py", "print('works')")
+    env.host("git init -q ~/other")
+    env.environ["PYTHONPATH"] = folder = f"{env.home}/other/src"
+    assert f"--read {folder}" in env.run("true").stderr
+    result = env.python("import mine", flags=["--read", folder])
+    assert (result.stdout, result.stderr) == ("works\n", "")
+
+
+def test_a_global_version_file_that_is_left_out_is_named(env):
+    target = put(env.home / "dotfiles/pyenv-version", "3.12")
+    env.host(f"mkdir ~/.pyenv; ln -s {target} ~/.pyenv/version")
+    assert f"--read {target}" in env.run("true").stderr
+
+
 # What a run leaves behind.
+
+
+def test_planted_code_opens_no_folder_of_a_library(env):
+    as_the_user(env, "mkdir -p other project/a project/private; touch project/a/a.py project/private/key")
+    ok(env.sh("touch private/a.py"))
+    env.environ["PYTHONPATH"] = str(env.work)
+    assert readable(env, ["project/a/a.py", "project/private/key"], cwd=env.home / "other") == [
+        "project/a/a.py"
+    ]
+
+
+def test_a_planted_marker_opens_no_environments(env):
+    as_the_user(
+        env, "mkdir -p other project/bin project/envs/a/lib; touch project/bin/a project/envs/a/lib/a"
+    )
+    ok(env.sh("mkdir condabin"))
+    on_path(env, "project/bin")
+    assert readable(env, ["project/bin/a", "project/envs/a/lib/a"], cwd=env.home / "other") == [
+        "project/bin/a"
+    ]
 
 
 @pytest.fixture
