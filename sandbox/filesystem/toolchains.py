@@ -346,7 +346,7 @@ class _Finder:
             return search_paths.is_code(entry.path, endings) or entry.is_symlink()
         code = search_paths.find_code(entry.path, endings)
         on_the_way = (folder for folder in ancestors(code or "/") if within(folder, entry.path))
-        if not code or self.is_project(variable, entry.path, on_the_way):
+        if not code or self.is_project(variable, entry.path, on_the_way, *_DATA["secret_markers"]):
             return False
         # Marker attack: a run creates `private/a.py`, so that later ones see what the user puts in `private`.
         if self.may_be_planted(code):
@@ -354,10 +354,12 @@ class _Finder:
             return False
         return True
 
-    def is_project(self, variable: str, path: str, folders: Iterable[str]) -> bool:
+    def is_project(self, variable: str, path: str, folders: Iterable[str], *markers: str) -> bool:
         """Whether one of `folders` is the top of a project, and so `path` is passed over."""
         for folder in takewhile(lambda folder: not self.is_shared(folder), folders):
-            if any(os.access(f"{folder}/{marker}", os.F_OK) for marker in _DATA["project_markers"]):
+            if any(
+                os.access(f"{folder}/{marker}", os.F_OK) for marker in (*_DATA["project_markers"], *markers)
+            ):
                 self.pass_over(path, f"{folder} is a project", variable)
                 return True
         return False
