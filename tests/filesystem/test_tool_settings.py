@@ -99,13 +99,14 @@ def test_rbenv_chooses_as_it_does_outside(env):
     assert chosen(env, "ruby; cd inner; ruby; cd; ruby").split() == ["3.2", "3.3", "3.1"]
 
 
-def test_conda_runs_in_an_environment_without_its_stored_variables(env):
+@pytest.mark.parametrize("flags", [[], ["--keep-home"]])
+def test_conda_runs_in_an_environment_without_its_stored_variables(env, flags):
     env.environ["PATH"] += f":{EXTRA}/condabin"
     prefix = env.home / ".conda/envs/mine"
     install(prefix.parent, "tool", "mine")
     put(prefix / "conda-meta/history", f"# cmd: conda install -c https://me:{SECRET}@example.com a\n")
     put(prefix / "conda-meta/state", json.dumps({"env_vars": {"API_TOKEN": SECRET}}))
-    result = env.sh(f"cat {prefix}/conda-meta/*; conda run -n mine sh -uc 'tool; echo $API_TOKEN'")
+    result = env.sh(f"cat {prefix}/conda-meta/*; conda run -n mine sh -uc 'tool; echo $API_TOKEN'", flags)
     assert result.stdout.split() == ["{}mine"] and f"--read {prefix}/conda-meta/state" in result.stderr
 
 
@@ -126,6 +127,13 @@ def test_each_version_file_is_at_its_own_path(env, flags):
     for name, text in FILES.items():
         put(env.home / name, text)
     chosen(env, f"cd; cat {' '.join(FILES)}", flags=flags)
+
+
+def test_a_kept_home_follows_the_hosts_choice(env):
+    path = put(env.home / ".tool-versions", "nodejs 22")
+    chosen(env, "cat ~/.tool-versions", flags=["--keep-home"])
+    path.unlink()
+    chosen(env, "test ! -e ~/.tool-versions", flags=["--keep-home"])
 
 
 def test_a_version_file_above_a_workspace_outside_home_is_there_too(env):
