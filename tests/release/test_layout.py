@@ -6,7 +6,7 @@ from collections import Counter
 from support.records import ROOT
 
 # Folders of tests that mirror no package.
-OTHER_TEST_FOLDERS = {"conformance", "release", "guard_removal"}
+OTHER_TEST_FOLDERS = {"conformance", "release", "guard_removal", "workflows"}
 # Tests of a whole package through real programs or the command line.
 WHOLE_PACKAGE_TESTS = {"egress/test_clients.py", "review/test_diff.py"}
 
