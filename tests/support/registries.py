@@ -130,7 +130,11 @@ def _tar(files, compression="gz"):
 
 
 def _python(packages):
-    for index, name, needs in [("pypi", "words", ""), ("pypi", "greet", "words"), ("private-pypi", "words", "")]:
+    for index, name, needs in [
+        ("pypi", "words", ""),
+        ("pypi", "greet", "words"),
+        ("private-pypi", "words", ""),
+    ]:
         info, wheel = f"{name}-1.0.dist-info", f"{name}-1.0-py3-none-any.whl"
         files = {
             f"{name}.py": f"def main():\n    print('hello from {name}')\n",
@@ -149,8 +153,14 @@ def _python(packages):
     files = {"info/index.json": json.dumps(about), "info/files": "bin/greet\n"}
     files["bin/greet"] = "#!/bin/sh\necho hello from greet\n"
     data = _write(packages / "conda/team/noarch/greet-1.0-0.tar.bz2", _tar(files, "bz2"))
-    about |= {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "md5": hashlib.md5(data).hexdigest()}
-    put(packages / "conda/team/noarch/repodata.json", json.dumps({"packages": {"greet-1.0-0.tar.bz2": about}}))
+    about |= {
+        "size": len(data),
+        "sha256": hashlib.sha256(data).hexdigest(),
+        "md5": hashlib.md5(data).hexdigest(),
+    }
+    put(
+        packages / "conda/team/noarch/repodata.json", json.dumps({"packages": {"greet-1.0-0.tar.bz2": about}})
+    )
 
 
 def _node(packages):
@@ -228,7 +238,9 @@ def _ruby(packages):
     for folder in ("gems", "quick/Marshal.4.8"):
         (packages / "gems" / folder).mkdir(parents=True)
     variables = {"PATH": "/usr/bin:/bin", "HOME": str(packages)}
-    subprocess.run(["ruby", "-e", _GEM], cwd=packages / "gems", env=variables, check=True, capture_output=True)
+    subprocess.run(
+        ["ruby", "-e", _GEM], cwd=packages / "gems", env=variables, check=True, capture_output=True
+    )
 
 
 def publish(packages):

@@ -46,7 +46,9 @@ class Workflow:
 
     ecosystem: str
     name: str
-    script: str | list[str]  # Each item of a list is a run of its own, and under review is applied before the next.
+    script: (
+        str | list[str]
+    )  # Each item of a list is a run of its own, and under review is applied before the next.
     settings: dict = field(default_factory=dict)  # The user's files, by their path in home.
     env: dict = field(default_factory=dict)  # The user's variables. They may use $HOME, $PATH and $TOOLS.
     files: dict = field(default_factory=dict)  # The project's files.
@@ -57,10 +59,14 @@ class Workflow:
     status: int = 0  # The exit status outside, so that three equal failures cannot pass.
     check: str = ""  # This runs outside afterwards, and its output is compared too.
     teardown: str = ""
-    volatile: list = field(default_factory=list)  # Globs of files whose content differs between two runs outside.
+    volatile: list = field(
+        default_factory=list
+    )  # Globs of files whose content differs between two runs outside.
     keeps: str = ""  # Text that must still be on disk afterwards.
     slow: bool = False  # Left to scripts/test-slow.
-    says: dict = field(default_factory=dict)  # For each mode that is an exception, words that the sandbox must say.
+    says: dict = field(
+        default_factory=dict
+    )  # For each mode that is an exception, words that the sandbox must say.
     why: str = ""
     cure: str = ""
 
@@ -113,7 +119,9 @@ class Machine:
             ]
             if mode in workflow.says:
                 same = [] if found else ["it is listed as an exception, but is the same as outside"]
-                found = same + [f"it does not say {words!r}" for words in workflow.says[mode] if words not in said]
+                found = same + [
+                    f"it does not say {words!r}" for words in workflow.says[mode] if words not in said
+                ]
             found += self.harm(workflow)
             if found:
                 faults.append("\n".join([f"== {mode}", *found, "-- what was printed:", log[-2500:]]))
@@ -139,7 +147,7 @@ class Machine:
             for script in [workflow.script] if isinstance(workflow.script, str) else workflow.script:
                 result = self.run([*prefix, "bash", "-ec", DATES + script], cwd)
                 stdout, log = stdout + result.stdout, log + result.stdout + result.stderr
-                said += "".join(re.findall(r"(?m)^sandbox: .*\n(?: {9}.*\n)*", result.stderr))
+                said += "".join(re.findall(r"sandbox: .*\n(?: {9}.*\n)*", result.stderr))
                 if mode == "review":
                     applied = self.run([COMMAND, "apply", *["--flagged"] * workflow.flagged], cwd)
                     said, log = (text + applied.stdout + applied.stderr for text in (said, log))
@@ -157,7 +165,10 @@ class Machine:
         self.work.mkdir(parents=True)
         self.variables = self.env.environ | {"SSL_CERT_FILE": CA_BUNDLE}
         self.variables |= {name: self.expand(value) for name, value in workflow.env.items()}
-        put(self.env.home / ".gitconfig", "[user]\nname = Dev\nemail = dev@example.com\n[init]\ndefaultBranch = main\n")
+        put(
+            self.env.home / ".gitconfig",
+            "[user]\nname = Dev\nemail = dev@example.com\n[init]\ndefaultBranch = main\n",
+        )
         put(self.env.home / ".config/sandbox/config.toml", self.expand(SANDBOX_CONFIG))
         for folder, files in ((self.env.home, workflow.settings), (self.work, workflow.files)):
             for name, text in files.items():

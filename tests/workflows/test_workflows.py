@@ -25,7 +25,9 @@ def runner():
             yield process
 
 
-@pytest.mark.timeout(0)  # Each command has a limit of its own. An answer left unread would go to the next test.
+@pytest.mark.timeout(
+    0
+)  # Each command has a limit of its own. An answer left unread would go to the next test.
 @pytest.mark.parametrize("workflow", CHOSEN, ids=lambda workflow: workflow.id)
 def test_it_is_the_same_as_outside_or_the_run_says_why_not(runner, workflow):
     print(workflow.id, file=runner.stdin, flush=True)
@@ -51,7 +53,9 @@ def counts():
 
 def exceptions():
     for workflow in (workflow for workflow in WORKFLOWS if workflow.says):
-        where = "both" if len(workflow.says) == 2 else "under review" if "review" in workflow.says else "in place"
+        where = (
+            "both" if len(workflow.says) == 2 else "under review" if "review" in workflow.says else "in place"
+        )
         words = ", ".join(dict.fromkeys(f"`{each}`" for said in workflow.says.values() for each in said))
         yield f"| {workflow.id} | {where} | {workflow.why} | {words} | {workflow.cure} |"
 
