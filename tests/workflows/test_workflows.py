@@ -7,7 +7,6 @@ from collections import Counter
 
 import pytest
 from support.records import ROOT
-
 from workflows.runner import MODES, load
 
 WORKFLOWS = load()
