@@ -27,6 +27,10 @@ def host_caches(environ: Mapping[str, str], home: str) -> Iterator[tuple[str, st
             yield usual, found
 
 
+def install_folders(home: str) -> list[str]:
+    return [f"{home}/{name}" for name in _data()["install_folders"]]
+
+
 @cache
 def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
     names = [re.escape(name).replace(r"\*", "[^/]*") for name in (*_data()["disposable"], *_data()["caches"])]

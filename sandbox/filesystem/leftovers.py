@@ -52,7 +52,7 @@ def rescue_folder(run: str) -> Path:
 
 def rescue(private: PrivateFolders) -> Leftovers:
     """Every process in the sandbox must be dead."""
-    finder, leftovers = _Finder(private), Leftovers()
+    finder, leftovers = _WorkFinder(private), Leftovers()
     for top, folder in private.folders.items():
         for name, is_work in list(finder.find(top, folder)):
             if not is_work:
@@ -66,7 +66,7 @@ def rescue(private: PrivateFolders) -> Leftovers:
     return leftovers
 
 
-class _Finder:
+class _WorkFinder:
     def __init__(self, private: PrivateFolders) -> None:
         self.private, self.mount_points = private, set(private.mount_points)
         self.parents = folders_above((*private.mount_points, *private.settings))

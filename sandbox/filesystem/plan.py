@@ -281,11 +281,13 @@ class _PlanBuilder:
                 self.add_symlinks(resolved if usual == found else Trace(real, ((usual, real),)), "cache")
 
     def finish_private_folders(self) -> None:
-        """Make the workspace's parents read-only, and let tools install programs in a kept home."""
+        """Make the workspace's parents read-only, and let tools install packages beside the user's own."""
         for mount in list(scratch.read_only_parents(self.mounts, self.home.real)):
             self.mounts.add(mount)
-        for mount in self.mounts.below(self.home.real) if self.policy.keep_home else ():
-            if (mount.role, mount.access, mount.folder) == ("toolchain", "read", True):
+        layered = [self.home.real] if self.policy.keep_home else caches.install_folders(self.home.real)
+        for mount in self.mounts.below(self.home.real):
+            is_toolchain = (mount.role, mount.access, mount.folder) == ("toolchain", "read", True)
+            if is_toolchain and within_any(mount.path, layered):
                 self.mounts.add(replace(mount, why=f"{mount.why}, under a private layer", layered=True))
 
     # Protected and hidden paths.

@@ -70,3 +70,16 @@ def test_a_second_run_at_once_sees_the_kept_layer_and_says_that_its_changes_go(b
     assert env.sh("true", ["--keep-home"]).stderr == ""
     first.communicate("\n")
     assert ok(env.sh("cd ~/.local/bin; echo *", ["--keep-home"])) == "first old\n"
+
+
+@only_bubblewrap
+def test_a_script_can_install_a_package_beside_the_users_own_and_is_told_that_it_goes(backend_env):
+    env = backend_env
+    put(env.home / "go/bin/old", "", 0o755)
+    result = env.sh("cd ~/go/bin; touch new; echo *")
+    assert (
+        result.stdout == "new old\n"
+        and "go/bin were dropped" in result.stderr
+        and "--keep-home" in result.stderr
+    )
+    assert ok(env.sh("cd ~/go/bin; echo *")) == "old\n"

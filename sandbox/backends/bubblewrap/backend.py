@@ -9,7 +9,7 @@ from sandbox.backends.base import Backend, SandboxSpec
 from sandbox.backends.bubblewrap import late_mounts
 from sandbox.backends.bubblewrap.args import Step, copy_steps, file_step, read_only_steps, root_steps
 from sandbox.backends.bubblewrap.config_copies import ConfigCopies
-from sandbox.backends.bubblewrap.layers import Layers
+from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem.plan import MountPlan
@@ -70,7 +70,7 @@ class Bubblewrap(Backend):
             *root_steps(spec, early, generated),
             *copy_steps(mounts, copies),
             Step(("--dir", late_mounts.PINS)),
-            *Layers(spec).steps(),
+            *PrivateLayers(spec).steps(),
             *ConfigCopies(spec).steps(late),
             *(file_step(f"{GUEST_FOLDER}/{name}", content) for name, content in own_files.items()),
             *(

@@ -14,7 +14,7 @@ from sandbox.backends.bubblewrap.args import DATA_FD, Step
 from sandbox.backends.bubblewrap.config_copies import ConfigCopies
 from sandbox.backends.bubblewrap.diagnosis import diagnose
 from sandbox.backends.bubblewrap.entrypoint import Entrypoint
-from sandbox.backends.bubblewrap.layers import Layers
+from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.mount_monitor import MountMonitor
@@ -48,7 +48,7 @@ class BubblewrapInstance(Instance):
             self._cleanup.callback(limiter.close)
             masks.create(mount for mount in spec.mount_plan.mounts if mount.path not in late)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)
-            layers, remounter = Layers(spec), late_mounts.Remounter()
+            layers, remounter = PrivateLayers(spec), late_mounts.Remounter()
             self._cleanup.callback(remounter.close)
             layer_changes = layers.prepare(set(late), context, self._cleanup)
             links = ConfigCopies(spec).prepare(late, context, self._cleanup)

@@ -18,7 +18,7 @@ from sandbox.util.text import listing
 _FRESH, _KEPT = f"{GUEST_FOLDER}/layers", f"{GUEST_FOLDER}/kept-layers"
 
 
-class Layers:
+class PrivateLayers:
     def __init__(self, spec: SandboxSpec) -> None:
         self._mounts, self._workspace = spec.mount_plan.mounts, spec.mount_plan.workspace
         self._layered = [mount for mount in self._mounts if mount.layered]
@@ -52,13 +52,14 @@ class Layers:
             early = [inner.path for inner in self._mounts.below(mount.path) if inner.path not in late]
             children = (path for path in early if self._mounts.above(path) is mount)
             changes.append(("layer", mount.path, options, *children))
-        if written == _FRESH and _KEPT in self._folders:
+        if written == _FRESH:
             cleanup.callback(self._warn_of_dropped_changes, uppers, context)
         # Inner layers first, as an outer one puts them back on top.
         return [*reversed(changes), *(("detach", guest) for guest in self._folders)]
 
     def after_failures(self, failures: Failures, context: RunContext) -> None:
-        if failures:
+        # Where the user asked for no layer, a refused write says enough.
+        if failures and (_KEPT in self._folders or any(mount.role == "cache" for mount in self._layered)):
             context.warn(
                 f"{listing(list(failures), self._workspace)} stayed read-only, since a layer could not be mounted "
                 f"({next(iter(failures.values())).rpartition(': ')[2]})\n"
@@ -77,11 +78,14 @@ class Layers:
     def _warn_of_dropped_changes(self, uppers: dict[str, str], context: RunContext) -> None:
         toolchains = (mount.path for mount in self._layered if mount.role == "toolchain")
         if changed := [path for path in toolchains if not _is_empty(uppers[path])]:
-            context.warn(
-                f"the changes to {listing(changed, self._workspace)} were dropped, since another run was "
-                "using this kept home\nrepeat the command when that run has ended"
+            why = (
+                ", since another run was using this kept home\nrepeat the command when that run has ended"
+                if _KEPT in self._folders
+                else " with the run's private home\nto keep them from run to run: --keep-home"
             )
+            context.warn(f"the changes to {listing(changed, self._workspace)} were dropped{why}")
 
 
 def _is_empty(folder: str) -> bool:
-    return os.access(folder, os.R_OK) and not os.listdir(folder)
+    """Python writes byte code beside a package as it imports it."""
+    return not any(files for parent, _, files in os.walk(folder) if not parent.endswith("/__pycache__"))
