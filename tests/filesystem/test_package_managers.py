@@ -83,7 +83,7 @@ QUESTIONS = {
             "project/yarn.lock": "",
         },
         {"YARN_CHECKSUM_BEHAVIOR": "reset", "YARN_ENABLE_TELEMETRY": "0", "YARN_NPM_AUTH_IDENT": SECRET},
-        "yarn config --json npmRegistryServer enableScripts npmScopes checksumBehavior "
+        "(yarn config get npmScopes --json; yarn config --json npmRegistryServer enableScripts checksumBehavior) "
         '| grep -oE \'https://mirror[^"]*|"effective":(false|"reset)\'',
         f"{MIRROR}/npm false {MIRROR}/corp reset",
     ),

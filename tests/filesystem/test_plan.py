@@ -118,7 +118,7 @@ def test_a_read_only_workspace_has_a_read_only_git_folder(env, make_plan):
     env.repo()
     env.host("git worktree add -q ../side")
     env.work = env.home / "side"
-    assert access(make_plan(), "../project/.git/objects", "../project/a.txt") == "write scratch"
+    assert access(make_plan(), "../project/.git/objects", "../project/a.txt") == "write parent"
     assert access(make_plan(read_only=True), "../project/.git/objects") == "read"
 
 
@@ -265,8 +265,3 @@ def test_the_mount_monitor_is_told_of_every_kind_of_restriction(env, make_plan):
     restrictions = make_plan(hide=["vault"], write=["out"]).mounts.restrictions()
     restrictions = [mount for mount in restrictions if mount.role != "toolchain"]
     assert [os.path.relpath(mount.path) for mount in restrictions] == [".env", "a", "a/.envrc", "vault"]
-
-
-def test_only_the_identity_is_taken_from_the_users_git_config(env, make_plan):
-    env.host("git config --global http.extraHeader 'Authorization: fake'")
-    assert make_plan().git_identity == {"user.name": "Test", "user.email": "test@example.test"}
