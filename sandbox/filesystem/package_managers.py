@@ -42,7 +42,7 @@ def preload() -> None:
         settings_formats.render(name, settings_formats.parse(name, sample))
     for tool in TOOLS:
         url = "https://user:password@example.com/a-long-name"
-        keys = (*tool.registries, *tool.skippable, *tool.credentials, *tool.plain[:1])
+        keys = (*tool.registries, *tool.urls, *tool.skippable, *tool.credentials, *tool.plain[:1])
         Filter(tool, {}, ()).keep(dict.fromkeys(keys, url))
     registry_urls.local_path("")
     re.compile(_LOOPBACK)
@@ -75,7 +75,7 @@ class _Copy:
         self.copied: list[Place] = []
         # What was read, with the name of its file or variable and the flags that would pass that whole.
         self.filters: list[tuple[Filter, str, str]] = []
-        self.must_stop = False
+        self.unusable: list[Place] = []
 
     def make(self) -> None:
         tool, environ = self.tool, self.run.host.variables
@@ -83,7 +83,7 @@ class _Copy:
             for place in self.run.host.existing(tool.files):
                 self.add_file(place)
         self.add_variables()
-        if self.must_stop:
+        if self.unusable:
             self.merged = _merge(self.merged, dict(tool.stop), tool)
         if self.merged:
             self.write()
@@ -105,7 +105,9 @@ class _Copy:
                 return
             tree = settings_formats.parse(self.tool.format, content)
             base = self.tool.relative_to and f"{os.path.dirname(place.path)}/{self.tool.relative_to}"
-            kept = (found := Filter(self.tool, self.source.environ, self.run.given, base)).keep(tree)
+            # A cloned project's file must not pull the host's variables in.
+            environ = {} if place.is_projects else self.source.environ
+            kept = (found := Filter(self.tool, environ, self.run.given, base)).keep(tree)
         except (PolicyError, ValueError, RecursionError) as error:
             if not is_granted:
                 self.give_up(place, str(error))
@@ -142,10 +144,8 @@ class _Copy:
                 each.path for each in usual.existing([*self.tool.files, *self.script_files])
             }:
                 return False
-        if not (
-            mounts.is_visible(place.path)
-            or any(m.access == "link" for m in mounts if within(place.path, m.path))
-        ):
+        named = mounts.covering(place.path)
+        if not (named and (named.access == "link" or mounts.is_visible(place.path))):
             return False
         real = mounts.covering(path := trace(place.path).real)
         return bool(real and mounts.is_visible(path) and real.role not in ("system", "toolchain"))
@@ -160,7 +160,7 @@ class _Copy:
         return f"--read {shlex.quote(place.path)}{variable}"
 
     def give_up(self, place: Place, reason: str) -> None:
-        self.must_stop = True
+        self.unusable.append(place)
         self.note(
             f"{self.tool.name} gets no registry, since {place.path} cannot be copied: {reason}\n"
             f"to use it as it is: {self.grant(place)}; to do without it: --hide {shlex.quote(place.path)}",
@@ -185,19 +185,25 @@ class _Copy:
         """Where the tool looks in the sandbox, relative to home, if a file can be put there."""
         source = self.source
         path = Places(source, self.result.variables | self.run.requested).first(template)
-        if path and within(path, source.home) and (mount := source.mounts.covering(path)):
-            return os.path.relpath(path, source.home) if mount.role == "private" and mount.folder else None
+        mount = source.mounts.covering(path) if path else None
+        if (
+            path
+            and mount
+            and (mount.path, mount.role) == (source.home, "private")
+            and not os.path.isdir(path)
+        ):
+            return os.path.relpath(path, source.home)
         return None
 
     def stop_at_scripts(self) -> None:
-        scripts, left_out = self.tool.scripts, []
+        scripts, left_out = self.tool.scripts, list(self.unusable)
         for place in self.run.host.existing(self.script_files):
             try:
                 content = None if self.is_granted(place) else self.read(place.path)
                 matters = bool(re.search(scripts["sign"], (content or b"").decode(errors="replace")))
             except PolicyError:
                 matters = True
-            if matters and not self.source.mounts.is_visible(place.path):
+            if matters and (place.variable or not self.source.mounts.is_visible(place.path)):
                 left_out.append(place)
         reason = (
             f"{self.tool.name} would use other repositories without {', '.join(place.path for place in left_out)}, "

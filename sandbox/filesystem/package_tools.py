@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 DATA = tomllib.loads(Path(__file__).with_name("package_managers.toml").read_text())
-_KINDS = ("credentials", "companions", "registries", "skippable", "paths", "plain")
+_KINDS = ("credentials", "companions", "registries", "urls", "skippable", "paths", "plain")
 _SEPARATORS = str.maketrans("", "", "-_/")
 
 
@@ -42,6 +42,7 @@ class Tool:
     credentials: Sequence[str] = ()
     companions: Sequence[str] = ()
     registries: Sequence[str] = ()
+    urls: Sequence[str] = ()
     skippable: Sequence[str] = ()
     paths: Sequence[str] = ()
     options: Mapping[str, str] = field(default_factory=dict)

@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from sandbox.filesystem import registry_urls
-from sandbox.filesystem.package_tools import Tool
+from sandbox.filesystem.package_tools import DATA, Tool
 
 # What a variable may put at the start of a value, or in a URL's host. Anything else may be a secret.
 _HARMLESS_START = r"[\w+]+://.*|/.*|true|false|\d{1,9}"
@@ -42,15 +43,18 @@ class Filter:
         """What is copied of `value`, or None."""
         if isinstance(value, dict):
             return self._keep_table(value, path)
+        kind = self.tool.kind(path)
+        # Such as an alias for `publish --token`.
+        if kind == "plain" and re.search(DATA["credential_option"], str(value)):
+            return None
         if isinstance(value, list) and value:
             return [kept for each in value if (kept := self.keep(each, path)) is not None] or None
-        kind = self.tool.kind(path)
-        if kind == "credentials":
+        if kind == "credentials" or (kind == "urls" and not re.match(r"\w+://|/|\$", str(value))):
             return self._keep_credential(str(value), path)
         if kind is None or not isinstance(value, str):
-            return value if kind else None
+            return (value.isoformat() if isinstance(value, date) else value) if kind else None
         text = self._expand(value)
-        if kind in ("registries", "skippable", "paths"):
+        if kind in ("registries", "urls", "skippable", "paths"):
             return self._keep_target(text, kind)
         if kind not in ("plain", "companions"):
             text = " ".join(re.findall(kind, text))

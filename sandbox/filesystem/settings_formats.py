@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from sandbox.filesystem.version_files import to_toml
+
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element
 
@@ -19,13 +21,14 @@ _QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
 
 def parse(name: str, content: bytes) -> Tree:
     try:
-        tree = _read_xml(content) if name == "xml" else _READERS[name](_text(content))
+        return _read_xml(content) if name == "xml" else _READERS[name](_text(content))
     except (ValueError, RecursionError):
         raise ValueError(f"it is not valid {name}") from None
-    return tree
 
 
 def render(name: str, tree: Tree) -> bytes:
+    if name == "toml":
+        return to_toml(tree)
     return "".join(f"{line}\n" for line in _WRITERS[name](tree)).encode(errors="replace")
 
 
@@ -144,25 +147,6 @@ def _read_properties(text: str) -> Tree:
     return {key: re.sub(r"\\([:=/ #!])", r"\1", value) for key, value in entries}
 
 
-# uv and cargo.
-
-
-def _write_toml(tree: Tree) -> Iterator[str]:
-    return (f"{_toml_key(key)} = {_toml_value(value)}" for key, value in tree.items())
-
-
-def _toml_key(key: str) -> str:
-    return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _quote(key)
-
-
-def _toml_value(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(_write_toml(value))} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml_value, value))}]"
-    return _quote(value) if isinstance(value, str | bool) else str(value)
-
-
 # Yarn, pnpm, RubyGems, Bundler and conda. Every scalar stays text.
 
 
@@ -242,7 +226,6 @@ _WRITERS: dict[str, Callable[[Tree], Iterator[str]]] = {
     "yarnrc": _write_yarnrc,
     "env": _write_env,
     "properties": _write_env,
-    "toml": _write_toml,
     "yaml": _write_yaml,
     "xml": lambda tree: _write_xml({"settings": tree}),
 }

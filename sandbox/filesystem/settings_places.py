@@ -11,6 +11,8 @@ from sandbox.filesystem.package_tools import DATA
 from sandbox.filesystem.user_settings import SettingsSource
 from sandbox.util.pathnames import ancestors, trace
 
+_ABOVE = ("<parents", "<nearest")
+
 
 @dataclass(frozen=True)
 class Place:
@@ -18,6 +20,8 @@ class Place:
     # The variable that moved it from its usual place, and whether that names the file and not a folder.
     variable: str = ""
     is_named: bool = False
+    # Whether it lies above the workspace, where a cloned project may have put it.
+    is_projects: bool = False
 
 
 class Places:
@@ -49,8 +53,9 @@ class Places:
             for folder in self._folders(start):
                 if paths := [path for end in ends for path in _glob(folder + end)]:
                     name = self._name(start)
-                    places = [Place(path, name, bool(name) and ends == ("",)) for path in paths]
-                    if start != "<parents>":
+                    is_projects = start.startswith(_ABOVE) and folder != self.source.home
+                    places = [Place(path, name, bool(name) and ends == ("",), is_projects) for path in paths]
+                    if not start.startswith("<parents"):
                         return places
                     by_folder.setdefault(folder, places)
         return [place for folder in sorted(by_folder) for place in by_folder[folder]]
@@ -62,8 +67,10 @@ class Places:
 
     def _find_folders(self, start: str) -> list[str]:
         source = self.source
-        if start in ("<parents>", "<nearest>"):
+        if start.startswith(_ABOVE):
             above = [folder.rstrip("/") for folder in ancestors(source.workspace)]
+            if marker := start[:-1].partition(" with ")[2]:
+                return [folder for folder in above if os.access(f"{folder}/{marker}", os.F_OK)]
             return above if start == "<parents>" else [source.workspace, *above]
         if start.startswith("<"):
             return self._installations(start[1:-1])

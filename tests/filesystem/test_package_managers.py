@@ -286,11 +286,11 @@ def test_maven_asks_the_users_mirror_with_a_password_that_is_a_secret(env):
 
 
 def test_a_gradle_init_script_that_chooses_repositories_stops_the_build_until_it_is_granted(env):
-    use(env, "gradle")
+    """Gradle is slow to start, so the real one runs in tests/workflows."""
     script = put(env.home / ".gradle/init.gradle", f"allprojects {{ repositories {{ }} }} // {SECRET}\n")
-    put(env.work / "settings.gradle", "")
-    stopped = env.run("gradle", "--offline", "help")
-    assert stopped.returncode and f"--read {script}" in stopped.stderr
+    stopped = carried(env)
+    assert f"--read {script}" in stopped.variables["SANDBOX_GRADLE_STOP"] and SECRET not in str(stopped)
+    assert "GradleException" in text_of(stopped, ".gradle/init.d/sandbox.gradle")
     for key in ("read", "hide"):
         assert "SANDBOX_GRADLE_STOP" not in carried(env, filesystem={key: [str(script)]}).variables
     put(script, "println 'hello'\n")
@@ -420,6 +420,24 @@ def test_a_variable_in_a_file_is_filled_in_only_where_it_cannot_be_a_credential(
         f"@a:registry={MIRROR}/credential-left-out/",
         "_authToken=${GIVEN}",
     ]
+
+
+def test_a_projects_file_above_the_workspace_holds_but_gets_none_of_the_hosts_variables(env):
+    env.work = env.home / "monorepo/part"
+    env.environ["URL"] = "https://private.example.com/"
+    npmrc = f"registry={MIRROR}\n@a:registry=${{URL}}\n"
+    files(env, {"monorepo/part/a": "", "monorepo/.npmrc": npmrc})
+    assert MIRROR not in str(carried(env))
+    put(env.home / "monorepo/package.json", "{}")
+    assert MIRROR in text_of(carried(env), ".npmrc") and "private" not in str(carried(env))
+
+
+def test_a_password_is_not_taken_for_a_mirror_or_an_alias(env):
+    env.environ |= {"BUNDLE_MIRROR__EXAMPLE__COM": SECRET, "BUNDLE_MIRROR__ALL": MIRROR}
+    put(env.home / ".cargo/config.toml", f"[alias]\nb = 'build'\np = ['publish', '--token', '{SECRET}']\n")
+    settings = carried(env)
+    assert SECRET not in str(settings) and settings.variables["BUNDLE_MIRROR__ALL"] == MIRROR
+    assert text_of(settings, ".cargo/config.toml") == '[alias]\nb = "build"\n'
 
 
 def test_a_token_is_not_copied_as_part_of_a_key_or_an_option(env):
