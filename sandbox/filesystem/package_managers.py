@@ -22,7 +22,7 @@ from sandbox.filesystem.user_settings import SettingsSource, UserSettings
 from sandbox.policy import trust
 from sandbox.policy.matcher import RuleIndex
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import trace, within
+from sandbox.util.pathnames import trace
 
 _PREFIXES = tuple({prefix for tool in TOOLS for prefix in tool.prefixes})
 _LOOPBACK = r"localhost|127(?:\.\d+){3}|\[::1\]"

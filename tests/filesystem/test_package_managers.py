@@ -10,6 +10,7 @@ from support.origins import Origin
 from support.toolchains import with_tool
 
 from sandbox import Policy, Sandbox
+from sandbox.filesystem import package_managers, settings_places
 from sandbox.filesystem.plan import build_mount_plan
 
 MIRROR = "https://mirror.example.com"
@@ -35,7 +36,8 @@ def files(env, contents):
 def carried(env, /, *command, **tables):
     """The settings that a run would get. Nothing is started."""
     policy = Policy(**tables)
-    return build_mount_plan(policy.filesystem, env.work, env.environ, policy, command).settings
+    plan = build_mount_plan(policy.filesystem, env.work, env.environ, policy, command)
+    return package_managers.settings(plan.settings_source)
 
 
 def text_of(settings, name):
@@ -364,8 +366,6 @@ def test_a_relative_folder_in_cargos_settings_stays_the_same_folder(env):
 
 
 def test_macos_has_its_own_places(env, monkeypatch):
-    from sandbox.filesystem import package_managers, settings_places
-
     put(env.home / "Library/Application Support/go/env", f"GOPROXY={MIRROR}\n")
     source = build_mount_plan(Policy().filesystem, env.work, env.environ).settings_source
     monkeypatch.setattr(sys, "platform", "darwin")
