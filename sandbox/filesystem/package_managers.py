@@ -8,7 +8,7 @@ So whatever cannot be copied leaves the tool pointed at a place that fails, and 
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -178,7 +178,7 @@ class _Copy:
             self.note(
                 f"{self.tool.name} lacks the settings of {', '.join(place.path for place in unseen)}, since a grant "
                 f"or a variable takes the place of their copy\nto use them: {' '.join(map(self.grant, unseen))}",
-                is_urgent=self.is_named() or (self.is_in_use() and self.has_network),
+                is_urgent=self.is_named(self.tool.commands) or (self.is_in_use() and self.has_network),
             )
 
     def in_private_home(self, template: str) -> str | None:
@@ -243,14 +243,15 @@ class _Copy:
     def explain(self) -> None:
         """Say what the copy lacks. Where the tool may go on to another registry and succeed, a hint is too little."""
         may_skip = any(found.has_skippable for found, _, _ in self.filters)
-        targets = [target for found, _, _ in self.filters for target in found.targets]
         messages = [self.lost_credentials(*each) for each in self.filters if self.has_network or not may_skip]
-        messages += map(self.out_of_reach, targets)
+        messages += map(self.out_of_reach, self.targets)
         for message in filter(None, messages):
             self.note(
-                message, is_urgent=may_skip and (self.is_named() or (self.has_network and self.is_in_use()))
+                message,
+                is_urgent=may_skip
+                and (self.is_named(self.tool.commands) or (self.has_network and self.is_in_use())),
             )
-        for place in self.run.host.existing(self.tool.logins) if targets and self.has_network else ():
+        for place in self.run.host.existing(self.tool.logins) if self.targets and self.has_network else ():
             if not self.source.mounts.is_visible(place.path) and place.path not in self.source.hidden:
                 self.note(self.credentials_message(place.path, self.grant(place)), is_urgent=False)
 
@@ -259,8 +260,9 @@ class _Copy:
         lost = [each for each in found.left_out if each.is_in_path or each.host not in has_secret]
         if not lost:
             return None
+        only_host = registry_urls.authority(" ".join(self.targets)) or "HOST"
         cures = (
-            f"-e {each.variable}" if each.is_in_path else f"--secret {each.variable}@{each.host or 'HOST'}"
+            f"-e {each.variable}" if each.is_in_path else f"--secret {each.variable}@{each.host or only_host}"
             for each in lost
         )
         named = all(each.variable for each in lost)
@@ -291,22 +293,30 @@ class _Copy:
 
     def note(self, message: str, *, is_urgent: bool, sign: str = "") -> None:
         hints, sign = self.result.hints, sign or self.tool.failure
+        if self.has_network and self.is_named(self.tool.on_stdout):
+            sign += r"|\A\s*\Z"
         if is_urgent:
             self.result.warnings += [message] if message not in self.result.warnings else []
         elif message not in hints.get(sign, ""):
             hints[sign] = f"{hints[sign]}\n{message}" if sign in hints else message
 
     @property
+    def targets(self) -> list[str]:
+        return [target for found, _, _ in self.filters for target in found.targets]
+
+    @property
     def has_network(self) -> bool:
         return bool(self.source.policy.network.allow)
 
-    def is_named(self) -> bool:
-        """Whether the command line names the tool."""
-        return not set(self.tool.commands).isdisjoint(re.findall(r"[\w.-]+", " ".join(self.source.command)))
+    def is_named(self, programs: Iterable[str]) -> bool:
+        """Whether the command line names one of `programs`."""
+        return not set(programs).isdisjoint(re.findall(r"[\w.-]+", " ".join(self.source.command)))
 
     def is_in_use(self) -> bool:
         workspace = self.source.workspace
-        return self.is_named() or any(os.path.lexists(f"{workspace}/{name}") for name in self.tool.markers)
+        return self.is_named(self.tool.commands) or any(
+            os.path.lexists(f"{workspace}/{name}") for name in self.tool.markers
+        )
 
 
 def _merge(lower: Any, higher: Any, tool: Tool) -> Any:

@@ -27,6 +27,7 @@ class Tool:
     markers: Sequence[str]
     commands: Sequence[str]
     failure: str
+    on_stdout: Sequence[str] = ()
     off: Mapping[str, str] = field(default_factory=dict)
     lists: str = ""
     unique: Sequence[str] = ()

@@ -64,3 +64,9 @@ def endpoints(text: str) -> list[tuple[str, int]]:
         (found["name"].lower(), int(found["port"] or (80 if found[1] == "http" else 443)))
         for found in re.finditer(rf"(?:(\w+):)?//(?:[^\s/]*@)?{_HOST}", text)
     ]
+
+
+def authority(text: str) -> str:
+    """The one host that `text` names, as `--secret` takes it."""
+    found = {host if port in (80, 443) else f"{host}:{port}" for host, port in endpoints(text)}
+    return found.pop() if len(found) == 1 else ""

@@ -82,7 +82,7 @@ class Filter:
         found = re.fullmatch(rf"(?:(?:Bearer|Basic) )?(?:{self.tool.reference})", value)
         if found and found["name"] in self.given:
             return self._expand(value)
-        self.left_out.append(LeftOut(_authority(" ".join(path)), found["name"] if found else ""))
+        self.left_out.append(LeftOut(registry_urls.authority(" ".join(path)), found["name"] if found else ""))
         return None
 
     def _keep_target(self, text: str, kind: str) -> str:
@@ -97,7 +97,9 @@ class Filter:
         cleaned = registry_urls.without_credentials(text, self._is_given)
         if cleaned != text:
             in_path = registry_urls.LEFT_OUT in cleaned or registry_urls.UNUSABLE_HOST in cleaned
-            self.left_out.append(LeftOut(_authority(cleaned), next(iter(self._missing(text)), ""), in_path))
+            self.left_out.append(
+                LeftOut(registry_urls.authority(cleaned), next(iter(self._missing(text)), ""), in_path)
+            )
         return cleaned
 
     def _is_given(self, text: str) -> bool:
@@ -121,9 +123,3 @@ class Filter:
             return found[0].replace(found["default"] or "", "")
 
         return re.sub(self.tool.reference, expand, text)
-
-
-def _authority(text: str) -> str:
-    """The one host that `text` names, as `--secret` takes it."""
-    found = {host if port in (80, 443) else f"{host}:{port}" for host, port in registry_urls.endpoints(text)}
-    return found.pop() if len(found) == 1 else ""

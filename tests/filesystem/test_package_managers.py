@@ -246,6 +246,14 @@ def test_a_token_that_names_a_variable_works_as_a_secret_and_is_explained_withou
     assert ok(env.run("npm", "view", "corp", "version", flags=flags)) == "1.2.3\n"
 
 
+def test_a_tool_that_fails_on_standard_output_gets_its_hint_too(env):
+    use(env, "pnpm")
+    origin = Origin(env)
+    origin.routes["/corp"] = lambda handler: handler.reply(b"{}", 401)
+    npmrc = put(env.home / ".npmrc", f"registry={origin.url}/\n//{origin.authority}/:_authToken={SECRET}\n")
+    assert f"--read {npmrc}" in env.run("pnpm", "add", "corp", flags=origin.flags).stderr
+
+
 def test_cargo_follows_a_source_replacement_from_a_folder_above_the_workspace(env):
     use(env, "cargo")
     origin = Origin(env)
@@ -282,6 +290,7 @@ def test_maven_asks_the_users_mirror_with_a_password_that_is_a_secret(env):
         maven(f"<servers>{servers}</servers>{mirror_xml('corp', origin.url + '/m')}"),
     )
     assert "server" not in text_of(carried(env), ".m2/settings.xml")
+    assert f"--read {env.home}/.m2/settings.xml" in str(carried(env, "mvn").hints)
     flags = [*origin.flags, "--secret", f"SERVICE_TOKEN@{origin.authority}"]
     assert SECRET not in env.sh("cat ~/.m2/settings.xml; mvn -B a:b:1:c", flags).stdout
     assert any("authorization" in request["headers"] for request in origin.requests)
