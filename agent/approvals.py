@@ -29,7 +29,7 @@ class Approver:
         self._prompt_lock, self._settings_lock = threading.Lock(), threading.RLock()
         self._network = Rules(env.policy.network.allow, env.policy.network.deny)
         self.settings: PermissionSettings = env.policy.permissions
-        self.permissions = Permissions.of(self.settings, env.workspace)
+        self.permissions = Permissions.of(self.settings, env.workspace, env.cwd)
         self.on_change: Callable[[], None] = lambda: None
         self._for_this_run: set[str] = set()
 
@@ -164,5 +164,6 @@ class Approver:
         with self._settings_lock:
             requested = Policy(permissions=self.settings.model_dump() | changes)
             bounded = SystemPolicy.load().apply(requested, Path(self._env.workspace)).permissions
-            self.permissions, self.settings = Permissions.of(bounded, self._env.workspace), bounded
+            self.permissions = Permissions.of(bounded, self._env.workspace, self._env.cwd)
+            self.settings = bounded
             self.on_change()

@@ -15,6 +15,7 @@ from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.review.safe_fs import NoFollowTree
+from sandbox.runtime import project_hints
 from sandbox.runtime.api import InternalSandbox
 from sandbox.runtime.process import Process, Result
 from sandbox.runtime.session import RunConfig
@@ -88,6 +89,7 @@ class SandboxEnvironment:
 
     def __init__(self, run_config: RunConfig, provenance: Provenance | None = None) -> None:
         self.run_config, self.workspace = run_config, str(run_config.workspace)
+        self.cwd = str(run_config.cwd or run_config.workspace)
         self.provenance = provenance or Provenance()
         self.policy = with_system_policy(run_config)
         self.tavily_key = run_config.environ.get(TAVILY_KEY, "").strip()
@@ -152,8 +154,9 @@ class SandboxEnvironment:
         timeout: float | None = 60,
         input: bytes = b"",
         env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
     ) -> Result[bytes]:
-        process = self.sandbox.spawn(argv, timeout=timeout, env=env, max_output=_MAX_OUTPUT_BYTES)
+        process = self.sandbox.spawn(argv, timeout=timeout, cwd=cwd, env=env, max_output=_MAX_OUTPUT_BYTES)
         with interrupt.on_interrupt(process.kill):
             with suppress(BrokenPipeError):  # A command need not read its input.
                 process.write(input)
@@ -188,7 +191,8 @@ class SandboxEnvironment:
         return self.sandbox.session.instance.to_guest_path(path)
 
     def failure_hints(self, stderr: str) -> list[str]:
-        return explain.hints(self.sandbox.session.mount_plan, stderr)
+        session = self.sandbox.session
+        return explain.hints(session.mount_plan, stderr, self.cwd) + project_hints.hints(session, stderr)
 
     def attribute_traffic(self, call: str) -> AbstractContextManager[None]:
         return self.sandbox.session.proxy.attribute(call)

@@ -5,8 +5,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sandbox.filesystem import git
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import ancestors, within
 from sandbox.util.text import printable
 
 from .core.conversation import Conversation, Item, message
@@ -100,7 +102,8 @@ def environment_section(env: SandboxEnvironment) -> str:
     copied = " (commands start in a copy, so give them relative paths)" * (
         env.to_guest_path(env.workspace) != env.workspace
     )
-    return f"Workspace: {printable(env.workspace)}{copied}\nSystem: {system}\nDate: {datetime.date.today()}"
+    start = f"\nCommands and relative paths start in: {printable(env.cwd)}" * (env.cwd != env.workspace)
+    return f"Workspace: {printable(env.workspace)}{copied}{start}\nSystem: {system}\nDate: {datetime.date.today()}"
 
 
 def guides_section(env: SandboxEnvironment, notify: Notify) -> str:
@@ -108,7 +111,7 @@ def guides_section(env: SandboxEnvironment, notify: Notify) -> str:
 
     If they do not all fit, the user's has priority, and then those nearest to the workspace.
     """
-    found = [guide for folder in _folders(env.workspace) if (guide := _guide_in(env, folder))]
+    found = [guide for folder in _folders(env) if (guide := _guide_in(env, folder))]
     user_guide = _user_guide(env, notify) if env.provenance.user_files else None
     remaining = min(MAX_GUIDE_BYTES, env.policy.agent.context_window)
     shown = {}
@@ -121,14 +124,10 @@ def guides_section(env: SandboxEnvironment, notify: Notify) -> str:
     return "\n\n".join(shown[name] for name, _ in [*([user_guide] if user_guide else []), *found])
 
 
-def _folders(workspace: str) -> list[str]:
-    """From the repository's root down to the workspace. Outside a repository, only the workspace."""
-    folders = [workspace]
-    while not os.path.lexists(os.path.join(folders[0], ".git")):
-        if folders[0] == "/":
-            return [workspace]
-        folders.insert(0, os.path.dirname(folders[0]))
-    return folders
+def _folders(env: SandboxEnvironment) -> list[str]:
+    """From the repository's root, or outside a repository from the workspace, down to where commands start."""
+    top = git.enclosing_checkout(env.workspace) or env.workspace
+    return [folder for folder in reversed((env.cwd, *ancestors(env.cwd))) if within(folder, top)]
 
 
 def _guide_in(env: SandboxEnvironment, folder: str) -> tuple[str, bytes] | None:

@@ -29,7 +29,9 @@ def command(
     # Only rules approve a client's calls.
     guards = tuple(hook.command for hook in policy.hooks.PreToolUse)
     provenance = provenance.model_copy(update={"guard_hooks": guards})
-    run_config = RunConfig(policy, policy_options.workspace, ("mcp",), environ=os.environ)
+    run_config = RunConfig(
+        policy, policy_options.workspace, ("mcp",), environ=os.environ, cwd=policy_options.cwd
+    )
     if policy_options.dry_run:
         print(printable(Session(confine(run_config)).describe(), keep="\n"))
         return

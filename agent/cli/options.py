@@ -14,8 +14,9 @@ from sandbox.audit import runs
 from sandbox.cli.options import PolicyOptions
 from sandbox.egress.approvals import Ask
 from sandbox.filesystem.grants import real_workspace
+from sandbox.policy import anchors
 from sandbox.policy.files import Layer
-from sandbox.policy.layers import combine
+from sandbox.policy.layers import FLAGS, combine
 from sandbox.runtime.session import RunConfig
 from sandbox.util.errors import SandboxError
 
@@ -60,7 +61,10 @@ class AgentOptions:
         given = {
             name: {key: value for key, value in table.items() if value} for name, table in tables.items()
         }
-        layers = [*options.layers, Layer.of("the command line", given)]
+        flags = Layer.of(FLAGS, given)
+        if options.cwd != options.workspace:
+            flags = Layer(FLAGS, anchors.typed_in(options.cwd, flags.tables))
+        layers = [*options.layers, flags]
         return replace(options, layers=layers, policy=combine(layers))
 
     def run_config(
@@ -71,9 +75,9 @@ class AgentOptions:
         notify: Notify,
         announce: Notify,
     ) -> tuple[RunConfig, Provenance]:
-        resume = runs.find(self.resume, options.workspace) if self.resume is not None else None
+        resume = runs.find(self.resume, options.cwd) if self.resume is not None else None
         policy, provenance = configure.for_conversation(self.apply(options), notify, resume, announce)
-        return RunConfig(policy, options.workspace, command, ask, os.environ, resume), provenance
+        return RunConfig(policy, options.workspace, command, ask, os.environ, resume, options.cwd), provenance
 
 
 def keeping_no_config[T](command: Callable[..., T]) -> Callable[..., T]:
@@ -83,9 +87,8 @@ def keeping_no_config[T](command: Callable[..., T]) -> Callable[..., T]:
     def wrapper(**given: Any) -> T:
         if given["resume"] is not None:
             with suppress(SandboxError):  # The command meets it again, and reports it.
-                workspace = real_workspace(given["workspace"])
-                run = runs.find(given["resume"], workspace)
-                given["no_config"] |= configure.began_without_config(run, workspace)
+                run = runs.find(given["resume"], real_workspace(given["workspace"]))
+                given["no_config"] |= configure.began_without_config(run)
         return command(**given)
 
     return wrapper

@@ -16,6 +16,7 @@ class Environment(Protocol):
     """Commands and file operations happen inside the sandbox, so a symlink cannot lead them to the host."""
 
     workspace: str
+    cwd: str  # Where commands and relative paths start: the workspace, or a folder in it.
     policy: Policy  # With the system policy applied.
     tavily_key: str
 
@@ -33,6 +34,7 @@ class Environment(Protocol):
         timeout: float | None = 60,
         input: bytes = b"",
         env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
     ) -> Result[bytes]:
         """Run a command to its end. An interrupt kills its process tree and raises Interrupted."""
 

@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from sandbox.util.pathnames import within
+
 from .environment import Environment
 from .interrupt import Interrupt
 
@@ -81,10 +83,10 @@ class ToolContext:
             raise ToolError("the path is empty or holds a NUL character")
         if path == "~" or path.startswith("~/"):
             path = self.env.home + path[1:]
-        return "/" + os.path.normpath(os.path.join(self.env.workspace, path)).lstrip("/")
+        return "/" + os.path.normpath(os.path.join(self.env.cwd, path)).lstrip("/")
 
     def display_path(self, path: str) -> str:
-        return "." if path == self.env.workspace else path.removeprefix(self.env.workspace + "/")
+        return os.path.relpath(path, self.env.cwd) if within(path, self.env.workspace) else path
 
 
 class Tool(Protocol):

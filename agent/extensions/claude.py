@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sandbox.policy import trust
 from sandbox.policy.extension_tables import Hooks
 from sandbox.policy.files import Layer
 from sandbox.policy.models import Policy
@@ -52,7 +53,7 @@ def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Ite
         if not trusted:
             what = "servers" if "mcp" in tables else "hooks"
             notify(
-                f"{path} is not trusted, so its {what} are passed over\nto accept them: sandbox trust {name}"
+                f"{path} is not trusted, so its {what} are passed over\nto accept them: {trust.command(folder)} {name}"
             )
         else:
             yield Layer.of(str(path), tables)

@@ -42,7 +42,7 @@ def for_conversation(
     """
     workspace, (discovered, given) = options.workspace, options.split_layers()
     saved, earlier = _load(resume, workspace) if resume else (None, None)
-    found = _claude_layers(workspace, notify, servers=True) if options.discover else []
+    found = _claude_layers(workspace, options.cwd, notify, servers=True) if options.discover else []
     named = [layer for layer in given if layer.source != _FLAGS]
     names = _file_names(given)
     if earlier:
@@ -84,8 +84,8 @@ def unattended(
     """
     root, (discovered, given) = options.workspace, options.split_layers()
     denials = {
-        place: [_denials(layer) for layer in _claude_layers(place, notify, servers=False)]
-        for place in ({root, folder} if options.discover else ())
+        place: [_denials(layer) for layer in _claude_layers(place, cwd, notify, servers=False)]
+        for place, cwd in ({folder: folder, root: options.cwd} if options.discover else {}).items()
     }
     outer, own = denials.get(root, []), denials.get(folder, [])
     root_rules = combine([*outer, *options.layers, _denials(SystemPolicy.load().layer)]).permissions
@@ -119,16 +119,16 @@ def to_json(policy: Policy, provenance: Provenance) -> dict[str, Any]:
     return SavedPolicy.of(policy, provenance.config).to_json() | {"provenance": provenance.model_dump()}
 
 
-def began_without_config(run: str, workspace: Path) -> bool:
-    _, provenance = _load(run, workspace)
+def began_without_config(run: str) -> bool:
+    _, provenance = _load(run, None)
     return provenance is not None and not provenance.discover
 
 
-def _load(run: str, workspace: Path) -> tuple[SavedPolicy, Provenance] | tuple[None, None]:
+def _load(run: str, workspace: Path | None) -> tuple[SavedPolicy, Provenance] | tuple[None, None]:
     conversation = Conversation.load(run)
     if run_state.is_live(run):
         raise SandboxError(f"run {run} is still going on")
-    if conversation.workspace != str(workspace):
+    if workspace and conversation.workspace != str(workspace):
         raise SandboxError(f"run {run} belongs to another workspace\nadd: -C {conversation.workspace}")
     if conversation.version == 1:
         return None, None
@@ -225,8 +225,12 @@ def _file_names(given: Iterable[Layer]) -> tuple[str, ...]:
     return tuple(name for name in names if not name.startswith(("/dev/std", "/dev/fd/", "/proc/")))
 
 
-def _claude_layers(workspace: Path, notify: Notify, *, servers: bool) -> list[Layer]:
-    return [*settings.find_layers(workspace, notify), *claude.find_layers(workspace, notify, servers=servers)]
+def _claude_layers(workspace: Path, cwd: Path, notify: Notify, *, servers: bool) -> list[Layer]:
+    return [
+        *settings.find_layers(workspace, notify, cwd),
+        *claude.find_layers(workspace, notify, servers=servers),
+        *settings.other_layers(workspace, cwd, notify),
+    ]
 
 
 def _denials(layer: Layer) -> Layer:

@@ -78,7 +78,9 @@ class CommandTool:
 
     def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput:
         config, stdin = self._config, json.dumps(arguments).encode()
-        result = context.env.run(config.command, context.interrupt, timeout=config.timeout, input=stdin)
+        result = context.env.run(
+            config.command, context.interrupt, timeout=config.timeout, input=stdin, cwd=context.env.workspace
+        )
         if result.exit_code or result.blocked:
             return shell.describe(result, context)
         return ToolOutput(result.stdout.decode(errors="replace").rstrip("\n"))

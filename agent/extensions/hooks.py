@@ -100,14 +100,17 @@ class HookRunner(HookPoints):
     def _run(self, event: str, hook: Hook, **fields: object) -> _HookResult:
         agent, env = self._agent, self._env
         folder = env.workspace if hook.host else env.to_guest_path(env.workspace)
-        common = {"session_id": env.run_id, "cwd": folder, "permission_mode": agent.permission_mode}
+        cwd = env.cwd if hook.host else env.to_guest_path(env.cwd)
+        common = {"session_id": env.run_id, "cwd": cwd, "permission_mode": agent.permission_mode}
         message = json.dumps(common | {"hook_event_name": event} | fields).encode()
         argv, variables = shell.shell_argv(hook.command), {"CLAUDE_PROJECT_DIR": folder}
         if hook.host:
             environ = {**env.run_config.environ, **variables}
             code, stdout, stderr = _run_on_host(hook, message, environ, env.taint())
         else:
-            done = env.run(argv, agent.interrupt, timeout=hook.timeout, input=message, env=variables)
+            done = env.run(
+                argv, agent.interrupt, timeout=hook.timeout, input=message, env=variables, cwd=env.workspace
+            )
             code, stdout, stderr = None if done.timed_out else done.exit_code, done.stdout, done.stderr
         result = _parse_output(
             event, code, *(data.decode("utf-8-sig", "replace").strip()[:100_000] for data in (stdout, stderr))

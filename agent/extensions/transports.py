@@ -115,7 +115,14 @@ def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Inte
     if name not in env.provenance.project_servers:
         run_config = replace(run_config, environ=planted_code.clean_environment(environ, env.taint()))
     sandbox = InternalSandbox(
-        replace(run_config, policy=policy, command=("mcp server", name, env.run_id), ask=None, resume=None)
+        replace(
+            run_config,
+            policy=policy,
+            command=("mcp server", name, env.run_id),
+            ask=None,
+            resume=None,
+            cwd=None,
+        )
     )
     runs.remember_last(Path(env.workspace), env.run_id)  # `--resume last` means the agent, not its server.
     for match in _VARIABLE.finditer(" ".join(server.command)):

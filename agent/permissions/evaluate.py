@@ -40,14 +40,20 @@ class Permissions:
     allow: tuple[PermissionRule, ...]
     ask: tuple[PermissionRule, ...]
     deny: tuple[PermissionRule, ...]
+    cwd: str  # Where commands start.
 
     @classmethod
-    def of(cls, settings: PermissionSettings, workspace: str) -> "Permissions":
+    def of(cls, settings: PermissionSettings, workspace: str, cwd: str = "") -> "Permissions":
         def parsed(rules: Iterable[str]) -> tuple[PermissionRule, ...]:
             return tuple(PermissionRule.parse(text, workspace) for text in dict.fromkeys(rules))
 
         return cls(
-            workspace, settings.mode, parsed(settings.allow), parsed(settings.ask), parsed(settings.deny)
+            workspace,
+            settings.mode,
+            parsed(settings.allow),
+            parsed(settings.ask),
+            parsed(settings.deny),
+            cwd or workspace,
         )
 
     def removing_rule(self, tool: str) -> PermissionRule | None:
@@ -216,7 +222,7 @@ class _Evaluation:
 
     def _absolute(self, path: str) -> str:
         """Any `..` is left for `_real`."""
-        return str(PurePosixPath(self.permissions.workspace, os.path.expanduser(path)))
+        return str(PurePosixPath(self.permissions.cwd, os.path.expanduser(path)))
 
     def _verdict(self, needs: dict[str, PermissionRule | None]) -> PermissionVerdict:
         """`needs` maps the narrowest rule for each thing that the call does to the rule that allows it, if any."""

@@ -8,8 +8,8 @@ from functools import cached_property
 
 from wcmatch import glob
 
-from sandbox.policy import hostnames
-from sandbox.policy.agent_tables import split_rule
+from sandbox.policy import anchors, hostnames
+from sandbox.policy.agent_tables import rule_glob, split_rule
 from sandbox.policy.rules import Rule as HostRule
 from sandbox.policy.rules import parse_rule
 from sandbox.util import paths
@@ -93,12 +93,7 @@ class PermissionRule:
     @property
     def sandbox_glob(self) -> str:
         """The path as `filesystem.hide` and `filesystem.protect` spell it."""
-        pattern = (self.specifier or "**").rstrip("/") or "**"
-        if pattern.startswith("//"):
-            return "/" + pattern.lstrip("/")
-        if pattern.startswith("/"):
-            return "." + pattern
-        return pattern if "/" in pattern or pattern in ("~", ".", "..") else f"**/{pattern}"
+        return rule_glob(self.specifier)
 
     @property
     def looks_absolute(self) -> bool:
@@ -112,7 +107,8 @@ class PermissionRule:
 
     @cached_property
     def _path_matcher(self) -> glob.WcMatcher[str]:
-        pattern, base = self.sandbox_glob, self.workspace
+        anchor, pattern = anchors.split(self.sandbox_glob)
+        base = anchor or self.workspace
         if pattern == "~" or pattern.startswith("~/"):
             pattern, base = pattern[2:], str(paths.home())
         elif pattern.startswith("/"):

@@ -8,10 +8,10 @@ from typing import Any
 
 import tomlkit
 
-from sandbox.policy import editing, trust
+from sandbox.policy import anchors, editing, trust
 from sandbox.policy.config_files import ConfigFile
-from sandbox.policy.files import Layer, read_layer
-from sandbox.policy.layers import merge
+from sandbox.policy.files import WORKSPACE_FILE, Layer, read_layer, read_small
+from sandbox.policy.layers import is_strangers, merge, restrictions
 from sandbox.policy.models import Policy
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
@@ -48,13 +48,32 @@ def forget(workspace: str, kind: str, rule: str) -> None:
         paths.replace_file(path, tomlkit.dumps({"permissions": saved}).encode())
 
 
-def find_layers(workspace: Path, notify: Notify) -> Iterator[Layer]:
+def find_layers(workspace: Path, notify: Notify, cwd: Path | None = None) -> Iterator[Layer]:
     """Claude Code's settings, the user's and then the workspace's, and the saved answers."""
     for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES)):
         if os.path.lexists(folder / name):
-            yield _claude_layer(folder / name, *read_claude_file(folder, name, workspace), notify)
+            layer = _claude_layer(folder / name, *read_claude_file(folder, name, workspace), notify)
+            is_users = folder != workspace and cwd != workspace
+            yield Layer(layer.source, anchors.also_from(cwd, layer.tables)) if cwd and is_users else layer
     if saved_file(workspace).exists():
         yield read_layer(saved_file(workspace))
+
+
+def other_layers(workspace: Path, cwd: Path, notify: Notify) -> Iterator[Layer]:
+    """The deny and ask rules of the other folders at and above `cwd`, from their settings and saved answers."""
+    for folder in (cwd, *cwd.parents):
+        if folder == workspace or paths.holds_home(str(folder)):
+            continue
+        found = [read_layer(saved_file(folder))] if saved_file(folder).exists() else []
+        for name in CLAUDE_FILES:
+            if os.path.lexists(path := folder / name) and not is_strangers(folder, ".claude", notify):
+                found.append(_claude_layer(path, ConfigFile.read(path).of_workspace(), False, lambda _: None))
+        for path in (folder / name for name in (WORKSPACE_FILE, *CLAUDE_FILES)):
+            if trust.was_ever_trusted(path) and path.is_file() and b"PreToolUse" in read_small(path):
+                cure = "--no-project" if folder.is_relative_to(workspace) else "--project"
+                notify(f"the hooks of {path} run only with that folder as the workspace\nto run them: {cure}")
+        for layer in found:
+            yield Layer(layer.source, anchors.of_file_in(folder, restrictions(layer, {})))
 
 
 def read_claude_file(folder: Path, name: str, workspace: Path) -> tuple[bytes, bool]:
@@ -88,7 +107,8 @@ def _claude_layer(path: Path, content: bytes, trusted: bool, notify: Notify) -> 
     widening = [key for key in ("allow", "mode") if table.get(key) and table[key] != "plan"]
     if widening and not trusted:
         notify(
-            f"{path} is not trusted, so only its deny and ask rules count\nto accept the rest: sandbox trust"
+            f"{path} is not trusted, so only its deny and ask rules count\n"
+            f"to accept the rest: {trust.command(path.parent.parent)}"
         )
         table = {key: value for key, value in table.items() if key not in widening}
     return Layer.of(str(path), {"permissions": {key: value for key, value in table.items() if value}})

@@ -68,7 +68,7 @@ class _BashArguments(Arguments):
 class Bash(TypedTool[_BashArguments]):
     name, arguments_model = "Bash", _BashArguments
     description = (
-        "Run a shell command, such as tests, builds or git. Each call starts in the workspace. "
+        "Run a shell command, such as tests, builds or git. Each call starts in the same folder. "
         "To find, read or change files use Glob, Grep, Read and Edit instead."
     )
 

@@ -24,14 +24,16 @@ _URL_ORIGIN = re.compile(r"^([^/]*//)(?:[^/?#]*@)?([^/?#]*).*", re.DOTALL)
 class RunLog:
     """Owns a run's audit log, run marker, signing key and forwarder. Nothing runs without one."""
 
-    def __init__(self, run: str, policy: Policy, workspace: Path, secrets: Iterable[str]) -> None:
-        self._policy, self._workspace = policy, workspace
+    def __init__(
+        self, run: str, policy: Policy, workspace: Path, secrets: Iterable[str], cwd: Path | None = None
+    ) -> None:
+        self._policy, self._workspace, self._cwd = policy, workspace, cwd or workspace
         self._forwarder: ForwarderProcess | None = None
         self._ended = False
         try:
             paths.make_private(runs.folder())
             self._signer = Signer()
-            runs.remember_last(workspace, run)
+            runs.remember_last(workspace, run, cwd)
             self._marker = RunMarker(run)
         except OSError as error:
             raise AuditLogError(
@@ -50,6 +52,7 @@ class RunLog:
             user=_user_name(),
             machine=os.uname().nodename,
             workspace=str(self._workspace),
+            cwd=str(self._cwd),
             command=list(command),
             backend=backend,
             policy=_redact_policy(self._policy.model_dump(mode="json")),

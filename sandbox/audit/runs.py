@@ -23,8 +23,10 @@ def log_path(run: str) -> Path:
     return folder() / f"{run}.jsonl"
 
 
-def remember_last(workspace: Path, run: str) -> None:
-    """Make `run` what the name `last` means in this workspace."""
+def remember_last(workspace: Path, run: str, cwd: Path | None = None) -> None:
+    """Make `run` what the name `last` means in this workspace, and in the subfolder where it started."""
+    for subfolder in (cwd, *cwd.parents)[: len(cwd.parts) - len(workspace.parts)] if cwd else ():
+        (paths.workspace_state(subfolder) / "last").unlink(missing_ok=True)
     # A symlink, since some file systems force a flush when a regular file is replaced by a rename.
     state = paths.make_private(paths.workspace_state(workspace))
     os.symlink(run, state / f".last-{run}")

@@ -12,10 +12,10 @@ from sandbox.batch.tasks import Task, rebase
 from sandbox.filesystem.mounts import Mounts
 from sandbox.filesystem.plan import build_mount_plan
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, is_dotenv
-from sandbox.policy import trust
+from sandbox.policy import anchors, project, trust
 from sandbox.policy.config_files import ConfigFile
-from sandbox.policy.files import Layer, parse_layer
-from sandbox.policy.layers import WORKSPACE_FILE, extended, merge
+from sandbox.policy.files import parse_layer
+from sandbox.policy.layers import WORKSPACE_FILE, extended, other_layer, restrictions
 from sandbox.policy.models import Filesystem, Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util import paths
@@ -30,6 +30,9 @@ class BatchOptions(Protocol):
     def workspace(self) -> Path: ...
 
     @property
+    def cwd(self) -> Path: ...
+
+    @property
     def policy(self) -> Policy: ...
 
     @property
@@ -42,6 +45,7 @@ class PlannedTask:
     folder: Path
     policy: Policy
     provenance: object = None  # For the agent, which alone reads it.
+    start: str = "."  # Where its commands start, relative to `folder`.
 
 
 class Planner:
@@ -68,10 +72,12 @@ class Planner:
             )
             if folder != self.root:
                 policy = extended(policy, {"filesystem": self._root_restrictions(folder)})
+                policy = extended(self._with_files_above(folder, policy), {"filesystem": {"project": False}})
                 policy = extended(policy, self._own_restrictions(folder, policy))
+            start = os.path.relpath(self._options.cwd, folder) if task.workspace == "." else "."
             if task.task:
-                return PlannedTask(task, folder, *self._for_agent(policy, folder))
-            return PlannedTask(task, folder, policy)
+                return PlannedTask(task, folder, *self._for_agent(policy, folder), start)
+            return PlannedTask(task, folder, policy, start=start)
 
     def _for_agent(self, policy: Policy, folder: Path) -> tuple[Policy, object]:
         # The agent is a higher layer, so it is loaded by name, as the CLI loads its commands.
@@ -105,20 +111,21 @@ class Planner:
                 found["hide" if mount.role == "hidden" else "protect"] += (f"./{path}",)
         return found
 
+    def _with_files_above(self, folder: Path, policy: Policy) -> Policy:
+        """Add the denials of each sandbox.toml between the batch's workspace and `folder`."""
+        for place in project.holding(WORKSPACE_FILE, folder.parent) if self._options.discover else ():
+            if self.root in place.parents and (layer := other_layer(place, self._notify)):
+                kept = restrictions(layer, policy.model_dump(exclude_unset=True))
+                policy = extended(policy, anchors.of_file_in(place, kept))
+        return policy
+
     def _own_restrictions(self, folder: Path, policy: Policy) -> dict[str, Any]:
         """What the folder's sandbox.toml takes away. Its guard hooks run a command, so they need trust."""
         if not (self._options.discover and os.path.lexists(path := folder / WORKSPACE_FILE)):
             return {}
         file = ConfigFile.read(path)
         layer = parse_layer(path, file.of_workspace())
-        below, kept = policy.model_dump(exclude_unset=True), dict[str, Any]()
-        for table in ("filesystem", "network", "permissions", "limits"):
-            for key, value in layer.tables.get(table, {}).items():
-                if not trust.widenings(Layer(layer.source, {table: {key: value}}), below):
-                    kept = merge(kept, {table: {key: value}})
-        switches = layer.tables.get("agent", {}).get("tools", {})
-        if disabled := {name: False for name, enabled in switches.items() if not enabled}:
-            kept["agent"] = {"tools": disabled}
+        kept = restrictions(layer, policy.model_dump(exclude_unset=True))
         if hooks := layer.tables.get("hooks", {}).get("PreToolUse"):
             if trust.is_trusted(path, file.content):
                 kept["hooks"] = {"PreToolUse": hooks}

@@ -24,9 +24,14 @@ class Progress:
     A batch is identified by its file, workspace and policy, and a task by its content: an edited line is new.
     """
 
-    def __init__(self, file: Path, root: Path, policy: Policy, *, restart: bool) -> None:
+    def __init__(
+        self, file: Path, root: Path, policy: Policy, *, restart: bool, cwd: Path | None = None
+    ) -> None:
+        self._cwd = cwd or root
         policy_json = json.dumps(policy.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
-        name = hashlib.sha256(ascii((str(file.resolve()), str(root), policy_json)).encode()).hexdigest()[:32]
+        name = hashlib.sha256(ascii((str(file.resolve()), str(self._cwd), policy_json)).encode()).hexdigest()[
+            :32
+        ]
         path = paths.make_private(paths.state() / "batches") / f"{name}.sqlite"
         self._db = db = sqlite3.connect(path, timeout=0, isolation_level=None)
         try:
@@ -73,6 +78,7 @@ class Progress:
             try:
                 if isinstance(task, str):
                     raise PolicyError(task)
+                task = task.started_in(self._cwd, root)
                 # Called only for their checks, which raise PolicyError.
                 task.resolve_workspace(root, policy)
                 task.narrow_policy(root, policy)

@@ -18,7 +18,7 @@ from sandbox.batch.planner import PlannedTask, Planner
 from sandbox.batch.progress import TaskResult
 from sandbox.batch.tasks import Task
 from sandbox.batch.worker import error_result, run_task
-from sandbox.policy import taint_store
+from sandbox.policy import anchors, taint_store
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.layers import merge
 from sandbox.policy.models import Policy
@@ -82,7 +82,7 @@ def run(
             except (SandboxError, OSError) as error:
                 yield task, error_result(task, str(error))
                 continue
-            future = remote.remote(replace(planned, folder=folder.relative_to(planner.root)), archive, ca_pem)
+            future = remote.remote(replace(planned, folder=folder.relative_to("/")), archive, ca_pem)
             running[future] = task, folder
         while running:
             yield next_result()
@@ -109,7 +109,7 @@ def run_on_node(
 ) -> tuple[TaskResult, transfer.Artifacts | None]:
     """Run one task in a scratch folder. A Ray worker runs one at a time, so changing os.environ is safe.
 
-    The task's folder is relative to the batch's workspace, which the policy's relative paths may go through.
+    The task's folder keeps its whole path below that, since the policy's globs may start in a folder above it.
     """
     scratch = Path(tempfile.mkdtemp(prefix="sandbox-task-")).resolve()
     try:
@@ -119,7 +119,11 @@ def run_on_node(
         if ca_pem:
             (scratch / "ca.pem").write_bytes(ca_pem)
             network["upstream_ca"] = str(scratch / "ca.pem")
-        policy = Policy(**merge(planned.policy.model_dump(exclude_unset=True), {"network": network}))
+        tables = anchors.rewrite_denials(
+            planned.policy.model_dump(exclude_unset=True),
+            lambda glob: [glob, f"{scratch}/workspace{glob}"] if anchors.split(glob)[0] else [glob],
+        )
+        policy = Policy(**merge(tables, {"network": network}))
         with taint_store.scratch_state(scratch / "state"):
             outcome = run_task(replace(planned, folder=folder, policy=policy))
             return outcome, outcome["run"] and transfer.pack_artifacts(

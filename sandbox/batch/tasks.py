@@ -10,6 +10,7 @@ from pydantic import Field, StrictInt, ValidationError, model_validator
 from wcmatch import glob
 
 from sandbox.filesystem import globs
+from sandbox.policy import anchors
 from sandbox.policy.layers import merge
 from sandbox.policy.models import Limits, Policy, RuleText
 from sandbox.policy.rules import parse_rule
@@ -49,6 +50,15 @@ class Task(Table):
         if bool(self.command) == bool(self.task.strip()):
             raise ValueError("give either a command, as a list of words, or a task for the agent")
         return self
+
+    def started_in(self, cwd: Path, root: Path) -> Self:
+        """This line of a batch that starts in `cwd`, with its relative paths as seen from the workspace `root`."""
+        if cwd == root:
+            return self
+        if self.workspace != ".":
+            return self.model_copy(update={"workspace": str(cwd / os.path.expanduser(self.workspace))})
+        files = anchors.typed_in(cwd, self.model_dump(include={"filesystem"}))["filesystem"]
+        return self.model_copy(update={"filesystem": _Filesystem(**files)})
 
     def resolve_workspace(self, root: Path, batch: Policy) -> Path:
         """Return the task's workspace, with symlinks resolved.
@@ -119,11 +129,12 @@ def rebase(pattern: str, root: Path, folder: Path) -> list[str]:
 
     It is relative, so that it also holds on a node, where the workspace has another path.
     """
+    anchor, pattern = anchors.split(pattern)
     if os.path.isabs(expanded := os.path.expanduser(pattern)):
         if not within(expanded, str(root)):
             return []
         pattern = expanded.removeprefix(str(root)).lstrip("/")
-    elif folder == root or pattern.startswith("**/"):
+    elif anchor or folder == root or pattern.startswith("**/"):
         return []
     return [f"{os.path.relpath(root, folder)}/{pattern.removeprefix('./')}"]
 

@@ -18,16 +18,17 @@ _MAX_OUTPUT_BYTES = 64 << 10
 def run_task(planned: PlannedTask) -> TaskResult:
     """Return the task's result. Its `error` is set if the sandbox failed, and the task then counts as not done."""
     task, policy, folder = planned.task, planned.policy, planned.folder
+    cwd = folder / planned.start
     try:
         if task.command:
-            with InternalSandbox(RunConfig(policy, folder, task.command)) as box:
+            with InternalSandbox(RunConfig(policy, folder, task.command, cwd=cwd)) as box:
                 result = box.run(task.command, text=True, max_output=_MAX_OUTPUT_BYTES)
                 box.set_outcome(exit_code=result.exit_code, timed_out=result.timed_out)
             fields = {name: getattr(result, name) for name in ("exit_code", "timed_out", "stdout", "stderr")}
         else:
             # The agent is a higher layer, so it is loaded by name, as the CLI loads its commands.
             box, fields = import_module(f"{AGENT_PACKAGE}.agent").unattended(
-                RunConfig(policy, folder, ("run", task.task[:2000])), planned.provenance, task.task
+                RunConfig(policy, folder, ("run", task.task[:2000]), cwd=cwd), planned.provenance, task.task
             )
         blocked = [asdict(request) for request in box.session.blocked]
         return {

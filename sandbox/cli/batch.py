@@ -58,7 +58,7 @@ def command(
         print(json.dumps(outcome), flush=True)
 
     with closing(
-        Progress(file, options.workspace, policy, restart=again and not options.dry_run)
+        Progress(file, options.workspace, policy, restart=again and not options.dry_run, cwd=options.cwd)
     ) as progress:
         if options.dry_run:
             print(f"{pluralize(progress.total, 'task')}, {sum(1 for _ in progress.unfinished()):,} to do")

@@ -11,6 +11,7 @@ from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.filesystem import explain
 from sandbox.policy.matcher import RuleIndex
+from sandbox.runtime import project_hints
 from sandbox.runtime.foreground import CommandOutcome, Foreground
 from sandbox.runtime.job_control import JobControl
 from sandbox.runtime.session import RunConfig
@@ -44,7 +45,7 @@ def execute(
         from sandbox.cli.resume import resumed
 
         earlier, policy = resumed(resume, options)
-    run_config = RunConfig(policy, options.workspace, argv, resume=earlier)
+    run_config = RunConfig(policy, options.workspace, argv, resume=earlier, cwd=options.cwd)
     foreground = Foreground(run_config, job_control, ask=options.ask)
     session = foreground.session
     if options.dry_run:
@@ -78,7 +79,8 @@ def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
     if outcome.timed_out:
         notices.append(f"timed out after {session.policy.limits.timeout:g} s\nto allow longer: --timeout")
     elif outcome.status or explain.mentions_silent_failure(output):
-        notices += explain.hints(session.mount_plan, output)
+        notices += explain.hints(session.mount_plan, output, str(session.cwd))
+        notices += project_hints.hints(session, output, session.run_config.command)
         notices += (hint for sign, hint in session.settings.hints.items() if re.search(sign, output))
         argv, network = session.run_config.command, session.policy.network
         allow = RuleIndex(network.allow)

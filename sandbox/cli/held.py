@@ -97,7 +97,12 @@ def apply(
         say(f"applied {count}{undo}")
     if not applied.held_back:
         return
-    lines = [printable(f"  {path}: {why}") for path, why in applied.held_back.items()]
+    # In a subfolder, they are listed as `select` reads them there.
+    is_below = (top := Path(workspace_of(changes))) in Path.cwd().parents
+    lines = [
+        printable(f"  {os.path.relpath(top / path) if is_below and not os.path.isabs(path) else path}: {why}")
+        for path, why in applied.held_back.items()
+    ]
     if not flagged and may_ask and can_ask():
         say("\n".join(["held back:", *lines]))
         if ask("apply these too? [y/N] ") in ("y", "yes"):

@@ -2,18 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from sandbox.audit import runs
 from sandbox.cli.status import StatusFile
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy.files import Layer
-from sandbox.policy.layers import WORKSPACE_FILE, combine, find_layers, user_file
+from sandbox.policy.layers import FLAGS, WORKSPACE_FILE, combine, load
 from sandbox.policy.models import Policy
+from sandbox.policy.project import holding, ignore
 from sandbox.util.errors import PolicyError, SandboxError
+from sandbox.util.text import say
 
 Workspace = Annotated[str, Option("-C", "--workspace", metavar="DIR", help="The project's folder.")]
 Resume = Annotated[
@@ -34,17 +38,20 @@ class PolicyOptions:
     dry_run: bool
     status_file: str | None
     discover: bool  # Whether config files that were not named may be read.
+    cwd: Path  # Where commands start: the workspace, or with --project a folder in it.
+    discovered: int  # How many of the layers, from the first, come from such files.
 
     def split_layers(self) -> tuple[list[Layer], list[Layer]]:
         """The layers that were discovered, and those that the user gave with this command."""
-        count = 0
-        for path in (user_file(), self.workspace / WORKSPACE_FILE) if self.discover else ():
-            count += count < len(self.layers) and self.layers[count].source == str(path)
-        return self.layers[:count], self.layers[count:]
+        return self.layers[: self.discovered], self.layers[self.discovered :]
 
 
 def _parse_options(
     workspace: Workspace = ".",
+    project: Annotated[
+        bool | None,
+        Option("--project/--no-project", help="Make the project's top the workspace, or only this folder."),
+    ] = None,
     read: Annotated[Many, Option(metavar="PATH", help="Allow reading this path.")] = None,
     write: Annotated[Many, Option(metavar="PATH", help="Allow writing this path, even if protected.")] = None,
     hide: Annotated[Many, Option(metavar="GLOB", help="Hide the matching paths.")] = None,
@@ -82,7 +89,7 @@ def _parse_options(
     ] = None,
     image: Annotated[str | None, Option("--image", metavar="IMAGE", help="The image for Docker.")] = None,
     config: Annotated[str | None, Option(metavar="FILE", help="Read this config file too.")] = None,
-    no_config: Annotated[bool, Option("--no-config", help="Skip your and the workspace's config.")] = False,
+    no_config: Annotated[bool, Option("--no-config", help="Skip your and the project's config.")] = False,
     status_file: Annotated[str | None, Option(metavar="FILE", help="Write the outcome as JSON.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
     quiet: Annotated[bool, Option("-q", "--quiet", help="Leave out notices, but not warnings.")] = False,
@@ -94,6 +101,7 @@ def _parse_options(
         "backend": backend,
         "image": image,
         "filesystem": {
+            "project": project,
             "read": read,
             "write": write,
             "hide": hide,
@@ -118,10 +126,48 @@ def _parse_options(
         },
         "limits": {"timeout": timeout, "memory": memory, "pids": pids, "cpus": cpus},
     }
-    folder = real_workspace(workspace)
-    layers = find_layers(folder, Path(config).expanduser() if config else None, discover=not no_config)
-    layers.append(Layer.of("the command line", _without_unset(flags)))
-    return PolicyOptions(folder, layers, combine(layers), ask, quiet, dry_run, status_file, not no_config)
+    cwd, notify = real_workspace(workspace), ignore if quiet else say
+    found = load(
+        cwd,
+        Path(config).expanduser() if config else None,
+        Layer.of(FLAGS, _without_unset(flags)),
+        discover=not no_config,
+        notify=notify,
+    )
+    if (
+        project
+        and found.workspace == cwd
+        and not any(holding(name, cwd) for name in (".git", WORKSPACE_FILE))
+    ):
+        notify(
+            f"no project holds {cwd}, so that is the workspace\nto mark a project's top, run there: sandbox init"
+        )
+    layers = [*found.discovered, *found.given]
+    return PolicyOptions(
+        found.workspace,
+        layers,
+        combine(layers),
+        ask,
+        quiet,
+        dry_run,
+        status_file,
+        discover=not no_config,
+        cwd=cwd,
+        discovered=len(found.discovered),
+    )
+
+
+def _project_of_run(name: str, workspace: str) -> bool | None:
+    """Whether a run that is to be resumed had --project, if that decides whether this one has its workspace."""
+    with suppress(SandboxError, KeyError, TypeError):  # The command meets it again, and reports it.
+        start = runs.start_event(runs.find(name, cwd := real_workspace(workspace)))
+        had = start["policy"]["filesystem"].get("project") is True
+        return (
+            had
+            if (cwd.is_relative_to(start["workspace"]) if had else str(cwd) == start["workspace"])
+            else None
+        )
+    return None
 
 
 def _pairs(option: str, syntax: str, separator: str, values: Many) -> list[tuple[str, str]]:
@@ -147,6 +193,8 @@ def with_policy[T](command: Callable[..., T]) -> Callable[..., T]:
 
     def wrapper(**arguments: Any) -> T:
         options = {name: arguments.pop(name) for name in shared}
+        if options["project"] is None and arguments.get("resume") is not None:
+            options["project"] = _project_of_run(arguments["resume"], options["workspace"])
         try:
             return command(**{target: _parse_options(**options)}, **arguments)
         except SandboxError as error:

@@ -16,7 +16,7 @@ _AGENT_TABLES = ("agent", "permissions", "hooks", "mcp", "tools")
 
 def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
     """The earlier run's id, and the policy for the new one."""
-    run = runs.find(name, options.workspace)
+    run = runs.find(name, options.cwd)
     start = runs.start_event(run)
     if run_state.is_live(run):
         raise SandboxError(f"run {run} is still going on")
@@ -44,5 +44,5 @@ def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
 def _latest(options: PolicyOptions) -> str:
     from sandbox.review import latest
 
-    changes = next(latest.held(options.workspace), None)
+    changes = next(latest.held(options.cwd), None)
     return "" if changes is None else f"\nfor the latest held changes: --resume {changes.run}"

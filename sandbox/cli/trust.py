@@ -10,7 +10,7 @@ import typer
 
 from sandbox.cli.options import Workspace
 from sandbox.filesystem.grants import real_workspace
-from sandbox.policy import taint_store, trust
+from sandbox.policy import project, taint_store, trust
 from sandbox.policy.files import parse_layer, read_small
 from sandbox.policy.layers import WORKSPACE_FILE, merged, user_layers
 from sandbox.policy.taint import Taint, link_guards
@@ -35,6 +35,8 @@ def command(
     folder = (
         Path(workspace).resolve() if names and all(map(os.path.isabs, names)) else real_workspace(workspace)
     )
+    if not (names or any(os.path.lexists(folder / name) for name in _WORKSPACE_FILES)):
+        folder = _project_with_files(folder)
     named = [os.path.relpath(folder / os.path.expanduser(name), folder) for name in names or ()]
     present = [name for name in _WORKSPACE_FILES if os.path.lexists(folder / name)]
     if revoke:
@@ -54,7 +56,13 @@ def command(
         lines = _trust_config(path) if name in _WORKSPACE_FILES else _vouch_for(path)
         print("\n  ".join(map(printable, (f"trusted {path}", *lines))))
     if others := [name for name in untrusted if name not in selected]:
-        print(f"not trusted yet: {', '.join(others)}; to accept: sandbox trust {' '.join(others)}")
+        print(f"not trusted yet: {', '.join(others)}; to accept: {trust.command(folder)} {' '.join(others)}")
+
+
+def _project_with_files(folder: Path) -> Path:
+    """The nearest folder with a sandbox.toml in the project that `folder` lies in, or else the project's top."""
+    top = project.find_top(folder)
+    return next((each for each in project.holding(WORKSPACE_FILE, folder) if each.is_relative_to(top)), top)
 
 
 def _trust_config(path: Path) -> list[str]:

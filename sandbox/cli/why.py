@@ -2,20 +2,22 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument
 
 from sandbox.cli.options import PolicyOptions, with_policy
-from sandbox.filesystem import explain
+from sandbox.filesystem import explain, globs
 from sandbox.filesystem.plan import build_mount_plan
-from sandbox.policy import hostnames
+from sandbox.policy import anchors, hostnames, project
 from sandbox.policy.files import Layer
 from sandbox.policy.matcher import Rules
 from sandbox.policy.models import Policy
 from sandbox.policy.rules import WEB_PORTS, parse_rule
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import within
 from sandbox.util.text import printable
 
 _NETWORK_TARGET = re.compile(
@@ -38,7 +40,7 @@ def command(
         system_policy.apply(options.policy, options.workspace),
         [*options.layers, system_policy.layer],
     )
-    if _NETWORK_TARGET.match(text) and not os.path.lexists(options.workspace / text):
+    if _NETWORK_TARGET.match(text) and not os.path.lexists(options.cwd / text):
         allowed, lines = _explain_network(text, policy, layers)
     else:
         allowed, lines = _explain_path(text, policy, layers, options)
@@ -78,24 +80,54 @@ def _explain_network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bo
 def _explain_path(
     text: str, policy: Policy, layers: list[Layer], options: PolicyOptions
 ) -> tuple[bool, list[str]]:
-    access = explain.path_access(build_mount_plan(policy.filesystem, options.workspace, os.environ), text)
+    mount_plan = build_mount_plan(policy.filesystem, options.workspace, os.environ)
+    access = explain.path_access(mount_plan, os.path.join(options.cwd, os.path.expanduser(text)))
     state = "writable" if access.writable else "read-only" if access.readable else "hidden"
     lines = [
         f"{state}: {access.path}",
         access.why + "; it does not exist" * (not os.path.lexists(access.path)),
     ]
     found = [
-        f"rule: {key} {value}, from {layer.source}"
+        f"rule: {key} {anchors.split(value)[1]}, from {layer.source}"
         for layer in layers
         for key in ("read", "write", "sockets", "hide", "protect")
         for value in _values(layer, "filesystem", key)
         if access.mount
         and _caused_mount(key, value, access.mount.why, access.mount.path, str(options.workspace))
     ]
+    if access.mount and access.mount.role == "workspace" and policy.filesystem.read_only:
+        found = [f"rule: read_only, from {source}" for source in _sources(layers, "read_only")]
+    elif not access.mount or access.mount.role == "private":
+        found = [
+            f"rule: hide {anchors.split(value)[1]}, from {layer.source}"
+            for layer in layers
+            for value in _values(layer, "filesystem", "hide")
+            if globs.covers(value, mount_plan.workspace, access.path)
+        ]
+        if found:
+            return False, [*lines, found[-1]]
     lines += found[-1:] or ["rule: built in"]
+    if within(access.path, mount_plan.workspace) and options.cwd != options.workspace:
+        lines.append(
+            f"the workspace is the project's top, {options.workspace}, by {_sources(layers, 'project')[-1]}"
+        )
+    elif not (access.readable or within(access.path, mount_plan.workspace)) and _is_in_project(
+        access.path, options
+    ):
+        lines.append("to work in the whole project: --project")
     if not access.writable and (fix := access.fix(writing=access.readable)):
         lines.append(f"to {'write' if access.readable else 'reach'} it: {fix}")
     return access.readable, lines
+
+
+def _is_in_project(path: str, options: PolicyOptions) -> bool:
+    with suppress(PolicyError):
+        return within(path, str(project.find_top(options.cwd)))
+    return False
+
+
+def _sources(layers: list[Layer], switch: str) -> list[str]:
+    return [layer.source for layer in layers if layer.tables.get("filesystem", {}).get(switch)]
 
 
 def _caused_mount(key: str, value: str, why: str, path: str, workspace: str) -> bool:

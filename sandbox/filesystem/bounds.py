@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from sandbox.filesystem import globs
 from sandbox.filesystem.mounts import Mounts
+from sandbox.policy.anchors import anchored
 from sandbox.policy.system_policy import SystemPolicy, is_within_bound
 from sandbox.util import paths
 from sandbox.util.pathnames import ancestors, within
@@ -29,19 +30,20 @@ class Bounds:
             mounts.remove(path)
         return dropped
 
-    def denied_from_above(self, key: str) -> Iterator[tuple[str, str]]:
-        """Each pattern of the system's `hide` or `protect`, with a path that it would match from a folder above.
+    def denied_from_above(self, key: str, search: globs.Search) -> Iterator[tuple[str, list[str]]]:
+        """Each pattern of the system's `hide` or `protect`, with the paths that it would match from a folder above.
 
         A relative pattern starts at the workspace, so `-C secrets` would otherwise lift a denial of `secrets`.
         """
-        anchors = [folder for folder in ancestors(self._workspace) if not within(self._home, folder)]
+        folders = [folder for folder in ancestors(self._workspace) if not within(self._home, folder)]
         for pattern in self._system.value("filesystem", key) or ():
             if not os.path.isabs(os.path.expanduser(pattern)):
-                for anchor in anchors[-1:] if globs.split(pattern, "/")[1].startswith("**/") else anchors:
-                    yield from ((pattern, path) for path in globs.expand(pattern, anchor, self._workspace))
+                for folder in folders[-1:] if globs.split(pattern, "/")[1].startswith("**/") else folders:
+                    yield pattern, search.expand(anchored(folder, pattern), self._workspace)
 
     def check_hidden(self, pattern: str, path: str) -> None:
         """A user's own `hide` leaves a workspace below it visible. The system's does so only for all of home."""
+        globs.check_hidden(pattern, path, self._workspace)
         holds_workspace = within(self._workspace, path) and pattern in self._system.imposed_paths("hide")
         if holds_workspace and not any(within(home, path) for home in paths.homes()):
             raise self._system.exceeded(f"the workspace lies in {path}, which the system policy hides")

@@ -71,7 +71,7 @@ def path_access(mount_plan: MountPlan, path: str) -> PathAccess:
     return PathAccess(real, mount.from_host, mount.access == "write", why, mount)
 
 
-def hints(mount_plan: MountPlan, output: str) -> list[str]:
+def hints(mount_plan: MountPlan, output: str, cwd: str = "") -> list[str]:
     """Hints for the paths that a failed command's last error messages name, where the sandbox is the cause."""
     messages = {
         hint: hint for sign, hint in _OVERLAY_HINTS.items() if mount_plan.has_overlay and sign.search(output)
@@ -84,7 +84,7 @@ def hints(mount_plan: MountPlan, output: str) -> list[str]:
             if "\0" in name or name.startswith(("/proc/", "/dev/")):
                 continue
             name = name.removesuffix(".lock") if name.endswith("config.lock") else name
-            access = path_access(mount_plan, name)
+            access = path_access(mount_plan, os.path.join(cwd, os.path.expanduser(name)))
             if writing and not access.writable and not _is_program(access.path):
                 state = "read-only" if access.readable else "out of reach"
             elif not writing and not access.readable and os.path.exists(access.path):

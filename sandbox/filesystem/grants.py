@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from sandbox.filesystem.mounts import Mounts
 from sandbox.filesystem.protected import is_socket
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, is_dotenv
 from sandbox.policy.taint import Taint
@@ -38,6 +39,11 @@ def check_workspace(workspace: str, own_folders: Iterable[Trace]) -> None:
         raise PolicyError(f"the workspace cannot be {workspace}, which no sandbox may see")
     if workspace in ("/dev", "/etc", "/usr"):
         raise PolicyError(f"the workspace cannot be the system folder {workspace}")
+
+
+def check_cwd(cwd: str, mounts: Mounts) -> None:
+    if (mount := mounts.covering(cwd)) and not mount.from_host:
+        raise PolicyError(f"cannot start in {cwd}, which is hidden: {mount.why}\nstart in another folder")
 
 
 def resolve(option: str, typed: str, workspace: str, own_folders: Iterable[Trace]) -> Trace:

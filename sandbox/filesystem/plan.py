@@ -101,7 +101,8 @@ class _PlanBuilder:
         self.mounts = Mounts()
         self.warnings: list[str] = []
         self.guard_links: dict[str, str] = {}
-        self.hidden: list[str] = []
+        # How each match of a pattern is to be guarded, including those that are out of reach anyway.
+        self.matched: dict[str, Mount] = {}
         requested = [
             (option, grants.resolve(option, path, workspace, self.own_folders))
             for option, typed in (("write", policy.write), ("read", policy.read), ("socket", policy.sockets))
@@ -152,7 +153,7 @@ class _PlanBuilder:
         self.bounds.check(self.mounts)
         git_settings = dict(gitconfig.user_entries(self.environ, self.home.real, self.workspace))
         source = SettingsSource(
-            self.environ, self.home.real, self.workspace, self.taint, self.mounts, self.hidden
+            self.environ, self.home.real, self.workspace, self.taint, self.mounts, self.is_hidden
         )
         return MountPlan(
             workspace=self.workspace,
@@ -294,28 +295,42 @@ class _PlanBuilder:
 
     def add_user_restrictions(self) -> None:
         """The `protect` and `hide` globs, which override every grant."""
-        for pattern, path in self.matches("protect", self.policy.protect):
-            self.restrict(path, "read", "protected", f"protected by {pattern}")
-        for pattern, path in self.matches("hide", self.policy.hide):
+        search = globs.Search(self.mounts.copy(), self.workspace)
+        protected, hidden = self.matches("protect", search), self.matches("hide", search)
+        search.check_count(hidden, protected)
+        for pattern, path in self.real_matches(protected):
+            self.restrict(path, "read", "protected", why := f"protected by {pattern}")
+            self.matched[path] = Mount(path, "read", "protected", why, folder=False)
+        for pattern, path in self.real_matches(hidden):
             self.bounds.check_hidden(pattern, path)
-            self.hidden.append(path)
             if path == self.workspace:
                 raise PolicyError(f"--hide {pattern} would hide the workspace itself")
-            self.restrict(path, "hide", "hidden", f"hidden by --hide {pattern}")
+            self.restrict(path, "hide", "hidden", why := f"hidden by --hide {pattern}")
+            self.matched[path] = Mount(path, "hide", "hidden", why, folder=False)
 
-    def matches(self, key: str, patterns: Iterable[str]) -> Iterator[tuple[str, str]]:
-        """Each pattern with the real path of each of its matches."""
-        for pattern in patterns:
+    def matches(self, key: str, search: globs.Search) -> dict[str, list[str]]:
+        """Each pattern of `hide` or `protect` with its matches."""
+        found = {}
+        for pattern in getattr(self.policy, key):
             self.follow_guard(globs.split(pattern, self.workspace)[0])
-            yield from ((pattern, self.follow_guard(path)) for path in globs.expand(pattern, self.workspace))
-        yield from (
-            (pattern, self.follow_guard(path)) for pattern, path in self.bounds.denied_from_above(key)
-        )
+            found[pattern] = search.expand(pattern)
+        for pattern, more in self.bounds.denied_from_above(key, search):
+            found[pattern] = list(dict.fromkeys((*found.get(pattern, ()), *more)))
+        return found
+
+    def real_matches(self, matches: Mapping[str, Iterable[str]]) -> Iterator[tuple[str, str]]:
+        return ((pattern, self.follow_guard(path)) for pattern in matches for path in matches[pattern])
+
+    def is_hidden(self, real: str) -> bool:
+        """Whether a `hide` pattern matches a path or a folder above it, even one that is not mounted."""
+        found = (self.matched.get(path) for path in (real, *ancestors(real)))
+        is_found = any(mount and mount.access == "hide" for mount in found)
+        return is_found or any(globs.covers(pattern, self.workspace, real) for pattern in self.policy.hide)
 
     def guard_hard_links(self, hidden_dotenvs: Mapping[str, Mount], roots: list[str]) -> None:
         """A run can leave a second name for a file that the user fills in later, such as `.env`."""
         restricted = (m for m in self.mounts if m.role in ("hidden", "protected") and not m.folder)
-        guarded = {**hidden_dotenvs, **{mount.path: mount for mount in restricted}}
+        guarded = {**self.matched, **hidden_dotenvs, **{mount.path: mount for mount in restricted}}
         named = {grant.real for option in self.grants.values() for grant in option}
         for path, original in hardlinks.other_names(guarded, roots):
             if original is None:

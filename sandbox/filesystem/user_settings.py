@@ -1,7 +1,7 @@
 """The user's settings that a sandbox gets a copy of, without their credentials."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from sandbox.filesystem.mounts import Mounts
 from sandbox.policy.files import MAX_BYTES, read_small
 from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import trace, within_any
+from sandbox.util.pathnames import trace
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,15 @@ class SettingsSource:
     taint: Taint
     # The finished mounts.
     mounts: Mounts
-    # The real paths that `hide` patterns match.
-    hidden: Collection[str]
+    # Whether a `hide` pattern matches a real path, or a folder above it.
+    hidden: Callable[[str], bool]
 
     def read(self, path: str, max_bytes: int = MAX_BYTES) -> bytes | None:
         """A settings file, or None if it is missing or the user hides it. Raises PolicyError if it is unusable."""
         if not os.path.exists(path):
             return None
         resolved = trace(path)
-        if any(within_any(step, self.hidden) for step in resolved.steps):
+        if any(map(self.hidden, resolved.steps)):
             return None
         # Symlink attack: a run links a settings file to a secret, so that the next run gets a copy.
         if link := self.taint.planted_link(resolved, strict=False):

@@ -19,6 +19,7 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
+from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine, named_layer
 from sandbox.runtime.api import Sandbox
 from sandbox.util.errors import PolicyError
@@ -33,7 +34,8 @@ class Provider(SandboxEnvironment):
         super().__init__()
         if not isinstance(config, str | None):
             raise PolicyError("the sandbox's config must be the path of a TOML file")
-        policy = combine([named_layer(Path(config))] if config else [])
+        alone = Layer("a sample", {"filesystem": {"project": False}})  # $TMPDIR may lie in a project.
+        policy = combine([named_layer(Path(config)), alone] if config else [])
         self._workspace = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-sample-"))
         try:
             self._box = Sandbox(policy, self._workspace)

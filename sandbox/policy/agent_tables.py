@@ -11,8 +11,12 @@ from sandbox.policy.table import Size, Table, Text, Variable
 # Keys that a workspace's own file may set without `sandbox trust`, because they only restrict.
 NARROWING = frozenset({"permissions.deny", "permissions.ask"})
 
+# The tools whose rules name a path, in lower case.
+PATH_TOOLS = frozenset({"read", "glob", "grep", "edit", "multiedit", "write", "applypatch"})
+
 Mode = Literal["auto", "ask", "acceptEdits", "plan"]
 MODES: tuple[Mode, ...] = get_args(Mode)
+STRICTEST_FIRST = ("plan", "ask", "acceptEdits", "auto")
 
 
 def split_rule(text: str) -> tuple[str, str | None]:
@@ -22,6 +26,16 @@ def split_rule(text: str) -> tuple[str, str | None]:
         raise ValueError(f"bad rule {text[:100]!r}: write Tool or Tool(specifier), as in Bash(npm run *)")
     specifier = (match[2] or "").strip()
     return match[1], None if specifier in ("", "*") else specifier
+
+
+def rule_glob(specifier: str | None) -> str:
+    """A rule's path as `filesystem.hide` and `filesystem.protect` spell it."""
+    pattern = (specifier or "**").rstrip("/") or "**"
+    if pattern.startswith("//"):
+        return "/" + pattern.lstrip("/")
+    if pattern.startswith("/"):
+        return "." + pattern
+    return pattern if "/" in pattern or pattern in ("~", ".", "..") else f"**/{pattern}"
 
 
 def _rule(text: str) -> str:

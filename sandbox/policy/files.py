@@ -5,6 +5,7 @@ import stat
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,6 +13,7 @@ from sandbox.policy.models import Policy
 from sandbox.util.errors import PolicyError
 
 MAX_BYTES = 1 << 20
+WORKSPACE_FILE = "sandbox.toml"
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def parse_toml(path: Path, content: bytes) -> dict[str, Any]:
         raise PolicyError(f"{path} is not valid TOML: {error}") from None
 
 
+@lru_cache(maxsize=8)  # The search for the project's top reads the same files as the layers.
 def parse_layer(path: Path, content: bytes) -> Layer:
     return Layer.of(str(path), parse_toml(path, content))
 

@@ -1,20 +1,36 @@
-"""Find and merge the config layers, lowest first: the user's file, the workspace's, `--config`, then flags."""
+"""Find and merge the config layers.
+
+Lowest first: the user's file, the workspace's, the denials of the other files at and above the starting folder,
+`--config`, then flags.
+"""
 
 import os
-import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandbox.policy import trust
+from sandbox.policy import anchors, project, trust
+from sandbox.policy.agent_tables import STRICTEST_FIRST
 from sandbox.policy.config_files import ConfigFile
+from sandbox.policy.files import WORKSPACE_FILE as WORKSPACE_FILE
 from sandbox.policy.files import Layer, parse_layer
 from sandbox.policy.models import Policy
+from sandbox.policy.project import Notify, ignore
 from sandbox.policy.taint import Taint
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
-WORKSPACE_FILE = "sandbox.toml"
+FLAGS = "the command line"
+
+
+@dataclass(frozen=True)
+class Config:
+    """The workspace and the layers of a run that starts in some folder."""
+
+    workspace: Path
+    discovered: list[Layer]
+    given: list[Layer]  # `--config` and the flags.
 
 
 def user_file() -> Path:
@@ -24,19 +40,83 @@ def user_file() -> Path:
 def load_policy(
     workspace: str | os.PathLike[str] = ".", config: str | os.PathLike[str] | None = None
 ) -> Policy:
-    """Read the config files as the command line does: the user's, the workspace's, then `config`."""
-    return combine(find_layers(Path(Taint().resolve(workspace)), Path(config) if config else None))
+    """Read the config files as the command line does: the user's, the workspace's, those above it, then `config`."""
+    found = load(Path(Taint().resolve(workspace)), Path(config) if config else None)
+    return combine([*found.discovered, *found.given])
 
 
-def find_layers(workspace: Path, config: Path | None = None, *, discover: bool = True) -> list[Layer]:
-    """The layers that come from files. Without `discover`, only `config` is read."""
-    layers = user_layers() if discover else []
-    workspace_file = workspace / WORKSPACE_FILE
-    if discover and os.path.lexists(workspace_file):
-        layers.append(_workspace_layer(workspace_file, layers))
-    if config:
-        layers.append(named_layer(config))
-    return layers
+def load(
+    cwd: Path,
+    config: Path | None = None,
+    flags: Layer | None = None,
+    *,
+    discover: bool = True,
+    notify: Notify = ignore,
+) -> Config:
+    """`cwd` is the real path of the starting folder. Without `discover`, only `config` is read."""
+    own, named = user_layers() if discover else [], [named_layer(config)] if config else []
+    typed, untrusted = [flags] if flags else [], list[str]()
+    switch = [found] if discover and (found := project.switch(cwd, untrusted.append)) else []
+    keys = [key for key in map(project.key_of, (*own, *switch, *named, *typed)) if key is not None]
+    workspace = project.find_top(cwd, notify) if keys and keys[-1] else cwd
+    for notice in untrusted if not keys else ():
+        notify(notice)
+    if workspace != cwd:
+        own, named = (
+            [Layer(layer.source, anchors.also_from(cwd, layer.tables)) for layer in layers]
+            for layers in (own, named)
+        )
+        typed = [Layer(layer.source, anchors.typed_in(cwd, layer.tables)) for layer in typed]
+    layers = own
+    places = project.holding(WORKSPACE_FILE, cwd) if discover else []
+    if workspace in places:
+        layers.append(_workspace_layer(workspace / WORKSPACE_FILE, layers))
+    for place in (place for place in reversed(places) if place != workspace):
+        if layer := other_layer(place, notify):
+            kept = restrictions(layer, merged(layers))
+            layers.append(Layer(layer.source, anchors.of_file_in(place, kept)))
+            if place.is_relative_to(workspace) and trust.widenings(_without_switch(layer), {}):
+                notify(
+                    f"only the denials of {layer.source} count, since the workspace is {workspace}\n"
+                    "to work in that folder alone: --no-project"
+                )
+    return Config(workspace, layers + switch, named + typed)
+
+
+def other_layer(folder: Path, notify: Notify) -> Layer | None:
+    """The sandbox.toml of a folder that is not the workspace. Only its `restrictions` may be used."""
+    path = folder / WORKSPACE_FILE
+    if is_strangers(folder, WORKSPACE_FILE, notify):
+        return None
+    try:
+        return parse_layer(path, ConfigFile.read(path).of_workspace())
+    except PolicyError as error:
+        raise PolicyError(
+            f"{error}\nits denials hold in every folder below {folder}; to run without them: --no-config"
+        ) from None
+
+
+def is_strangers(folder: Path, name: str, notify: Notify) -> bool:
+    """Whether another user left `name` in a folder such as /tmp, where it could stop every run below."""
+    if foreign := project.is_shared(folder) and (folder / name).lstat().st_uid not in (0, os.getuid()):
+        notify(f"{folder / name} is another user's, in a shared folder, so it is ignored")
+    return foreign
+
+
+def restrictions(layer: Layer, below: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of `layer` that only take access away from the tables `below` it. They need no trust."""
+    kept: dict[str, Any] = {}
+    for table in ("filesystem", "network", "permissions", "limits"):
+        for key, value in layer.tables.get(table, {}).items():
+            if not trust.widenings(Layer(layer.source, {table: {key: value}}), below):
+                kept = merge(kept, {table: {key: value}})
+    modes = [tables.get("permissions", {}).get("mode", "auto") for tables in (below, layer.tables)]
+    if (mode := min(modes, key=STRICTEST_FIRST.index)) != modes[0]:
+        kept = merge(kept, {"permissions": {"mode": mode}})
+    switches = layer.tables.get("agent", {}).get("tools", {})
+    if disabled := {name: False for name, enabled in switches.items() if not enabled}:
+        kept["agent"] = {"tools": disabled}
+    return kept
 
 
 def user_layers() -> list[Layer]:
@@ -81,13 +161,20 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
 def _workspace_layer(path: Path, below: list[Layer]) -> Layer:
     """Read the workspace's file, and refuse it if it widens the policy without the user's trust."""
     content = ConfigFile.read(path).of_workspace()
-    layer = parse_layer(path, content)
-    widenings = trust.widenings(layer, merged(below))
-    if widenings and not trust.is_trusted(path, content):
-        listing = "".join(f"\n  {line}" for line in widenings)
-        where = "" if os.path.realpath(".") == str(path.parent) else f" -C {shlex.quote(str(path.parent))}"
+    whole, tables = parse_layer(path, content), merged(below)
+    layer = _without_switch(whole)
+    if trust.widenings(layer, tables) and not trust.is_trusted(path, content):
+        listing = "".join(f"\n  {line}" for line in trust.widenings(whole, tables))
         raise PolicyError(
             f"{path} is not trusted, or has changed since. It asks for:{listing}\n"
-            f"to accept it: sandbox trust{where}\nto run without it: --no-config"
+            f"to accept it: {trust.command(path.parent)}\nto run without it: --no-config"
         )
     return layer
+
+
+def _without_switch(layer: Layer) -> Layer:
+    """`filesystem.project` comes only from `project.switch`, which ignores it in a file that is not trusted."""
+    if project.key_of(layer) is None:
+        return layer
+    files = {key: value for key, value in layer.tables["filesystem"].items() if key != "project"}
+    return Layer(layer.source, {**layer.tables, "filesystem": files})

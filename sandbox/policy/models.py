@@ -66,6 +66,9 @@ class Filesystem(Table):
     sockets: tuple[PathText, ...] = Field(
         (), description="Unix sockets of the host that may be connected to."
     )
+    project: bool = Field(
+        False, description="Make the project's top the workspace. Commands still start where you are."
+    )
     read_only: bool = Field(False, description="Make the workspace read-only.")
     keep_home: bool = Field(False, description="Keep one private home for this workspace between runs.")
     host_caches: bool = Field(

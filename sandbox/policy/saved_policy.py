@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
+from sandbox.policy.agent_tables import STRICTEST_FIRST
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import merge, merged
@@ -29,7 +30,6 @@ DENIALS = (
     ("permissions", "ask"),
     ("hooks", "PreToolUse"),
 )
-_MODES = ("plan", "ask", "acceptEdits", "auto")
 _PATH_GRANTS = (("filesystem", "read"), ("filesystem", "write"), ("filesystem", "sockets"))
 _UPSTREAM_CA, _COLLECTORS = ("network", "upstream_ca"), ("audit", "forward")
 
@@ -136,7 +136,7 @@ class SavedPolicy:
 def _laxity(key: Key, value: Any) -> float:
     """Orders the values of one setting, with the strictest lowest. All are equal if it has no such order."""
     if key == ("permissions", "mode"):
-        return _MODES.index(value)
+        return STRICTEST_FIRST.index(value)
     if key in (("filesystem", "read_only"), ("filesystem", "review")):
         return not value
     if key[0] == "limits" or key[:2] in (

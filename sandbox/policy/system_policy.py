@@ -53,6 +53,7 @@ _CHECKED_KEYS = re.compile(rf"(secrets|network\.resolve)\..*|filesystem\.({'|'.j
 _PERMISSIVE_VALUES = {
     "filesystem.read_only": False,
     "filesystem.review": False,
+    "filesystem.project": True,
     "filesystem.keep_home": True,
     "filesystem.host_caches": True,
     "limits.allow_weaker": True,

@@ -8,6 +8,7 @@ reach. Any edit then makes it untrusted again.
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,16 @@ def is_trusted(path: Path, content: bytes) -> bool:
         return bool(entry["sha256"] == hashlib.sha256(content).hexdigest())
     except (OSError, ValueError, KeyError, TypeError):
         return False
+
+
+def was_ever_trusted(path: Path) -> bool:
+    """Whether any content is trusted at this path."""
+    return _entry_path(path).exists()
+
+
+def command(folder: Path) -> str:
+    """The command that trusts the files of `folder`, from the current folder."""
+    return "sandbox trust" + f" -C {shlex.quote(str(folder))}" * (os.path.realpath(".") != str(folder))
 
 
 def trust(path: Path, content: bytes) -> None:

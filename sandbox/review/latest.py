@@ -32,7 +32,9 @@ def _stores() -> list[ChangeStore]:
 
 
 def _of(folder: Path, stores: list[ChangeStore]) -> Iterator[tuple[ChangeStore, Manifest]]:
-    workspace = str(runs.workspace_of(folder))
+    """Those of the nearest workspace and of its subfolders on the way, and of --project runs that started in one."""
+    nearest = runs.workspace_of(folder)
+    places = [str(each) for each in (folder, *folder.parents) if each.is_relative_to(nearest)]
     for store in stores:
         try:
             manifest = store.load()
@@ -40,10 +42,14 @@ def _of(folder: Path, stores: list[ChangeStore]) -> Iterator[tuple[ChangeStore, 
             continue
         except SandboxError:
             # Passing over this workspace's would pick older changes than the user means.
-            if runs.start_event(store.run).get("workspace") == workspace:
+            if runs.start_event(store.run).get("workspace") in places:
                 raise
         else:
-            yield from [(store, manifest)] if manifest.roots[0] == workspace else []
+            root = manifest.roots[0]
+            if root in places or (
+                folder.is_relative_to(root) and runs.start_event(store.run).get("cwd") in places
+            ):
+                yield store, manifest
 
 
 def _start_time(store: ChangeStore) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 from sandbox.egress.approvals import Answer
+from sandbox.filesystem.grants import real_workspace
+from sandbox.policy import project
 from sandbox.policy.models import Policy
 from sandbox.runtime.process import Process, Result
 from sandbox.runtime.sandbox_thread import SandboxThread, threaded_ask
@@ -42,7 +44,8 @@ class Options(TypedDict, total=False):
 class Sandbox:
     """Starts at once, and lasts until `close` or the end of a `with` block. Any thread may use it.
 
-    `ask(host, port)` is called, in a thread of its own, for each host that no rule matches.
+    `ask(host, port)` is called, in a thread of its own, for each host that no rule matches. With `filesystem.project`,
+    `workspace` is only where commands and relative file names start, and the project's top is the workspace.
     """
 
     def __init__(
@@ -54,9 +57,9 @@ class Sandbox:
     ) -> None:
         if not isinstance(policy, Policy | None):
             raise PolicyError("give a Policy, as in Sandbox(Policy(network={...}), workspace)")
-        self._thread = SandboxThread(
-            RunConfig(policy or Policy(), os.fspath(workspace), ask=threaded_ask(ask) if ask else None)
-        )
+        policy, cwd = policy or Policy(), real_workspace(workspace)
+        top = project.find_top(cwd) if policy.filesystem.project else cwd
+        self._thread = SandboxThread(RunConfig(policy, top, ask=threaded_ask(ask) if ask else None, cwd=cwd))
 
     def __enter__(self) -> Self:
         return self
@@ -160,7 +163,7 @@ class Sandbox:
         if isinstance(argv, str | bytes) or not argv:
             raise PolicyError('a command is a list of words, such as ["ls", "-l"] or ["sh", "-c", "ls | wc"]')
         session, words = self._thread.session, tuple(os.fspath(word) for word in argv)
-        directory = os.path.normpath(os.path.join(session.workspace, cwd or ""))
+        directory = os.path.normpath(os.path.join(session.cwd, cwd or ""))
         if any("\0" in word for word in (*words, directory, *(env or {}).values())) or any(
             "=" in name or "\0" in name for name in env or ()
         ):
@@ -173,8 +176,7 @@ class Sandbox:
         return Process(process_io, text, lambda: session.proxy.blocked(mark))
 
     def _run_file_script(self, script: str, path: AnyPath, stdin_data: bytes | str, max_bytes: int) -> bytes:
-        workspace = str(self._thread.session.workspace)
-        if "\0" in (target := os.path.join(workspace, path)):
+        if "\0" in (target := os.path.join(self._thread.session.cwd, path)):
             raise OSError(errno.EINVAL, "a path cannot hold NUL")
         argv = (
             "/bin/sh",

@@ -60,7 +60,7 @@ class Foreground:
             if self._prompt:
                 streams.callback(self._prompt.close)
             stdin_pipe, stdio = self._open_stdio(streams)
-            spec = ExecSpec(argv, stdio, str(session.workspace))
+            spec = ExecSpec(argv, stdio, str(session.cwd))
             on_terminal = [os.isatty(fd) for fd in range(3)]
             # Signal handlers are restored before the output is drained, so that Ctrl-C ends a wait for a slow reader.
             signals = streams.enter_context(ExitStack())

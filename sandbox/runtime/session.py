@@ -18,10 +18,10 @@ from sandbox.egress.approvals import Ask
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.proxy_manager import ProxyManager
 from sandbox.filesystem import quarantine, scratch
-from sandbox.filesystem.grants import real_workspace
+from sandbox.filesystem.grants import check_cwd, real_workspace
 from sandbox.filesystem.plan import build_mount_plan
 from sandbox.filesystem.user_settings import UserSettings
-from sandbox.policy import project, taint_store
+from sandbox.policy import taint_store
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime import post_run_scan
@@ -45,6 +45,7 @@ class RunConfig:
     ask: Ask | None = None
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     resume: str | None = None  # An earlier run whose held changes this one takes over.
+    cwd: Path | None = None  # The real path of the folder in the workspace where commands start.
 
 
 class Session:
@@ -59,12 +60,13 @@ class Session:
 
     def __init__(self, run_config: RunConfig) -> None:
         self.run_config, self.run = run_config, runs.new_id()
-        self.cwd = real_workspace(run_config.workspace)  # Where commands start.
-        self.workspace = project.workspace_for(self.cwd, run_config.policy)
+        self.workspace = real_workspace(run_config.workspace)
+        self.cwd = run_config.cwd or self.workspace  # Where commands start.
         self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
         self.mount_plan = self._in_place_plan = build_mount_plan(
             self.policy.filesystem, self.workspace, run_config.environ
         )
+        check_cwd(str(self.cwd), self.mount_plan.mounts)
         self.proxy = ProxyManager(self.policy, self.run, self.mount_plan, run_config.environ, run_config.ask)
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
         self.staged: StagedWorkspace | None = None
@@ -79,12 +81,13 @@ class Session:
 
     def describe(self) -> str:
         """The plan that `--dry-run` prints."""
-        return self._with_backend(lambda backend: backend.plan(self._spec(backend, overlay=True)).describe())
+        plan = self._with_backend(lambda backend: backend.plan(self._spec(backend, overlay=True)).describe())
+        return plan + f"\nproject: {self.workspace}, starting in {self.cwd}" * (self.cwd != self.workspace)
 
     def open(self, loop: EventLoop, single_command: ExecSpec | None = None) -> None:
         """Open the audit log and start the sandbox. See `Plan.launch` for `single_command`."""
         self._start_time = time.monotonic()
-        self.run_log = RunLog(self.run, self.policy, self.workspace, self.proxy.secrets)
+        self.run_log = RunLog(self.run, self.policy, self.workspace, self.proxy.secrets, self.cwd)
         self._watchdog = CleanupWatchdog()
         self._cleanup.callback(self._watchdog.cancel)
         self._cleanup.callback(self.proxy.close)

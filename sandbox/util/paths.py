@@ -28,6 +28,11 @@ def homes() -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def holds_home(real: str) -> bool:
+    """Whether a folder is home, or lies above it."""
+    return any(f"{each}/".startswith(real.rstrip("/") + "/") for each in homes())
+
+
 def _xdg_folder(variable: str) -> Path:
     return _folder_from(variable, os.environ.get(variable, ""), os.environ.get("HOME"))
 

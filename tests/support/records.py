@@ -11,6 +11,7 @@ from sandbox.audit import runs
 from sandbox.audit.run_log import RunLog
 from sandbox.cli import main
 from sandbox.cli.options import PolicyOptions
+from sandbox.policy.layers import WORKSPACE_FILE, user_file
 from sandbox.policy.models import Policy
 
 ROOT = Path(__file__).parents[2]
@@ -112,4 +113,5 @@ def objects(*args, format="json"):
 
 def policy_options(workspace, policy, layers):
     """What a command line with no other flags parses to."""
-    return PolicyOptions(workspace, layers, policy, False, False, False, None, discover=True)
+    discovered = sum(layer.source in (str(user_file()), str(workspace / WORKSPACE_FILE)) for layer in layers)
+    return PolicyOptions(workspace, layers, policy, False, False, False, None, True, workspace, discovered)
