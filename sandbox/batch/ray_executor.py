@@ -82,7 +82,8 @@ def run(
             except (SandboxError, OSError) as error:
                 yield task, error_result(task, str(error))
                 continue
-            future = remote.remote(replace(planned, folder=folder.relative_to("/")), archive, ca_pem)
+            top = os.path.commonpath([planner.root, *anchors.folders(policy.model_dump(exclude_unset=True))])
+            future = remote.remote(replace(planned, folder=folder.relative_to(top)), archive, ca_pem, top)
             running[future] = task, folder
         while running:
             yield next_result()
@@ -105,11 +106,11 @@ def _join(address: str, taint: Taint) -> None:
 
 
 def run_on_node(
-    planned: PlannedTask, archive: bytes, ca_pem: bytes | None
+    planned: PlannedTask, archive: bytes, ca_pem: bytes | None, top: str
 ) -> tuple[TaskResult, transfer.Artifacts | None]:
     """Run one task in a scratch folder. A Ray worker runs one at a time, so changing os.environ is safe.
 
-    The task's folder keeps its whole path below that, since the policy's globs may start in a folder above it.
+    The task's folder is relative to `top`, which holds the batch's workspace and each folder where a glob starts.
     """
     scratch = Path(tempfile.mkdtemp(prefix="sandbox-task-")).resolve()
     try:
@@ -119,10 +120,7 @@ def run_on_node(
         if ca_pem:
             (scratch / "ca.pem").write_bytes(ca_pem)
             network["upstream_ca"] = str(scratch / "ca.pem")
-        tables = anchors.rewrite_denials(
-            planned.policy.model_dump(exclude_unset=True),
-            lambda glob: [glob, f"{scratch}/workspace{glob}"] if anchors.split(glob)[0] else [glob],
-        )
+        tables = anchors.moved(planned.policy.model_dump(exclude_unset=True), top, scratch / "workspace")
         policy = Policy(**merge(tables, {"network": network}))
         with taint_store.scratch_state(scratch / "state"):
             outcome = run_task(replace(planned, folder=folder, policy=policy))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, cached_property
+from itertools import islice
 
 from sandbox.filesystem.listings import Listings
 from sandbox.filesystem.mounts import Mounts
@@ -15,6 +16,9 @@ from sandbox.util.pathnames import ancestors, topmost_of, within
 MAX_MATCHES = 2000  # Each takes a mount.
 _WILDCARD = re.compile(r"[*?\[{]")
 _NOT_PLAIN = re.compile(r"[\[{].*[\]}]|\\.|[*?/]", re.DOTALL)
+# A character, or a choice such as [kK] or {pem,key}.
+_TOKEN = re.compile(r"[^\[\]{}\\]|\[\w+\]|\{[\w.-]*(?:,[\w.-]*)+\}")
+_SIMPLE = re.compile(f"(?:{_TOKEN.pattern})*")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 
 
@@ -31,6 +35,19 @@ def split(pattern: str, workspace: str) -> tuple[str, str]:
     cut = pattern.rfind("/", 0, wildcard.start()) + 1
     base, rest = os.path.join(start, pattern[:cut]), pattern[cut:] if "/" in pattern else f"**/{pattern}"
     return base, "" if rest == "**" else rest.removesuffix("/**")
+
+
+def _clue(glob: str) -> re.Pattern[str]:
+    """Text that every match has in its path. Looking for it is far quicker than matching each name."""
+    if not _SIMPLE.fullmatch(glob):
+        return re.compile(re.escape(max(_NOT_PLAIN.split(glob), key=len)))
+
+    def as_regex(token: re.Match[str]) -> str:
+        text = token[0]
+        choices = list(text[1:-1]) if text[0] == "[" else text[1:-1].split(",") if text[0] == "{" else [text]
+        return f"(?:{'|'.join(map(re.escape, choices))})"
+
+    return re.compile(_TOKEN.sub(as_regex, max(re.split(r"[*?/]", glob), key=len)))
 
 
 class Glob:
@@ -65,8 +82,7 @@ class Glob:
         start = root if within(root, self.base) else self.base
         if not within(start, root) or os.path.islink(start) or not os.path.isdir(start):
             return
-        # Every match has this text in its path, and looking for it is far quicker than matching each name.
-        plain = max(_NOT_PLAIN.split(self.rest), key=len)
+        has_clue = _clue(self.rest).search
         max_slashes = None if "**" in self.rest else self.rest.count("/")
         tree, pending, cut = listings(root), [start], len(self._prefix)
         while pending:
@@ -82,8 +98,8 @@ class Glob:
             except (FileNotFoundError, NotADirectoryError):
                 continue
             relative = inside[cut:]
-            if names and ((any_name := plain in relative) or plain in names):
-                likely = (name for name in names.split("/") if any_name or plain in name)
+            if names and ((any_name := has_clue(relative)) or has_clue(names)):
+                likely = (name for name in names.split("/") if any_name or has_clue(name))
                 matched = dict.fromkeys(name for name in likely if self._match(relative + name))
                 yield from (inside + name for name in matched)
                 subfolders = [name for name in subfolders if name not in matched]
@@ -145,12 +161,10 @@ class Search:
             for pattern in (pattern for pattern in matches if len(matches[pattern]) > MAX_MATCHES):
                 wider = (*hidden.values(), *matches.values())
                 inside = topmost_of(os.path.normpath(path) for found in wider for path in found)
-                count = sum(
-                    needs_mount(path) and not inside(os.path.dirname(path)) for path in matches[pattern]
-                )
-                if count > MAX_MATCHES:
+                mounted = (p for p in matches[pattern] if needs_mount(p) and not inside(os.path.dirname(p)))
+                if next(islice(mounted, MAX_MATCHES, None), None):
                     raise PolicyError(
-                        f"{pattern} needs {count:,} mounts, and the limit is {MAX_MATCHES:,}\n"
+                        f"{pattern} needs more than {MAX_MATCHES:,} mounts, which is the limit\n"
                         "hide or protect whole folders instead of the files in them"
                     )
 

@@ -202,3 +202,9 @@ def test_a_host_hook_is_refused_on_a_cluster(env, fake_ray):
     tasks = [Task(id=1, task="t"), Task(id=2, command=["true"])]
     (_, refused), (_, allowed) = ray_executor.run(iter(tasks), planner, 1, "unused")
     assert "cannot run on a node" in refused["error"] and allowed["exit_code"] == 0
+
+
+def test_the_denials_of_a_file_above_hold_on_a_node(env, fake_ray):
+    put(env.work / "kept", "")
+    task = Task(id=1, command=("sh", "-c", "echo > kept || echo refused; echo > other && echo allowed"))
+    assert run_on_ray(env, task, protect=[f"{env.home}/./project/k*"])["stdout"] == "refused\nallowed\n"

@@ -45,7 +45,7 @@ def test_the_target_of_a_linked_workspace_config_needs_trust_once_a_run_has_chan
     env.host(
         "mkdir conf; echo 'filesystem.hide = [\"key\"]' > conf/shared.toml; ln -s conf/shared.toml sandbox.toml"
     )
-    ok(env.sh(": > shared.toml", ["-C", "conf"]))
+    ok(env.sh(": > shared.toml", ["-C", "conf", "--no-config"]))
     assert "changed while a sandbox could write it" in env.run("true").stderr
     ok(env.cli("trust"))
     ok(env.run("true"))

@@ -147,3 +147,45 @@ def test_a_planted_link_among_the_users_files_sends_and_grants_nothing(env, agen
     sent = json.dumps(model.requests)
     assert SECRET not in sent and "a good skill" in sent and "a good agent" in sent
     assert model.stderr.count("a symlink that a sandbox could have made") == 4
+
+
+def test_from_a_subfolder_the_projects_rules_bind_the_agent(env, agent):
+    for name in ("claude", "saved", "config", "open"):
+        put(env.work / "sub" / name, f"from {name}\n")
+    rules = {
+        "deny": ["Read(./sub/claude)", "Read(./open)"],
+        "allow": ["Bash(touch *)"],
+        "ask": ["Edit(/sub/new)"],
+    }
+    put(env.work / ".claude/settings.json", json.dumps({"permissions": rules, "hooks": claude_hook("false")}))
+    ok(env.cli("trust"))
+    settings.save(str(env.work), "deny", "Read(saved)")
+    put(env.work / "sandbox.toml", 'permissions.deny = ["read(sub/con*)"]')
+    steps = call("Bash", command="cat * 2>/dev/null; true"), call("Read", file_path="claude")
+    model = agent(*steps, call("Write", file_path="new", content=""), flags=["--in-place", "-C", "sub"])
+    assert [line for line in model.outputs[0].split("\n") if "from" in line] == ["from open"]
+    assert "denied by the rule" in model.outputs[1] and not (env.work / "sub/new").exists()
+    assert "to run them: --project" in model.stderr
+    assert batch(env, steps[0], flags=["-C", "sub"]).outputs[0].count("from") == 1
+
+
+def test_with_project_the_agent_starts_in_the_subfolder_and_resumes_there(env, agent, monkeypatch):
+    env.repo()
+    put(env.work / "sub/mine", SECRET)
+    put(env.work / "sub/AGENTS.md", "the subfolder's guide")
+    put(env.work / "guard.sh", "exit 0")
+    hooks = '[[hooks.PreToolUse]]\ncommand = "sh guard.sh || exit 2"'
+    monkeypatch.chdir("sub")
+    model = agent(
+        call("Write", file_path="new", content="one"),
+        call("Bash", command="pwd; cat new ../a.txt mine"),
+        call("Bash", command="echo > later"),
+        call("Grep", pattern="one", path=".."),
+        flags=["--project", "--disallowedTools", "Read(./mine) Edit(/sub/later)"],
+        config=hooks,
+    )
+    assert f"{env.work}/sub\noneone" in model.outputs[1] and SECRET not in model.outputs[1]
+    assert "denied by the rule Edit(/sub/later)" in model.outputs[2] and "../a.txt" in model.outputs[3]
+    assert "the subfolder's guide" in json.dumps(model.requests[0])
+    agent(call("Bash", command="cat new"), flags=["--resume", "last"], model=model)
+    assert model.outputs[-1].endswith("one")
