@@ -7,13 +7,12 @@ from functools import cache, cached_property
 from itertools import islice
 
 from sandbox.filesystem.listings import Listings
-from sandbox.filesystem.mounts import Mounts
+from sandbox.filesystem.mounts import MAX_MOUNTS, Mounts
 from sandbox.policy import anchors, project
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, topmost_of, within
 
-MAX_MATCHES = 2000  # Each takes a mount.
 _WILDCARD = re.compile(r"[*?\[{]")
 _NOT_PLAIN = re.compile(r"[\[{].*[\]}]|\\.|[*?/]", re.DOTALL)
 # A character, or a choice such as [kK] or {pem,key}.
@@ -158,13 +157,13 @@ class Search:
             (hidden, self._mounts.is_visible),
             (protected, self._mounts.is_writable),
         ):
-            for pattern in (pattern for pattern in matches if len(matches[pattern]) > MAX_MATCHES):
+            for pattern in (pattern for pattern in matches if len(matches[pattern]) > MAX_MOUNTS):
                 wider = (*hidden.values(), *matches.values())
                 inside = topmost_of(os.path.normpath(path) for found in wider for path in found)
                 mounted = (p for p in matches[pattern] if needs_mount(p) and not inside(os.path.dirname(p)))
-                if next(islice(mounted, MAX_MATCHES, None), None):
+                if next(islice(mounted, MAX_MOUNTS, None), None):
                     raise PolicyError(
-                        f"{pattern} needs more than {MAX_MATCHES:,} mounts, which is the limit\n"
+                        f"{pattern} needs more than {MAX_MOUNTS:,} mounts, which is the limit\n"
                         "hide or protect whole folders instead of the files in them"
                     )
 

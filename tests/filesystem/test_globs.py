@@ -82,7 +82,7 @@ def test_a_glob_hides_a_grant_that_lies_in_a_match_and_settings_that_are_not_mou
 
 
 def test_too_many_matches_are_refused_unless_their_folder_is_hidden(env, monkeypatch):
-    monkeypatch.setattr(globs, "MAX_MATCHES", 3)
+    monkeypatch.setattr(globs, "MAX_MOUNTS", 3)
     for number in range(4):
         put(env.work / f"keys/{number}.key", "")
     for key in ("hide", "protect"):
