@@ -49,7 +49,7 @@ def _clue(glob: str) -> re.Pattern[str]:
     return re.compile(_TOKEN.sub(as_regex, max(re.split(r"[*?/]", glob), key=len)))
 
 
-class Glob:
+class PathGlob:
     def __init__(self, pattern: str, workspace: str) -> None:
         self.anchor, bare = anchors.split(pattern)
         base, self.rest = split(pattern, workspace)
@@ -127,7 +127,7 @@ class Search:
         return {*_KERNEL_FOLDERS, *self._roots, *covered}
 
     def expand(self, pattern: str, only_in: str | None = None) -> list[str]:
-        glob = Glob(pattern, self._workspace)
+        glob = PathGlob(pattern, self._workspace)
         found = [glob.literal] if os.path.lexists(glob.literal) else []
         if not glob.rest:
             return found
@@ -136,13 +136,15 @@ class Search:
         elif only_in:
             roots = [only_in]
         else:
-            roots = [*self._roots, *self._project_of(glob)]
+            is_shown = self._mounts.is_visible(glob.base)
+            visible = (root for root in self._roots if is_shown or within(root, glob.base))
+            roots = [*visible, *self._project_of(glob)]
         for root in dict.fromkeys(roots):
             if within(root, glob.base) or within(glob.base, root):
                 found += glob.search(root, self._listings, self._stops)
         return list(dict.fromkeys(found))
 
-    def _project_of(self, glob: Glob) -> list[str]:
+    def _project_of(self, glob: PathGlob) -> list[str]:
         """The project above that a glob comes from. A match there may be another name of a file in the workspace."""
         above = glob.anchor and within(self._workspace, glob.anchor) and project.can_be_top(glob.anchor)
         return [glob.anchor] if glob.anchor and above else []
@@ -180,5 +182,5 @@ def check_hidden(pattern: str, path: str, workspace: str) -> None:
 
 def covers(pattern: str, workspace: str, path: str) -> bool:
     """Whether a glob matches the real path `path` or a folder above it, visible or not."""
-    glob = Glob(pattern, workspace)
+    glob = PathGlob(pattern, workspace)
     return within(path, os.path.realpath(glob.literal)) or bool(glob.topmost_match(path))

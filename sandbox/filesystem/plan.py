@@ -39,7 +39,7 @@ from sandbox.policy.models import Filesystem
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, folders_above, tracer, within, within_any
+from sandbox.util.pathnames import Trace, ancestors, folders_above, tracer, within, within_any
 
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 
