@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -37,11 +38,9 @@ def hints(session: Session, output: str, argv: Iterable[str] = ()) -> list[str]:
         top = str(project.find_top(session.workspace))
     except PolicyError:
         return []
-    if _NO_REPOSITORY.search(output) and (checkout := git.enclosing_checkout(workspace)) not in (
-        None,
-        workspace,
-    ):
-        cure = "--project" if within(str(checkout), top) else f"-C {checkout}"
+    checkout = git.enclosing_checkout(workspace) if _NO_REPOSITORY.search(output) else None
+    if checkout and checkout != workspace and project.can_be_top(checkout):
+        cure = "--project" if within(checkout, top) else f"-C {shlex.quote(checkout)}"
         return [f"the repository is in {checkout}, above the workspace\nto work in all of it: {cure}"]
     if top == workspace:
         return []

@@ -50,3 +50,8 @@ def test_a_host_that_the_project_allows_gets_the_hint(env, sub):
     for host, count in (("example.com", 1), ("other.example.com", 0)):
         session.blocked = [Blocked(host, 443, "not on the allowlist", f"--allow {host}")]
         assert len(project_hints.hints(session, "")) == count
+
+
+def test_a_repository_in_home_is_not_suggested(env):
+    env.host("git init -q ..")
+    assert project_hints.hints(Session(RunConfig(Policy(), env.work)), "fatal: not a git repository") == []
