@@ -188,7 +188,8 @@ class Session:
                         spec, self.settings.files, self.run_config.command, context, self.notices.append
                     )
                 )
-                baseline, git_watcher = quarantine.baseline(mount_plan), GitWatcher(spec)
+                baseline = quarantine.baseline(mount_plan)
+                git_watcher = GitWatcher(spec, host_tools=self.backend != "docker")
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
                 context.watchdog.queue(taint_store.end_periods, periods)
                 context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)

@@ -24,10 +24,12 @@ _CLONE_FS = 0x200
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 
-def select(mounts: Mounts) -> dict[str, Mount]:
+def select(mounts: Mounts, copies: Collection[str]) -> dict[str, Mount]:
     """The restrictions that need no file from outside the sandbox, and have no mount of bubblewrap's below them."""
 
     def is_in_reach(mount: Mount) -> bool:
+        if mount.path in copies:  # bubblewrap puts a file over this mask.
+            return False
         above = mounts.above(mount.path)
         return mount.access != "read" or not (mount.source or mount.layered or (above and above.source))
 
