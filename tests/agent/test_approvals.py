@@ -19,6 +19,7 @@ def approver_for(env, answer=None, **tables):
     environment = SimpleNamespace(
         policy=Policy(**tables),
         workspace=str(env.work),
+        cwd=str(env.work),
         resolve_symlinks=str,
         audit_log=SimpleNamespace(write=lambda *_, **__: None),
     )
