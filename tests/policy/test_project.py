@@ -162,3 +162,11 @@ def test_another_users_file_in_a_shared_folder_stops_nothing(env, sub, monkeypat
         load_policy(sub)
     env.work.chmod(0o1777)
     assert load_policy(sub).filesystem.hide == ()
+
+
+@pytest.mark.parametrize("flag", ["--in-place", "--review"])
+def test_each_backend_starts_the_command_in_the_subfolder(backend_env, sub, flag):
+    backend_env.repo()
+    assert (
+        ok(backend_env.run("cat", "here.txt", "../top.txt", flags=["--project", flag], cwd=sub)) == "heretop"
+    )
