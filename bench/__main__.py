@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.harness import Harness
 
-AREAS = ("startup", "taint", "traffic", "scale", "docker", "review", "agent", "audit", "batch")
+AREAS = ("startup", "taint", "guards", "traffic", "scale", "docker", "review", "agent", "audit", "batch")
 
 
 def main() -> None:
