@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sandbox.filesystem.mounts import Mounts
 from sandbox.policy.files import MAX_BYTES, read_small
+from sandbox.policy.models import Policy
 from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
@@ -26,6 +27,9 @@ class SettingsSource:
     hidden: Callable[[str], bool]
     # The git folders in the workspace and the writable grants, and those of the checkouts above them.
     git_dirs: Collection[str] = ()
+    # The run's whole policy, and its command if it has just one.
+    policy: Policy = field(default_factory=Policy)
+    command: tuple[str, ...] = ()
 
     def read(self, path: str, max_bytes: int = MAX_BYTES) -> bytes | None:
         """A settings file, or None if it is missing or the user hides it. Raises PolicyError if it is unusable."""

@@ -65,7 +65,7 @@ class Session:
         self.cwd = run_config.cwd or self.workspace  # Where commands start.
         self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
         self.mount_plan = self._in_place_plan = build_mount_plan(
-            self.policy.filesystem, self.workspace, run_config.environ
+            self.policy.filesystem, self.workspace, run_config.environ, self.policy, run_config.command
         )
         check_cwd(str(self.cwd), self.mount_plan.mounts)
         self.proxy = ProxyManager(self.policy, self.run, self.mount_plan, run_config.environ, run_config.ask)
