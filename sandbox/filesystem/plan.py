@@ -16,7 +16,6 @@ from sandbox.filesystem import (
     dotenv,
     git,
     git_copies,
-    gitconfig,
     globs,
     grants,
     hardlinks,
@@ -62,7 +61,7 @@ class MountPlan:
     guard_links: Mapping[str, str]
     # The configs of which a backend may give the run a private copy.
     git_configs: tuple[str, ...]
-    git_identity: Mapping[str, str]
+    guest_git: user_git.GuestGit
     settings_source: SettingsSource
     # The user's settings that hold with any programs, and those that describe the host's own.
     settings: UserSettings
@@ -163,10 +162,11 @@ class _PlanBuilder:
 
         self.check_redirected_grants()
         self.bounds.check(self.mounts)
-        git_settings = dict(gitconfig.user_entries(self.environ, self.home.real, self.workspace))
+        git_dirs = {*inventory.git_dirs, *filter(None, map(git.git_dir, inventory.outer_dot_gits))}
         source = SettingsSource(
-            self.environ, self.home.real, self.workspace, self.taint, self.mounts, self.hidden
+            self.environ, self.home.real, self.workspace, self.taint, self.mounts, self.hidden, git_dirs
         )
+        guest_git = user_git.GuestGit(source)
         return MountPlan(
             workspace=self.workspace,
             home=self.home.real,
@@ -177,9 +177,9 @@ class _PlanBuilder:
             unprotected=tuple(grant.real for grant in self.grants["write"]),
             guard_links=self.guard_links,
             git_configs=repo_config.select(self.mounts, inventory.git_dirs, protected_reasons),
-            git_identity={k: git_settings[k] for k in ("user.name", "user.email") if k in git_settings},
+            guest_git=guest_git,
             settings_source=source,
-            settings=package_managers.settings(source) | user_git.settings(source),
+            settings=package_managers.settings(source) | UserSettings(hints=guest_git.hints),
             tool_settings=tool_settings.settings(source),
             taint=self.taint,
             warnings=(*self.warnings, *git_copies.warnings(self.mounts, self.workspace)),
@@ -281,11 +281,13 @@ class _PlanBuilder:
                 self.add_symlinks(resolved if usual == found else Trace(real, ((usual, real),)), "cache")
 
     def finish_private_folders(self) -> None:
-        """Make the workspace's parents read-only, and let tools install programs in a kept home."""
+        """Make the workspace's parents read-only, and let tools install packages beside the user's own."""
         for mount in list(scratch.read_only_parents(self.mounts, self.home.real)):
             self.mounts.add(mount)
-        for mount in self.mounts.below(self.home.real) if self.policy.keep_home else ():
-            if (mount.role, mount.access, mount.folder) == ("toolchain", "read", True):
+        layered = [self.home.real] if self.policy.keep_home else caches.install_folders(self.home.real)
+        for mount in self.mounts.below(self.home.real):
+            is_toolchain = (mount.role, mount.access, mount.folder) == ("toolchain", "read", True)
+            if is_toolchain and within_any(mount.path, layered):
                 self.mounts.add(replace(mount, why=f"{mount.why}, under a private layer", layered=True))
 
     # Protected and hidden paths.

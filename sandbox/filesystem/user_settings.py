@@ -24,6 +24,8 @@ class SettingsSource:
     mounts: Mounts
     # The real paths that `hide` patterns match.
     hidden: Collection[str]
+    # The git folders in the workspace and the writable grants, and those of the checkouts above them.
+    git_dirs: Collection[str] = ()
 
     def read(self, path: str, max_bytes: int = MAX_BYTES) -> bytes | None:
         """A settings file, or None if it is missing or the user hides it. Raises PolicyError if it is unusable."""
@@ -49,6 +51,8 @@ class UserSettings:
     warnings: list[str] = field(default_factory=list)
     # For the user, if the command fails and its last messages match the regular expression that is the key.
     hints: dict[str, str] = field(default_factory=dict)
+    # Read-only files by their absolute paths: in a folder above the workspace, in /etc or in place of a mask.
+    copies: dict[str, bytes] = field(default_factory=dict)
 
     def __or__(self, other: "UserSettings") -> "UserSettings":
         return UserSettings(
@@ -56,4 +60,5 @@ class UserSettings:
             self.variables | other.variables,
             self.warnings + other.warnings,
             self.hints | other.hints,
+            self.copies | other.copies,
         )

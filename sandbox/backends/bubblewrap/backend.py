@@ -7,9 +7,9 @@ from functools import cached_property
 from sandbox.backends import guest_files, masks
 from sandbox.backends.base import Backend, SandboxSpec
 from sandbox.backends.bubblewrap import late_mounts
-from sandbox.backends.bubblewrap.args import Step, file_step, read_only_steps, root_steps
+from sandbox.backends.bubblewrap.args import Step, copy_steps, file_step, read_only_steps, root_steps
 from sandbox.backends.bubblewrap.config_copies import ConfigCopies
-from sandbox.backends.bubblewrap.layers import Layers
+from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem.plan import MountPlan
@@ -62,13 +62,15 @@ class Bubblewrap(Backend):
         generated["/etc/gitconfig"] = own_files["gitconfig"]
         if bundle := guest_env.files.get(os.path.basename(guest_env.variables.get("SSL_CERT_FILE", ""))):
             generated |= dict.fromkeys(filter(os.path.exists, _CA_BUNDLE_PATHS), bundle)
-        late = late_mounts.select(mounts)
+        copies = spec.mount_plan.tool_settings.copies
+        late = late_mounts.select(mounts, copies)
         early = [mount for mount in mounts if mount.path not in late]
         steps = (
             *_ISOLATION,
             *root_steps(spec, early, generated),
+            *copy_steps(mounts, copies),
             Step(("--dir", late_mounts.PINS)),
-            *Layers(spec).steps(),
+            *PrivateLayers(spec).steps(),
             *ConfigCopies(spec).steps(late),
             *(file_step(f"{GUEST_FOLDER}/{name}", content) for name, content in own_files.items()),
             *(
