@@ -1,7 +1,7 @@
 """The user's settings that a sandbox gets a copy of, without their credentials."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from sandbox.policy.files import MAX_BYTES, read_small
 from sandbox.policy.models import Policy
 from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import trace, within_any
+from sandbox.util.pathnames import trace
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class SettingsSource:
     taint: Taint
     # The finished mounts.
     mounts: Mounts
-    # The real paths that `hide` patterns match.
-    hidden: Collection[str]
+    # Whether a `hide` pattern matches a real path, or a folder above it.
+    hidden: Callable[[str], bool]
     # The git folders in the workspace and the writable grants, and those of the checkouts above them.
     git_dirs: Collection[str] = ()
     # The run's whole policy, and its command if it has just one.
@@ -36,7 +36,7 @@ class SettingsSource:
         if not os.path.exists(path):
             return None
         resolved = trace(path)
-        if any(within_any(step, self.hidden) for step in resolved.steps):
+        if any(map(self.hidden, resolved.steps)):
             return None
         # Symlink attack: a run links a settings file to a secret, so that the next run gets a copy.
         if link := self.taint.planted_link(resolved, strict=False):
