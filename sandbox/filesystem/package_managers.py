@@ -251,7 +251,7 @@ class _Copy:
                 message, is_urgent=may_skip and (self.is_named() or (self.has_network and self.is_in_use()))
             )
         for place in self.run.host.existing(self.tool.logins) if targets and self.has_network else ():
-            if not self.source.mounts.is_visible(place.path) and place.path not in self.source.hidden:
+            if not self.source.mounts.is_visible(place.path) and not self.source.hidden(place.path):
                 self.note(self.credentials_message(place.path, self.grant(place)), is_urgent=False)
 
     def lost_credentials(self, found: Filter, origin: str, flags: str) -> str | None:
