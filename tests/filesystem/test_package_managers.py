@@ -254,6 +254,14 @@ def test_a_tool_that_fails_on_standard_output_gets_its_hint_too(env):
     assert f"--read {npmrc}" in env.run("pnpm", "add", "corp", flags=origin.flags).stderr
 
 
+def test_a_file_of_logins_is_named_in_a_hint_unless_it_is_granted_or_hidden(env):
+    netrc = str(put(env.home / ".netrc", SECRET))
+    env.environ["PIP_INDEX_URL"], network = MIRROR, {"allow": ["mirror.example.com"]}
+    assert f"--read {netrc}" in str(carried(env, network=network).hints)
+    for key in ("read", "hide"):
+        assert not carried(env, network=network, filesystem={key: [netrc]}).hints
+
+
 def test_cargo_follows_a_source_replacement_from_a_folder_above_the_workspace(env):
     use(env, "cargo")
     origin = Origin(env)
