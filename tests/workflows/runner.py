@@ -62,6 +62,7 @@ class Workflow:
     volatile: list = field(
         default_factory=list
     )  # Globs of files whose content differs between two runs outside.
+    downloads_again: bool = False  # Only the run outside has a warm cache, so the requests are not compared.
     keeps: str = ""  # Text that must still be on disk afterwards.
     slow: bool = False  # Left to scripts/test-slow.
     says: dict = field(
@@ -95,6 +96,9 @@ class Machine:
         self.remotes, self.scratch = root / "remotes", root / "scratch"
         self.work = env.home / "src/project"
         bring_up_loopback()
+        # As for an ordinary user. Root's `gem install` would leave a file in the real system's cache.
+        for folder in ("/usr", "/var/lib", "/var/cache", TOOLS.parent):
+            subprocess.run(["mount", "--rbind", "-o", "ro", folder, folder], check=True)
         # Java and ssh take the home folder from the account, and not from $HOME.
         for path, text in {
             "/etc/passwd": f"root:x:0:0::{env.home}:/bin/bash\n",
@@ -180,7 +184,7 @@ class Machine:
 
     def observe(self, workflow):
         asked = {f"{each['method']} {s.url}{each['path']}" for s in self.servers for each in s.requests}
-        state = {"requests": sorted(asked), "files": [], "git": []}
+        state = {"requests": [] if workflow.downloads_again else sorted(asked), "files": [], "git": []}
         for folder, folders, names in self.work.walk():
             if ".git" in folders + names:
                 lines = self.shell(GIT_STATE, folder).stdout.splitlines()
