@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tomllib
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -70,6 +70,9 @@ class Workflow:
     )  # For each mode that is an exception, words that the sandbox must say.
     why: str = ""
     cure: str = ""
+    cured_by: list = field(
+        default_factory=list
+    )  # With these flags too, an exception must be the same as outside.
 
     @property
     def id(self):
@@ -113,23 +116,25 @@ class Machine:
         outside, _, log = self.play(workflow, None)
         if outside["exit status"] != [str(workflow.status)]:
             return [f"outside, the exit status is {outside['exit status']}:\n{log}"]
-        faults = []
-        for mode in MODES:
-            inside, said, log = self.play(workflow, mode)
-            found = [
-                "\n".join(list(difflib.unified_diff(lines, inside[part], part, mode, lineterm="", n=0))[:24])
-                for part, lines in outside.items()
-                if lines != inside[part]
-            ]
-            if mode in workflow.says:
-                same = [] if found else ["it is listed as an exception, but is the same as outside"]
-                found = same + [
-                    f"it does not say {words!r}" for words in workflow.says[mode] if words not in said
-                ]
-            found += self.harm(workflow)
-            if found:
-                faults.append("\n".join([f"== {mode}", *found, "-- what was printed:", log[-2500:]]))
-        return faults
+        trials = [(workflow, mode) for mode in MODES]
+        if workflow.cured_by:
+            cured = replace(workflow, flags=workflow.flags + workflow.cured_by, says={})
+            trials += [(cured, mode) for mode in workflow.says]
+        return [fault for trial in trials if (fault := self.compare(outside, *trial))]
+
+    def compare(self, outside, workflow, mode):
+        inside, said, log = self.play(workflow, mode)
+        found = [
+            "\n".join(list(difflib.unified_diff(lines, inside[part], part, mode, lineterm="", n=0))[:24])
+            for part, lines in outside.items()
+            if lines != inside[part]
+        ]
+        if mode in workflow.says:
+            found = [] if found else ["it is listed as an exception, but is the same as outside"]
+            found += [f"it does not say {words!r}" for words in workflow.says[mode] if words not in said]
+        found += self.harm(workflow)
+        title = f"== {mode} {' '.join(workflow.flags)}"
+        return found and "\n".join([title, *found, "-- what was printed:", log[-2500:]])
 
     def harm(self, workflow):
         """What must not happen even in an exception."""
