@@ -37,7 +37,8 @@ def _check_target(mount: Mount, above: Mount) -> None:
         if not stat.S_ISLNK(mode) and stat.S_ISDIR(mode) == folder and (folder or mount.access != "link"):
             continue
         if above.role != "private" or stat.S_ISDIR(mode):
-            raise SandboxError(f"{path} is in the way of {mount.path}; remove it")
+            reset = ", or run: sandbox homes --reset" * (above.role == "private")
+            raise SandboxError(f"{path} is in the way of {mount.path}; remove it{reset}")
         os.unlink(path)
         return
 

@@ -12,11 +12,12 @@ _START_SCRIPT = r"""
 shell=$(command -v "${SHELL:-bash}" || command -v bash || echo /bin/sh)
 case $shell in
 */zsh) PS1='(sandbox) %~ %# '; [ -e ~/.zshrc ] || : >~/.zshrc ;;
-*/bash) PS1='(sandbox) \w \$ '; [ -e ~/.bashrc ] || echo "PS1='$PS1'" >~/.bashrc ;;
+*/bash) PS1='(sandbox) \w \$ '
+    [ -e ~/.bashrc ] || { echo "PS1='$PS1'" >/tmp/.bashrc && set -- --rcfile /tmp/.bashrc; } ;;
 *) PS1='(sandbox) $ ' ;;
 esac
 export PS1
-exec "$shell"
+exec "$shell" "$@"
 """
 
 

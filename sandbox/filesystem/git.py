@@ -18,14 +18,24 @@ from sandbox.util.pathnames import ancestors, trace, within, within_any
 CONFIGS = ("config", "config.worktree")
 _MAX_MODULE_DEPTH = 12
 
-# Settings that git itself writes on init, clone, push -u, submodule and sparse-checkout, and that name no program.
-_HARMLESS_KEYS = re.compile(
-    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks"
-    r"|autocrlf|eol|safecrlf|quotepath|sparsecheckout|sparsecheckoutcone|sharedrepository|untrackedcache)"
-    r"|extensions\.(objectformat|refstorage|worktreeconfig|relativeworktrees)|index\.(sparse|version)"
-    r"|user\.(name|email)|(commit|tag)\.gpgsign|init\.defaultbranch|pull\.(rebase|ff)|push\.(default|autosetupremote)"
-    r"|branch\..+\.(merge|rebase)|remote\..+\.(fetch|push|mirror|tagopt|promisor|partialclonefilter)"
-    r"|submodule\.(.+\.)?active|receive\.denynonfastforwards|gc\.auto|lfs\.repositoryformatversion"
+# These are harmless in any repository: git neither runs a program, nor reaches another place, nor skips a check.
+# First those that git writes by itself, and then those that a person chooses.
+BOOKKEEPING_KEYS = (
+    r"branch\..+\.(merge|rebase|description|(vscode|gh)-merge-base)|core\.sparsecheckout(cone)?|index\.sparse"
+    r"|submodule\.(.+\.)?active|submodule\..+\.branch|lfs\.(repositoryformatversion|.+\.(access|locksverify))"
+)
+PREFERENCE_KEYS = (
+    r"user\.(name|email)|core\.(autocrlf|eol|safecrlf|quotepath|filemode|untrackedcache|abbrev)|index\.version"
+    r"|pull\.(rebase|ff)|push\.(default|autosetupremote)|merge\.(ff|conflictstyle|renames)|fetch\.prune|gc\.auto"
+    r"|rebase\.(autostash|autosquash|updaterefs)|rerere\.(enabled|autoupdate)|diff\.(algorithm|renames)"
+    r"|(advice|color)\.[\w.]+"
+)
+# A new repository may also have what init and clone write.
+_HARMLESS_KEYS = (
+    rf"{BOOKKEEPING_KEYS}|{PREFERENCE_KEYS}|(commit|tag)\.gpgsign|init\.defaultbranch|receive\.denynonfastforwards"
+    r"|core\.(repositoryformatversion|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks|sharedrepository)"
+    r"|extensions\.(objectformat|refstorage|worktreeconfig|relativeworktrees)"
+    r"|remote\..+\.(fetch|push|mirror|tagopt|promisor|partialclonefilter)"
 )
 _URL_KEYS = re.compile(r"(remote|submodule)\..+\.(url|pushurl)|branch\..+\.(remote|pushremote)")
 
@@ -41,7 +51,7 @@ def is_harmless(key: str, value: str, git_dir: str, roots: Iterable[str]) -> boo
     if _URL_KEYS.fullmatch(key):
         # `ext::` runs a command, and a leading dash is option injection. Brackets hold an IPv6 address.
         return "::" not in value.partition("[")[0] and not value.startswith("-")
-    return bool(_HARMLESS_KEYS.fullmatch(key))
+    return bool(re.fullmatch(_HARMLESS_KEYS, key))
 
 
 def read_pointer(path: str, prefix: str = "gitdir: ") -> str | None:

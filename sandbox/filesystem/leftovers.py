@@ -12,7 +12,8 @@ from pathlib import Path
 
 from sandbox.filesystem import caches
 from sandbox.util import paths
-from sandbox.util.pathnames import folders_above
+from sandbox.util.files import make_below
+from sandbox.util.pathnames import folders_above, within, within_any
 
 # Deeper down, old files are those that installers copy with their times.
 _MOVE_DEPTH = 3
@@ -27,12 +28,15 @@ class PrivateFolders:
     home: str
     # The host's folder for each path in the sandbox.
     folders: dict[str, str]
+    # The host's folder with the changes to each layer that is dropped.
+    layers: dict[str, str]
     mount_points: list[str]
     # The files that were put in the home, with their ctimes.
     settings: dict[str, int]
     # The host folders that the run changes in place.
     roots: list[str]
-    command: Sequence[str]
+    # The run's command line, and then those of its other commands that move something.
+    commands: list[Sequence[str]]
     started: int
 
 
@@ -53,23 +57,44 @@ def rescue_folder(run: str) -> Path:
 def rescue(private: PrivateFolders) -> Leftovers:
     """Every process in the sandbox must be dead."""
     finder, leftovers = _WorkFinder(private), Leftovers()
-    for top, folder in private.folders.items():
-        for name, is_work in list(finder.find(top, folder)):
+    found = [(top, folder, list(finder.find(top, folder))) for top, folder in private.folders.items()]
+    found += [
+        (top, folder, list(finder.find_in_layer(top, folder))) for top, folder in private.layers.items()
+    ]
+    for top, folder, names in found:
+        for name, is_work in names:
+            path = f"{top}/{name}"
             if not is_work:
-                leftovers.dropped.append(f"{top}/{name}")
+                leftovers.dropped.append(path)
                 continue
-            destination = rescue_folder(private.run) / ("home" if top == private.home else top[1:]) / name
-            paths.make_private(destination.parent)
+            place = f"home{path[len(private.home) :]}" if within(path, private.home) else path[1:]
+            # Symlink attack: a link that was rescued earlier may be in the way.
+            os.close(make_below(str(paths.make_private(rescue_folder(private.run))), os.path.dirname(place)))
             _unlock(f"{folder}/{name}")  # Moving a folder writes its `..` entry.
-            os.rename(f"{folder}/{name}", destination)
-            leftovers.rescued[f"{top}/{name}"] = str(destination)
+            os.rename(f"{folder}/{name}", destination := rescue_folder(private.run) / place)
+            for inner in finder.moved_into.get(path) or [""]:
+                leftovers.rescued[path + inner] = f"{destination}{inner}"
     return leftovers
+
+
+def words_of_moves(command: Sequence[str]) -> set[str]:
+    """The names on each `mv` in a command, which may be a script."""
+    return _words(" ".join(re.findall(r"(?<![\w.-])mv\s([^;&|\n]*)", " ".join(command))))
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"""[^\s/"';&|()]+""", text))
 
 
 class _WorkFinder:
     def __init__(self, private: PrivateFolders) -> None:
         self.private, self.mount_points = private, set(private.mount_points)
         self.parents = folders_above((*private.mount_points, *private.settings))
+        self.arguments = {word.rpartition("=")[2].rstrip("/") for word in private.commands[0]}
+        self.words = _words(" ".join(private.commands[0]))
+        self.moves = {word for command in private.commands for word in words_of_moves(command)}
+        # A folder that something was moved into is kept whole, but the user knows only what was moved.
+        self.moved_into: dict[str, list[str]] = {}
 
     def find(self, top: str, folder: str, prefix: str = "") -> Iterator[tuple[str, bool]]:
         """Each name that is worth a word, and whether it is the user's work."""
@@ -80,17 +105,33 @@ class _WorkFinder:
             if self.is_ours(path, entry):
                 continue
             if in_home and caches.is_disposable(name):
-                yield from ((moved[len(folder) + 1 :], True) for moved in self.moved(entry))
+                yield from ((kept, True) for kept in self.kept_from_cache(top, folder, entry))
             elif is_folder and (path in self.parents or (in_home and caches.holds_disposable(name))):
                 yield from self.find(top, folder, f"{name}/")
             elif not any(_files(entry)):
                 continue
             elif self.is_named(path) or (in_home and not name.startswith(".")):
                 yield name, True
-            elif moved := list(self.moved(entry)):
-                yield from ((path[len(folder) + 1 :], True) for path in moved)
-            elif in_home:
+            elif moved := [inner[len(entry.path) :] for inner in self.moved(entry)]:
+                self.moved_into[path] = moved
+                yield name, True
+            elif in_home and (is_folder or _status(entry).st_size):
                 yield name, False
+
+    def find_in_layer(self, top: str, folder: str) -> Iterator[tuple[str, bool]]:
+        """A layer also has copies of the host's files, whose times are old."""
+        for entry in _entries(folder) if os.path.isdir(folder) else ():
+            names = self.kept_from_cache(top, folder, entry)
+            yield from ((name, True) for name in names if not os.path.lexists(f"{top}/{name}"))
+
+    def kept_from_cache(self, top: str, folder: str, entry: os.DirEntry[str]) -> list[str]:
+        """Only what was moved there. A command that names a cache means it to be one."""
+        moved = {path[len(folder) + 1 :] for path in self.moved(entry)}
+        if self.moves:
+            files = (file.path[len(folder) + 1 :] for file in islice(_files(entry), _MAX_FILES_COMPARED))
+            named = (name for name in files if self.moves.issuperset(f"{top}/{name}".split("/")[-2:]))
+            moved |= {name for name in named if not within_any(name, moved)}
+        return sorted(moved)
 
     def is_ours(self, path: str, entry: os.DirEntry[str]) -> bool:
         if path in self.mount_points:  # Unless a run has put a file in place of a symlink.
@@ -99,12 +140,10 @@ class _WorkFinder:
 
     def is_named(self, path: str) -> bool:
         """Whether the command was told to put it there, as by `-o /tmp/out` or `mv out /tmp`."""
-        command, (folder, name) = self.private.command, os.path.split(path)
-        arguments = {word.rpartition("=")[2].rstrip("/") for word in command}
-        if path in arguments or any(argument.startswith(f"{path}/") for argument in arguments):
+        folder, name = os.path.split(path)
+        if any(within(argument, path) for argument in self.arguments):
             return True
-        words = set(re.split(r"""[\s/"';&|()]+""", " ".join(command)))
-        return name in words and (folder in arguments or "mv" in words)
+        return name in self.moves or (name in self.words and folder in self.arguments)
 
     def moved(self, entry: os.DirEntry[str], depth: int = 1) -> Iterator[str]:
         """A move keeps a file's time. So it is older than the run, and no writable folder has one like it."""
@@ -143,10 +182,10 @@ def _status(entry: os.DirEntry[str]) -> os.stat_result:
 
 def _files(top: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
     """The files and symlinks at or below `top`. A folder that is too deep to list counts as one."""
-    pending = [top]
+    pending, limit = [top], len(os.fsencode(top.path)) + 2000
     while pending:
         entry = pending.pop()
-        if entry.is_dir(follow_symlinks=False) and len(entry.path) < len(top.path) + 2000:
+        if entry.is_dir(follow_symlinks=False) and len(os.fsencode(entry.path)) < limit:
             pending += _entries(entry.path)
         elif entry.is_symlink() or entry.is_file() or entry.is_dir():
             yield entry

@@ -10,10 +10,10 @@ import shutil
 import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from sandbox.filesystem import git, gitconfig, repo_config
+from sandbox.filesystem import git, gitconfig, leftovers, repo_config
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory, take_inventory
 from sandbox.filesystem.scan import MAX_DEPTH, Scanner
@@ -72,7 +72,13 @@ def quarantine_new_metadata(
     before: Baseline, run: str, scanners: Iterable[Scanner] | None = None
 ) -> QuarantineResult:
     """Scan and quarantine. Every process in the sandbox must be dead, or one could race the checks (TOCTOU)."""
-    return _QuarantineScan(before, run).run(list(scanners or map(Scanner, before.roots)))
+    scanners = list(scanners or map(Scanner, before.roots))
+    if os.path.isdir(
+        rescued := os.path.realpath(leftovers.rescue_folder(run))
+    ):  # The user may run git there too.
+        tops = [entry.path for entry in os.scandir(rescued)]
+        before, scanners = replace(before, roots=[*before.roots, *tops]), [*scanners, *map(Scanner, tops)]
+    return _QuarantineScan(before, run).run(scanners)
 
 
 class _QuarantineScan:
@@ -168,9 +174,8 @@ class _QuarantineScan:
         text = gitconfig.read_text(path)
         entries, fully_parsed = gitconfig.parse(text)
         harmless = [entry for entry in entries if git.is_harmless(*entry, git_dir, self.before.roots)]
-        if path.endswith(".worktree"):  # It adds to the config of a repository that may be the user's.
-            refused = set(repo_config.changes([], harmless)[1]) - {"core.worktree", "core.bare"}
-            harmless = [entry for entry in harmless if entry[0] not in refused]
+        if path.endswith(".worktree") and not self.is_new(f"{git.common_dir(git_dir)}/config"):
+            harmless = repo_config.harmless_for_worktree(harmless, git_dir)
         status = os.lstat(path)
         # Through a symlink or a hard link, the config could later be changed under an unprotected name.
         is_plain_file = stat.S_ISREG(status.st_mode) and status.st_nlink == 1

@@ -1,11 +1,12 @@
 """A run changes a private copy of a repository's config. Afterwards, its harmless changes are saved in the real one."""
 
+import glob
 import os
 import re
 import shlex
 import stat
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from sandbox.filesystem import git, gitconfig
 from sandbox.filesystem.gitconfig import ConfigEntry
 from sandbox.filesystem.gitconfig_edit import with_values
 from sandbox.filesystem.mounts import Mounts
-from sandbox.policy.files import read_small
+from sandbox.policy.files import MAX_BYTES, read_small
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.files import open_folder
@@ -21,16 +22,10 @@ from sandbox.util.text import listing
 
 GUEST_FOLDER = "/.sandbox/git"
 _MAX_COPIES = 64  # Each adds to the start-up time. Further configs are read-only.
+# A config that is too large to read would leave its hooks folder unguarded in later runs.
+_MAX_SAVED_BYTES = MAX_BYTES // 2
+_WORKTREE_SWITCH = "extensions.worktreeconfig"
 
-# Changing these makes the host's git neither run a program, nor reach another place, nor skip a check.
-_HARMLESS_KEYS = re.compile(
-    r"branch\..+\.(merge|rebase|description|(vscode|gh)-merge-base)|user\.(name|email)"
-    r"|core\.(sparsecheckout|sparsecheckoutcone|autocrlf|eol|safecrlf|quotepath|filemode|untrackedcache|abbrev)"
-    r"|extensions\.worktreeconfig|index\.(sparse|version)|submodule\.(.+\.)?active|submodule\..+\.branch"
-    r"|pull\.(rebase|ff)|push\.(default|autosetupremote)|merge\.(ff|conflictstyle|renames)|fetch\.prune|gc\.auto"
-    r"|rebase\.(autostash|autosquash|updaterefs)|rerere\.(enabled|autoupdate)|diff\.(algorithm|renames)"
-    r"|(advice|color)\.[\w.]+|lfs\.(repositoryformatversion|.+\.(access|locksverify))"
-)
 _Values = dict[str, list[str]]
 
 
@@ -61,41 +56,36 @@ def make_copies(configs: Iterable[str], folder: str) -> dict[str, str]:
         with suppress(OSError, PolicyError):
             text = _read(config)
             (copy := Path(folder, _copy_name(config))).write_bytes(os.fsencode(text))
-            copy.chmod(
-                0o444
-            )  # Git replaces it all the same. Any other write fails, as most would not be saved.
+            # Git replaces it all the same. Any other write fails, as most would not be saved.
+            copy.chmod(0o444)
             originals[config] = text
     return originals
 
 
 def save_changes(originals: Mapping[str, str], folder: str, workspace: str) -> list[str]:
-    """Call this once every process in the sandbox has ended. Returns warnings about what was not saved."""
-    warnings = []
+    """Call this once every process in the sandbox has ended. Returns warnings for the user."""
+    warnings: list[str] = []
     for config, original in originals.items():
         name = listing([config], workspace)
         try:
             os.chmod(folder, 0o700)
-            if (text := _read(f"{folder}/{_copy_name(config)}")) == original:
-                continue
-            unsaved = _save(config, _parse(original), _parse(text))
+            if (text := _read(f"{folder}/{_copy_name(config)}")) != original:
+                warnings += _save(config, name, _parse(original), _parse(text))
         except (OSError, PolicyError) as error:
             warnings.append(
                 f"the run's changes to {name} were not saved: {getattr(error, 'strerror', error)}"
             )
-            continue
-        if unsaved:
-            warnings.append(
-                f"not saved in {name}, since git on the host would obey it: {listing(unsaved, workspace)}\n"
-                f"set that outside; or to allow it: --write {shlex.quote(name)}"
-            )
     return warnings
 
 
-def changes(before: list[ConfigEntry], after: list[ConfigEntry]) -> tuple[_Values, list[str]]:
+def changes(before: list[ConfigEntry], after: list[ConfigEntry], git_dir: str) -> tuple[_Values, list[str]]:
     """The new values of each key that it is harmless to change so, and the other keys that have changed."""
     old, new = _by_key(before), _by_key(after)
     changed = {key: new.get(key, []) for key in old | new if old.get(key) != new.get(key)}
     refused = {key for key in changed if not _is_harmless(key, old, new)}
+    # This switch brings other files into force. Turning it off would drop their settings.
+    if changed.get(_WORKTREE_SWITCH) == ["true"] and _has_harmless_worktree_configs(git_dir):
+        refused.remove(_WORKTREE_SWITCH)
     # Half of a branch's tracking would make it follow another remote's branch.
     refused |= {f"{key[:-6]}merge" for key in refused if re.fullmatch(r"branch\..+\.remote", key)}
     harmless = {key: values for key, values in changed.items() if key not in refused}
@@ -115,15 +105,51 @@ def _is_harmless(key: str, old: _Values, new: _Values) -> bool:
     if re.fullmatch(r"submodule\..+\.url", key):
         # Git takes a new submodule's URL from .gitmodules, which the run can write anyway.
         return not (values and key in old) and all(git.is_harmless(key, value, "", ()) for value in values)
-    # With `matching`, a push would publish more than the current branch.
-    return bool(_HARMLESS_KEYS.fullmatch(key)) and (key != "push.default" or "matching" not in values)
+    if key == "push.default":  # With the others, a push can change a branch of another name.
+        return all(value in ("simple", "current", "nothing") for value in values)
+    return bool(re.fullmatch(f"{git.BOOKKEEPING_KEYS}|{git.PREFERENCE_KEYS}", key))
 
 
-def _save(config: str, before: list[ConfigEntry], after: list[ConfigEntry]) -> list[str]:
-    """Returns the keys that were not saved."""
-    harmless, unsaved = changes(before, after)
-    if not harmless:
-        return unsaved
+def harmless_for_worktree(entries: list[ConfigEntry], git_dir: str) -> list[ConfigEntry]:
+    """Of the entries of a `config.worktree`, those that may be added to the config of the user's repository."""
+    shared = gitconfig.parse(gitconfig.read_text(f"{git.common_dir(git_dir)}/config"))[0]
+    # Git moves these here. With another working tree, a relative `core.hooksPath` would name an unguarded folder.
+    moved = [entry for entry in shared if entry[0] in ("core.worktree", "core.bare")]
+    values = _by_key(entries)
+    return [entry for entry in entries if entry in moved or _is_harmless(entry[0], {}, values)]
+
+
+def _has_harmless_worktree_configs(git_dir: str) -> bool:
+    folders = (git_dir, *glob.glob(f"{glob.escape(git_dir)}/worktrees/*", include_hidden=True))
+    for folder in folders:
+        try:
+            entries = _parse(_read(f"{folder}/config.worktree"))
+        except FileNotFoundError:
+            continue
+        except (OSError, PolicyError):
+            return False
+        if harmless_for_worktree(entries, folder) != entries:
+            return False
+    return True
+
+
+def _save(config: str, name: str, before: list[ConfigEntry], after: list[ConfigEntry]) -> Iterator[str]:
+    harmless, refused = changes(before, after, os.path.dirname(config))
+    if refused:
+        yield (
+            f"not saved in {name}, since git on the host would obey it: {listing(refused, '')}\n"
+            f"set that outside; or to allow it: --write {shlex.quote(name)}"
+        )
+    saved = _write(config, _by_key(before), harmless) if harmless else {}
+    if lost := [key for key in harmless if key not in saved]:
+        yield f"not saved in {name}, since it was changed outside meanwhile: {listing(lost, '')}"
+    # The run may have meant a copy of the repository, whose config is a symlink to the same private file.
+    if chosen := [key for key in saved if re.fullmatch(git.PREFERENCE_KEYS, key)]:
+        yield f"the run changed these settings in {name}: {listing(chosen, '')}"
+
+
+def _write(config: str, old: _Values, changed: _Values) -> _Values:
+    """Returns the changes that hold now. What the user has changed meanwhile stays."""
     folder, name = open_folder(os.path.dirname(config)), os.path.basename(config)
     try:
         os.close(os.open(f"{name}.lock", os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder))  # As git locks it.
@@ -131,12 +157,17 @@ def _save(config: str, before: list[ConfigEntry], after: list[ConfigEntry]) -> l
             # In place, since a rename would detach the mount that guards this file in another running sandbox.
             with open(os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "r+b") as file:
                 _check_plain(os.fstat(file.fileno()))
-                old, now = _by_key(before), _by_key(_parse(text := os.fsdecode(file.read())))
-                # What the user has changed meanwhile stays.
-                wanted = {key: values for key, values in harmless.items() if now.get(key) == old.get(key)}
-                edited = with_values(_normalised(text), wanted)
+                now = _by_key(_parse(text := os.fsdecode(file.read())))
+                wanted = {
+                    key: values
+                    for key, values in changed.items()
+                    if now.get(key, []) in (old.get(key, []), values)
+                }
+                edited = os.fsencode(with_values(_normalised(text), wanted))
+                if len(edited) > max(_MAX_SAVED_BYTES, file.tell()):
+                    raise PolicyError(f"it would be larger than {_MAX_SAVED_BYTES >> 10} KiB")
                 file.seek(0)
-                file.write(os.fsencode(edited))
+                file.write(edited)
                 file.truncate()
         finally:
             os.unlink(f"{name}.lock", dir_fd=folder)
@@ -144,7 +175,7 @@ def _save(config: str, before: list[ConfigEntry], after: list[ConfigEntry]) -> l
         raise PolicyError(f"{name}.lock is in the way") from None
     finally:
         os.close(folder)
-    return unsaved
+    return wanted
 
 
 def _read(path: str) -> str:

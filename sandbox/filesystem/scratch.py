@@ -22,6 +22,15 @@ def host_folder(run: str, path: str) -> str:
     return f"{run_folder(run)}/{paths.hashed(path)[:8]}"
 
 
+def layer_name(path: str) -> str:
+    """In a folder of layers, the name of the one with the changes to `path`."""
+    return paths.hashed(path)[:16]
+
+
+def layers_folder(run: str) -> str:
+    return f"{run_folder(run)}/layers"
+
+
 def create(run: str, mounts: Mounts, home: str, files: Mapping[str, bytes]) -> dict[str, str]:
     """Make the folders, and put `files` in the home unless that is a kept one. Returns each by its path inside."""
     paths.make_private(Path(run_folder(run)))

@@ -125,7 +125,7 @@ class _Flagger:
             return all(
                 key != "core.worktree" and git.is_harmless(key, value, folder, ()) for key, value in new
             )
-        harmless, _ = repo_config.changes(old, new)
+        harmless, _ = repo_config.changes(old, new, folder)
         # The order counts too, since the last value wins and an include sets values.
         others = [[entry for entry in entries if entry[0] not in harmless] for entries in (old, new)]
         return others[0] == others[1]

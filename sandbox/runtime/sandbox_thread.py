@@ -68,7 +68,7 @@ class SandboxThread:
         process_io = None
         try:
             if record:
-                self.session.run_log.audit_log.write("command", argv=argv)
+                self.session.log_command(argv)
             process_io = self._spawn(argv, cwd, env, data != b"", max_output)
             return process_io
         finally:
@@ -132,8 +132,8 @@ class SandboxThread:
             for process_io in list(self._processes):
                 cleanup.callback(process_io.abandon, self.session.failure)
             self.session.close(**self.outcome)
-        for warning in self.session.warnings:
-            say(warning)
+        for message in (*self.session.notices, *self.session.warnings):
+            say(message)
 
 
 def threaded_ask(ask: Callable[[str, int], Answer]) -> Ask:

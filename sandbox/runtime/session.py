@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from sandbox.backends.cleanup import CleanupWatchdog
 from sandbox.egress.approvals import Ask
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.proxy_manager import ProxyManager
-from sandbox.filesystem import quarantine
+from sandbox.filesystem import leftovers, quarantine
 from sandbox.filesystem.grants import check_cwd, real_workspace
 from sandbox.filesystem.mounts import check_count
 from sandbox.filesystem.plan import build_mount_plan
@@ -27,7 +27,7 @@ from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime import post_run_scan
 from sandbox.runtime.git_notices import GitWatcher
-from sandbox.runtime.private_folders import private_folders
+from sandbox.runtime.private_folders import RunFolders
 from sandbox.util.errors import SandboxError, UnavailableError
 from sandbox.util.eventloop import EventLoop
 from sandbox.util.text import say
@@ -73,12 +73,13 @@ class Session:
         self.staged: StagedWorkspace | None = None
         self.blocked: list[Blocked] = []  # This and `warnings` are complete after `close`.
         self.warnings = list(self.mount_plan.warnings)
-        self.notices: list[str] = []  # These matter less than warnings, and are for a command line's user.
+        self.notices: list[str] = []  # These matter less than warnings, and `--quiet` drops them.
         self.failure: str | None = None  # Why the run was aborted.
         self.on_failure: Callable[[], object] = lambda: None
         # `guard` events that must wait until the audit log has its `start` event.
         self._pending_guard_events: list[tuple[str, str]] | None = []
         self._quarantined: list[str] = []
+        self._commands: list[Sequence[str]] = [run_config.command]
         self._cleanup = ExitStack()
 
     def describe(self) -> str:
@@ -127,6 +128,12 @@ class Session:
                 self.run_log.end(**outcome, duration=duration, quarantined=self._quarantined)
             except AuditLogError as error:
                 self.warn(f"the record could not be closed: {error}")
+
+    def log_command(self, argv: Sequence[str]) -> None:
+        """For each command of a sandbox that runs several."""
+        self.run_log.audit_log.write("command", argv=argv)
+        if leftovers.words_of_moves(argv):
+            self._commands.append(argv)
 
     def warn(self, *messages: str) -> None:
         self.warnings += (message for message in dict.fromkeys(messages) if message not in self.warnings)
@@ -183,16 +190,15 @@ class Session:
                 if self.staged:
                     self.staged.prepare()
                     cleanup.callback(self.staged.finish)
-                cleanup.enter_context(
-                    private_folders(
-                        spec, self.settings.files, self.run_config.command, context, self.notices.append
-                    )
+                folders = RunFolders(
+                    spec, self.settings.files, self._commands, context, self.notices.append, cleanup
                 )
                 baseline = quarantine.baseline(mount_plan)
                 git_watcher = GitWatcher(spec, host_tools=self.backend != "docker")
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
                 context.watchdog.queue(taint_store.end_periods, periods)
                 context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
+                folders.rescue_after_kill()
                 try:
                     self.instance = plan.launch(context, single_command)
                 except BaseException:
@@ -203,6 +209,7 @@ class Session:
                 cleanup.push(lambda error, *_: None if error else taint_store.end_periods(periods))
                 cleanup.callback(lambda: self.warn(*self.settings.warnings, *git_watcher.warnings()))
                 cleanup.callback(self._quarantine_scan, baseline)
+                cleanup.callback(folders.rescue)
                 cleanup.callback(self.instance.close)
                 cleanup.callback(self._collect_blocked)
                 context.watchdog.start()

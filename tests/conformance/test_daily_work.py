@@ -46,7 +46,9 @@ def test_what_is_moved_to_a_private_folder_is_kept_and_named(backend_env, place)
 def test_the_library_keeps_what_a_command_made_in_home(backend_env, capfd):
     with Sandbox(Policy(**backend_env.settings), backend_env.work) as box:
         box.run(["sh", "-c", "echo result > ~/report.txt; mkdir ~/.cache; echo x > ~/.cache/x"])
-    assert rescued(backend_env) == {"report.txt": "result\n"} and "~/report.txt" in capfd.readouterr().err
+        box.run(["sh", "-c", "echo new > built; mv built /tmp; echo x > /tmp/scratch; echo x > ~/.settings"])
+    assert rescued(backend_env) == {"report.txt": "result\n", "built": "new\n"}
+    assert re.search(r"(?s)~/\.settings.*~/report\.txt", capfd.readouterr().err)
 
 
 def test_a_killed_launcher_loses_no_file(backend_env):

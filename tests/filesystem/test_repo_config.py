@@ -51,6 +51,7 @@ def test_a_sparse_checkout_is_saved(clone):
         "alias.st '!touch ran'",
         "commit.gpgsign false",
         "push.default matching",
+        "push.default upstream",
         "remote.origin.url https://other.example.com/x",
         "remote.origin.fetch '+refs/heads/*:refs/heads/*'",
         "remote.new.url https://other.example.com/x",
@@ -88,10 +89,8 @@ def test_a_remote_is_not_removed_by_half(clone):
 def test_a_new_worktree_config_cannot_redirect_the_users_remote(clone):
     script = "git config extensions.worktreeConfig true; git config --worktree remote.origin.pushurl ./evil"
     assert "config.worktree" in clone.sh(f"{script}; git config --worktree user.name Other").stderr
-    assert clone.host("git remote get-url --push origin; git config user.name").split() == [
-        "../none.git",
-        "Other",
-    ]
+    clone.host("git config extensions.worktreeConfig true")
+    assert clone.host("git remote get-url --push origin; git config user.name") == "../none.git\nOther\n"
 
 
 @pytest.mark.parametrize("copy", ["ln -s {other} $c", "mkfifo $c", "echo '[user]name=\"Other' > $c", "true"])
@@ -117,7 +116,7 @@ def test_a_config_with_a_second_name_is_not_written_through(clone):
 def test_what_the_user_sets_meanwhile_stays(clone):
     process = clone.start("git config user.name Run; git config pull.ff only; echo set; read go")
     clone.host("git config user.name User; git config core.pager less")
-    process.communicate("\n")
+    assert "changed outside meanwhile: user.name" in process.communicate("\n")[1]
     assert {"user.name=User", "core.pager=less", "pull.ff=only"} <= settings(clone)
 
 
@@ -145,3 +144,35 @@ def test_a_copy_of_the_repository_gets_a_config_of_its_own(clone):
     result = clone.sh("mkdir copy; cp -a .git a.txt copy")
     assert result.stderr == "" and not (clone.work / "copy/.git/config").is_symlink()
     assert clone.host("git -C copy remote") == "origin\n"
+
+
+def test_a_preference_that_is_saved_is_named(clone):
+    result = clone.sh("cp -a . /tmp/copy; cd /tmp/copy; git config user.email test@example.com", ["-q"])
+    assert "changed these settings in .git/config: user.email" in result.stderr
+
+
+def test_the_config_cannot_be_grown_until_later_runs_cannot_read_it(clone):
+    before = settings(clone)
+    grow = "for n in 1 2 3 4 5 6; do git config branch.b$n.description $(printf %0100000d 0); done"
+    assert "larger than 512 KiB" in clone.sh(grow).stderr and settings(clone) == before
+
+
+def test_a_worktree_config_cannot_move_the_working_tree_away_from_its_hooks(clone):
+    clone.host("mkdir hooks; git config core.hooksPath hooks")
+    script = (
+        "mkdir other; echo 'gitdir: ../.git' > other/.git; git config extensions.worktreeConfig true; "
+        "git config --worktree core.worktree ../other"
+    )
+    assert "config.worktree" in clone.sh(script).stderr
+    assert "other" not in (clone.work / ".git/config.worktree").read_text()
+    assert clone.host("git rev-parse --show-toplevel") == f"{clone.work}\n"
+
+
+@pytest.mark.parametrize("review", [[], ["--review"]])
+@pytest.mark.parametrize(("dormant", "is_saved"), [("fsmonitor = evil", False), ("sparseCheckout", True)])
+def test_a_worktree_config_that_git_ignores_is_not_brought_into_force(clone, review, dormant, is_saved):
+    put(clone.work / ".git/config.worktree", f"[core]\n{dormant}\n")
+    ok(clone.run("git", "config", "extensions.worktreeConfig", "true", flags=review))
+    if review:
+        clone.cli("apply")
+    assert ("extensions.worktreeconfig=true" in settings(clone)) == is_saved

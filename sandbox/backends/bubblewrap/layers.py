@@ -22,7 +22,7 @@ class PrivateLayers:
     def __init__(self, spec: SandboxSpec) -> None:
         self._mounts, self._workspace = spec.mount_plan.mounts, spec.mount_plan.workspace
         self._layered = [mount for mount in self._mounts if mount.layered]
-        self._folders = {_FRESH: f"{scratch.run_folder(spec.run)}/layers"} if self._layered else {}
+        self._folders = {_FRESH: scratch.layers_folder(spec.run)} if self._layered else {}
         if self._layered and spec.policy.filesystem.keep_home:
             self._folders[_KEPT] = KeptHome.of(self._workspace).layers
 
@@ -38,7 +38,7 @@ class PrivateLayers:
         changes: list[Change] = []
         uppers = {}
         for mount in self._layered:
-            name = paths.hashed(mount.path)[:16]
+            name = scratch.layer_name(mount.path)
             uppers[mount.path] = f"{self._folders[written]}/{name}"
             for folder in (uppers[mount.path], f"{uppers[mount.path]}.work"):
                 os.makedirs(folder, 0o755, exist_ok=True)
