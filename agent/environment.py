@@ -192,7 +192,11 @@ class SandboxEnvironment:
 
     def failure_hints(self, stderr: str) -> list[str]:
         session = self.sandbox.session
-        return explain.hints(session.mount_plan, stderr, self.cwd) + project_hints.hints(session, stderr)
+        return [
+            *explain.hints(session.mount_plan, stderr, self.cwd),
+            *project_hints.hints(session, stderr),
+            *session.settings.hints_for(stderr),
+        ]
 
     def attribute_traffic(self, call: str) -> AbstractContextManager[None]:
         return self.sandbox.session.proxy.attribute(call)

@@ -1,6 +1,5 @@
 """`sandbox exec`: run one command in a sandbox, then print notices and hints."""
 
-import re
 from dataclasses import asdict
 from typing import Annotated
 
@@ -83,7 +82,7 @@ def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
         notices += project_hints.hints(session, output, session.run_config.command)
         if outcome.status and session.backend == "bubblewrap" and not session.policy.filesystem.host_caches:
             notices += explain.cache_hints(session.mount_plan, output)
-        notices += (hint for sign, hint in session.settings.hints.items() if re.search(sign, output))
+        notices += session.settings.hints_for(output)
         argv, network = session.run_config.command, session.policy.network
         allow = RuleIndex(network.allow)
         notices += explain.host_ports(

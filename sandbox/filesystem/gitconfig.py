@@ -25,6 +25,7 @@ _GLOB_PART = re.compile(
 )
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
 _MAX_INCLUDES = 50
+_MAX_GLOB_LENGTH = 2048
 
 
 def read_text(path: str) -> str:
@@ -103,8 +104,15 @@ def matches_git_dir(condition: str, git_dir: str) -> bool:
 
 def wildmatch(pattern: str, text: str) -> bool:
     """Match as git does: only a `**` that is a whole segment crosses slashes."""
+    if max(len(pattern), len(text)) > _MAX_GLOB_LENGTH:
+        return False
+    # Where in `text` the parts so far can end. One regular expression for all of them could backtrack for years.
+    ends = {0}
     with suppress(re.error):
-        return bool(re.fullmatch(_GLOB_PART.sub(_translate, pattern), text, re.DOTALL))
+        for part in _GLOB_PART.finditer(pattern):
+            if not (ends := _advance(part, text, ends)):
+                break
+        return len(text) in ends
     return False
 
 
@@ -112,13 +120,24 @@ def escape_glob(path: str) -> str:
     return re.sub(r"[\\*?[]", r"\\\g<0>", path).replace("\n", "?")
 
 
-def _translate(part: re.Match[str]) -> str:
+def _advance(part: re.Match[str], text: str, starts: set[int]) -> set[int]:
+    if part["deep"]:
+        later = range(min(starts) + 1, len(text) + 1)
+        return starts | {end for end in later if part[0][-1] != "/" or text[end - 1] == "/"}
+    if part[0][0] == "*":
+        ends = set(starts)
+        for index in range(min(starts), len(text)):
+            if index in ends and text[index] != "/":
+                ends.add(index + 1)
+        return ends
     if part["members"]:
         members = re.sub(r"[^\w-]", lambda member: re.escape(member[0]), part["members"])
-        return f"(?!/)[{'^' if part['negated'] else ''}{members}]"
-    if part["deep"]:
-        return "(?:.*/)?" if part[0].endswith("/") else ".*"
-    return {"*": "[^/]*", "?": "[^/]"}.get(part[0][0]) or re.escape(part[0][-1])
+        one = f"(?!/)[{'^' if part['negated'] else ''}{members}]"
+    elif part[0] == "?":
+        one = "[^/]"
+    else:
+        return {start + 1 for start in starts if text.startswith(part[0][-1], start)}
+    return {start + 1 for start in starts if re.match(one, text[start : start + 1])}
 
 
 def _applies(condition: str, workspace: str | None) -> bool:

@@ -9,17 +9,19 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from sandbox.filesystem import environment, registry_urls, settings_formats
-from sandbox.filesystem.package_tools import TOOLS, Tool, squash
-from sandbox.filesystem.settings_filter import Filter, LeftOut
+from sandbox.filesystem.package_tools import TOOLS, PackageTool, squash
+from sandbox.filesystem.settings_filter import MAX_VALUE_LENGTH, Filter, LeftOut
 from sandbox.filesystem.settings_formats import Tree
 from sandbox.filesystem.settings_places import Place, Places
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
 from sandbox.policy import trust
+from sandbox.policy.files import read_small
 from sandbox.policy.matcher import RuleIndex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
@@ -68,7 +70,7 @@ class _Run:
 class _Copy:
     """One tool's settings on their way into the sandbox."""
 
-    def __init__(self, tool: Tool, run: _Run) -> None:
+    def __init__(self, tool: PackageTool, run: _Run) -> None:
         self.tool, self.run, self.source, self.result = tool, run, run.source, run.result
         self.merged: Tree = {}
         # The files that `merged` has something from.
@@ -91,6 +93,8 @@ class _Copy:
             self.stop_at_scripts()
         if self.filters:
             self.explain()
+        if tool.not_copied and self.may_matter():
+            self.name_what_is_not_copied()
 
     # Files.
 
@@ -102,6 +106,7 @@ class _Copy:
             return
         try:
             if (content := self.read(place.path)) is None:
+                self.name_if_hidden(place)
                 return
             tree = settings_formats.parse(self.tool.format, content)
             base = self.tool.relative_to and f"{os.path.dirname(place.path)}/{self.tool.relative_to}"
@@ -119,6 +124,31 @@ class _Copy:
         if kept:
             self.merged = _merge(self.merged, kept, self.tool)
             self.copied.append(place)
+
+    def name_if_hidden(self, place: Place) -> None:
+        """A user hides a file for its credentials, or a project hides it for the user. Its mirror goes with it."""
+        with suppress(PolicyError, ValueError, RecursionError):
+            if self.has_network and self.may_matter():
+                tree = settings_formats.parse(self.tool.format, read_small(Path(place.path)))
+                (found := Filter(self.tool, {}, ())).keep(tree)
+                if found.targets or any(tree.get(key) == value for key, value in self.tool.stop.items()):
+                    self.note(
+                        f"{self.tool.name} runs without the registries and switches in {place.path}, which is hidden\n"
+                        "to get them without its credentials, remove the `hide` pattern",
+                        is_urgent=True,
+                    )
+
+    def name_what_is_not_copied(self) -> None:
+        for template, sign in self.tool.not_copied.items():
+            for place in self.run.host.existing([template]):
+                with suppress(PolicyError):
+                    content = None if self.is_granted(place) else self.source.read(place.path)
+                    if re.search(sign, (content or b"").decode("utf-8-sig", "replace")):
+                        self.note(
+                            f"{self.tool.name} runs without some settings in {place.path}\n"
+                            f"to use it as it is: {self.grant(place)}",
+                            is_urgent=True,
+                        )
 
     def read(self, path: str) -> bytes | None:
         content = self.source.read(path) if os.path.isfile(path) else None
@@ -156,6 +186,9 @@ class _Copy:
 
     def grant(self, place: Place) -> str:
         """The flags with which the tool reads the file itself."""
+        if place.is_projects and (real := trace(place.path).real) != place.path:
+            # Symlink attack: a cloned project links its file to a secret, and the user pastes the flag.
+            return f"--read {shlex.quote(place.path)} (only if {real} is the project's, since it is a symlink to that)"
         variable = f" -e {place.variable}" if place.variable and not place.is_named else ""
         return f"--read {shlex.quote(place.path)}{variable}"
 
@@ -178,7 +211,7 @@ class _Copy:
             self.note(
                 f"{self.tool.name} lacks the settings of {', '.join(place.path for place in unseen)}, since a grant "
                 f"or a variable takes the place of their copy\nto use them: {' '.join(map(self.grant, unseen))}",
-                is_urgent=self.is_named(self.tool.commands) or (self.is_in_use() and self.has_network),
+                is_urgent=self.may_matter(),
             )
 
     def in_private_home(self, template: str) -> str | None:
@@ -227,6 +260,8 @@ class _Copy:
             if prefix := next((each for each in tool.prefixes if name.upper().startswith(each)), None):
                 found = Filter(tool, environ, self.run.given)
                 key = name if tool.whole_names else name[len(prefix) :]
+                if len(value) > MAX_VALUE_LENGTH and tool.kind([key]):
+                    raise PolicyError(f"${name} is too long to copy: unset it, or pass it with -e {name}")
                 if kept := found.keep({key: value}):
                     self.result.variables[name] = kept[key]
                 elif tool.kind([key]) == "credentials":
@@ -244,13 +279,11 @@ class _Copy:
         """Say what the copy lacks. Where the tool may go on to another registry and succeed, a hint is too little."""
         may_skip = any(found.has_skippable for found, _, _ in self.filters)
         messages = [self.lost_credentials(*each) for each in self.filters if self.has_network or not may_skip]
-        messages += map(self.out_of_reach, self.targets)
+        messages += (
+            self.out_of_reach(each, origin) for found, origin, _ in self.filters for each in found.targets
+        )
         for message in filter(None, messages):
-            self.note(
-                message,
-                is_urgent=may_skip
-                and (self.is_named(self.tool.commands) or (self.has_network and self.is_in_use())),
-            )
+            self.note(message, is_urgent=may_skip and self.may_matter())
         for place in self.run.host.existing(self.tool.logins) if self.targets and self.has_network else ():
             if not self.source.mounts.is_visible(place.path) and not self.source.hidden(place.path):
                 self.note(self.credentials_message(place.path, self.grant(place)), is_urgent=False)
@@ -274,13 +307,21 @@ class _Copy:
         )
         return f"{self.tool.name} runs without the credentials in {origin}\nto use them: {flags}{caveat}"
 
-    def out_of_reach(self, target: str) -> str | None:
+    def out_of_reach(self, target: str, origin: str) -> str | None:
         source, name = self.source, self.tool.name
         if path := registry_urls.local_path(target):
             path = re.sub(r"^(~|\$\{user\.home\})", lambda _: source.home, unquote(path))
             path = os.path.normpath(os.path.join(source.workspace, path))
             if os.path.exists(path) and not source.mounts.is_visible(trace(path).real):
-                return f"{name} is set to use {path}, which is out of reach\nto allow it: --read {shlex.quote(path)}"
+                is_projects = any(place.is_projects and place.path == origin for place in self.copied)
+                when = (
+                    f"the project's {origin} chose that; if it holds packages"
+                    if is_projects
+                    else "to allow it"
+                )
+                return (
+                    f"{name} is set to use {path}, which is out of reach\n{when}: --read {shlex.quote(path)}"
+                )
         for host, port in registry_urls.endpoints(target):
             if re.fullmatch(_LOOPBACK, host) and not RuleIndex(source.policy.network.allow).for_port(
                 "localhost", port
@@ -312,6 +353,9 @@ class _Copy:
         """Whether the command line names one of `programs`."""
         return not set(programs).isdisjoint(re.findall(r"[\w.-]+", " ".join(self.source.command)))
 
+    def may_matter(self) -> bool:
+        return self.is_named(self.tool.commands) or (self.has_network and self.is_in_use())
+
     def is_in_use(self) -> bool:
         workspace = self.source.workspace
         return self.is_named(self.tool.commands) or any(
@@ -319,7 +363,7 @@ class _Copy:
         )
 
 
-def _merge(lower: Any, higher: Any, tool: Tool) -> Any:
+def _merge(lower: Any, higher: Any, tool: PackageTool) -> Any:
     if isinstance(lower, dict) and isinstance(higher, dict):
         return lower | {key: _merge(lower.get(key), value, tool) for key, value in higher.items()}
     if not (tool.lists and isinstance(lower, list) and isinstance(higher, list)):
@@ -330,13 +374,13 @@ def _merge(lower: Any, higher: Any, tool: Tool) -> Any:
     return higher + [entry for entry in lower if not any(pair in taken for pair in _identity(entry, tool))]
 
 
-def _identity(entry: Any, tool: Tool) -> list[Any]:
+def _identity(entry: Any, tool: PackageTool) -> list[Any]:
     return (
         [(key, entry[key]) for key in tool.unique if entry.get(key)] if isinstance(entry, dict) else [entry]
     )
 
 
-def _without(tree: Tree, overriding: Mapping[str, Any], tool: Tool) -> Tree:
+def _without(tree: Tree, overriding: Mapping[str, Any], tool: PackageTool) -> Tree:
     """The part of `tree` that still holds under `overriding`."""
     rest = {}
     for key, value in tree.items():

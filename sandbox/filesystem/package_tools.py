@@ -19,7 +19,7 @@ def squash(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Tool:
+class PackageTool:
     name: str
     format: str
     files: Sequence[str]
@@ -39,6 +39,7 @@ class Tool:
     logins: Sequence[str] = ()
     stop: Mapping[str, Any] = field(default_factory=dict)
     opaque: Mapping[str, str] = field(default_factory=dict)
+    not_copied: Mapping[str, str] = field(default_factory=dict)
     scripts: Mapping[str, Any] = field(default_factory=dict)
     credentials: Sequence[str] = ()
     companions: Sequence[str] = ()
@@ -68,4 +69,4 @@ def _fields(name: str) -> dict[str, Any]:
     return _fields(table.pop("like")) | table if "like" in table else table
 
 
-TOOLS = [Tool(name.split()[0], **_fields(name)) for name in DATA["tools"]]
+TOOLS = [PackageTool(name.split()[0], **_fields(name)) for name in DATA["tools"]]

@@ -4,15 +4,17 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, time
 from typing import Any
 
 from sandbox.filesystem import registry_urls
-from sandbox.filesystem.package_tools import DATA, Tool
+from sandbox.filesystem.package_tools import DATA, PackageTool
 
 # What a variable may put at the start of a value, or in a URL's host. Anything else may be a secret.
 _HARMLESS_START = r"[\w+]+://.*|/.*|true|false|\d{1,9}"
 _HARMLESS_HOST = r"[\w-]+(?:\.[\w-]+)+(?::\d+)?|localhost(?::\d+)?|\d{1,5}"
+# A project may bring a file, so the time that it takes is bounded.
+MAX_VALUE_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class LeftOut:
 
 @dataclass
 class Filter:
-    tool: Tool
+    tool: PackageTool
     environ: Mapping[str, str]
     # The names of the variables that the sandbox is given.
     given: Collection[str]
@@ -44,6 +46,8 @@ class Filter:
         if isinstance(value, dict):
             return self._keep_table(value, path)
         kind = self.tool.kind(path)
+        if kind and isinstance(value, str) and len(value) > MAX_VALUE_LENGTH:
+            raise ValueError(f"it has a value of more than {MAX_VALUE_LENGTH:,} characters")
         # Such as an alias for `publish --token`.
         if kind == "plain" and re.search(DATA["credential_option"], str(value)):
             return None
@@ -52,7 +56,7 @@ class Filter:
         if kind == "credentials" or (kind == "urls" and not re.match(r"\w+://|/|\$", str(value))):
             return self._keep_credential(str(value), path)
         if kind is None or not isinstance(value, str):
-            return (value.isoformat() if isinstance(value, date) else value) if kind else None
+            return (value.isoformat() if isinstance(value, date | time) else value) if kind else None
         text = self._expand(value)
         if kind in ("registries", "urls", "skippable", "paths"):
             return self._keep_target(text, kind)
@@ -66,6 +70,8 @@ class Filter:
     def _keep_table(self, table: Mapping[str, Any], path: tuple[str, ...]) -> dict[str, Any] | None:
         kept = {}
         for key, value in table.items():
+            if len(key) > MAX_VALUE_LENGTH:
+                continue
             # A key can be a URL too.
             url = key[key.find("//") :].rpartition("/:")[0] or key[key.find("//") :]
             if "//" in key and self._clean(f"https:{url}") != f"https:{url}":

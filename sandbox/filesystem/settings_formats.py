@@ -6,8 +6,9 @@ Comments are dropped. A reader raises ValueError with no quote from the file, wh
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from sandbox.filesystem.version_files import to_toml
@@ -16,14 +17,25 @@ if TYPE_CHECKING:
     from xml.etree.ElementTree import Element
 
 Tree = dict[str, Any]
+_MAX_SIZE = 200_000
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
 
 
 def parse(name: str, content: bytes) -> Tree:
     try:
-        return _read_xml(content) if name == "xml" else _READERS[name](_text(content))
+        tree = _read_xml(content) if name == "xml" else _READERS[name](_text(content))
     except (ValueError, RecursionError):
         raise ValueError(f"it is not valid {name}") from None
+    # With YAML's aliases, a small file can stand for a huge tree.
+    size, pending = 0, list[object]([tree])
+    while pending:
+        value = pending.pop()
+        pending += (
+            chain(*value.items()) if isinstance(value, dict) else value if isinstance(value, list) else ()
+        )
+        if (size := size + (len(value) + 1 if isinstance(value, Sized) else 1)) > _MAX_SIZE:
+            raise ValueError(f"its settings come to more than {_MAX_SIZE:,} characters")
+    return tree
 
 
 def render(name: str, tree: Tree) -> bytes:

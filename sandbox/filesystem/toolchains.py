@@ -20,6 +20,8 @@ from typing import Any, Literal
 
 from sandbox.filesystem import search_paths
 from sandbox.filesystem.mounts import Mounts
+from sandbox.filesystem.scan import Scanner
+from sandbox.filesystem.sensitive import is_dotenv
 from sandbox.policy import trust
 from sandbox.policy.files import read_small
 from sandbox.policy.taint import Taint
@@ -201,7 +203,7 @@ class _Finder:
             for path in search_paths.entries(self.environ[variable], self.home):
                 self.add_library(variable, trace(path), tuple(_DATA["search_paths"][variable]))
         in_parent = (entry.path for entry in _entries(_SYSTEM_PARENT) if not entry.is_symlink())
-        for prefix in {*_SYSTEM_PREFIXES, *in_parent, *self.prefixes} - {"/", "/usr"}:
+        for prefix in {*_SYSTEM_PREFIXES, *in_parent, *self.prefixes} - {"/"}:
             if (covering := self.mounts.covering(prefix)) and covering.role == "system":
                 self.mask_settings(prefix)
         return self.found
@@ -338,6 +340,12 @@ class _Finder:
             self.found.masked.update(entry.path for entry in others if not entry.is_symlink())
         else:
             self.show_each(needed)
+        # A package needs its data files, but not the secrets and the history of a project.
+        packages = {entry.name for entry in needed}
+        for inner in Scanner(path).scan().matches if packages else ():
+            name, is_inside = os.path.basename(inner), inner[len(path) + 1 :].partition("/")[0] in packages
+            if is_inside and (name == ".git" or is_dotenv(name)) and not os.path.islink(inner):
+                self.found.masked.add(inner)
 
     def is_library_part(self, variable: str, entry: os.DirEntry[str], endings: tuple[str, ...]) -> bool:
         if entry.name.startswith("."):

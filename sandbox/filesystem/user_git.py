@@ -137,7 +137,9 @@ class GuestGit:
         """What stands for a setting in the sandbox. Relative paths start at the checkout `top`."""
         key, value, kind = setting.key, setting.value, kind_of(setting.key)
         if key == "includeif":
-            if self._may_hold(value) and not _is_credential(value):
+            if _is_credential(value):
+                self._report_credential(f"includeif.{value}")
+            elif self._may_hold(value):
                 yield from self._include([value], self._carry_all(setting.included))
             return
         if kind == "url":
@@ -251,7 +253,8 @@ class GuestGit:
                         "a sandbox could have written the config that names it\n"
                         f"if that setting is yours: --read {shlex.quote(path)}"
                     )
-                content = self.source.read(path)
+                if (content := self.source.read(path)) is None:
+                    raise PolicyError("a `hide` pattern matches it")
             except PolicyError as error:
                 self.sources.problems.append(f"git ran without its {setting.key}, {path}: {error}")
         if setting.key == _IGNORE and self._masks:
@@ -270,7 +273,11 @@ class GuestGit:
     def _mend_repositories(self) -> Iterator[_Line]:
         varies = "includeif" in self._keys and not self._keys.isdisjoint(_data()["keys"]["sign"])
         check_all = varies or any(setting.is_seen_inside for setting in self._all)
+        own = git.common_dir(git.git_dir(f"{self._top}/.git") or self._top)
         for git_dir in sorted(self.source.git_dirs):
+            # A clone can bring a bare repository with its config, but never a `.git`.
+            if "/.git/" not in f"{git_dir}/" and git.common_dir(git_dir) != own:
+                continue
             files = filter(
                 os.path.exists, (f"{git.common_dir(git_dir)}/config", f"{git_dir}/config.worktree")
             )

@@ -1,6 +1,7 @@
 """The user's settings that a sandbox gets a copy of, without their credentials."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +58,9 @@ class UserSettings:
     hints: dict[str, str] = field(default_factory=dict)
     # Read-only files by their absolute paths: in a folder above the workspace, in /etc or in place of a mask.
     copies: dict[str, bytes] = field(default_factory=dict)
+
+    def hints_for(self, output: str) -> list[str]:
+        return [hint for sign, hint in self.hints.items() if re.search(sign, output)]
 
     def __or__(self, other: "UserSettings") -> "UserSettings":
         return UserSettings(

@@ -6,13 +6,15 @@ The format is trace2's brief normal one; see git's api-trace2. A sandbox can for
 import os
 import re
 import stat
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandbox.policy.files import open_untrusted
 
-_MAX_BYTES = 64 << 20
+# Of a longer log, only the end is read.
+_MAX_BYTES, _MAX_PROCESSES = 16 << 20, 50_000
 _LINE = rb"(?m)^(?:(version|worktree|cmd_name|error|atexit) |\t)(.{1,5000})$"
 
 
@@ -38,7 +40,7 @@ def read(path: str) -> list[GitProcess]:
                 data = file.read()
     if not data:
         return []
-    processes, running = [GitProcess()], list[GitProcess]()
+    processes, running = deque([GitProcess()], _MAX_PROCESSES), deque[GitProcess]((), _MAX_PROCESSES)
     for line in re.finditer(_LINE, data.replace(b"\0", b"")):
         event, text = line[1], os.fsdecode(line[2])
         process = running[-1] if running else processes[-1]
@@ -55,4 +57,4 @@ def read(path: str) -> list[GitProcess]:
             process.listed += [text] if process.errors else []
         elif running:
             running.pop().succeeded = text.endswith(" code:0")
-    return processes
+    return list(processes)

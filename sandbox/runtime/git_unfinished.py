@@ -97,9 +97,10 @@ def _after_end(command: str, top: str, refused: Iterable[str]) -> str | None:
             stale += [] if os.path.isdir(path) else [path]
         elif os.path.lexists(path):
             left.append(path)
+    # The run can forge the names, so nothing is deleted for good.
     steps = [
         f"{command} {step} -- {_words(paths, top)}"
-        for step, paths in (("restore", stale), ("clean -fd", left))
+        for step, paths in (("restore", stale), ("stash -u", left))
         if paths
     ]
     # The run may have chosen what the index holds, and programs on the host obey these files.

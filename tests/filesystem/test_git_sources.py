@@ -1,5 +1,7 @@
 from support.env import put
 
+from sandbox.filesystem import gitconfig
+
 CONDITIONS = (
     *(
         "gitdir:~/project/",
@@ -37,3 +39,8 @@ def test_conditions_are_judged_as_git_judges_them(env, make_plan):
 def test_a_config_that_includes_itself_ends(env, make_plan):
     put(env.home / ".gitconfig", "[user]\nname = A\n[include]\n" + "path = .gitconfig\n" * 9)
     assert b'"A"' in make_plan().guest_git.files("/", host_tools=True)["gitconfig"]
+
+
+def test_a_pattern_that_would_make_a_regular_expression_backtrack_is_judged():
+    assert not gitconfig.wildmatch("*a" * 100 + "b", "a" * 300)
+    assert gitconfig.wildmatch("**/a*/" * 100 + "b", "a/" * 300 + "b")

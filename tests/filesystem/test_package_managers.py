@@ -497,3 +497,56 @@ def test_a_program_in_the_workspace_does_not_choose_the_installation(env):
     put(env.work / "node_modules/.bin/node", "", 0o755)
     env.environ["PATH"] = f"{env.work}/node_modules/.bin:{env.home}/node/bin"
     assert text_of(carried(env), ".npmrc") == "ignore-scripts=true\n"
+
+
+def test_a_hidden_file_that_names_a_mirror_is_reported_when_its_tool_runs(env):
+    put(env.home / ".npmrc", f"registry={MIRROR}\n")
+    put(env.home / ".pip/pip.conf", "[global]\ntimeout = 5\n")
+    tables = {"filesystem": {"hide": ["~/.npmrc", "~/.pip"]}, "network": {"allow": ["example.com"]}}
+    [warning] = carried(env, "npm", "pip", **tables).warnings
+    assert ".npmrc, which is hidden" in warning and not carried(env, "ls", **tables).warnings
+
+
+@pytest.mark.parametrize(
+    ("tool", "name", "harmless", "text"),
+    [
+        ("uv", "pyproject.toml", "[tool.uv]\npackage = false", f"[[tool.uv.index]]\nurl = '{MIRROR}'"),
+        ("pnpm", "pnpm-workspace.yaml", "packages: [a]", "minimumReleaseAge: 1440"),
+        ("cargo", ".cargo/config.toml", "[net]\nretry = 1", "include = ['mirror.toml']"),
+    ],
+)
+def test_settings_that_are_not_copied_are_named(env, tool, name, harmless, text):
+    path = put(env.home / name, harmless)
+    assert not carried(env, tool).warnings
+    path.write_text(text)
+    [warning] = carried(env, tool).warnings
+    assert f"--read {path}" in warning and not carried(env, tool, filesystem={"read": [str(path)]}).warnings
+
+
+def test_a_flag_that_a_cloned_project_chose_comes_with_a_caution(env):
+    env.work = put(env.home / "clone/sub/a", "").parent
+    keys, settings = put(env.home / "keys/a", SECRET), put(env.home / "clone/uv.toml", "")
+    settings.write_text(f"find-links = ['{keys.parent}']")
+    assert f"the project's {settings} chose that" in carried(env, "uv").warnings[0]
+    settings.unlink()
+    settings.symlink_to(keys)
+    assert f"only if {keys} is the project's" in carried(env, "uv").warnings[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+        "npmScopes: &loop [*loop]",
+        f"npmRegistryServer: {'a:' * 50_000}",
+    ],
+    ids=["aliases", "loop", "long value"],
+)
+def test_a_file_that_would_take_long_is_refused(env, text):
+    put(env.home / ".yarnrc.yml", text)
+    assert UNUSABLE in text_of(carried(env), ".yarnrc.yml")
+
+
+def test_a_time_of_day_is_no_reason_to_crash(env):
+    put(env.home / ".config/uv/uv.toml", "exclude-newer = 07:32:00")
+    assert text_of(carried(env), ".config/uv/uv.toml") == 'exclude-newer = "07:32:00"\n'

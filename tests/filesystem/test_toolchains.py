@@ -295,6 +295,13 @@ def test_a_crowded_library_keeps_its_other_files_out_of_reach(env):
     assert readable(env, ["py/a1.py", "py/.env", "py/keys/a"]) == ["py/a1.py"]
 
 
+def test_a_library_keeps_its_data_but_not_its_dotenv_files(env):
+    env.host("cd; mkdir -p py/app/conf; cd py/app; touch a.py .env.local conf/.env conf/data.json")
+    env.environ["PYTHONPATH"] = str(env.home / "py")
+    names = [f"py/app/{name}" for name in (".env.local", "conf/.env", "conf/data.json")]
+    assert readable(env, names) == names[2:]
+
+
 def test_a_project_on_a_search_path_is_named_and_can_be_granted(env):
     put(env.home / "other/src/mine.py", "print('works')")
     env.host("git init -q ~/other")

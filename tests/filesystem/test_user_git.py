@@ -234,3 +234,20 @@ def test_a_users_config_in_the_workspace_gets_no_copy_of_a_secret(env):
     configure(env, "[include]\npath = project/shared\n")
     put(env.work / "shared", "[commit]\ntemplate = ~/.ssh/id_ed25519\n")
     assert SECRET not in ok(env.sh(GENERATED))
+
+
+def test_a_bare_repository_that_came_with_a_clone_gets_no_file_of_the_host(env):
+    put(env.home / "private/.gitmessage", SECRET)
+    env.host("git init -q --bare tracked; git -C tracked config commit.template ~/private/.gitmessage")
+    assert SECRET not in ok(env.sh(GENERATED))
+    env.host("git init -q; git config commit.template ~/private/.gitmessage")
+    assert SECRET in ok(env.sh(GENERATED))
+
+
+def test_a_condition_with_a_login_and_a_hidden_ignore_file_are_named(env):
+    env.repo()
+    put(env.home / "work", "[user]\nemail = work@example.com\n")
+    configure(env, '[includeIf "hasconfig:remote.*.url:https://me@example.com/**"]\npath = work\n')
+    ignore = put(env.home / ".config/git/ignore", "private")
+    said = env.run("git", "add", "-A", flags=["--hide", ignore]).stderr
+    assert "a setting under [includeif]" in said and f"core.excludesfile, {ignore}" in said
