@@ -133,7 +133,7 @@ class SandboxEnvironment:
         if link := taint.planted_link(resolved):
             raise planted_link_error(link, resolved.real)
         if not taint.covers(resolved.real):
-            return read_small(Path(resolved.real))
+            return read_small(resolved.real)
         try:
             # A running sandbox could make a symlink after the check (TOCTOU).
             with NoFollowTree({"": "/"}) as tree, tree.open(resolved.real) as file:

@@ -1,7 +1,6 @@
 """The public keys that `verify` trusts. A key is a hexadecimal string, as in the log's `end` event."""
 
 import re
-from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -25,7 +24,7 @@ def load(argument: str) -> set[str]:
     """Return the keys that a `--key` argument names: one key in hexadecimal, or the path of a PEM file."""
     if re.fullmatch("[0-9a-fA-F]{64}", argument.strip()):
         return {argument.strip().lower()}
-    blocks = _PEM.findall(read_small(Path(argument)).decode("utf-8-sig", "replace"))
+    blocks = _PEM.findall(read_small(argument).decode("utf-8-sig", "replace"))
     try:
         keys = [serialization.load_pem_public_key(block.encode()) for block in blocks]
     except (ValueError, UnsupportedAlgorithm):

@@ -82,7 +82,7 @@ def _vouch_for(path: Path) -> list[str]:
     resolved = trace(str(path))
     lines = [f"the symlink {link} -> {target}" for link, target in resolved.links]
     if not (path.is_symlink() and path.is_dir()):
-        content = read_small(Path(resolved.real), trust.MAX_PROGRAM_BYTES)
+        content = read_small(resolved.real, trust.MAX_PROGRAM_BYTES)
         lines.append(f"SHA-256 {hashlib.sha256(content).hexdigest()}")
         if path.suffix.lower() == ".toml":
             with suppress(PolicyError):  # It may be another program's file.

@@ -63,7 +63,7 @@ def read_pointer(path: str, prefix: str = "gitdir: ") -> str | None:
 def _named_path(pointer: str, prefix: str) -> str | None:
     """As git reads it: byte for byte, without the line ends at its end."""
     try:
-        text = os.fsdecode(read_small(Path(pointer))).rstrip("\r\n") if os.path.isfile(pointer) else ""
+        text = os.fsdecode(read_small(pointer)).rstrip("\r\n") if os.path.isfile(pointer) else ""
     except PolicyError:
         return None
     if not text.startswith(prefix) or text == prefix:
@@ -122,7 +122,7 @@ def shared_dir(workspace: str) -> str | None:
 def blob_ids(file: str, *, skip_empty: bool = False) -> list[str]:
     """The ids that a small file's content has in git, by either hash function."""
     try:
-        content = read_small(Path(file))
+        content = read_small(file)
     except PolicyError:
         return []
     blob = b"blob %d\0%b" % (len(content), content)

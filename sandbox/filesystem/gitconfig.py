@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from sandbox.policy.files import read_small
 from sandbox.util.errors import PolicyError
@@ -31,7 +30,7 @@ _MAX_GLOB_LENGTH = 2048
 def read_text(path: str) -> str:
     """The text of a small metadata file. It is empty if the file is missing, unreadable, special or too large."""
     try:
-        return decode(read_small(Path(path)))
+        return decode(read_small(path))
     except (PolicyError, ValueError):
         return ""
 

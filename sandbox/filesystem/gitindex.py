@@ -89,7 +89,7 @@ class GitIndex:
 
     @cached_property
     def _data(self) -> bytes:
-        return read_small(Path(self.path), _MAX_BYTES)
+        return read_small(self.path, _MAX_BYTES)
 
     @cached_property
     def _ids(self) -> dict[bytes, str]:

@@ -166,5 +166,5 @@ def _digest_of(path: str) -> str | None:
         return None
     with suppress(PolicyError):
         if os.path.realpath(path) == path:
-            return _digest(content) if (content := read_small(Path(path))) else None
+            return _digest(content) if (content := read_small(path)) else None
     return "not a file"

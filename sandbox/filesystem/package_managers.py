@@ -129,7 +129,7 @@ class _Copy:
         """A user hides a file for its credentials, or a project hides it for the user. Its mirror goes with it."""
         with suppress(PolicyError, ValueError, RecursionError):
             if self.has_network and self.may_matter():
-                tree = settings_formats.parse(self.tool.format, read_small(Path(place.path)))
+                tree = settings_formats.parse(self.tool.format, read_small(place.path))
                 (found := Filter(self.tool, {}, ())).keep(tree)
                 if found.targets or any(tree.get(key) == value for key, value in self.tool.stop.items()):
                     self.note(

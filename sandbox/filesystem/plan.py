@@ -6,7 +6,7 @@ that no mount covers is out of the sandbox's reach. `_PlanBuilder.build` lists t
 
 import os
 import shlex
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,6 +55,8 @@ class MountPlan:
     inventory: Inventory
     # Each built-in protected path with its reason, including paths that do not exist yet.
     protected_reasons: Mapping[str, str]
+    # Resolves a path as it was when the plan was made.
+    trace: Callable[[str], Trace]
     # The paths that the user named with --write, which overrides their built-in protection.
     unprotected: tuple[str, ...]
     # The symlinks in writable folders that a guard depends on, with their targets.
@@ -189,6 +191,7 @@ class _PlanBuilder:
             scanners=scanners,
             inventory=inventory,
             protected_reasons=protected_reasons,
+            trace=self.trace,
             unprotected=tuple(grant.real for grant in self.grants["write"]),
             guard_links=self.guard_links,
             git_configs=repo_config.select(self.mounts, inventory.git_dirs, protected_reasons),
@@ -312,7 +315,7 @@ class _PlanBuilder:
         named = {self.workspace, self.shared_git_dir, *(grant.real for grant in self.grants["write"])}
         for path, why in protected_reasons.items():
             real = self.follow_guard(path, unless=named)
-            if self.mounts.is_writable(real) and real not in named and os.path.exists(real):
+            if real not in named and os.access(real, os.F_OK) and self.mounts.is_writable(real):
                 self.mount(real, "read", "protected", why)
 
     def hide_dotenv_files(self, inventory: Inventory) -> dict[str, Mount]:

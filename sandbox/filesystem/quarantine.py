@@ -5,10 +5,11 @@ or add a `commondir` file to an existing one. Such files are moved to the state 
 the host may run, such as `.envrc`, are only reported. A symlink that a guard depends on is put back.
 """
 
+import errno
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,7 +20,7 @@ from sandbox.filesystem.protected import Inventory, take_inventory
 from sandbox.filesystem.scan import MAX_DEPTH, Scanner
 from sandbox.policy.taint import Taint, ctime, remember_restoration
 from sandbox.util import paths
-from sandbox.util.pathnames import ancestors, link_target, trace, tracer, within_any
+from sandbox.util.pathnames import ancestors, link_target, trace, within_any
 
 # Each pass unlocks one more level of folders, in the tree or in a git folder.
 _MAX_UNLOCK_PASSES = 2 * MAX_DEPTH + 8
@@ -56,12 +57,12 @@ class QuarantineResult:
 def baseline(plan: MountPlan) -> Baseline:
     """Record which sensitive paths exist before the sandbox starts."""
     inventory, roots = plan.inventory, plan.roots
-    traces = map(tracer(), plan.protected_reasons)
+    traces = map(plan.trace, plan.protected_reasons)
     protected = [step for resolved in traces for step in resolved.steps if within_any(step, roots)]
     containers = [f"{git_dir}/{name}" for git_dir in inventory.git_dirs for name in ("modules", "worktrees")]
     metadata = [*inventory.dot_gits, *inventory.git_dirs, *containers]
     candidates = [*protected, *metadata, *inventory.dotenvs, *inventory.unread_indexes]
-    present = {path: link_target(path) for path in candidates if os.path.lexists(path)}
+    present = dict(_present(dict.fromkeys(candidates)))
     links = {path: target for path in metadata if (target := present.get(path))} | dict(plan.guard_links)
     absent = [path for path in dict.fromkeys(protected) if path not in present]
     dated = {link: (target, ctime(link)) for link, target in links.items() if within_any(link, roots)}
@@ -205,9 +206,10 @@ class _QuarantineScan:
 
     def is_new(self, path: str) -> bool:
         """Whether the run created `path` or changed where it links to, without the user's --write for it."""
-        if not os.path.lexists(path) or path in self.before.unprotected:
-            return False
-        return path not in self.before.present or self.before.present[path] != link_target(path)
+        known = self.before.present
+        return path not in self.before.unprotected and any(
+            path not in known or known[path] != target for _, target in _present([path])
+        )
 
     def quarantine(self, path: str) -> bool:
         """Move `path` out of git's reach. Returns whether it was moved."""
@@ -231,6 +233,18 @@ class _QuarantineScan:
         return True
 
 
+def _present(names: Iterable[str]) -> Iterator[tuple[str, str | None]]:
+    """Those that exist, each with its target if it is a symlink."""
+    for path in names:
+        try:
+            yield path, os.readlink(path)
+        except OSError as error:
+            if error.errno == errno.EINVAL:
+                yield path, None
+        except ValueError:
+            continue
+
+
 def _has_other_name(path: str) -> bool:
     return os.path.islink(path) or os.lstat(path).st_nlink > 1
 
@@ -238,8 +252,9 @@ def _has_other_name(path: str) -> bool:
 def _unlock(folder: str) -> bool:
     """Restore the owner's permissions on a folder, never through a symlink. Returns whether any were missing."""
     with suppress(OSError):
-        status = os.lstat(folder)
-        if stat.S_ISDIR(status.st_mode) and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK) and stat.S_ISDIR(
+            (status := os.lstat(folder)).st_mode
+        ):
             os.chmod(folder, stat.S_IMODE(status.st_mode) | 0o700)
             return True
     return False

@@ -180,7 +180,7 @@ def _write(config: str, old: _Values, changed: _Values) -> _Values:
 
 def _read(path: str) -> str:
     _check_plain(os.lstat(path))
-    return os.fsdecode(read_small(Path(path)))
+    return os.fsdecode(read_small(path))
 
 
 def _check_plain(status: os.stat_result) -> None:

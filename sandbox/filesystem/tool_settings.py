@@ -104,7 +104,7 @@ class _Copier:
                     self.settings.copies[path] = content.encode()
                     if content:
                         with suppress(PolicyError, LookupError, TypeError):
-                            names = parse_json(Path(path), read_small(Path(path)))["env_vars"]
+                            names = parse_json(Path(path), read_small(path))["env_vars"]
                             self.hint(path, map(re.escape, names))
 
     def add_npm_prefix(self) -> None:

@@ -307,8 +307,11 @@ class _Finder:
                 return _LAYOUTS[layout]
         if os.path.lexists(f"{prefix}/.git"):
             scripts = (entry.path for entry in _entries(f"{prefix}/bin") if entry.is_file())
-            words = {word for path in scripts if not self.may_be_planted(path) for word in _words(path)}
-            return _layout("bin/@bin", *(part for part in _DATA["layouts"]["checkout"] if part in words))
+            text = "\n".join(_script_start(path) for path in scripts if not self.may_be_planted(path))
+            parts = (
+                part for part in _DATA["layouts"]["checkout"] if re.search(rf"{part}\b(?<=\b{part})", text)
+            )
+            return _layout("bin/@bin", *parts)
         return _LAYOUTS["prefix"]
 
     def may_be_planted(self, real: str) -> bool:
@@ -507,7 +510,7 @@ def _matches(folder: str, layout: _Layout) -> Iterator[str]:
 
 def _has_only_harmless_settings(path: str) -> bool:
     try:
-        lines = read_small(Path(path), 4096).decode("latin-1").splitlines()
+        lines = read_small(path, 4096).decode("latin-1").splitlines()
     except PolicyError:
         return False
     return all(re.fullmatch(_HARMLESS_LINE, line.strip()) for line in lines)
@@ -525,9 +528,9 @@ def _target(link: str) -> str:
         return "."
 
 
-def _words(path: str) -> list[str]:
-    """The words near the start of a script, without its `#!` line."""
+def _script_start(path: str) -> str:
+    """The start of a script, without its `#!` line."""
     with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
         first, _, rest = (file.read(8192) or b"").partition(b"\n")
-        return re.findall(r"\w+", rest.decode("latin-1")) if first.startswith(b"#!") else []
-    return []
+        return rest.decode("latin-1") if first.startswith(b"#!") else ""
+    return ""

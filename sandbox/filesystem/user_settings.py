@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from sandbox.filesystem.mounts import Mounts
 from sandbox.policy.files import MAX_BYTES, read_small
@@ -44,7 +43,7 @@ class SettingsSource:
             raise planted_link_error(link, resolved.real)
         if (mount := self.mounts.covering(resolved.real)) and mount.role in ("hidden", "mandatory"):
             raise PolicyError(f"{path} is hidden: {mount.why}")
-        return read_small(Path(resolved.real), max_bytes)
+        return read_small(resolved.real, max_bytes)
 
 
 @dataclass

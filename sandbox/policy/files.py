@@ -14,6 +14,7 @@ from sandbox.util.errors import PolicyError
 
 MAX_BYTES = 1 << 20
 WORKSPACE_FILE = "sandbox.toml"
+_UNTRUSTED = os.O_NONBLOCK | os.O_NOCTTY
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,22 @@ def dotted_items(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
 
 def open_untrusted(path: Path) -> BinaryIO:
     """Open a file for reading, without blocking if it is a FIFO or a device."""
-    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY))
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | _UNTRUSTED))
 
 
-def read_small(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
+def read_small(path: str | Path, max_bytes: int = MAX_BYTES) -> bytes:
     """Read an untrusted regular file of at most `max_bytes`. A planted FIFO or device cannot hang the caller."""
     try:
-        with open_untrusted(path) as file:
-            if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+        descriptor = os.open(path, os.O_RDONLY | _UNTRUSTED)  # A file object would double the time.
+        try:
+            if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
                 raise PolicyError(f"{path} is not a regular file")
-            content = file.read(min(status.st_size, max_bytes) + 1)  # A buffer of the limit's size is slow.
-            if len(content) > status.st_size:
-                content += file.read(max_bytes + 1 - len(content))
+            # A buffer of the limit's size is slow.
+            content = os.read(descriptor, min(status.st_size, max_bytes) + 1)
+            while status.st_size != len(content) <= max_bytes and (more := os.read(descriptor, 1 << 16)):
+                content += more
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise PolicyError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > max_bytes:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from pathlib import Path
 
 from sandbox.policy.files import read_small
 from sandbox.review import bytecode, ignored
@@ -88,7 +87,7 @@ class ClassifiedChanges(ExitStack):
         def read_original(path: str, max_bytes: int) -> bytes:
             if not self.host.contains(path):  # The workspace is a part of a repository.
                 with suppress(PolicyError):
-                    return read_small(Path(path), max_bytes)
+                    return read_small(path, max_bytes)
             change = applied.get(path)
             return self.blobs.read(change.before, max_bytes) if change else self.host.read(path, max_bytes)
 

@@ -153,7 +153,7 @@ class GitWatcher:
         with suppress(PolicyError, zlib.error):
             if re.fullmatch("[0-9a-f]{40,64}", name):
                 path = self._held(f"{git.common_dir(git_dir)}/objects/{name[:2]}/{name[2:]}")
-                return zlib.decompressobj().decompress(read_small(Path(path)), 1 << 20)
+                return zlib.decompressobj().decompress(read_small(path), 1 << 20)
         return b""
 
     def _unsigned_tags(self, git_dir: str) -> Iterator[str]:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import takewhile
+from functools import cache
+from itertools import repeat, takewhile
 
 _MAX_LINKS = 40  # The kernel's own limit.
 
@@ -33,16 +33,14 @@ def link_target(path: str) -> str | None:
 def tracer() -> Callable[[str], Trace]:
     """A `trace` that looks at each folder only once, for many paths at one moment."""
     read_link = cache(link_target)
-    of_folder = cache(partial(trace, read_link=read_link))
 
-    def traced(path: str) -> Trace:
-        folder, _, name = path.rpartition("/")
-        above = of_folder(folder)
+    def step(above: Trace, path: str) -> Trace:
+        name = path.rpartition("/")[2]
         if name in ("", ".", "..") or read_link(real := f"{above.real.rstrip('/')}/{name}"):
             return trace(path, read_link)
         return Trace(real, above.links)
 
-    return traced
+    return Inherited(Trace("/", ()), step)
 
 
 def trace(path: str, read_link: Callable[[str], str | None] = link_target) -> Trace:
@@ -70,7 +68,7 @@ def within(path: str, folder: str) -> bool:
 
 
 def within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
+    return any(map(within, repeat(path), folders))
 
 
 def ancestors(path: str) -> Iterator[str]:

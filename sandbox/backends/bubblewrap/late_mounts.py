@@ -16,7 +16,7 @@ from sandbox.backends.bubblewrap.remount import Change, Failures
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.util import fork, mountinfo
-from sandbox.util.pathnames import ancestors, folders_above
+from sandbox.util.pathnames import ancestors, folders_above, topmost_of
 
 PINS = f"{GUEST_FOLDER}/pins"
 PINNED_VIEW = f"{PINS}/view"  # Where the mount table lists the pinned folders.
@@ -45,9 +45,17 @@ def select(mounts: Mounts, copies: Collection[str]) -> dict[str, Mount]:
 def changes(late: Collection[Mount], pid: int) -> Iterator[Change]:
     if os.getuid() == 0:  # The device nodes are the host's own, and root could chmod them as their owner.
         yield from (("freeze", f"/dev/{name}") for name in _DEVICES)
-    if pinned := [mount.path for mount in late if mount.role == "anti-rename"]:
+    pinned = [mount.path for mount in late if mount.role == "anti-rename"]
+    in_view = topmost_of(map(os.path.dirname, pinned))
+    if pinned:
+        yield "view", PINS, *sorted(set(filter(None, map(in_view, pinned))))
+    for mount in late:
+        if mount.access == "read" and in_view(mount.path):
+            yield "read", mount.path, PINNED_VIEW
+        elif mount.role != "anti-rename":
+            yield mount.access, mount.path
+    if pinned:
         yield "pins", PINS, *pinned
-    yield from ((mount.access, mount.path) for mount in late if mount.role != "anti-rename")
     # The host may have another file system mounted in a protected folder.
     if folders := {mount.path for mount in late if mount.access == "read" and mount.folder}:
         hidden = {mount.path for mount in late if mount.access == "hide"}

@@ -7,7 +7,9 @@ A change is a kind, a path and perhaps arguments:
     read, write, hide, blank   mount over the path, with that access
     freeze                     make the mount at the path read-only
     link SYMLINK               show a symlink in place of a file
-    pins PATH...               keep these folders from being renamed; the path is a spare folder
+    view FOLDER...             make a second view of these folders; the path is a spare folder
+    read VIEW                  as above, and much quicker among thousands, with the file as the view has it
+    pins FOLDER...             keep these folders from being renamed, and cover the view
     layer OPTIONS CHILD...     put an overlay on the path, and the mounts that it covers back on top
     detach                     unmount
 """
@@ -75,9 +77,10 @@ class _Opened:
         os.close(self._descriptor)
 
 
-def _bind(path: str) -> None:
-    with _Opened(path) as target:
-        _mount(target, target, _BIND | _REC)
+def _bind(path: str, view: str = "") -> None:
+    """The kernel goes through each child of the source's mount. In a view, the earlier binds are not among them."""
+    with _Opened(view + path) as source, _Opened(path) as target:
+        _mount(source, target, _BIND | _REC)
 
 
 def _freeze(path: str) -> None:
@@ -86,8 +89,8 @@ def _freeze(path: str) -> None:
         _mount("none", target, _REMOUNT | _BIND | _RDONLY | locked_flags)
 
 
-def _protect(path: str) -> None:
-    _bind(path)
+def _protect(path: str, view: str = "") -> None:
+    _bind(path, view)
     _freeze(path)
 
 
@@ -104,22 +107,22 @@ def _link(path: str, symlink: str) -> None:
         _mount(source, target, _BIND)
 
 
+def _view(spare: str, *folders: str) -> None:
+    _mount("tmpfs", spare, 0, "tmpfs")
+    for folder in folders:
+        os.makedirs(f"{spare}/view{folder}", exist_ok=True)
+        with _Opened(folder) as source:
+            _mount(source, f"{spare}/view{folder}", _BIND | _REC)
+
+
 def _pin(spare: str, *folders: str) -> None:
     """The kernel renames no folder that is a mount point anywhere in the namespace.
 
-    So these mounts are made in a second view of the files, which is then covered. In the view that the sandbox
+    So these mounts are made in the second view of the files, which is then covered. In the view that the sandbox
     uses, the folders stay part of one mount, and files can be renamed and linked between them.
     """
-    _mount("tmpfs", spare, 0, "tmpfs")
     os.mkdir(empty := f"{spare}/empty")
-    top = ""
-    for folder in folders:  # Parents come first.
-        if not (top and folder.startswith(f"{top}/")):
-            top = os.path.dirname(folder)
-            os.makedirs(f"{spare}/view{top}", exist_ok=True)
-            with _Opened(top) as source:
-                _mount(source, f"{spare}/view{top}", _BIND | _REC)
-    for folder in reversed(folders):  # Each mount covers what is below it.
+    for folder in reversed(folders):  # Parents come first, and each mount covers what is below it.
         with _Opened(f"{spare}/view{folder}") as target:
             _mount(empty, target, _BIND)
     _mount("tmpfs", spare, _RDONLY, "tmpfs")
@@ -158,6 +161,7 @@ _CHANGES: "dict[str, Callable[..., None]]" = {
     "blank": lambda path: _mask(path, "blank"),
     "freeze": _freeze,
     "link": _link,
+    "view": _view,
     "pins": _pin,
     "layer": _layer,
     "detach": _detach,
