@@ -18,6 +18,7 @@ from sandbox.util.pathnames import folders_above, within, within_any
 # Deeper down, old files are those that installers copy with their times.
 _MOVE_DEPTH = 3
 _MAX_FILES_COMPARED = 1000
+_MOVE, _WORD = re.compile(r"(?<![\w.-])mv\s([^;&|\n]*)"), re.compile(r"""[^\s/"';&|()]+""")
 
 
 @dataclass
@@ -79,11 +80,11 @@ def rescue(private: PrivateFolders) -> Leftovers:
 
 def words_of_moves(command: Sequence[str]) -> set[str]:
     """The names on each `mv` in a command, which may be a script."""
-    return _words(" ".join(re.findall(r"(?<![\w.-])mv\s([^;&|\n]*)", " ".join(command))))
+    return _words(" ".join(_MOVE.findall(" ".join(command))))
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"""[^\s/"';&|()]+""", text))
+    return set(_WORD.findall(text))
 
 
 class _WorkFinder:

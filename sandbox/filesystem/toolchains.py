@@ -45,6 +45,7 @@ _NODE_MODULES = re.compile(r".*?/(?:lib|global)/node_modules(?=/)")
 # TeX Live has a folder in `bin` for each platform.
 _PLATFORM_BIN = re.compile(r"(.*)/bin/\w+-(?:linux|darwin)\w*")
 _PKG_CONFIG = re.compile(r"(.*)/(?:lib|lib64|lib/[\w-]+-linux-\w+|share)/pkgconfig")
+_CHECKOUT_PARTS = {part: re.compile(rf"{part}\b(?<=\b{part})") for part in _DATA["layouts"]["checkout"]}
 _SHARED_NAMES = tuple(f"/{name}" for name in _DATA["shared_folders"])
 # Where a system folder has installations that need not be on PATH.
 _SYSTEM_PREFIXES, _SYSTEM_PARENT = ("/usr/local",), "/opt"
@@ -308,10 +309,7 @@ class _Finder:
         if os.path.lexists(f"{prefix}/.git"):
             scripts = (entry.path for entry in _entries(f"{prefix}/bin") if entry.is_file())
             text = "\n".join(_script_start(path) for path in scripts if not self.may_be_planted(path))
-            parts = (
-                part for part in _DATA["layouts"]["checkout"] if re.search(rf"{part}\b(?<=\b{part})", text)
-            )
-            return _layout("bin/@bin", *parts)
+            return _layout("bin/@bin", *(part for part, word in _CHECKOUT_PARTS.items() if word.search(text)))
         return _LAYOUTS["prefix"]
 
     def may_be_planted(self, real: str) -> bool:

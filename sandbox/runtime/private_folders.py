@@ -28,8 +28,9 @@ class RunFolders:
         context: RunContext,
         notify: Callable[[str], None],
         cleanup: ExitStack,
+        before_exit: bool,
     ) -> None:
-        """`files` go in the home. `commands` may grow during the run."""
+        """`files` go in the home. `commands` may grow during the run. See `remove_tree` for `before_exit`."""
         self._run, self._context, self._notify = spec.run, context, notify
         mounts, home = spec.mount_plan.mounts, spec.mount_plan.home
         # A file that the user has granted comes from the host.
@@ -40,7 +41,7 @@ class RunFolders:
             if mount and (mount.path, mount.role) == (home, "private")
         }
         self._may_hold_work = False
-        cleanup.callback(self._remove)
+        cleanup.callback(self._remove, before_exit)
         self._private = _create(spec, files, commands)
         if spec.policy.filesystem.keep_home:
             kept = KeptHome.of(spec.mount_plan.workspace)
@@ -72,10 +73,10 @@ class RunFolders:
                 "to keep such files from run to run: --keep-home"
             )
 
-    def _remove(self) -> None:
+    def _remove(self, before_exit: bool) -> None:
         try:
             if not self._may_hold_work:
-                remove_tree(scratch.run_folder(self._run))
+                remove_tree(scratch.run_folder(self._run), before_exit=before_exit)
         except OSError as error:
             self._warn_of_remains(error)
 

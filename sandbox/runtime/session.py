@@ -75,6 +75,7 @@ class Session:
         self.warnings = list(self.mount_plan.warnings)
         self.notices: list[str] = []  # These matter less than warnings, and `--quiet` drops them.
         self.failure: str | None = None  # Why the run was aborted.
+        self.is_last = False  # Whether the process exits after this run.
         self.on_failure: Callable[[], object] = lambda: None
         # `guard` events that must wait until the audit log has its `start` event.
         self._pending_guard_events: list[tuple[str, str]] | None = []
@@ -191,7 +192,13 @@ class Session:
                     self.staged.prepare()
                     cleanup.callback(self.staged.finish)
                 folders = RunFolders(
-                    spec, self.settings.files, self._commands, context, self.notices.append, cleanup
+                    spec,
+                    self.settings.files,
+                    self._commands,
+                    context,
+                    self.notices.append,
+                    cleanup,
+                    self.is_last,
                 )
                 baseline = quarantine.baseline(mount_plan)
                 git_watcher = GitWatcher(spec, host_tools=self.backend != "docker")

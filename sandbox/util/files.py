@@ -4,9 +4,15 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+_MAX_LEFT_OPEN = 32
 
-def remove_tree(top: str | Path) -> None:
-    """Remove a folder that nothing writes to any more, however deep it is and whatever its modes."""
+
+def remove_tree(top: str | Path, *, before_exit: bool = False) -> None:
+    """Remove a folder that nothing writes to any more, however deep it is and whatever its modes.
+
+    Freeing a folder's block can take half a millisecond, and waits for its last descriptor. So `before_exit` leaves
+    some open, and that is done after the user has the exit status.
+    """
     if os.path.islink(top):
         os.unlink(top)
     if not os.path.lexists(top):
@@ -24,6 +30,9 @@ def remove_tree(top: str | Path) -> None:
                     pending.append(entry.path)
                 else:
                     os.unlink(entry.path)
+    for folder in emptied[:_MAX_LEFT_OPEN] if before_exit else ():
+        with suppress(OSError):
+            os.open(folder, os.O_RDONLY)
     for folder in reversed(emptied):
         with suppress(FileNotFoundError):
             os.rmdir(folder)
