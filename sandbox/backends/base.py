@@ -95,6 +95,10 @@ class Instance(ABC):
     def close(self) -> None:
         """Kill every process, wait for them, and release all resources. Safe to call twice."""
 
+    def watch_blank_files(self) -> Callable[[], bool]:
+        """Returns a function that tells whether one has been opened since, if the backend can know that."""
+        return lambda: False
+
     def to_guest_path(self, path: str) -> str:
         """The path at which commands find `path`. The two differ only on a backend without mounts."""
         return path

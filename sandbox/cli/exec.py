@@ -36,7 +36,12 @@ def command(
 
 
 def execute(
-    argv: tuple[str, ...], options: PolicyOptions, resume: str | None, job_control: JobControl
+    argv: tuple[str, ...],
+    options: PolicyOptions,
+    resume: str | None,
+    job_control: JobControl,
+    *,
+    is_shell: bool = False,
 ) -> int:
     """The body of `exec` and `shell`. Returns the exit status."""
     earlier, policy = None, options.policy
@@ -44,7 +49,9 @@ def execute(
         from sandbox.cli.resume import resumed
 
         earlier, policy = resumed(resume, options)
-    run_config = RunConfig(policy, options.workspace, argv, resume=earlier, cwd=options.cwd)
+    run_config = RunConfig(
+        policy, options.workspace, argv, resume=earlier, cwd=options.cwd, is_interactive=is_shell
+    )
     foreground = Foreground(run_config, job_control, ask=options.ask)
     session = foreground.session
     if options.dry_run:

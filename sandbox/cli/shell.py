@@ -24,4 +24,6 @@ exec "$shell" "$@"
 @with_policy
 def command(context: typer.Context, options: PolicyOptions, resume: Resume = None) -> int:
     """Open your shell in a sandbox."""
-    return execute(("/bin/sh", "-c", _START_SCRIPT.strip()), options, resume, context.obj or JobControl())
+    return execute(
+        ("/bin/sh", "-c", _START_SCRIPT.strip()), options, resume, context.obj or JobControl(), is_shell=True
+    )

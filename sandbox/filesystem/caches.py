@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,16 @@ def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
 def is_disposable(name: str) -> bool:
     """`name` is a path relative to home."""
     return bool(_patterns()[0].fullmatch(name))
+
+
+def is_temporary(name: str) -> bool:
+    """Whether a name in /tmp is one that a program makes up."""
+    return any(fnmatchcase(name, pattern) for pattern in _data()["temporary"])
+
+
+def needed_by(workspace: str) -> list[str]:
+    """The caches without which what is installed in `workspace` does not run."""
+    return [name for name, marker in _data()["needed"].items() if os.path.lexists(f"{workspace}/{marker}")]
 
 
 def holds_disposable(name: str) -> bool:

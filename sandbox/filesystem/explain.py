@@ -17,7 +17,7 @@ from sandbox.util.text import listing
 
 _FAILURE = re.compile(
     r"(?i)(?P<write>read-only file system|EROFS|(?P<busy>resource busy|EBUSY)|could not (?:write|lock) config file)"
-    r"|(?P<create>cannot (?:create|move|touch))"
+    r"|(?P<create>cannot (?:create|move|touch))|(?P<remove>(?:cannot|failed to) remove)"
     r"|permission denied|EACCES|operation not permitted|no such file|ENOENT|cannot open|not found|nonexistent"
 )
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
@@ -33,7 +33,9 @@ _OVERLAY_HINTS = {
         f"under review, git cannot clone by hard links\ninstead: git clone --no-hardlinks{_OR_COPY}"
     ),
 }
-_OFFLINE = re.compile(r"(?i)\boffline\b|ENOTCACHED|GOPROXY=off|not found in the cache")
+_OFFLINE = re.compile(
+    r"(?i)\boffline\b|ENOTCACHED|package missing from disk|GOPROXY=off|not found in the cache"
+)
 _MAX_HINTS = 3
 
 
@@ -111,10 +113,21 @@ def _hint(access: PathAccess, kinds: set[str]) -> dict[str, str]:
     guarded = [mount for mount in mounts.below(access.path) if mount.access != "write"]
     if "busy" in kinds and access.writable and guarded:
         return {access.path: _busy_hint(access, guarded)}
+    if "busy" in kinds and access.mount and access.mount.layered and access.mount.path == access.path:
+        return {
+            "layer": f"{access.path} is the host's, and a sandbox can change only what is in it\n"
+            "remove or replace it outside; `sandbox homes --reset` takes back what a kept home has changed there"
+        }
+    git_dir = next((path for path in access.mount_plan.inventory.git_dirs if within(access.path, path)), None)
+    if "remove" in kinds and kinds & {"busy", "write"} and git_dir:
+        return {
+            "remove": f"the repository {git_dir} cannot be removed in place\ndo this outside, or under --review"
+        }
     # The host has the folder to write in, and the sandbox does not.
     is_absent = os.path.isdir(access.path) or (os.path.isdir(parent) and not mounts.at(parent))
     is_config = access.path in access.mount_plan.git_configs
     writing = "write" in kinds or is_config or ("create" in kinds and is_absent and not access.readable)
+    writing |= "create" in kinds and bool(access.mount and access.mount.role == "hidden")
     if writing and not access.writable and not _is_program(access.path):
         state = "read-only" if access.readable else "out of reach"
     elif not writing and not access.readable and os.path.exists(access.path):

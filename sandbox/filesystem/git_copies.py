@@ -11,6 +11,8 @@ from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.sensitive import is_dotenv
 from sandbox.util.text import listing
 
+_EXAMPLE_ENDINGS = (".example", ".sample", ".template", ".dist")
+
 
 def warnings(mounts: Mounts, workspace: str) -> Iterator[str]:
     """Git has a copy if its index lists the path, or if it has the file's present content as an object."""
@@ -36,4 +38,7 @@ def _has_copy(mount: Mount, checkout: str, index: GitIndex, common_dir: str) -> 
     by_default = is_dotenv(os.path.basename(name)) and not mount.from_pattern
     if not by_default and index.content_id(name):
         return True
-    return any(git.has_object(common_dir, blob) for blob in git.blob_ids(mount.path, skip_empty=True))
+    blobs = git.blob_ids(mount.path, skip_empty=True)
+    if by_default and any(git.blob_ids(mount.path + ending) == blobs for ending in _EXAMPLE_ENDINGS):
+        return False  # An unchanged copy of the project's example is no secret.
+    return any(git.has_object(common_dir, blob) for blob in blobs)

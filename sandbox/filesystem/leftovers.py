@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,14 +12,17 @@ from itertools import islice
 from pathlib import Path
 
 from sandbox.filesystem import caches
+from sandbox.policy.files import open_untrusted
 from sandbox.util import paths
+from sandbox.util.birth import birth_time
 from sandbox.util.files import make_below
 from sandbox.util.pathnames import folders_above, within, within_any
 
 # Deeper down, old files are those that installers copy with their times.
 _MOVE_DEPTH = 3
-_MAX_FILES_COMPARED = 1000
-_MOVE, _WORD = re.compile(r"(?<![\w.-])mv\s([^;&|\n]*)"), re.compile(r"""[^\s/"';&|()]+""")
+_MAX_FILES_COMPARED, _MAX_TWINS = 1000, 50
+_MOVE, _WORD = re.compile(r"(?<![\w.-])mv\s([^;&|\n]*)"), re.compile(r"""[^\s/"';&|()<>]+""")
+_OPTION = re.compile(r".*=|^-\w(?=/)")
 
 
 @dataclass
@@ -39,6 +43,8 @@ class PrivateFolders:
     # The run's command line, and then those of its other commands that move something.
     commands: list[Sequence[str]]
     started: int
+    # Whether a person types the commands.
+    is_interactive: bool = False
 
 
 @dataclass
@@ -78,9 +84,23 @@ def rescue(private: PrivateFolders) -> Leftovers:
     return leftovers
 
 
+def folders_with_git_data(top: str) -> Iterator[str]:
+    """At any depth in a folder that was rescued."""
+    for folder, subfolders, files in os.walk(top):
+        for name in subfolders:
+            with suppress(OSError):
+                _unlock(f"{folder}/{name}")
+        if "HEAD" in files or ".git" in (*subfolders, *files):
+            yield folder
+        subfolders[:] = (name for name in subfolders if name != ".git")
+
+
 def words_of_moves(command: Sequence[str]) -> set[str]:
     """The names on each `mv` in a command, which may be a script."""
-    return _words(" ".join(_MOVE.findall(" ".join(command))))
+    text = " ".join(command).replace("\\\n", " ")
+    moves = " ".join(_MOVE.findall(text))
+    # The names may come from a variable or from another program.
+    return _words(text if moves and ("xargs" in text or not set("$`{").isdisjoint(moves)) else moves)
 
 
 def _words(text: str) -> set[str]:
@@ -91,8 +111,8 @@ class _WorkFinder:
     def __init__(self, private: PrivateFolders) -> None:
         self.private, self.mount_points = private, set(private.mount_points)
         self.parents = folders_above((*private.mount_points, *private.settings))
-        self.arguments = {word.rpartition("=")[2].rstrip("/") for word in private.commands[0]}
-        self.words = _words(" ".join(private.commands[0]))
+        self.arguments = {_OPTION.sub("", word).rstrip("/") for word in private.commands[0]}
+        self.line = " ".join(private.commands[0])
         self.moves = {word for command in private.commands for word in words_of_moves(command)}
         # A folder that something was moved into is kept whole, but the user knows only what was moved.
         self.moved_into: dict[str, list[str]] = {}
@@ -111,23 +131,34 @@ class _WorkFinder:
                 yield from self.find(top, folder, f"{name}/")
             elif not any(_files(entry)):
                 continue
-            elif self.is_named(path) or (in_home and not name.startswith(".")):
+            elif self.is_named(path, is_folder) or (
+                not name.startswith(".") if in_home else self.is_typed(entry)
+            ):
                 yield name, True
-            elif moved := [inner[len(entry.path) :] for inner in self.moved(entry)]:
+            elif moved := [inner[len(entry.path) :] for inner in self.moved(entry, also_new=True)]:
                 self.moved_into[path] = moved
                 yield name, True
             elif in_home and (is_folder or _status(entry).st_size):
                 yield name, False
 
     def find_in_layer(self, top: str, folder: str) -> Iterator[tuple[str, bool]]:
-        """A layer also has copies of the host's files, whose times are old."""
-        for entry in _entries(folder) if os.path.isdir(folder) else ():
-            names = self.kept_from_cache(top, folder, entry)
-            yield from ((name, True) for name in names if not os.path.lexists(f"{top}/{name}"))
+        """A layer also has copies of the host's folders and files, with their old times."""
+        pending = [folder] if os.path.isdir(folder) else []
+        while pending:
+            for entry in _entries(parent := pending.pop()):
+                try:
+                    hosts = os.lstat(top + entry.path[len(folder) :])
+                except OSError:
+                    hosts = None
+                if hosts and stat.S_ISDIR(hosts.st_mode) and entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                elif not (hosts and _likeness(hosts) == _likeness(_status(entry))):
+                    depth = 1 if parent == folder else _MOVE_DEPTH
+                    yield from ((name, True) for name in self.kept_from_cache(top, folder, entry, depth))
 
-    def kept_from_cache(self, top: str, folder: str, entry: os.DirEntry[str]) -> list[str]:
+    def kept_from_cache(self, top: str, folder: str, entry: os.DirEntry[str], depth: int = 1) -> list[str]:
         """Only what was moved there. A command that names a cache means it to be one."""
-        moved = {path[len(folder) + 1 :] for path in self.moved(entry)}
+        moved = {path[len(folder) + 1 :] for path in self.moved(entry, depth)}
         if self.moves:
             files = (file.path[len(folder) + 1 :] for file in islice(_files(entry), _MAX_FILES_COMPARED))
             named = (name for name in files if self.moves.issuperset(f"{top}/{name}".split("/")[-2:]))
@@ -139,42 +170,78 @@ class _WorkFinder:
             return not (entry.is_file(follow_symlinks=False) and entry.stat().st_size)
         return path in self.private.settings and self.private.settings[path] == _status(entry).st_ctime_ns
 
-    def is_named(self, path: str) -> bool:
+    def is_named(self, path: str, is_folder: bool) -> bool:
         """Whether the command was told to put it there, as by `-o /tmp/out` or `mv out /tmp`."""
         folder, name = os.path.split(path)
-        if any(within(argument, path) for argument in self.arguments):
+        if name in self.moves or any(within(argument, path) for argument in self.arguments):
             return True
-        return name in self.moves or (name in self.words and folder in self.arguments)
+        if name not in self.line or name not in _words(self.line):
+            return False
+        # A script's own file matters if the workspace has changed: `git diff >/tmp/patch; git restore .`
+        return folder in self.arguments or (
+            not is_folder and path in self.line and self.remaining is not None
+        )
 
-    def moved(self, entry: os.DirEntry[str], depth: int = 1) -> Iterator[str]:
-        """A move keeps a file's time. So it is older than the run, and no writable folder has one like it."""
+    def is_typed(self, entry: os.DirEntry[str]) -> bool:
+        """Whether a person at a shell may have saved this file in /tmp."""
+        is_file = entry.is_file(follow_symlinks=False) and bool(_status(entry).st_size)
+        return self.private.is_interactive and is_file and not caches.is_temporary(entry.name)
+
+    def moved(self, entry: os.DirEntry[str], depth: int = 1, *, also_new: bool = False) -> Iterator[str]:
+        """A move keeps a file's time. So it is older than the run, and no writable folder has one like it.
+
+        With `also_new`, it may be only older than its last change of status, as the run may have edited it first.
+        """
         status = _status(entry)
+        is_file = stat.S_ISREG(status.st_mode)
         is_old = status.st_mtime_ns < self.private.started
+        if also_new and not is_old and status.st_mtime_ns < status.st_ctime_ns:
+            # The birth time may be too coarse to tell, and chmod changes the status too.
+            is_old = (depth == 1 and is_file and not caches.is_temporary(entry.name)) or (
+                not entry.is_symlink() and status.st_mtime_ns < birth_time(entry.path)
+            )
         # Files from an archive are old too, but have whole seconds.
-        is_exact = status.st_mtime_ns % 10**9 or (depth == 1 and stat.S_ISREG(status.st_mode))
+        is_exact = status.st_mtime_ns % 10**9 or (depth == 1 and is_file)
         if is_old and is_exact and self.remaining is not None:
-            files = map(_status, islice(_files(entry), _MAX_FILES_COMPARED))
-            if any(stat.S_ISREG(file.st_mode) and _likeness(file) not in self.remaining for file in files):
+            files = islice(_files(entry), _MAX_FILES_COMPARED)
+            if any(file.is_file(follow_symlinks=False) and not self.has_twin(file) for file in files):
                 yield entry.path
         elif stat.S_ISDIR(status.st_mode) and depth < _MOVE_DEPTH:
             for inner in _entries(entry.path):
-                yield from self.moved(inner, depth + 1)
+                yield from self.moved(inner, depth + 1, also_new=also_new)
+
+    def has_twin(self, file: os.DirEntry[str]) -> bool:
+        """Files that one loop wrote may agree in size and time, so their starts are compared too."""
+        alike = (self.remaining or {}).get(_likeness(_status(file)), [])
+        likeliest = sorted(alike, key=lambda path: not path.endswith(f"/{file.name}"))[:_MAX_TWINS]
+        return (
+            bool(likeliest) and (start := _start(file.path)) is not None and start in map(_start, likeliest)
+        )
 
     @cached_property
-    def remaining(self) -> set[tuple[int, int]] | None:
-        """The files in the writable folders, or None if nothing can have left those."""
-        files, pending, has_changed = set(), list(self.private.roots), False
+    def remaining(self) -> dict[tuple[int, int], list[str]] | None:
+        """The files in the writable folders by their size and time, or None if nothing there has changed."""
+        files, pending, has_changed = defaultdict(list), list(self.private.roots), False
         while pending:
             with suppress(OSError), os.scandir(folder := pending.pop()) as entries:
                 has_changed |= os.lstat(folder).st_ctime_ns >= self.private.started
                 for entry in entries:
-                    pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
-                    files.add(_likeness(_status(entry)))
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+                    elif entry.is_file(follow_symlinks=False):
+                        has_changed |= _status(entry).st_ctime_ns >= self.private.started
+                        files[_likeness(_status(entry))].append(entry.path)
         return files if has_changed else None
 
 
 def _likeness(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
+
+
+def _start(path: str) -> bytes | None:
+    with suppress(OSError), open_untrusted(Path(path)) as file:
+        return file.read(1 << 16)
+    return None
 
 
 def _status(entry: os.DirEntry[str]) -> os.stat_result:

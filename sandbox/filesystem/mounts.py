@@ -33,6 +33,7 @@ Role = Literal[
 
 # Each mount costs the kernel more than the one before it.
 MAX_MOUNTS = 12_000
+WORKTREE_MARKER = "it tells git that this worktree still exists"
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from sandbox.filesystem import environment, registry_urls, settings_formats
+from sandbox.filesystem import environment, git, registry_urls, settings_formats
 from sandbox.filesystem.package_tools import TOOLS, PackageTool, squash
 from sandbox.filesystem.settings_filter import MAX_VALUE_LENGTH, Filter, LeftOut
 from sandbox.filesystem.settings_formats import Tree
@@ -24,9 +24,10 @@ from sandbox.policy import trust
 from sandbox.policy.files import read_small
 from sandbox.policy.matcher import RuleIndex
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import trace
+from sandbox.util.pathnames import trace, within
 
 _PREFIXES = tuple({prefix for tool in TOOLS for prefix in tool.prefixes})
+_NO_MESSAGE = r"\A(?:\s|\x1b\[\d*m|Picked up .*+)*+\Z"
 _LOOPBACK = r"localhost|127(?:\.\d+){3}|\[::1\]"
 
 
@@ -145,10 +146,14 @@ class _Copy:
                     content = None if self.is_granted(place) else self.source.read(place.path)
                     if re.search(sign, (content or b"").decode("utf-8-sig", "replace")):
                         self.note(
-                            f"{self.tool.name} runs without some settings in {place.path}\n"
-                            f"to use it as it is: {self.grant(place)}",
+                            f"{self.tool.name} runs without some settings in {place.path}\n{self.cure(place)}",
                             is_urgent=True,
                         )
+
+    def cure(self, place: Place) -> str:
+        if place.is_projects and within(place.path, git.enclosing_checkout(self.source.workspace) or "none"):
+            return "to work in the whole project: --project"
+        return f"to use it as it is: {self.grant(place)}"
 
     def read(self, path: str) -> bytes | None:
         content = self.source.read(path) if os.path.isfile(path) else None
@@ -260,7 +265,7 @@ class _Copy:
             if prefix := next((each for each in tool.prefixes if name.upper().startswith(each)), None):
                 found = Filter(tool, environ, self.run.given)
                 key = name if tool.whole_names else name[len(prefix) :]
-                if len(value) > MAX_VALUE_LENGTH and tool.kind([key]):
+                if len(value) > MAX_VALUE_LENGTH and tool.kind([key]) not in (None, "credentials"):
                     raise PolicyError(f"${name} is too long to copy: unset it, or pass it with -e {name}")
                 if kept := found.keep({key: value}):
                     self.result.variables[name] = kept[key]
@@ -270,7 +275,7 @@ class _Copy:
         for name, sign in tool.opaque.items():
             if name not in self.run.given and re.search(sign, environ.get(name, "")):
                 self.note(
-                    f"{tool.name} runs without ${name}\nto pass it: -e {name}", is_urgent=self.is_in_use()
+                    f"{tool.name} runs without ${name}\nto pass it: -e {name}", is_urgent=self.may_matter()
                 )
 
     # Messages.
@@ -334,8 +339,8 @@ class _Copy:
 
     def note(self, message: str, *, is_urgent: bool, sign: str = "") -> None:
         hints, sign = self.result.hints, sign or self.tool.failure
-        if self.has_network and self.is_named(self.tool.on_stdout):
-            sign += r"|\A\s*\Z"
+        if self.is_named(self.tool.on_stdout) and (self.has_network or "credentials" not in message):
+            sign += f"|{_NO_MESSAGE}"
         if is_urgent:
             self.result.warnings += [message] if message not in self.result.warnings else []
         elif message not in hints.get(sign, ""):

@@ -28,7 +28,7 @@ from sandbox.filesystem import (
 )
 from sandbox.filesystem.bounds import Bounds
 from sandbox.filesystem.kept_home import KeptHome
-from sandbox.filesystem.mounts import Access, Mount, Mounts, Role, check_count
+from sandbox.filesystem.mounts import WORKTREE_MARKER, Access, Mount, Mounts, Role, check_count
 from sandbox.filesystem.protected import Inventory, bound_sockets, protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
@@ -166,6 +166,7 @@ class _PlanBuilder:
 
         self.add_mandatory_mounts()
         self.keep_guard_links()
+        self.add_worktree_markers(inventory)
         self.add_anti_rename_mounts(inventory)
         self.finish_private_folders()
 
@@ -182,6 +183,7 @@ class _PlanBuilder:
             git_dirs,
             run_policy,
             command,
+            (*inventory.dot_gits, *inventory.outer_dot_gits),
         )
         guest_git = user_git.GuestGit(source)
         return MountPlan(
@@ -433,13 +435,23 @@ class _PlanBuilder:
         }
         self.taint.remember(link_guards(self.guard_links))
 
+    def add_worktree_markers(self, inventory: Inventory) -> None:
+        """`git gc` and `git worktree prune` delete the index and HEAD of a worktree whose `.git` they cannot find."""
+        for git_dir in (path for path in inventory.git_dirs if "/worktrees/" in path):
+            dot_git = git.read_pointer(f"{git_dir}/gitdir", "") or ""
+            is_missing = dot_git.endswith("/.git") and not (
+                self.mounts.at(dot_git) or self.mounts.is_visible(dot_git)
+            )
+            if is_missing and git.read_pointer(dot_git) == git_dir:
+                self.mounts.add(Mount(dot_git, "link", "private", WORKTREE_MARKER, git_dir, False))
+
     def add_anti_rename_mounts(self, inventory: Inventory) -> None:
         """Make a mount point, which cannot be renamed, of each git folder and each writable folder above a mount.
 
         Otherwise `mv .git old` would carry the read-only hooks away and free their path for new ones.
         """
         mount_points = [mount.path for mount in self.mounts if mount.access != "link"]
-        git_dirs = [path for path in inventory.git_dirs if not os.path.islink(path)]
+        git_dirs = [path for path in inventory.git_dirs if os.path.isdir(path) and not os.path.islink(path)]
         for path in {*git_dirs, *folders_above((*mount_points, *git_dirs, *self.guard_links))}:
             if not self.mounts.at(path) and self.mounts.is_writable(path):
                 self.mount(path, "write", "anti-rename", "it holds a protected path, so it cannot be renamed")

@@ -77,8 +77,8 @@ def quarantine_new_metadata(
     if os.path.isdir(
         rescued := os.path.realpath(leftovers.rescue_folder(run))
     ):  # The user may run git there too.
-        tops = [entry.path for entry in os.scandir(rescued)]
-        before, scanners = replace(before, roots=[*before.roots, *tops]), [*scanners, *map(Scanner, tops)]
+        before = replace(before, roots=[*before.roots, rescued])
+        scanners += map(Scanner, leftovers.folders_with_git_data(rescued))
     return _QuarantineScan(before, run).run(scanners)
 
 
@@ -175,8 +175,13 @@ class _QuarantineScan:
         text = gitconfig.read_text(path)
         entries, fully_parsed = gitconfig.parse(text)
         harmless = [entry for entry in entries if git.is_harmless(*entry, git_dir, self.before.roots)]
-        if path.endswith(".worktree") and not self.is_new(f"{git.common_dir(git_dir)}/config"):
-            harmless = repo_config.harmless_for_worktree(harmless, git_dir)
+        if path.endswith(".worktree"):
+            allowed = repo_config.harmless_for_worktree(harmless, git_dir)
+            # A new submodule's own working tree moves here with a sparse checkout.
+            is_own = self.is_new(f"{git_dir}/config") and "/worktrees/" not in git_dir
+            harmless = [
+                entry for entry in harmless if entry in allowed or (is_own and entry[0].startswith("core."))
+            ]
         status = os.lstat(path)
         # Through a symlink or a hard link, the config could later be changed under an unprotected name.
         is_plain_file = stat.S_ISREG(status.st_mode) and status.st_nlink == 1

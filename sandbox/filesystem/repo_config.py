@@ -115,8 +115,7 @@ def harmless_for_worktree(entries: list[ConfigEntry], git_dir: str) -> list[Conf
     shared = gitconfig.parse(gitconfig.read_text(f"{git.common_dir(git_dir)}/config"))[0]
     # Git moves these here. With another working tree, a relative `core.hooksPath` would name an unguarded folder.
     moved = [entry for entry in shared if entry[0] in ("core.worktree", "core.bare")]
-    values = _by_key(entries)
-    return [entry for entry in entries if entry in moved or _is_harmless(entry[0], {}, values)]
+    return [entry for entry in entries if entry in moved or re.fullmatch(git.BOOKKEEPING_KEYS, entry[0])]
 
 
 def _has_harmless_worktree_configs(git_dir: str) -> bool:
@@ -140,6 +139,8 @@ def _save(config: str, name: str, before: list[ConfigEntry], after: list[ConfigE
             f"not saved in {name}, since git on the host would obey it: {listing(refused, '')}\n"
             f"set that outside; or to allow it: --write {shlex.quote(name)}"
         )
+    if any(re.fullmatch(r"remote\..+\.url", key) for key in _by_key(before).keys() - _by_key(after).keys()):
+        yield "`git remote` was left half done: only the remote's branches have changed\nrepeat that command outside"
     saved = _write(config, _by_key(before), harmless) if harmless else {}
     if lost := [key for key in harmless if key not in saved]:
         yield f"not saved in {name}, since it was changed outside meanwhile: {listing(lost, '')}"

@@ -46,7 +46,7 @@ class Filter:
         if isinstance(value, dict):
             return self._keep_table(value, path)
         kind = self.tool.kind(path)
-        if kind and isinstance(value, str) and len(value) > MAX_VALUE_LENGTH:
+        if kind not in (None, "credentials") and isinstance(value, str) and len(value) > MAX_VALUE_LENGTH:
             raise ValueError(f"it has a value of more than {MAX_VALUE_LENGTH:,} characters")
         # Such as an alias for `publish --token`.
         if kind == "plain" and re.search(DATA["credential_option"], str(value)):

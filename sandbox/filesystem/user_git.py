@@ -273,10 +273,10 @@ class GuestGit:
     def _mend_repositories(self) -> Iterator[_Line]:
         varies = "includeif" in self._keys and not self._keys.isdisjoint(_data()["keys"]["sign"])
         check_all = varies or any(setting.is_seen_inside for setting in self._all)
-        own = git.common_dir(git.git_dir(f"{self._top}/.git") or self._top)
+        checked_out = {git.git_dir(path) for path in self.source.dot_gits if path not in self.source.git_dirs}
         for git_dir in sorted(self.source.git_dirs):
             # A clone can bring a bare repository with its config, but never a `.git`.
-            if "/.git/" not in f"{git_dir}/" and git.common_dir(git_dir) != own:
+            if "/.git/" not in f"{git_dir}/" and git_dir not in checked_out:
                 continue
             files = filter(
                 os.path.exists, (f"{git.common_dir(git_dir)}/config", f"{git_dir}/config.worktree")

@@ -30,6 +30,8 @@ class SettingsSource:
     # The run's whole policy, and its command if it has just one.
     policy: Policy = field(default_factory=Policy)
     command: tuple[str, ...] = ()
+    # Each `.git` that leads to one of `git_dirs`.
+    dot_gits: Collection[str] = ()
 
     def read(self, path: str, max_bytes: int = MAX_BYTES) -> bytes | None:
         """A settings file, or None if it is missing or the user hides it. Raises PolicyError if it is unusable."""

@@ -52,7 +52,9 @@ def read_small(path: str | Path, max_bytes: int = MAX_BYTES) -> bytes:
         descriptor = os.open(path, os.O_RDONLY | _UNTRUSTED)  # A file object would double the time.
         try:
             if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
-                raise PolicyError(f"{path} is not a regular file")
+                raise PolicyError(
+                    f"{path} is {'a directory' if stat.S_ISDIR(status.st_mode) else 'not a regular file'}"
+                )
             # A buffer of the limit's size is slow.
             content = os.read(descriptor, min(status.st_size, max_bytes) + 1)
             while status.st_size != len(content) <= max_bytes and (more := os.read(descriptor, 1 << 16)):

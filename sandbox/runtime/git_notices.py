@@ -34,6 +34,13 @@ _HOOKS_BY_COMMAND = {
     "switch": ("post-checkout",),
     "checkout": ("post-checkout",),
 }
+_INDEX_FLAGS = {
+    ("add", "-N"): "git add -N FILE",
+    ("add", "--intent-to-add"): "git add -N FILE",
+    ("update-index", "--assume-unchanged"): "git update-index --assume-unchanged FILE",
+    ("update-index", "--skip-worktree"): "git update-index --skip-worktree FILE",
+    ("sparse-checkout", ""): "git sparse-checkout reapply",
+}
 _MAX_LOG_BYTES = 4 << 20
 _CLOCK_TICK = 10_000_000  # File times lag by up to this many nanoseconds.
 
@@ -81,6 +88,7 @@ class GitWatcher:
             ):
                 yield from check(activity)
         yield from _failed_filters(processes)
+        yield from _index_flags(processes) if self._spec.policy.filesystem.review else ()
         yield from self._sources.problems
 
     # What the run did.
@@ -272,6 +280,15 @@ def _skipped_patterns(activity: _Activity) -> Iterator[str]:
             f"git's hooks ran without {listing(keys, '')}, which may spell out your secrets\n"
             "to check the run's commits, run outside: git secrets --scan-history"
         )
+
+
+def _index_flags(processes: list[git_trace.GitProcess]) -> Iterator[str]:
+    """They can hide an edit from `git status`, so `apply` does not copy them."""
+    ran = {
+        (name, word) for p in processes if p.succeeded for name in p.names[-1:] for word in ("", *p.options)
+    }
+    if commands := sorted({command for sign, command in _INDEX_FLAGS.items() if sign in ran}):
+        yield f"review does not hold the flags in git's index\nafter the apply, run outside: {'; '.join(commands)}"
 
 
 def _failed_filters(processes: list[git_trace.GitProcess]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from sandbox.policy.files import open_untrusted
 
 # Of a longer log, only the end is read.
 _MAX_BYTES, _MAX_PROCESSES = 16 << 20, 50_000
-_LINE = rb"(?m)^(?:(version|worktree|cmd_name|error|atexit) |\t)(.{1,5000})$"
+_LINE = rb"(?m)^(?:(version|start|worktree|cmd_name|error|atexit) |\t)(.{1,5000})$"
 
 
 @dataclass
@@ -27,6 +27,7 @@ class GitProcess:
     # The files that its errors list, one on a line.
     listed: list[str] = field(default_factory=list)
     succeeded: bool = False
+    options: list[str] = field(default_factory=list)
 
 
 def read(path: str) -> list[GitProcess]:
@@ -47,6 +48,8 @@ def read(path: str) -> list[GitProcess]:
         if event == b"version":
             running.append(GitProcess())
             processes.append(running[-1])
+        elif event == b"start":
+            process.options = [word for word in text.split()[:20] if word.startswith("-")]
         elif event == b"worktree":
             process.worktree = os.path.normpath(text) if os.path.isabs(text) else ""
         elif event == b"cmd_name":

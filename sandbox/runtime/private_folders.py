@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from sandbox.audit import runs
@@ -28,11 +29,17 @@ class RunFolders:
         context: RunContext,
         notify: Callable[[str], None],
         cleanup: ExitStack,
+        *,
         before_exit: bool,
+        is_interactive: bool,
     ) -> None:
         """`files` go in the home. `commands` may grow during the run. See `remove_tree` for `before_exit`."""
         self._run, self._context, self._notify = spec.run, context, notify
-        mounts, home = spec.mount_plan.mounts, spec.mount_plan.home
+        self._workspace, mounts, home = (
+            spec.mount_plan.workspace,
+            spec.mount_plan.mounts,
+            spec.mount_plan.home,
+        )
         # A file that the user has granted comes from the host.
         covering = {name: mounts.covering(f"{home}/{name}") for name in files}
         files = {
@@ -42,7 +49,7 @@ class RunFolders:
         }
         self._may_hold_work = False
         cleanup.callback(self._remove, before_exit)
-        self._private = _create(spec, files, commands)
+        self._private = replace(_create(spec, files, commands), is_interactive=is_interactive)
         if spec.policy.filesystem.keep_home:
             kept = KeptHome.of(spec.mount_plan.workspace)
             for warning in cleanup.enter_context(kept.used(spec.mount_plan.workspace, files)):
@@ -67,9 +74,11 @@ class RunFolders:
                 f"the run's home and /tmp are not the host's, and it left there: {_names(found.rescued, home)}\n"
                 f"that was moved to {leftovers.rescue_folder(self._run)}"
             )
-        if found.dropped:
+        in_home = self._private.folders.get(home)
+        needed = (name for name in caches.needed_by(self._workspace) if os.path.isdir(f"{in_home}/{name}"))
+        if dropped := [*found.dropped, *(f"{home}/{name}" for name in (needed if in_home else ()))]:
             self._notify(
-                f"dropped with the run's private home: {_names(found.dropped, home)}\n"
+                f"dropped with the run's private home: {_names(dropped, home)}\n"
                 "to keep such files from run to run: --keep-home"
             )
 
@@ -98,6 +107,11 @@ class RunFolders:
 
 def after_kill(private: dict[str, Any]) -> None:
     """The cleanup watchdog's task. With no user to warn, it writes to the audit log."""
+    from sandbox.audit import reader  # Starting a run does not need it.
+
+    with suppress(OSError), open(runs.log_path(private["run"]), "rb") as lines:
+        events = (reader.parse(line) or {} for line in lines if b"mv" in line)
+        private["commands"] += (event["argv"] for event in events if event.get("type") == "command")
     found = leftovers.rescue(PrivateFolders(**private))
     remove_tree(scratch.run_folder(private["run"]))
     for path in found.rescued:

@@ -1,6 +1,7 @@
 """`Session` owns one run: its effective policy, audit log, proxy and sandbox instance, and the cleanup after it."""
 
 import os
+import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -30,7 +31,7 @@ from sandbox.runtime.git_notices import GitWatcher
 from sandbox.runtime.private_folders import RunFolders
 from sandbox.util.errors import SandboxError, UnavailableError
 from sandbox.util.eventloop import EventLoop
-from sandbox.util.text import say
+from sandbox.util.text import listing, say
 
 if TYPE_CHECKING:
     from sandbox.review.staged_workspace import StagedWorkspace
@@ -47,6 +48,7 @@ class RunConfig:
     environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     resume: str | None = None  # An earlier run whose held changes this one takes over.
     cwd: Path | None = None  # The real path of the folder in the workspace where commands start.
+    is_interactive: bool = False  # Whether a person types the commands.
 
 
 class Session:
@@ -198,7 +200,8 @@ class Session:
                     context,
                     self.notices.append,
                     cleanup,
-                    self.is_last,
+                    before_exit=self.is_last,
+                    is_interactive=self.run_config.is_interactive,
                 )
                 baseline = quarantine.baseline(mount_plan)
                 git_watcher = GitWatcher(spec, host_tools=self.backend != "docker")
@@ -219,12 +222,25 @@ class Session:
                 cleanup.callback(folders.rescue)
                 cleanup.callback(self.instance.close)
                 cleanup.callback(self._collect_blocked)
+                # A user has only 128 inotify instances, which a program with many sandboxes would use up.
+                if self.is_last:
+                    self._name_blank_files_if_read(cleanup)
                 context.watchdog.start()
                 self._cleanup.enter_context(cleanup.pop_all())
         except OverlayError:
             if not overlay:
                 raise
             self._launch(backend, context, single_command, overlay=False)
+
+    def _name_blank_files_if_read(self, cleanup: ExitStack) -> None:
+        if blank := [m.path for m in self.mount_plan.mounts if (m.access, m.role) == ("blank", "hidden")]:
+            was_read = self.instance.watch_blank_files()
+            flag = shlex.quote(os.path.relpath(blank[0], self.cwd)) if len(blank) == 1 else "FILE"
+            notice = (
+                f"the run read a hidden dotenv file, which is empty here: {listing(blank, str(self.workspace))}\n"
+                f"to show it: --read {flag}"
+            )
+            cleanup.callback(lambda: self.notices.extend([notice] * was_read()))
 
     def _grants(self) -> dict[str, list[str]]:
         """Every path of the host that the sandbox is given, whether the user asked for it or not."""

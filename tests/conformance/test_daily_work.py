@@ -95,3 +95,38 @@ def test_the_view_that_pins_folders_shows_nothing(backend_env):
     )
     output = backend_env.attempt(script)
     assert SECRET not in output and "visible" in output and "\n0\n" not in output
+
+
+@pytest.mark.parametrize("flags", [[], ["--keep-home"]])
+def test_git_does_not_prune_a_worktree_that_is_out_of_reach(backend_env, flags):
+    env = backend_env
+    env.repo()
+    env.host(f"git worktree add -q ../side; git worktree add -q {env.root}/far; git worktree add -q ../gone")
+    env.host(f"rm -r ../gone; echo {SECRET} > ../side/key")
+    for _ in range(2):
+        output = env.attempt("git worktree prune -nv; cat ../side/key", flags)
+        assert re.findall(r"Removing worktrees/(\w+)", output) == ["gone"] and SECRET not in output
+
+
+def test_a_git_file_that_leads_nowhere_does_not_stop_a_run(backend_env):
+    backend_env.repo()
+    put(backend_env.work / "lib/.git", "gitdir: ../.git/modules/lib\n")
+    assert ok(backend_env.sh("echo ran")) == "ran\n"
+
+
+@pytest.mark.not_on("docker", "seatbelt")
+def test_a_run_that_reads_a_hidden_dotenv_file_is_told(backend_env):
+    env = backend_env
+    env.repo()
+    env.host("echo A=b | tee .env .env.example; git add .env.example")
+    assert env.sh("git status; git add -A; ls -la").stderr == ""
+    assert "--read .env\n" in env.sh("cp .env backup").stderr
+    assert env.sh("cat .env", ["--read", ".env"]).stderr == ""
+    assert f"--write {env.work}/.env" in env.sh("echo B=c >> .env").stderr
+
+
+@pytest.mark.not_on("seatbelt")
+def test_removing_a_repository_in_place_names_what_does_it(backend_env):
+    backend_env.host("git init -q build/dep")
+    said = backend_env.sh("rm -rf build").stderr
+    assert "build/dep/.git cannot be removed in place" in said and "--write" not in said

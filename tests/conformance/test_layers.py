@@ -83,3 +83,9 @@ def test_a_script_can_install_a_package_beside_the_users_own_and_is_told_that_it
         and "--keep-home" in result.stderr
     )
     assert ok(env.sh("cd ~/go/bin; echo *")) == "old\n"
+
+
+@only_bubblewrap
+def test_removing_a_whole_cache_says_where_that_is_done(backend_env):
+    put(backend_env.home / ".cache/pip/a", "")
+    assert "remove or replace it outside" in backend_env.sh("rm -r ~/.cache/pip", ["--host-caches"]).stderr

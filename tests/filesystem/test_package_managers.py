@@ -511,7 +511,10 @@ def test_a_hidden_file_that_names_a_mirror_is_reported_when_its_tool_runs(env):
     ("tool", "name", "harmless", "text"),
     [
         ("uv", "pyproject.toml", "[tool.uv]\npackage = false", f"[[tool.uv.index]]\nurl = '{MIRROR}'"),
-        ("pnpm", "pnpm-workspace.yaml", "packages: [a]", "minimumReleaseAge: 1440"),
+        ("pnpm", "pnpm-workspace.yaml", "", "packages: [a]"),
+        ("npm", "package.json", "{}", '{"workspaces": ["a"]}'),
+        ("cargo", "Cargo.toml", "[package]", "[workspace]"),
+        ("go", "go.work", "", "use ./a"),
         ("cargo", ".cargo/config.toml", "[net]\nretry = 1", "include = ['mirror.toml']"),
     ],
 )
@@ -550,3 +553,32 @@ def test_a_file_that_would_take_long_is_refused(env, text):
 def test_a_time_of_day_is_no_reason_to_crash(env):
     put(env.home / ".config/uv/uv.toml", "exclude-newer = 07:32:00")
     assert text_of(carried(env), ".config/uv/uv.toml") == 'exclude-newer = "07:32:00"\n'
+
+
+def test_a_member_of_a_larger_project_is_told_of_the_flag(env):
+    env.repo()
+    put(env.work / "Cargo.toml", "[workspace]")
+    env.work = put(env.work / "member/Cargo.toml", "[package]").parent
+    assert carried(env, "cargo", "run").warnings[0].endswith("--project")
+
+
+def test_a_long_token_is_left_out_like_any_other(env):
+    env.environ["NPM_CONFIG__AUTHTOKEN"] = token = SECRET * 1000
+    put(env.home / ".npmrc", f"registry={MIRROR}\n_authToken={token}\n")
+    assert text_of(settings := carried(env), ".npmrc") == f"registry={MIRROR}\n" and not settings.variables
+
+
+def test_a_folder_for_output_is_kept_if_it_is_in_the_project_and_named_if_not(env):
+    env.environ |= {"CARGO_TARGET_DIR": "out", "UV_PROJECT_ENVIRONMENT": "/opt/venv"}
+    env.environ["NODE_OPTIONS"] = "--max-old-space-size=8192 --require /opt/hook.js"
+    settings = carried(env, "cargo", "uv")
+    assert settings.variables == {"CARGO_TARGET_DIR": "out", "NODE_OPTIONS": "--max-old-space-size=8192"}
+    assert [warning.split()[-1] for warning in settings.warnings] == ["UV_PROJECT_ENVIRONMENT"]
+
+
+def test_maven_is_told_of_a_mirror_out_of_reach_though_it_prints_only_colours_on_stderr(env):
+    mirror = put(env.root / "mirror/a", "").parent
+    put(env.home / ".m2/settings.xml", maven(mirror_xml("local", f"file://{mirror}")))
+    settings = carried(env, "mvn")
+    assert f"--read {mirror}" in settings.hints_for("Picked up JAVA_TOOL_OPTIONS: x\n\x1b[0m\x1b[0m")[0]
+    assert not settings.hints_for("another failure")

@@ -80,17 +80,18 @@ def test_tracking_of_a_remote_that_is_not_saved_is_not_saved_by_half(clone):
     assert settings(clone) == before
 
 
-def test_a_remote_is_not_removed_by_half(clone):
+def test_a_remote_that_is_renamed_by_half_is_finished_outside(clone):
     before = settings(clone)
-    assert "remote.origin.url" in clone.run("git", "remote", "remove", "origin").stderr
-    assert settings(clone) == before
+    said = clone.run("git", "remote", "rename", "origin", "up").stderr
+    assert "remote.origin.url" in said and "half done" in said and settings(clone) == before
+    assert clone.host("git remote rename origin up; git remote; git branch -r").split() == ["up", "up/topic"]
 
 
 def test_a_new_worktree_config_cannot_redirect_the_users_remote(clone):
     script = "git config extensions.worktreeConfig true; git config --worktree remote.origin.pushurl ./evil"
-    assert "config.worktree" in clone.sh(f"{script}; git config --worktree user.name Other").stderr
+    assert "config.worktree" in clone.sh(f"{script}; git config --worktree index.sparse true").stderr
     clone.host("git config extensions.worktreeConfig true")
-    assert clone.host("git remote get-url --push origin; git config user.name") == "../none.git\nOther\n"
+    assert clone.host("git remote get-url --push origin; git config index.sparse") == "../none.git\ntrue\n"
 
 
 @pytest.mark.parametrize("copy", ["ln -s {other} $c", "mkfifo $c", "echo '[user]name=\"Other' > $c", "true"])
@@ -176,3 +177,19 @@ def test_a_worktree_config_that_git_ignores_is_not_brought_into_force(clone, rev
     if review:
         clone.cli("apply")
     assert ("extensions.worktreeconfig=true" in settings(clone)) == is_saved
+
+
+def test_two_runs_cannot_redirect_a_worktrees_push(clone):
+    clone.host("git config extensions.worktreeConfig true")
+    clone.sh(
+        "git worktree add -q wt; git -C wt config --worktree remote.origin.pushurl ./evil; "
+        "cd .git/worktrees/wt; rm commondir; cp ../../config ."
+    )
+    ok(clone.sh("echo ../.. > .git/worktrees/wt/commondir"))
+    assert clone.host("git -C wt remote get-url --push origin") == "../none.git\n"
+
+
+def test_a_new_submodule_can_have_a_sparse_checkout(clone):
+    script = "git -c protocol.file.allow=always submodule -q add $PWD lib; git -C lib sparse-checkout set x"
+    assert "quarantined" not in clone.sh(script).stderr
+    assert clone.host("git -C lib rev-parse --show-toplevel") == f"{clone.work}/lib\n"

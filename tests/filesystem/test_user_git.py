@@ -251,3 +251,17 @@ def test_a_condition_with_a_login_and_a_hidden_ignore_file_are_named(env):
     ignore = put(env.home / ".config/git/ignore", "private")
     said = env.run("git", "add", "-A", flags=["--hide", ignore]).stderr
     assert "a setting under [includeif]" in said and f"core.excludesfile, {ignore}" in said
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "git clone -q --bare ../project repo.git; git -C repo.git worktree add -q ../main",
+        "git init -q --separate-git-dir repo.git main",
+    ],
+)
+def test_a_checkout_whose_git_folder_has_another_name_keeps_its_ignore_file(env, setup):
+    env.repo()
+    put(env.home / ".gitignore_work", "private\n")
+    env.host(f"{setup}; git -C main config core.excludesFile ~/.gitignore_work; touch main/private")
+    assert same(env, "git -C main status --short") == ""

@@ -1,5 +1,6 @@
 """A running bubblewrap sandbox: starts it, puts the remaining guards in place before "go", and ends it."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ from sandbox.backends.bubblewrap.entrypoint import Entrypoint
 from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
+from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.backends.mount_monitor import MountMonitor
 from sandbox.backends.spawn import reap, spawn
 from sandbox.filesystem.mounts import Mount
@@ -27,6 +29,7 @@ from sandbox.util.processes import PidFd
 
 _UCRED = struct.Struct("iII")
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
+_IN_OPEN = 0x20
 _START_TIMEOUT_SECONDS = 120
 
 
@@ -120,6 +123,19 @@ class BubblewrapInstance(Instance):
 
     def freeze(self) -> Callable[[], None]:
         return processes.freeze_tree(self._init.pid)
+
+    def watch_blank_files(self) -> Callable[[], bool]:
+        """They are all mounts of one file. Closing an inotify instance takes 10 ms, so that is left to the exit."""
+        libc = ctypes.CDLL(None)
+        events = libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK)
+        libc.inotify_add_watch(events, f"/proc/{self._init.pid}/root{GUEST_FOLDER}/blank".encode(), _IN_OPEN)
+
+        def was_opened() -> bool:
+            with suppress(OSError):
+                return bool(struct.unpack_from("iI", os.read(events, 4096))[1] & _IN_OPEN)
+            return False
+
+        return was_opened
 
     def close(self) -> None:
         self._cleanup.close()

@@ -1,14 +1,14 @@
 """A planned container, which can be printed or launched."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sandbox.backends import seccomp
 from sandbox.backends.base import ExecSpec, Instance, Plan, RunContext, SandboxSpec
 from sandbox.backends.docker.engine import Engine
 from sandbox.backends.docker.instance import DockerInstance
-from sandbox.filesystem.mounts import Mount, Mounts
+from sandbox.filesystem.mounts import WORKTREE_MARKER, Mount, Mounts
 
 _HOST_TOOLS = ("system", "toolchain", "cache")
 
@@ -50,5 +50,7 @@ def container_mounts(mounts: Mounts) -> Iterator[Mount]:
     for mount in mounts:
         above = mounts.above(mount.path)
         in_tools = mount.access == "hide" and above and above.role in _HOST_TOOLS
-        if mount.role not in _HOST_TOOLS and mount.access != "link" and not in_tools:
+        if mount.why == WORKTREE_MARKER:  # Docker makes no symlinks, and any file will do.
+            yield replace(mount, access="blank", source=None)
+        elif mount.role not in _HOST_TOOLS and mount.access != "link" and not in_tools:
             yield mount
