@@ -88,9 +88,10 @@ def test_a_folder_that_holds_a_hidden_file_stays_where_it_is_and_the_hint_says_w
 @pytest.mark.not_on("seatbelt")
 def test_the_view_that_pins_folders_shows_nothing(backend_env):
     put(backend_env.work / "apps/.env", SECRET)
+    put(backend_env.work / ".env", SECRET)
     put(backend_env.work / "apps/plain", "visible")
     script = (
-        "for top in /.sandbox/pins /.sandbox-pins; do chmod 777 $top; cat $top/view$PWD/apps/.env; done; "
+        "for top in /.sandbox/pins /.sandbox-pins; do chmod 777 $top; cat $top/view$PWD/.env; done; "
         "grep -c pins/view /proc/self/mountinfo; cat apps/plain"
     )
     output = backend_env.attempt(script)

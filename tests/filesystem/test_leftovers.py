@@ -154,10 +154,10 @@ def test_a_tree_that_is_locked_deep_or_full_of_links_is_handled_and_nothing_outs
     outside = put(env.root / "outside/file", "host").parent
     deep = "python3 -c \"import os\nfor _ in range(1500): os.mkdir('界' * 9); os.chdir('界' * 9)\""
     script = (
-        f"ln -s {outside} ~/.config; ln -s {outside} ~/.cache; mkfifo ~/fifo; mkdir -p ~/locked/in ~/deep; "
+        f"ln -s {outside} ~/go; ln -s {outside} ~/.cache; mkfifo ~/fifo; mkdir -p ~/locked/in ~/deep; "
         f"echo x > ~/locked/in/file; cd ~/deep; {deep}; chmod 0 ~/locked/in ~/locked /tmp ~"
     )
     result = env.sh(script)
-    assert "~/deep, ~/locked" in result.stderr and not list(env.state.glob("scratch/*"))
+    assert "~/deep, ~/go, ~/locked" in result.stderr and not list(env.state.glob("scratch/*"))
     assert (outside / "file").read_text() == "host"
     assert cli("prune", "--older-than", "0s").returncode == 0 and not list(env.state.glob("rescued/*"))

@@ -84,7 +84,7 @@ def _mount_step(run: str, mount: Mount, mounts: Mounts, overlays: Mapping[str, t
     elif mount.access == "parent":
         args = ("--tmpfs", path)
     elif mount.access == "hide" and mount.folder:
-        args = ("--perms", "0111" if mounts.below(path) else "0000", "--tmpfs", path)
+        args = ("--perms", "0111", "--tmpfs", path)  # It is made this early only if it holds other mounts.
     elif mount.access in masks.MODES:
         args = ("--ro-bind", masks.path(mount.access), path)
     elif mount.role == "system" and not mount.folder and not mounts.above(path):

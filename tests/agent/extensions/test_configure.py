@@ -77,7 +77,8 @@ def test_a_hook_whose_script_a_batch_cannot_see_fails_closed_and_names_the_cure(
 
 
 def test_a_task_in_a_subfolder_has_the_roots_rules_and_its_own(env):
-    for name in ("by_root", "by_own", "by_toml", "private"):
+    put(env.home / ".claude/settings.json", '{"permissions": {"deny": ["Read(./sub/by_user/**)"]}}')
+    for name in ("by_user", "by_root", "by_own", "by_toml", "private"):
         put(env.work / "sub" / name / "a", f"from {name}\n")
     rules = {"deny": ["Read(./sub/by_root/**)", "Read(./private/**)", "Edit(/sub/new/**)"]}
     put(env.work / ".claude/settings.json", json.dumps({"permissions": rules}))
@@ -93,8 +94,9 @@ def test_a_task_in_a_subfolder_has_the_roots_rules_and_its_own(env):
     assert "hides or protects" in batch(env, workspace="sub/by_root").result["error"]
 
 
-def test_a_rule_that_asks_about_a_folder_binds_a_task_in_it(env):
-    put(env.work / ".claude/settings.json", '{"permissions": {"ask": ["Edit(infra)"]}}')
+@pytest.mark.parametrize("place", ["home", "work"])
+def test_a_rule_that_asks_about_a_folder_binds_a_task_in_it(env, place):
+    put(getattr(env, place) / ".claude/settings.json", '{"permissions": {"ask": ["Edit(infra)"]}}')
     for name, expected in {"infra": "needs approval", "docs": "created"}.items():
         (env.work / name).mkdir()
         assert expected in batch(env, call("Write", file_path="a", content=""), workspace=name).outputs[0]

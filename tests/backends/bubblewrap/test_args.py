@@ -36,3 +36,10 @@ def test_a_hidden_folder_cannot_be_listed_and_a_hidden_file_is_empty(env):
         put(env.work / name, SECRET)
     script = "for name in vault open; do ls $name >/dev/null 2>&1 && echo $name; done; stat -c %s key.pem"
     assert ok(env.sh(script, ["--hide", "vault", "--hide", "key.pem"])) == "open\n0\n"
+
+
+def test_a_hidden_folder_above_the_workspace_cannot_be_listed_or_changed(env):
+    env.work = put(env.root / "granted/hidden/project/a", "").parent
+    script = "ls; ls ../..; chmod 755 .. 2>/dev/null; ls .. 2>/dev/null || echo closed"
+    flags = ["--read", env.root / "granted", "--hide", env.work.parent]
+    assert ok(env.sh(script, flags)).split() == ["a", "hidden", "closed"]

@@ -45,7 +45,8 @@ def test_a_command_has_a_private_home_and_its_variables_only_once_confined(env, 
     )
     assert (folder, variable, token, fed) == (str(env.work), "a 'b' $c", "", "fed")
     assert "DYLD" not in (env.root / "sandbox-exec.env").read_text()
-    assert os.stat(os.path.dirname(home)).st_mode & 0o777 == 0o700
+    private = box.run(["sh", "-c", 'dirname "$TMPDIR"'], text=True).stdout.strip()
+    assert {os.stat(path).st_mode & 0o777 for path in (os.path.dirname(home), private)} == {0o700}
     assert box.run(["missing"]).exit_code == 127 and os.path.isdir(home)
     box.close()
     assert not os.path.exists(home)
