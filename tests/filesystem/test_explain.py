@@ -14,6 +14,7 @@ def test_a_failed_command_is_told_the_flag_for_the_path_that_it_names(env):
 def test_no_hint_opens_home_our_own_folders_or_what_the_user_restricted(env, make_plan):
     put(env.state / "marker", "")
     put(env.work / "key.pem", "")
+    env.environ["PATH"] = "/usr/bin"  # No hint opens a folder above one on PATH either.
     plan = make_plan(hide=["*.pem"])
     names = ["~/missing", "~", "~/.local/state/sandbox/marker", "key.pem", "~/.ssh/missing"]
     fixes = [path_access(plan, name).fix(writing=True) for name in names]
