@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sandbox.filesystem.mounts import WORKTREE_MARKER, Mount
+from sandbox.filesystem.mounts import Mount
 from sandbox.util import paths
 
 MODES = {"blank": 0o444, "hide": 0o000}
@@ -15,10 +15,7 @@ def path(access: str) -> str:
 
 
 def create(mounts: Iterable[Mount]) -> None:
-    files = (
-        "blank" if mount.why == WORKTREE_MARKER else mount.access for mount in mounts if not mount.folder
-    )
-    for access in set(files) & MODES.keys():
+    for access in {mount.access for mount in mounts if not mount.folder} & MODES.keys():
         paths.make_private(paths.state() / "masks")
         with suppress(FileExistsError):
             os.close(os.open(path(access), os.O_CREAT | os.O_EXCL | os.O_WRONLY, MODES[access]))

@@ -105,7 +105,7 @@ def wildmatch(pattern: str, text: str) -> bool:
     """Match as git does: only a `**` that is a whole segment crosses slashes."""
     if max(len(pattern), len(text)) > _MAX_GLOB_LENGTH:
         return False
-    # Where in `text` the parts so far can end. One regular expression for all of them could backtrack for years.
+    # Where in `text` the parts so far can end. One regular expression for all of them could take exponential time.
     ends = {0}
     with suppress(re.error):
         for part in _GLOB_PART.finditer(pattern):

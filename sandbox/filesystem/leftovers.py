@@ -20,7 +20,7 @@ from sandbox.util.pathnames import folders_above, within, within_any
 
 # Deeper down, old files are those that installers copy with their times.
 _MOVE_DEPTH = 3
-_MAX_FILES_COMPARED, _MAX_TWINS = 1000, 50
+_MAX_FILES_COMPARED, _MAX_COPIES = 1000, 50
 _MOVE, _WORD = re.compile(r"(?<![\w.-])mv\s([^;&|\n]*)"), re.compile(r"""[^\s/"';&|()<>]+""")
 _OPTION = re.compile(r".*=|^-\w(?=/)")
 
@@ -132,7 +132,7 @@ class _WorkFinder:
             elif not any(_files(entry)):
                 continue
             elif self.is_named(path, is_folder) or (
-                not name.startswith(".") if in_home else self.is_typed(entry)
+                not name.startswith(".") if in_home else self.is_saved_by_hand(entry)
             ):
                 yield name, True
             elif moved := [inner[len(entry.path) :] for inner in self.moved(entry, also_new=True)]:
@@ -152,7 +152,7 @@ class _WorkFinder:
                     hosts = None
                 if hosts and stat.S_ISDIR(hosts.st_mode) and entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
-                elif not (hosts and _likeness(hosts) == _likeness(_status(entry))):
+                elif not (hosts and _size_and_time(hosts) == _size_and_time(_status(entry))):
                     depth = 1 if parent == folder else _MOVE_DEPTH
                     yield from ((name, True) for name in self.kept_from_cache(top, folder, entry, depth))
 
@@ -182,7 +182,7 @@ class _WorkFinder:
             not is_folder and path in self.line and self.remaining is not None
         )
 
-    def is_typed(self, entry: os.DirEntry[str]) -> bool:
+    def is_saved_by_hand(self, entry: os.DirEntry[str]) -> bool:
         """Whether a person at a shell may have saved this file in /tmp."""
         is_file = entry.is_file(follow_symlinks=False) and bool(_status(entry).st_size)
         return self.private.is_interactive and is_file and not caches.is_temporary(entry.name)
@@ -204,18 +204,20 @@ class _WorkFinder:
         is_exact = status.st_mtime_ns % 10**9 or (depth == 1 and is_file)
         if is_old and is_exact and self.remaining is not None:
             files = islice(_files(entry), _MAX_FILES_COMPARED)
-            if any(file.is_file(follow_symlinks=False) and not self.has_twin(file) for file in files):
+            if any(file.is_file(follow_symlinks=False) and not self.has_copy(file) for file in files):
                 yield entry.path
         elif stat.S_ISDIR(status.st_mode) and depth < _MOVE_DEPTH:
             for inner in _entries(entry.path):
                 yield from self.moved(inner, depth + 1, also_new=also_new)
 
-    def has_twin(self, file: os.DirEntry[str]) -> bool:
-        """Files that one loop wrote may agree in size and time, so their starts are compared too."""
-        alike = (self.remaining or {}).get(_likeness(_status(file)), [])
-        likeliest = sorted(alike, key=lambda path: not path.endswith(f"/{file.name}"))[:_MAX_TWINS]
+    def has_copy(self, file: os.DirEntry[str]) -> bool:
+        """Files that one loop wrote may agree in size and time, so their first bytes are compared too."""
+        alike = (self.remaining or {}).get(_size_and_time(_status(file)), [])
+        likeliest = sorted(alike, key=lambda path: not path.endswith(f"/{file.name}"))[:_MAX_COPIES]
         return (
-            bool(likeliest) and (start := _start(file.path)) is not None and start in map(_start, likeliest)
+            bool(likeliest)
+            and (start := _first_bytes(file.path)) is not None
+            and start in map(_first_bytes, likeliest)
         )
 
     @cached_property
@@ -230,15 +232,15 @@ class _WorkFinder:
                         pending.append(entry.path)
                     elif entry.is_file(follow_symlinks=False):
                         has_changed |= _status(entry).st_ctime_ns >= self.private.started
-                        files[_likeness(_status(entry))].append(entry.path)
+                        files[_size_and_time(_status(entry))].append(entry.path)
         return files if has_changed else None
 
 
-def _likeness(status: os.stat_result) -> tuple[int, int]:
+def _size_and_time(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _start(path: str) -> bytes | None:
+def _first_bytes(path: str) -> bytes | None:
     with suppress(OSError), open_untrusted(Path(path)) as file:
         return file.read(1 << 16)
     return None

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from sandbox.filesystem import environment, git, registry_urls, settings_formats
 from sandbox.filesystem.package_tools import TOOLS, PackageTool, squash
-from sandbox.filesystem.settings_filter import MAX_VALUE_LENGTH, Filter, LeftOut
+from sandbox.filesystem.settings_filter import Filter, LeftOut
 from sandbox.filesystem.settings_formats import Tree
 from sandbox.filesystem.settings_places import Place, Places
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
@@ -265,9 +265,13 @@ class _Copy:
             if prefix := next((each for each in tool.prefixes if name.upper().startswith(each)), None):
                 found = Filter(tool, environ, self.run.given)
                 key = name if tool.whole_names else name[len(prefix) :]
-                if len(value) > MAX_VALUE_LENGTH and tool.kind([key]) not in (None, "credentials"):
-                    raise PolicyError(f"${name} is too long to copy: unset it, or pass it with -e {name}")
-                if kept := found.keep({key: value}):
+                try:
+                    kept = found.keep({key: value})
+                except ValueError:
+                    raise PolicyError(
+                        f"${name} is too long to copy: unset it, or pass it with -e {name}"
+                    ) from None
+                if kept:
                     self.result.variables[name] = kept[key]
                 elif tool.kind([key]) == "credentials":
                     found.left_out = [LeftOut("", name)]
@@ -359,6 +363,7 @@ class _Copy:
         return not set(programs).isdisjoint(re.findall(r"[\w.-]+", " ".join(self.source.command)))
 
     def may_matter(self) -> bool:
+        """Whether the run is likely to use the tool: it names it, or its project has the tool's files and a network."""
         return self.is_named(self.tool.commands) or (self.has_network and self.is_in_use())
 
     def is_in_use(self) -> bool:

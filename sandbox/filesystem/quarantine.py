@@ -74,9 +74,8 @@ def quarantine_new_metadata(
 ) -> QuarantineResult:
     """Scan and quarantine. Every process in the sandbox must be dead, or one could race the checks (TOCTOU)."""
     scanners = list(scanners or map(Scanner, before.roots))
-    if os.path.isdir(
-        rescued := os.path.realpath(leftovers.rescue_folder(run))
-    ):  # The user may run git there too.
+    rescued = os.path.realpath(leftovers.rescue_folder(run))
+    if os.path.isdir(rescued):  # The user may run git there too.
         before = replace(before, roots=[*before.roots, rescued])
         scanners += map(Scanner, leftovers.folders_with_git_data(rescued))
     return _QuarantineScan(before, run).run(scanners)

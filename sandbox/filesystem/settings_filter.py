@@ -14,7 +14,7 @@ from sandbox.filesystem.package_tools import DATA, PackageTool
 _HARMLESS_START = r"[\w+]+://.*|/.*|true|false|\d{1,9}"
 _HARMLESS_HOST = r"[\w-]+(?:\.[\w-]+)+(?::\d+)?|localhost(?::\d+)?|\d{1,5}"
 # A project may bring a file, so the time that it takes is bounded.
-MAX_VALUE_LENGTH = 4096
+_MAX_VALUE_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Filter:
         if isinstance(value, dict):
             return self._keep_table(value, path)
         kind = self.tool.kind(path)
-        if kind not in (None, "credentials") and isinstance(value, str) and len(value) > MAX_VALUE_LENGTH:
-            raise ValueError(f"it has a value of more than {MAX_VALUE_LENGTH:,} characters")
+        if kind not in (None, "credentials") and isinstance(value, str) and len(value) > _MAX_VALUE_LENGTH:
+            raise ValueError(f"it has a value of more than {_MAX_VALUE_LENGTH:,} characters")
         # Such as an alias for `publish --token`.
         if kind == "plain" and re.search(DATA["credential_option"], str(value)):
             return None
@@ -70,7 +70,7 @@ class Filter:
     def _keep_table(self, table: Mapping[str, Any], path: tuple[str, ...]) -> dict[str, Any] | None:
         kept = {}
         for key, value in table.items():
-            if len(key) > MAX_VALUE_LENGTH:
+            if len(key) > _MAX_VALUE_LENGTH:
                 continue
             # A key can be a URL too.
             url = key[key.find("//") :].rpartition("/:")[0] or key[key.find("//") :]

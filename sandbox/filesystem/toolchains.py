@@ -7,96 +7,59 @@ import os
 import pwd
 import re
 import shlex
-import tomllib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase, translate
 from functools import cache
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, Literal
 
 from sandbox.filesystem import search_paths
 from sandbox.filesystem.mounts import Mounts
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.sensitive import is_dotenv
+from sandbox.filesystem.toolchain_layouts import (
+    DATA,
+    LAYOUTS,
+    WHOLE,
+    Layout,
+    entries_of,
+    is_executable,
+    layout_of_parts,
+    matching_paths,
+)
 from sandbox.policy import trust
 from sandbox.policy.files import read_small
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, trace, within
 
-_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-_PLACES: Mapping[str, Mapping[str, Any]] = _DATA["managers"] | _DATA["packages"]
+_PLACES: Mapping[str, Mapping[str, Any]] = DATA["managers"] | DATA["packages"]
 # Those that say where toolchains and packages are.
 VARIABLES = frozenset(
     {
         *(place["variable"] for place in _PLACES.values() if "variable" in place),
-        *(name for table in ("home_variables", "program_variables", "search_paths") for name in _DATA[table]),
+        *(name for table in ("home_variables", "program_variables", "search_paths") for name in DATA[table]),
     }
 )
-_HARMLESS = "|".join(map(translate, _DATA["harmless"]))
-_HARMLESS_LINE = "|".join(_DATA["harmless_lines"])
+_HARMLESS = "|".join(map(translate, DATA["harmless"]))
+_HARMLESS_LINE = "|".join(DATA["harmless_lines"])
 _INTERPRETER = re.compile(r".*/bin/(?:python|pypy|graalpy)[\d.]*[a-z]?")
 # A program here loads the packages beside its own.
 _NODE_MODULES = re.compile(r".*?/(?:lib|global)/node_modules(?=/)")
 # TeX Live has a folder in `bin` for each platform.
 _PLATFORM_BIN = re.compile(r"(.*)/bin/\w+-(?:linux|darwin)\w*")
 _PKG_CONFIG = re.compile(r"(.*)/(?:lib|lib64|lib/[\w-]+-linux-\w+|share)/pkgconfig")
-_CHECKOUT_PARTS = {part: re.compile(rf"{part}\b(?<=\b{part})") for part in _DATA["layouts"]["checkout"]}
-_SHARED_NAMES = tuple(f"/{name}" for name in _DATA["shared_folders"])
+# Each as a whole word. A pattern that starts with its text is searched for much more quickly.
+_CHECKOUT_PARTS = {part: re.compile(rf"{part}\b(?<=\b{part})") for part in DATA["layouts"]["checkout"]}
+_SHARED_NAMES = tuple(f"/{name}" for name in DATA["shared_folders"])
 # Where a system folder has installations that need not be on PATH.
 _SYSTEM_PREFIXES, _SYSTEM_PARENT = ("/usr/local",), "/opt"
 # A folder with more needed files than this is shown whole, and the rest of it is masked.
 _MAX_FILE_MOUNTS = 12
 _MAX_WARNINGS = 3
 _Need = Literal["whole", "parts", "nothing"]
-
-
-@dataclass(frozen=True, eq=False)
-class _Layout:
-    """The needed parts of a folder."""
-
-    whole: bool
-    programs: bool
-    is_open: bool
-    masks: bool
-    names: Mapping[str, "_Layout"]
-    globs: tuple[tuple[str, "_Layout"], ...]
-
-    def of(self, entry: os.DirEntry[str]) -> "_Layout | None":
-        if layout := self.names.get(entry.name):
-            return layout
-        if self.programs and not entry.name.startswith(".") and _is_program(entry.path):
-            return _WHOLE
-        for pattern, layout in self.globs:
-            if fnmatchcase(entry.name, pattern):
-                return layout
-        return None
-
-
-@cache
-def _layout(*parts: str) -> _Layout:
-    below: dict[str, list[str]] = defaultdict(list)
-    pending = list(parts)
-    while pending:
-        name, _, rest = pending.pop(0).partition("/")
-        if name.startswith("@") and not rest:
-            pending[:0] = _DATA["layouts"][name[1:]]
-        else:
-            below[name].append(rest)
-    whole, programs, is_open, masks = (
-        bool(below.pop(mark, None)) for mark in ("", "<programs>", "<open>", "<masks>")
-    )
-    names = {name: _layout(*dict.fromkeys(rests)) for name, rests in below.items()}
-    globs = tuple((name, names[name]) for name in names if "*" in name)
-    return _Layout(whole, programs, is_open, masks, names, globs)
-
-
-_WHOLE = _layout("")
-_LAYOUTS = {name: _layout(f"@{name}") for name in _DATA["layouts"]}
 
 
 @dataclass
@@ -123,7 +86,7 @@ class Toolchains:
 
 def preload() -> None:
     """Compile every pattern, for the fork server. A cold start compiles only those that it comes to."""
-    for part in (part for parts in _DATA["layouts"].values() for part in parts):
+    for part in (part for parts in DATA["layouts"].values() for part in parts):
         for name in (name for name in part.split("/") if "*" in name):
             fnmatchcase("", name)
     re.compile(_HARMLESS)
@@ -132,7 +95,7 @@ def preload() -> None:
 
 def in_home(name: str, environ: Mapping[str, str], home: str) -> str:
     """Where a path that is relative to home by default is on the host, given the XDG variables."""
-    for folder, variable in _DATA["xdg"].items() if "/" in name else ():
+    for folder, variable in DATA["xdg"].items() if "/" in name else ():
         if name.startswith(f"{folder}/") and os.path.isabs(moved := environ.get(variable, "")):
             return moved.rstrip("/") + name.removeprefix(folder)
     return f"{home}/{name}"
@@ -152,7 +115,7 @@ def moved_folders(environ: Mapping[str, str], home: str) -> dict[str, str]:
     """Each tool's own variable for a folder that an XDG variable has moved, since a sandbox gets none of those."""
     return {
         place["variable"]: folder
-        for place in (_PLACES.values() if any(map(environ.get, _DATA["xdg"].values())) else ())
+        for place in (_PLACES.values() if any(map(environ.get, DATA["xdg"].values())) else ())
         for default in (place.get("defaults", ()) if "variable" in place else ())
         if (folder := in_home(default, environ, home)) != f"{home}/{default}"
         and not environ.get(place["variable"])
@@ -177,7 +140,7 @@ class _Finder:
     def find(self) -> Toolchains:
         on_path = _existing(self.environ.get("PATH", "").split(":"))
         installations = _existing(
-            folder for name in _DATA["home_variables"] for folder in self.environ.get(name, "").split(":")
+            folder for name in DATA["home_variables"] for folder in self.environ.get(name, "").split(":")
         )
         managers = self.places("managers")
         self.note_shared_folders([*on_path, *installations, *(resolved for resolved, _ in managers)])
@@ -191,7 +154,7 @@ class _Finder:
         for resolved in filter(self.follow, on_path):
             self.add_path_folder(resolved.real)
         for program in filter(
-            os.path.isabs, (self.environ.get(name, "") for name in _DATA["program_variables"])
+            os.path.isabs, (self.environ.get(name, "") for name in DATA["program_variables"])
         ):
             self.add_program(program)
         for resolved, layout in self.places("packages"):
@@ -200,10 +163,10 @@ class _Finder:
             ):
                 self.show(resolved.real, layout, users_own=resolved.real in self.dot_locals)
         self.link_moved_folders()
-        for variable in filter(self.environ.get, _DATA["search_paths"]):
+        for variable in filter(self.environ.get, DATA["search_paths"]):
             for path in search_paths.entries(self.environ[variable], self.home):
-                self.add_library(variable, trace(path), tuple(_DATA["search_paths"][variable]))
-        in_parent = (entry.path for entry in _entries(_SYSTEM_PARENT) if not entry.is_symlink())
+                self.add_library(variable, trace(path), tuple(DATA["search_paths"][variable]))
+        in_parent = (entry.path for entry in entries_of(_SYSTEM_PARENT) if not entry.is_symlink())
         for prefix in {*_SYSTEM_PREFIXES, *in_parent, *self.prefixes} - {"/"}:
             if (covering := self.mounts.covering(prefix)) and covering.role == "system":
                 self.mask_settings(prefix)
@@ -217,23 +180,23 @@ class _Finder:
                 if folder != usual and os.path.isdir(folder) and trace(folder).real != trace(usual).real:
                     self.found.links[usual] = folder
 
-    def places(self, table: str) -> list[tuple[Trace, _Layout]]:
+    def places(self, table: str) -> list[tuple[Trace, Layout]]:
         return [
-            (resolved, _LAYOUTS[place["layout"]])
-            for name, place in _DATA[table].items()
+            (resolved, LAYOUTS[place["layout"]])
+            for name, place in DATA[table].items()
             if (folders := folders_of(name, self.environ, self.home))
             for resolved in _existing(folders)
         ]
 
     def mask_settings(self, prefix: str) -> None:
         """A system folder is shown whole, so the credentials of an installation there are masked instead."""
-        for path in _matches(prefix, _LAYOUTS["settings"]):
+        for path in matching_paths(prefix, LAYOUTS["settings"]):
             if _has_only_harmless_settings(path):
                 continue
             if path == f"{prefix}/conf/settings.xml":
                 # Maven stops at a file that it cannot read, but not at a missing one.
                 path = f"{prefix}/conf"
-                self.found.shown.update(_matches(path, _LAYOUTS["prefix"].names["conf"]))
+                self.found.shown.update(matching_paths(path, LAYOUTS["prefix"].names["conf"]))
             self.found.masked.add(path)
 
     # Folders that are never a toolchain.
@@ -247,7 +210,7 @@ class _Finder:
         homes.update(f"{step}/".partition("/.local/")[0] for step in steps if "/.local/" in f"{step}/")
         self.dot_locals = {trace(f"{home}/.local").real for home in homes}
         folders = [home + name for home in homes for name in _SHARED_NAMES]
-        folders += (self.environ.get(variable, "") for variable in _DATA["shared_variables"])
+        folders += (self.environ.get(variable, "") for variable in DATA["shared_variables"])
         for folder in (*homes, *(resolved.real for resolved in _existing(folders))):
             self.shared.update((folder, *ancestors(folder or "/")))
 
@@ -260,19 +223,19 @@ class _Finder:
         if self.is_shared(folder):
             return
         parent, name = os.path.split(folder)
-        if name in _DATA["bin_folders"]:
-            self.show(folder, _LAYOUTS["bin"])
+        if name in DATA["bin_folders"]:
+            self.show(folder, LAYOUTS["bin"])
             self.add_installation(parent)
         elif platform := _PLATFORM_BIN.fullmatch(folder):
             self.add_installation(platform[1])
         else:
-            self.show(folder, _LAYOUTS["programs"])
-        for entry in () if folder.startswith("/usr/") else _entries(folder):
+            self.show(folder, LAYOUTS["programs"])
+        for entry in () if folder.startswith("/usr/") else entries_of(folder):
             if entry.is_symlink() and "/" in _target(entry.path):
                 self.add_program(entry.path)
 
     def add_program(self, path: str) -> None:
-        if _is_program(path) and self.follow(resolved := trace(path), is_program=True):
+        if is_executable(path) and self.follow(resolved := trace(path), is_program=True):
             self.found.shown.add(resolved.real)
             folder = os.path.dirname(resolved.real)
             if modules := _NODE_MODULES.match(resolved.real):
@@ -289,28 +252,30 @@ class _Finder:
             return
         self.prefixes.add(prefix)
         if prefix in self.dot_locals:
-            self.show(prefix, _LAYOUTS["dot_local"], users_own=True)
+            self.show(prefix, LAYOUTS["dot_local"], users_own=True)
         elif not self.is_shared(prefix) and not self.mounts.is_visible(prefix):
             self.show(prefix, self.layout_of(prefix))
 
-    def layout_of(self, prefix: str) -> _Layout:
+    def layout_of(self, prefix: str) -> Layout:
         # Marker attack: a run creates `pkg/tool` in a project, so that the next one sees the project's `src`.
         if os.path.isdir(marker := f"{prefix}/pkg/tool"):
             if not any(map(self.may_be_planted, (marker, os.path.dirname(marker)))):
-                return _LAYOUTS["go"]
+                return LAYOUTS["go"]
             self.found.passed_over[f"{prefix}/src"] = (
                 f"a sandbox could have made {marker}, so Go's library is left out; "
                 f"if it is Go: --read {shlex.quote(prefix)}"
             )
-        for layout, names in _DATA["markers"]:
+        for layout, names in DATA["markers"]:
             markers = [f"{prefix}/{name}" for name in names]
             if all(os.path.isdir(path) and not self.may_be_planted(path) for path in markers):
-                return _LAYOUTS[layout]
+                return LAYOUTS[layout]
         if os.path.lexists(f"{prefix}/.git"):
-            scripts = (entry.path for entry in _entries(f"{prefix}/bin") if entry.is_file())
+            scripts = (entry.path for entry in entries_of(f"{prefix}/bin") if entry.is_file())
             text = "\n".join(_script_start(path) for path in scripts if not self.may_be_planted(path))
-            return _layout("bin/@bin", *(part for part, word in _CHECKOUT_PARTS.items() if word.search(text)))
-        return _LAYOUTS["prefix"]
+            return layout_of_parts(
+                "bin/@bin", *(part for part, word in _CHECKOUT_PARTS.items() if word.search(text))
+            )
+        return LAYOUTS["prefix"]
 
     def may_be_planted(self, real: str) -> bool:
         return self.taint.is_current(real) or self.taint.was_changed(real, or_moved=False)
@@ -331,7 +296,7 @@ class _Finder:
         if pkg_config := _PKG_CONFIG.fullmatch(path):
             self.add_installation(pkg_config[1])
         needed, others = [], []
-        for entry in _entries(path):
+        for entry in entries_of(path):
             if self.is_library_part(variable, entry, endings):
                 needed.append(entry)
             elif not re.match(_HARMLESS, entry.name):
@@ -355,7 +320,7 @@ class _Finder:
             return search_paths.is_code(entry.path, endings) or entry.is_symlink()
         code = search_paths.find_code(entry.path, endings)
         on_the_way = (folder for folder in ancestors(code or "/") if within(folder, entry.path))
-        if not code or self.is_project(variable, entry.path, on_the_way, *_DATA["secret_markers"]):
+        if not code or self.is_project(variable, entry.path, on_the_way, *DATA["secret_markers"]):
             return False
         # Marker attack: a run creates `private/a.py`, so that later ones see what the user puts in `private`.
         if self.may_be_planted(code):
@@ -367,7 +332,7 @@ class _Finder:
         """Whether one of `folders` is the top of a project, and so `path` is passed over."""
         for folder in takewhile(lambda folder: not self.is_shared(folder), folders):
             if any(
-                os.access(f"{folder}/{marker}", os.F_OK) for marker in (*_DATA["project_markers"], *markers)
+                os.access(f"{folder}/{marker}", os.F_OK) for marker in (*DATA["project_markers"], *markers)
             ):
                 self.pass_over(path, f"{folder} is a project", variable)
                 return True
@@ -420,12 +385,12 @@ class _Finder:
 
     # From a folder to its parts.
 
-    def show(self, folder: str, layout: _Layout, *, users_own: bool = False) -> None:
+    def show(self, folder: str, layout: Layout, *, users_own: bool = False) -> None:
         """`users_own` says that the folder is no project's, so its parts may be symlinks to other places."""
         if not self.mounts.is_visible(folder) and self.walk(folder, layout, users_own) == "whole":
             self.found.shown.add(folder)
 
-    def _walk(self, folder: str, layout: _Layout, users_own: bool) -> _Need:
+    def _walk(self, folder: str, layout: Layout, users_own: bool) -> _Need:
         """How much of a folder is needed. If it is only some parts, they are added."""
         if layout.whole:
             return "parts" if self.is_shared(folder) else "whole"
@@ -433,10 +398,10 @@ class _Finder:
             entries = list(os.scandir(folder))
         except OSError:
             return "parts"
-        is_bin, users_own = layout is _LAYOUTS["bin"], users_own and layout is not _LAYOUTS["version"]
+        is_bin, users_own = layout is LAYOUTS["bin"], users_own and layout is not LAYOUTS["version"]
         needed, split, others = [], [], []
         for entry in entries:
-            part = (_WHOLE if entry.name[0] != "." else None) if is_bin else layout.of(entry)
+            part = (WHOLE if entry.name[0] != "." else None) if is_bin else layout.of(entry)
             if part and entry.is_dir(follow_symlinks=False):
                 need = self.walk(entry.path, part, users_own)
                 needed += [entry] if need == "whole" else []
@@ -468,7 +433,7 @@ class _Finder:
             else:
                 self.found.shown.add(entry.path)
 
-    def add_linked_part(self, entry: os.DirEntry[str], part: _Layout, users_own: bool) -> None:
+    def add_linked_part(self, entry: os.DirEntry[str], part: Layout, users_own: bool) -> None:
         """A cloned project may ship `.venv/share -> ~/.ssh`, so there a part leads nowhere unless it is trusted.
 
         A user links a version into a manager, or moves `lib` to another disk, where it keeps its name.
@@ -493,29 +458,12 @@ def _existing(names: Iterable[str]) -> list[Trace]:
     return [trace(name) for name in dict.fromkeys(names) if os.path.isabs(name) and os.path.isdir(name)]
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(folder))
-    except OSError:
-        return []
-
-
-def _matches(folder: str, layout: _Layout) -> Iterator[str]:
-    for entry in _entries(folder):
-        if (part := layout.of(entry)) and not entry.is_symlink():
-            yield from [entry.path] if part.whole else _matches(entry.path, part)
-
-
 def _has_only_harmless_settings(path: str) -> bool:
     try:
         lines = read_small(path, 4096).decode("latin-1").splitlines()
     except PolicyError:
         return False
     return all(re.fullmatch(_HARMLESS_LINE, line.strip()) for line in lines)
-
-
-def _is_program(path: str) -> bool:
-    return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
 def _target(link: str) -> str:

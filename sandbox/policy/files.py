@@ -49,7 +49,7 @@ def open_untrusted(path: Path) -> BinaryIO:
 def read_small(path: str | Path, max_bytes: int = MAX_BYTES) -> bytes:
     """Read an untrusted regular file of at most `max_bytes`. A planted FIFO or device cannot hang the caller."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | _UNTRUSTED)  # A file object would double the time.
+        descriptor = os.open(path, os.O_RDONLY | _UNTRUSTED)  # This is quicker than a file object.
         try:
             if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
                 raise PolicyError(

@@ -45,7 +45,7 @@ class Foreground:
         self._loop, self._job_control = EventLoop(), job_control
         self._prompt = HostPrompt(self._loop, job_control) if ask else None
         self.session = Session(replace(run_config, ask=self._prompt.ask) if self._prompt else run_config)
-        self.session.is_last = True
+        self.session.ends_with_process = True
         self.stderr_tail = b""  # The end of the command's error output, which is searched for hints.
         self._terminal: TerminalRelay | None = None
         self._outputs: list[OutputPipe] = []

@@ -56,7 +56,7 @@ class RunFolders:
                 context.warn(warning)
             cleanup.callback(self._name_new_files, kept.files, set(os.listdir(kept.files)))
 
-    def rescue_after_kill(self) -> None:
+    def queue_rescue_after_kill(self) -> None:
         self._context.watchdog.queue(after_kill, vars(self._private))
 
     def rescue(self) -> None:

@@ -77,7 +77,7 @@ class Session:
         self.warnings = list(self.mount_plan.warnings)
         self.notices: list[str] = []  # These matter less than warnings, and `--quiet` drops them.
         self.failure: str | None = None  # Why the run was aborted.
-        self.is_last = False  # Whether the process exits after this run.
+        self.ends_with_process = False  # Whether the process exits after this run.
         self.on_failure: Callable[[], object] = lambda: None
         # `guard` events that must wait until the audit log has its `start` event.
         self._pending_guard_events: list[tuple[str, str]] | None = []
@@ -200,7 +200,7 @@ class Session:
                     context,
                     self.notices.append,
                     cleanup,
-                    before_exit=self.is_last,
+                    before_exit=self.ends_with_process,
                     is_interactive=self.run_config.is_interactive,
                 )
                 baseline = quarantine.baseline(mount_plan)
@@ -208,7 +208,7 @@ class Session:
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
                 context.watchdog.queue(taint_store.end_periods, periods)
                 context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
-                folders.rescue_after_kill()
+                folders.queue_rescue_after_kill()
                 try:
                     self.instance = plan.launch(context, single_command)
                 except BaseException:
@@ -222,8 +222,8 @@ class Session:
                 cleanup.callback(folders.rescue)
                 cleanup.callback(self.instance.close)
                 cleanup.callback(self._collect_blocked)
-                # A user has only 128 inotify instances, which a program with many sandboxes would use up.
-                if self.is_last:
+                # By default a user has only 128 inotify instances, which many sandboxes would use up.
+                if self.ends_with_process:
                     self._name_blank_files_if_read(cleanup)
                 context.watchdog.start()
                 self._cleanup.enter_context(cleanup.pop_all())

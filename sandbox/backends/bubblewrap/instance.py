@@ -125,7 +125,7 @@ class BubblewrapInstance(Instance):
         return processes.freeze_tree(self._init.pid)
 
     def watch_blank_files(self) -> Callable[[], bool]:
-        """They are all mounts of one file. Closing an inotify instance takes 10 ms, so that is left to the exit."""
+        """They are all mounts of one file. Closing an inotify instance can block, so that is left to the exit."""
         libc = ctypes.CDLL(None)
         events = libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK)
         libc.inotify_add_watch(events, f"/proc/{self._init.pid}/root{GUEST_FOLDER}/blank".encode(), _IN_OPEN)

@@ -8,7 +8,7 @@ from typing import Any
 
 from docker.errors import DockerException
 
-from sandbox.backends import guest_files, masks, mountpoints
+from sandbox.backends import guest_files, mountpoints
 from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
 from sandbox.backends.docker import images, proxy_container, seccomp_profile
 from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors, remove_run
@@ -45,7 +45,6 @@ class DockerInstance(Instance):
             context.watchdog.add(remove_run, engine.path, spec.run)
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             guest_files.write_files(folder, files)
-            masks.create(spec.mount_plan.mounts)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)
             mountpoints.make_in_private_folders(spec.mount_plan.mounts, spec.run)
             monitor = DockerMountMonitor(spec.mount_plan.mounts, context, check_sockets=engine.native)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sandbox.backends import seccomp
+from sandbox.backends import masks, seccomp
 from sandbox.backends.base import ExecSpec, Instance, Plan, RunContext, SandboxSpec
 from sandbox.backends.docker.engine import Engine
 from sandbox.backends.docker.instance import DockerInstance
@@ -37,6 +37,7 @@ class DockerPlan(Plan):
         )
 
     def launch(self, context: RunContext, single_command: ExecSpec | None) -> Instance:
+        masks.create(container_mounts(self.spec.mount_plan.mounts))
         return DockerInstance(
             self.engine, self.spec, self.user, self.host_config, self.files, self.variables, context
         )
