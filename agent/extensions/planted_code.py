@@ -18,7 +18,7 @@ from tree_sitter import Language, Node, Parser
 
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import trace
+from sandbox.util.pathnames import is_executable, trace
 
 _BASH = Language(tree_sitter_bash.language())
 _SHELLS = re.compile(r"(ba|da|z|k|fi)?sh")
@@ -158,7 +158,7 @@ class _CodeFinder:
             yield from self._interpreted(name, arguments)
         elif not _READERS.fullmatch(name):
             for path in map(self._absolute, (word.rpartition("=")[2] for word in arguments)):
-                if is_script(path) or (os.path.isfile(path) and os.access(path, os.X_OK)):
+                if is_script(path) or is_executable(path):
                     yield path
 
     def _interpreted(self, name: str, arguments: Sequence[str]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import is_socket
 from sandbox.util import paths
-from sandbox.util.pathnames import ancestors, within
+from sandbox.util.pathnames import ancestors, is_executable, within
 from sandbox.util.text import listing
 
 _FAILURE = re.compile(
@@ -167,9 +167,7 @@ def mentions_silent_failure(output: str) -> bool:
 
 def _is_program(path: str) -> bool:
     """An error line often starts with the name of the program that printed it."""
-    return (
-        os.path.isfile(path) and os.access(path, os.X_OK) and os.path.basename(os.path.dirname(path)) == "bin"
-    )
+    return is_executable(path) and os.path.basename(os.path.dirname(path)) == "bin"
 
 
 def host_ports(text: str, is_forwarded: Callable[[int], bool]) -> list[str]:

@@ -151,7 +151,8 @@ class _Copy:
                         )
 
     def cure(self, place: Place) -> str:
-        if place.is_projects and within(place.path, git.enclosing_checkout(self.source.workspace) or "none"):
+        top = git.enclosing_checkout(self.source.workspace) if place.is_projects else None
+        if top and within(place.path, top):
             return "to work in the whole project: --project"
         return f"to use it as it is: {self.grant(place)}"
 

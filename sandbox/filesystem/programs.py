@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from sandbox.policy import trust
 from sandbox.policy.taint import Taint
-from sandbox.util.pathnames import ancestors, trace
+from sandbox.util.pathnames import ancestors, is_executable, trace
 
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/run/current-system/sw/bin")
 
@@ -40,4 +40,4 @@ def is_project_environment(path: str) -> bool:
 def _candidates(name: str, environ: Mapping[str, str]) -> list[str]:
     folders = dict.fromkeys((*SYSTEM_PATH, *filter(os.path.isabs, environ.get("PATH", "").split(":"))))
     paths = (f"{folder}/{name}" for folder in folders)
-    return [path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)]
+    return [path for path in paths if is_executable(path)]

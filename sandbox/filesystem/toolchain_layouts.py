@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
+from sandbox.util.pathnames import is_executable
+
 DATA = tomllib.loads(Path(__file__).with_name("toolchains.toml").read_text())
 
 
@@ -67,7 +69,3 @@ def matching_paths(folder: str, layout: Layout) -> Iterator[str]:
     for entry in entries_of(folder):
         if (part := layout.of(entry)) and not entry.is_symlink():
             yield from [entry.path] if part.whole else matching_paths(entry.path, part)
-
-
-def is_executable(path: str) -> bool:
-    return os.path.isfile(path) and os.access(path, os.X_OK)

@@ -25,7 +25,6 @@ from sandbox.filesystem.toolchain_layouts import (
     WHOLE,
     Layout,
     entries_of,
-    is_executable,
     layout_of_parts,
     matching_paths,
 )
@@ -33,7 +32,7 @@ from sandbox.policy import trust
 from sandbox.policy.files import read_small
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, ancestors, trace, within
+from sandbox.util.pathnames import Trace, ancestors, is_executable, trace, within
 
 _PLACES: Mapping[str, Mapping[str, Any]] = DATA["managers"] | DATA["packages"]
 # Those that say where toolchains and packages are.

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any
 
 from sandbox.audit import runs
@@ -35,11 +34,8 @@ class RunFolders:
     ) -> None:
         """`files` go in the home. `commands` may grow during the run. See `remove_tree` for `before_exit`."""
         self._run, self._context, self._notify = spec.run, context, notify
-        self._workspace, mounts, home = (
-            spec.mount_plan.workspace,
-            spec.mount_plan.mounts,
-            spec.mount_plan.home,
-        )
+        self._workspace = spec.mount_plan.workspace
+        mounts, home = spec.mount_plan.mounts, spec.mount_plan.home
         # A file that the user has granted comes from the host.
         covering = {name: mounts.covering(f"{home}/{name}") for name in files}
         files = {
@@ -49,10 +45,10 @@ class RunFolders:
         }
         self._may_hold_work = False
         cleanup.callback(self._remove, before_exit)
-        self._private = replace(_create(spec, files, commands), is_interactive=is_interactive)
+        self._private = _create(spec, files, commands, is_interactive)
         if spec.policy.filesystem.keep_home:
-            kept = KeptHome.of(spec.mount_plan.workspace)
-            for warning in cleanup.enter_context(kept.used(spec.mount_plan.workspace, files)):
+            kept = KeptHome.of(self._workspace)
+            for warning in cleanup.enter_context(kept.used(self._workspace, files)):
                 context.warn(warning)
             cleanup.callback(self._name_new_files, kept.files, set(os.listdir(kept.files)))
 
@@ -74,9 +70,11 @@ class RunFolders:
                 f"the run's home and /tmp are not the host's, and it left there: {_names(found.rescued, home)}\n"
                 f"that was moved to {leftovers.rescue_folder(self._run)}"
             )
-        in_home = self._private.folders.get(home)
-        needed = (name for name in caches.needed_by(self._workspace) if os.path.isdir(f"{in_home}/{name}"))
-        if dropped := [*found.dropped, *(f"{home}/{name}" for name in (needed if in_home else ()))]:
+        dropped = list(found.dropped)
+        if on_host := self._private.folders.get(home):
+            needed = caches.needed_by(self._workspace)
+            dropped += (f"{home}/{name}" for name in needed if os.path.isdir(f"{on_host}/{name}"))
+        if dropped:
             self._notify(
                 f"dropped with the run's private home: {_names(dropped, home)}\n"
                 "to keep such files from run to run: --keep-home"
@@ -120,7 +118,9 @@ def after_kill(private: dict[str, Any]) -> None:
         audit_log.close()
 
 
-def _create(spec: SandboxSpec, files: Mapping[str, bytes], commands: list[Sequence[str]]) -> PrivateFolders:
+def _create(
+    spec: SandboxSpec, files: Mapping[str, bytes], commands: list[Sequence[str]], is_interactive: bool
+) -> PrivateFolders:
     mounts, home = spec.mount_plan.mounts, spec.mount_plan.home
     folders = scratch.create(spec.run, mounts, home, files)
     written, layers = files if home in folders else (), scratch.layers_folder(spec.run)
@@ -136,6 +136,7 @@ def _create(spec: SandboxSpec, files: Mapping[str, bytes], commands: list[Sequen
         roots=spec.mount_plan.roots,
         commands=commands,
         started=ctime(scratch.run_folder(spec.run)),
+        is_interactive=is_interactive,
     )
 
 

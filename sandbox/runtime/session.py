@@ -240,7 +240,7 @@ class Session:
                 f"the run read a hidden dotenv file, which is empty here: {listing(blank, str(self.workspace))}\n"
                 f"to show it: --read {flag}"
             )
-            cleanup.callback(lambda: self.notices.extend([notice] * was_read()))
+            cleanup.callback(lambda: self.notices.append(notice) if was_read() else None)
 
     def _grants(self) -> dict[str, list[str]]:
         """Every path of the host that the sandbox is given, whether the user asked for it or not."""

@@ -30,6 +30,10 @@ def link_target(path: str) -> str | None:
         return None
 
 
+def is_executable(path: str) -> bool:
+    return os.access(path, os.X_OK) and os.path.isfile(path)
+
+
 def tracer() -> Callable[[str], Trace]:
     """A `trace` that looks at each folder only once, for many paths at one moment."""
     read_link = cache(link_target)
