@@ -177,7 +177,7 @@ class _QuarantineScan:
         if path.endswith(".worktree"):
             allowed = repo_config.harmless_for_worktree(harmless, git_dir)
             # A new submodule's own working tree moves here with a sparse checkout.
-            is_own = self.is_new(f"{git_dir}/config") and "/worktrees/" not in git_dir
+            is_own = self.is_new(f"{git_dir}/config") and not os.path.dirname(git_dir).endswith("/worktrees")
             harmless = [
                 entry for entry in harmless if entry in allowed or (is_own and entry[0].startswith("core."))
             ]

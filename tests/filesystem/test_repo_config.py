@@ -189,7 +189,10 @@ def test_two_runs_cannot_redirect_a_worktrees_push(clone):
     assert clone.host("git -C wt remote get-url --push origin") == "../none.git\n"
 
 
-def test_a_new_submodule_can_have_a_sparse_checkout(clone):
+@pytest.mark.parametrize("place", ["project", "worktrees/project"])
+def test_a_new_submodule_can_have_a_sparse_checkout(clone, place):
+    (clone.home / "worktrees").mkdir()
+    clone.work = clone.work.rename(clone.home / place)
     script = "git -c protocol.file.allow=always submodule -q add $PWD lib; git -C lib sparse-checkout set x"
     assert "quarantined" not in clone.sh(script).stderr
     assert clone.host("git -C lib rev-parse --show-toplevel") == f"{clone.work}/lib\n"
