@@ -1,3 +1,5 @@
-from .main import serve
+import sys
 
-serve(0, 1)
+from .main import serve_in_container
+
+serve_in_container(with_addons="addons" in sys.argv[1:])

@@ -3,36 +3,43 @@
 import asyncio
 import itertools
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from sandbox.audit.writer import AuditLog, AuditLogError
 from sandbox.egress.blocked import ANY_HOST
-from sandbox.egress.channel import Channel
 from sandbox.egress.settings import ProxySettings
+from sandbox.policy.hostnames import join_authority
 from sandbox.policy.matcher import Verdict
+
+from .launcher import Launcher
 
 # Log flooding must not fill the disk. Past these bounds, refusals are counted and written as totals.
 _MAX_IDENTICAL_LINES = 10
 _MAX_LINES = 2000  # And one more for each second of the run.
 _MAX_TOTALS = 100
 _MAX_REPORTED = 1000
-_MAX_PATH_LENGTH = 2048
+_MAX_PATH_LENGTH = 2048  # In a refusal. An allowed request is logged with all of its path.
+_IDS_FOR_EACH_PROXY = 10**9
 
 
 class Attempt(NamedTuple):
     """A lookup, connection or request that a client tries to make."""
 
-    protocol: str  # http, tls, tcp or dns
+    protocol: str  # http, tls, tcp, udp or dns
     host: str
     port: int | None
     method: str | None = None
     path: str | None = None
     call: str | None = None
+    inbound: bool = False  # From the host, to a published port.
+
+    def __str__(self) -> str:
+        return f"{self.method or self.protocol} {join_authority(self.host, self.port)}{self.path or ''}"
 
 
 @dataclass(slots=True)
@@ -45,19 +52,21 @@ class TransferOutcome:
     sent: int = 0
     received: int = 0
     error: str | None = None
+    unreplaced: list[str] = field(
+        default_factory=list
+    )  # The secrets whose placeholders were sent as they are.
     started: float = field(default_factory=time.monotonic)
 
 
 class AccessLog:
-    """Appends to the audit log itself if it has the path, and otherwise asks the launcher to."""
+    """Appends to the audit log itself if it has the path, until that fails. Otherwise it asks the launcher to."""
 
-    def __init__(self, settings: ProxySettings, channel: Channel) -> None:
-        self._channel = channel
-        self._secrets = [secret.value for secret in settings.secrets]
+    def __init__(self, settings: ProxySettings, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._secrets = [secret.value for secret in settings.secrets if secret.value]
         path = settings.audit_log_path
         self._audit_log = AuditLog(Path(path), secrets=self._secrets) if path else None
-        self._confirmations: deque[asyncio.Future[str | None]] = deque()
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(1 + settings.restarts * _IDS_FOR_EACH_PROXY)
         self._in_flight: dict[int, TransferOutcome] = {}
         self._started = time.monotonic()
         self._line_counts: Counter[tuple[Attempt, str]] = Counter()
@@ -70,21 +79,12 @@ class AccessLog:
         """Return once the event is written. Raises AuditLogError, and then nothing may be sent."""
         outcome = TransferOutcome(next(self._ids))
         fields = _fields(outcome.id, attempt, verdict) | extra
-        try:
-            if self._audit_log:
-                self._audit_log.write("network", **fields)
-            else:
-                self._confirmations.append(confirmed := asyncio.get_running_loop().create_future())
-                self._channel.send("log", type="network", fields=fields, confirm=True)
-                if error := await asyncio.shield(confirmed):
-                    raise AuditLogError(error)
-        except AuditLogError as error:
+        if not self._append("network", fields) and (
+            error := await self._launcher.ask("log", type="network", fields=fields)
+        ):
             self._blocked[ANY_HOST, None, f"{error}, so requests are refused", None] += 1
-            raise
+            raise AuditLogError(error)
         return outcome
-
-    def on_logged(self, error: str | None) -> None:
-        self._confirmations.popleft().set_result(error)
 
     @contextmanager
     def track(self, outcome: TransferOutcome) -> Iterator[None]:
@@ -99,6 +99,11 @@ class AccessLog:
             self._log_outcome(outcome)
 
     def log_refused(self, attempt: Attempt, verdict: Verdict) -> None:
+        # What is counted is kept, so it must be small.
+        attempt = attempt._replace(path=attempt.path and attempt.path[:_MAX_PATH_LENGTH])
+        verdict = replace(
+            verdict, fix=verdict.fix if len(verdict.fix or "") <= 2 * _MAX_PATH_LENGTH else None
+        )
         self.report(attempt, verdict)
         if (
             self._line_counts[attempt, verdict.reason] < _MAX_IDENTICAL_LINES
@@ -139,7 +144,8 @@ class AccessLog:
         if self._in_flight.pop(outcome.id, None):
             fields = {name: getattr(outcome, name) for name in ("address", "status", "sent", "received")}
             fields["duration"] = round(time.monotonic() - outcome.started, 6)
-            self._write("outcome", {"id": outcome.id, **fields, "error": outcome.error})
+            unreplaced = {"unreplaced": outcome.unreplaced} if outcome.unreplaced else {}
+            self._write("outcome", {"id": outcome.id, **fields, "error": outcome.error, **unreplaced})
 
     def _write_totals(self) -> None:
         totals, self._totals = self._totals, Counter()
@@ -148,19 +154,30 @@ class AccessLog:
 
     def _write(self, type: str, fields: dict[str, object]) -> None:
         """For events that nothing waits on. If this fails, so does the next `log_allowed`."""
-        with suppress(AuditLogError, OSError):
+        if not self._append(type, fields):
+            self._launcher.tell("log", type=type, fields=fields)
+
+    def _append(self, type: str, fields: dict[str, object]) -> bool:
+        """The proxy's filter lets it only append. After a write that is cut short, the launcher must mend the log."""
+        if self._launcher.is_debugging:
+            self._launcher.debug(
+                " ".join([type, *(f"{name}={value}" for name, value in fields.items() if value)])
+            )
+        try:
             if self._audit_log:
                 self._audit_log.write(type, **fields)
-            else:
-                self._channel.send("log", type=type, fields=fields, confirm=False)
+        except AuditLogError:
+            self._audit_log = None
+        return self._audit_log is not None
 
 
 def _fields(event_id: int, attempt: Attempt, verdict: Verdict) -> dict[str, object]:
     optional = {
         "method": attempt.method,
-        "path": attempt.path and attempt.path[:_MAX_PATH_LENGTH],
-        "fix": verdict.fix and verdict.fix[: 2 * _MAX_PATH_LENGTH],
+        "path": attempt.path,
+        "fix": verdict.fix,
         "call": attempt.call,
+        "inbound": attempt.inbound,
     }
     return {
         "id": event_id,

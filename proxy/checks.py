@@ -7,9 +7,9 @@ Matching a host, path or address against the rules is in `sandbox.policy.matcher
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
+from urllib.parse import quote_from_bytes
 
-from mitmproxy.http import Headers, Message, Request
-from mitmproxy.net.http.validate import validate_headers
+from mitmproxy.http import Headers, Request
 from mitmproxy.tls import ClientHello
 
 from sandbox.egress.settings import Secret
@@ -17,17 +17,44 @@ from sandbox.policy import hostnames
 from sandbox.policy.matcher import Rules, Verdict
 from sandbox.policy.rules import SCHEME_PORTS, parse_rule
 
+from .errors import MalformedError
+
 _METHOD = re.compile(rb"[A-Za-z][A-Za-z_-]{0,31}")
 _REQUEST_TARGET = re.compile(rb"\*|/[^\x00-\x20\x7f#]*")
+_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_LENGTH = re.compile(rb"0|[1-9][0-9]{0,17}")
 _CR_LF_NUL = re.compile(rb"[\r\n\0]")
-# Alt-Svc is not hop-by-hop, but it would send the client to ports and protocols that no rule allows.
-_HOP_BY_HOP = frozenset(
-    {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"proxy-authenticate"}
-    | {b"transfer-encoding", b"upgrade", b"http2-settings", b"alt-svc"}
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
+_SCHEME_AND_HOST = re.compile(rb"^[A-Za-z]+://[^/?]*")
+_PROXY_FIELDS = frozenset(
+    {b"proxy-connection", b"proxy-authorization", b"proxy-authenticate", b"proxy-authentication-info"}
 )
-_FORBIDDEN_TRAILER = re.compile(rb"(?i)^host$|method|^content-length$")
+# RFC 9110 section 7.6.1. Alt-Svc is not among them, but would send the client to ports that no rule allows.
+_HOP_BY_HOP = _PROXY_FIELDS | {
+    *(b"connection", b"keep-alive", b"te", b"transfer-encoding", b"upgrade", b"http2-settings", b"alt-svc")
+}
+_FRAMING_AND_ROUTING = frozenset({b"content-length", b"host"})
 _METHOD_OVERRIDES = frozenset({b"x-http-method-override", b"x-http-method", b"x-method-override"})
-_PATH_OVERRIDES = frozenset({b"x-original-url", b"x-rewrite-url"})
+_PATH_OVERRIDES = frozenset({b"x-original-url", b"x-rewrite-url", b"x-original-uri", b"x-override-url"})
+# RFC 9110 section 6.5.1: nothing that frames, routes or authenticates a request, or says how to read its content.
+_FORBIDDEN_TRAILERS = (
+    _HOP_BY_HOP
+    | _FRAMING_AND_ROUTING
+    | _METHOD_OVERRIDES
+    | _PATH_OVERRIDES
+    | {
+        *(
+            b"authorization",
+            b"cookie",
+            b"content-type",
+            b"content-encoding",
+            b"content-range",
+            b"trailer",
+            b"expect",
+        ),
+        *(b"destination", b"forwarded", b"x-forwarded-host"),
+    }
+)
 _MAX_METHODS_AND_PATHS = 8
 
 
@@ -48,7 +75,7 @@ def validate_target(name: str, port: int | None) -> tuple[str, int]:
     Blocks allowlist bypass by a name that the rules and the resolver would read differently, such as
     `0x7f000001` or one with a NUL in it.
     """
-    if not port:
+    if not port or not 0 < port < 65536:
         raise ValueError
     return hostnames.normalise(name), port
 
@@ -56,9 +83,13 @@ def validate_target(name: str, port: int | None) -> tuple[str, int]:
 def destination_of(request: Request) -> Destination:
     """The same for a request that comes without CONNECT, and names its target in an absolute URL."""
     name, port = hostnames.split_authority(request.data.authority.decode())
-    if request.scheme not in ("http", "https"):
-        raise ValueError
-    return Destination(request.scheme, *validate_target(name, port or SCHEME_PORTS[request.scheme]))
+    return validate_destination(request.scheme, name, port)
+
+
+def validate_destination(scheme: str, name: str, port: int | None) -> Destination:
+    if scheme not in ("http", "https"):
+        raise MalformedError("its URL is not an absolute one for http or https")
+    return Destination(scheme, *validate_target(name, port or SCHEME_PORTS[scheme]))
 
 
 # 2. The first bytes: a TLS ClientHello, or a protocol that the proxy cannot read.
@@ -84,50 +115,100 @@ def sni_matches(sni: str | None, host: str) -> bool:
     return not sni or _same_host(sni, host)
 
 
-def check_uninspected(rules: Rules, host: str, port: int) -> Verdict:
-    """Block bypass of method and path rules: bytes are relayed unread only where no rule needs them read."""
-    return rules.uninspected(host, port)
+def check_uninspected(rules: Rules, host: str, port: int, has_addons: bool = False) -> Verdict:
+    """Block bypass of addons and of method and path rules: bytes pass unread only where none needs them read."""
+    return rules.uninspected(host, port, has_addons)
 
 
 # 3. HTTP framing. These block request smuggling: bytes that the origin takes for a request, and we do not.
 
 
-def validate_message(message: Message) -> None:
-    """Reject a request or response, HTTP/1 or HTTP/2, that two parsers might frame or split differently."""
-    validate_headers(message)
-    _reject_line_breaks(message.headers)
-    if message.headers.get("transfer-encoding", "chunked").lower() != "chunked":
-        raise ValueError
-    if isinstance(message, Request) and not (
-        _METHOD.fullmatch(message.data.method) and _REQUEST_TARGET.fullmatch(message.data.path)
-    ):
-        raise ValueError
+def validate_request(request: Request) -> None:
+    """Reject a request, HTTP/1 or HTTP/2, that two parsers might frame or split differently."""
+    if not _METHOD.fullmatch(request.data.method):
+        raise MalformedError("its method is malformed")
+    if not _REQUEST_TARGET.fullmatch(request.data.path):
+        raise MalformedError(
+            "its path does not start with a slash, or has a space, a control character or a #"
+        )
+    _validate_fields(request.headers)
+    framing = [
+        (name, value)
+        for field, value in request.headers.fields
+        if (name := field.lower()) in (b"content-length", b"transfer-encoding")
+    ]
+    if len(framing) > 1:
+        raise MalformedError("it has more than one Content-Length or Transfer-Encoding")
+    for name, value in framing:
+        if name == b"content-length" and not _LENGTH.fullmatch(value):
+            raise MalformedError("its Content-Length is not a plain number")
+        if name == b"transfer-encoding" and not (value.lower() == b"chunked" and request.is_http11):
+            raise MalformedError("its Transfer-Encoding is not HTTP/1.1's plain `chunked`")
+
+
+def normalise_request(request: Request, destination: Destination) -> None:
+    """Give a valid request the one form in which it is checked, logged and sent. Its path stays as it was written."""
+    data = request.data
+    data.method, data.scheme, data.host, data.port = (
+        data.method.upper(),
+        destination.scheme.encode(),
+        *destination[1:],
+    )
+    if not data.path.isascii():
+        data.path = _NOT_ASCII.sub(lambda found: quote_from_bytes(found[0]).encode(), data.path)
+    if not request.headers.get("host"):
+        request.headers.pop("host", None)
+        port = None if destination.port == SCHEME_PORTS[destination.scheme] else destination.port
+        request.headers.insert(
+            0, b"Host", data.authority or hostnames.join_authority(destination.host, port).encode()
+        )
+
+
+def is_token(name: bytes) -> bool:
+    return bool(_TOKEN.fullmatch(name))
+
+
+def list_items(headers: Headers, name: bytes) -> list[bytes]:
+    """The comma-separated items of every field with this name, in lower case."""
+    values = (value for field, value in headers.fields if field.lower() == name)
+    return [item for value in values for part in value.lower().split(b",") if (item := part.strip())]
 
 
 def strip_hop_by_hop(headers: Headers) -> Headers:
-    """Each side of the proxy has its own framing, upgrades and proxy credentials. None may cross."""
-    return Headers([field for field in headers.fields if field[0].lower() not in _HOP_BY_HOP])
+    """Each side of the proxy has its own framing, upgrades and proxy credentials. None may cross.
+
+    Nor may a field that Connection names, unless that would change where the message goes or ends.
+    """
+    named = set(list_items(headers, b"connection")) - _FRAMING_AND_ROUTING
+    dropped = _HOP_BY_HOP | named
+    return Headers([field for field in headers.fields if field[0].lower() not in dropped])
+
+
+def strip_proxy_fields(headers: Headers) -> Headers:
+    return Headers([field for field in headers.fields if field[0].lower() not in _PROXY_FIELDS])
 
 
 def count_body(remaining: int, size: int) -> int:
     """Return what is left of a Content-Length after `size` more bytes. Excess would start a new message."""
     if size > remaining:
-        raise ValueError
+        raise MalformedError("a body is longer than its Content-Length")
     return remaining - size
 
 
 def validate_body_end(remaining: int | None) -> None:
     """A body that ends short of its Content-Length would swallow the start of the next message."""
     if remaining:
-        raise ValueError
+        raise MalformedError("a body is shorter than its Content-Length")
 
 
 def filter_trailers(trailers: Headers | None) -> Headers | None:
     """Some servers merge a request's trailers into its headers, which have already been checked."""
     if not trailers:
         return None
-    _reject_line_breaks(trailers)
-    return Headers([field for field in trailers.fields if not _FORBIDDEN_TRAILER.search(field[0])])
+    _validate_fields(trailers)
+    return Headers(
+        [field for field in trailers.fields if _as_servers_read(field[0]) not in _FORBIDDEN_TRAILERS]
+    )
 
 
 def may_upgrade(request: Request, has_body: bool) -> bool:
@@ -146,21 +227,27 @@ def check_request(rules: Rules, destination: Destination, request: Request) -> V
     _, host, port = destination
     methods, paths, hosts = [request.method], [path_of(request.data.path)], []
     for name, value in request.headers.fields:
-        name = name.lower().replace(b"_", b"-")  # CGI and WSGI servers cannot tell the two apart.
+        name = _as_servers_read(name)
         if name == b"host":
             hosts.append(value)
         elif name in _METHOD_OVERRIDES:
-            methods += value.decode("latin-1")[:64].upper().replace(",", " ").split()
-        elif name in _PATH_OVERRIDES:
-            paths.append(path_of(value))
+            methods += value.decode("latin-1").upper().replace(",", " ").split()
+        elif name in _PATH_OVERRIDES or (name == b"destination" and request.method in ("COPY", "MOVE")):
+            paths.append("/" + path_of(_SCHEME_AND_HOST.sub(b"", value)).removeprefix("/"))
     authorities = filter(None, (*hosts, request.data.authority))
     if len(hosts) > 1 or not all(_authority_matches(authority, destination) for authority in authorities):
         return Verdict(False, "the request names another host than its connection does")
     if request.method == "CONNECT" or len(methods) + len(paths) > _MAX_METHODS_AND_PATHS:
         # A nested CONNECT would make the origin a proxy, and too many overrides are too costly to check.
         return Verdict(False, "the request asks the origin to act on another one")
-    verdicts = [rules.request(host, port, method, path) for method in methods for path in paths]
+    verdicts = [rules.request(host, port, method[:64], path) for method in methods for path in paths]
     return next((verdict for verdict in verdicts if not verdict.allowed), verdicts[0])
+
+
+def is_safe(request: Request) -> bool:
+    """Whether a request asks the origin to change nothing (RFC 9110 section 9.2.1), so that it may be sent twice."""
+    is_overridden = any(_as_servers_read(name) in _METHOD_OVERRIDES for name, _ in request.headers.fields)
+    return request.method in ("GET", "HEAD", "OPTIONS") and not is_overridden
 
 
 def path_of(request_target: bytes) -> str:
@@ -178,6 +265,7 @@ def secrets_for(secrets: Sequence[Secret], destination: Destination) -> list[Sec
         secret
         for secret in secrets
         if scheme == "https"
+        and secret.value
         and any(
             rule.matches_host(host) and rule.port in (None, port) for rule in map(parse_rule, secret.hosts)
         )
@@ -203,10 +291,18 @@ def filter_addresses(
     return usable
 
 
-def _reject_line_breaks(headers: Headers) -> None:
+def _validate_fields(headers: Headers) -> None:
     """Block header injection (CRLF injection)."""
-    if any(_CR_LF_NUL.search(name + value) for name, value in headers.fields):
-        raise ValueError
+    for name, value in headers.fields:
+        if not is_token(name):
+            raise MalformedError("a header's name has a space or another character that is not allowed")
+        if _CR_LF_NUL.search(value):
+            raise MalformedError("a header is folded, or has a CR, LF or NUL in it")
+
+
+def _as_servers_read(name: bytes) -> bytes:
+    """CGI, WSGI and PHP servers cannot tell a hyphen in a field's name from an underscore or a dot."""
+    return name.lower().replace(b"_", b"-").replace(b".", b"-")
 
 
 def _authority_matches(authority: bytes, destination: Destination) -> bool:

@@ -4,7 +4,6 @@ The name is resolved once, and only addresses that pass `checks.filter_addresses
 """
 
 import asyncio
-import os
 import socket
 import ssl
 from ipaddress import ip_address
@@ -13,9 +12,10 @@ from typing import NamedTuple
 from sandbox.policy import hostnames
 from sandbox.policy.matcher import Verdict
 
-from . import checks, limits, tls, upstream_proxy
+from . import checks, errors, limits, tls, upstream_proxy
 from .access_log import Attempt
-from .enforcer import ClientContext, Enforcer, ProxyError
+from .enforcer import ClientContext, Enforcer
+from .errors import ProxyError
 from .sockets import AsyncSocket
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305
@@ -40,9 +40,9 @@ async def open_connection(
             proxies = enforcer.settings.upstream_proxies
             upstream = None if fixed else upstream_proxy.select(proxies, scheme, host, port)
             try:
-                found = [fixed] if fixed else await _resolve(host)
+                found = [fixed] if fixed else await _resolve(enforcer, host)
             except socket.gaierror:
-                if not upstream:
+                if not upstream or upstream.scheme == "socks5":
                     raise
                 found = []  # On many corporate networks only the upstream proxy can resolve public names.
             own = list(filter(_is_own_address, found))
@@ -53,62 +53,80 @@ async def open_connection(
                 raise enforcer.refuse(attempt, usable)
             if not upstream:
                 return await _connect_first(enforcer, usable, port)
-            connection = await _connect_first(enforcer, await _resolve(upstream.host), upstream.port)
-            if scheme == "http":
-                return connection._replace(upstream=upstream)
-            try:
-                await upstream_proxy.open_tunnel(connection.sock, upstream, host, port)
-            except BaseException:
-                connection.sock.close()
-                raise
-            return connection
+            return await _through_upstream(enforcer, upstream, usable, attempt, scheme)
     except (OSError, EOFError, ValueError) as error:
-        raise ProxyError(
-            502, f"cannot reach {hostnames.join_authority(host, port)}: {describe_error(error)}"
-        ) from None
+        enforcer.launcher.debug(f"{attempt} cannot connect", error)
+        target = hostnames.join_authority(host, port)
+        raise ProxyError(502, f"cannot reach {target}: {errors.describe(error)}") from None
 
 
-async def start_tls(enforcer: Enforcer, attempt: Attempt, sock: AsyncSocket, http2: bool) -> str | None:
-    """Start TLS with an origin, and verify its certificate and name. Returns the ALPN protocol."""
+async def _through_upstream(
+    enforcer: Enforcer,
+    upstream: upstream_proxy.UpstreamProxy,
+    usable: list[str],
+    attempt: Attempt,
+    scheme: str,
+) -> UpstreamConnection:
+    connection = None
+    try:
+        connection = await _connect_first(enforcer, await _resolve(enforcer, upstream.host), upstream.port)
+        if scheme == "http" == upstream.scheme:
+            return connection._replace(upstream=upstream)
+        # With socks5, as opposed to socks5h, the name is ours to resolve. IPv4 is the likelier to work from there.
+        target = (
+            min(usable, key=lambda address: ":" in address) if upstream.scheme == "socks5" else attempt.host
+        )
+        await upstream_proxy.open_tunnel(connection.sock, upstream, target, attempt.port or 0)
+    except BaseException as error:
+        if connection:
+            connection.sock.close()
+        if isinstance(error, OSError | EOFError | ValueError):
+            place = hostnames.join_authority(upstream.host, upstream.port)
+            raise ProxyError(
+                502, f"cannot use the host's own proxy at {place}: {errors.describe(error)}"
+            ) from None
+        raise
+    return connection
+
+
+async def open_tls(
+    enforcer: Enforcer, context: ClientContext, attempt: Attempt, http2: bool
+) -> tuple[UpstreamConnection, str | None]:
+    """Connect, and verify the origin's certificate and name. Also returns the ALPN protocol."""
+    system_cas = enforcer.system_cas
+    connection = await open_connection(enforcer, context, attempt)
     try:
         async with asyncio.timeout(limits.CONNECT_TIMEOUT_SECONDS):
-            return await sock.start_tls(
-                tls.client_context(enforcer.settings.upstream_ca_pem, http2), attempt.host
-            )
-    except ssl.SSLCertVerificationError as error:
+            trust = tls.client_context(enforcer.settings.upstream_ca_pem, http2, system_cas or ())
+            return connection, await connection.sock.start_tls(trust, attempt.host)
+    except BaseException as error:
+        connection.sock.close()
+        if not isinstance(error, ssl.SSLCertVerificationError):
+            raise
         unknown_issuer = error.verify_code in _UNKNOWN_ISSUER_CODES
-        reason = f"its certificate cannot be verified ({error.verify_message.rstrip('.')})"
-        fix = "--upstream-ca FILE" if unknown_issuer else None
-        raise enforcer.refuse(attempt, Verdict(False, reason, fix=fix), 502) from None
+        if not unknown_issuer or system_cas is not None:
+            reason = f"its certificate cannot be verified ({error.verify_message.rstrip('.')})"
+            fix = "--upstream-ca FILE" if unknown_issuer else None
+            raise enforcer.refuse(attempt, Verdict(False, reason, fix=fix), 502) from None
+    # Its CA may be in the system's bundle alone. Nothing of the request has been sent.
+    enforcer.system_cas = enforcer.system_cas or tuple(await enforcer.launcher.ask("certificates"))
+    return await open_tls(enforcer, context, attempt, http2)
 
 
-def describe_error(error: BaseException) -> str:
-    """Describe a failure without quoting the traffic, which may hold secrets."""
-    if isinstance(error, ssl.SSLError):
-        return f"TLS failed ({error.reason or 'the connection was closed'})"
-    if isinstance(error, socket.gaierror):
-        return "its name cannot be resolved"
-    if isinstance(error, TimeoutError):
-        return "it timed out"
-    if isinstance(error, OSError):
-        return os.strerror(error.errno) if error.errno else str(error)
-    return "the connection was closed early" if isinstance(error, EOFError) else "a message was malformed"
-
-
-async def _resolve(host: str) -> list[str]:
+async def _resolve(enforcer: Enforcer, host: str) -> list[str]:
     if hostnames.canonical(host) == "localhost":
         return ["::1", "127.0.0.1"] if host == "::1" else ["127.0.0.1", "::1"]
     if hostnames.is_address(host):
         return [host]
-    loop = asyncio.get_running_loop()
-    found = await loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(hostnames.normalise(str(entry[4][0]).partition("%")[0]) for entry in found))
+    if isinstance(found := await enforcer.launcher.ask("resolve", host=host), str):
+        raise socket.gaierror(0, found)
+    return list(dict.fromkeys(hostnames.normalise(address.partition("%")[0]) for address in found))
 
 
 def _is_own_address(address: str) -> bool:
     """Whether this machine has the address. Even a public one is an SSRF target: we are inside its firewall."""
     try:
-        with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+        with socket.socket(_family(address), socket.SOCK_STREAM) as probe:
             probe.bind((address, 0))
     except OSError:
         return False

@@ -7,7 +7,6 @@ import asyncio
 import itertools
 import os
 import socket
-import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from ipaddress import IPv4Address
@@ -17,12 +16,12 @@ from mitmproxy.net.dns import op_codes, response_codes, types
 
 from sandbox.egress.netns_helper import GUEST_ADDRESS
 from sandbox.policy import hostnames
-from sandbox.policy.matcher import Verdict
 from sandbox.policy.rules import WEB_PORTS
 
 from . import limits
 from .access_log import Attempt
-from .enforcer import Enforcer, ProxyError
+from .enforcer import Enforcer
+from .errors import ProxyError
 
 _MAX_QUERY_BYTES = 1232
 _ADDRESS_POOL_SIZE = 65000
@@ -45,6 +44,14 @@ class DnsServer:
         self._last_refused = ""
         self._reply_tasks: set[asyncio.Task[None]] = set()
 
+    def restore(self) -> None:
+        """Take over the addresses that a dead proxy gave out, which clients may have cached."""
+        for address, name in self._enforcer.settings.names.items():
+            self._names.pop(self._addresses.get(name, ""), None)
+            self._addresses[name], self._names[address] = address, name
+        for name in self._addresses:
+            self._listen_for(name)
+
     def name_of(self, address: str) -> str:
         """The name that was given this address, or else the address itself."""
         return self._names.get(address, address)
@@ -63,19 +70,6 @@ class DnsServer:
             if len(self._reply_tasks) < limits.MAX_NAMES:
                 self._reply_tasks.add(task := asyncio.create_task(reply()))
                 task.add_done_callback(self._reply_tasks.discard)
-
-    def on_reset(self, raw_socket: socket.socket) -> None:
-        """Log a connection that the kernel refused because the proxy does not listen at its address and port."""
-        with suppress(OSError, struct.error):
-            packet = raw_socket.recv(128)
-            host = self.name_of(socket.inet_ntoa(packet[12:16]))
-            (port,) = struct.unpack_from("!H", packet, (packet[0] & 15) * 4)
-            verdict = self._enforcer.rules.connection(host, port)
-            if verdict.allowed:
-                reason = "it was dialled by address, which needs a rule for that very address"
-                verdict = Verdict(False, reason)
-            if host != GUEST_ADDRESS:
-                self._enforcer.refuse(Attempt("tcp", host, port), verdict)
 
     async def answer(self, packet: bytes) -> bytes | None:
         try:
@@ -115,14 +109,17 @@ class DnsServer:
             return None
         address = self._addresses.pop(name, None)
         self._addresses[name] = address or self._assign(name)
-        ports = {port for rule in enforcer.rules.allow.for_host(name) for port in rule.allowed_ports}
-        self._listen(self._addresses[name], ports.union(WEB_PORTS if enforcer.settings.may_ask else ()))
+        self._listen_for(name)
         found = self._addresses[name]
         if verdict.allowed and not address:
             # If the log fails, answering is harmless: a lookup sends nothing, and the connection is refused.
             with suppress(ProxyError):
                 await enforcer.log_and_allow(Attempt("dns", name, None), verdict)
         return found
+
+    def _listen_for(self, name: str) -> None:
+        ports = {port for rule in self._enforcer.rules.allow.for_host(name) for port in rule.allowed_ports}
+        self._listen(self._addresses[name], ports.union(WEB_PORTS if self._enforcer.settings.may_ask else ()))
 
     def _assign(self, name: str) -> str:
         if len(self._addresses) >= limits.MAX_NAMES:
@@ -132,4 +129,5 @@ class DnsServer:
         candidates = (str(IPv4Address(GUEST_ADDRESS) + number) for number in self._offsets)
         address = next(candidate for candidate in candidates if candidate not in self._names)
         self._names[address] = name
+        self._enforcer.launcher.tell("name", address=address, name=name)
         return address

@@ -7,8 +7,10 @@ The stateless checks are in `checks.py`.
 import asyncio
 import hmac
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from mitmproxy.http import Request
 
@@ -16,20 +18,17 @@ from sandbox.audit.writer import AuditLogError
 from sandbox.egress.blocked import ANY_HOST, Blocked
 from sandbox.egress.channel import Channel
 from sandbox.egress.settings import ProxySettings
-from sandbox.policy import urlpaths
 from sandbox.policy.matcher import UNLISTED, Rules, Verdict, host_rule
 from sandbox.policy.rules import Rule, parse_rule
 
 from . import checks, limits
 from .access_log import AccessLog, Attempt, TransferOutcome
+from .errors import CONNECTION_ERRORS, ProxyError
+from .launcher import Launcher
 
-
-class ProxyError(Exception):
-    """An attempt that was refused or failed. The HTTP status and the message are for the client."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+if TYPE_CHECKING:
+    from .addons import Addon
+    from .capture import Capture
 
 
 @dataclass
@@ -45,14 +44,17 @@ class Enforcer:
     """Decides on each attempt of one run, and logs the decision."""
 
     def __init__(self, settings: ProxySettings, channel: Channel, call: str | None) -> None:
-        self.settings, self.access_log, self.call = settings, AccessLog(settings, channel), call
+        self.launcher = Launcher(channel, settings.debug)
+        self.settings, self.access_log, self.call = settings, AccessLog(settings, self.launcher), call
+        self.system_cas: tuple[str, ...] | None = None  # Asked for once the system's folder has not sufficed.
+        self.addons: list[Addon] = []
+        self.capture: Capture | None = None
         self.rules = Rules(settings.allow, settings.deny, settings.tunnel)
-        self._channel = channel
         self._allowed = list(settings.allow)
         self._host_endpoints: dict[str, ClientContext] = {}
         self._questions: dict[tuple[str, int], asyncio.Future[str]] = {}
         self._declined: set[tuple[str, int]] = set()
-        self._uploaded = 0
+        self._uploaded = self._reported = settings.uploaded
         self._upload_lock = threading.Lock()
 
     # 1. Who the client is.
@@ -94,7 +96,7 @@ class Enforcer:
         self, context: ClientContext, destination: checks.Destination, request: Request
     ) -> tuple[Attempt, Verdict]:
         _, host, port = destination
-        path = urlpaths.normalise(checks.path_of(request.data.path))
+        path = checks.path_of(request.data.path)
         verdict = await self.check_connection(context, host, port)
         if verdict.allowed:
             verdict = checks.check_request(context.rules, destination, request)
@@ -113,7 +115,7 @@ class Enforcer:
             if len(self._questions) >= limits.MAX_QUESTIONS:
                 return verdict
             self._questions[host, port] = asyncio.get_running_loop().create_future()
-            self._channel.send("question", host=host, port=port)
+            self.launcher.tell("question", host=host, port=port)
         if await asyncio.shield(self._questions[host, port]) == "once":
             context.rules = Rules([*self._allowed, str(rule)], self.settings.deny, self.settings.tunnel)
         elif context.rules is not self.rules:
@@ -121,15 +123,15 @@ class Enforcer:
         return context.rules.connection(host, port)
 
     def on_answer(self, host: str, port: int, answer: str) -> None:
+        if answer in ("run", "always"):
+            # The usual rule covers both web ports, and the system policy may permit only one.
+            rule = host_rule(host, port)
+            rule = rule if self._system_allows(rule) else Rule(host, port)
+            self._allowed.append(str(rule))
+            self.rules.allow.add(rule)
+        elif answer != "once":
+            self._declined.add((host, port))
         if question := self._questions.pop((host, port), None):
-            if answer in ("run", "always"):
-                # The usual rule covers both web ports, and the system policy may permit only one.
-                rule = host_rule(host, port)
-                rule = rule if self._system_allows(rule) else Rule(host, port)
-                self._allowed.append(str(rule))
-                self.rules.allow.add(rule)
-            elif answer != "once":
-                self._declined.add((host, port))
             question.set_result(answer)
 
     def decline_all(self) -> None:
@@ -164,6 +166,25 @@ class Enforcer:
     def refuse_malformed(self, protocol: str, reason: str, status: int = 400) -> ProxyError:
         return self.refuse(Attempt(protocol, ANY_HOST, None), Verdict(False, reason), status)
 
+    @contextmanager
+    def failing_closed(self) -> Iterator[None]:
+        """Any error ends the block, whose connection or stream is then closed. One that is our own is logged."""
+        try:
+            yield
+        except ProxyError:
+            pass
+        except CONNECTION_ERRORS as error:
+            if type(error) is not EOFError:
+                self.launcher.debug("a client's connection ended", error)
+        except Exception as error:
+            self.launcher.debug("an error of the proxy's own", error)
+            cause = (
+                "ran out of memory"
+                if isinstance(error, MemoryError)
+                else f"met an error of its own ({type(error).__name__})"
+            )
+            self.refuse_malformed("tcp", f"the proxy {cause}")
+
     def _with_call(self, attempt: Attempt) -> Attempt:
         return attempt._replace(call=self.call) if self.call and not attempt.call else attempt
 
@@ -176,6 +197,10 @@ class Enforcer:
         with self._upload_lock:
             fits = self._uploaded + size <= self.settings.upload_limit
             self._uploaded += size if fits else 0
+            if self._uploaded > self._reported:
+                # Crashing the proxy must not refill the budget, so the launcher is told ahead, a hundredth at a time.
+                self._reported = self._uploaded + self.settings.upload_limit // 100
+                self.launcher.tell("uploaded", total=self._reported)
             return fits
 
     def require_upload(self, attempt: Attempt, size: int) -> None:

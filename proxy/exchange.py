@@ -1,52 +1,42 @@
 """Forwards one inspected HTTP request to its origin, and streams the response back."""
 
 import asyncio
+from contextlib import ExitStack
 
+from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from mitmproxy.http import Headers, Request, Response
 
 from sandbox.policy import hostnames
-from sandbox.policy.rules import SCHEME_PORTS
+from sandbox.policy.matcher import Verdict
 
-from . import checks, connect, http1, secrets, streams, upstream_proxy
+from . import checks, errors, http1, http2, limits, secrets, streams, upstream_proxy
 from .access_log import Attempt, TransferOutcome
+from .addons import AddonFilter, AddonRefusalError
+from .capture import CaptureFilter
 from .checks import Destination
-from .enforcer import ClientContext, Enforcer, ProxyError
+from .enforcer import ClientContext, Enforcer
+from .errors import CONNECTION_ERRORS, MalformedError, NoResponseError, ProxyError, UnprocessedError
 from .pool import ConnectionPool, Lease
+from .websocket import WebSocketRedactor
 
-CONNECTION_ERRORS = (OSError, EOFError, ValueError, H2Error)
-_RETRYABLE_METHODS = ("GET", "HEAD", "OPTIONS")
+Client = http1.ClientStream | http2.Http2Stream
+_UNASKED_SWITCH = "it switched to a protocol that was not asked for"
+_MAX_TRIES = 8
+_SHARED_TRIES = 2  # After these, a request that keeps being turned away gets a connection of its own.
 
 
 async def forward(
-    enforcer: Enforcer,
-    context: ClientContext,
-    pool: ConnectionPool,
-    destination: Destination,
-    client: streams.ClientSide,
+    enforcer: Enforcer, context: ClientContext, pool: ConnectionPool, destination: Destination, client: Client
 ) -> None:
-    """Raises one of CONNECTION_ERRORS if the client's connection can no longer be used."""
-    try:
-        await _Exchange(enforcer, pool, destination, client).run(context)
-    except ProxyError as failure:
-        if client.response_started:
-            raise EOFError from None
-        await send_error(client, failure)
-
-
-async def send_error(client: streams.ClientSide, failure: ProxyError) -> None:
-    response = error_page(failure)
-    if isinstance(client, http1.ClientStream) and client.body_pending:
-        client.disable_keep_alive()
-    await client.send_response(response, has_body := client.request.method != "HEAD")
-    if has_body:
-        await client.send(response.raw_content or b"")
-        await client.end(None)
+    """Raises one of CONNECTION_ERRORS if the client's connection, or its HTTP/2 stream, can no longer be used."""
+    with ExitStack() as cleanup:
+        await _Exchange(enforcer, context, pool, destination, client, cleanup).run()
 
 
 def error_page(failure: ProxyError) -> Response:
     headers = {"Content-Type": "text/plain; charset=utf-8", "X-Content-Type-Options": "nosniff"}
-    response = Response.make(failure.status, f"sandbox: {failure}\n".encode(), headers)
+    response = Response.make(failure.status, f"sandbox: {failure}\n".encode(errors="replace"), headers)
     # Many tools show the status line and nothing else.
     response.reason = "Blocked by the sandbox" if failure.status == 403 else response.reason
     return response
@@ -61,81 +51,173 @@ class _Exchange:
     _outcome: TransferOutcome
 
     def __init__(
-        self, enforcer: Enforcer, pool: ConnectionPool, destination: Destination, client: streams.ClientSide
+        self,
+        enforcer: Enforcer,
+        context: ClientContext,
+        pool: ConnectionPool,
+        destination: Destination,
+        client: Client,
+        cleanup: ExitStack,
     ) -> None:
-        self._enforcer, self._pool, self._destination, self._client = enforcer, pool, destination, client
-        injectable = checks.secrets_for(enforcer.settings.secrets, destination)
-        self._injector = secrets.SecretInjector(injectable) if injectable else None
-        self._may_upgrade = checks.may_upgrade(client.request, client.body_pending)
+        self._enforcer, self._context, self._pool, self._cleanup = enforcer, context, pool, cleanup
+        self._destination, self._stream = destination, client
+        self._client: streams.ClientSide = client  # The stream as it is after any addons and the capture.
+        self._addons: AddonFilter | None = None
+        self._capture: CaptureFilter | None = None
+        self._injector: secrets.SecretInjector | None = None
+        self._is_for_client_to_retry = False
+        self._replay: limits.KeptBytes | None = None  # The body so far, while an origin may yet turn it away.
 
-    async def run(self, context: ClientContext) -> None:
-        enforcer, request = self._enforcer, self._client.request
-        self._attempt, verdict = await enforcer.check_request(context, self._destination, request)
-        headers = self._outgoing_headers(request)
-        size = len(request.data.path) + _size_of(headers)
-        used = {"secrets": list(self._injector.used)} if self._injector and self._injector.used else {}
-        self._outcome = outcome = await enforcer.log_and_allow(self._attempt, verdict, size, **used)
+    async def run(self) -> None:
+        try:
+            verdict = await self._check()
+            self._start_capture()
+            await self._log_and_send(verdict)
+        except AddonRefusalError as refusal:
+            failure = self._enforcer.refuse(self._attempt, Verdict(False, str(refusal)))
+            await self._fail(failure, refusal.response)
+        except ProxyError as failure:
+            await self._fail(failure, None)
+
+    async def _check(self) -> Verdict:
+        """Addons see only an allowed request, and what they make of it must be allowed too."""
+        enforcer, context = self._enforcer, self._context
+        checks.normalise_request(self._stream.request, self._destination)
+        self._attempt, verdict = await enforcer.check_request(
+            context, self._destination, self._stream.request
+        )
+        if verdict.allowed and enforcer.addons:
+            self._addons = addons = AddonFilter(enforcer.addons, self._stream)
+            self._cleanup.callback(addons.close)
+            self._destination, self._client = await addons.run_request_hooks(), addons
+            self._attempt, verdict = await enforcer.check_request(context, self._destination, addons.request)
+        return verdict
+
+    def _start_capture(self) -> None:
+        if self._enforcer.capture and not self._capture:
+            self._client = self._capture = CaptureFilter(self._enforcer.capture, self._client)
+            self._cleanup.callback(self._capture.close)
+
+    async def _fail(self, failure: ProxyError, response: Response | None) -> None:
+        self._start_capture()
+        for watcher in filter(None, (self._capture, self._addons)):
+            watcher.on_error(str(failure).partition("\n")[0])
+        if self._stream.response_started:
+            raise EOFError
+        if isinstance(self._stream, http1.ClientStream) and self._stream.body_pending:
+            self._stream.disable_keep_alive()
+        await streams.send_whole(self._client, response or error_page(failure))
+
+    async def _log_and_send(self, verdict: Verdict) -> None:
+        enforcer, attempt = self._enforcer, self._attempt
+        if not verdict.allowed:
+            raise enforcer.refuse(attempt, verdict)
+        request = self._outgoing_request()
+        size = len(request.data.path) + _size_of(request.headers)
+        fields: dict[str, object] = {
+            "secrets": self._injector and list(self._injector.used),
+            "edited_by": self._addons and self._addons.editors,
+        }
+        fields = {name: value for name, value in fields.items() if value}
+        self._outcome = outcome = await enforcer.log_and_allow(attempt, verdict, size, **fields)
+        self._placeholders = secrets.PlaceholderWatch(enforcer, self._destination, outcome)
+        self._placeholders.check_head(request)
+        if self._capture:
+            self._capture.outcome = outcome
         with enforcer.access_log.track(outcome):
             try:
-                if not await self._send(headers, size, fresh=False):
-                    await self._send(headers, size, fresh=True)
-            except ProxyError as failure:
+                await self._send_until_taken(request, size)
+            except (ProxyError, AddonRefusalError) as failure:
                 outcome.error = str(failure).partition("\n")[0]
                 raise
             except CONNECTION_ERRORS as error:
-                outcome.error = connect.describe_error(error)
-                message = f"the request to {self._destination.host} failed: {outcome.error}"
-                raise ProxyError(502, message) from None
+                outcome.error = errors.describe(error)
+                enforcer.launcher.debug(f"{attempt} failed", error)
+                if self._is_for_client_to_retry:
+                    raise EOFError from None
+                raise ProxyError(502, f"the request to {attempt.host} failed: {outcome.error}") from None
 
-    def _outgoing_headers(self, request: Request) -> Headers:
-        scheme, host, port = self._destination
-        headers = checks.strip_hop_by_hop(request.headers)
-        if not headers.get("host"):
-            headers.pop("host", None)
-            authority = hostnames.join_authority(host, None if port == SCHEME_PORTS[scheme] else port)
-            headers.insert(0, b"Host", request.data.authority or authority.encode())
+    def _outgoing_request(self) -> Request:
+        """With the real secrets in it."""
+        original, (scheme, host, port) = self._client.request, self._destination
+        headers, path = checks.strip_hop_by_hop(original.headers), original.data.path
+        if b"trailers" in checks.list_items(original.headers, b"te"):  # gRPC insists on this.
+            headers["TE"] = "trailers"
+        is_http1 = isinstance(self._stream, http1.ClientStream)
+        self._may_upgrade = is_http1 and checks.may_upgrade(original, self._client.body_pending)
+        if injectable := checks.secrets_for(self._enforcer.settings.secrets, self._destination):
+            self._injector = secrets.SecretInjector(injectable)
+            self._injector.inject(headers)
+            path = self._injector.inject_into_url(path)
         if self._may_upgrade:
             headers.update({"Connection": "Upgrade", "Upgrade": "websocket"})
-        if self._injector:
-            self._injector.inject(headers)
-        return headers
+            if self._injector or self._capture:  # They cannot read compressed messages.
+                headers.pop("sec-websocket-extensions", None)
+        target = scheme.encode(), b"", path
+        return Request(host, port, original.data.method, *target, b"", headers, None, None, 0, None)
 
-    async def _send(self, headers: Headers, size: int, fresh: bool) -> bool:
-        """Returns False if a pooled connection turned out to be closed, and the request is safe to retry."""
-        client, has_body = self._client, self._client.body_pending
-        async with self._pool.lease(self._destination, self._attempt, fresh) as lease:
-            self._outcome.address, self._outcome.sent = lease.connection.address, size
-            request = self._outgoing_request(headers, lease.connection.upstream)
-            try:
-                await lease.stream.send_request(request, has_body)
-                response = None if has_body else await self._final_response(lease)
-            except (OSError, EOFError):
-                retryable = not has_body and client.request.method in _RETRYABLE_METHODS
-                if retryable and lease.reused and not fresh:
-                    return False
-                raise
-            if response and response.status_code == 101:
-                await self._switch_protocols(lease.stream, response)
-                has_body = True
-            if has_body:
-                await self._stream_both_ways(lease, switched=response is not None)
-            else:
-                await self._download(lease, response)
-        return True
+    async def _send_until_taken(self, request: Request, size: int) -> None:
+        """Send again only what the origin has promised that it did not act on, or what asks it to do nothing.
 
-    def _outgoing_request(self, headers: Headers, upstream: upstream_proxy.UpstreamProxy | None) -> Request:
-        original, (scheme, host, port) = self._client.request.data, self._destination
-        headers = Headers(headers.fields)
-        if upstream and upstream.authorization:
-            headers["Proxy-Authorization"] = upstream.authorization
-        authority = hostnames.join_authority(host, None if port == 80 else port).encode() if upstream else b""
-        target = scheme.encode(), authority, original.path
-        return Request(host, port, original.method, *target, b"", headers, None, None, 0, None)
+        An origin may close an idle HTTP/1 connection just as a request arrives, and then nobody can tell whether it
+        acted. An HTTP/1 client is shown the same on its own connection, and decides as it would without us. That
+        cannot be shown to an HTTP/2 client, so its unsafe requests never go on an idle connection.
+        """
+        stream, has_body = self._stream, self._client.body_pending
+        is_safe = not has_body and checks.is_safe(request)
+        reuse_idle = is_safe or isinstance(stream, http1.ClientStream)
+        for tries in range(1, _MAX_TRIES + 1):
+            leased = self._pool.lease(
+                self._destination, self._attempt, reuse_idle=reuse_idle, share=tries <= _SHARED_TRIES
+            )
+            async with leased as lease:
+                try:
+                    await self._send(lease, request, has_body, size)
+                    return
+                except UnprocessedError as error:
+                    if tries == _MAX_TRIES or (self._replay and not self._replay.is_whole):
+                        assert isinstance(stream, http2.Http2Stream)
+                        stream.reset_code, self._is_for_client_to_retry = ErrorCodes.REFUSED_STREAM, True
+                        raise
+                    self._enforcer.launcher.debug(f"{self._attempt} is sent again: {error}")
+                except NoResponseError as error:
+                    if not (lease.reused and is_safe and tries == 1):
+                        self._is_for_client_to_retry = lease.reused and isinstance(stream, http1.ClientStream)
+                        raise
+                    self._enforcer.launcher.debug(f"{self._attempt} is sent again: {error}")
+                    reuse_idle = False
+            self._enforcer.require_upload(self._attempt, size)
+            await asyncio.sleep(0.05 * max(0, tries - _SHARED_TRIES))
+
+    async def _send(self, lease: Lease, request: Request, has_body: bool, size: int) -> None:
+        self._outcome.address = lease.connection.address
+        self._outcome.sent += size
+        request.headers = Headers((headers := request.headers).fields)
+        if upstream := lease.connection.upstream:
+            request.authority = hostnames.join_authority(
+                request.host, None if request.port == 80 else request.port
+            )
+            if upstream.authorization:
+                request.headers["Proxy-Authorization"] = upstream.authorization
+        try:
+            await lease.stream.send_request(request, has_body)
+        finally:
+            request.headers = headers
+        if has_body:
+            if isinstance(lease.stream, http2.Http2Stream) and not self._replay:
+                self._replay = limits.KeptBytes(limits.MAX_REPLAY_BYTES, share=0.2)
+                self._cleanup.callback(self._replay.release)
+            await self._stream_both_ways(lease, switched=False)
+        elif (response := await self._final_response(lease)).status_code == 101:
+            await self._switch_protocols(lease.stream, response)
+            await self._stream_both_ways(lease, switched=True)
+        else:
+            await self._download(lease, response)
 
     async def _stream_both_ways(self, lease: Lease, switched: bool) -> None:
         """An origin may answer before the request is over. The exchange ends with the response."""
         download = asyncio.create_task(
-            self._download_body(lease.stream) if switched else self._download(lease, None)
+            self._download_messages(lease.stream) if switched else self._download(lease, None)
         )
         upload = asyncio.create_task(self._upload(lease.stream))
         try:
@@ -149,26 +231,41 @@ class _Exchange:
                     task.exception()
 
     async def _upload(self, origin: streams.OriginSide) -> None:
-        client = self._client
+        data = bytes(self._replay.data) if self._replay else b""
         while True:
-            data = await client.receive()
-            trailers = None if data else checks.filter_trailers(client.trailers)
+            data = data or await self._receive_from_client()
+            trailers = None if data else checks.filter_trailers(self._client.trailers)
+            self._placeholders.check_body(data or bytes(trailers or b""))
             self._enforcer.require_upload(self._attempt, size := len(data) + len(bytes(trailers or b"")))
+            self._outcome.sent += size
             try:
                 await origin.send(data) if data else await origin.end(trailers)
             except (OSError, EOFError, H2Error):
                 return  # The origin has stopped reading, and its response may say why.
-            self._outcome.sent += size
             if not data:
                 return
+            data = b""
+
+    async def _receive_from_client(self) -> bytes:
+        try:
+            data = await self._client.receive()
+        except MalformedError as error:
+            raise ProxyError(400, str(error)) from None
+        except (OSError, EOFError):
+            raise ProxyError(400, "the client left before the end of its request") from None
+        if self._replay:
+            self._replay.add(data)
+        return data
 
     async def _final_response(self, lease: Lease) -> Response:
         while True:
             response = await lease.stream.read_response()
+            if self._replay:
+                self._replay.release()
             self._outcome.received += _size_of(response.headers)
             response.headers = checks.strip_hop_by_hop(response.headers)
             if self._injector:
-                self._injector.redact(response.headers)
+                self._injector.redact_head(response)
             if response.status_code >= 200 or response.status_code == 101:
                 self._outcome.status = response.status_code
                 if response.status_code == 407 and lease.connection.upstream:
@@ -177,39 +274,40 @@ class _Exchange:
             await self._client.send_response(response, False)
 
     async def _download(self, lease: Lease, response: Response | None) -> None:
+        client, origin, injector = self._client, lease.stream, self._injector
         response = response or await self._final_response(lease)
         if response.status_code == 101:
-            raise ValueError
-        bodiless = self._client.request.method == "HEAD" or response.status_code in (204, 304)
-        has_body = lease.stream.body_pending and not bodiless
-        if self._injector and has_body:
-            self._injector.begin_body(response.headers)
-        await self._client.send_response(response, has_body)
-        if has_body:
-            await self._download_body(lease.stream)
-
-    async def _download_body(self, origin: streams.OriginSide) -> None:
-        client, injector = self._client, self._injector
-        while True:
+            raise MalformedError(_UNASKED_SWITCH)
+        has_body = origin.body_pending and streams.may_have_body(client.request, response)
+        if injector and has_body:
+            injector.begin_body(response.headers)
+        await client.send_response(response, has_body)
+        while has_body:
             data = await origin.receive()
             self._outcome.received += len(data)
             for piece in injector.redact_body(data) if injector else (data,):
                 await client.send(piece)
             if not data:
-                break
-        if injector and origin.trailers:
-            injector.redact(origin.trailers)
-        await client.end(origin.trailers)
+                trailers = origin.trailers and checks.strip_hop_by_hop(origin.trailers)
+                if injector and trailers:
+                    injector.redact(trailers)
+                await client.end(trailers)
+                return
 
     async def _switch_protocols(self, origin: streams.OriginSide, response: Response) -> None:
-        client = self._client
-        if not (self._may_upgrade and isinstance(client, http1.ClientStream)):
-            raise ValueError
+        stream = self._stream
+        if not (self._may_upgrade and isinstance(stream, http1.ClientStream)):
+            raise MalformedError(_UNASKED_SWITCH)
         assert isinstance(origin, http1.OriginStream)
         response.headers.update({"Connection": "Upgrade", "Upgrade": "websocket"})
-        await client.send_response(response, False)
-        client.response_started = True
-        # WebSocket frames are not redacted: they carry their own lengths, and holding bytes back stalls them.
-        self._injector = None
-        client.switch_protocols()
+        await self._client.send_response(response, False)
+        stream.response_started = True
+        stream.switch_protocols()
         origin.switch_protocols()
+
+    async def _download_messages(self, origin: streams.OriginSide) -> None:
+        redactor = self._injector and WebSocketRedactor(self._injector)
+        while data := await origin.receive():
+            self._outcome.received += len(data)
+            await self._client.send(redactor.redact(data) if redactor else data)
+        await self._client.end(None)

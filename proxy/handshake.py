@@ -10,8 +10,9 @@ from typing import NamedTuple
 from sandbox.policy import hostnames
 
 from . import checks, http1, http_server
-from .enforcer import ClientContext, Enforcer, ProxyError
-from .sockets import AsyncSocket, TooLongError
+from .enforcer import ClientContext, Enforcer
+from .errors import ProxyError, TooLongError
+from .sockets import AsyncSocket
 
 _BAD_HOST = "a connection was asked for to something that is not a host name or a plainly written address"
 _BASIC_AUTH = re.compile(rb"(?im)^proxy-authorization:[ \t]*basic +(\S+)")

@@ -1,27 +1,34 @@
-"""HTTP/1 streams. mitmproxy parses each head, and every body is decoded and framed anew, never passed through."""
+"""HTTP/1 streams. Every body is decoded and framed anew, never passed through.
+
+A request is read strictly: its head by mitmproxy and `checks.py`, and its chunks by h11. h11 would refuse many
+responses that curl reads, so those are read by `responses.py`.
+"""
 
 import re
 
+import h11
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.net.http import http1
 
-from . import checks, limits
-from .sockets import AsyncSocket, TooLongError
+from . import checks, limits, responses, streams
+from .errors import CutOffError, MalformedError, NoResponseError, TooLongError
+from .sockets import AsyncSocket
 
 HEAD_END = re.compile(rb"\n\r?\n")
-_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*(?:;.*)?")
 _UNTIL_CLOSED = -1
+# h11 has no public decoder for a body alone. After this head, its parser expects one in chunks.
+_CHUNKED_HEAD = b"POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
-async def read_head(sock: AsyncSocket) -> list[bytes]:
+async def read_head(sock: AsyncSocket, max_bytes: int = limits.MAX_HEAD_BYTES) -> list[bytes]:
     """Read the lines of a message's head: the request line or status line, and the headers."""
     while True:
         sock.buffer = sock.buffer.lstrip(b"\r\n")
-        if end := HEAD_END.search(sock.buffer, 0, limits.MAX_HEAD_BYTES):
+        if end := HEAD_END.search(sock.buffer, 0, max_bytes):
             head, sock.buffer = sock.buffer[: end.start()], sock.buffer[end.end() :]
             return [line.removesuffix(b"\r") or b":" for line in head.split(b"\n")]
-        if len(sock.buffer) >= limits.MAX_HEAD_BYTES:
-            raise TooLongError
+        if len(sock.buffer) >= max_bytes:
+            raise TooLongError(f"its headers are over the limit of {max_bytes >> 10} KiB")
         if not await sock.fill():
             raise EOFError
 
@@ -36,7 +43,7 @@ class _Http1Stream:
         self._keep_alive = True
         self._sent_all = False
         self._left_to_read = 0
-        self._chunked_in = self._chunked_out = self._in_chunk = False
+        self._chunked_in = self._chunked_out = False
         self._left_to_send: int | None = None
 
     @property
@@ -49,18 +56,16 @@ class _Http1Stream:
         self._chunked_out, self._left_to_send = False, None
 
     async def receive(self) -> bytes:
-        if self.body_pending and self._chunked_in and not self._left_to_read:
-            await self._next_chunk()
         if not self.body_pending:
             return b""
+        if self._chunked_in:
+            return await self._receive_chunked()
         if self._left_to_read == _UNTIL_CLOSED:
             data = await self.sock.read()
             self.body_pending = bool(data)
             return data
-        if not (data := await self.sock.read(self._left_to_read)):
-            raise EOFError
-        self._left_to_read -= len(data)
-        self.body_pending = self._chunked_in or self._left_to_read > 0
+        data = await self._receive_counted()
+        self.body_pending = self._left_to_read > 0
         return data
 
     async def send(self, data: bytes) -> None:
@@ -77,6 +82,15 @@ class _Http1Stream:
             self.sock.shutdown_write()
         self._sent_all = True
 
+    async def _receive_chunked(self) -> bytes:
+        raise NotImplementedError
+
+    async def _receive_counted(self) -> bytes:
+        if not (data := await self.sock.read(self._left_to_read)):
+            raise EOFError
+        self._left_to_read -= len(data)
+        return data
+
     def _expect_body(self, size: int | None) -> None:
         """Set the framing of the incoming body. None means chunked."""
         self.body_pending, self._left_to_read, self._chunked_in = size != 0, size or 0, size is None
@@ -92,36 +106,25 @@ class _Http1Stream:
         if self._chunked_out:
             headers["Transfer-Encoding"] = "chunked"
 
-    async def _next_chunk(self) -> None:
-        if self._in_chunk and await self.sock.read_line():
-            raise ValueError
-        if not (size := _CHUNK_SIZE.fullmatch(await self.sock.read_line())):
-            raise ValueError
-        self._left_to_read, self._in_chunk = int(size[1], 16), True
-        if not self._left_to_read:
-            lines = [b"HTTP/1.1 200"]
-            while line := await self.sock.read_line():
-                lines.append(line)
-                if sum(map(len, lines)) > limits.MAX_HEAD_BYTES:
-                    raise TooLongError
-            checks.validate_message(message := http1.read_response_head(lines))
-            self.trailers, self.body_pending = message.headers or None, False
-
 
 class ClientStream(_Http1Stream):
     def __init__(self, sock: AsyncSocket, head: list[bytes]) -> None:
         super().__init__(sock)
         self.request, self.response_started = http1.read_request_head(head), False
-        checks.validate_message(self.request)
+        checks.validate_request(self.request)
         self._expect_body(http1.expected_http_body_size(self.request))
         self._keep_alive = not http1.connection_close(self.request.http_version, self.request.headers)
+        if self._chunked_in:
+            self._decoder = h11.Connection(h11.SERVER, limits.MAX_HEAD_BYTES)
+            self._decoder.receive_data(_CHUNKED_HEAD)
+            self._decoder.next_event()
 
     async def send_response(self, response: Response, has_body: bool) -> None:
         is_http11, headers = self.request.is_http11, response.headers
         if response.status_code >= 200:
             self.response_started = True
             self._frame_body(headers, has_body, may_chunk=is_http11)
-            if not has_body and self.request.method != "HEAD" and response.status_code not in (204, 304):
+            if not has_body and streams.may_have_body(self.request, response):
                 headers["Content-Length"] = "0"
             if not self._keep_alive or not is_http11:
                 headers["Connection"] = "keep-alive" if self._keep_alive else "close"
@@ -133,26 +136,77 @@ class ClientStream(_Http1Stream):
     def disable_keep_alive(self) -> None:
         self._keep_alive = False
 
+    async def _receive_chunked(self) -> bytes:
+        try:
+            while (event := self._decoder.next_event()) is h11.NEED_DATA:
+                if not (data := await self.sock.read(limits.MAX_HEAD_BYTES // 2)):
+                    raise EOFError
+                self._decoder.receive_data(data)
+        except h11.RemoteProtocolError:
+            raise MalformedError("the request's chunks or trailers are malformed or too long") from None
+        if isinstance(event, h11.Data):
+            return bytes(event.data)
+        assert isinstance(event, h11.EndOfMessage)
+        self.trailers, self.body_pending = Headers(event.headers.raw_items()) or None, False
+        self.sock.buffer = self._decoder.trailing_data[0] + self.sock.buffer
+        return b""
+
 
 class OriginStream(_Http1Stream):
+    _has_answered = _in_chunk = False
+
     async def send_request(self, request: Request, has_body: bool) -> None:
         self._request, self.body_pending = request, True
         if not has_body:
             checks.validate_body_end(int(request.headers.get("content-length", "0")))
         self._frame_body(request.headers, has_body)
+        if "te" in request.headers:
+            request.headers.add("Connection", "TE")
         request.http_version = "HTTP/1.1"
-        await self.sock.write(http1.assemble_request_head(request))
+        try:
+            await self.sock.write(http1.assemble_request_head(request))
+        except OSError:
+            raise NoResponseError("it closed the connection before it had the request") from None
 
     async def read_response(self) -> Response:
-        lines = await read_head(self.sock)
-        response = http1.read_response_head(lines)
-        headers = response.headers
-        # Old servers fold header lines, or send both Transfer-Encoding and Content-Length. RFC 9112 lets
-        # a proxy repair both in a response.
-        headers.fields = tuple((name, value.replace(b"\r\n", b"")) for name, value in headers.fields)
-        if "transfer-encoding" in headers:
-            headers.pop("content-length", None)
-        checks.validate_message(response)
-        self._expect_body(http1.expected_http_body_size(self._request, response))
-        self._keep_alive &= not http1.connection_close(response.http_version, headers)
+        response = responses.parse_head(await self._read_head())
+        self._has_answered = True
+        is_chunked, length = responses.repair_framing(response), response.headers.get("content-length")
+        if not streams.may_have_body(self._request, response):
+            self._expect_body(0)
+        else:
+            self._expect_body(None if is_chunked else _UNTIL_CLOSED if length is None else int(length))
+        options = checks.list_items(response.headers, b"connection")
+        self._keep_alive &= b"close" not in options and (response.is_http11 or b"keep-alive" in options)
         return response
+
+    async def _read_head(self) -> list[bytes]:
+        try:
+            return await read_head(self.sock, limits.MAX_RESPONSE_HEAD_BYTES)
+        except (EOFError, ConnectionError) as error:
+            rest, self.sock.buffer, self._keep_alive = self.sock.buffer, b"", False
+            if rest.endswith(b"\n") and isinstance(error, EOFError):  # Only the empty line is missing.
+                return rest.splitlines()
+            if rest:
+                responses.parse_head(rest.splitlines())  # It may not be HTTP at all.
+            if rest or self._has_answered:
+                raise CutOffError(
+                    "it closed the connection before the end of its response's headers"
+                ) from None
+            ended = "closed" if isinstance(error, EOFError) else "reset"
+            raise NoResponseError(f"it {ended} the connection without an answer") from None
+
+    async def _receive_chunked(self) -> bytes:
+        if not self._left_to_read:
+            if self._in_chunk and (await self.sock.read_line()).strip():
+                raise MalformedError("its response has a chunk that is longer than its size")
+            self._left_to_read, self._in_chunk = responses.chunk_size(await self.sock.read_line()), True
+        if self._left_to_read:
+            return await self._receive_counted()
+        lines, size = [], 0
+        while line := await self.sock.read_line():
+            lines.append(line)
+            if (size := size + len(line)) > limits.MAX_HEAD_BYTES:
+                raise TooLongError("its response's trailers are too long")
+        self.trailers, self.body_pending = responses.parse_fields(lines) or None, False
+        return b""

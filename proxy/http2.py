@@ -1,4 +1,7 @@
-"""HTTP/2 streams, with backpressure: a window reopens only as the other side of the proxy takes the data."""
+"""HTTP/2 streams, with backpressure: a stream's window reopens only as the other side of the proxy takes the data.
+
+The connection's window reopens at once, so that a stream that nobody reads cannot stall the others.
+"""
 
 import asyncio
 import time
@@ -10,27 +13,35 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
-from h2.exceptions import H2Error
+from h2.exceptions import FrameTooLargeError, H2Error
 from h2.settings import SettingCodes, Settings
 from hyperframe.frame import Frame, GoAwayFrame
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.net.http.status_codes import RESPONSES
 
-from . import checks, limits
+from . import checks, errors, limits, responses
+from .errors import CutOffError, MalformedError, NoResponseError, UnprocessedError
 from .sockets import AsyncSocket
 
 PREFACE = b"PRI * HTTP/2.0"
-# Window sizes, (stream, connection). An origin is far away, so it needs more in flight than a client does.
-_CLIENT_WINDOWS, _ORIGIN_WINDOWS = (256 << 10, 2 << 20), (2 << 20, 16 << 20)
+_CONNECTION_WINDOW = 1 << 30
+# A stream's window starts small and grows as it is read, within a total for its connection. (Start, most, total.)
+# An origin is far away, so it needs more in flight than a client does.
+_CLIENT_WINDOWS, _ORIGIN_WINDOWS = (65535, 512 << 10, 2 << 20), (128 << 10, 4 << 20, 16 << 20)
+_CLIENT_FRAME_BYTES, _FRAME_HEADER_BYTES = 16384, 9
+_MAX_UNREAD_HEADS = 100
+_MAX_UNSENT_REPLIES = 10000
 HeaderFields = Iterable[tuple[bytes, bytes]]
 
 
 class GracefulGoawayConnection(H2Connection):
     """h2 treats GOAWAY as the end of the connection, but a server sends it before its last responses."""
 
+    MAX_CLOSED_STREAMS = 4096
+
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
         event = events.ConnectionTerminated()
-        event.last_stream_id = frame.last_stream_id
+        event.last_stream_id, event.error_code = frame.last_stream_id, frame.error_code
         return [], [event]
 
 
@@ -39,48 +50,73 @@ class Http2Connection:
 
     def __init__(self, sock: AsyncSocket, serve: Callable[["Http2Stream"], None] | None = None) -> None:
         self.sock, self._serve = sock, serve
-        stream_window, window = _CLIENT_WINDOWS if serve else _ORIGIN_WINDOWS
-        self.h2 = GracefulGoawayConnection(H2Configuration(client_side=serve is None))
+        self.first_window, self.max_window, self.spare_window = _CLIENT_WINDOWS if serve else _ORIGIN_WINDOWS
+        # `responses.py` repairs a response's fields, where h2 would end the whole connection.
+        config = H2Configuration(client_side=serve is None, validate_inbound_headers=serve is not None)
+        self.h2 = GracefulGoawayConnection(config)
+        self._frame_bytes = _CLIENT_FRAME_BYTES if serve else limits.MAX_READ_BYTES
+        head_bytes = limits.MAX_HEAD_BYTES if serve else limits.MAX_RESPONSE_HEAD_BYTES
         settings = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.MAX_STREAMS,
-            SettingCodes.MAX_HEADER_LIST_SIZE: limits.MAX_HEAD_BYTES,
-            SettingCodes.INITIAL_WINDOW_SIZE: stream_window,
-            SettingCodes.MAX_FRAME_SIZE: limits.MAX_READ_BYTES,
+            SettingCodes.MAX_HEADER_LIST_SIZE: head_bytes,
+            SettingCodes.INITIAL_WINDOW_SIZE: self.first_window,
+            SettingCodes.MAX_FRAME_SIZE: self._frame_bytes,
         }
         self.h2.local_settings = Settings(client=serve is None, initial_values=settings)
-        self.h2.max_inbound_frame_size = limits.MAX_READ_BYTES
+        self.h2.max_inbound_frame_size, self.h2.decoder.max_header_list_size = self._frame_bytes, head_bytes
         self.h2.initiate_connection()
-        self.h2.increment_flow_control_window(window)
+        self._reopen_window()
         self.streams: dict[int, Http2Stream] = {}
         self.open = True
+        self.settled = asyncio.Event()  # Set once the peer's limits are known, or the connection has ended.
+        self.resets_left = limits.MAX_RESETS
+        self._goaway = ""
         self._write_lock = asyncio.Lock()
         self._pending = asyncio.Event()
         self._unsent = memoryview(b"")
+        self._unsent_replies = 0
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a write is waiting for the peer to read."""
+        return bool(self._unsent)
 
     def has_room(self) -> bool:
         return self.open and len(self.streams) < self.h2.remote_settings.max_concurrent_streams
 
-    async def run(self) -> None:
+    async def run(self) -> Exception | None:
+        """Returns the error, if the peer broke the protocol."""
         writer = asyncio.create_task(self._write_pending())
+        ending: Exception = EOFError()
         try:
             await self.flush()
-            while data := await self.sock.read():
-                for event in self.h2.receive_data(data):
-                    self._handle(event)
+            # A client's small frames can unpack to large requests, so few are taken at a time.
+            while data := await self.sock.read(self._frame_bytes + _FRAME_HEADER_BYTES):
+                self._receive(data)
                 # Ping flood: a client that never reads must not make our replies pile up. An origin is
                 # always read, or two sides that both write could deadlock.
                 await self.flush() if self._serve else self.flush_soon()
-        except H2Error:
-            with suppress(OSError):
-                await self.flush()
-        except OSError:
-            pass
+                while self._serve and len(self.streams) > limits.MAX_STREAMS:  # Some have been reset.
+                    await asyncio.sleep(0.001)
+        except (H2Error, ValueError) as error:
+            ending = error
+            with suppress(H2Error, OSError):
+                if not isinstance(error, H2Error):
+                    self.h2.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
+                async with asyncio.timeout(1):
+                    await self.flush()
+            return error
+        except OSError as error:
+            ending = error
         finally:
             self.open = False
+            self.settled.set()
             writer.cancel()
             for stream in list(self.streams.values()):
-                stream.fail()
+                kind = CutOffError if stream.has_head or isinstance(ending, H2Error) else NoResponseError
+                stream.fail(kind(errors.describe(ending) + self._goaway))
+        return None
 
     async def flush(self) -> None:
         async with self._write_lock:
@@ -88,6 +124,7 @@ class Http2Connection:
             while unsent := self._unsent or memoryview(self.h2.data_to_send()):
                 self._unsent = unsent
                 self._unsent = unsent[await self.sock.write_some(unsent) :]
+            self._unsent_replies = 0
 
     def flush_soon(self) -> None:
         self._pending.set()
@@ -98,24 +135,46 @@ class Http2Connection:
                 self._pending.clear()
                 await self.flush()
 
+    def _receive(self, data: bytes) -> None:
+        for event in self.h2.receive_data(data):
+            self._handle(event)
+        # h2 would buffer up to 16 MiB of a frame before it looked at the length.
+        if len(self.h2.incoming_buffer._data) > self._frame_bytes + _FRAME_HEADER_BYTES:
+            self.h2.close_connection(ErrorCodes.FRAME_SIZE_ERROR)
+            raise FrameTooLargeError
+        self._reopen_window()
+
+    def _reopen_window(self) -> None:
+        if (window := self.h2.inbound_flow_control_window) < _CONNECTION_WINDOW // 2:
+            self.h2.increment_flow_control_window(_CONNECTION_WINDOW - window)
+
     def _handle(self, event: events.Event) -> None:
         stream = self.streams.get(getattr(event, "stream_id", 0))
         if isinstance(event, events.RequestReceived) and self._serve:
             stream = Http2Stream(self, event.stream_id)
             stream.on_request(event.headers, ended=bool(event.stream_ended))
             self._serve(stream)
-        elif isinstance(event, events.ConnectionTerminated):
-            self.open = False
-            for stream_id, affected in list(self.streams.items()):
-                if not self._serve and stream_id > (event.last_stream_id or 0):
-                    affected.fail()
         elif stream:
+            if self._serve and isinstance(event, events.StreamReset) and not stream.response_started:
+                self.resets_left -= 1
+                if self.resets_left < 0:  # Rapid reset (CVE-2023-44487).
+                    raise MalformedError("it reset too many HTTP/2 requests")
             stream.handle(event)
-        elif isinstance(event, events.DataReceived):
-            self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+        elif isinstance(event, events.ConnectionTerminated):
+            self.open, self._goaway = False, f", after a GOAWAY with {_name_of(event.error_code)}"
+            for stream_id, affected in list(self.streams.items()):
+                if not self._serve and stream_id > (event.last_stream_id or 0) and not affected.has_head:
+                    affected.fail(
+                        UnprocessedError("it was closing the connection, and did not take the request")
+                    )
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+            self.settled.set()
             for affected in self.streams.values():
                 affected.changed.set()
+        if isinstance(event, events.PingReceived | events.RemoteSettingsChanged):
+            self._unsent_replies += 1
+            if self._unsent_replies > _MAX_UNSENT_REPLIES and self.is_blocked:
+                raise MalformedError("it sent a flood of HTTP/2 pings or settings, and read no reply")
 
 
 class Http2Stream:
@@ -126,13 +185,15 @@ class Http2Stream:
         self._stream_id = stream_id or self._h2.get_next_available_stream_id()
         connection.streams[self._stream_id] = self
         self.trailers: Headers | None = None
-        self.response_started = False
+        self.response_started = self.has_head = False
         self.changed = asyncio.Event()
         self.on_failure: Callable[[], object] = lambda: None
+        self.reset_code = ErrorCodes.CANCEL  # For a stream that is closed before its end.
         self._heads: deque[HeaderFields] = deque()
         self._data = bytearray()
-        self._unacknowledged = 0
-        self._ended = self._failed = self._sent_all = False
+        self._unacknowledged = self._window_growth = 0
+        self._ended = self._sent_all = False
+        self._failure: Exception | None = None
 
     @property
     def body_pending(self) -> bool:
@@ -147,38 +208,47 @@ class Http2Stream:
             self._data += event.data
             self._unacknowledged += event.flow_controlled_length
         elif isinstance(event, events.ResponseReceived | events.InformationalResponseReceived):
-            self._heads.append(event.headers)
+            self.has_head = True
+            if isinstance(event, events.ResponseReceived) or len(self._heads) < _MAX_UNREAD_HEADS:
+                self._heads.append(event.headers)
         elif isinstance(event, events.TrailersReceived):
-            self.trailers = Headers(event.headers)
+            is_request = not self._h2.config.client_side
+            self.trailers = Headers(event.headers) if is_request else responses.repair_fields(event.headers)
         elif isinstance(event, events.StreamEnded):
             self._ended = True
         elif isinstance(event, events.StreamReset):
-            self.fail()
+            is_refusal = event.error_code == ErrorCodes.REFUSED_STREAM and event.remote_reset
+            kind = UnprocessedError if is_refusal and not self.has_head else CutOffError
+            self.fail(kind(f"the HTTP/2 stream was reset with {_name_of(event.error_code)}"))
         self.changed.set()
 
-    def fail(self) -> None:
-        self._failed = True
+    def fail(self, failure: Exception) -> None:
+        self._failure = self._failure or failure
         self.changed.set()
         self.on_failure()
 
     def read_request(self) -> None:
         """Raises ValueError for a malformed request, which could smuggle another when sent on as HTTP/1."""
-        pseudo, headers = _split_pseudo_headers(self._heads.popleft())
+        fields = list(self._heads.popleft())
+        pseudo = {name: value for name, value in fields if name.startswith(b":")}
         method, scheme, authority, path = (
             pseudo.get(name, b"") for name in (b":method", b":scheme", b":authority", b":path")
         )
+        headers = Headers([field for field in fields if field[0] not in pseudo])
         self.request = Request(
             "", 0, method, scheme, authority, path, b"HTTP/2.0", headers, None, None, time.time(), None
         )
-        checks.validate_message(self.request)
+        checks.validate_request(self.request)
+        if not self.body_pending:
+            checks.validate_body_end(int(headers.get("content-length", "0")))
 
     async def send_response(self, response: Response, has_body: bool) -> None:
         self.response_started = response.status_code >= 200
-        self._send_head(
-            [(b":status", b"%d" % response.status_code)],
-            response.headers,
-            self.response_started and not has_body,
-        )
+        self._connection.resets_left = min(self._connection.resets_left + 1, limits.MAX_RESETS)
+        status = [(b":status", b"%d" % response.status_code)]
+        self._send_head(status, response.headers, self.response_started and not has_body)
+        if not self.response_started:  # No window bounds interim responses.
+            await self._connection.flush()
 
     async def send_request(self, request: Request, has_body: bool) -> None:
         data, headers = request.data, request.headers
@@ -189,11 +259,13 @@ class Http2Stream:
 
     async def read_response(self) -> Response:
         await self._wait_until(lambda: self._heads)
-        pseudo, headers = _split_pseudo_headers(self._heads.popleft())
-        status = int(pseudo[b":status"])
-        reason = RESPONSES.get(status, "").encode()
-        response = Response(b"HTTP/2.0", status, reason, headers, None, None, time.time(), None)
-        checks.validate_message(response)
+        fields = list(self._heads.popleft())
+        status = dict(fields).get(b":status", b"")
+        if not (len(status) == 3 and status.isdigit() and status >= b"100"):
+            raise MalformedError("its HTTP/2 response has no valid status")
+        reason, headers = RESPONSES.get(int(status), "").encode(), responses.repair_fields(fields)
+        response = Response(b"HTTP/2.0", int(status), reason, headers, None, None, time.time(), None)
+        responses.repair_framing(response)
         return response
 
     async def receive(self) -> bytes:
@@ -205,13 +277,16 @@ class Http2Stream:
         return data
 
     async def send(self, data: bytes) -> None:
-        while data:
-            await self._wait_until(lambda: not self._failed and self._window() > 0)
-            size, step = min(len(data), self._window()), self._h2.max_outbound_frame_size
-            for start in range(0, size, step):
-                self._h2.send_data(self._stream_id, data[start : min(start + step, size)])
-            data = data[size:]
-            await self._connection.flush() if size > 4096 else self._connection.flush_soon()
+        rest = memoryview(data)
+        while rest:
+            await self._wait_until(lambda: not self._failure and self._window() > 0)
+            size = min(len(rest), self._window(), limits.MAX_READ_BYTES)
+            for start in range(0, size, step := self._h2.max_outbound_frame_size):
+                self._h2.send_data(self._stream_id, rest[start : min(start + step, size)])
+            rest = rest[size:]
+            # A peer with a huge window that reads nothing must not make small pieces pile up.
+            is_backed_up = size > 4096 or self._connection.is_blocked
+            await self._connection.flush() if is_backed_up else self._connection.flush_soon()
 
     async def end(self, trailers: Headers | None) -> None:
         if trailers:
@@ -223,10 +298,10 @@ class Http2Stream:
 
     def close(self) -> None:
         del self._connection.streams[self._stream_id]
-        with suppress(H2Error):
-            self._acknowledge()
-            if not (self._ended and self._sent_all):
-                code = ErrorCodes.NO_ERROR if self._sent_all and self.response_started else ErrorCodes.CANCEL
+        self._connection.spare_window += self._window_growth
+        if not (self._ended and self._sent_all):
+            with suppress(H2Error):
+                code = ErrorCodes.NO_ERROR if self._sent_all and self.response_started else self.reset_code
                 self._h2.reset_stream(self._stream_id, code)
                 self._connection.flush_soon()
 
@@ -239,19 +314,24 @@ class Http2Stream:
         self._connection.flush_soon()
 
     def _acknowledge(self) -> None:
-        if self._unacknowledged:
-            self._h2.acknowledge_received_data(self._unacknowledged, self._stream_id)
-            self._unacknowledged = 0
-            self._connection.flush_soon()
+        connection, taken = self._connection, self._unacknowledged
+        self._unacknowledged = 0
+        if taken and not (self._ended or self._failure):
+            room = connection.max_window - connection.first_window - self._window_growth
+            growth = min(taken, room, connection.spare_window)
+            self._window_growth += growth
+            connection.spare_window -= growth
+            with suppress(H2Error, KeyError):  # The connection is ending.
+                self._h2.increment_flow_control_window(taken + growth, self._stream_id)
+            connection.flush_soon()
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            if self._failed:
-                raise EOFError
+            if self._failure:
+                raise self._failure
             self.changed.clear()
             await self.changed.wait()
 
 
-def _split_pseudo_headers(fields: HeaderFields) -> tuple[dict[bytes, bytes], Headers]:
-    pseudo = {name: value for name, value in fields if name.startswith(b":")}
-    return pseudo, Headers([(name, value) for name, value in fields if name not in pseudo])
+def _name_of(code: int | None) -> str:
+    return next((known.name for known in ErrorCodes if known == code), "an unknown error")

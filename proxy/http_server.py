@@ -5,30 +5,35 @@ from contextlib import closing, suppress
 
 from mitmproxy.net.http.http1 import assemble_response
 
-from . import checks, exchange, http1, http2, limits
+from sandbox.egress.blocked import ANY_HOST
+from sandbox.policy.matcher import Verdict
+
+from . import checks, errors, exchange, http1, http2, limits, streams
+from .access_log import Attempt
 from .checks import Destination
-from .enforcer import ClientContext, Enforcer, ProxyError
+from .enforcer import ClientContext, Enforcer
+from .errors import MalformedError, ProxyError, TooLongError
 from .pool import ConnectionPool
-from .sockets import AsyncSocket, TooLongError
+from .sockets import AsyncSocket
 
 TOO_LONG = f"a request's headers are over the limit of {limits.MAX_HEAD_BYTES >> 10} KiB"
-MALFORMED = "a request is malformed, or could be read in two ways"
 _LINGER_SECONDS = 2
+_MAX_WATCH_PAUSE_SECONDS = 5
 
 
 async def serve_http1(
     enforcer: Enforcer, context: ClientContext, sock: AsyncSocket, destination: Destination | None
 ) -> None:
     """`destination` is None if there was no CONNECT. Then each request names its own, in an absolute URL."""
-    with closing(ConnectionPool(enforcer, context, multiplexed=False)) as pool:
+    with closing(ConnectionPool(enforcer, context, multiplexed=None)) as pool:
         while True:
             try:
                 client = http1.ClientStream(sock, await http1.read_head(sock))
                 target = destination or checks.destination_of(client.request)
             except TooLongError:
                 return await reject(sock, enforcer.refuse_malformed("http", TOO_LONG, 431))
-            except ValueError:
-                return await reject(sock, enforcer.refuse_malformed("http", MALFORMED))
+            except ValueError as error:
+                return await reject(sock, _refuse(enforcer, destination, error))
             with closing(DisconnectWatcher(client)):
                 await exchange.forward(enforcer, context, pool, target, client)
             if not client.reusable:
@@ -40,11 +45,11 @@ async def serve_http2(
     enforcer: Enforcer, context: ClientContext, sock: AsyncSocket, destination: Destination
 ) -> None:
     async def serve(client: http2.Http2Stream) -> None:
-        with suppress(*exchange.CONNECTION_ERRORS):
+        with enforcer.failing_closed():
             try:
                 client.read_request()
-            except ValueError:
-                await exchange.send_error(client, enforcer.refuse_malformed("http", MALFORMED))
+            except ValueError as error:
+                await streams.send_whole(client, exchange.error_page(_refuse(enforcer, destination, error)))
             else:
                 await exchange.forward(enforcer, context, pool, destination, client)
 
@@ -54,8 +59,18 @@ async def serve_http2(
         # Cancel on the next loop iteration, so that a request that is reset at once is still checked and logged.
         client.on_failure = lambda: asyncio.get_running_loop().call_soon(task.cancel)
 
-    with closing(ConnectionPool(enforcer, context, multiplexed=True)) as pool:
-        await http2.Http2Connection(sock, start).run()
+    with closing(ConnectionPool(enforcer, context, multiplexed=destination)) as pool:
+        if error := await http2.Http2Connection(sock, start).run():
+            _refuse(enforcer, destination, error)
+            await _lingering_close(sock)
+
+
+def _refuse(enforcer: Enforcer, destination: Destination | None, error: Exception) -> ProxyError:
+    enforcer.launcher.debug("a request is malformed", error)
+    is_named = isinstance(error, MalformedError) or not isinstance(error, ValueError)
+    cause = errors.describe(error) if is_named else "its request line or a header cannot be parsed"
+    attempt = Attempt("http", *(destination[1:] if destination else (ANY_HOST, None)))
+    return enforcer.refuse(attempt, Verdict(False, f"a request is malformed: {cause}"), 400)
 
 
 async def reject(sock: AsyncSocket, failure: ProxyError) -> None:
@@ -98,8 +113,14 @@ class DisconnectWatcher:
             self._pending = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
+        sock, pause = self._client.sock, 0.5
         with suppress(OSError):
-            if await self._client.sock.fill():
+            if await sock.fill():
                 return
+            # It has stopped sending, but may still be reading. Where that is unknown, it is until the answer starts.
+            if not sock.peer_is_there and not self._client.response_started:
+                return
+            while sock.peer_is_there and sock.peer_is_there():
+                await asyncio.sleep(pause := min(2 * pause, _MAX_WATCH_PAUSE_SECONDS))
         if self._exchange:
             self._exchange.cancel()

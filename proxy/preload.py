@@ -1,14 +1,13 @@
 """Loads the proxy into the fork server, so that each run's proxy starts with a fork."""
 
 import asyncio
-import encodings.idna  # noqa: F401  Every lookup and TLS name needs it.
-from concurrent.futures import thread  # noqa: F401  The event loop resolves names in these.
+from contextlib import suppress
 
-from sandbox.egress import ca, control_client
+from sandbox.egress import ca
+from sandbox.util.errors import UnavailableError
 
-from . import exchange, tls
-from .enforcer import ProxyError
-from .main import serve
+from . import confinement, exchange, main, tls  # noqa: F401
+from .errors import ProxyError
 
 
 def preload() -> None:
@@ -16,4 +15,5 @@ def preload() -> None:
     tls.server_context.__wrapped__(ca.create("warm-up"), "example.com")
     exchange.error_page(ProxyError(403, ""))
     asyncio.new_event_loop().close()
-    control_client.preloaded_serve = serve
+    with suppress(UnavailableError):  # A run will report it.
+        confinement.prepare(for_addon=False)

@@ -10,20 +10,21 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import limits
-from .access_log import TransferOutcome
+from .access_log import Attempt, TransferOutcome
+from .enforcer import Enforcer
 from .sockets import AsyncSocket
 
 
-async def relay(
-    client: AsyncSocket, origin: AsyncSocket, outcome: TransferOutcome, reserve_upload: Callable[[int], bool]
-) -> bool:
-    """Relay until both ends have finished. Returns False if `reserve_upload` cut it short."""
+async def relay_and_count(
+    enforcer: Enforcer, attempt: Attempt, inside: AsyncSocket, outside: AsyncSocket, outcome: TransferOutcome
+) -> None:
+    """Relay until both ends have finished. Raises ProxyError if the upload limit cut it short."""
     loop = asyncio.get_running_loop()
     within_budget = True
 
     def count_sent(size: int) -> bool:
         nonlocal within_budget
-        within_budget = reserve_upload(size)
+        within_budget = enforcer.reserve_upload(size)
         outcome.sent += size if within_budget else 0
         return within_budget
 
@@ -43,13 +44,15 @@ async def relay(
         threading.Thread(target=run, daemon=True).start()
         return done
 
-    client.socket.setblocking(True)
-    origin.socket.setblocking(True)
+    inside.socket.setblocking(True)
+    outside.socket.setblocking(True)
     try:
-        await asyncio.gather(start(client, origin, count_sent), start(origin, client, count_received))
+        await asyncio.gather(start(inside, outside, count_sent), start(outside, inside, count_received))
     finally:
-        _shut_down(client.socket, origin.socket)
-    return within_budget
+        _shut_down(inside.socket, outside.socket)
+    if not within_budget:
+        outcome.error = "the upload limit was reached"
+        raise enforcer.refuse_upload(attempt)
 
 
 def _pump(source: socket.socket, sink: socket.socket, count: Callable[[int], bool]) -> None:

@@ -1,19 +1,25 @@
-"""Injects real secrets into request headers in place of their placeholders, and redacts them from responses."""
+"""Injects real secrets into a request in place of their placeholders, and redacts them from responses."""
 
 import re
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from urllib.parse import quote
 
-from mitmproxy.http import Headers
+from mitmproxy.http import Headers, Request, Response
 
 from sandbox.egress.settings import Secret
+from sandbox.policy import hostnames
 
-from . import limits
-from .enforcer import ProxyError
+from . import checks, limits
+from .access_log import TransferOutcome
+from .enforcer import Enforcer
+from .errors import MalformedError, ProxyError
 
 _WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+_BASIC = re.compile(rb"(?i)(basic +)(\S+)")
+_SAFE_IN_PATH = "!$&'()*+,=:@"
 
 
 class SecretInjector:
@@ -33,8 +39,31 @@ class SecretInjector:
         readable = [name for name in accepted if name.partition(";")[0] in _WINDOW_BITS]
         headers["accept-encoding"] = ", ".join(readable) or "identity"
 
+    def inject_into_url(self, target: bytes) -> bytes:
+        """Only the secrets that the user has let into URLs, which servers log and echo far more than headers."""
+        path, mark, query = target.partition(b"?")
+        for secret in self._secrets:
+            if secret.in_url and (placeholder := secret.placeholder.encode()) in target:
+                self.used[secret.name] = None
+                in_path, in_query = (quote(secret.value, safe).encode() for safe in (_SAFE_IN_PATH, ""))
+                path, query = path.replace(placeholder, in_path), query.replace(placeholder, in_query)
+                self._placeholders |= dict.fromkeys(
+                    (in_path, in_query, quote(in_query).encode()), placeholder
+                )
+        return path + mark + query
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self._placeholders), default=0)
+
+    def redact_head(self, response: Response) -> None:
+        response.data.reason = self.redact_bytes(response.data.reason)
+        self.redact(response.headers)
+
     def redact(self, headers: Headers) -> None:
-        headers.fields = tuple((name, self._redact_bytes(value)) for name, value in headers.fields)
+        headers.fields = tuple(
+            (self.redact_bytes(name), self.redact_bytes(value)) for name, value in headers.fields
+        )
 
     def begin_body(self, headers: Headers) -> None:
         """Refuse a body that cannot be searched, and drop a Content-Length that redaction could falsify."""
@@ -55,30 +84,30 @@ class SecretInjector:
     def redact_body(self, data: bytes) -> Iterator[bytes]:
         """Yield the redacted pieces of the response. Empty `data` marks its end."""
         if not self._window_bits:
-            yield self._redact_chunk(data) if data else self._tail
+            yield self.redact_piece(data, is_last=not data)
         elif not data:
-            yield self._compressor.compress(self._redact_chunk(self._decompressor.flush()) + self._tail)
+            yield self._compressor.compress(self.redact_piece(self._decompressor.flush(), is_last=True))
             yield self._compressor.flush()
         # Bounded steps, against a decompression bomb.
         while self._window_bits and data:
             try:
                 plain = self._decompressor.decompress(data, limits.MAX_READ_BYTES)
             except zlib.error:
-                raise ValueError from None
+                raise MalformedError("its response cannot be decompressed, to look for secrets") from None
             data = self._decompressor.unconsumed_tail
             if self._decompressor.eof:
                 data, self._decompressor = (
                     self._decompressor.unused_data,
                     zlib.decompressobj(self._window_bits),
                 )
-            yield self._compressor.compress(self._redact_chunk(plain)) + self._compressor.flush(
+            yield self._compressor.compress(self.redact_piece(plain)) + self._compressor.flush(
                 zlib.Z_SYNC_FLUSH
             )
 
-    def _redact_chunk(self, data: bytes) -> bytes:
+    def redact_piece(self, data: bytes, is_last: bool = False) -> bytes:
         """A secret may span chunks. Only a tail that could start one is held back, so streams stay prompt."""
-        data = self._redact_bytes(self._tail + data)
-        first = max(0, len(data) - max(map(len, self._placeholders)) + 1)
+        data = self.redact_bytes(self._tail + data)
+        first = len(data) if is_last else max(0, len(data) - self.longest + 1)
         starts = (
             at for at in range(first, len(data)) if any(v.startswith(data[at:]) for v in self._placeholders)
         )
@@ -86,13 +115,13 @@ class SecretInjector:
         self._tail = data[cut:]
         return data[:cut]
 
-    def _redact_bytes(self, data: bytes) -> bytes:
+    def redact_bytes(self, data: bytes) -> bytes:
         for real in sorted(self._placeholders, key=len, reverse=True):
             data = data.replace(real, self._placeholders[real])
         return data
 
     def _inject_header(self, value: bytes) -> bytes:
-        if basic := re.fullmatch(rb"(?i)(basic +)(\S+)", value):
+        if basic := _BASIC.fullmatch(value):
             with suppress(ValueError):
                 login = b64decode(basic[2], validate=True)
                 if (real := self._inject_bytes(login)) != login:
@@ -106,3 +135,43 @@ class SecretInjector:
                 self.used[secret.name] = None
                 text = text.replace(secret.placeholder.encode(), secret.value.encode())
         return text
+
+
+class PlaceholderWatch:
+    """Reports each placeholder that one request sends as it is. The origin would only say that the key is wrong."""
+
+    def __init__(self, enforcer: Enforcer, destination: checks.Destination, outcome: TransferOutcome) -> None:
+        self._secrets, self._launcher = enforcer.settings.secrets, enforcer.launcher
+        self._destination, self._outcome = destination, outcome
+        self._tail = b""
+
+    def check_head(self, request: Request) -> None:
+        if self._secrets:
+            self._check(request.data.path, "URL")
+            for name, value in request.headers.fields:
+                with suppress(ValueError):
+                    value += b64decode(basic[2]) if (basic := _BASIC.fullmatch(value)) else b""
+                self._check(name + value, "headers")
+
+    def check_body(self, data: bytes) -> None:
+        if self._secrets:
+            self._check(data := self._tail + data, "body")
+            self._tail = data[-max(len(secret.placeholder) for secret in self._secrets) :]
+
+    def _check(self, data: bytes, part: str) -> None:
+        for secret in self._secrets:
+            if secret.placeholder.encode() in data:
+                self._outcome.unreplaced += [secret.name] * (secret.name not in self._outcome.unreplaced)
+                target = hostnames.join_authority(*self._destination[1:])
+                self._launcher.warn(
+                    f"the placeholder for {secret.name} went to {target} unreplaced, in a request's {part}: "
+                    + self._reason(secret, part)
+                )
+
+    def _reason(self, secret: Secret, part: str) -> str:
+        if not checks.secrets_for([secret], self._destination._replace(scheme="https")):
+            return f"it is a secret only for {', '.join(secret.hosts) or 'no host'}"
+        if self._destination.scheme != "https":
+            return "a secret is sent only over TLS"
+        hint = f"\nto put it into paths and queries too: --secret-in-url {secret.name}"
+        return "a secret goes only into the values of headers" + hint * (part == "URL")

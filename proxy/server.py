@@ -5,17 +5,18 @@ import socket
 import time
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from functools import cached_property
+from dataclasses import replace
 
-from sandbox.egress import netns_client
+from sandbox.egress import attempts, netns_client
 from sandbox.egress.channel import readable
 from sandbox.policy import hostnames
+from sandbox.policy.matcher import Verdict
 
-from . import exchange, handshake, http_server, limits
-from .access_log import TransferOutcome
+from . import handshake, http_server, limits
+from .access_log import Attempt
 from .dns import DnsServer
-from .enforcer import Enforcer, ProxyError
-from .relay import relay
+from .enforcer import Enforcer
+from .relay import relay_and_count
 from .sniff import ProtocolSniffer
 from .sockets import AsyncSocket
 
@@ -23,28 +24,48 @@ _ITERATIONS_TO_A_VERDICT = 6  # Iterations of the event loop between a packet's 
 
 
 class ProxyServer:
+    """The constructor does what a confined process cannot. Nothing is read from a client until `start`."""
+
     def __init__(self, enforcer: Enforcer) -> None:
         self._enforcer, self._loop = enforcer, asyncio.get_running_loop()
         self._dns = DnsServer(enforcer, self._listen_in_sandbox, self._unlisten_in_sandbox)
         self._roles: dict[socket.socket, str] = {}
         self._direct_listeners: dict[str, dict[int, socket.socket]] = {}
         self._connections: set[asyncio.Task[None]] = set()
+        self._port_checks: set[asyncio.Task[None]] = set()
         self._at_capacity = False
-        settings = enforcer.settings
-        self._namespace = dict(settings.sockets).get("namespace")
-        sockets = [(role, socket.socket(fileno=fd)) for role, fd in settings.sockets if role != "namespace"]
-        if settings.placement.netns_helper_path:
-            sockets += self._netns.prepare(settings.allow)
-            sockets += netns_client.publish(settings.publish, settings.placement.listen_address)
-        for role, listener in sockets:
-            self._add(role, listener)
+        self._host_endpoint: socket.socket | None = None
+        self._netns: netns_client.NetnsClient | None = None
+        settings, placement = enforcer.settings, enforcer.settings.placement
+        for role, descriptor in settings.sockets:
+            if role == "helper":
+                self._netns = netns_client.NetnsClient(socket.socket(fileno=descriptor))
+            elif role != "namespace":
+                self._roles[socket.socket(fileno=descriptor)] = role
+        if placement.netns_helper_path:
+            self._netns = netns_client.NetnsClient.connect(placement.netns_helper_path)
+            made = self._netns.prepare(settings.allow) + netns_client.publish(
+                settings.publish, placement.listen_address
+            )
+            self._roles |= {listener: role for role, listener in made}
+        if placement.host_loopback:
+            placement = placement._replace(host_loopback=socket.gethostbyname(placement.host_loopback))
+            enforcer.settings = replace(settings, placement=placement)
 
-    @cached_property
-    def host_endpoint_port(self) -> int:
-        placement = self._enforcer.settings.placement
-        listener = socket.create_server((placement.listen_address, placement.host_endpoint_port))
-        self._add("authenticated", listener)
-        return int(listener.getsockname()[1])
+    def start(self) -> None:
+        for listener, role in list(self._roles.items()):
+            self._add(role, listener)
+        self._dns.restore()
+
+    def open_host_endpoint(self, port: int | None) -> int:
+        """Returns the port. It is given if a dead proxy's clients already have it."""
+        if not self._host_endpoint:
+            placement = self._enforcer.settings.placement
+            self._host_endpoint = socket.create_server(
+                (placement.listen_address, port or placement.host_endpoint_port)
+            )
+            self._add("authenticated", self._host_endpoint)
+        return int(self._host_endpoint.getsockname()[1])
 
     async def wait_until_checked(self) -> None:
         """Wait until what the sandbox has sent so far has been checked, or for one second."""
@@ -53,7 +74,8 @@ class ProxyServer:
             for _ in range(_ITERATIONS_TO_A_VERDICT):
                 await asyncio.sleep(0)
             listeners = [listener.fileno() for listener in self._roles]
-            if self._at_capacity or time.monotonic() > deadline or not readable(listeners):
+            is_busy = self._port_checks or (readable(listeners) and not self._at_capacity)
+            if not is_busy or time.monotonic() > deadline:
                 return
 
     async def drain(self, seconds: float) -> None:
@@ -61,16 +83,10 @@ class ProxyServer:
         if self._connections:
             await asyncio.wait(self._connections, timeout=seconds)
 
-    @cached_property
-    def _netns(self) -> netns_client.NetnsClient:
-        if self._namespace is not None:
-            return netns_client.NetnsClient.start().enter(self._namespace)
-        assert self._enforcer.settings.placement.netns_helper_path
-        return netns_client.NetnsClient.connect(self._enforcer.settings.placement.netns_helper_path)
-
     def _listen_in_sandbox(self, address: str, ports: Iterable[int]) -> None:
         bound = self._direct_listeners.setdefault(address, {})
         for port in set(ports) - set(bound):
+            assert self._netns
             with suppress(OSError):  # A server in the sandbox has this port on 0.0.0.0, and gets the client.
                 bound[port] = self._netns.make_socket("listener", address, port)
                 self._add("direct", bound[port])
@@ -84,8 +100,36 @@ class ProxyServer:
     def _add(self, role: str, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._roles[listener] = role
-        handlers = {"dns": self._dns.on_query, "resets": self._dns.on_reset}
+        handlers = {"dns": self._dns.on_query, "attempts": self._on_attempt}
         self._loop.add_reader(listener, handlers.get(role, self._accept), listener)
+
+    def _on_attempt(self, raw_socket: socket.socket) -> None:
+        """Log a datagram, or a connection that the kernel refused because nothing listens at its address and port."""
+        with suppress(OSError):
+            seen = attempts.receive(raw_socket)
+            attempt = Attempt(seen.protocol, self._dns.name_of(hostnames.normalise(seen.address)), seen.port)
+            if seen.is_localhost and len(self._port_checks) < limits.MAX_QUESTIONS:
+                self._port_checks.add(task := asyncio.create_task(self._refuse_if_hosts_port(seen.port)))
+                task.add_done_callback(self._port_checks.discard)
+            elif not (seen.is_localhost or seen.is_internal):
+                verdict = self._enforcer.rules.connection(attempt.host, attempt.port or 0)
+                if seen.protocol == "udp":
+                    verdict = Verdict(False, "UDP is never forwarded")
+                elif verdict.allowed:
+                    verdict = Verdict(
+                        False, "it was dialled by address, which needs a rule for that very address"
+                    )
+                self._enforcer.refuse(attempt, verdict)
+
+    async def _refuse_if_hosts_port(self, port: int) -> None:
+        """Otherwise the command was only looking for a server of its own."""
+        enforcer = self._enforcer
+        if port not in enforcer.settings.publish and await enforcer.launcher.ask(
+            "host_listens_on", port=port
+        ):
+            verdict = enforcer.rules.connection("localhost", port)
+            reason = "the host has a server on that port, but the sandbox's localhost is its own"
+            enforcer.refuse(Attempt("tcp", "localhost", port), replace(verdict, allowed=False, reason=reason))
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -110,20 +154,16 @@ class ProxyServer:
 
     async def _serve(self, role: str, sock: AsyncSocket) -> None:
         """Fails closed: on any error the connection is closed, and never continues unchecked."""
-        with closing(sock):
-            try:
-                if role == "published":
-                    await self._serve_published(sock)
-                elif role == "direct":
-                    await self._serve_direct(sock)
-                else:
-                    await self._serve_proxied(sock, needs_credential=role == "authenticated")
-            except (ProxyError, *exchange.CONNECTION_ERRORS):
-                pass
-            except Exception as error:
-                self._enforcer.refuse_malformed(
-                    "tcp", f"the proxy met an error of its own ({type(error).__name__})"
-                )
+        with closing(sock), self._enforcer.failing_closed():
+            if self._netns and role in ("proxy", "direct"):
+                netns = self._netns
+                sock.peer_is_there = lambda: netns.is_held(sock.socket)
+            if role == "published":
+                await self._serve_published(sock)
+            elif role == "direct":
+                await self._serve_direct(sock)
+            else:
+                await self._serve_proxied(sock, needs_credential=role == "authenticated")
 
     async def _serve_proxied(self, sock: AsyncSocket, needs_credential: bool) -> None:
         timeout = None if self._enforcer.settings.may_ask else limits.HANDSHAKE_TIMEOUT_SECONDS
@@ -145,11 +185,21 @@ class ProxyServer:
         await ProtocolSniffer(self._enforcer, context, sock, host, port).run()
 
     async def _serve_published(self, client: AsyncSocket) -> None:
-        """Relay a client on the host to a published port in the sandbox."""
-        port = client.socket.getsockname()[1]
-        for address in ("127.0.0.1", "::1"):
-            server = AsyncSocket(self._netns.make_socket("client", address))
-            with closing(server), suppress(ConnectionRefusedError):
-                await self._loop.sock_connect(server.socket, (address, port))
-                await relay(server, client, TransferOutcome(0), lambda _: True)
-                return
+        """Relay a client on the host to a published port. What the sandbox sends it counts as an upload."""
+        enforcer, port = self._enforcer, client.socket.getsockname()[1]
+        attempt = Attempt("tcp", "localhost", port, inbound=True)
+        outcome = await enforcer.log_and_allow(
+            attempt, Verdict(True, "the port is published"), tunnelled=True
+        )
+        outcome.address = client.socket.getpeername()[0]
+        assert self._netns
+        with enforcer.access_log.track(outcome):
+            for address in ("127.0.0.1", "::1"):
+                with (
+                    suppress(OSError),
+                    closing(AsyncSocket(self._netns.make_socket("client", address))) as server,
+                ):
+                    await self._loop.sock_connect(server.socket, (address, port))
+                    await relay_and_count(enforcer, attempt, server, client, outcome)
+                    return
+            outcome.error = "nothing listens on that port in the sandbox"

@@ -9,10 +9,11 @@ from sandbox.policy.matcher import Verdict, flag, host_rule
 from sandbox.policy.rules import WEB_PORTS
 
 from . import checks, connect, http2, http_server, limits, tls
-from .access_log import Attempt, TransferOutcome
+from .access_log import Attempt
 from .checks import Destination
-from .enforcer import ClientContext, Enforcer, ProxyError
-from .relay import relay
+from .enforcer import ClientContext, Enforcer
+from .errors import ProxyError
+from .relay import relay_and_count
 from .sockets import AsyncSocket
 
 # In some protocols the server speaks first. A client that is silent this long may be waiting for that.
@@ -33,7 +34,9 @@ class ProtocolSniffer:
 
     async def run(self) -> None:
         """Raises ProxyError for a refusal that cannot be sent as an HTTP response."""
-        uninspected = checks.check_uninspected(self._context.rules, self._host, self._port)
+        uninspected = checks.check_uninspected(
+            self._context.rules, self._host, self._port, bool(self._enforcer.addons)
+        )
         silent = uninspected.allowed and self._port not in WEB_PORTS and not await self._client_speaks()
         if silent and await self._tunnel(self._attempt, uninspected, unless_client_speaks=True):
             return
@@ -117,7 +120,7 @@ class ProtocolSniffer:
                 spoke = unless_client_speaks and await self._client_speaks_first(connection.sock)
                 if spoke and await self._detect() != "other":
                     return False
-                await self._relay(attempt, connection.sock, outcome)
+                await relay_and_count(enforcer, attempt, self._sock, connection.sock, outcome)
         return True
 
     async def _client_speaks_first(self, origin: AsyncSocket) -> bool:
@@ -128,8 +131,3 @@ class ProtocolSniffer:
         finally:
             for wait in waits:
                 wait.cancel()
-
-    async def _relay(self, attempt: Attempt, origin: AsyncSocket, outcome: TransferOutcome) -> None:
-        if not await relay(self._sock, origin, outcome, self._enforcer.reserve_upload):
-            outcome.error = "the upload limit was reached"
-            raise self._enforcer.refuse_upload(attempt)

@@ -5,16 +5,14 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from . import limits
+from .errors import TooLongError
 
 T = TypeVar("T")
 _TLS_RECORD_BYTES = 16384  # One TLS read returns at most one record.
-
-
-class TooLongError(ValueError):
-    """A head or a line is over `limits.MAX_HEAD_BYTES`."""
 
 
 class AsyncSocket:
@@ -28,6 +26,8 @@ class AsyncSocket:
         self._waiting: tuple[list[asyncio.Future[None]], list[asyncio.Future[None]]] = ([], [])
         self._fd = connection.fileno()
         self._failure: OSError | None = None
+        # Tells a peer that has only stopped sending from one that has gone, where that can be known.
+        self.peer_is_there: Callable[[], bool] | None = None
 
     async def start_tls(self, context: ssl.SSLContext, name: str | None = None) -> str | None:
         """Do the TLS handshake, as the client if a server's `name` is given. Returns the ALPN protocol."""
@@ -48,19 +48,21 @@ class AsyncSocket:
             if not data:
                 raise EOFError
             if known >= limits.MAX_HEAD_BYTES:
-                raise TooLongError
+                raise TooLongError(f"its headers are over the limit of {limits.MAX_HEAD_BYTES >> 10} KiB")
             await asyncio.sleep(0.002 * tries)  # The socket stays readable, so there is no event to wait for.
         raise TimeoutError
 
     async def read_exactly(self, count: int) -> bytes:
         """Never reads ahead, so what follows stays in the kernel for TLS or the relay."""
-        data = b""
+        data = bytearray()
         while len(data) < count:
-            piece = await self._retry_when_ready(lambda: self.socket.recv(count - len(data)))  # noqa: B023
+            piece = await self._retry_when_ready(
+                partial(self.socket.recv, min(count - len(data), limits.MAX_READ_BYTES))
+            )
             if not piece:
                 raise EOFError
             data += piece
-        return data
+        return bytes(data)
 
     async def read(self, max_bytes: int = limits.MAX_READ_BYTES) -> bytes:
         """Returns no bytes at the end of the stream."""
@@ -80,7 +82,7 @@ class AsyncSocket:
     async def read_line(self) -> bytes:
         while (end := self.buffer.find(b"\n")) < 0:
             if len(self.buffer) > limits.MAX_HEAD_BYTES:
-                raise TooLongError
+                raise TooLongError("a line in its chunked body is too long")
             if not await self.fill():
                 raise EOFError
         line, self.buffer = self.buffer[:end], self.buffer[end + 1 :]

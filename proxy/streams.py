@@ -6,7 +6,8 @@ from mitmproxy.http import Headers, Request, Response
 
 
 class HttpStream(Protocol):
-    trailers: Headers | None
+    @property
+    def trailers(self) -> Headers | None: ...
 
     @property
     def body_pending(self) -> bool:
@@ -21,8 +22,8 @@ class HttpStream(Protocol):
 
 
 class ClientSide(HttpStream, Protocol):
-    request: Request
-    response_started: bool
+    @property
+    def request(self) -> Request: ...
 
     async def send_response(self, response: Response, has_body: bool) -> None: ...
 
@@ -31,3 +32,45 @@ class OriginSide(HttpStream, Protocol):
     async def send_request(self, request: Request, has_body: bool) -> None: ...
 
     async def read_response(self) -> Response: ...
+
+
+class ClientFilter:
+    """Stands between an exchange and its client, and passes everything on. A subclass watches or changes it."""
+
+    def __init__(self, client: ClientSide) -> None:
+        self.client, self.request = client, client.request
+
+    @property
+    def trailers(self) -> Headers | None:
+        return self.client.trailers
+
+    @property
+    def body_pending(self) -> bool:
+        return self.client.body_pending
+
+    async def receive(self) -> bytes:
+        return await self.client.receive()
+
+    async def send_response(self, response: Response, has_body: bool) -> None:
+        await self.client.send_response(response, has_body)
+
+    async def send(self, data: bytes) -> None:
+        await self.client.send(data)
+
+    async def end(self, trailers: Headers | None) -> None:
+        await self.client.end(trailers)
+
+    def on_error(self, message: str) -> None:
+        """The exchange has failed or been refused. What is sent from now on is the error page."""
+
+
+def may_have_body(request: Request, response: Response) -> bool:
+    return request.method != "HEAD" and response.status_code >= 200 and response.status_code not in (204, 304)
+
+
+async def send_whole(client: ClientSide, response: Response) -> None:
+    """Send a response whose body is at hand."""
+    await client.send_response(response, has_body := may_have_body(client.request, response))
+    if has_body:
+        await client.send(response.raw_content or b"")
+        await client.end(response.trailers)

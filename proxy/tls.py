@@ -1,19 +1,21 @@
 """TLS interception: peeks at the ClientHello, and builds the contexts for the client's and the origin's side."""
 
-import glob
 import os
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 
 from sandbox.egress import ca, ca_bundle
 from sandbox.egress.settings import CertificateAuthority
 
+from .confinement import KEY_FILE
 from .sockets import AsyncSocket
 
 HANDSHAKE_RECORD = b"\x16\x03"
 _ALPN_PROTOCOLS = ["h2", "http/1.1"]
+_KEY_FILE_BYTES = 4096
+key_file: int | None = None  # In a bare file system, the descriptor of `confinement.KEY_FILE`.
 
 
 async def peek_client_hello(sock: AsyncSocket) -> bytes:
@@ -42,7 +44,15 @@ def server_context(signer: CertificateAuthority, host: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(_ALPN_PROTOCOLS)
     context.num_tickets = 0
+    context.options |= (
+        ssl.OP_IGNORE_UNEXPECTED_EOF
+    )  # A client that has stopped sending can still be answered.
     certificate, key = ca.issue(signer, host)
+    if key_file is not None:
+        os.lseek(key_file, 0, os.SEEK_SET)
+        os.write(key_file, (certificate + key).encode().ljust(_KEY_FILE_BYTES, b"\n"))
+        context.load_cert_chain(KEY_FILE)
+        return context
     with _as_path(certificate) as certificate_path, _as_path(key) as key_path:
         context.load_cert_chain(certificate_path, key_path)
     return context
@@ -59,16 +69,18 @@ def _as_path(text: str) -> Iterator[str]:
 
 
 @cache
-def client_context(extra_ca_pem: str, http2: bool) -> ssl.SSLContext:
-    """For the origin's side: verifies it against the system's CAs and those in `extra_ca_pem`."""
+def client_context(extra_ca_pem: str, http2: bool, system_cas: tuple[str, ...] = ()) -> ssl.SSLContext:
+    """For the origin's side: verifies it against the CAs that are given, and those in the system's folder.
+
+    That folder is read on demand, where all of `system_cas` take tens of milliseconds to parse.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.set_alpn_protocols(_ALPN_PROTOCOLS if http2 else _ALPN_PROTOCOLS[1:])
-    # A folder of hashed names is read on demand. A bundle is parsed whole, in tens of milliseconds.
-    if next(glob.iglob(f"{ca_bundle.SYSTEM_FOLDER}/*.0"), None):
-        context.load_verify_locations(capath=ca_bundle.SYSTEM_FOLDER)
-    else:
-        context.load_verify_locations(ca_bundle.system_bundle())
+    context.load_verify_locations(capath=ca_bundle.SYSTEM_FOLDER)
+    for certificate in system_cas:
+        with suppress(ssl.SSLError, TypeError):  # A damaged one must not take the others with it.
+            context.load_verify_locations(cadata=certificate)
     if extra_ca_pem:
         context.load_verify_locations(cadata=extra_ca_pem)
     return context

@@ -16,9 +16,10 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from sandbox.audit import runs
+from sandbox.egress.capture_file import RUN_FIELD
 from sandbox.policy import hostnames
 from sandbox.policy.extension_tables import McpServer
-from sandbox.policy.models import Policy
+from sandbox.policy.models import Network, Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint
 from sandbox.runtime.api import InternalSandbox
@@ -107,7 +108,10 @@ def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Inte
         limits=parent.limits.model_dump(exclude={"timeout"}, exclude_none=True),
         filesystem=parent.filesystem.model_dump(include={"hide", "protect"})
         | {"read": server.read, "write": server.write, "read_only": True},
-        network=parent.network.model_dump(include={"resolve", "upstream_ca"})
+        network=parent.network.model_dump(
+            include={"resolve", "upstream_ca", "secrets_in_url", "addons", "debug"}, exclude_unset=True
+        )
+        | _own_capture(parent.network)
         | {"allow": server.allow, "deny": (*parent.network.deny, *domains)},
         secrets=server.secrets,
         env={"set": {key: expand_variables(value, environ) for key, value in server.env.items()}},
@@ -129,6 +133,15 @@ def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Inte
         if len(value := environ.get(match[1], "")) >= 8:
             sandbox.session.run_log.audit_log.add_secret(value)
     return sandbox
+
+
+def _own_capture(network: Network) -> dict[str, object]:
+    """A server's sandbox is a run of its own, so its traffic goes into a file beside the agent's."""
+    if not network.capture:
+        return {}
+    stem, suffix = os.path.splitext(network.capture)
+    name = network.capture if RUN_FIELD in network.capture else f"{stem}-{RUN_FIELD}{suffix}"
+    return {"capture": name, "capture_body": network.capture_body}
 
 
 @asynccontextmanager

@@ -75,7 +75,7 @@ class PermissionRule:
     def domain(self) -> HostRule:
         kind, _, host = (self.specifier or "domain:*").partition(":")
         rule = parse_rule(host) if kind.strip().lower() == "domain" else None
-        if not rule or not rule.all_traffic:
+        if not rule or not rule.all_traffic or rule.is_range:
             raise ValueError(f"bad rule {self.text!r}: write WebFetch(domain:example.com)")
         return rule
 

@@ -2,7 +2,9 @@
 ARG BASE=python:3.13-slim
 FROM ${BASE}
 
-RUN python3 -m pip install --no-cache-dir --root-user-action=ignore "mitmproxy>=12.3,<12.4" "idna>=3.7"
+# The launcher lists the versions that it has itself.
+COPY requirements.txt /app/
+RUN python3 -m pip install --no-cache-dir --root-user-action=ignore -r /app/requirements.txt
 
 COPY sandbox /app/sandbox
 COPY sandbox_first_proxy /app/sandbox_first_proxy

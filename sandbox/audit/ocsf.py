@@ -76,7 +76,7 @@ class Exporter:
             "src_endpoint": _endpoint(text(self._start.get("machine"))) | {"uid": row["run"]},
             "firewall_rule": {"name": text(row.get("rule"))},
             "unmapped": {name: row.get(name) for name in ("call", "tunnelled", "fix")}
-            | {"secrets": as_strings(row.get("secrets")) or None},
+            | {name: as_strings(row.get(name)) or None for name in ("secrets", "unreplaced", "edited_by")},
         }
         return _drop_empty(event | class_fields)
 
@@ -90,7 +90,11 @@ def _activity(row: Event, allowed: bool) -> _Activity:
     port = port if 0 < (port := as_int(row.get("port"))) < 65536 else None
     class_fields: dict[str, Any] = {
         "dst_endpoint": {"ip": _parse_ip(text(row.get("address")))} | _endpoint(host) | {"port": port},
-        "connection_info": {"direction_id": 2, "direction": "Outbound", "protocol_name": "tcp"},
+        "connection_info": {
+            "direction_id": 1 if row.get("inbound") else 2,
+            "direction": "Inbound" if row.get("inbound") else "Outbound",
+            "protocol_name": "udp" if row.get("protocol") == "udp" else "tcp",
+        },
     }
     if "sent" in row:
         sent, received = as_int(row["sent"]), as_int(row.get("received"))

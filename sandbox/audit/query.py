@@ -9,7 +9,7 @@ from functools import lru_cache
 from sandbox.audit.reader import Event, text
 
 TYPES = (
-    *("start", "command", "end", "guard", "network", "outcome"),
+    *("start", "command", "end", "guard", "network", "outcome", "proxy", "addon", "capture"),
     *("model", "tool", "permission", "tool_result"),
 )
 # How many events are buffered behind a request that is waiting for its outcome.

@@ -64,12 +64,13 @@ def _parts(event: Event) -> list[str]:
             sent, received = (show_size(as_int(event.get(name))) for name in ("sent", "received"))
             return [
                 target(event),
-                "tunnelled" if event.get("tunnelled") else "",
+                "inbound" if event.get("inbound") else "tunnelled" if event.get("tunnelled") else "",
                 pluralize(count, "time") if count != 1 else "",
                 field("reason") if event.get("verdict") != "allow" else "",
                 field("status", "status "),
                 f"sent {sent}, received {received}" if "sent" in event else "",
-                *(elapsed, field("error"), list_field("secrets", "with secret "), call),
+                *(elapsed, field("error"), list_field("secrets", "with secret ")),
+                *(list_field("unreplaced", "unreplaced "), list_field("edited_by", "edited by "), call),
             ]
         case "start":
             who = f"{field('user')}@{field('machine')} in {field('workspace')}"
@@ -80,6 +81,8 @@ def _parts(event: Event) -> list[str]:
             return [ending(event), field("error"), elapsed, list_field("quarantined", "quarantined ")]
         case "guard":
             return [field("path"), field("action")]
+        case "proxy":
+            return [field("state"), field("error")]
         case "model":
             tokens = (
                 f"{as_int(event.get('input_tokens')):,} tokens in, {as_int(event.get('output_tokens')):,} out"

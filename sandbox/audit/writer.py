@@ -15,7 +15,7 @@ VERSION = 1
 FIRST_PREV = "0" * 64
 MAX_LINE_BYTES = 16 << 20
 # We generate these fields' values. They hold no secret, but redacting a very short one could corrupt them.
-_UNREDACTED_FIELDS = frozenset({"key", "verdict", "protocol", "id"})
+_UNREDACTED_FIELDS = frozenset({"key", "verdict", "protocol", "id", "sha256", "state"})
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 

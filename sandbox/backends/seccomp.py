@@ -3,12 +3,11 @@
 Ordinary sockets stay allowed, since asyncio, multiprocessing and node need them.
 """
 
-import ctypes.util
 import errno
-import tempfile
 from dataclasses import dataclass
 from functools import cache
 
+from sandbox.util import libseccomp
 from sandbox.util.errors import UnavailableError
 
 
@@ -65,24 +64,10 @@ GROUPS: dict[str, list[Denial]] = {
 }
 
 
-_FIND_LIBRARY = ctypes.util.find_library
-_LIBRARIES = {"seccomp": "libseccomp.so.2", "c": None}
-
-
 @cache
 def program(architecture: str | None = None) -> bytes:
     """The filter as BPF, for this machine or for `x86_64` or `aarch64`. A call by another ABI kills the process."""
-    # pyseccomp calls `find_library`, which may run gcc, ld or objdump from PATH. None means our own C library.
-    ctypes.util.find_library = lambda name: _LIBRARIES[name] if name in _LIBRARIES else _FIND_LIBRARY(name)
-    try:
-        import pyseccomp
-    except OSError:
-        raise UnavailableError(
-            "libseccomp is not installed: install the package libseccomp2 or libseccomp"
-        ) from None
-    finally:
-        ctypes.util.find_library = _FIND_LIBRARY
-
+    pyseccomp = libseccomp.load()
     rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
     rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
     target = getattr(pyseccomp.Arch, architecture.upper()) if architecture else pyseccomp.system_arch()
@@ -99,7 +84,4 @@ def program(architecture: str | None = None) -> bytes:
             [pyseccomp.Arg(denial.when[0], pyseccomp.MASKED_EQ, *denial.when[1:])] if denial.when else []
         )
         rules.add_rule(pyseccomp.ERRNO(denial.error), denial.syscall, *conditions)
-    with tempfile.TemporaryFile() as file:
-        rules.export_bpf(file)
-        file.seek(0)
-        return file.read()
+    return libseccomp.export(rules)

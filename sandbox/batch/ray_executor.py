@@ -74,8 +74,10 @@ def run(
                         "a hook with `host = true` cannot run on a node; leave out --ray, or the hook"
                     )
                 # This machine's system policy binds what is sent from it.
-                hide = SystemPolicy.load().apply(policy, folder).filesystem.hide
-                archive, ca = upload_workspace(folder, hide), policy.network.upstream_ca
+                bounded = SystemPolicy.load().apply(policy, folder)
+                if bounded.network.capture or bounded.network.addons:
+                    raise PolicyError("a capture or an addon cannot be used on a node; leave out --ray")
+                archive, ca = upload_workspace(folder, bounded.filesystem.hide), policy.network.upstream_ca
                 ca_pem = (
                     ConfigFile.read(folder / os.path.expanduser(ca), _MAX_CA_BYTES).accepted() if ca else None
                 )

@@ -9,6 +9,7 @@ from typing import Annotated, Self
 from pydantic import Field, StrictInt, ValidationError, model_validator
 from wcmatch import glob
 
+from sandbox.egress.capture_file import RUN_FIELD
 from sandbox.filesystem import globs
 from sandbox.policy import anchors
 from sandbox.policy.layers import merge
@@ -119,8 +120,16 @@ class Task(Table):
             for key in ("read", "write", "sockets"):
                 rooted = (str(root / os.path.expanduser(path)) for path in getattr(batch.filesystem, key))
                 tables["filesystem"][key] = tuple(rooted)
-            if batch.network.upstream_ca:
-                tables["network"]["upstream_ca"] = str(root / os.path.expanduser(batch.network.upstream_ca))
+            for key in ("upstream_ca", "capture"):
+                if path := getattr(batch.network, key):
+                    tables["network"][key] = str(root / os.path.expanduser(path))
+            tables["network"]["addons"] = tuple(
+                str(root / os.path.expanduser(path)) for path in batch.network.addons
+            )
+        if batch.network.capture and RUN_FIELD not in batch.network.capture:
+            raise PolicyError(
+                f"each task would replace the capture of the one before: put {RUN_FIELD} in its name"
+            )
         return Policy(**tables)
 
 

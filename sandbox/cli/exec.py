@@ -9,7 +9,6 @@ from sandbox.cli.options import PolicyOptions, Resume, with_policy
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.filesystem import explain
-from sandbox.policy.matcher import RuleIndex
 from sandbox.runtime import project_hints
 from sandbox.runtime.foreground import CommandOutcome, Foreground
 from sandbox.runtime.job_control import JobControl
@@ -90,12 +89,9 @@ def _notices(foreground: Foreground, outcome: CommandOutcome) -> list[str]:
         if outcome.status and session.backend == "bubblewrap" and not session.policy.filesystem.host_caches:
             notices += explain.cache_hints(session.mount_plan, output)
         notices += session.settings.hints_for(output)
-        argv, network = session.run_config.command, session.policy.network
-        allow = RuleIndex(network.allow)
-        notices += explain.host_ports(
-            f"{' '.join(argv)}\n{output}",
-            is_forwarded=lambda port: port in network.publish or bool(allow.for_port("localhost", port)),
-        )
+        argv = session.run_config.command
+        if session.backend == "seatbelt":  # Elsewhere the proxy sees such a connection.
+            notices += explain.host_ports(f"{' '.join(argv)}\n{output}", session.policy.network.publish)
         if outcome.status in (126, 127) and session.mount_plan.left_out:
             left_out = listing(session.mount_plan.left_out, str(session.workspace))
             notices.append(f"the system policy keeps these toolchains out of reach: {left_out}")

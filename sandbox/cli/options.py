@@ -70,12 +70,20 @@ def _parse_options(
         Many,
         Option(metavar="VARIABLE@HOST", help="Inject a secret for HOST; the sandbox sees a placeholder."),
     ] = None,
+    secret_in_url: Annotated[
+        Many, Option(metavar="VARIABLE", help="Inject this secret into paths and queries too.")
+    ] = None,
     publish: Annotated[Many, Option(metavar="PORT", help="Publish a port on the host's loopback.")] = None,
     ask: Annotated[bool, Option("--ask", help="Ask on the terminal about unlisted hosts.")] = False,
     resolve: Annotated[Many, Option(metavar="NAME=ADDRESS", help="Resolve NAME to ADDRESS.")] = None,
     upstream_ca: Annotated[
         str | None, Option(metavar="FILE", help="Also trust these CA certificates.")
     ] = None,
+    capture: Annotated[
+        str | None, Option(metavar="FILE", help="Save the traffic as mitmproxy flows, or as HAR for *.har.")
+    ] = None,
+    addon: Annotated[Many, Option(metavar="FILE", help="Run a mitmproxy addon on allowed requests.")] = None,
+    debug_proxy: Annotated[bool, Option("--debug-proxy", help="Print what the proxy does.")] = False,
     socket: Annotated[Many, Option(metavar="PATH", help="Allow a unix socket of the host.")] = None,
     env: Annotated[
         Many, Option("-e", "--env", metavar="NAME[=VALUE]", help="Pass or set a variable.")
@@ -118,6 +126,10 @@ def _parse_options(
             "publish": publish,
             "resolve": dict(_pairs("resolve", "NAME=ADDRESS", "=", resolve)),
             "upstream_ca": upstream_ca,
+            "secrets_in_url": secret_in_url,
+            "capture": capture,
+            "addons": addon,
+            "debug": debug_proxy or None,
         },
         "secrets": secrets,
         "env": {

@@ -54,6 +54,8 @@ def _explain_network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bo
         parsed = parse_rule(bare)
     except ValueError as error:
         raise PolicyError(str(error)) from None
+    if parsed.is_range:
+        raise PolicyError(f"{parsed.host} is a range: ask about one address in it, as in http://ADDRESS/")
     network, host, port = policy.network, parsed.host, parsed.port or 443
     rules = Rules(network.allow, network.deny, network.tunnel)
     web = port in WEB_PORTS or parsed.methods or parsed.path or re.search("(?i)(http|ws)s?://", bare)
@@ -63,7 +65,7 @@ def _explain_network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bo
         method, url_path = (*parsed.methods, "GET")[0], (path and path[0]) or "/"
         verdict, subject = rules.request(host, port, method, url_path), f"{method} {subject}{url_path}"
     else:
-        verdict, tunnelled = rules.uninspected(host, port), True
+        verdict, tunnelled = rules.uninspected(host, port, bool(network.addons)), True
     if verdict.allowed and hostnames.is_address(address := network.resolve.get(host, host)):
         address_verdict = rules.address(host, port, address, fixed=host in network.resolve)
         verdict = verdict if address_verdict.allowed else address_verdict
@@ -74,7 +76,20 @@ def _explain_network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bo
         lines.append(f"rule: {key} {verdict.rule}, from {' and '.join(sources)}")
     if verdict.allowed and tunnelled:
         lines.append("it is carried without being read")
+    elif verdict.allowed:
+        lines += _inspection(policy, host, port)
     return verdict.allowed, lines + ([f"to allow it: {verdict.fix}"] if verdict.fix else [])
+
+
+def _inspection(policy: Policy, host: str, port: int) -> list[str]:
+    """What else happens to an allowed request."""
+    network = policy.network
+    lines = [f"the addon {path} may refuse or edit it" for path in network.addons]
+    for name, hosts in policy.secrets.items():
+        if any(rule.matches_host(host) and rule.port in (None, port) for rule in map(parse_rule, hosts)):
+            where = "headers, path and query" if name in network.secrets_in_url else "headers"
+            lines.append(f"over TLS, the secret {name} is put into its {where}")
+    return lines + ([f"it is captured to {network.capture}"] if network.capture else [])
 
 
 def _explain_path(

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from sandbox.egress import ca_bundle
-from sandbox.egress.settings import ProxySettings, Secret
+from sandbox.egress.settings import AddonSource, CaptureFormat, ProxySettings, Secret
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.models import Policy
+from sandbox.policy.rules import parse_rule
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError
 
@@ -28,6 +30,10 @@ def from_policy(
             Path(workspace, os.path.expanduser(network.upstream_ca)), ca_bundle.MAX_FILE_BYTES
         )
         trusted += ca_bundle.certificates_in(file.path, file.accepted())
+    # The system policy's addons come last, so that no other can undo what they did.
+    required = system_policy.value("network", "addons") or ()
+    addons = sorted(network.addons, key=lambda path: path in required)
+    is_har = (network.capture or "").lower().endswith(".har")
     return ProxySettings(
         allow=network.allow,
         deny=network.deny,
@@ -37,10 +43,38 @@ def from_policy(
         may_ask=may_ask,
         system_allow=system_policy.allow,
         upload_limit=policy.limits.upload,
-        secrets=[_secret(name, hosts, environ) for name, hosts in policy.secrets.items()],
+        secrets=[
+            _secret(name, hosts, environ)._replace(in_url=name in network.secrets_in_url)
+            for name, hosts in policy.secrets.items()
+        ],
         upstream_ca_pem=trusted,
         upstream_proxies=proxies | {"no": _proxy_variable(environ, "no")},
+        capture=CaptureFormat(is_har, network.capture_body) if network.capture else None,
+        addons=[_addon(Path(workspace, os.path.expanduser(path))) for path in addons],
+        debug=network.debug,
     )
+
+
+def for_proxy(settings: ProxySettings) -> ProxySettings:
+    """Withhold the value of each secret whose hosts cannot be reached. A capture needs all, to redact them."""
+    if settings.may_ask or settings.capture:
+        return settings
+    allow = list(map(parse_rule, settings.allow)) if settings.secrets else []
+    secrets = [
+        secret
+        if any(rule.overlaps(parse_rule(host)) for host in secret.hosts for rule in allow)
+        else secret._replace(value="")
+        for secret in settings.secrets
+    ]
+    # Only the launcher can keep a withheld secret out of the audit log.
+    log_path = settings.audit_log_path if secrets == list(settings.secrets) else None
+    return replace(settings, secrets=secrets, audit_log_path=log_path)
+
+
+def _addon(path: Path) -> AddonSource:
+    """It is read once, before the sandbox runs, and must not be a file that an earlier one changed."""
+    file = ConfigFile.read(path)
+    return AddonSource(str(file.path), file.accepted().decode("latin-1"))
 
 
 def upstream_passwords(settings: ProxySettings) -> list[str]:

@@ -41,9 +41,13 @@ def system_bundle() -> str:
     return found
 
 
-def system_certificates() -> str:
-    path = Path(system_bundle())
-    return certificates_in(path, path.read_bytes())
+def system_certificates() -> list[str]:
+    """Each CA in the system's bundle or its folder, in PEM. One may have been added to either alone."""
+    texts = []
+    for path in (Path(system_bundle()), *Path(SYSTEM_FOLDER).glob("????????.[0-9]")):
+        with suppress(OSError):
+            texts.append(path.read_text("latin-1"))
+    return list(dict.fromkeys(block[0] + "\n" for block in re.finditer(_PEM_BLOCK, "".join(texts), re.ASCII)))
 
 
 def from_environment(environ: Mapping[str, str]) -> str:

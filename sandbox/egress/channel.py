@@ -1,17 +1,21 @@
 """The control channel between a launcher and its proxy: one JSON object a line, over any byte stream.
 
 To the proxy: `settings` (first), `sync`, `answer`, `attribute`, `open_host_endpoint`, `close_host_endpoint`,
-`logged`, `stop`. From it: `reply` (to each message that has a `serial`), `question`, `log`, `failed`.
+`stop`, and a `result` for each of its requests that has an `id`. From it: `ready`, `failed`, a `reply` to each
+message that has a `serial`, and the requests of `proxy_requests.py`.
 """
 
 import json
 import os
 import select
+import socket
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 Message = dict[str, Any]
 _MAX_MESSAGE_BYTES = 32 << 20
+_MAX_DESCRIPTORS = 200  # In one packet. Linux takes 253.
 
 
 class Channel:
@@ -45,6 +49,20 @@ class Channel:
             for descriptor in {self.read_fd, self._write_fd} - {-1}:
                 os.close(descriptor)
             self.read_fd = self._write_fd = -1
+
+
+def send_descriptors(connection: socket.socket, descriptors: Sequence[int]) -> None:
+    """A proxy on the host gets these before its first message."""
+    for start in range(0, len(descriptors), _MAX_DESCRIPTORS):
+        socket.send_fds(connection, [b"+"], descriptors[start : start + _MAX_DESCRIPTORS])
+    connection.send(b".")
+
+
+def receive_descriptors(connection: socket.socket) -> list[int]:
+    descriptors: list[int] = []
+    while (packet := socket.recv_fds(connection, 1, _MAX_DESCRIPTORS))[0] == b"+":
+        descriptors += packet[1]
+    return descriptors
 
 
 def readable(descriptors: list[int], timeout: float | None = 0) -> bool:

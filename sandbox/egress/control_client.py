@@ -1,21 +1,23 @@
 """Starts a proxy process, and talks to it over the control channel."""
 
-import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from sandbox.egress.channel import Channel, Message
+from sandbox.egress.channel import Channel, Message, readable, send_descriptors
 from sandbox.util import fork, paths
 from sandbox.util.imports import python_arguments
+from sandbox.util.processes import PidFd
 
-# The proxy's `serve(read_fd, write_fd)`, put here by `proxy.preload` in a process that has loaded it.
-preloaded_serve: Callable[[int, int], None] | None = None
-_SERVE = f"from {paths.PROXY_PACKAGE}.main import serve; serve(*[int(sys.argv[1])] * 2)"
+# In a fork server's worker: the socket on which the server takes requests for a proxy.
+fork_server: socket.socket | None = None
+_SERVE = f"from {paths.PROXY_PACKAGE}.main import serve_on_host as s; s(int(sys.argv[1]), bool(sys.argv[2]))"
 _TIMEOUT_SECONDS = 60
+_FORK_TIMEOUT_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,42 @@ class ProxyProcess:
     host_port: Callable[[int], int] = int
 
 
-def start_proxy(keep: Collection[int]) -> ProxyProcess:
-    """Start a proxy that inherits the descriptors in `keep`."""
-    launcher_end, proxy_end = socket.socketpair()
-    with launcher_end, proxy_end:
-        serve, control = preloaded_serve, proxy_end.fileno()
-        arguments = [*python_arguments(_SERVE), str(control)]
-        stop = fork.start((lambda: serve(control, control)) if serve else None, arguments, [control, *keep])
-        descriptor = os.dup(launcher_end.fileno())
+def start_proxy(descriptors: Sequence[int], with_addons: bool = False) -> ProxyProcess:
+    """Start a proxy, and pass it `descriptors`. It is never a fork of the launcher, which has the signing key."""
+    connection, stop = (None if with_addons else _from_fork_server()) or _spawn(with_addons)
+    with connection:
+        send_descriptors(connection, descriptors)
+        descriptor = connection.detach()
     return ProxyProcess(descriptor, descriptor, stop)
+
+
+def _spawn(with_addons: bool) -> tuple[socket.socket, Callable[[], None]]:
+    launcher_end, proxy_end = socket.socketpair()
+    with proxy_end:
+        arguments = [*python_arguments(_SERVE), str(proxy_end.fileno()), "addons" * with_addons]
+        return launcher_end, fork.start(None, arguments, [proxy_end.fileno()])
+
+
+def _from_fork_server() -> tuple[socket.socket, Callable[[], None]] | None:
+    if not fork_server:
+        return None
+    launcher_end, proxy_end = socket.socketpair()
+    with suppress(OSError, ValueError):  # The server may have exited since this run began.
+        with proxy_end:
+            socket.send_fds(fork_server, [b"."], [proxy_end.fileno()])
+        if readable([launcher_end.fileno()], _FORK_TIMEOUT_SECONDS):
+            # The proxy waits for its descriptors, so this pid cannot have been reused yet.
+            process = PidFd(int(launcher_end.recv(16)))
+            return launcher_end, process.kill
+    launcher_end.close()
+    return None
+
+
+def fork_on_request(requests: socket.socket, serve: Callable[[int, bool], object]) -> None:
+    """The fork server's side. It has seen nothing of any run, so neither has the new proxy."""
+    for control in socket.recv_fds(requests, 1, 1)[1]:
+        with socket.socket(fileno=control) as connection, suppress(OSError):
+            connection.send(b"%d" % fork.detached(partial(serve, control, False), [control]))
 
 
 class ControlClient:
@@ -65,7 +94,7 @@ class ControlClient:
                 for message in self.read(left):
                     if message.get("serial") == self._serial:
                         return message
-            self._fail("it stopped answering")
+            self.fail("it stopped answering")
             return None
 
     def read(self, timeout: float = 0) -> list[Message]:
@@ -73,13 +102,16 @@ class ControlClient:
             try:
                 messages = self._channel.receive(timeout) if self.alive else []
             except EOFError:
-                self._fail("its process ended")
+                self.fail("its process ended")
                 return []
             for message in messages:
-                if message["op"] == "failed":
-                    self._fail(message["error"])
-                else:
-                    self._on_message(message)
+                try:
+                    if message["op"] == "failed":
+                        self.fail(str(message["error"])[:2000])
+                    elif self.alive:
+                        self._on_message(message)
+                except (KeyError, TypeError, ValueError, AttributeError):  # It may have been taken over.
+                    self.fail("it sent a malformed message")
             return messages
 
     def close(self) -> None:
@@ -91,7 +123,7 @@ class ControlClient:
             self._channel.close()
             self.process.stop()
 
-    def _fail(self, error: str) -> None:
+    def fail(self, error: str) -> None:
         if self.alive:
             self.alive = False
             self.process.stop()

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from sandbox.egress import netns_helper
-from sandbox.policy import hostnames
+from sandbox.policy import addresses, hostnames
 from sandbox.policy.rules import parse_rule
 from sandbox.util import fork
 from sandbox.util.errors import SandboxError
 
 PROXY_PORT = 13128
-# Each socket has a role: `proxy`, `authenticated` (a proxy port that needs a credential), `dns`, `resets`
-# (sees refused connections), `direct` (for clients that ignore the proxy variables) or `published`.
+# Each socket has a role: `proxy`, `authenticated` (a proxy port that needs a credential), `dns`, `attempts`
+# (sees UDP and refused connections), `direct` (for clients that ignore the proxy variables) or `published`.
 Sockets = list[tuple[str, socket.socket]]
 _TIMEOUT_SECONDS = 30
 spares: list["NetnsClient"] = []  # Started in advance by an idle fork server worker.
@@ -26,7 +26,7 @@ class NetnsClient:
 
     def __init__(self, connection: socket.socket, stop: Callable[[], None] = lambda: None) -> None:
         connection.settimeout(_TIMEOUT_SECONDS)
-        self._connection, self._stop = connection, stop
+        self.connection, self._stop = connection, stop
 
     @classmethod
     def start(cls) -> "NetnsClient":
@@ -60,26 +60,36 @@ class NetnsClient:
     def prepare(self, allow: Iterable[str]) -> Sockets:
         """Set the network up, and bind all that must be there before the first command runs."""
         self._request("address")
-        self._request("route")
         sockets = [("proxy", self.make_socket("listener", "127.0.0.1", PROXY_PORT))]
-        sockets += [("dns", self.make_socket("dns")), ("resets", self.make_socket("resets"))]
+        raw = self._request("attempts")
+        with suppress(OSError):  # Without IPv6, there is no such attempt to see.
+            raw += self._request("attempts", "::")
+        sockets += [("dns", self.make_socket("dns")), *(("attempts", socket.socket(fileno=fd)) for fd in raw)]
         for address, port in _literal_targets(allow):
             if ":" not in address:
                 sockets.append(("direct", self.make_socket("listener", address, port)))
                 continue
             with suppress(OSError):  # Without IPv6, the address is still reached by way of the proxy.
-                if address != "::1":
+                if address not in ("::1", "::"):
                     self._request("address", address)
                 sockets.append(("direct", self.make_socket("listener", address, port)))
         return sockets
 
+    def is_held(self, connection: socket.socket) -> bool:
+        """Whether a process in the sandbox still has the other end of an accepted connection open."""
+        try:
+            self._request("held", "::", connection.getpeername()[1], connection.getsockname()[1])
+        except OSError:
+            return False
+        return True
+
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
         self._stop()
 
     def _request(self, *words: object, descriptors: list[int] | None = None) -> list[int]:
-        socket.send_fds(self._connection, [" ".join(map(str, words)).encode()], descriptors or [])
-        answer, descriptors, _, _ = socket.recv_fds(self._connection, 16, 1)
+        socket.send_fds(self.connection, [" ".join(map(str, words)).encode()], descriptors or [])
+        answer, descriptors, _, _ = socket.recv_fds(self.connection, 16, 2)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         if answer != b"0":
@@ -105,10 +115,19 @@ def _literal_targets(allow: Iterable[str]) -> list[tuple[str, int]]:
     """The addresses and ports that rules name literally, which a client connects to with no lookup."""
     targets: dict[tuple[str, int], None] = {}
     for rule in map(parse_rule, allow):
-        if hostnames.canonical(rule.host) == "localhost":
-            addresses = ["127.0.0.1", "::1"]
+        if rule.is_range:  # One listener takes the port on every address.
+            found = ["::" if addresses.network(rule.host).version == 6 else "0.0.0.0"]
+        elif hostnames.canonical(rule.host) == "localhost":
+            found = ["127.0.0.1", "::1"]
         else:
-            addresses = [rule.host] if hostnames.is_address(rule.host) and rule.host != "0.0.0.0" else []
-        targets |= dict.fromkeys((address, port) for address in addresses for port in rule.allowed_ports)
-    targets.pop(("127.0.0.1", PROXY_PORT), None)
-    return list(targets)
+            found = (
+                [rule.host] if hostnames.is_address(rule.host) and rule.host not in ("0.0.0.0", "::") else []
+            )
+        targets |= dict.fromkeys((address, port) for address in found for port in rule.allowed_ports)
+    for address in ("127.0.0.1", "0.0.0.0"):
+        targets.pop((address, PROXY_PORT), None)
+    return [
+        (address, port)
+        for address, port in targets
+        if address == (every := "::" if ":" in address else "0.0.0.0") or (every, port) not in targets
+    ]

@@ -8,8 +8,19 @@ from typing import Any, NamedTuple
 class Secret(NamedTuple):
     name: str
     placeholder: str
-    value: str
+    value: str  # Empty for a proxy that can never need it.
     hosts: Sequence[str]
+    in_url: bool = False
+
+
+class AddonSource(NamedTuple):
+    path: str
+    source: str  # The file's bytes, as Latin-1.
+
+
+class CaptureFormat(NamedTuple):
+    is_har: bool
+    max_body_bytes: int
 
 
 class CertificateAuthority(NamedTuple):
@@ -48,8 +59,15 @@ class ProxySettings:
     upstream_proxies: Mapping[str, str] = field(default_factory=dict)
     audit_log_path: str | None = None  # With no path, events go over the control channel.
     credential: str | None = None  # The sandbox's password for an `authenticated` listener.
-    sockets: Sequence[tuple[str, int]] = ()  # The role and number of each inherited descriptor.
+    sockets: Sequence[tuple[str, int]] = ()  # The role and number of each descriptor that it is passed.
     placement: ProxyPlacement = field(default_factory=ProxyPlacement)
+    capture: CaptureFormat | None = None
+    addons: Sequence[AddonSource] = ()
+    debug: bool = False
+    # What a proxy takes over from those that died before it in this run.
+    restarts: int = 0
+    uploaded: int = 0
+    names: Mapping[str, str] = field(default_factory=dict)  # By the address that each has in the sandbox.
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "ProxySettings":
@@ -57,5 +75,7 @@ class ProxySettings:
             "secrets": [Secret(*secret) for secret in fields["secrets"]],
             "ca": fields["ca"] and CertificateAuthority(*fields["ca"]),
             "placement": ProxyPlacement(*fields["placement"]),
+            "capture": fields["capture"] and CaptureFormat(*fields["capture"]),
+            "addons": [AddonSource(*addon) for addon in fields["addons"]],
         }
         return cls(**{**fields, **typed})

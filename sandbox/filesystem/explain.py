@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -170,12 +170,9 @@ def _is_program(path: str) -> bool:
     return is_executable(path) and os.path.basename(os.path.dirname(path)) == "bin"
 
 
-def host_ports(text: str, is_forwarded: Callable[[int], bool]) -> list[str]:
-    """Hints for the loopback ports that `text` names and that the host listens on, except forwarded ones.
-
-    A connection to the sandbox's own loopback never reaches the proxy, so there is no blocked event to report.
-    """
-    ports = {port for port in map(int, _LOOPBACK.findall(text)) if not is_forwarded(port)}
+def host_ports(text: str, published: Container[int]) -> list[str]:
+    """Hints for the loopback ports that `text` names and that the host listens on."""
+    ports = {port for port in map(int, _LOOPBACK.findall(text)) if port not in published}
     if not ports:
         return []
     import psutil
@@ -184,6 +181,6 @@ def host_ports(text: str, is_forwarded: Callable[[int], bool]) -> list[str]:
         sockets = psutil.net_connections("tcp")
         ports &= {sock.laddr.port for sock in sockets if sock.laddr and not sock.raddr}
     return [
-        f"localhost:{port} is the sandbox's own port, and not the host's\nto reach the host's: --allow localhost:{port}"
+        f"localhost:{port} is a port of the host\nto reach it through the proxy: --allow localhost:{port}"
         for port in sorted(ports)[:_MAX_HINTS]
     ]

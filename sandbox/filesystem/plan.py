@@ -98,9 +98,10 @@ def build_mount_plan(
     environ: Mapping[str, str],
     run_policy: Policy | None = None,
     command: tuple[str, ...] = (),
+    capture: str | None = None,
 ) -> MountPlan:
-    """Plan the mounts for the host as it is now. `workspace` must be a real path."""
-    return _PlanBuilder(policy, str(workspace), environ).build(run_policy or Policy(), command)
+    """Plan the mounts for the host as it is now. `workspace` and the run's `capture` file must be real paths."""
+    return _PlanBuilder(policy, str(workspace), environ).build(run_policy or Policy(), command, capture)
 
 
 class _PlanBuilder:
@@ -134,7 +135,7 @@ class _PlanBuilder:
             else:
                 self.grants[option].append(grant)
 
-    def build(self, run_policy: Policy, command: tuple[str, ...]) -> MountPlan:
+    def build(self, run_policy: Policy, command: tuple[str, ...], capture: str | None) -> MountPlan:
         """The order matters: a later mount replaces an earlier one at the same path."""
         grants.check_workspace(self.workspace, self.own_folders)
         self.taint.past_roots(self.workspace)  # This raises if the list is damaged, even if no step needs it.
@@ -162,6 +163,7 @@ class _PlanBuilder:
         self.hide_unreadable_folders(inventory)
         self.add_sockets(inventory)
         self.add_user_restrictions()
+        self.hide_captures(capture)
         self.guard_hard_links(hidden_dotenvs, [scanner.root for scanner in scanned])
 
         self.add_mandatory_mounts()
@@ -365,6 +367,16 @@ class _PlanBuilder:
                 raise PolicyError(f"--hide {pattern} would hide the workspace itself")
             self.restrict(path, "hide", "hidden", why := f"hidden by --hide {pattern}")
             self.matched[path] = Mount(path, "hide", "hidden", why, folder=False)
+
+    def hide_captures(self, new: str | None) -> None:
+        """Captured traffic, this run's or an earlier one's, is hidden whatever is granted."""
+        above = self.mounts.above(new) if new else None
+        if above and above.from_host and above.role in ("system", "toolchain", "cache"):
+            raise PolicyError(f"every sandbox may read {above.path}, so name another place for the capture")
+        granted = (grant.real for option in ("read", "write") for grant in self.grants[option])
+        found = (path for top in {*self.taint.current, *granted} for path in self.taint.captures_in(top))
+        for path in {*found, *filter(None, [new])}:
+            self.restrict(path, "hide", "hidden", "it holds captured traffic")
 
     def matches(self, key: str, search: globs.Search) -> dict[str, list[str]]:
         """Each pattern of `hide` or `protect` with its matches."""

@@ -4,8 +4,11 @@ An attacker who controls the DNS of an allowed name can point it at the host, it
 metadata service. So the address is checked as well as the name.
 """
 
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import Literal
+
+from sandbox.policy import hostnames
 
 # public   globally routable
 # local    loopback, link-local, multicast, 0.0.0.0/8 and cloud metadata: never an ordinary server
@@ -27,16 +30,44 @@ _EMBEDS_IPV4 = tuple(
 )
 
 
-def classify(text: str) -> AddressClass:
-    """An IPv6 address that embeds an IPv4 one is classified as that, so ::ffff:127.0.0.1 is no bypass."""
+def unwrap(text: str) -> IPv4Address | IPv6Address:
+    """An IPv6 address that embeds an IPv4 one counts as that, so ::ffff:127.0.0.1 is no bypass."""
     address = ip_address(text)
     if isinstance(address, IPv6Address):
         if address.sixtofour:
-            address = address.sixtofour
-        elif any(address in network for network in _EMBEDS_IPV4):
-            address = IPv4Address(int(address) & 0xFFFFFFFF)
-        elif address.is_site_local:
-            return "private"
+            return address.sixtofour
+        if any(address in network for network in _EMBEDS_IPV4):
+            return IPv4Address(int(address) & 0xFFFFFFFF)
+    return address
+
+
+@lru_cache(maxsize=16384)
+def network(text: str) -> IPv4Network | IPv6Network:
+    """A range in CIDR notation, or the range of one address. `localhost` is 127.0.0.1."""
+    return ip_network("127.0.0.1" if text == "localhost" else text)
+
+
+def range_holds(cidr: str, host: str) -> bool:
+    """Whether a range holds an address, or all of another range. It holds no name but `localhost`."""
+    if host != "localhost" and not hostnames.is_address(host.partition("/")[0]):
+        return False
+    outer, inner = network(cidr), network(host)
+    return inner.network_address in outer and inner.broadcast_address in outer
+
+
+def range_opens(cidr: str, host: str) -> bool:
+    """The same for an allow rule. Against SSRF, a wide range leaves out loopback, link-local and metadata addresses."""
+    if not range_holds(cidr, host):
+        return False
+    if "/" in host and not network(host).is_loopback:
+        return True  # As an allow rule, that range leaves them out too.
+    return network(cidr).is_loopback or classify(str(network(host).network_address)) != "local"
+
+
+def classify(text: str) -> AddressClass:
+    address = unwrap(text)
+    if isinstance(address, IPv6Address) and address.is_site_local:
+        return "private"
     if (
         address.is_loopback
         or address.is_link_local

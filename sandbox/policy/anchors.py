@@ -83,8 +83,10 @@ def typed_in(cwd: Path, tables: Mapping[str, Any]) -> dict[str, Any]:
 
     tables = _rewritten(tables, "filesystem", ("read", "write", "sockets"), absolute)
     tables = _rewritten(tables, "filesystem", ("hide", "protect"), denial)
-    if ca := tables.get("network", {}).get("upstream_ca"):
-        tables["network"] = {**tables["network"], "upstream_ca": absolute(ca)[0]}
+    tables = _rewritten(tables, "network", ("addons",), absolute)
+    for key in ("upstream_ca", "capture"):
+        if path := tables.get("network", {}).get(key):
+            tables["network"] = {**tables["network"], key: absolute(path)[0]}
     return _rewritten(tables, "permissions", ("deny", "ask", "allow"), rule)
 
 

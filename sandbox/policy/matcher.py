@@ -52,8 +52,8 @@ class Rules:
             return _denied(denial)
         return _allowed_if_any(self.allow.for_port(host, port), host, port)
 
-    def uninspected(self, host: str, port: int) -> Verdict:
-        """May traffic that the proxy cannot inspect be sent? Not if it would bypass a method or path rule."""
+    def uninspected(self, host: str, port: int, has_addons: bool = False) -> Verdict:
+        """May traffic that the proxy cannot inspect be sent? Not if it would bypass a rule or an addon."""
         verdict = self.connection(host, port)
         if not verdict.allowed:
             return verdict
@@ -67,6 +67,9 @@ class Rules:
         if port in WEB_PORTS and not self.tunnels(host, port):
             reason = f"this is not HTTP, which port {port} is kept for"
             return Verdict(False, reason, fix=flag("tunnel", Rule(host)))
+        if has_addons and not self.tunnels(host, port):
+            reason = "this is not HTTP, so the addons cannot see it"
+            return Verdict(False, reason, fix=flag("tunnel", Rule(host, port)))
         return Verdict(True, _LISTED, whole_host_rule)
 
     def request(self, host: str, port: int, method: str, path: str) -> Verdict:
@@ -78,7 +81,13 @@ class Rules:
         verdict = self.connection(host, port)
         if not verdict.allowed:
             return verdict
-        method, paths = method.upper(), urlpaths.interpretations(path)
+        by_path = self.allow.has_paths(host) or self.deny.has_paths(host)
+        method, paths = (
+            method.upper(),
+            urlpaths.interpretations(path) if by_path else (urlpaths.normalise(path),),
+        )
+        if not paths:
+            return Verdict(False, "servers could read this path in too many ways to check")
         for candidate in paths:
             if denial := self.deny.for_request(host, port, method, candidate):
                 return _denied(denial)
@@ -142,12 +151,18 @@ class RuleIndex:
         self._broad = broad
         self._by_host: dict[str, dict[tuple[int | None, bool], Rule]] = {}
         self._by_prefix: dict[tuple[str, str], list[Rule]] = {}
+        self._with_paths: set[str] = set()
+        self._ranges: list[str] = []
         self._max_depth = 0
         for text in rules:
             self.add(parse_rule(text))
 
     def add(self, rule: Rule) -> None:
         host = hostnames.canonical(rule.host)
+        if rule.is_range and host not in self._by_host:
+            self._ranges.append(host)
+        if rule.path not in (None, "/**"):
+            self._with_paths.add(host)
         self._by_host.setdefault(host, {}).setdefault((rule.port, rule.all_traffic), rule)
         prefix = (rule.path or "").partition("*")[0].rpartition("/")[0].lower()
         self._by_prefix.setdefault((host, prefix), []).append(rule)
@@ -156,6 +171,9 @@ class RuleIndex:
     def for_host(self, host: str) -> list[Rule]:
         """The rules for `host`, most specific first. Of a pattern's rules, one for each port and `all_traffic`."""
         return [rule for pattern in self._host_patterns(host) for rule in self._by_host[pattern].values()]
+
+    def has_paths(self, host: str) -> bool:
+        return not self._with_paths.isdisjoint(self._host_patterns(host))
 
     def for_port(self, host: str, port: int) -> list[Rule]:
         return [rule for rule in self.for_host(host) if self._matches_port(rule, port)]
@@ -172,9 +190,18 @@ class RuleIndex:
 
     def _host_patterns(self, host: str) -> Iterator[str]:
         """The indexed patterns that match `host`: for a.b.c, those among a.b.c, *.b.c, *.c and *."""
-        host = hostnames.canonical(host)
+        written, host = host, hostnames.canonical(host)
         wildcards = (f"*{host[i:]}" for i, character in enumerate(host) if character == ".")
         yield from (pattern for pattern in (host, *wildcards) if pattern in self._by_host)
+        if self._ranges and (host == "localhost" or hostnames.is_address(host)):
+            # A denial holds for each spelling of an address.
+            holds = addresses.range_holds if self._broad else addresses.range_opens
+            forms = (
+                {written, host, str(addresses.unwrap(host))}
+                if self._broad and ":" in host
+                else {written, host}
+            )
+            yield from (cidr for cidr in self._ranges if any(holds(cidr, form) for form in forms))
         if "*" in self._by_host and (self._broad or is_public_host(host)):
             yield "*"
 

@@ -24,6 +24,8 @@ def _host_only(text: str) -> str:
 def _secret_host(text: str) -> str:
     if parse_rule(text).host == "*":
         raise ValueError("a secret for every host is no secret: name the hosts")
+    if parse_rule(text).is_range:
+        raise ValueError("a secret cannot be for an address range: name the hosts")
     return _host_only(text)
 
 
@@ -37,6 +39,12 @@ def _address(text: str) -> str:
 def _memory(size: int) -> int:
     if size < 4 << 20:
         raise ValueError(f"{size} bytes is too little to start anything: add a unit, as in 512M")
+    return size
+
+
+def _capture_body(size: int) -> int:
+    if size > 32 << 20:
+        raise ValueError("a capture keeps at most 32M of a body")
     return size
 
 
@@ -92,6 +100,17 @@ class Network(Table):
     upstream_ca: PathText | None = Field(
         None, description="A PEM file of more CA certificates to trust for origins."
     )
+    secrets_in_url: tuple[Variable, ...] = Field(
+        (), description="The secrets that are also put into a request's path and query."
+    )
+    capture: PathText | None = Field(
+        None, description="A file for the inspected traffic: mitmproxy's flows, or HAR if it ends in .har."
+    )
+    capture_body: Annotated[Size, AfterValidator(_capture_body)] = Field(
+        1 << 20, description="How much of each body a capture keeps."
+    )
+    addons: tuple[PathText, ...] = Field((), description="mitmproxy addons to run on allowed requests.")
+    debug: bool = Field(False, description="Print what the proxy does, and the details of its errors.")
 
 
 class Env(Table):

@@ -1,8 +1,9 @@
-"""Parse and compare network rules: `[METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]`."""
+"""Parse and compare network rules: `[METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]`. HOST may be a CIDR range."""
 
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from ipaddress import ip_interface
 
 from sandbox.policy import addresses, hostnames, urlpaths
 
@@ -16,9 +17,16 @@ SCHEME_PORTS = {
     "postgres": 5432,
     "postgresql": 5432,
 }
+# The kinds of upstream proxy, with their usual ports.
+PROXY_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
+_METHODS = r"(?:(?P<methods>[A-Za-z]+(?:\s*,\s*[A-Za-z]+)*)\s+)?"
+# A range has a path only after a port, since 192.0.2.1/8/a is a path on one address.
+_RANGE_SYNTAX = re.compile(
+    _METHODS + r"\[?(?P<address>[0-9]+(?:\.[0-9]+){3}|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*)\]?"
+    r"/(?P<prefix>[0-9]+)\]?(?:(?P<port>:[0-9]+)(?P<path>/[^\s?#]*)?)?"
+)
 _SYNTAX = re.compile(
-    r"(?:(?P<methods>[A-Za-z]+(?:\s*,\s*[A-Za-z]+)*)\s+)?"
-    r"(?:(?P<scheme>[A-Za-z]+)://)?(?P<authority>[^\s/?#]+)(?P<path>/[^\s?#]*)?(?P<query>[?#]\S*)?"
+    _METHODS + r"(?:(?P<scheme>[A-Za-z]+)://)?(?P<authority>[^\s/?#]+)(?P<path>/[^\s?#]*)?(?P<query>[?#]\S*)?"
 )
 _MAX_LENGTH = 2048
 
@@ -27,7 +35,7 @@ _MAX_LENGTH = 2048
 class Rule:
     """A parsed rule. `str` gives its normal spelling."""
 
-    # A normalised host, `*.suffix` or `*`.
+    # A normalised host, a CIDR range, `*.suffix` or `*`.
     host: str
     port: int | None = None
     methods: tuple[str, ...] = ()
@@ -35,7 +43,15 @@ class Rule:
 
     def __str__(self) -> str:
         methods = ",".join(self.methods) + " " if self.methods else ""
-        return methods + hostnames.join_authority(self.host, self.port) + (self.path or "")
+        text = methods + hostnames.join_authority(self.host, self.port) + (self.path or "")
+        if self.path and not self.is_range and _RANGE_SYNTAX.fullmatch(text):
+            # The sandbox may have chosen the path of a suggested rule, and must not turn it into a range.
+            return f"{text.removesuffix(self.path)}/%3{self.path[1:]}"
+        return text
+
+    @property
+    def is_range(self) -> bool:
+        return "/" in self.host
 
     @property
     def wildcard(self) -> bool:
@@ -51,9 +67,11 @@ class Rule:
         return (self.port,) if self.port else WEB_PORTS
 
     def matches_host(self, host: str) -> bool:
-        """Whether this rule's host pattern matches `host`, which may itself be a wildcard."""
+        """Whether this rule's host pattern matches `host`, which may itself be a wildcard or a range."""
+        if self.is_range:
+            return addresses.range_opens(self.host, host)
         if self.host == "*":
-            return is_public_host(host)
+            return "/" not in host and is_public_host(host)
         if self.wildcard:
             return host.endswith(self.host[1:])
         return hostnames.canonical(host) == hostnames.canonical(self.host)
@@ -95,6 +113,9 @@ def parse_rule(text: str) -> Rule:
 def _parse(text: str) -> Rule:
     if len(text) > _MAX_LENGTH:
         raise ValueError(f"it is longer than {_MAX_LENGTH} characters")
+    if match := _RANGE_SYNTAX.fullmatch(text):
+        port = hostnames.split_authority(match["port"] or "")[1]
+        return _rule(_range(match["address"], match["prefix"]), port, match["methods"], match["path"])
     match = _SYNTAX.fullmatch(text)
     if not match:
         raise ValueError("write [METHOD ]HOST[:PORT][/PATH], one host a rule")
@@ -110,11 +131,26 @@ def _parse(text: str) -> Rule:
         path = None if path == "/" else path
     elif match["query"]:
         raise ValueError("queries are never matched, so leave that part out")
-    methods = tuple(sorted(set(re.findall("[A-Z]+", (match["methods"] or "").upper()))))
-    host = _host_pattern(host)
-    if path and hostnames.is_address(host) and path[1:].isdigit() and not port:
-        raise ValueError("address ranges are not supported: list each address")
-    return Rule(host, port, methods, urlpaths.normalise(path) if path else None)
+    return _rule(_host_pattern(host), port, match["methods"], path)
+
+
+def _rule(host: str, port: int | None, methods: str | None, path: str | None) -> Rule:
+    names = tuple(sorted(set(re.findall("[A-Z]+", (methods or "").upper()))))
+    return Rule(host, port, names, urlpaths.normalise(path) if path else None)
+
+
+def _range(address: str, prefix: str) -> str:
+    try:
+        interface = ip_interface(f"{address}/{prefix}")
+    except ValueError:
+        raise ValueError(
+            f"{address}/{prefix} is not an address range; a path of digits needs a port"
+        ) from None
+    if interface.ip != interface.network.network_address:
+        raise ValueError(f"a range is written with its first address: {interface.network}")
+    if getattr(interface.ip, "ipv4_mapped", None) and interface.network.num_addresses > 1:
+        raise ValueError("write an IPv4 range in the IPv4 form")
+    return str(interface.network) if interface.network.num_addresses > 1 else hostnames.normalise(address)
 
 
 def _host_pattern(host: str) -> str:

@@ -32,6 +32,7 @@ DENIALS = (
 )
 _PATH_GRANTS = (("filesystem", "read"), ("filesystem", "write"), ("filesystem", "sockets"))
 _UPSTREAM_CA, _COLLECTORS = ("network", "upstream_ca"), ("audit", "forward")
+_CAPTURE, _ADDONS = ("network", "capture"), ("network", "addons")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,14 @@ class SavedPolicy:
         from_files, given = _settings(config), _settings(Policy(**merged(flags)))
         kept = self._with_secrets(from_files | given, notify)
         _drop_missing_paths(kept, workspace, notify)
+        capture = kept.get(_CAPTURE)
+        if (
+            capture
+            and "{run}" not in capture
+            and _CAPTURE not in given
+            and from_files.get(_CAPTURE) != capture
+        ):
+            notify(f"this run is not captured, since that would replace {kept.pop(_CAPTURE)}")
         before = Policy(**_nest(kept))
         gained = dict(self._gained(_flatten(before.model_dump(mode="json")), from_files))
         narrowed = Policy(**merge(_tables(before), _tables(Policy(**_nest(gained)))))
@@ -129,7 +138,7 @@ class SavedPolicy:
         changed = self._changed_keys(config)
         for key, value in config.items():
             stricter = key in changed and _laxity(key, value) < _laxity(key, policy.get(key))
-            if stricter or key in (*DENIALS, _COLLECTORS):
+            if stricter or key in (*DENIALS, _COLLECTORS, _ADDONS):
                 yield key, value
 
 

@@ -3,7 +3,7 @@
 No config layer, flag, approval or library call can exceed it. It grants nothing. A key that it sets bounds
 that key, and a key that it leaves out is unrestricted. How a key bounds depends on its kind:
 
-    denials and audit collectors   are added to the run's own
+    denials, addons, collectors    are added to the run's own
     other lists                    must cover every item that the run asks for
     numeric limits                 are maxima, and the default
     other single values            are required, and the default
@@ -29,7 +29,7 @@ from sandbox.policy.files import Layer, dotted_items, parse_toml, read_small
 from sandbox.policy.layers import merge
 from sandbox.policy.matcher import Rules
 from sandbox.policy.models import HostAndPort, Policy
-from sandbox.policy.rules import SCHEME_PORTS, parse_rule
+from sandbox.policy.rules import PROXY_PORTS, SCHEME_PORTS, parse_rule
 from sandbox.policy.table import PathText, Table
 from sandbox.policy.taint import Taint
 from sandbox.policy.trust import LIMIT_KEYS
@@ -43,6 +43,7 @@ _IMPOSED_KEYS = (
     "filesystem.hide",
     "filesystem.protect",
     "network.deny",
+    "network.addons",
     "permissions.deny",
     "permissions.ask",
     "audit.",
@@ -57,6 +58,7 @@ _PERMISSIVE_VALUES = {
     "filesystem.keep_home": True,
     "filesystem.host_caches": True,
     "limits.allow_weaker": True,
+    "network.debug": True,
     "backend": "auto",
 }
 
@@ -90,7 +92,13 @@ class SystemPolicy:
             system = _SystemTable.model_validate(tables.pop("system", {}))
         except ValidationError as error:
             raise PolicyError(f"{paths.SYSTEM_POLICY}: [system]: {describe(error, _SystemTable)}") from None
-        return cls(Layer.of(str(paths.SYSTEM_POLICY), tables), system.workspaces, system.proxies)
+        layer = Layer.of(str(paths.SYSTEM_POLICY), tables)
+        if addons := layer.tables.get("network", {}).get("addons"):
+            # The user would choose what a relative path means, and could take traffic past an addon in a tunnel.
+            if not all(map(os.path.isabs, addons)):
+                raise PolicyError(f"{paths.SYSTEM_POLICY}: network.addons must be absolute paths")
+            layer.tables["network"].setdefault("tunnel", ())
+        return cls(layer, system.workspaces, system.proxies)
 
     def value(self, table: str, key: str) -> Any:
         """What the file sets a key to, or None."""
@@ -224,7 +232,9 @@ def is_within_bound(real: str, bound: Iterable[str], workspace: str | None) -> b
 def _host_and_port(what: str, url: str) -> tuple[str, int]:
     try:
         parts = urlsplit(url)
-        return hostnames.normalise(parts.hostname or ""), parts.port or SCHEME_PORTS[parts.scheme]
+        return hostnames.normalise(parts.hostname or ""), parts.port or (SCHEME_PORTS | PROXY_PORTS)[
+            parts.scheme
+        ]
     except (ValueError, KeyError):  # The URL may hold a password, so it is not shown.
         raise PolicyError(
             f"{what} is not an HTTP URL, so it cannot be checked against the system policy"

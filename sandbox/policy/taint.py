@@ -9,6 +9,7 @@ file with `sandbox trust`.
 import os
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, cached_property
 
 from sandbox.policy import taint_store, trust
@@ -50,6 +51,18 @@ class Taint:
     def guard_links(self) -> list[str]:
         """The symlinks among those."""
         return [path for (kind, path), value in self.guards.items() if kind == "link" and value]
+
+    def captures_in(self, top: str) -> list[str]:
+        """The files of captured traffic at or below the real path `top` that are still there."""
+        guards = self._guards_below(
+            top if top in self.current or os.path.isdir(top) else os.path.dirname(top)
+        )
+        found = []
+        for (kind, path), inode in guards.items():
+            with suppress(OSError):
+                if kind == "capture" and within(path, top) and str(os.lstat(path).st_ino) == inode:
+                    found.append(path)
+        return found
 
     def covers(self, real: str) -> bool:
         """Whether the real path `real` lies in a tainted folder."""

@@ -11,36 +11,40 @@ _ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 # A path that every server reads the same way: no escapes, dot segments, empty segments, `;` or backslashes.
 _UNAMBIGUOUS = re.compile(r"(?:/[A-Za-z0-9_~@:=,+-][A-Za-z0-9._~@:=,+-]*)*/?")
-_MAX_DECODINGS = 3
+_MAX_INTERPRETATIONS = 256
 
 
 def normalise(path: str) -> str:
     """The normal form of RFC 3986 section 6.2.2: one spelling for each percent-escape, and no dot segments."""
     if _UNAMBIGUOUS.fullmatch(path):
         return path or "/"
-    escaped = quote(path, safe="/%!$&'()*+,;=:@\\", errors="surrogateescape")
-    return _remove_dot_segments(_ESCAPE.sub(_normalise_escape, escaped))
+    return _remove_dot_segments(_normalise_escapes(path))
 
 
 def interpretations(path: str) -> tuple[str, ...]:
-    """The normal form of `path`, then other paths that lenient servers could take it for.
+    """The normal form of `path`, then each other path that a server could take it for. Nothing if there are too many.
 
-    Some servers decode `%2F`, even repeatedly (double encoding), take a backslash for a slash, drop
-    `;parameters`, cut the path at a decoded `?`, `#` or NUL, or merge slashes.
+    Many servers route by the path as it is written. Others remove dot segments, decode escapes, even repeatedly,
+    take a backslash for a slash, drop `;parameters`, cut the path at a decoded `?`, `#` or NUL, or merge slashes.
+    With one server behind another, these can happen in any order.
     """
     if _UNAMBIGUOUS.fullmatch(path):
         return (normalise(path),)
-    paths = [normalise(path)]
-    # A server may do these things after it removes dot segments, or before: `/a//../b` is `/a/b` or `/b`.
-    for decoded in dict.fromkeys((paths[0], path)):
-        for _ in range(_MAX_DECODINGS):
-            decoded = unquote(decoded, errors="surrogateescape")
-            slashed = decoded.replace("\\", "/")
-            without_parameters = re.sub(r"[;\0][^/]*", "", slashed)
-            truncated = re.split(r"[?#\0]", slashed)[0]
-            for variant in (slashed, without_parameters, truncated):
-                paths += [normalise(variant), normalise(re.sub("//+", "/", variant))]
-    return tuple(dict.fromkeys(paths))
+    found = [path]
+    for each in found:
+        variants = (
+            _remove_dot_segments(each),
+            _ESCAPE.sub(_normalise_escape, each),
+            unquote(each, errors="surrogateescape"),
+            each.replace("\\", "/"),
+            re.sub(r"[;\0][^/]*", "", each),
+            re.split(r"[?#\0]", each, maxsplit=1)[0],
+            re.sub("//+", "/", each),
+        )
+        found += (variant for variant in dict.fromkeys(variants) if variant not in found)
+        if len(found) > _MAX_INTERPRETATIONS:
+            return ()
+    return tuple(dict.fromkeys((normalise(path), *map(_normalise_escapes, found))))
 
 
 def matches(glob: str, path: str) -> bool:
@@ -61,6 +65,10 @@ def matches(glob: str, path: str) -> bool:
                 covered = len(path) if slash < 0 else slash
                 ends += [i + len(literal) for i in range(start, covered + 1) if path.startswith(literal, i)]
     return len(path) in ends
+
+
+def _normalise_escapes(path: str) -> str:
+    return _ESCAPE.sub(_normalise_escape, quote(path, safe="/%!$&'()*+,;=:@\\", errors="surrogateescape"))
 
 
 def _normalise_escape(escape: re.Match[str]) -> str:

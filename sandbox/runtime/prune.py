@@ -17,7 +17,17 @@ from sandbox.util.files import remove_tree
 
 # In the order of removal. An audit log goes after its marker: if a prune were interrupted, a marker without
 # its log would look like tampering.
-_FOLDERS = ("held", "resumed", "conversations", "quarantine", "rescued", "scratch", "marks", "runs")
+_FOLDERS = (
+    "held",
+    "resumed",
+    "conversations",
+    "quarantine",
+    "rescued",
+    "captures",
+    "scratch",
+    "marks",
+    "runs",
+)
 _RUN_FILE_NAME = re.compile(r"([0-9a-f]{12})(?:[.-].*)?")
 
 

@@ -17,6 +17,7 @@ from sandbox.backends.base import Backend, ExecSpec, Instance, OverlayError, Run
 from sandbox.backends.cleanup import CleanupWatchdog
 from sandbox.egress.approvals import Ask
 from sandbox.egress.blocked import Blocked
+from sandbox.egress.capture_file import CaptureFile
 from sandbox.egress.proxy_manager import ProxyManager
 from sandbox.filesystem import leftovers, quarantine
 from sandbox.filesystem.grants import check_cwd, real_workspace
@@ -66,8 +67,15 @@ class Session:
         self.workspace = real_workspace(run_config.workspace)
         self.cwd = run_config.cwd or self.workspace  # Where commands start.
         self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
+        name = self.policy.network.capture
+        self._capture = CaptureFile(name, self.workspace, self.run) if name else None
         self.mount_plan = self._in_place_plan = build_mount_plan(
-            self.policy.filesystem, self.workspace, run_config.environ, self.policy, run_config.command
+            self.policy.filesystem,
+            self.workspace,
+            run_config.environ,
+            self.policy,
+            run_config.command,
+            self._capture.path if self._capture and not self._capture.is_linked else None,
         )
         check_cwd(str(self.cwd), self.mount_plan.mounts)
         self.proxy = ProxyManager(self.policy, self.run, self.mount_plan, run_config.environ, run_config.ask)
@@ -96,12 +104,15 @@ class Session:
         self.run_log = RunLog(self.run, self.policy, self.workspace, self.proxy.secrets, self.cwd)
         self._watchdog = CleanupWatchdog()
         self._cleanup.callback(self._watchdog.cancel)
+        self._cleanup.callback(self._close_capture)
         self._cleanup.callback(self.proxy.close)
         context = RunContext(
             loop, self.run_log.audit_log, self._watchdog, self._log_guard, self.warn, self._abort
         )
         try:
             try:
+                if self._capture:
+                    self._capture.open()
                 self._with_backend(lambda backend: self._launch(backend, context, single_command))
             finally:
                 self.run_log.start(self.run_config.command, self.backend, self._grants())
@@ -116,6 +127,7 @@ class Session:
             pending, self._pending_guard_events = self._pending_guard_events, None
             for path, action in pending or ():
                 self.run_log.audit_log.write("guard", path=path, action=action)
+            self.proxy.begin(self.warn, self._capture)
         except BaseException as error:
             self.close(error=str(error) or type(error).__name__)
             raise
@@ -257,6 +269,15 @@ class Session:
             if mount.from_host and (mount.role in roles or mount.path == str(self.workspace)):
                 grants["sockets" if mount.role == "socket" else mount.access].append(mount.path)
         return grants
+
+    def _close_capture(self) -> None:
+        if self._capture and (fields := self._capture.close()):
+            if self._capture.is_linked:
+                self.notices.append(
+                    f"{self._capture.path} is a symlink to the capture, since another running sandbox can reach it"
+                )
+            with suppress(AuditLogError):  # The `end` event fails too, and that is reported.
+                self.run_log.audit_log.write("capture", **fields)
 
     def _collect_blocked(self) -> None:
         with suppress(SandboxError):

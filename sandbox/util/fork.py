@@ -15,6 +15,7 @@ from contextlib import suppress
 from sandbox.util.pathnames import within
 
 _killed_pids: list[int] = []
+_DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 
 
 def start(
@@ -26,13 +27,7 @@ def start(
     """
     if forked is None or not _has_one_thread() or min(keep) < 3:
         return _spawn(arguments, keep)
-    pid = os.fork()
-    if pid == 0:
-        try:
-            _detach(keep)
-            forked()
-        finally:
-            os._exit(0)
+    pid = detached(forked, keep)
 
     def end() -> None:
         with suppress(ChildProcessError):
@@ -41,6 +36,17 @@ def start(
                 _killed_pids.append(pid)
 
     return end
+
+
+def detached(forked: Callable[[], object], keep: Collection[int]) -> int:
+    """Call `forked` in a fork of this process, which must have one thread. Returns its pid."""
+    if pid := os.fork():
+        return pid
+    try:
+        _detach(keep)
+        forked()
+    finally:
+        os._exit(0)
 
 
 @atexit.register
@@ -102,7 +108,7 @@ def _detach(keep: Collection[int]) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for stdio_fd in range(3):
         os.dup2(null, stdio_fd)
-    for fd in map(int, os.listdir("/proc/self/fd")):  # Some Pythons close a range one number at a time.
+    for fd in map(int, os.listdir(_DESCRIPTORS)):  # Some Pythons close a range one number at a time.
         if fd > 2 and fd not in keep:
             with suppress(OSError):
                 os.close(fd)

@@ -36,7 +36,7 @@ class InstalledOnlyFinder:
     ) -> "ModuleSpec | None":
         if path is not None:  # A submodule is found in its own package.
             return None
-        installed = _installed_folders()
+        installed = installed_folders()
         others = [folder for folder in sys.path if folder not in installed]
         if not (others and PathFinder.find_spec(name, others)):
             return None
@@ -68,7 +68,7 @@ def add_site() -> None:
         sys.path.append(_ROOT)
 
 
-def _installed_folders() -> list[str]:
+def installed_folders() -> list[str]:
     for folder in sys.path:
         if isinstance(folder, str) and folder not in _is_installed:
             _is_installed[folder] = (

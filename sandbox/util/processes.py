@@ -28,6 +28,10 @@ class PidFd:
         """Returns whether the signal was sent. Signal 0 tests that the process still exists."""
         return bool(_syscall(_PIDFD_SEND_SIGNAL, self.descriptor, int(number), None, 0) == 0)
 
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.close()
+
     def kill_and_wait(self) -> None:
         """Kill and wait. The first process of a pid namespace ends only after all the others."""
         self.signal(signal.SIGKILL)

@@ -10,7 +10,7 @@ def test_a_failed_connection_to_a_port_of_the_host_is_explained(env):
 
 def test_the_hint_about_a_host_port_is_left_out_only_if_that_port_is_allowed(env):
     port, other = Origin(env, tls=False).port, Origin(env, tls=False).port
-    fail = ("sh", "-c", f"echo localhost:{port} localhost:{other} >&2; false")
+    fail = ("curl", "-s", f"localhost:{port}", f"localhost:{other}")
     errors = env.run(*fail, flags=["--allow", f"127.0.0.1:{other}", "--allow", "localhost"]).stderr
     assert f"--allow localhost:{port}" in errors and f"--allow localhost:{other}" not in errors
 

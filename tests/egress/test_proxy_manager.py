@@ -99,7 +99,7 @@ def test_a_closed_manager_leaves_nothing_in_the_event_loop(audit_log):
 
 
 def test_a_proxy_in_a_container_is_told_whether_its_event_was_logged(loop, audit_log):
-    event = b'{"op": "log", "type": "network", "fields": {"host": "a.test"}, "confirm": true}\n'
+    event = b'{"op": "log", "type": "network", "fields": {"host": "a.test"}, "id": 1}\n'
     launcher_end, proxy_end = socket.socketpair()
     fd = launcher_end.detach()
     with proxy_end, manager_for() as manager:
@@ -108,13 +108,13 @@ def test_a_proxy_in_a_container_is_told_whether_its_event_was_logged(loop, audit
             reader := threading.Thread(target=lambda: received.extend(proxy_end.makefile("rb")), daemon=True)
         ).start()
         proxy_end.sendall(event + b'{"op": "reply", "serial": 1, "blocked": []}\n')
-        manager.attach_started(
-            loop, audit_log, control_client.ProxyProcess(fd, fd, lambda: None), ProxyPlacement()
+        manager.attach_container(
+            loop, audit_log, lambda: control_client.ProxyProcess(fd, fd, lambda: None), ProxyPlacement()
         )
         assert "a.test" in audit_log.path.read_text()
         audit_log.path.unlink()
         proxy_end.sendall(event + b'{"op": "reply", "serial": 2, "blocked": []}\n')
         manager.close()
         reader.join()
-    errors = [message["error"] for message in map(json.loads, received) if message["op"] == "logged"]
+    errors = [message["result"] for message in map(json.loads, received) if message["op"] == "result"]
     assert [bool(error) for error in errors] == [False, True]

@@ -26,7 +26,7 @@ def test_a_rule_has_one_spelling(typed, meant):
 @pytest.mark.parametrize(
     "typed",
     [
-        *"a*.com .a.com a.com:0 a.com,b.com ::1 10.0.0.0/8 127.1 a@b.com a.com/a?b x://a *.192.0.2.1".split(),
+        *"a*.com .a.com a.com:0 a.com,b.com ::1 10.0.0.1/8 127.1 a@b.com a.com/a?b x://a *.192.0.2.1".split(),
         pytest.param("a.com/" + "x" * 2048, id="too_long"),
     ],
 )

@@ -13,6 +13,7 @@ from support.origins import NAME, Origin, signer
 
 from sandbox.audit.writer import AuditLog
 from sandbox.egress import ca
+from sandbox.egress.proxy_requests import ProxyRequests
 from sandbox.egress.settings import ProxySettings
 
 
@@ -80,9 +81,28 @@ def logged(log_path):
 @pytest.fixture
 def make_enforcer(log_path):
     def make(channel=None, **settings):
-        return Enforcer(ProxySettings(audit_log_path=str(log_path), **settings), channel, None)
+        channel = channel or DirectChannel(log_path)
+        enforcer = Enforcer(ProxySettings(audit_log_path=str(log_path), **settings), channel, None)
+        channel.enforcer = enforcer
+        return enforcer
 
     return make
+
+
+class DirectChannel:
+    """Passes the proxy's requests to the launcher's own handler, in the same process."""
+
+    def __init__(self, log_path):
+        self.requests, self.warnings = ProxyRequests(AuditLog(log_path), []), []
+        self.requests.warn = self.warnings.append
+
+    def send(self, op, **fields):
+        def respond(result):
+            if loop:
+                loop.call_soon_threadsafe(self.enforcer.launcher.on_result, fields["id"], result)
+
+        loop = "id" in fields and asyncio.get_running_loop()
+        self.requests.handle({"op": op, **fields}, respond)
 
 
 class InProcessProxy:
@@ -136,6 +156,7 @@ class InProcessProxy:
     def _run(self):
         async def serve():
             server = ProxyServer(self.enforcer)
+            server.start()
             await self._stopped.wait()
             await server.drain(2)  # A relay's threads must report to the loop before it closes.
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from sandbox_first_proxy import access_log
 from sandbox_first_proxy.access_log import AccessLog, Attempt
+from sandbox_first_proxy.launcher import Launcher
 from support.env import SECRET
 from support.origins import NAME, network_events
 
@@ -54,11 +55,12 @@ def test_a_secret_in_a_path_is_neither_logged_nor_offered_in_a_hint(make_enforce
 
 def test_a_proxy_without_the_logs_path_waits_for_the_launcher_to_write():
     async def run(error):
-        log = AccessLog(ProxySettings(), SimpleNamespace(send=lambda *_, **__: None))
+        launcher = Launcher(SimpleNamespace(send=lambda *_, **__: None), False)
+        log = AccessLog(ProxySettings(), launcher)
         allowing = asyncio.create_task(log.log_allowed(Attempt("tcp", NAME, 22), Verdict(True, "")))
         await asyncio.sleep(0)
         assert not allowing.done()
-        log.on_logged(error)
+        launcher.on_result(0, error)
         return await allowing
 
     assert asyncio.run(run(None)).id == 1

@@ -38,7 +38,7 @@ def test_a_message_with_two_readings_is_invalid():
     def message(method=b"GET", path=b"/a?b", fields=()):
         return Request("", 0, method, b"", b"", path, b"HTTP/1.1", Headers(fields), None, None, 0, None)
 
-    checks.validate_message(message(fields=[(b"Transfer-Encoding", b"Chunked")]))
+    checks.validate_request(message(fields=[(b"Transfer-Encoding", b"Chunked")]))
     invalid = [
         *({"method": method} for method in (b"", b"GET /admin", b"GET\n", b"A" * 33)),
         *({"path": path} for path in (b"", b"a", b"/a b", b"/a\tb", b"/a\r\n", b"/a#/../b", b"/\x7f")),
@@ -47,11 +47,11 @@ def test_a_message_with_two_readings_is_invalid():
         {"fields": [(b"Transfer-Encoding", b"gzip, chunked")]},
         {"fields": [(b"Transfer-Encoding", b"chunked"), (b"Content-Length", b"1")]},
     ]
-    assert [parts for parts in invalid if not rejects(checks.validate_message, message(**parts))] == []
+    assert [parts for parts in invalid if not rejects(checks.validate_request, message(**parts))] == []
 
 
-def test_trailers_cannot_carry_a_host_a_method_a_length_or_a_line_break():
-    names = (b"Host", b"X-HTTP-Method-Override", b"Content-Length", b"Checksum")
+def test_trailers_cannot_carry_a_host_an_override_a_length_or_a_line_break():
+    names = b"Host X-HTTP-Method-Override X_Original.URL Content-Length Authorization Checksum".split()
     assert list(checks.filter_trailers(Headers([(name, b"1") for name in names]))) == ["Checksum"]
     assert rejects(checks.filter_trailers, Headers([(b"Checksum", b"1\r\n\r\nGET /admin HTTP/1.1")]))
 
@@ -88,7 +88,7 @@ def test_a_request_is_allowed_only_if_every_host_method_and_path_in_it_is():
 
 
 def test_a_secret_is_chosen_by_scheme_host_and_port():
-    secrets = [Secret("A", "", "", ["*.a.test"]), Secret("B", "", "", ["b.test:8443"])]
+    secrets = [Secret("A", "", "x", ["*.a.test"]), Secret("B", "", "x", ["b.test:8443"])]
     expected = {
         ("https", "x.a.test", 9): ["A"],
         ("http", "x.a.test", 9): [],

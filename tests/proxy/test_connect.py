@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sandbox_first_proxy import connect
+from sandbox_first_proxy import connect, errors
 from sandbox_first_proxy.access_log import Attempt
 from sandbox_first_proxy.enforcer import ProxyError
 from support.env import SECRET
@@ -19,7 +19,7 @@ def test_only_checked_addresses_are_connected_to(make_enforcer, monkeypatch):
         # A second lookup would get another answer, as in DNS rebinding.
         answers = iter([found, ["rebound"]])
 
-        async def resolve(host):
+        async def resolve(_, host):
             return ["upstream"] if host == "upstream.test" else next(answers)
 
         monkeypatch.setattr(connect, "_resolve", resolve)
@@ -53,4 +53,4 @@ def test_an_address_of_this_machine_is_recognised():
 
 
 def test_the_description_of_a_failure_quotes_no_traffic():
-    assert connect.describe_error(ValueError(f"invalid header: {SECRET}")) == "a message was malformed"
+    assert errors.describe(ValueError(f"invalid header: {SECRET}")) == "a message was malformed"

@@ -47,17 +47,18 @@ def test_an_http2_request_cannot_smuggle_anything_to_an_http1_origin(origin, sta
     assert send({}) == 200
 
 
-def test_a_malformed_http2_response_is_not_passed_on(env, start_proxy):
-    names = ["a(b", "ab"]
-
+def test_a_malformed_field_of_an_http2_response_is_not_passed_on(env, start_proxy):
     def respond(sock):
         next_event(sock, connection := lax_connection(client_side=False), events.RequestReceived)
-        connection.send_headers(1, [(":status", "200"), (names.pop(0), "c")], end_stream=True)
+        connection.send_headers(1, [(":status", "200"), ("a(b", "c"), ("d", "e\r\nf: g")], end_stream=True)
         next_event(sock, connection, events.ConnectionTerminated)
 
     port = tcp_server(env, respond).port
     proxy = start_proxy(allow=[f"{NAME}:{port}"])
-    assert [status(proxy.tunnel(port, alpn=None), head(port)) for _ in range(2)] == [502, 200]
+    with proxy.tunnel(port, alpn=None) as sock:
+        (connection := lax_connection()).send_headers(1, head(port), end_stream=True)
+        response = next_event(sock, connection, events.ResponseReceived)
+    assert response.headers == [(b":status", b"200"), (b"d", b"e  f: g")]
 
 
 def test_a_client_cannot_open_more_streams_than_the_limit(origin, start_proxy, monkeypatch):

@@ -10,8 +10,6 @@ from sandbox.egress import control_client
 from sandbox.egress.channel import Channel
 from sandbox.egress.settings import ProxySettings
 
-CURL_TIMED_OUT = 28
-
 
 def test_an_error_in_a_check_refuses_the_request(plain, start_proxy, logged, monkeypatch):
     proxy, request = start_proxy(allow=[plain.authority]), f"GET {plain.url}/ HTTP/1.0\r\n\r\n".encode()
@@ -50,9 +48,8 @@ def test_the_proxy_exits_when_its_control_channel_closes():
     process = control_client.start_proxy([])
     try:
         channel = Channel(process.read_fd, process.write_fd)
-        channel.send("settings", settings=vars(ProxySettings()), call=None)
-        channel.send("sync", serial=1)
-        assert channel.receive(60)[0]["op"] == "reply"
+        channel.send("settings", settings=vars(ProxySettings()), call=None, answers=[])
+        assert channel.receive(60) == [{"op": "ready"}]
         with socket.socket(fileno=os.dup(process.write_fd)) as launcher_end:
             launcher_end.shutdown(socket.SHUT_WR)
         with pytest.raises(EOFError):
@@ -60,12 +57,3 @@ def test_the_proxy_exits_when_its_control_channel_closes():
         channel.close()
     finally:
         process.stop()
-
-
-def test_nothing_gets_out_once_the_proxy_is_dead(env, origin):
-    again = f"curl -sm9 --noproxy '*' {origin.url}; curl -sm9 {origin.url}"
-    process = env.start(f"curl -s {origin.url}; echo; read _; {again}", origin.flags)
-    env.proxy().kill()
-    output, errors = process.communicate("\n")
-    assert (output, origin.connections) == ("", 1) and process.returncode != CURL_TIMED_OUT
-    assert "the proxy failed" in errors

@@ -58,6 +58,16 @@ def alive(marker):
     return [each for each in psutil.process_iter(["cmdline"]) if marker in (each.info["cmdline"] or ())]
 
 
+def is_chrooted(process):
+    return os.path.exists(f"/proc/{process.pid}/root/key.pem")
+
+
+def memory_peak(process):
+    """The most that a process has had resident, in bytes."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+
 class ScratchEnv:
     def __init__(self, root):
         self.root, self.cleanup = root, contextlib.ExitStack()
@@ -140,14 +150,13 @@ class ScratchEnv:
 
     def launcher(self):
         """The process that owns the one running sandbox: the command itself, or a fork server's worker."""
-        writers = self._log_writers()
+        writers = [process for process in self._log_writers() if not is_chrooted(process)]
         [launcher] = [process for process in writers if process.parent() not in writers]
         return launcher
 
     def proxy(self):
         """The proxy of the one running sandbox. It starts with the sandbox's first connection."""
-        writers = self._log_writers()
-        [proxy] = [process for process in writers if process.parent() in writers]
+        [proxy] = wait_for(lambda: list(filter(is_chrooted, self._log_writers())))
         return proxy
 
     def _log_writers(self):

@@ -5,7 +5,8 @@ import io
 import sys
 import tarfile
 from collections.abc import Iterable, Mapping
-from importlib import resources
+from functools import cache
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from sandbox.util.text import printable, say
 _PACKAGE = Path(__file__).resolve().parents[2]
 _DOCKERFILES = _PACKAGE / "images"
 _PROXY_CODE = {
-    PROXY_PACKAGE: ("*.py",),
+    PROXY_PACKAGE: ("*.py", "*.toml"),
     "sandbox": (
         "__init__.py",
         "util/*.py",
@@ -29,11 +30,33 @@ _PROXY_CODE = {
         "audit/writer.py",
     ),
 }
+# What the proxy imports. Its image gets the launcher's versions, so both run code that was tested together.
+_PROXY_LIBRARIES = (
+    "brotli",
+    "cryptography",
+    "h11",
+    "h2",
+    "hpack",
+    "hyperframe",
+    "idna",
+    "mitmproxy",
+    "wsproto",
+    "zstandard",
+)
+
+
+@cache
+def _proxy_requirements() -> bytes:
+    return "".join(
+        [*(f"{name}=={metadata.version(name)}\n" for name in _PROXY_LIBRARIES), "pyseccomp>=0.1.2\n"]
+    ).encode()
 
 
 def _build_inputs(kind: str, environ: Mapping[str, str]) -> tuple[str, dict[str, bytes], dict[str, str]]:
     """The tag, the build context's files and the build arguments. `kind` is `workspace` or `proxy`."""
     files = {"Dockerfile": (_DOCKERFILES / kind / "Dockerfile").read_bytes()}
+    if kind == "proxy":
+        files["requirements.txt"] = _proxy_requirements()
     for package, patterns in _PROXY_CODE.items() if kind == "proxy" else ():
         folder = Path(str(resources.files(package)))
         for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from sandbox.backends.base import RunContext, SandboxSpec
-from sandbox.backends.docker.engine import Engine, demultiplex
+from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors
 from sandbox.egress.control_client import ProxyProcess
 from sandbox.egress.settings import ProxyPlacement
 from sandbox.util.paths import PROXY_PACKAGE
@@ -30,16 +30,34 @@ def start(
     sandbox_container: str,
     undo: ExitStack,
 ) -> None:
-    shares_network = engine.native and not engine.rootless
     placement = (
         ProxyPlacement(_NETNS_HELPER_SOCKET)
-        if shares_network
+        if _shares_network(engine)
         else ProxyPlacement(_NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS)
     )
+    containers = undo.enter_context(ExitStack())
+
+    def start_process() -> ProxyProcess:
+        with docker_errors("start the proxy"):
+            containers.close()  # Those of a proxy that has died.
+            return _start_containers(engine, image, spec, sandbox_container, containers)
+
+    undo.callback(spec.proxy.close)
+    spec.proxy.attach_container(context.loop, context.audit_log, start_process, placement)
+
+
+def _shares_network(engine: Engine) -> bool:
+    return engine.native and not engine.rootless
+
+
+def _start_containers(
+    engine: Engine, image: str, spec: SandboxSpec, sandbox_container: str, undo: ExitStack
+) -> ProxyProcess:
+    shares_network = _shares_network(engine)
     config: dict[str, Any] = {
         "Image": image,
         "User": "65534:65534",
-        "Entrypoint": ["python3", "-m", PROXY_PACKAGE],
+        "Entrypoint": ["python3", "-m", PROXY_PACKAGE, *["addons"] * bool(spec.policy.network.addons)],
     }
     host_config: dict[str, Any] = {"NetworkMode": "host", "IpcMode": "shareable"}
     if not shares_network:
@@ -84,9 +102,7 @@ def start(
 
     read_end, write_end = os.pipe()
     threading.Thread(target=_copy_stdout, args=(stream, write_end), daemon=True).start()
-    undo.callback(spec.proxy.close)
-    started = ProxyProcess(read_end, os.dup(stream.fileno()), end, host_port)
-    spec.proxy.attach_started(context.loop, context.audit_log, started, placement)
+    return ProxyProcess(read_end, os.dup(stream.fileno()), end, host_port)
 
 
 def _copy_stdout(stream: socket.socket, sink: int) -> None:

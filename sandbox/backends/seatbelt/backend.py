@@ -22,4 +22,6 @@ class Seatbelt(Backend):
         for name in ("memory", "pids", "cpus"):
             if getattr(spec.policy.limits, name):
                 raise PolicyError(f"Seatbelt cannot enforce --{name}: leave it out, or add --backend docker")
+        if spec.policy.limits.upload is not None and spec.policy.network.publish:
+            raise PolicyError("Seatbelt cannot count a published port against `upload`: add --backend docker")
         return SeatbeltPlan(PROGRAM, spec)

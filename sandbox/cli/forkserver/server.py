@@ -1,4 +1,5 @@
 """The fork server's main process: it imports everything once, and keeps a forked worker ready for the next client.
+It also forks the proxies of its workers' runs.
 
 It is only an accelerator. It never sees a request, and runs continue if it is killed.
 """
@@ -110,7 +111,10 @@ def _preload() -> None:
 
 def _serve(listener: socket.socket, slot: socket.socket, code: CodeSnapshot) -> None:
     from sandbox.cli.forkserver import worker
+    from sandbox.egress import control_client
 
+    serve_proxy = import_module(f"{paths.PROXY_PACKAGE}.main").serve_on_host
+    proxy_requests, control_client.fork_server = socket.socketpair(type=socket.SOCK_SEQPACKET)
     identity = protocol.identity(os.getpid())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener.listen(1024)
@@ -119,15 +123,19 @@ def _serve(listener: socket.socket, slot: socket.socket, code: CodeSnapshot) -> 
     served = 0
 
     def wait(sockets: list[socket.socket], seconds: float) -> bool:
-        """Wait for one of `sockets` to be readable, and meanwhile answer status queries on the slot."""
+        """Wait for one of `sockets` to be readable, and meanwhile fork proxies and answer status queries."""
         deadline = time.monotonic() + seconds
         while True:
-            ready = select.select([*sockets, slot], [], [], max(0, deadline - time.monotonic()))[0]
-            if ready != [slot]:
+            timeout = max(0, deadline - time.monotonic())
+            ready = select.select([*sockets, slot, proxy_requests], [], [], timeout)[0]
+            if proxy_requests in ready:
+                control_client.fork_on_request(proxy_requests, serve_proxy)
+            elif ready != [slot]:
                 return bool(ready)
-            with suppress(OSError), slot.accept()[0] as connection:
-                protocol.peer_pid(connection)
-                connection.send(json.dumps([time.monotonic() - start_time, served]).encode())
+            else:
+                with suppress(OSError), slot.accept()[0] as connection:
+                    protocol.peer_pid(connection)
+                    connection.send(json.dumps([time.monotonic() - start_time, served]).encode())
 
     while True:
         server_end, worker_end = socket.socketpair()
@@ -135,6 +143,7 @@ def _serve(listener: socket.socket, slot: socket.socket, code: CodeSnapshot) -> 
             try:
                 server_end.close()
                 slot.close()
+                proxy_requests.close()
                 worker.serve(listener, worker_end, identity, code.is_current)
             finally:
                 os._exit(0)
