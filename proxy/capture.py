@@ -55,7 +55,7 @@ class Capture:
         # A body is redacted before it is cut, so that no part of a secret is left at its end.
         self.kept_bytes = self.max_body_bytes + self._redactor.longest
         self._encode: Callable[[HTTPFlow], bytes] = (
-            (lambda made: json.dumps(SaveHar().flow_entry(made, set())).encode())
+            (lambda made: json.dumps(SaveHar().flow_entry(made, set()) | {"comment": made.comment}).encode())
             if settings.capture.is_har
             else (lambda made: tnetstring.dumps(made.get_state()))
         )

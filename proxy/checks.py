@@ -154,14 +154,18 @@ def normalise_request(request: Request, destination: Destination) -> None:
         destination.scheme.encode(),
         *destination[1:],
     )
-    if not data.path.isascii():
-        data.path = _NOT_ASCII.sub(lambda found: quote_from_bytes(found[0]).encode(), data.path)
+    data.path = escape_non_ascii(data.path)
     if not request.headers.get("host"):
         request.headers.pop("host", None)
         port = None if destination.port == SCHEME_PORTS[destination.scheme] else destination.port
         request.headers.insert(
             0, b"Host", data.authority or hostnames.join_authority(destination.host, port).encode()
         )
+
+
+def escape_non_ascii(target: bytes) -> bytes:
+    """Some clients send such bytes as they are, and servers guess at their encoding."""
+    return _NOT_ASCII.sub(lambda found: quote_from_bytes(found[0]).encode(), target)
 
 
 def is_token(name: bytes) -> bool:

@@ -41,6 +41,8 @@ class UnprocessedError(CutOffError):
 def describe(error: BaseException) -> str:
     if isinstance(error, MalformedError | CutOffError):
         return str(error)
+    if isinstance(error, ssl.SSLError) and "CERTIFICATE_REQUIRED" in (error.reason or ""):
+        return "it asks for a client certificate, which can reach it only through --tunnel"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason or 'the connection was closed'})"
     if isinstance(error, socket.gaierror):

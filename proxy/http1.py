@@ -5,6 +5,7 @@ responses that curl reads, so those are read by `responses.py`.
 """
 
 import re
+from contextlib import suppress
 
 import h11
 from mitmproxy.http import Headers, Request, Response
@@ -110,7 +111,8 @@ class _Http1Stream:
 class ClientStream(_Http1Stream):
     def __init__(self, sock: AsyncSocket, head: list[bytes]) -> None:
         super().__init__(sock)
-        self.request, self.response_started = http1.read_request_head(head), False
+        self.request = http1.read_request_head([checks.escape_non_ascii(head[0]), *head[1:]])
+        self.response_started = False
         checks.validate_request(self.request)
         self._expect_body(http1.expected_http_body_size(self.request))
         self._keep_alive = not http1.connection_close(self.request.http_version, self.request.headers)
@@ -163,10 +165,8 @@ class OriginStream(_Http1Stream):
         if "te" in request.headers:
             request.headers.add("Connection", "TE")
         request.http_version = "HTTP/1.1"
-        try:
+        with suppress(OSError):  # `read_response` learns why: there may be an answer, or a TLS alert.
             await self.sock.write(http1.assemble_request_head(request))
-        except OSError:
-            raise NoResponseError("it closed the connection before it had the request") from None
 
     async def read_response(self) -> Response:
         response = responses.parse_head(await self._read_head())

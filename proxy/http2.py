@@ -188,7 +188,8 @@ class Http2Stream:
         self.response_started = self.has_head = False
         self.changed = asyncio.Event()
         self.on_failure: Callable[[], object] = lambda: None
-        self.reset_code = ErrorCodes.CANCEL  # For a stream that is closed before its end.
+        # For a stream that is closed before its end. Some clients take a cancelled response for a whole one.
+        self.reset_code = ErrorCodes.INTERNAL_ERROR if stream_id else ErrorCodes.CANCEL
         self._heads: deque[HeaderFields] = deque()
         self._data = bytearray()
         self._unacknowledged = self._window_growth = 0

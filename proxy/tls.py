@@ -77,6 +77,7 @@ def client_context(extra_ca_pem: str, http2: bool, system_cas: tuple[str, ...] =
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.set_alpn_protocols(_ALPN_PROTOCOLS if http2 else _ALPN_PROTOCOLS[1:])
+    context.set_ciphers("DEFAULT:@SECLEVEL=2")  # Python's own list lacks some that curl and browsers offer.
     context.load_verify_locations(capath=ca_bundle.SYSTEM_FOLDER)
     for certificate in system_cas:
         with suppress(ssl.SSLError, TypeError):  # A damaged one must not take the others with it.

@@ -8,7 +8,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox.policy.taint import Taint
+from sandbox.policy.taint import Taint, file_identity
 from sandbox.util import paths, version
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.files import open_folder
@@ -50,7 +50,7 @@ class CaptureFile:
                     os.symlink(target, name, dir_fd=folder)
                 else:
                     self._descriptor = os.open(name, _CREATE, 0o600, dir_fd=folder)
-                    Taint().remember({("capture", self.path): str(os.fstat(self._descriptor).st_ino)})
+                    Taint().remember({("capture", self.path): file_identity(self.path)})
             finally:
                 os.close(folder)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

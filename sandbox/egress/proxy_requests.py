@@ -9,6 +9,7 @@ from ipaddress import IPv4Address
 
 from sandbox.audit.writer import AuditLog, AuditLogError
 from sandbox.egress import attempts, ca_bundle
+from sandbox.egress.blocked import Blocked
 from sandbox.egress.capture_file import CaptureFile
 from sandbox.egress.channel import Message
 from sandbox.policy import hostnames
@@ -65,6 +66,15 @@ class ProxyRequests:
                     self.warn(self.redact(message["text"]))
             case _:
                 raise ValueError
+
+    def checked_refusal(self, fields: list[object]) -> Blocked:
+        host, port, reason, fix, count = fields
+        if not (isinstance(port, int | None) and isinstance(count, int)):
+            raise TypeError
+        is_safe = fix and self.redact(str(fix)) == fix  # A hint that would leak a secret is dropped.
+        return Blocked(
+            self.redact(str(host)), port, self.redact(str(reason)), str(fix) if is_safe else None, count
+        )
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:

@@ -74,7 +74,9 @@ def load(
     for place in (place for place in reversed(places) if place != workspace):
         if layer := other_layer(place, notify):
             kept = restrictions(layer, merged(layers))
-            layers.append(Layer(layer.source, anchors.of_file_in(place, kept)))
+            layers.append(
+                Layer(layer.source, merge(anchors.of_file_in(place, kept), _addons_of(layer, place, notify)))
+            )
             if place.is_relative_to(workspace) and trust.widenings(_without_switch(layer), {}):
                 notify(
                     f"only the denials of {layer.source} count, since the workspace is {workspace}\n"
@@ -170,6 +172,19 @@ def _workspace_layer(path: Path, below: list[Layer]) -> Layer:
             f"to accept it: {trust.command(path.parent)}\nto run without it: --no-config"
         )
     return layer
+
+
+def _addons_of(layer: Layer, folder: Path, notify: Notify) -> dict[str, Any]:
+    """An addon may be a guard, which a subfolder must not lift. But it can also edit requests, so it needs trust."""
+    addons = tuple(
+        str(folder / os.path.expanduser(path)) for path in layer.tables.get("network", {}).get("addons", ())
+    )
+    if addons and not trust.is_vouched_for(os.path.realpath(layer.source)):
+        notify(
+            f"the addons of {layer.source} are not run, since it is not trusted\nto accept it: {trust.command(folder)}"
+        )
+        return {}
+    return {"network": {"addons": addons}} if addons else {}
 
 
 def _without_switch(layer: Layer) -> Layer:

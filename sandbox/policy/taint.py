@@ -9,12 +9,12 @@ file with `sandbox trust`.
 import os
 import shlex
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache, cached_property
 
 from sandbox.policy import taint_store, trust
 from sandbox.policy.taint_store import NEVER, GuardKind, Guards
 from sandbox.util import paths
+from sandbox.util.birth import birth_time
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, link_target, trace, within, within_any
 
@@ -57,12 +57,10 @@ class Taint:
         guards = self._guards_below(
             top if top in self.current or os.path.isdir(top) else os.path.dirname(top)
         )
-        found = []
-        for (kind, path), inode in guards.items():
-            with suppress(OSError):
-                if kind == "capture" and within(path, top) and str(os.lstat(path).st_ino) == inode:
-                    found.append(path)
-        return found
+        captures = {
+            path: value for (kind, path), value in guards.items() if kind == "capture" and within(path, top)
+        }
+        return [path for path, value in captures.items() if file_identity(path) == value]
 
     def covers(self, real: str) -> bool:
         """Whether the real path `real` lies in a tainted folder."""
@@ -211,6 +209,14 @@ def remember_restoration(link: str, target: str) -> bool:
     is_back = state.partition(" ")[2] == target
     taint_store.add_guards({("link", link): state if is_back else f"{_LOST} {target}"})
     return is_back
+
+
+def file_identity(path: str) -> str:
+    """An inode's number alone is soon reused. It is empty for a missing file."""
+    try:
+        return f"{os.lstat(path).st_ino} {birth_time(path)}"
+    except OSError:
+        return ""
 
 
 def _link_state(link: str) -> str:

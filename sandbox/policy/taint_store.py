@@ -36,7 +36,7 @@ _MAX_CLOCK_POLLS = 40
 # link       a symlink that a guard depends on; the value is its ctime or "lost", and its target; or empty
 # dotenv     a dotenv file; the value is its real path if git tracked that before it was tainted, or else empty
 # unchanged  a file whose ctime, which is the value, lies in no period
-# capture    a file of captured traffic; the value is its inode's number
+# capture    a file of captured traffic; the value is its inode's number and its birth time
 GuardKind = Literal["config", "link", "dotenv", "unchanged", "capture"]
 Guards = dict[tuple[GuardKind, str], str]
 

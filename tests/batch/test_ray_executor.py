@@ -204,6 +204,16 @@ def test_a_host_hook_is_refused_on_a_cluster(env, fake_ray):
     assert "cannot run on a node" in refused["error"] and allowed["exit_code"] == 0
 
 
+@pytest.mark.parametrize(
+    "network", [{"addons": ["a.py"]}, {"capture": "{run}.har"}], ids=["addon", "capture"]
+)
+def test_an_addon_or_a_capture_is_refused_on_a_cluster(env, fake_ray, network):
+    layers = [Layer.of(str(user_file()), {"network": network, "filesystem": {"review": True}})]
+    planner = Planner(policy_options(env.work, combine(layers), layers))
+    [(_, refused)] = ray_executor.run(iter([Task(id=1, command=["true"])]), planner, 1, "unused")
+    assert "cannot be used on a node" in refused["error"]
+
+
 def test_the_denials_of_a_file_above_hold_on_a_node(env, fake_ray):
     put(env.work / "kept", "")
     task = {"command": ("sh", "-c", "echo > kept || echo refused; echo > other && echo allowed")}

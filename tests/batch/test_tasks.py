@@ -100,3 +100,12 @@ def test_a_line_has_either_a_command_or_a_task(env):
     lines = ('{"id": 1}', '{"id": 2, "command": ["true"], "task": "t"}', '{"id": 3, "task": "t"}')
     (_, neither), (_, both), (_, valid) = tasks.read(put(env.root / "tasks.jsonl", "\n".join(lines)))
     assert "either a command" in neither and "either a command" in both and valid.task == "t"
+
+
+def test_a_batch_needs_a_capture_for_each_task_and_keeps_its_addons_paths(env):
+    (env.work / "sub").mkdir()
+    with pytest.raises(PolicyError, match="would replace the capture"):
+        task().narrow_policy(env.work, Policy(network={"capture": "flows"}))
+    batch = Policy(network={"capture": "{run}.har", "addons": ["a.py"]})
+    network = task(workspace="sub").narrow_policy(env.work, batch).network
+    assert (network.capture, network.addons) == (f"{env.work}/{{run}}.har", (f"{env.work}/a.py",))

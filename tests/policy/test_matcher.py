@@ -24,6 +24,9 @@ def rules(allow, deny="", tunnel=""):
         ("localhost:81", "", "localhost:81 127.0.0.1:81", "localhost:80 127.0.0.2:81"),
         ("localhost:81;localhost:82", "*:81", "localhost:82", "localhost:81"),
         ("localhost:81;localhost:82", "127.0.0.1:81", "localhost:82", "localhost:81"),
+        ("10.0.0.0/8", "10.9.0.0/16", "10.1.2.3:443", "10.1.2.3:22 10.9.0.1:443 11.0.0.1:443 a.test:443"),
+        ("0.0.0.0/0", "", "8.8.8.8:80 10.0.0.1:80", "127.0.0.2:80 localhost:80 169.254.169.254:80"),
+        ("169.254.0.0/16;127.0.0.0/8", "", "127.0.0.2:80 localhost:80", "169.254.169.254:80"),
         ("a.test;b.test", "a.test/x;a.test;b.test/x", "b.test:443", "a.test:443"),
     ],
 )
@@ -120,3 +123,18 @@ def test_the_machines_own_public_address_is_closed_to_a_wildcard():
     assert rules("*").address("a.test", 443, PUBLIC).allowed
     assert not rules("*").address("a.test", 443, PUBLIC, own=True).allowed
     assert rules("a.test").address("a.test", 443, PUBLIC, own=True).allowed
+
+
+def test_ranges_bind_the_addresses_that_a_name_resolves_to():
+    ranges = rules("*.a.test;10.1.0.0/16;fd00::/8", "8.8.0.0/16;10.1.9.0/24")
+    allowed = "10.1.0.1 9.9.9.9 fd00::1".split()
+    refused = "10.2.0.1 10.1.9.1 8.8.8.8 64:ff9b::808:808 fd00:ec2::254".split()
+    assert [ip for ip in allowed + refused if ranges.address("b.a.test", 443, ip).allowed] == allowed
+
+
+def test_a_path_with_too_many_readings_is_refused_only_where_a_rule_has_a_path():
+    path = "/docs/" + "/".join(
+        f"%{'25' * depth}2e{sign}a" for depth in range(12) for sign in ("%3b", "\\", "//")
+    )
+    assert "too many ways" in rules("a.test", "a.test/admin").request("a.test", 443, "GET", path).reason
+    assert rules("a.test", "b.test/admin").request("a.test", 443, "GET", path).allowed

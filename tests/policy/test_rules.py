@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox.policy.matcher import Rules
-from sandbox.policy.rules import parse_rule
+from sandbox.policy.rules import Rule, parse_rule
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,37 @@ def test_a_rule_covers_another_exactly_when_it_allows_all_of_its_requests():
     covering = [(outer, inner) for outer, inner in pairs if parse_rule(outer).covers(parse_rule(inner))]
     assert covering == [(outer, inner) for outer, inner in pairs if allowed[outer] >= allowed[inner]]
     assert 0 < len(covering) < len(pairs)
+
+
+def test_a_range_has_one_spelling_and_is_never_confused_with_a_path():
+    spellings = {
+        "10.0.0.0/8": "10.0.0.0/8",
+        "get 10.0.0.0/8:8080/a/**": "GET 10.0.0.0/8:8080/a/**",
+        "FD00::/8": "[fd00::/8]",
+        "[fd00::]/8:22": "[fd00::/8]:22",
+        "192.0.2.1/32": "192.0.2.1",
+    }
+    assert {typed: str(parse_rule(typed)) for typed in spellings} == spellings
+    assert all(parse_rule(text) == parse_rule(typed) for typed, text in spellings.items())
+    assert [parse_rule(text).path for text in ("10.0.0.0:80/8", "10.0.0.0/8/a", "http://10.0.0.0/8")] == [
+        "/8",
+        "/8/a",
+        "/8",
+    ]
+    chosen_by_the_sandbox = Rule("8.0.0.0", None, ("GET",), "/8")
+    assert parse_rule(str(chosen_by_the_sandbox)) == chosen_by_the_sandbox
+    for typed, problem in (("10.1.2.3/8", "10.0.0.0/8"), ("10.0.0.0/33", "not an address range")):
+        with pytest.raises(ValueError, match=problem):
+            parse_rule(typed)
+
+
+def test_a_range_covers_what_it_allows():
+    def covered(outer, inners):
+        return [inner for inner in inners.split() if parse_rule(outer).covers(parse_rule(inner))]
+
+    assert covered("10.0.0.0/8", "10.1.0.0/16 10.0.0.1 0.0.0.0/0 11.0.0.1 a.test *") == [
+        "10.1.0.0/16",
+        "10.0.0.1",
+    ]
+    assert covered("0.0.0.0/0", "10.0.0.0/8 127.0.0.0/8 localhost 169.254.169.254 fd00::/8") == ["10.0.0.0/8"]
+    assert covered("*", "10.0.0.0/8 8.0.0.0/8") == []

@@ -27,7 +27,7 @@ def test_a_path_has_one_normal_form():
         *("/docs/../admin", "/docs/%2e%2e/admin", "/docs/..%2fadmin", "/docs/..%252fadmin"),
         *("/docs/..%25252fadmin", "/docs/..\\admin", "/docs/..%5cadmin", "/docs/..;x/admin"),
         *("/admin;x", "/admin%3fx", "/admin%23x", "/admin%00/x", "/a/..%00x/admin", "//admin"),
-        *("/docs//../admin", "/docs/;/../admin", "/docs/a%2fb/../..%2fadmin"),
+        *("/docs//../admin", "/docs/;/../admin", "/docs/a%2fb/../..%2fadmin", "/docs/a;%2fb/..;/..;/admin"),
     ],
 )
 def test_each_known_traversal_is_among_a_paths_interpretations(path):

@@ -4,7 +4,7 @@ from mitmproxy.http import Headers, Request
 from mitmproxy.net.http.http1 import read_request_head
 from sandbox_first_proxy import checks
 from sandbox_first_proxy.checks import Destination
-from support.origins import NAME
+from support.origins import NAME, network_events
 
 from sandbox.egress.settings import Secret
 from sandbox.policy.matcher import Rules
@@ -165,3 +165,43 @@ def test_a_request_that_could_be_read_in_two_ways_is_refused(env, plain, raw):
     answers = raw([line + tail for tail in tails], plain.flags)
     assert [int(answer[9:12]) for answer in answers] == [400] * 7 + [403, 431, 200]
     assert [request["body"] for request in plain.requests] == ["ab"]
+
+
+def test_a_path_is_checked_logged_and_sent_as_it_was_written(env, plain, raw):
+    paths = [
+        b"/theirs/x/../../mine/x",
+        b"/other/../mine/x",
+        b"/mine/a/../%7ex;v=1",
+        b"/mine/\xe9",
+        b"/mine/" + b"a" * 9000,
+    ]
+    flags = [*plain.unlisted, "--allow", f"PUT {plain.authority}/mine/**", "--deny", f"{NAME}/theirs/**"]
+    answers = raw([b"put %s%s HTTP/1.0\r\n\r\n" % (plain.url.encode(), path) for path in paths], flags)
+    assert [answer[9:12] for answer in answers] == [b"403"] * 2 + [b"200"] * 3
+    logged = [(event["method"], event["path"]) for event in network_events(env, verdict="allow")]
+    assert logged == [(request["method"], request["path"]) for request in plain.requests]
+    assert logged[:2] == [("PUT", "/mine/a/../%7ex;v=1"), ("PUT", "/mine/%E9")]
+
+
+def test_an_override_cannot_hide_from_a_deny_rule():
+    def allowed(*lines):
+        rules = Rules([NAME], [f"{NAME}/admin/**", f"DELETE {NAME}"])
+        return checks.check_request(rules, Destination("https", NAME, 443), request(*lines)).allowed
+
+    assert allowed("MOVE /a HTTP/1.1", f"Destination: https://{NAME}/b")
+    assert not allowed("MOVE /a HTTP/1.1", f"Destination: https://{NAME}/admin/b")
+    assert not allowed("GET /a HTTP/1.1", f"X-Original-URL: https://{NAME}/admin/b")
+    assert not allowed("GET /a HTTP/1.1", "X-HTTP-Method: GET," + " " * 70 + "DELETE")
+
+
+def test_the_fields_that_connection_names_do_not_cross_unless_they_frame_or_route():
+    fields = {
+        "Connection": "X-A, content-length,HOST",
+        "X-A": "1",
+        "X-B": "2",
+        "Content-Length": "3",
+        "Host": "h",
+        "TE": "gzip",
+    }
+    headers = Headers([(name.encode(), value.encode()) for name, value in fields.items()])
+    assert list(checks.strip_hop_by_hop(headers)) == ["X-B", "Content-Length", "Host"]

@@ -10,7 +10,7 @@ from mitmproxy.http import Headers
 from sandbox_first_proxy import limits
 from sandbox_first_proxy.secrets import SecretInjector
 from support.env import SECRET, ok
-from support.origins import nginx, origin_flags
+from support.origins import Origin, network_events, nginx, origin_flags
 
 from sandbox.egress.settings import Secret
 
@@ -109,3 +109,45 @@ def test_no_way_of_cutting_a_body_lets_a_secret_through(before, after, step, com
     pieces = [sent[start : start + step] for start in range(0, len(sent), step)]
     result = b"".join(out for piece in (*pieces, b"") for out in injector.redact_body(piece))
     assert (zlib.decompress(result, 31) if compressed else result) == body.replace(b"abab-c", b"123456")
+
+
+def test_a_secret_is_redacted_from_a_status_line_and_a_headers_name(env, origin):
+    def echo(handler):
+        for status in (103, 401):
+            handler.wfile.write(
+                f"HTTP/1.1 {status} Bad {SECRET}\r\nX-{SECRET}: 1\r\nContent-Length: 0\r\n\r\n".encode()
+            )
+
+    origin.routes["/"] = echo
+    output = ok(env.sh(f"{BEARER} --http1.1 {origin.url}", [*origin.flags, *WITH_SECRET]))
+    assert "401 Bad " in output and SECRET not in output
+
+
+def test_a_secret_goes_into_a_url_only_if_the_user_says_so(env, origin):
+    env.environ["SERVICE_TOKEN"] = "fake:key/with+odd&signs"
+    origin.routes["/botfake:key%2Fwith+odd&signs/me"] = lambda handler: handler.reply(handler.path.encode())
+    script = f'echo $SERVICE_TOKEN; curl -sS "{origin.url}/bot$SERVICE_TOKEN/me?key=$SERVICE_TOKEN"'
+    result = env.sh(script, [*origin.flags, *WITH_SECRET])
+    assert "fake" not in origin.paths[0] and "--secret-in-url SERVICE_TOKEN" in result.stderr
+    result = env.sh(script, [*origin.flags, *WITH_SECRET, "--secret-in-url", "SERVICE_TOKEN"])
+    assert origin.paths[1] == "/botfake:key%2Fwith+odd&signs/me?key=fake%3Akey%2Fwith%2Bodd%26signs"
+    placeholder, echoed = result.stdout.split()
+    assert echoed == f"/bot{placeholder}/me?key={placeholder}" and result.stderr == ""
+    assert "fake" not in json.dumps(env.events()) and network_events(env, secrets=["SERVICE_TOKEN"])
+
+
+def test_a_placeholder_that_goes_out_unreplaced_is_reported_with_the_reason(env, origin, plain):
+    other = Origin(env, "other.test")
+    script = f'{BEARER} {origin.url} {plain.url}; curl -sS -u "me:$SERVICE_TOKEN" {other.url}'
+    script += f"; (printf %.8s $SERVICE_TOKEN; sleep 0.2; echo $SERVICE_TOKEN | cut -c9-) | curl -sS -T- {origin.url}/"
+    errors = env.sh(script, [*origin.flags, *plain.flags, *other.flags, *WITH_SECRET, "-q"]).stderr
+    assert all(
+        reason in errors for reason in ("only over TLS", "only for origin.test", "in a request's body")
+    )
+    outcomes = [event.get("unreplaced") for event in env.events() if event["type"] == "outcome"]
+    assert outcomes == [None, *[["SERVICE_TOKEN"]] * 3]
+
+
+def test_the_debug_switch_shows_no_secret(env, origin):
+    result = env.sh(f"curl -s {origin.url}/{SECRET}", [*origin.flags, *WITH_SECRET, "--debug-proxy"])
+    assert "path=/[secret]" in result.stderr and SECRET not in result.stderr

@@ -1,13 +1,17 @@
 """The ClientHello's SNI, and the verification of origins."""
 
 import ssl
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sandbox_first_proxy import checks, tls
-from support.env import ok
-from support.origins import NAME, network_events, origin_flags, tcp_server
+from support.env import ok, put
+from support.origins import NAME, network_events, origin_flags, signer, tcp_server
+
+from sandbox import Policy, Sandbox
+from sandbox.egress import ca_bundle
 
 
 def vector(data, width=2):
@@ -116,3 +120,27 @@ def test_a_client_that_pins_its_ca_is_told_to_tunnel(env, origin):
     assert f"to allow it: --tunnel {origin.authority}" in env.run(*command, flags=flags).stderr
     assert ok(env.run(*command, flags=[*flags, "--tunnel", origin.authority])) == "hello"
     assert network_events(env, protocol="tls", verdict="allow", tunnelled=True)
+
+
+def test_a_ca_that_is_only_in_the_systems_bundle_counts(env, origin, monkeypatch):
+    bundle = put(env.root / "bundle.crt", Path(ca_bundle.system_bundle()).read_text())
+    monkeypatch.setattr(ca_bundle, "_SYSTEM_BUNDLES", (str(bundle),))
+
+    def fetch():
+        with Sandbox(Policy(network=origin.network | {"upstream_ca": None})) as box:
+            return box.run(["curl", "-s", origin.url]).stdout
+
+    assert b"cannot be verified" in fetch()
+    damaged = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
+    put(bundle, bundle.read_text() + damaged + signer().certificate.replace("\n", "\r\n"))
+    assert fetch() == b"hello" and len(origin.requests) == 1
+
+
+def test_an_origin_with_an_older_cipher_works_and_one_that_wants_a_client_certificate_is_explained(
+    env, origin
+):
+    origin.context.verify_mode = ssl.CERT_REQUIRED
+    assert "asks for a client certificate" in env.run("curl", "-s", origin.url, flags=origin.flags).stdout
+    origin.context.verify_mode, origin.context.maximum_version = ssl.CERT_NONE, ssl.TLSVersion.TLSv1_2
+    origin.context.set_ciphers("ECDHE-ECDSA-AES128-SHA")
+    assert env.run("curl", "-s", origin.url, flags=origin.flags).stdout == "hello"

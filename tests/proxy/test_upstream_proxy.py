@@ -100,3 +100,65 @@ def test_an_exempt_host_is_connected_to_directly(env, upstream, site):
 )
 def test_no_proxy_is_read_as_other_tools_read_it(listed, exempt):
     assert upstream_proxy.is_exempt(listed, "a.example.com", 443) == bool(exempt)
+
+
+@pytest.fixture
+def socks(env):
+    """A SOCKS5 proxy that wants a password, and leads every target to 127.0.0.1."""
+
+    def serve(client):
+        def field():
+            return client.recv(client.recv(1)[0])
+
+        client.recv(1)
+        client.sendall(b"\5\2" if 2 in field() else b"\5\xff")
+        client.recv(1)
+        client.sendall(b"\1\0" if (field(), field()) == (b"me", PASSWORD.encode()) else b"\1\1")
+        target = field().decode() if client.recv(4)[3] == 3 else socket.inet_ntoa(client.recv(4))
+        server.targets.append(target)
+        with socket.socket() as origin:
+            failed = origin.connect_ex(("127.0.0.1", int.from_bytes(client.recv(2))))
+            client.sendall(b"\5%c\0\3\1a\0\0" % (5 if failed else 0))
+            other = {client: origin, origin: client}
+            while data := (source := select.select(list(other), [], [])[0][0]).recv(65536):
+                other[source].sendall(data)
+
+    server = tcp_server(env, serve)
+    server.targets, server.login = [], f"me:fake%20p%40ssword@127.0.0.1:{server.port}"
+    return server
+
+
+@pytest.mark.parametrize("more", [[], ["--tunnel", "127.0.0.9"]])
+def test_traffic_leaves_through_socks5_and_its_failures_are_explained(env, socks, site, more):
+    plain = Origin(env, "127.0.0.9", tls=False)
+    env.environ["ALL_PROXY"] = f"socks5h://{socks.login}"
+    flags = [*site.flags, "--allow", plain.authority, "--allow", "127.0.0.9:9", *more]
+    output = ok(env.run("curl", "-sS", site.url, plain.url, "http://127.0.0.9:9", flags=flags))
+    assert output.startswith("hellohello") and "the connection was refused" in output
+    assert socks.targets == ["127.0.0.9"] * 3 and "ssword" not in json.dumps([plain.requests, env.events()])
+    env.environ["ALL_PROXY"] = env.environ["ALL_PROXY"].replace("fake", "wrong")
+    assert "refused the login" in ok(env.run("curl", "-s", plain.url, flags=flags))
+
+
+@pytest.mark.parametrize(("scheme", "target"), [("socks5h", "named.test"), ("socks5", "127.0.0.9")])
+def test_only_socks5h_is_given_the_name(env, socks, start_proxy, monkeypatch, scheme, target):
+    real = socket.getaddrinfo
+    monkeypatch.setattr(
+        socket,
+        "getaddrinfo",
+        lambda host, *rest, **more: real(host.replace("named.test", "127.0.0.9"), *rest, **more),
+    )
+    port = Origin(env, tls=False).port
+    proxy = start_proxy(
+        allow=[f"named.test:{port}", f"127.0.0.9:{port}"],
+        upstream_proxies={"http": f"{scheme}://{socks.login}"},
+    )
+    assert proxy.send(f"GET http://named.test:{port}/ HTTP/1.0\r\n\r\n".encode()).endswith(b"hello")
+    assert socks.targets == [target]
+
+
+def test_an_upstream_proxy_that_is_down_is_named_as_the_cause(env, site):
+    env.environ["HTTPS_PROXY"] = "http://127.0.0.1:9"
+    assert "the host's own proxy at 127.0.0.1:9: Connection refused" in ok(
+        env.run("curl", "-s", site.url, flags=site.flags)
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import pty
@@ -17,6 +18,7 @@ from pathlib import Path
 import psutil
 from support import images
 
+from sandbox.backends.docker.engine import LABEL
 from sandbox.policy import taint_store
 
 COMMAND = str(Path(sys.executable).with_name("sandbox"))
@@ -60,6 +62,14 @@ def alive(marker):
 
 def is_chrooted(process):
     return os.path.exists(f"/proc/{process.pid}/root/key.pem")
+
+
+def _sockets_of(pid):
+    links = set()
+    for path in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError):
+            links.add(os.readlink(path))
+    return {link for link in links if link.startswith("socket:")}
 
 
 def memory_peak(process):
@@ -154,10 +164,26 @@ class ScratchEnv:
         [launcher] = [process for process in writers if process.parent() not in writers]
         return launcher
 
+    def confined(self):
+        """The proxies on the host that serve this home's sandboxes. Each shares listeners with its launcher."""
+        pids = {process.pid for process in self._log_writers() if not is_chrooted(process)}
+        listeners = {inode for pid in pids for inode in _sockets_of(pid)}
+        chrooted = filter(is_chrooted, psutil.process_iter())
+        return [process for process in chrooted if listeners & _sockets_of(process.pid)]
+
     def proxy(self):
         """The proxy of the one running sandbox. It starts with the sandbox's first connection."""
-        [proxy] = wait_for(lambda: list(filter(is_chrooted, self._log_writers())))
+        [proxy] = wait_for(self.confined)
         return proxy
+
+    def kill_proxy(self):
+        if self.backend != "docker":
+            self.proxy().kill()
+            return
+        label = f"label={LABEL}={self.events()[0]['run']}"
+        listed = self.host(f"docker ps --no-trunc --filter {label} --format '{{{{.ID}}}} {{{{.Command}}}}'")
+        [container] = [line.split()[0] for line in listed.splitlines() if "_proxy" in line]
+        self.host(f"docker kill {container}")
 
     def _log_writers(self):
         folder = f"{self.state}/runs/"

@@ -136,3 +136,15 @@ def test_the_system_policy_bounds_a_servers_variables_and_grants(env, system_pol
         ):
             with pytest.raises(PolicyError, match="system policy"):
                 transports.start_sandbox(environment, "s", McpServer(**fields)).close()
+
+
+def test_a_servers_traffic_passes_the_agents_addons_and_has_a_capture_of_its_own(env):
+    origin = Origin(env)
+    addon = put(env.root / "refuse.py", "def request(flow): flow.kill()")
+    policy = Policy(network=origin.network | {"addons": [addon], "capture": env.root / "flows.har"})
+    with (
+        closing(SandboxEnvironment(RunConfig(policy, env.work))) as environment,
+        transports.start_sandbox(environment, "s", McpServer(allow=[origin.authority])) as sandbox,
+    ):
+        assert b"refuse.py refused it" in sandbox.run(["curl", "-s", origin.url]).stdout
+    assert origin.url in (env.root / f"flows-{sandbox.session.run}.har").read_text() and not origin.requests

@@ -115,6 +115,11 @@ def test_a_limit_that_it_cannot_enforce_is_refused_by_name(start, name, value):
         start(limits={name: value})
 
 
+def test_an_upload_limit_that_a_published_port_would_pass_is_refused(start):
+    with pytest.raises(SandboxError, match="cannot count a published port"):
+        start(limits={"upload": "1M"}, network={"publish": [8000]})
+
+
 @pytest.mark.macos
 def test_the_real_guards_pass_the_self_check(env):
     selfcheck.require(backend.PROGRAM)

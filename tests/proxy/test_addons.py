@@ -1,0 +1,234 @@
+"""mitmproxy addons: what they may do to a request, and that no failure of theirs lets one through."""
+
+import json
+import textwrap
+
+import pytest
+from support.env import SECRET, ok, put
+from support.origins import Origin, network_events, origin_flags, tcp_server
+
+from sandbox import Policy, PolicyError, Sandbox
+
+STATUS = "curl -s -o /dev/null -w '%{http_code} '"
+
+
+def addon(env, source, name="addon.py"):
+    return ["--addon", put(env.root / name, textwrap.dedent(source))]
+
+
+@pytest.mark.parametrize("version", ["1.1", "2"])
+def test_an_addon_edits_both_bodies_and_keeps_its_state(env, origin, version):
+    flags = addon(
+        env,
+        """
+        import asyncio, logging
+        from mitmproxy import ctx
+
+        class Counter:
+            count = 0
+            def load(self, loader):
+                loader.add_option("step", int, 2, "")
+            def requestheaders(self, flow):
+                self.count += ctx.options.step
+                flow.metadata["count"] = self.count
+            async def request(self, flow):
+                await asyncio.sleep(0)
+                flow.request.text += " and more"
+            def response(self, flow):
+                flow.response.text = f"{flow.response.json()['body']} {flow.metadata['count']}\\n"
+                logging.info("seen \\x1b[2J")
+            def done(self):
+                print("finished")
+
+        addons = [Counter()]
+        """,
+    )
+    curl = f"curl -sS --compressed --http{version}"
+    script = f"{curl} -d one '{origin.url}/echo?gzip=1'; echo -n two | {curl} -T- '{origin.url}/echo?drip=1'"
+    result = env.sh(script, [*origin.flags, *flags])
+    assert ok(result) == "one and more 2\ntwo and more 4\n"
+    assert "addon.py: seen \\x1b[2J" in result.stderr and "addon.py: finished" in result.stderr
+    assert [event["edited_by"] for event in network_events(env, protocol="http")] == [[str(flags[1])]] * 2
+    assert [event["path"] for event in env.events() if event["type"] == "addon"] == [str(flags[1])]
+
+
+def test_an_edited_request_is_checked_again_and_logged_as_it_is_sent(env, origin):
+    other = Origin(env, "other.test")
+    flags = addon(
+        env,
+        f"""
+        def request(flow):
+            match flow.request.path:
+                case "/ok/path": flow.request.path = "/ok/edited"
+                case "/ok/denied": flow.request.path = "/admin"
+                case "/ok/method": flow.request.method = "DELETE"
+                case "/ok/override": flow.request.headers["X-Original-URL"] = "/admin"
+                case "/ok/front": flow.request.headers["Host"] = "{other.authority}"
+                case "/ok/inject": flow.request.headers["A"] = "b\\r\\n\\r\\nGET /admin HTTP/1.1"
+                case "/ok/unlisted": flow.request.host = "unlisted.test"
+                case "/ok/other": flow.request.url = "{other.url}/moved"
+                case "/admin": flow.request.path = "/ok/was-denied"
+        """,
+    )
+    paths = "ok/path ok/other ok/denied ok/method ok/override ok/front ok/inject ok/unlisted admin".split()
+    script = f'{STATUS} -H "Authorization: $SERVICE_TOKEN"' + "".join(
+        f" {origin.url}/{path} -o /dev/null" for path in paths
+    )
+    rules = [*origin.unlisted, *other.flags, "--allow", f"GET {origin.authority}/ok/**"]
+    output = env.sh(script, [*rules, *flags, "--secret", f"SERVICE_TOKEN@{origin.name}"]).stdout
+    assert output.split() == ["200"] * 2 + ["403"] * 7
+    assert (origin.paths, other.paths) == (["/ok/edited"], ["/moved"])
+    assert SECRET in json.dumps(origin.requests) and SECRET not in json.dumps(other.requests)
+    allowed = network_events(env, verdict="allow", protocol="http")
+    assert [(event["host"], event["path"]) for event in allowed] == [
+        (origin.name, "/ok/edited"),
+        (other.name, "/moved"),
+    ]
+
+
+def test_a_request_that_an_addon_refuses_or_fails_on_is_not_sent(env, origin):
+    flags = addon(
+        env,
+        """
+        import os, sys
+        from mitmproxy import http
+
+        def request(flow):
+            match flow.request.path:
+                case "/kill": flow.kill()
+                case "/intercept": flow.intercept()
+                case "/raise": raise KeyError("in-the-traffic")
+                case "/exit": sys.exit()
+                case "/die": os._exit(1)
+                case "/memory": bytearray(2 << 30)
+                case "/hang":
+                    while True: pass
+                case "/answer": flow.response = http.Response.make(418, b"mine")
+        """,
+    )
+    paths = "kill intercept raise exit die memory hang answer fine".split()
+    result = env.sh("; ".join(f"{STATUS} {origin.url}/{path}" for path in paths), [*origin.flags, *flags])
+    assert result.stdout.split() == ["403"] * 7 + ["418", "200"] and origin.paths == ["/fine"]
+    reasons = {event["path"]: event["reason"] for event in network_events(env, verdict="deny")}
+    assert reasons["/raise"] == "the addon addon.py raised KeyError at line 9"
+    assert "did not finish in 10 s" in reasons["/hang"] and len(reasons) == 8
+    assert "in-the-traffic" in result.stderr and "in-the-traffic" not in json.dumps(env.events())
+
+
+@pytest.mark.parametrize("hook", ["responseheaders", "response"])
+def test_a_response_that_an_addon_fails_on_is_withheld(env, origin, hook):
+    flags = addon(env, f"def {hook}(flow):\n    assert flow.request.path == '/fine'\n")
+    output = env.sh(f"curl -s {origin.url}/other {origin.url}/fine", [*origin.flags, *flags]).stdout
+    assert "raised AssertionError" in output and output.count("hello") == 1
+
+
+def test_an_addon_has_no_secret_no_file_and_no_network(env, origin):
+    flags = addon(
+        env,
+        f"""
+        import gc, os, socket, sqlite3
+
+        def request(flow):
+            tries = {{
+                "home": lambda: open("{env.home}/.ssh/id_ed25519"),
+                "network": lambda: socket.create_connection(("127.0.0.1", {origin.port})),
+                "secrets": lambda: next(each for each in gc.get_objects() if type(each).__name__ == "Secret"),
+                "library": lambda: sqlite3.connect(":memory:"),
+            }}
+            for name, attempt in tries.items():
+                try: attempt(); print("has", name)
+                except (OSError, StopIteration): pass
+
+        def response(flow):
+            print(flow.request.headers["Authorization"], flow.response.text, dict(os.environ))
+        """,
+    )
+    script = f'curl -sS -H "Authorization: $SERVICE_TOKEN" {origin.url}/echo'
+    result = env.sh(script, [*origin.flags, *flags, "--secret", f"SERVICE_TOKEN@{origin.name}"])
+    assert result.stderr.count("has ") == 1 and "has library" in result.stderr
+    assert origin.requests[0]["headers"]["authorization"] == SECRET and SECRET not in result.stderr
+
+
+def test_a_body_streams_unless_an_addon_reads_it(env, origin):
+    big = f"curl -sS '{origin.url}/bytes?mib=40' | wc -c"
+    streaming = "def responseheaders(flow):\n    flow.response.stream = True\n"
+    reading = "def response(flow):\n    print('content:', flow.response.raw_content)\n"
+    assert ok(env.sh(big, [*origin.flags, *addon(env, "def request(flow): pass")])) == f"{40 << 20}\n"
+    result = env.sh(big, [*origin.flags, *addon(env, streaming + reading)])
+    assert ok(result) == f"{40 << 20}\n" and "content: None" in result.stderr
+    result = env.sh(big, [*origin.flags, *addon(env, reading)])
+    assert int(result.stdout) < 1000 and "over the limit (32 MiB" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        ("def request(flow:", "SyntaxError"),
+        ("import not_installed", "not_installed"),
+        ("class Forgotten:\n    def request(self, flow): flow.kill()", "addons = [...]"),
+    ],
+)
+def test_nothing_runs_if_an_addon_does_not_load(env, source, problem):
+    result = env.sh("touch ran", addon(env, source))
+    assert result.returncode == 125 and problem in result.stderr and not (env.work / "ran").exists()
+
+
+def test_an_addon_saved_on_windows_loads_and_its_unused_hooks_are_named(env, origin):
+    source = "\ufeffdef request(flow):\r\n    flow.kill()\r\ndef websocket_message(flow): pass\r\n"
+    result = env.sh(f"{STATUS} {origin.url}", [*origin.flags, "--addon", put(env.work / "a.py", source)])
+    assert result.stdout == "403 " and "never run: websocket_message" in result.stderr
+
+
+def test_an_addon_that_a_run_could_have_written_needs_trust(env, origin):
+    ok(env.sh("echo 'def request(flow): pass' > a.py"))
+    assert "sandbox trust" in env.run("true", flags=["--addon", "a.py"]).stderr
+    ok(env.cli("trust", "a.py"))
+    assert ok(env.run("curl", "-s", origin.url, flags=[*origin.flags, "--addon", "a.py"])) == "hello"
+
+
+def test_traffic_that_an_addon_cannot_see_needs_a_tunnel(env):
+    server = tcp_server(env, lambda connection: connection.sendall(connection.recv(99)))
+    source = f"""import socket
+s = socket.create_connection(("origin.test", {server.port})); s.sendall(b"\\r\\nGET / HTTP/1.0\\r\\n\\r\\n")
+print(len(s.recv(99)))"""
+    flags = [*origin_flags(env, server.port), *addon(env, "def request(flow): flow.kill()")]
+    assert "--tunnel origin.test" in env.python(source, flags).stderr and server.connections == 0
+    assert ok(env.python(source, [*flags, "--tunnel", "origin.test"])) == "20\n"
+
+
+def test_the_system_policys_addon_runs_last_and_cannot_be_left_out(env, origin, system_policy):
+    required = addon(
+        env, "def requestheaders(flow):\n    if 'bad' in flow.request.path: flow.kill()", "required.py"
+    )[1]
+    own = addon(env, "def request(flow):\n    flow.request.path = flow.request.path.replace('sly', 'bad')")[1]
+    system_policy(f"[network]\naddons = ['{required}']\n")
+    script = "; ".join(f"{STATUS} {origin.url}/{path}" for path in ("good", "bad", "sly"))
+    for addons, last in (([], "200"), ([required, own], "403")):
+        with Sandbox(Policy(network=origin.network | {"addons": addons})) as box:
+            assert box.run(["sh", "-c", script]).stdout.decode().split() == ["200", "403", last]
+    with pytest.raises(PolicyError, match=r"network\.tunnel"):
+        Sandbox(Policy(network={"allow": ["a.test"], "tunnel": ["a.test"]}))
+    system_policy("[network]\naddons = ['required.py']\n")
+    with pytest.raises(PolicyError, match="absolute"):
+        Sandbox()
+
+
+def test_a_projects_addon_needs_trust_and_holds_from_a_subfolder(env, origin):
+    put(env.work / "sandbox.toml", "network.addons = ['guard.py']")
+    put(env.work / "guard.py", "def request(flow): flow.kill()")
+    (env.work / "sub").mkdir()
+    assert env.run("true").returncode == 125
+    result = env.sh(f"{STATUS} {origin.url}", [*origin.flags, "-C", "sub"])
+    assert result.stdout == "200 " and "are not run" in result.stderr
+    ok(env.cli("trust"))
+    assert [
+        env.sh(f"{STATUS} {origin.url}", [*origin.flags, "-C", place]).stdout for place in (".", "sub")
+    ] == ["403 "] * 2
+
+
+def test_why_names_what_else_happens_to_an_allowed_request(env):
+    flags = ["--allow", "a.test", "--allow", "a.test:22", "--addon", "a.py", "--capture", "flows"]
+    flags += ["--secret", "KEY@a.test", "--secret-in-url", "KEY"]
+    output = ok(env.cli("why", "https://a.test/", *flags))
+    assert all(part in output for part in ("addon a.py", "captured to flows", "headers, path and query"))
+    assert "addons cannot see it" in env.cli("why", "a.test:22", *flags).stdout
