@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import brotli
 import pytest
@@ -40,7 +39,16 @@ def test_mitmdump_opens_a_capture_which_has_placeholders_for_secrets(env, origin
     )
     assert (second.response.status_code, refused.response.status_code) == (200, 403)
     assert SECRET in origin.paths[0] and SECRET.encode() not in (env.root / name).read_bytes()
-    mitmdump = [Path(sys.executable).with_name("mitmdump"), "-n", "-r", env.root / name, "--flow-detail", "3"]
+    mitmdump = [
+        sys.executable,
+        "-c",
+        "from mitmproxy.tools.main import mitmdump; mitmdump()",
+        "-n",
+        "-r",
+        env.root / name,
+        "--flow-detail",
+        "3",
+    ]
     shown = ok(subprocess.run(mitmdump, env=env.environ, capture_output=True, text=True, timeout=60))
     assert f"POST {origin.url}/echo" in shown and "the body" in shown and SECRET not in shown
 

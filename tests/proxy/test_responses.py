@@ -76,6 +76,22 @@ def test_what_the_client_gets_can_be_read_in_only_one_way(env, start_proxy):
         assert strict.trailing_data[0] == b"" and b"\rSet-Cookie" not in answer
 
 
+def test_a_response_whose_chunks_are_malformed_is_cut_off(env):
+    endings = {
+        "longer than its size": b"1\r\nab\r\n0\r\n\r\n",
+        "malformed chunk size": b"0x1\r\na\r\n0\r\n\r\n",
+        "trailers are too long": b"0\r\n" + b"X: %s\r\n" % (b"a" * 1000) * 70 + b"\r\n",
+        "line in its chunked body is too long": b"1;" + b"a" * 70000,
+    }
+    port = serve(env, [CHUNKED + ending for ending in endings.values()])
+    script = "; ".join(
+        f"curl -s http://{NAME}:{port}/{number} >&2; echo $?" for number in range(len(endings))
+    )
+    assert "0" not in env.sh(script, origin_flags(env, port)).stdout.split()
+    errors = [event["error"] for event in env.events() if event["type"] == "outcome"]
+    assert all(cause in error for cause, error in zip(endings, errors, strict=True))
+
+
 def test_an_unreadable_response_gets_its_true_cause_and_the_debug_switch_shows_more(env):
     port = serve(env, list(UNREADABLE.values()))
     argv, flags = ("curl", "-s", f"http://{NAME}:{port}/[0-{len(UNREADABLE) - 1}]"), origin_flags(env, port)
