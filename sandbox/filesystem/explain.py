@@ -53,7 +53,7 @@ class PathAccess:
     def fix(self, writing: bool) -> str | None:
         """The flag that would allow reading or writing, if there is one that is safe to suggest."""
         mount = self.mount
-        if mount and (mount.role == "mandatory" or mount.from_pattern):
+        if mount and (mount.role == "mandatory" or mount.overrides_grants):
             return None
         if mount and mount.role == "socket":
             return f"--socket {shlex.quote(self.path)}"
@@ -141,7 +141,7 @@ def _hint(access: PathAccess, kinds: set[str]) -> dict[str, str]:
 
 def _busy_hint(folder: PathAccess, guarded: list[Mount]) -> str:
     names = listing([mount.path for mount in guarded], folder.mount_plan.workspace, 3)
-    can_review = all(mount.role == "protected" and not mount.from_pattern for mount in guarded)
+    can_review = all(mount.role == "protected" and not mount.overrides_grants for mount in guarded)
     return (
         f"{folder.path} cannot be renamed or removed, since later runs must find what is guarded in it: {names}\n"
         f"move the other files out of it, or do this outside{' or under --review' if can_review else ''}"

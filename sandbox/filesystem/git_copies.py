@@ -35,7 +35,7 @@ def _has_copy(mount: Mount, checkout: str, index: GitIndex, common_dir: str) -> 
     if mount.folder:
         return index.lists_below(name)
     # By default a tracked dotenv file is hidden only for the sake of what git does not have.
-    by_default = is_dotenv(os.path.basename(name)) and not mount.from_pattern
+    by_default = is_dotenv(os.path.basename(name)) and not mount.overrides_grants
     if not by_default and index.content_id(name):
         return True
     blobs = git.blob_ids(mount.path, skip_empty=True)

@@ -33,6 +33,7 @@ Role = Literal[
 
 # Each mount costs the kernel more than the one before it.
 MAX_MOUNTS = 12_000
+CAPTURE_REASON = "it holds captured traffic, which is best kept outside the workspace"
 WORKTREE_MARKER = "it tells git that this worktree still exists"
 
 
@@ -56,9 +57,9 @@ class Mount:
         return self.access in ("read", "write")
 
     @property
-    def from_pattern(self) -> bool:
-        """Whether a `hide` or `protect` pattern asked for it. No grant lifts such a mount."""
-        return self.why.startswith(("hidden by ", "protected by "))
+    def overrides_grants(self) -> bool:
+        """Whether a `hide` or `protect` pattern asked for it, or it hides a capture. No grant lifts such a mount."""
+        return self.why.startswith(("hidden by ", "protected by ", CAPTURE_REASON))
 
     def __str__(self) -> str:
         source = f" -> {self.source}" if self.source else ""

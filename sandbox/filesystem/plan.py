@@ -28,7 +28,15 @@ from sandbox.filesystem import (
 )
 from sandbox.filesystem.bounds import Bounds
 from sandbox.filesystem.kept_home import KeptHome
-from sandbox.filesystem.mounts import WORKTREE_MARKER, Access, Mount, Mounts, Role, check_count
+from sandbox.filesystem.mounts import (
+    CAPTURE_REASON,
+    WORKTREE_MARKER,
+    Access,
+    Mount,
+    Mounts,
+    Role,
+    check_count,
+)
 from sandbox.filesystem.protected import Inventory, bound_sockets, protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
@@ -376,7 +384,7 @@ class _PlanBuilder:
         granted = (grant.real for option in ("read", "write") for grant in self.grants[option])
         found = (path for top in {*self.taint.current, *granted} for path in self.taint.captures_in(top))
         for path in {*found, *filter(None, [new])}:
-            self.restrict(path, "hide", "hidden", "it holds captured traffic")
+            self.restrict(path, "hide", "hidden", CAPTURE_REASON)
 
     def matches(self, key: str, search: globs.Search) -> dict[str, list[str]]:
         """Each pattern of `hide` or `protect` with its matches."""
@@ -408,7 +416,7 @@ class _PlanBuilder:
                 continue
             mount = guarded[original]
             reachable = self.mounts.is_writable if mount.access == "read" else self.mounts.is_visible
-            if reachable(path) and (path not in named or mount.from_pattern):
+            if reachable(path) and (path not in named or mount.overrides_grants):
                 self.mounts.add(replace(mount, path=path))
 
     # Mounts that no config can override.

@@ -113,7 +113,7 @@ def _words(paths: Iterable[str], top: str) -> str:
 
 def _next_time(plan: MountPlan, mounts: set[Mount]) -> str:
     """Under review, and with --write, only the built-in protection is lifted."""
-    if any(mount.from_pattern or mount.role == "mandatory" for mount in mounts):
+    if any(mount.overrides_grants or mount.role == "mandatory" for mount in mounts):
         return f"next time, run it outside: {min(mount.why for mount in mounts)}"
     paths = sorted(os.path.relpath(mount.path, plan.workspace) for mount in mounts)[:_MAX_NAMES]
     grants = " ".join(f"--write {shlex.quote(path)}" for path in paths)

@@ -40,6 +40,11 @@ def test_neither_its_own_run_nor_a_later_one_can_reach_a_capture(env, origin, mo
     assert ok(env.run("cat", "other")) == "a\n"
 
 
+def test_a_tool_that_fails_on_a_capture_gets_the_reason_and_no_flag(env):
+    errors = env.run("cat", "flows", flags=["--capture", "flows"]).stderr
+    assert "holds captured traffic" in errors and "--read" not in errors
+
+
 def test_another_file_at_a_captures_path_is_not_hidden(env):
     ok(env.run("true", flags=["--capture", "flows"]))
     (env.work / "flows").unlink()

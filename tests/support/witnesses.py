@@ -118,6 +118,7 @@ class NginxWitness(_Daemon):
             f"{kind}_temp_path {folder};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         )
         variables = ["server_port", "request_method", "request_uri", "uri", "request_body"]
+        variables += ["bytes_sent", "connection_requests"]
         variables += [f"http_{name.replace('-', '_')}" for name in METHOD_OVERRIDES + PATH_OVERRIDES]
         line = json.dumps([f"${name}" for name in variables])
         config = f"""daemon off; master_process off; pid {folder}/pid; events {{}}
@@ -133,10 +134,11 @@ class NginxWitness(_Daemon):
 
     def seen(self):
         found = []
-        for port, method, target, resolved, body, *values in self._lines():
+        for port, method, target, resolved, body, sent, number, *values in self._lines():
             fields = [each for each in zip(METHOD_OVERRIDES + PATH_OVERRIDES, values, strict=True) if each[1]]
             if target:  # It also logs what it could not parse.
-                found.append(Seen(int(port), method, target, resolved or None, fields, [], body))
+                dropped = sent == "0" and int(number) > 1
+                found.append(Seen(int(port), method, target, resolved or None, fields, [], body, dropped))
         return found
 
 
