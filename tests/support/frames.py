@@ -22,6 +22,7 @@ RST_STREAM, SETTINGS, PUSH_PROMISE = RstStreamFrame.type, SettingsFrame.type, Pu
 PING, GOAWAY = PingFrame.type, GoAwayFrame.type
 WINDOW_UPDATE, CONTINUATION = WindowUpdateFrame.type, ContinuationFrame.type
 END_STREAM, ACK, END_HEADERS, PADDED, HAS_PRIORITY = 1, 1, 4, 8, 32
+CANCEL, LARGEST_WINDOW = (8).to_bytes(4), (1 << 31) - 1
 SERVER_PREFACE = SettingsFrame().serialize()
 CLIENT_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + SERVER_PREFACE
 

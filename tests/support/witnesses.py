@@ -151,8 +151,8 @@ let count = 0;
 const serve = (port) => (request, response) => {
   const id = count++, {method, url} = request;
   const resolved = URL.canParse(url, "http://h") ? new URL(url, "http://h").pathname : null;
-  const note = (trailers, body) => fs.appendFileSync(
-    log, JSON.stringify([id, +port, method, url, resolved, pairs(request.rawHeaders), trailers, body]) + "\\n", "latin1");
+  const head = [id, +port, method, url, resolved, pairs(request.rawHeaders)];
+  const note = (...rest) => fs.appendFileSync(log, JSON.stringify([...head, ...rest]) + "\\n", "latin1");
   let body = "";
   note([], null);
   request.on("error", () => {}).on("data", (data) => (body += data.toString("latin1")));
