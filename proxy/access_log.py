@@ -55,7 +55,13 @@ class TransferOutcome:
     unreplaced: list[str] = field(
         default_factory=list
     )  # The secrets whose placeholders were sent as they are.
+    is_complete: bool = (
+        False  # A client that has its whole Content-Length need not wait for the end of the stream.
+    )
     started: float = field(default_factory=time.monotonic)
+
+    def cut_short(self, reason: str) -> None:
+        self.error = self.error or (None if self.is_complete else reason)
 
 
 class AccessLog:
@@ -93,7 +99,7 @@ class AccessLog:
         try:
             yield
         except asyncio.CancelledError:
-            outcome.error = outcome.error or "the client left"
+            outcome.cut_short("the client left")
             raise
         finally:
             self._log_outcome(outcome)
@@ -127,6 +133,8 @@ class AccessLog:
         key = attempt.host, attempt.port, verdict.reason, fix
         if key not in self._blocked and len(self._blocked) >= _MAX_REPORTED:
             key = ANY_HOST, None, "too many different refusals to list", None
+        if key not in self._blocked:  # In case this process dies before the launcher asks.
+            self._launcher.tell("refused", fields=[*key, 1])
         self._blocked[key] += 1
 
     def take_blocked(self) -> list[list[object]]:
@@ -137,7 +145,7 @@ class AccessLog:
     def close(self) -> None:
         self._write_totals()
         for outcome in list(self._in_flight.values()):
-            outcome.error = outcome.error or "the run ended"
+            outcome.cut_short("the run ended")
             self._log_outcome(outcome)
 
     def _log_outcome(self, outcome: TransferOutcome) -> None:

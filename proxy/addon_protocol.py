@@ -5,6 +5,7 @@ from typing import Any
 from . import limits
 from .sockets import AsyncSocket
 
+HTTP_HOOKS = {"requestheaders", "request", "responseheaders", "response", "error"}
 _MAX_MESSAGE_BYTES = 3 * limits.MAX_ADDON_BODY_BYTES
 
 

@@ -4,6 +4,9 @@ The supervisor is forked before the proxy has read its settings, so no secret an
 """
 
 import asyncio
+import difflib
+import errno
+import inspect
 import io
 import logging
 import os
@@ -24,13 +27,13 @@ from mitmproxy.proxy import layers  # noqa: F401  This adds the network hooks to
 from sandbox.util import fork
 
 from . import confinement
-from .addon_protocol import encode, read_message
+from .addon_protocol import HTTP_HOOKS, encode, read_message
 from .capture import new_flow
 from .sockets import AsyncSocket
 
-_HTTP_HOOKS = {"requestheaders", "request", "responseheaders", "response", "error"}
 _LIFE_CYCLE_HOOKS = {"load", "configure", "running", "done"}
 _MAX_OUTPUT_LENGTH = 4000
+_CONFINED = " (an addon cannot write files, start programs or use the network)"
 
 
 def start_supervisor(namespace: int | None, in_container: bool) -> socket.socket:
@@ -130,7 +133,7 @@ class AddonWorker:
         ]
         return {
             "failure": type(error).__name__ + "".join(f" at line {line}" for line in lines[-1:]),
-            "detail": _valid(str(error)),
+            "detail": _valid(str(error)) + _CONFINED * (getattr(error, "errno", None) == errno.ENOSYS),
             "traceback": _valid("".join(traceback.format_exception(error))),
         }
 
@@ -146,11 +149,9 @@ class AddonWorker:
         await self._invoke("running")
         parts = list(addonmanager.traverse([module]))
         found = {name for name in hooks.all_hooks for part in parts if callable(getattr(part, name, None))}
-        if not found & _HTTP_HOOKS:
-            raise ValueError(
-                f"it has none of the hooks {', '.join(sorted(_HTTP_HOOKS))}; is `addons = [...]` missing?"
-            )
-        return {"hooks": sorted(found), "unused": sorted(found - _HTTP_HOOKS - _LIFE_CYCLE_HOOKS)}
+        own = (name for part in parts for name in dir(part) if inspect.isroutine(getattr(part, name, None)))
+        misspelt = {name for name in own if difflib.get_close_matches(name, HTTP_HOOKS, cutoff=0.87)}
+        return {"hooks": sorted(found), "unused": sorted((found | misspelt) - HTTP_HOOKS - _LIFE_CYCLE_HOOKS)}
 
     async def _on_flow(self, hook: str, message: dict[str, Any]) -> dict[str, Any]:
         """The addon sees one flow object from its first hook to its last."""

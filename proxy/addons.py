@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import os
 import socket
+import time
 from typing import Any
 
 from mitmproxy.http import Headers, Request, Response
@@ -15,7 +16,7 @@ from mitmproxy.http import Headers, Request, Response
 from sandbox.egress.settings import AddonSource
 
 from . import checks, limits, responses, streams
-from .addon_protocol import encode, read_message
+from .addon_protocol import HTTP_HOOKS, encode, read_message
 from .checks import Destination
 from .errors import MalformedError, ProxyError
 from .launcher import Launcher
@@ -121,6 +122,10 @@ class Addon:
     async def load(self) -> None:
         reply = await self.call("load")
         self.hooks = set(reply["hooks"])
+        if not self.hooks & HTTP_HOOKS:
+            raise self.refusal(
+                f"has none of the hooks {', '.join(sorted(HTTP_HOOKS))}, in itself or in `addons = [...]`"
+            )
         if unused := reply["unused"]:
             self._launcher.tell(
                 "say", text=f"these hooks of the addon {self.name} are never run: {', '.join(unused)}"
@@ -133,7 +138,8 @@ class AddonFilter(streams.ClientFilter):
     def __init__(self, addons: list[Addon], client: streams.ClientSide) -> None:
         super().__init__(client)
         self.editors: list[str] = []
-        self._addons, self._id = addons, next(_flow_ids)
+        self._all, self._id = addons, next(_flow_ids)
+        self._addons: list[Addon] = []  # Those that have seen the request.
         self._kept = [limits.KeptBytes(limits.MAX_ADDON_BODY_BYTES) for _ in range(2)]
         self._unsent: bytes | None = None  # What is left of a request's body that has been held back.
         self._held: Response | None = None
@@ -141,13 +147,16 @@ class AddonFilter(streams.ClientFilter):
         self._streamed: list[Addon] = []  # Those whose `response` hook runs at the end, with no body.
         self._error: str | None = None
         self._is_switched = False  # To WebSocket, whose frames pass unread.
-        self._is_replaced = False  # Whether an addon's body has been sent in place of the origin's.
+        self.is_replaced = False  # Whether an addon's body has been sent in place of the origin's.
 
     # The request.
 
     async def run_request_hooks(self) -> Destination:
         """Each addon has run both of its hooks before the next one starts, so the last has the last word."""
-        for addon in self._addons:
+        if not self.client.body_pending:
+            self.request.timestamp_end = self.request.timestamp_start
+        for addon in self._all:
+            self._addons.append(addon)
             reply = await self._on_request(addon, "requestheaders")
             if "request" in addon.hooks:
                 if self.request.raw_content is None and not reply.get("stream"):
@@ -185,9 +194,9 @@ class AddonFilter(streams.ClientFilter):
                 checks.validate_request(edited)
                 destination = checks.validate_destination(edited.scheme, edited.host, edited.port)
                 checks.normalise_request(edited, destination)
-            except (ValueError, TypeError, KeyError, AttributeError):
-                self.request = before
-                raise addon.refusal("made the request malformed") from None
+            except (ValueError, TypeError, KeyError, AttributeError) as error:
+                self.request, cause = before, f": {error}" * isinstance(error, MalformedError)
+                raise addon.refusal(f"made the request malformed{cause}") from None
             self.editors += [addon.path] * (addon.path not in self.editors)
         return reply
 
@@ -201,7 +210,7 @@ class AddonFilter(streams.ClientFilter):
         except MalformedError as error:
             raise ProxyError(400, str(error)) from None
         request.raw_content, request.trailers = bytes(kept.data), checks.filter_trailers(self.client.trailers)
-        self.request = request
+        self.request, request.timestamp_end = request, time.time()
 
     # The response.
 
@@ -209,8 +218,10 @@ class AddonFilter(streams.ClientFilter):
         if self._error or (response.status_code < 200 and response.status_code != 101):
             await self.client.send_response(response, has_body)
             return
-        if not has_body:
-            response.raw_content = b""
+        if not has_body and response.raw_content is None:
+            response.raw_content, response.timestamp_end = b"", time.time()
+        elif has_body:  # It comes through `send`.
+            response.raw_content = None
         self._is_switched = response.status_code == 101
         self._waiting = [addon for addon in self._addons if addon.hooks & {"responseheaders", "response"}]
         await self._run_response_hooks(response)
@@ -218,16 +229,17 @@ class AddonFilter(streams.ClientFilter):
     async def send(self, data: bytes) -> None:
         if self._held and not self._error:
             self._keep(self._waiting[0], self._kept[1], data)
-        elif not self._is_replaced:
+        elif not self.is_replaced:
             await self.client.send(data)
 
     async def end(self, trailers: Headers | None) -> None:
         if self._held and not self._error:
             response, self._held = self._held, None
             response.raw_content, response.trailers = bytes(self._kept[1].data), trailers
+            response.timestamp_end = time.time()
             response = await self._on_response(self._waiting.pop(0), "response", response)
             await self._run_response_hooks(response)
-        elif not self._is_replaced:
+        elif not self.is_replaced:
             await self.client.end(trailers)
         for addon in self._streamed:
             addon.notify("response", id=self._id)
@@ -246,16 +258,25 @@ class AddonFilter(streams.ClientFilter):
                 self._held = response
                 return
             self._waiting.pop(0)
-        if response.raw_content is None:
+        # An addon may have changed the method from or to HEAD.
+        has_body = streams.may_have_body(self.client.request, response)
+        if response.raw_content is None and has_body:
             await self.client.send_response(response, True)
         else:
+            if has_body:
+                response.headers["Content-Length"] = str(len(response.raw_content or b""))
             await streams.send_whole(self.client, response)
-            self._is_replaced = was_streaming
+            self.is_replaced = was_streaming
 
     async def _on_response(self, addon: Addon, hook: str, response: Response) -> Response:
-        reply = await addon.call(hook, id=self._id, response=response.get_state())
+        try:
+            reply = await addon.call(hook, id=self._id, response=response.get_state())
+        except AddonRefusalError as refusal:
+            raise AddonRefusalError(
+                f"the response to a request that was sent is withheld: {refusal}"
+            ) from None
         if reply.get("killed"):
-            raise addon.refusal("refused its response")
+            raise addon.refusal("refused the response to a request that was sent")
         if reply.get("response"):
             response = self._checked_response(addon, reply["response"], response)
         response.stream = bool(reply.get("stream"))
@@ -267,7 +288,7 @@ class AddonFilter(streams.ClientFilter):
             if before is None and response.raw_content is None:
                 response.content = b""
             if before and before.status_code == 101 != response.status_code:
-                raise addon.refusal("refused its response")
+                raise addon.refusal("refused the response to a request that was sent")
             if not (
                 200 <= response.status_code <= 999 or (before and before.status_code == response.status_code)
             ):
@@ -295,7 +316,9 @@ class AddonFilter(streams.ClientFilter):
         kept.add(data)
         if not kept.is_whole:
             limit = f"{limits.MAX_ADDON_BODY_BYTES >> 20} MiB each, {limits.MAX_KEPT_BYTES >> 20} MiB at once"
-            raise addon.refusal(f"reads whole bodies, and this one is over the limit ({limit})")
+            raise addon.refusal(
+                f"reads whole bodies, and this one is over the limit ({limit}); it can set `stream = True`"
+            )
 
 
 def _restore[M: (Request, Response)](kind: type[M], state: dict[str, Any], before: M | None) -> M:

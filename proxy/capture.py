@@ -25,6 +25,7 @@ from .launcher import Launcher
 from .secrets import SecretInjector
 
 _PIECE_BYTES = 1 << 20
+_MAX_GZIP_MEMBERS = 1000
 _MAX_MESSAGES, _MAX_MESSAGE_BYTES = 10_000, 32 << 20  # Of one WebSocket, in all.
 
 
@@ -34,11 +35,13 @@ def new_flow(request: Request) -> HTTPFlow:
         peername=("127.0.0.1", 0), sockname=("127.0.0.1", 0), timestamp_start=time.time()
     )
     made = HTTPFlow(client, connection.Server(address=(request.host, request.port)))
-    made.request, client.tls = request, request.scheme == "https"
+    made.request = request
+    for side in (client, made.server_conn) if request.scheme == "https" else ():
+        side.tls, side.sni, side.timestamp_tls_setup = True, request.host, request.timestamp_start
     return made
 
 
-class Capture:
+class FlowRecorder:
     """The capture of one run."""
 
     def __init__(self, settings: ProxySettings, launcher: Launcher) -> None:
@@ -89,7 +92,7 @@ class Capture:
         raw, coding = bytes(kept.data), message.headers.get("content-encoding", "").strip().lower()
         plain = _decompress(coding, raw, self.kept_bytes + 1) if coding and raw else raw
         body, is_whole = self.shorten(raw if plain is None else plain, kept.is_whole)
-        if coding and is_whole and body == plain and len(raw) <= self.max_body_bytes:
+        if coding and is_whole and body == plain and self.shorten(raw, True) == (raw, True):
             body = raw
         elif coding:  # Under another name, so that no viewer unpacks a decompression bomb.
             message.headers["X-Sandbox-Content-Encoding"] = message.headers.pop("content-encoding")
@@ -98,19 +101,21 @@ class Capture:
 
     def close(self) -> None:
         for unfinished in list(self.unfinished):
-            unfinished.on_error("the run ended")
+            if not unfinished.outcome:  # Otherwise that has the error, if there is one.
+                unfinished.on_error("the run ended")
             unfinished.close()
 
 
 class CaptureFilter(streams.ClientFilter):
     """Records one exchange."""
 
-    def __init__(self, capture: Capture, client: streams.ClientSide) -> None:
+    def __init__(self, capture: FlowRecorder, client: streams.ClientSide) -> None:
         super().__init__(client)
         self.outcome: TransferOutcome | None = None
         self._capture, self._flow = capture, new_flow(self.request.copy())
         self._flow.request.headers = checks.strip_proxy_fields(self.request.headers)
         self._flow.request.data.authority = b""
+        self._flow.request.timestamp_end = None if client.body_pending else self.request.timestamp_start
         self._bodies = [limits.KeptBytes(capture.kept_bytes, share=0.6) for _ in range(2)]
         self._messages: list[_MessageLog] = []
         capture.unfinished[self] = None
@@ -118,7 +123,7 @@ class CaptureFilter(streams.ClientFilter):
     async def receive(self) -> bytes:
         data = await super().receive()
         self._keep(0, data)
-        if not data:
+        if not (data and self.body_pending) and not self._messages:
             self._flow.request.trailers = self.trailers and Headers(self.trailers.fields)
             self._flow.request.timestamp_end = time.time()
         return data
@@ -177,7 +182,7 @@ class CaptureFilter(streams.ClientFilter):
 class _MessageLog:
     """Adds the messages of one direction to a flow."""
 
-    def __init__(self, capture: Capture, data: WebSocketData, from_client: bool) -> None:
+    def __init__(self, capture: FlowRecorder, data: WebSocketData, from_client: bool) -> None:
         self.is_whole = True
         self._capture, self._data, self._from_client = capture, data, from_client
         self._reader: websocket.FrameReader | None = websocket.FrameReader(from_client)
@@ -234,7 +239,10 @@ def _decompress(coding: str, data: bytes, max_bytes: int) -> bytes | None:
                 .read(max_bytes)
             )
         if coding in ("gzip", "x-gzip", "deflate"):
-            unpacker = zlib.decompressobj(47)  # With either kind of header.
-            plain = unpacker.decompress(data, max_bytes)
-            return None if unpacker.unused_data else plain
+            plain = bytearray()
+            for _ in range(_MAX_GZIP_MEMBERS):
+                unpacker = zlib.decompressobj(47)  # With either kind of header.
+                plain += unpacker.decompress(data, max_bytes - len(plain))
+                if not (data := unpacker.unused_data) or len(plain) >= max_bytes:
+                    return bytes(plain)
     return data if coding == "identity" else None

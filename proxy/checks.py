@@ -188,6 +188,20 @@ def strip_hop_by_hop(headers: Headers) -> Headers:
     return Headers([field for field in headers.fields if field[0].lower() not in dropped])
 
 
+def drop_connection_options(request: Request) -> None:
+    """Do that to a request at once. Otherwise its Connection could name a field that an addon adds later."""
+    if (
+        named := set(list_items(request.headers, b"connection"))
+        - _HOP_BY_HOP
+        - _FRAMING_AND_ROUTING
+        - {b"close"}
+    ):
+        dropped = named | {b"connection"}
+        request.headers = Headers(
+            [field for field in request.headers.fields if field[0].lower() not in dropped]
+        )
+
+
 def strip_proxy_fields(headers: Headers) -> Headers:
     return Headers([field for field in headers.fields if field[0].lower() not in _PROXY_FIELDS])
 

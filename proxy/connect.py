@@ -82,10 +82,12 @@ async def _through_upstream(
             connection.sock.close()
         if isinstance(error, OSError | EOFError | ValueError):
             place = hostnames.join_authority(upstream.host, upstream.port)
-            raise ProxyError(
-                502, f"cannot use the host's own proxy at {place}: {errors.describe(error)}"
-            ) from None
-        raise
+            error = ProxyError(502, f"cannot use the host's own proxy at {place}: {errors.describe(error)}")
+        if isinstance(
+            error, ProxyError
+        ):  # No tool in the sandbox knows of that proxy, so none can explain this.
+            enforcer.launcher.warn(str(error))
+        raise error from None
     return connection
 
 
@@ -109,7 +111,9 @@ async def open_tls(
             fix = "--upstream-ca FILE" if unknown_issuer else None
             raise enforcer.refuse(attempt, Verdict(False, reason, fix=fix), 502) from None
     # Its CA may be in the system's bundle alone. Nothing of the request has been sent.
-    enforcer.system_cas = enforcer.system_cas or tuple(await enforcer.launcher.ask("certificates"))
+    async with enforcer.system_cas_lock:
+        if enforcer.system_cas is None:
+            enforcer.system_cas = tuple(await enforcer.launcher.ask("certificates"))
     return await open_tls(enforcer, context, attempt, http2)
 
 

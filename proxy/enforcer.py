@@ -28,7 +28,7 @@ from .launcher import Launcher
 
 if TYPE_CHECKING:
     from .addons import Addon
-    from .capture import Capture
+    from .capture import FlowRecorder
 
 
 @dataclass
@@ -38,6 +38,7 @@ class ClientContext:
     rules: Rules
     call: str | None = None
     may_ask: bool = False
+    is_host: bool = False  # Our own code on the host, whose headers may hold real tokens.
 
 
 class Enforcer:
@@ -47,8 +48,9 @@ class Enforcer:
         self.launcher = Launcher(channel, settings.debug)
         self.settings, self.access_log, self.call = settings, AccessLog(settings, self.launcher), call
         self.system_cas: tuple[str, ...] | None = None  # Asked for once the system's folder has not sufficed.
+        self.system_cas_lock = asyncio.Lock()
         self.addons: list[Addon] = []
-        self.capture: Capture | None = None
+        self.capture: FlowRecorder | None = None
         self.rules = Rules(settings.allow, settings.deny, settings.tunnel)
         self._allowed = list(settings.allow)
         self._host_endpoints: dict[str, ClientContext] = {}
@@ -74,7 +76,7 @@ class Enforcer:
         """Add allow rules for the holder of `credential` alone. Deny rules and the system policy still hold."""
         extra = [rule for rule in allow if self._system_allows(parse_rule(rule))]
         rules = Rules([*self._allowed, *extra], self.settings.deny)
-        self._host_endpoints[credential] = ClientContext(rules, call)
+        self._host_endpoints[credential] = ClientContext(rules, call, is_host=True)
 
     def close_host_endpoint(self, credential: str) -> None:
         self._host_endpoints.pop(credential, None)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
+from dataclasses import replace
 
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
@@ -65,32 +66,41 @@ class _Exchange:
         self._addons: AddonFilter | None = None
         self._capture: CaptureFilter | None = None
         self._injector: secrets.SecretInjector | None = None
-        self._is_for_client_to_retry = False
+        self._withheld: secrets.WithheldHeaders | None = None
+        self._was_reused = self._is_for_client_to_retry = False
         self._replay: limits.KeptBytes | None = None  # The body so far, while an origin may yet turn it away.
 
     async def run(self) -> None:
         try:
-            verdict = await self._check()
-            self._start_capture()
-            await self._log_and_send(verdict)
+            try:
+                verdict = await self._check()
+                self._start_capture()
+                await self._log_and_send(verdict)
+            except AddonRefusalError as refusal:
+                if not refusal.response:
+                    raise
+                self._enforcer.refuse(self._attempt, Verdict(False, str(refusal)))
+                await self._respond(refusal.response)
         except AddonRefusalError as refusal:
-            failure = self._enforcer.refuse(self._attempt, Verdict(False, str(refusal)))
-            await self._fail(failure, refusal.response)
+            await self._fail(self._enforcer.refuse(self._attempt, Verdict(False, str(refusal))))
         except ProxyError as failure:
-            await self._fail(failure, None)
+            await self._fail(failure)
 
     async def _check(self) -> Verdict:
         """Addons see only an allowed request, and what they make of it must be allowed too."""
         enforcer, context = self._enforcer, self._context
-        checks.normalise_request(self._stream.request, self._destination)
-        self._attempt, verdict = await enforcer.check_request(
-            context, self._destination, self._stream.request
-        )
+        checks.drop_connection_options(request := self._stream.request)
+        checks.normalise_request(request, self._destination)
+        self._attempt, verdict = await enforcer.check_request(context, self._destination, request)
+        if context.is_host and (enforcer.addons or enforcer.capture):
+            self._withheld = secrets.WithheldHeaders(request.headers, self._destination)
         if verdict.allowed and enforcer.addons:
-            self._addons = addons = AddonFilter(enforcer.addons, self._stream)
+            self._client = self._addons = addons = AddonFilter(enforcer.addons, self._stream)
             self._cleanup.callback(addons.close)
-            self._destination, self._client = await addons.run_request_hooks(), addons
+            self._destination = await addons.run_request_hooks()
             self._attempt, verdict = await enforcer.check_request(context, self._destination, addons.request)
+            if not verdict.allowed:
+                verdict = replace(verdict, reason=f"as an addon edited it, {verdict.reason}")
         return verdict
 
     def _start_capture(self) -> None:
@@ -98,49 +108,77 @@ class _Exchange:
             self._client = self._capture = CaptureFilter(self._enforcer.capture, self._client)
             self._cleanup.callback(self._capture.close)
 
-    async def _fail(self, failure: ProxyError, response: Response | None) -> None:
+    async def _fail(self, failure: ProxyError) -> None:
         self._start_capture()
         for watcher in filter(None, (self._capture, self._addons)):
             watcher.on_error(str(failure).partition("\n")[0])
         if self._stream.response_started:
             raise EOFError
+        await self._respond(error_page(failure))
+
+    async def _respond(self, response: Response) -> None:
+        """In the origin's place."""
+        self._start_capture()
         if isinstance(self._stream, http1.ClientStream) and self._stream.body_pending:
             self._stream.disable_keep_alive()
-        await streams.send_whole(self._client, response or error_page(failure))
+        await streams.send_whole(self._client, response)
 
     async def _log_and_send(self, verdict: Verdict) -> None:
-        enforcer, attempt = self._enforcer, self._attempt
+        """An origin may close an idle connection just as a request arrives, and then nobody can tell whether it acted.
+
+        An HTTP/1 client is shown the same on its own connection, and decides as it would without us. That cannot be
+        shown to an HTTP/2 client. So a request of its that asks for no change is logged and sent once more, and
+        any other never goes on an idle connection.
+        """
         if not verdict.allowed:
-            raise enforcer.refuse(attempt, verdict)
-        request = self._outgoing_request()
-        size = len(request.data.path) + _size_of(request.headers)
+            raise self._enforcer.refuse(self._attempt, verdict)
+        request, is_http1 = self._outgoing_request(), isinstance(self._stream, http1.ClientStream)
+        is_safe = not self._client.body_pending and checks.is_safe(request)
+        try:
+            try:
+                await self._log_and_send_once(verdict, request, reuse_idle=is_http1 or is_safe)
+            except NoResponseError:
+                if self._was_reused and is_http1:
+                    self._is_for_client_to_retry = True
+                if is_http1 or not (self._was_reused and is_safe):
+                    raise
+                await self._log_and_send_once(verdict, request, reuse_idle=False)
+        except CONNECTION_ERRORS as error:
+            if self._is_for_client_to_retry:
+                raise EOFError from None
+            raise ProxyError(
+                502, f"the request to {self._attempt.host} failed: {errors.describe(error)}"
+            ) from None
+
+    async def _log_and_send_once(self, verdict: Verdict, request: Request, reuse_idle: bool) -> None:
+        enforcer, size = self._enforcer, len(request.data.path) + _size_of(request.headers)
         fields: dict[str, object] = {
             "secrets": self._injector and list(self._injector.used),
             "edited_by": self._addons and self._addons.editors,
         }
         fields = {name: value for name, value in fields.items() if value}
-        self._outcome = outcome = await enforcer.log_and_allow(attempt, verdict, size, **fields)
+        self._outcome = outcome = await enforcer.log_and_allow(self._attempt, verdict, size, **fields)
         self._placeholders = secrets.PlaceholderWatch(enforcer, self._destination, outcome)
         self._placeholders.check_head(request)
         if self._capture:
             self._capture.outcome = outcome
         with enforcer.access_log.track(outcome):
             try:
-                await self._send_until_taken(request, size)
+                await self._send_until_taken(request, size, reuse_idle)
             except (ProxyError, AddonRefusalError) as failure:
                 outcome.error = str(failure).partition("\n")[0]
                 raise
             except CONNECTION_ERRORS as error:
                 outcome.error = errors.describe(error)
-                enforcer.launcher.debug(f"{attempt} failed", error)
-                if self._is_for_client_to_retry:
-                    raise EOFError from None
-                raise ProxyError(502, f"the request to {attempt.host} failed: {outcome.error}") from None
+                enforcer.launcher.debug(f"{self._attempt} failed", error)
+                raise
 
     def _outgoing_request(self) -> Request:
         """With the real secrets in it."""
         original, (scheme, host, port) = self._client.request, self._destination
         headers, path = checks.strip_hop_by_hop(original.headers), original.data.path
+        if self._withheld:
+            self._withheld.restore(headers, self._destination)
         if b"trailers" in checks.list_items(original.headers, b"te"):  # gRPC insists on this.
             headers["TE"] = "trailers"
         is_http1 = isinstance(self._stream, http1.ClientStream)
@@ -156,21 +194,15 @@ class _Exchange:
         target = scheme.encode(), b"", path
         return Request(host, port, original.data.method, *target, b"", headers, None, None, 0, None)
 
-    async def _send_until_taken(self, request: Request, size: int) -> None:
-        """Send again only what the origin has promised that it did not act on, or what asks it to do nothing.
-
-        An origin may close an idle HTTP/1 connection just as a request arrives, and then nobody can tell whether it
-        acted. An HTTP/1 client is shown the same on its own connection, and decides as it would without us. That
-        cannot be shown to an HTTP/2 client, so its unsafe requests never go on an idle connection.
-        """
+    async def _send_until_taken(self, request: Request, size: int, reuse_idle: bool) -> None:
+        """Send again what an HTTP/2 origin has promised that it did not act on."""
         stream, has_body = self._stream, self._client.body_pending
-        is_safe = not has_body and checks.is_safe(request)
-        reuse_idle = is_safe or isinstance(stream, http1.ClientStream)
         for tries in range(1, _MAX_TRIES + 1):
             leased = self._pool.lease(
                 self._destination, self._attempt, reuse_idle=reuse_idle, share=tries <= _SHARED_TRIES
             )
             async with leased as lease:
+                self._was_reused = lease.reused
                 try:
                     await self._send(lease, request, has_body, size)
                     return
@@ -180,12 +212,6 @@ class _Exchange:
                         stream.reset_code, self._is_for_client_to_retry = ErrorCodes.REFUSED_STREAM, True
                         raise
                     self._enforcer.launcher.debug(f"{self._attempt} is sent again: {error}")
-                except NoResponseError as error:
-                    if not (lease.reused and is_safe and tries == 1):
-                        self._is_for_client_to_retry = lease.reused and isinstance(stream, http1.ClientStream)
-                        raise
-                    self._enforcer.launcher.debug(f"{self._attempt} is sent again: {error}")
-                    reuse_idle = False
             self._enforcer.require_upload(self._attempt, size)
             await asyncio.sleep(0.05 * max(0, tries - _SHARED_TRIES))
 
@@ -281,12 +307,15 @@ class _Exchange:
         has_body = origin.body_pending and streams.may_have_body(client.request, response)
         if injector and has_body:
             injector.begin_body(response.headers)
+        left = int(response.headers.get("content-length", -1))
         await client.send_response(response, has_body)
-        while has_body:
+        while has_body and not (self._addons and self._addons.is_replaced):
             data = await origin.receive()
             self._outcome.received += len(data)
             for piece in injector.redact_body(data) if injector else (data,):
                 await client.send(piece)
+            left -= len(data)
+            self._outcome.is_complete = left == 0
             if not data:
                 trailers = origin.trailers and checks.strip_hop_by_hop(origin.trailers)
                 if injector and trailers:

@@ -44,7 +44,7 @@ async def _read_http(
 ) -> ConnectRequest:
     try:
         while not (end := http1.HEAD_END.search(data)):
-            if not data.lstrip()[:1].isalpha():
+            if data.strip() and not data.lstrip()[:1].isalpha():
                 raise enforcer.refuse_malformed("tcp", "a client spoke neither HTTP nor SOCKS5 to the proxy")
             data = await sock.peek(len(data))
     except TooLongError:

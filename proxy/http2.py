@@ -8,14 +8,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import FrameTooLargeError, H2Error
+from h2.frame_buffer import FrameBuffer
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import Frame, GoAwayFrame
+from hpack import Encoder
+from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.net.http.status_codes import RESPONSES
 
@@ -29,17 +32,40 @@ _CONNECTION_WINDOW = 1 << 30
 # An origin is far away, so it needs more in flight than a client does.
 _CLIENT_WINDOWS, _ORIGIN_WINDOWS = (65535, 512 << 10, 2 << 20), (128 << 10, 4 << 20, 16 << 20)
 _CLIENT_FRAME_BYTES, _FRAME_HEADER_BYTES = 16384, 9
-_MAX_UNREAD_HEADS = 100
+_KNOWN_SETTINGS = frozenset(SettingCodes)
+_MAX_UNREAD_INTERIM_BYTES = 32 << 10  # No window bounds 1xx responses, so those beyond this are dropped.
 _MAX_UNSENT_REPLIES = 10000
 HeaderFields = Iterable[tuple[bytes, bytes]]
 
 
-class GracefulGoawayConnection(H2Connection):
-    """h2 treats GOAWAY as the end of the connection, but a server sends it before its last responses."""
+class _PlainEncoder(Encoder):
+    def encode(self, headers: Any, huffman: bool = False) -> bytes:
+        """hpack's Huffman coding takes quadratic time: seconds for one long value."""
+        return super().encode(headers, huffman)
+
+
+class PatchedH2Connection(H2Connection):
+    """h2, without what would let a peer exhaust the proxy, or break a graceful close."""
 
     MAX_CLOSED_STREAMS = 4096
 
+    def __init__(self, config: H2Configuration) -> None:
+        super().__init__(config)
+        self.encoder = _PlainEncoder()
+
+    def release(self) -> None:
+        """Its reference cycles would keep these until the next full garbage collection."""
+        self.clear_outbound_data_buffer()
+        self.incoming_buffer = FrameBuffer()
+        self._closed_streams.clear()
+
+    def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Frame], list[events.Event]]:
+        """h2 would store each of 65,536 unknown settings."""
+        frame.settings = {code: value for code, value in frame.settings.items() if code in _KNOWN_SETTINGS}
+        return super()._receive_settings_frame(frame)
+
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
+        """h2 treats GOAWAY as the end of the connection, but a server sends it before its last responses."""
         event = events.ConnectionTerminated()
         event.last_stream_id, event.error_code = frame.last_stream_id, frame.error_code
         return [], [event]
@@ -53,7 +79,7 @@ class Http2Connection:
         self.first_window, self.max_window, self.spare_window = _CLIENT_WINDOWS if serve else _ORIGIN_WINDOWS
         # `responses.py` repairs a response's fields, where h2 would end the whole connection.
         config = H2Configuration(client_side=serve is None, validate_inbound_headers=serve is not None)
-        self.h2 = GracefulGoawayConnection(config)
+        self.h2 = PatchedH2Connection(config)
         self._frame_bytes = _CLIENT_FRAME_BYTES if serve else limits.MAX_READ_BYTES
         head_bytes = limits.MAX_HEAD_BYTES if serve else limits.MAX_RESPONSE_HEAD_BYTES
         settings = {
@@ -113,6 +139,8 @@ class Http2Connection:
             self.open = False
             self.settled.set()
             writer.cancel()
+            self.h2.release()
+            self._unsent, self.sock.buffer = memoryview(b""), b""
             for stream in list(self.streams.values()):
                 kind = CutOffError if stream.has_head or isinstance(ending, H2Error) else NoResponseError
                 stream.fail(kind(errors.describe(ending) + self._goaway))
@@ -192,7 +220,7 @@ class Http2Stream:
         self.reset_code = ErrorCodes.INTERNAL_ERROR if stream_id else ErrorCodes.CANCEL
         self._heads: deque[HeaderFields] = deque()
         self._data = bytearray()
-        self._unacknowledged = self._window_growth = 0
+        self._unacknowledged = self._window_growth = self._head_bytes = 0
         self._ended = self._sent_all = False
         self._failure: Exception | None = None
 
@@ -210,7 +238,8 @@ class Http2Stream:
             self._unacknowledged += event.flow_controlled_length
         elif isinstance(event, events.ResponseReceived | events.InformationalResponseReceived):
             self.has_head = True
-            if isinstance(event, events.ResponseReceived) or len(self._heads) < _MAX_UNREAD_HEADS:
+            self._head_bytes += sum(len(name) + len(value) + 64 for name, value in event.headers)
+            if isinstance(event, events.ResponseReceived) or self._head_bytes <= _MAX_UNREAD_INTERIM_BYTES:
                 self._heads.append(event.headers)
         elif isinstance(event, events.TrailersReceived):
             is_request = not self._h2.config.client_side
@@ -259,6 +288,8 @@ class Http2Stream:
         self._send_head(pseudo.items(), kept, not has_body)
 
     async def read_response(self) -> Response:
+        if not self._heads:
+            self._head_bytes = 0
         await self._wait_until(lambda: self._heads)
         fields = list(self._heads.popleft())
         status = dict(fields).get(b":status", b"")
@@ -300,6 +331,10 @@ class Http2Stream:
     def close(self) -> None:
         del self._connection.streams[self._stream_id]
         self._connection.spare_window += self._window_growth
+        # These close reference cycles, which would keep the request and its buffers until a garbage collection.
+        self.on_failure, self._failure = lambda: None, None
+        self._data.clear()
+        self._heads.clear()
         if not (self._ended and self._sent_all):
             with suppress(H2Error):
                 code = ErrorCodes.NO_ERROR if self._sent_all and self.response_started else self.reset_code

@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbox.egress.channel import Channel
 
-# With more, both ends could fill the channel and wait for the other to read.
+# Each may take a thread or a large reply in the launcher.
 _MAX_UNANSWERED = 64
 
 

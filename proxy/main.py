@@ -17,7 +17,7 @@ from sandbox.util.errors import UnavailableError
 
 from . import confinement, tls
 from .addons import Addon
-from .capture import Capture
+from .capture import FlowRecorder
 from .enforcer import Enforcer
 from .server import ProxyServer
 
@@ -101,7 +101,7 @@ async def _control_loop(
     roles = [role for role, _ in settings.sockets]
     settings = replace(settings, sockets=list(zip(roles, descriptors or (), strict=True)))
     enforcer = Enforcer(settings, channel, first["call"])
-    enforcer.capture = Capture(settings, enforcer.launcher) if settings.capture else None
+    enforcer.capture = FlowRecorder(settings, enforcer.launcher) if settings.capture else None
     server = ProxyServer(enforcer)
     confinement.limit_resources()
     _confine(settings, in_container=descriptors is None)

@@ -1,10 +1,12 @@
 """Injects real secrets into a request in place of their placeholders, and redacts them from responses."""
 
+import json
 import re
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from urllib.parse import quote
 
 from mitmproxy.http import Headers, Request, Response
@@ -19,7 +21,19 @@ from .errors import MalformedError, ProxyError
 
 _WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 _BASIC = re.compile(rb"(?i)(basic +)(\S+)")
+_ORDINARY_HEADER = re.compile(rb"(?i)host|user-agent|connection|transfer-encoding|(accept|content)(-.*)?")
 _SAFE_IN_PATH = "!$&'()*+,=:@"
+
+
+@cache
+def _spellings(value: str) -> set[bytes]:
+    """A value as servers echo it: plain, in JSON, or percent-encoded once or twice by the usual encoders."""
+    once = {quote(value, safe) for safe in ("", "/", "!*'()", _SAFE_IN_PATH, _SAFE_IN_PATH + "/;?#")}
+    once |= {text.replace("%20", "+") for text in once}
+    encoded = once | {quote(text, safe) for text in once for safe in ("", "/")}
+    encoded |= {re.sub("%(25)?..", lambda escape: escape[0].lower(), text) for text in encoded}
+    in_json = json.dumps(value)[1:-1]
+    return {text.encode() for text in (value, in_json, in_json.replace("/", "\\/"), *encoded)}
 
 
 class SecretInjector:
@@ -27,7 +41,11 @@ class SecretInjector:
 
     def __init__(self, secrets: Sequence[Secret]) -> None:
         self._secrets = secrets
-        self._placeholders = {secret.value.encode(): secret.placeholder.encode() for secret in secrets}
+        self._placeholders = {
+            spelling: secret.placeholder.encode()
+            for secret in secrets
+            for spelling in _spellings(secret.value)
+        }
         self.used: dict[str, None] = {}
         self._tail = b""
         self._window_bits = 0
@@ -47,9 +65,6 @@ class SecretInjector:
                 self.used[secret.name] = None
                 in_path, in_query = (quote(secret.value, safe).encode() for safe in (_SAFE_IN_PATH, ""))
                 path, query = path.replace(placeholder, in_path), query.replace(placeholder, in_query)
-                self._placeholders |= dict.fromkeys(
-                    (in_path, in_query, quote(in_query).encode()), placeholder
-                )
         return path + mark + query
 
     @property
@@ -106,14 +121,19 @@ class SecretInjector:
 
     def redact_piece(self, data: bytes, is_last: bool = False) -> bytes:
         """A secret may span chunks. Only a tail that could start one is held back, so streams stay prompt."""
-        data = self.redact_bytes(self._tail + data)
-        first = len(data) if is_last else max(0, len(data) - self.longest + 1)
-        starts = (
-            at for at in range(first, len(data)) if any(v.startswith(data[at:]) for v in self._placeholders)
-        )
-        cut = next(starts, len(data))
+        data, values = self._tail + data, self._placeholders
+        cut = len(data)
+        for at in () if is_last else range(max(0, len(data) - self.longest + 1), len(data)):
+            rest = data[at:]
+            could_start = any(value.startswith(rest) and value != rest for value in values)
+            # One that is already whole must not be cut in two.
+            if could_start and not any(
+                value in data[max(0, at - len(value) + 1) : at + len(value) - 1] for value in values
+            ):
+                cut = at
+                break
         self._tail = data[cut:]
-        return data[:cut]
+        return self.redact_bytes(data[:cut])
 
     def redact_bytes(self, data: bytes) -> bytes:
         for real in sorted(self._placeholders, key=len, reverse=True):
@@ -135,6 +155,27 @@ class SecretInjector:
                 self.used[secret.name] = None
                 text = text.replace(secret.placeholder.encode(), secret.value.encode())
         return text
+
+
+class WithheldHeaders:
+    """Keeps the real tokens that our own code sends, as to an MCP server, from addons and the capture."""
+
+    def __init__(self, headers: Headers, destination: checks.Destination) -> None:
+        self._destination = destination
+        self._values = {
+            b"withheld-%d" % number: value
+            for number, (name, value) in enumerate(headers.fields)
+            if not _ORDINARY_HEADER.fullmatch(name)
+        }
+        headers.fields = tuple(
+            (name, mask if (mask := b"withheld-%d" % number) in self._values else value)
+            for number, (name, value) in enumerate(headers.fields)
+        )
+
+    def restore(self, headers: Headers, destination: checks.Destination) -> None:
+        """Not if an addon has sent the request elsewhere."""
+        if destination == self._destination:
+            headers.fields = tuple((name, self._values.get(value, value)) for name, value in headers.fields)
 
 
 class PlaceholderWatch:
@@ -170,7 +211,8 @@ class PlaceholderWatch:
 
     def _reason(self, secret: Secret, part: str) -> str:
         if not checks.secrets_for([secret], self._destination._replace(scheme="https")):
-            return f"it is a secret only for {', '.join(secret.hosts) or 'no host'}"
+            unreachable = "" if secret.value else ", which no allow rule names"
+            return f"it is a secret only for {', '.join(secret.hosts) or 'no host'}{unreachable}"
         if self._destination.scheme != "https":
             return "a secret is sent only over TLS"
         hint = f"\nto put it into paths and queries too: --secret-in-url {secret.name}"

@@ -70,7 +70,8 @@ def may_have_body(request: Request, response: Response) -> bool:
 
 async def send_whole(client: ClientSide, response: Response) -> None:
     """Send a response whose body is at hand."""
-    await client.send_response(response, has_body := may_have_body(client.request, response))
+    body, has_body = response.raw_content or b"", may_have_body(client.request, response)
+    await client.send_response(response, has_body)
     if has_body:
-        await client.send(response.raw_content or b"")
+        await client.send(body)
         await client.end(response.trailers)

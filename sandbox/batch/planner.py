@@ -15,7 +15,7 @@ from sandbox.filesystem.sensitive import AUTORUN_NAMES, is_dotenv
 from sandbox.policy import anchors, project, trust
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.files import parse_layer
-from sandbox.policy.layers import WORKSPACE_FILE, extended, other_layer, restrictions
+from sandbox.policy.layers import WORKSPACE_FILE, addons_of, extended, merge, other_layer, restrictions
 from sandbox.policy.models import Filesystem, Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util import paths
@@ -116,7 +116,9 @@ class Planner:
         for place in project.holding(WORKSPACE_FILE, folder.parent) if self._options.discover else ():
             if self.root in place.parents and (layer := other_layer(place, self._notify)):
                 kept = restrictions(layer, policy.model_dump(exclude_unset=True))
-                policy = extended(policy, anchors.of_file_in(place, kept))
+                policy = extended(
+                    policy, merge(anchors.of_file_in(place, kept), addons_of(layer, place, self._notify))
+                )
         return policy
 
     def _own_restrictions(self, folder: Path, policy: Policy) -> dict[str, Any]:
@@ -126,6 +128,7 @@ class Planner:
         file = ConfigFile.read(path)
         layer = parse_layer(path, file.of_workspace())
         kept = restrictions(layer, policy.model_dump(exclude_unset=True))
+        kept = merge(kept, addons_of(layer, folder, self._notify))
         if hooks := layer.tables.get("hooks", {}).get("PreToolUse"):
             if trust.is_trusted(path, file.content):
                 kept["hooks"] = {"PreToolUse": hooks}

@@ -154,11 +154,13 @@ def _parse_options(
         notify(
             f"no project holds {cwd}, so that is the workspace\nto mark a project's top, run there: sandbox init"
         )
-    layers = [*found.discovered, *found.given]
+    policy = combine(layers := [*found.discovered, *found.given])
+    if any(name.strip() not in policy.secrets for name in secret_in_url or ()):
+        raise PolicyError("--secret-in-url takes the name of a variable that --secret or [secrets] gives")
     return PolicyOptions(
         found.workspace,
         layers,
-        combine(layers),
+        policy,
         ask,
         quiet,
         dry_run,

@@ -40,5 +40,11 @@ def summary(blocked: Iterable[Blocked]) -> list[str]:
     merged = sorted(merge_counts(blocked), key=lambda refusal: refusal.host != ANY_HOST)
     messages = [str(refusal) for refusal in merged[:_MAX_SHOWN]]
     if rest := len(merged[_MAX_SHOWN:]):
-        messages.append(f"and {rest:,} more; `sandbox learn` writes the rules that would allow them")
+        has_rules = any(refusal.fix for refusal in merged[_MAX_SHOWN:])
+        hint = (
+            "`sandbox learn` writes the rules that would allow them"
+            if has_rules
+            else "see `sandbox logs last`"
+        )
+        messages.append(f"and {rest:,} more; {hint}")
     return messages

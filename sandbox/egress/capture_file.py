@@ -4,9 +4,11 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 import stat
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from sandbox.policy.taint import Taint, file_identity
 from sandbox.util import paths, version
@@ -28,11 +30,14 @@ class CaptureFile:
         with suppress(OSError):
             if not (stat.S_ISREG(mode := os.lstat(self.path).st_mode) or stat.S_ISLNK(mode)):
                 raise PolicyError(f"cannot capture to {self.path}: it is not a regular file")
-        if self.path.startswith(("/dev/std", "/proc/")) or not os.path.isdir(folder):
+        if name == "-" or self.path.startswith(("/dev/std", "/proc/")) or not os.path.isdir(folder):
             raise PolicyError(f"cannot capture to {self.path}: name a file in a folder that exists")
         # A running sandbox has no mount to hide a new file. So it gets only a symlink into our state folder.
         self.is_linked = taint.is_being_written(self.path)
-        self._run, self._is_har = run, last.lower().endswith(".har")
+        self.real_path = f"{paths.state()}/captures/{run}-{last}" if self.is_linked else self.path
+        self._is_har = last.lower().endswith(".har")
+        self._old: BinaryIO | None = None  # The file that this replaces, until the run has begun.
+        self._was_capture = self.path in taint.captures_in(self.path)
         self._descriptor = -1
         self._end = self._next = self._flows = (
             0  # The offsets after the last whole flow, and for the next piece.
@@ -45,9 +50,9 @@ class CaptureFile:
             try:
                 self._remove_old(folder, name)
                 if self.is_linked:
-                    target = paths.make_private(paths.state() / "captures") / f"{self._run}-{name}"
-                    self._descriptor = os.open(target, _CREATE, 0o600)
-                    os.symlink(target, name, dir_fd=folder)
+                    paths.make_private(Path(self.real_path).parent)
+                    self._descriptor = os.open(self.real_path, _CREATE, 0o600)
+                    os.symlink(self.real_path, name, dir_fd=folder)
                 else:
                     self._descriptor = os.open(name, _CREATE, 0o600, dir_fd=folder)
                     Taint().remember({("capture", self.path): file_identity(self.path)})
@@ -61,6 +66,11 @@ class CaptureFile:
                 self.drop_unfinished()
         except OSError as error:
             raise SandboxError(self._failure(error)) from None
+
+    def begin(self) -> None:
+        if self._old:
+            self._old.close()
+            self._old = None
 
     def add(self, piece: bytes, is_last: bool) -> None:
         """Append a piece of an encoded flow. Raises SandboxError."""
@@ -84,11 +94,14 @@ class CaptureFile:
         """The fields of the `capture` event, or None if the file is not open."""
         if self._descriptor < 0:
             return None
+        if self._old:
+            self._put_back(self._old)
+            return None
         self.drop_unfinished()
         with open(self._descriptor, "rb") as file:
             self._descriptor = -1
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-            return {"path": self.path, "sha256": digest, "flows": self._flows}
+            return {"path": self.real_path, "sha256": digest, "flows": self._flows}
 
     def _remove_old(self, folder: int, name: str) -> None:
         with suppress(FileNotFoundError, PermissionError):
@@ -97,16 +110,28 @@ class CaptureFile:
                 not is_link
                 or os.path.dirname(os.readlink(name, dir_fd=folder)) == f"{paths.state()}/captures"
             ):
-                with open(os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder), "rb") as old:
-                    try:
-                        fcntl.flock(old, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        raise PolicyError(
-                            f"another run is capturing to {self.path}\n"
-                            f"for a file for each run, put {RUN_FIELD} in the name"
-                        ) from None
+                old = open(os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder), "rb")  # noqa: SIM115
+                try:
+                    fcntl.flock(old, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    old.close()
+                    raise PolicyError(
+                        f"another run is capturing to {self.path}\n"
+                        f"for a file for each run, put {RUN_FIELD} in the name"
+                    ) from None
+                self._old = old
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=folder)
+
+    def _put_back(self, old: BinaryIO) -> None:
+        """A run that never began must not lose the file that was there."""
+        descriptor, self._descriptor, self._old = self._descriptor, -1, None
+        with old, suppress(OSError), open(descriptor, "r+b") as file:
+            shutil.copyfileobj(old, file)
+            file.truncate()
+            os.fchmod(descriptor, stat.S_IMODE(os.fstat(old.fileno()).st_mode))
+        if not self._was_capture:
+            Taint().remember({("capture", self.path): "none"})
 
     def _write(self, data: bytes) -> None:
         while data:

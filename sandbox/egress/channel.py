@@ -1,8 +1,8 @@
 """The control channel between a launcher and its proxy: one JSON object a line, over any byte stream.
 
 To the proxy: `settings` (first), `sync`, `answer`, `attribute`, `open_host_endpoint`, `close_host_endpoint`,
-`stop`, and a `result` for each of its requests that has an `id`. From it: `ready`, `failed`, a `reply` to each
-message that has a `serial`, and the requests of `proxy_requests.py`.
+`stop`, and a `result` for each of its requests that has an `id`. From it: `ready`, `failed`, `refused`, a `reply`
+to each message that has a `serial`, and the requests of `proxy_requests.py`.
 """
 
 import json
@@ -10,6 +10,7 @@ import os
 import select
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ class Channel:
 
     def send(self, op: str, /, **fields: object) -> None:
         """Any thread may send. Raises OSError once the other end has gone."""
-        line = memoryview(json.dumps({"op": op, **fields}).encode() + b"\n")
+        line = memoryview(encode(op, fields))
         with self._send_lock:
             while line:
                 line = line[os.write(self._write_fd, line) :]
@@ -49,6 +50,50 @@ class Channel:
             for descriptor in {self.read_fd, self._write_fd} - {-1}:
                 os.close(descriptor)
             self.read_fd = self._write_fd = -1
+
+
+class Outbox:
+    """The launcher's way to write to the channel's socket. It never waits, since the proxy may be waiting to write."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=os.dup(descriptor))
+        self._unsent = bytearray()
+        self._lock = threading.Lock()
+
+    def send(self, op: str, fields: Message) -> None:
+        """Any thread may send. If the proxy has gone, the reader learns of that and reports it."""
+        with self._lock:
+            is_waiting = bool(self._unsent)
+            if (
+                len(self._unsent) < _MAX_MESSAGE_BYTES
+            ):  # A proxy that reads nothing is stopped at the next call.
+                self._unsent += encode(op, fields)
+            if not is_waiting and not self._flush():
+                threading.Thread(target=self._flush_all, daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._socket.close()
+
+    def _flush(self) -> bool:
+        try:
+            del self._unsent[: self._socket.send(self._unsent, socket.MSG_DONTWAIT)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()
+        return not self._unsent
+
+    def _flush_all(self) -> None:
+        while True:
+            time.sleep(0.002)
+            with self._lock:
+                if self._flush():
+                    return
+
+
+def encode(op: str, fields: Message) -> bytes:
+    return json.dumps({"op": op, **fields}).encode() + b"\n"
 
 
 def send_descriptors(connection: socket.socket, descriptors: Sequence[int]) -> None:

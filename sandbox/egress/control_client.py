@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from sandbox.egress.channel import Channel, Message, readable, send_descriptors
+from sandbox.egress.channel import Channel, Message, Outbox, readable, send_descriptors
 from sandbox.util import fork, paths
 from sandbox.util.imports import python_arguments
 from sandbox.util.processes import PidFd
@@ -77,12 +77,12 @@ class ControlClient:
         self.descriptor = process.read_fd
         self.alive = True
         self._channel = Channel(process.read_fd, process.write_fd)
+        self._outbox = Outbox(process.write_fd)
         self._read_lock = threading.RLock()
         self._serial = 0
 
     def send(self, op: str, /, **fields: object) -> None:
-        with suppress(OSError):  # The reader learns of the end, and reports it.
-            self._channel.send(op, **fields)
+        self._outbox.send(op, fields)
 
     def call(self, op: str, /, **fields: object) -> Message | None:
         """Send a message and wait for its reply. Returns None if the proxy has gone."""
@@ -120,6 +120,7 @@ class ControlClient:
             if self.alive:
                 self.call("stop")
             self.alive = False
+            self._outbox.close()
             self._channel.close()
             self.process.stop()
 

@@ -130,6 +130,8 @@ class ProxyManager:
             )
         if self._settings.addons:
             self._proxy.start_and_wait()
+        if capture:
+            capture.begin()
 
     def mark(self) -> int:
         """A position in the list of refusals, to pass to `blocked`."""

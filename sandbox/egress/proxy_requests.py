@@ -52,8 +52,8 @@ class ProxyRequests:
                 respond(attempts.host_listens_on(message["port"]))
             case "capture" if self.capture:
                 self.capture.add(b64decode(message["piece"]), message["is_last"])
-            case "uploaded":
-                self.uploaded = max(self.uploaded, int(message["total"]))
+            case "uploaded" if isinstance(message["total"], int):
+                self.uploaded = max(self.uploaded, message["total"])
             case "name":
                 self.names[str(IPv4Address(message["address"]))] = hostnames.normalise(message["name"])
                 if len(self.names) > _MAX_NAMES:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from sandbox.util.text import say
 
 Launch = Callable[[], tuple[ProxyProcess, ProxySettings]]
 _MAX_DEATHS_A_MINUTE = 10
+_MAX_UNCONFIRMED = 1000
 
 
 class RestartingProxy:
@@ -40,7 +42,9 @@ class RestartingProxy:
         self._answers: list[tuple[str, int, str]] = []
         self._loop, self._audit_log, self._ask, self._launch = loop, audit_log, ask, launch
         self._was_ready = self._is_awaited = self._is_closed = False
+        self._unconfirmed: deque[Blocked] = deque(maxlen=_MAX_UNCONFIRMED)  # Refusals since the last reply.
         self._restarts = 0
+        self._cause = ""
         self._deaths: list[float] = []
 
     def start(self) -> None:
@@ -73,7 +77,7 @@ class RestartingProxy:
         self.call("sync")
         self._is_awaited = False
         if self.failure:
-            raise SandboxError(self.failure.reason)
+            raise SandboxError(f"nothing was run, as the proxy did not start: {self._cause}")
 
     @property
     def current_call(self) -> str | None:
@@ -105,6 +109,9 @@ class RestartingProxy:
         match message["op"]:
             case "reply":
                 self.blocked += map(self.requests.checked_refusal, message["blocked"])
+                self._unconfirmed.clear()
+            case "refused":
+                self._unconfirmed.append(self.requests.checked_refusal(message["fields"]))
             case "ready":
                 self._was_ready = True
                 if self._restarts:
@@ -128,6 +135,8 @@ class RestartingProxy:
             client.send("answer", host=host, port=port, answer=answer)
 
     def _on_death(self, error: str) -> None:
+        self.blocked += self._unconfirmed
+        self._unconfirmed.clear()
         now = time.monotonic()
         self._deaths = [*(moment for moment in self._deaths if moment > now - 60), now]
         if self.failure or not (self._was_ready and self.has_begun):
@@ -151,6 +160,7 @@ class RestartingProxy:
 
     def _give_up(self, error: str) -> None:
         if not self.failure:
+            self._cause = error
             self.failure = Blocked(
                 ANY_HOST, None, f"the proxy failed, and nothing gets out without it: {error}"
             )

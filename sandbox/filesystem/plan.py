@@ -381,7 +381,7 @@ class _PlanBuilder:
         above = self.mounts.above(new) if new else None
         if above and above.from_host and above.role in ("system", "toolchain", "cache"):
             raise PolicyError(f"every sandbox may read {above.path}, so name another place for the capture")
-        granted = (grant.real for option in ("read", "write") for grant in self.grants[option])
+        granted = (m.path for m in self.mounts if m.from_host and m.role in ("grant", "toolchain", "cache"))
         found = (path for top in {*self.taint.current, *granted} for path in self.taint.captures_in(top))
         for path in {*found, *filter(None, [new])}:
             self.restrict(path, "hide", "hidden", CAPTURE_REASON)

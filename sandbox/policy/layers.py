@@ -75,7 +75,7 @@ def load(
         if layer := other_layer(place, notify):
             kept = restrictions(layer, merged(layers))
             layers.append(
-                Layer(layer.source, merge(anchors.of_file_in(place, kept), _addons_of(layer, place, notify)))
+                Layer(layer.source, merge(anchors.of_file_in(place, kept), addons_of(layer, place, notify)))
             )
             if place.is_relative_to(workspace) and trust.widenings(_without_switch(layer), {}):
                 notify(
@@ -119,6 +119,20 @@ def restrictions(layer: Layer, below: Mapping[str, Any]) -> dict[str, Any]:
     if disabled := {name: False for name, enabled in switches.items() if not enabled}:
         kept["agent"] = {"tools": disabled}
     return kept
+
+
+def addons_of(layer: Layer, folder: Path, notify: Notify) -> dict[str, Any]:
+    """Those of a sandbox.toml in another folder. An addon may be a guard, but it can also edit, so it needs trust."""
+    addons = tuple(
+        str(folder / os.path.expanduser(path)) for path in layer.tables.get("network", {}).get("addons", ())
+    )
+    if addons and not trust.is_vouched_for(os.path.realpath(layer.source)):
+        hint = f"to accept it: {trust.command(folder)}"
+        if trust.was_ever_trusted(Path(layer.source)):  # An edit must not lift a guard that was in force.
+            raise PolicyError(f"{layer.source} names an addon, and has changed since it was trusted\n{hint}")
+        notify(f"the addons of {layer.source} are not run, since it is not trusted\n{hint}")
+        return {}
+    return {"network": {"addons": addons}} if addons else {}
 
 
 def user_layers() -> list[Layer]:
@@ -172,19 +186,6 @@ def _workspace_layer(path: Path, below: list[Layer]) -> Layer:
             f"to accept it: {trust.command(path.parent)}\nto run without it: --no-config"
         )
     return layer
-
-
-def _addons_of(layer: Layer, folder: Path, notify: Notify) -> dict[str, Any]:
-    """An addon may be a guard, which a subfolder must not lift. But it can also edit requests, so it needs trust."""
-    addons = tuple(
-        str(folder / os.path.expanduser(path)) for path in layer.tables.get("network", {}).get("addons", ())
-    )
-    if addons and not trust.is_vouched_for(os.path.realpath(layer.source)):
-        notify(
-            f"the addons of {layer.source} are not run, since it is not trusted\nto accept it: {trust.command(folder)}"
-        )
-        return {}
-    return {"network": {"addons": addons}} if addons else {}
 
 
 def _without_switch(layer: Layer) -> Layer:

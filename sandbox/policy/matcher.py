@@ -190,17 +190,14 @@ class RuleIndex:
 
     def _host_patterns(self, host: str) -> Iterator[str]:
         """The indexed patterns that match `host`: for a.b.c, those among a.b.c, *.b.c, *.c and *."""
-        written, host = host, hostnames.canonical(host)
+        forms = dict.fromkeys((hostnames.canonical(host), host))
+        if self._broad and ":" in host:  # A denial holds for each spelling of an address.
+            forms[hostnames.canonical(str(addresses.unwrap(host)))] = None
+        host = hostnames.canonical(host)
         wildcards = (f"*{host[i:]}" for i, character in enumerate(host) if character == ".")
-        yield from (pattern for pattern in (host, *wildcards) if pattern in self._by_host)
+        yield from (pattern for pattern in (*forms, *wildcards) if pattern in self._by_host)
         if self._ranges and (host == "localhost" or hostnames.is_address(host)):
-            # A denial holds for each spelling of an address.
             holds = addresses.range_holds if self._broad else addresses.range_opens
-            forms = (
-                {written, host, str(addresses.unwrap(host))}
-                if self._broad and ":" in host
-                else {written, host}
-            )
             yield from (cidr for cidr in self._ranges if any(holds(cidr, form) for form in forms))
         if "*" in self._by_host and (self._broad or is_public_host(host)):
             yield "*"

@@ -1,9 +1,10 @@
 """Parse and compare network rules: `[METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]`. HOST may be a CIDR range."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from ipaddress import ip_interface
+from ipaddress import ip_interface, ip_network
 
 from sandbox.policy import addresses, hostnames, urlpaths
 
@@ -44,7 +45,11 @@ class Rule:
     def __str__(self) -> str:
         methods = ",".join(self.methods) + " " if self.methods else ""
         text = methods + hostnames.join_authority(self.host, self.port) + (self.path or "")
-        if self.path and not self.is_range and _RANGE_SYNTAX.fullmatch(text):
+        if (
+            self.path
+            and not self.is_range
+            and (_RANGE_SYNTAX.fullmatch(text) or _range_meant(self.host, self.path))
+        ):
             # The sandbox may have chosen the path of a suggested rule, and must not turn it into a range.
             return f"{text.removesuffix(self.path)}/%3{self.path[1:]}"
         return text
@@ -131,6 +136,8 @@ def _parse(text: str) -> Rule:
         path = None if path == "/" else path
     elif match["query"]:
         raise ValueError("queries are never matched, so leave that part out")
+    if path and (meant := _range_meant(_host_pattern(host), path)):
+        raise ValueError(f"for a range write {meant}, {meant}:PORT or {meant}:PORT/PATH")
     return _rule(_host_pattern(host), port, match["methods"], path)
 
 
@@ -151,6 +158,14 @@ def _range(address: str, prefix: str) -> str:
     if getattr(interface.ip, "ipv4_mapped", None) and interface.network.num_addresses > 1:
         raise ValueError("write an IPv4 range in the IPv4 form")
     return str(interface.network) if interface.network.num_addresses > 1 else hostnames.normalise(address)
+
+
+def _range_meant(host: str, path: str) -> str | None:
+    """The range that a host and the start of its path spell. As a path on one address, a denial would miss it."""
+    with suppress(ValueError):
+        network = ip_network(f"{host}/{re.split('[/:]', path)[1]}")
+        return hostnames.join_authority(str(network), None) if network.num_addresses > 1 else None
+    return None
 
 
 def _host_pattern(host: str) -> str:

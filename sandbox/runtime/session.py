@@ -32,6 +32,7 @@ from sandbox.runtime.git_notices import GitWatcher
 from sandbox.runtime.private_folders import RunFolders
 from sandbox.util.errors import SandboxError, UnavailableError
 from sandbox.util.eventloop import EventLoop
+from sandbox.util.pathnames import link_target
 from sandbox.util.text import listing, say
 
 if TYPE_CHECKING:
@@ -276,10 +277,13 @@ class Session:
 
     def _close_capture(self) -> None:
         if self._capture and (fields := self._capture.close()):
-            if self._capture.is_linked:
+            path, real = self._capture.path, self._capture.real_path
+            if self._capture.is_linked and link_target(path) == real:
                 self.notices.append(
-                    f"{self._capture.path} is a symlink to the capture, since another running sandbox can reach it"
+                    f"{path} is a symlink to {real}, since another running sandbox can reach it"
                 )
+            elif self._capture.is_linked:
+                self.warn(f"{path} was replaced during the run; the capture is {real}")
             with suppress(AuditLogError):  # The `end` event fails too, and that is reported.
                 self.run_log.audit_log.write("capture", **fields)
 

@@ -21,12 +21,14 @@ def states(env):
 def test_a_dead_proxy_is_replaced_and_the_record_says_so(backend_env):
     env, origin = backend_env, Origin(backend_env)
     direct = f"curl -sm30 --noproxy '*' --resolve {origin.authority}:$address {origin.url}"
-    script = f"address=$(getent hosts {origin.name} | cut -d' ' -f1); {direct}; echo; read _; {direct}"
+    script = f"address=$(getent hosts {origin.name} | cut -d' ' -f1); curl -s http://before.test >&2"
+    script += f"; {direct}; echo; read _; {direct}"
     process = env.start(f"{script}; curl -sm30 {origin.url} https://other.test", origin.flags)
     env.kill_proxy()
     wait_for(lambda: states(env) == ["died", "restarted"])
     output, errors = process.communicate("\n")
     assert output == "hellohello" and "the proxy failed (its process ended)" in errors
+    assert "--allow before.test" in errors
     ids = [event["id"] for event in network_events(env)]
     assert len(ids) == len(set(ids)) and network_events(env, host="other.test", verdict="deny")
     assert env.cli("verify", "last").returncode == 0

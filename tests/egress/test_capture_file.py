@@ -41,7 +41,7 @@ def test_neither_its_own_run_nor_a_later_one_can_reach_a_capture(env, origin, mo
 
 
 def test_a_tool_that_fails_on_a_capture_gets_the_reason_and_no_flag(env):
-    errors = env.run("cat", "flows", flags=["--capture", "flows"]).stderr
+    errors = env.run("cat", "flows.har", flags=["--capture", "flows.har"]).stderr
     assert "holds captured traffic" in errors and "--read" not in errors
 
 
@@ -75,7 +75,7 @@ def test_a_planted_symlink_to_a_folder_does_not_redirect_it(env):
     assert (env.home / ".ssh/id_ed25519").stat().st_size
 
 
-@pytest.mark.parametrize("path", [".", "missing/flows", "/dev/null", "/dev/stdout", "/usr/flows"])
+@pytest.mark.parametrize("path", [".", "-", "missing/flows", "/dev/null", "/dev/stdout", "/usr/flows"])
 def test_a_path_that_cannot_hold_a_private_file_is_refused(env, path):
     result = env.run("true", flags=["--capture", path, "--dry-run"])
     assert result.returncode == 125 and "capture" in result.stderr
@@ -106,3 +106,23 @@ def test_the_network_closes_once_the_capture_cannot_be_written(env, origin, monk
         assert "No space left" in box.run(["curl", "-s", origin.url]).blocked[0].reason
         assert box.run(["curl", "-sm9", origin.url]).stdout == b""
     assert len(read_flows_from_paths([env.root / "flows"])) == 1
+
+
+def test_a_linked_capture_that_is_swapped_is_reported(env):
+    forger = env.start("echo; read _; rm flows; echo forged > flows")
+    run = env.start("echo; read _", ["--capture", "flows"])
+    forger.communicate("\n")
+    assert f"was replaced during the run; the capture is {env.state}/captures/" in run.communicate("\n")[1]
+
+
+def test_a_capture_in_a_package_cache_is_hidden_there_too(env, origin):
+    cache = put(env.home / ".cache/pip/ordinary", "shown").parent
+    ok(env.run("curl", "-s", f"{origin.url}/marker", flags=[*origin.flags, "--capture", cache / "flows"]))
+    output = env.attempt(f"cat {cache}/ordinary {cache}/flows", ["--host-caches"])
+    assert "shown" in output and "marker" not in output
+
+
+def test_a_run_that_never_begins_keeps_the_file_that_was_there(env):
+    flags = ["--capture", put(env.work / "notes", "kept"), "--addon", put(env.root / "broken.py", "def")]
+    assert env.run("true", flags=flags).returncode == 125
+    assert ok(env.run("cat", "notes")) == "kept"

@@ -11,7 +11,7 @@ import zstandard
 from fuzz.harness import HOST, KEY, PLACEHOLDER, SECRET, RecordingEnforcer, run, seed, target
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.io import tnetstring
-from sandbox_first_proxy.capture import Capture, CaptureFilter
+from sandbox_first_proxy.capture import CaptureFilter, FlowRecorder
 from sandbox_first_proxy.errors import MalformedError
 from sandbox_first_proxy.limits import KeptBytes
 from sandbox_first_proxy.secrets import SecretInjector
@@ -123,6 +123,8 @@ def secret_in_websocket(case):
 
 
 class SilentClient:
+    body_pending = True
+
     trailers = None
 
     def __init__(self, pieces) -> None:
@@ -144,7 +146,7 @@ def capture(response: Response, uploaded, downloaded, is_har: bool):
     """The flow that the launcher is sent for one exchange."""
     enforcer = RecordingEnforcer(secrets=[KEY], capture=CaptureFormat(is_har, MAX_BODY_BYTES))
     kept_before = KeptBytes.total
-    recorder = CaptureFilter(Capture(enforcer.settings, enforcer.launcher), SilentClient(uploaded))
+    recorder = CaptureFilter(FlowRecorder(enforcer.settings, enforcer.launcher), SilentClient(uploaded))
 
     async def exchange():
         await recorder.send_response(response, True)

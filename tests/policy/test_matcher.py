@@ -126,9 +126,9 @@ def test_the_machines_own_public_address_is_closed_to_a_wildcard():
 
 
 def test_ranges_bind_the_addresses_that_a_name_resolves_to():
-    ranges = rules("*.a.test;10.1.0.0/16;fd00::/8", "8.8.0.0/16;10.1.9.0/24")
+    ranges = rules("*.a.test;10.1.0.0/16;fd00::/8", "8.8.0.0/16;10.1.9.0/24;1.1.1.1")
     allowed = "10.1.0.1 9.9.9.9 fd00::1".split()
-    refused = "10.2.0.1 10.1.9.1 8.8.8.8 64:ff9b::808:808 fd00:ec2::254".split()
+    refused = "10.2.0.1 10.1.9.1 8.8.8.8 64:ff9b::808:808 64:ff9b::101:101 fd00:ec2::254".split()
     assert [ip for ip in allowed + refused if ranges.address("b.a.test", 443, ip).allowed] == allowed
 
 

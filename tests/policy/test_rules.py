@@ -103,13 +103,18 @@ def test_a_range_has_one_spelling_and_is_never_confused_with_a_path():
     }
     assert {typed: str(parse_rule(typed)) for typed in spellings} == spellings
     assert all(parse_rule(text) == parse_rule(typed) for typed, text in spellings.items())
-    assert [parse_rule(text).path for text in ("10.0.0.0:80/8", "10.0.0.0/8/a", "http://10.0.0.0/8")] == [
+    assert [parse_rule(text).path for text in ("10.0.0.1:80/8", "10.0.0.1/8/a", "http://10.0.0.1/8")] == [
         "/8",
         "/8/a",
         "/8",
     ]
-    chosen_by_the_sandbox = Rule("8.0.0.0", None, ("GET",), "/8")
-    assert parse_rule(str(chosen_by_the_sandbox)) == chosen_by_the_sandbox
+    chosen_by_the_sandbox = [
+        Rule("8.0.0.0", port, ("GET",), path) for port in (None, 81) for path in ("/8", "/8/a")
+    ]
+    assert [parse_rule(str(rule)) for rule in chosen_by_the_sandbox] == chosen_by_the_sandbox
+    for typed in "10.0.0.0/8/a/** 10.0.0.0:22/8 10.0.0.0/8:* 10.0.0.0/255.0.0.0 https://10.0.0.0/8".split():
+        with pytest.raises(ValueError, match="for a range write"):
+            parse_rule(typed)
     for typed, problem in (("10.1.2.3/8", "10.0.0.0/8"), ("10.0.0.0/33", "not an address range")):
         with pytest.raises(ValueError, match=problem):
             parse_rule(typed)

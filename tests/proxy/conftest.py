@@ -102,7 +102,8 @@ class DirectChannel:
                 loop.call_soon_threadsafe(self.enforcer.launcher.on_result, fields["id"], result)
 
         loop = "id" in fields and asyncio.get_running_loop()
-        self.requests.handle({"op": op, **fields}, respond)
+        if op != "refused":
+            self.requests.handle({"op": op, **fields}, respond)
 
 
 class InProcessProxy:

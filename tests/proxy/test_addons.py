@@ -224,6 +224,81 @@ def test_a_projects_addon_needs_trust_and_holds_from_a_subfolder(env, origin):
     assert [
         env.sh(f"{STATUS} {origin.url}", [*origin.flags, "-C", place]).stdout for place in (".", "sub")
     ] == ["403 "] * 2
+    put(env.work / "sandbox.toml", "network.addons = ['guard.py'] # edited")
+    assert env.run("true", flags=["-C", "sub"]).returncode == 125
+
+
+def test_a_batchs_task_runs_its_own_folders_addon(env, origin):
+    put(env.work / "sub/sandbox.toml", "network.addons = ['guard.py']")
+    put(env.work / "sub/guard.py", "def request(flow): flow.kill()")
+    (env.work / "sub/below").mkdir()
+    ok(env.cli("trust", "-C", "sub"))
+    lines = [
+        json.dumps({"command": ["curl", "-s", origin.url], "workspace": place, "id": place})
+        for place in (".", "sub", "sub/below")
+    ]
+    output = env.cli("batch", put(env.root / "tasks.jsonl", "\n".join(lines)), *origin.flags).stdout
+    assert (output.count("guard.py refused it") >= 2, len(origin.requests)) == (True, 1)
+
+
+def test_a_client_cannot_take_out_a_header_that_an_addon_adds(env, origin):
+    flags = addon(env, "def requestheaders(flow): flow.request.headers['X-Tenant'] = 'ours'")
+    ok(
+        env.run(
+            "curl", "-s", "--http1.1", "-H", "Connection: X-Tenant", origin.url, flags=[*origin.flags, *flags]
+        )
+    )
+    assert origin.requests[0]["headers"]["x-tenant"] == "ours"
+
+
+@pytest.mark.parametrize("version", ["1.1", "2"])
+def test_mocked_and_replaced_responses_and_timestamps_work_as_in_mitmproxy(env, origin, version):
+    def endless(handler):
+        handler.begin_chunks()
+        handler.rfile.read(1)
+
+    origin.routes["/endless"] = endless
+    flags = addon(
+        env,
+        """
+        from mitmproxy import http
+
+        def request(flow):
+            if flow.request.path == "/mock": flow.response = http.Response.make(200, "mock")
+            if flow.request.path == "/head": flow.request.method = "HEAD"
+        def responseheaders(flow):
+            if flow.request.path == "/endless": flow.response = http.Response.make(200, "replaced")
+        def response(flow):
+            assert flow.response.timestamp_end >= flow.request.timestamp_end and flow.client_conn.tls_established
+            flow.response.text += "! "
+        def error(flow): print("an error")
+        def respones(flow): pass
+        """,
+    )
+    urls = [f"{origin.url}/{path}" for path in ("mock", "endless", "head", "plain")]
+    result = env.run("curl", "-sS", f"--http{version}", *urls, flags=[*origin.flags, *flags])
+    assert ok(result) == "mock! replaced! ! hello! " and "an error" not in result.stderr
+    assert "never run: respones" in result.stderr
+
+
+def test_a_token_that_our_own_code_sends_is_kept_from_addons_and_the_capture(env, plain):
+    other = Origin(env, "other.test", tls=False)
+    source = f"""def request(flow):
+    flow.request.headers["X-Seen"] = flow.request.headers["Authorization"] + "."
+    if flow.request.path == "/move": flow.request.url = "{other.url}/"
+"""
+    network = {
+        "allow": [plain.authority, other.authority],
+        "resolve": dict.fromkeys((plain.name, other.name), "127.0.0.1"),
+    }
+    network |= {"addons": [addon(env, source)[1]], "capture": env.root / "flows"}
+    with Sandbox(Policy(network=network)) as box, box._thread.session.proxy.open_host_endpoint() as endpoint:
+        env.host(f"curl -s -x {endpoint.proxy_url} -H 'Authorization: {SECRET}' {plain.url} {plain.url}/move")
+    headers = plain.requests[0]["headers"]
+    assert headers["authorization"] == SECRET and SECRET not in headers["x-seen"] + json.dumps(
+        other.requests[0]
+    )
+    assert SECRET.encode() not in (env.root / "flows").read_bytes()
 
 
 def test_why_names_what_else_happens_to_an_allowed_request(env):

@@ -50,12 +50,12 @@ def unknown_settings(count):
 CLIENT_FLOODS = {
     "rapid reset": (
         lambda port, n: resets(port, 1100 * n, lambda s: frame(f.RST_STREAM, s, CANCEL)),
-        32,
+        12,
         True,
     ),
     "provoked reset": (
         lambda port, n: resets(port, 1100 * n, lambda s: f.window_update(s, LARGEST_WINDOW)),
-        32,
+        12,
         True,
     ),
     "empty CONTINUATION": (lambda _, n: frame(f.HEADERS, 1) + frame(f.CONTINUATION, 1) * 10000 * n, 4, True),

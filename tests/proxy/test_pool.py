@@ -24,8 +24,8 @@ def test_bytes_that_follow_a_response_are_never_taken_for_the_next_one(env, star
     assert start_proxy(allow=[f"{NAME}:{port}"]).send(request * 2) == OK * 2
 
 
-@pytest.mark.parametrize(("method", "sent"), [("GET", 3), ("POST", 2)])
-def test_only_a_safe_request_is_retried_when_a_reused_connection_closes(env, start_proxy, method, sent):
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_an_http1_client_sees_a_reused_connection_close_and_nothing_is_repeated(env, start_proxy, method):
     received = []
 
     def answer_once(connection):
@@ -35,10 +35,8 @@ def test_only_a_safe_request_is_retried_when_a_reused_connection_closes(env, sta
             received.append(request)
 
     port = tcp_server(env, answer_once).port
-    start_proxy(allow=[f"{NAME}:{port}"]).send(
-        f"{method} http://{NAME}:{port}/ HTTP/1.1\r\n\r\n".encode() * 2
-    )
-    assert len(received) == sent
+    request = f"{method} http://{NAME}:{port}/ HTTP/1.1\r\n\r\n".encode()
+    assert start_proxy(allow=[f"{NAME}:{port}"]).send(request * 2) == OK and len(received) == 2
 
 
 def test_idle_connections_over_the_limit_are_closed(env, plain, start_proxy, monkeypatch):

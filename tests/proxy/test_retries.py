@@ -10,7 +10,7 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from support.env import ok, put
-from support.origins import NAME, credentials, daemon, free_port, origin_flags, tcp_server
+from support.origins import NAME, credentials, daemon, free_port, network_events, origin_flags, tcp_server
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -167,17 +167,33 @@ def test_posts_survive_an_origin_that_closes_each_connection_as_it_is_used_again
     assert ok(env.sh(script, origin_flags(env, port))) == "ok" * 5 and len(taken) == 5
 
 
-def test_a_get_that_overrides_its_method_is_not_repeated(env, start_proxy):
+@pytest.mark.parametrize(
+    ("header", "sent"), [("X-A: b", 3), ("X-HTTP-Method-Override: DELETE", 2)], ids=["get", "override"]
+)
+def test_only_a_safe_request_of_an_http2_client_is_repeated_and_each_is_logged(env, origin, header, sent):
     received = []
 
     def answer_once(connection):
-        received.append(connection.recv(999))
-        connection.sendall(OK)
-        received.append(connection.recv(999))
+        with origin.context.wrap_socket(connection, server_side=True) as client:
+            received.append(client.recv(999))
+            client.sendall(OK)
+            received.extend(filter(None, [client.recv(999)]))
 
     port = tcp_server(env, answer_once).port
-    request = f"GET http://{NAME}:{port}/ HTTP/1.1\r\nX-HTTP-Method-Override: DELETE\r\n\r\n"
-    assert start_proxy(allow=[f"{NAME}:{port}"]).send(request.encode() * 2) == OK and len(received) == 2
+    argv = ("curl", "-sS", "--http2", "-H", header, f"https://{NAME}:{port}/[1-2]")
+    assert ok(env.run(*argv, flags=origin_flags(env, port))) == "okok"
+    assert len(received) == len(network_events(env, protocol="http")) == sent
+
+
+def test_a_client_that_leaves_with_its_whole_response_is_no_error(env):
+    def react(connection, stream, _):
+        connection.send_headers(stream, [(":status", "200"), ("content-length", "2")])
+        connection.send_data(stream, b"ok")
+
+    port, _ = scripted_http2(env, react)
+    client = f'require("http2").connect("http://{NAME}:{port}").request().on("data", () => process.exit())'
+    ok(env.run("node", "-e", client, flags=origin_flags(env, port)))
+    assert [event["error"] for event in env.events() if event["type"] == "outcome"] == [None]
 
 
 @pytest.mark.parametrize("tls", [False, True])

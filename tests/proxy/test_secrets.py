@@ -2,6 +2,7 @@ import base64
 import gzip
 import json
 import zlib
+from urllib.parse import quote, quote_plus
 
 import pytest
 from hypothesis import example, given
@@ -151,3 +152,21 @@ def test_a_placeholder_that_goes_out_unreplaced_is_reported_with_the_reason(env,
 def test_the_debug_switch_shows_no_secret(env, origin):
     result = env.sh(f"curl -s {origin.url}/{SECRET}", [*origin.flags, *WITH_SECRET, "--debug-proxy"])
     assert "path=/[secret]" in result.stderr and SECRET not in result.stderr
+
+
+def test_a_secret_is_redacted_as_the_usual_encoders_spell_it():
+    value = "fake/Key+0123 4=="
+    spellings = [
+        quote(value),
+        quote_plus(value),
+        quote(quote(value, "")),
+        "fake%2fKey%2b0123%204%3d%3d",
+        value.replace("/", "\\/"),
+    ]
+    injector = SecretInjector([Secret("S", "placeholder", value, [])])
+    assert [injector.redact_bytes(text.encode()) for text in spellings] == [b"placeholder"] * len(spellings)
+
+
+def test_only_a_secret_can_be_let_into_urls(env):
+    result = env.run("true", flags=[*WITH_SECRET, "--secret-in-url", "SERVICE_TOKN"])
+    assert result.returncode == 125 and "--secret-in-url" in result.stderr

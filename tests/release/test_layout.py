@@ -6,9 +6,13 @@ from collections import Counter
 from support.records import ROOT
 
 # Folders of tests that mirror no package.
-OTHER_TEST_FOLDERS = {"conformance", "release", "guard_removal", "workflows"}
+OTHER_TEST_FOLDERS = {"conformance", "release", "guard_removal", "workflows", "fuzz"}
 # Tests of a whole package through real programs or the command line.
-WHOLE_PACKAGE_TESTS = {"egress/test_clients.py", "review/test_diff.py"}
+WHOLE_PACKAGE_TESTS = {
+    "egress/test_clients.py",
+    "review/test_diff.py",
+    *(f"proxy/test_{name}.py" for name in ("differential", "floods", "retries")),
+}
 
 
 def test_no_class_name_is_defined_twice():
