@@ -65,3 +65,23 @@ def measure(harness: Harness) -> Iterator[Row]:
                 0.9,
                 True,
             )
+
+    (addon := harness.root / "addon.py").write_text(
+        "def request(flow):\n    flow.request.headers['A'] = 'b'\n"
+    )
+    tools = {
+        "a capture": ("--capture", harness.root / "flows"),
+        "an addon": ("--addon", addon),
+        "neither": (),
+    }
+    commands = {name: harness.online(False, *flags) for name, flags in tools.items()}
+    rates = harness.medians(
+        {name: request_rate(harness, argv, count // 2, "--http1.1") for name, argv in commands.items()}, 5
+    )
+    get = (*CURL, f"{harness.origin}/small")
+    ms = harness.medians({name: harness.timed([*argv, *get]) for name, argv in commands.items()}, 5, 0.25)
+    for name in ("a capture", "an addon"):
+        yield Row(
+            f"inspected requests, with {name}", rates[name], "without", rates["neither"], "/s", None, True
+        )
+        yield Row(f"one HTTPS GET, with {name}", ms[name], "without", ms["neither"], "ms")

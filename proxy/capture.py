@@ -3,14 +3,15 @@
 It sees a request before secrets are put in, and a response after they are taken out.
 """
 
-import io
 import json
+import sys
 import time
 import zlib
 from base64 import b64encode
 from collections.abc import Callable
 from contextlib import suppress
 
+import brotli
 from mitmproxy import connection, flow, http
 from mitmproxy.http import Headers, HTTPFlow, Request, Response
 from mitmproxy.websocket import WebSocketData, WebSocketMessage
@@ -24,8 +25,14 @@ from .errors import MalformedError
 from .launcher import Launcher
 from .secrets import SecretInjector
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 _PIECE_BYTES = 1 << 20
-_MAX_GZIP_MEMBERS = 1000
+_MAX_MEMBERS = 1000  # Of a body that is several compressed streams in a row.
+_ANY_ZLIB_HEADER = 47
 _MAX_MESSAGES, _MAX_MESSAGE_BYTES = 10_000, 32 << 20  # Of one WebSocket, in all.
 
 
@@ -45,23 +52,13 @@ class FlowRecorder:
     """The capture of one run."""
 
     def __init__(self, settings: ProxySettings, launcher: Launcher) -> None:
-        # Only a run with a capture pays for these, which must be loaded before the proxy is confined.
-        import brotli  # noqa: F401
-        import zstandard  # noqa: F401
-        from mitmproxy.addons.savehar import SaveHar
-        from mitmproxy.io import tnetstring
-
         assert settings.capture
         self.max_body_bytes, self._launcher = settings.capture.max_body_bytes, launcher
         self.unfinished: dict[CaptureFilter, None] = {}
         self._redactor = SecretInjector(settings.secrets)
         # A body is redacted before it is cut, so that no part of a secret is left at its end.
         self.kept_bytes = self.max_body_bytes + self._redactor.longest
-        self._encode: Callable[[HTTPFlow], bytes] = (
-            (lambda made: json.dumps(SaveHar().flow_entry(made, set()) | {"comment": made.comment}).encode())
-            if settings.capture.is_har
-            else (lambda made: tnetstring.dumps(made.get_state()))
-        )
+        self._encode = _encoder(settings.capture.is_har)
 
     def save(self, made: HTTPFlow) -> None:
         made.request.data.path = self._redactor.redact_bytes(made.request.data.path)
@@ -224,25 +221,26 @@ class _MessageLog:
         self.is_whole &= is_whole and is_kept
 
 
+def _encoder(is_har: bool) -> Callable[[HTTPFlow], bytes]:
+    """These take long to import, so only a run with a capture does, before its proxy is confined."""
+    if not is_har:
+        from mitmproxy.io import tnetstring
+
+        return lambda made: tnetstring.dumps(made.get_state())
+    from mitmproxy.addons.savehar import SaveHar
+
+    return lambda made: json.dumps(SaveHar().flow_entry(made, set()) | {"comment": made.comment}).encode()
+
+
 def _decompress(coding: str, data: bytes, max_bytes: int) -> bytes | None:
     """The start of what `data` unpacks to, even if it is cut short. None if it cannot be unpacked."""
-    import brotli
-    import zstandard
-
-    with suppress(zlib.error, brotli.error, zstandard.ZstdError):
+    with suppress(zlib.error, brotli.error, zstd.ZstdError):
         if coding == "br":
             return bytes(brotli.Decompressor().process(data, output_buffer_limit=max_bytes))
-        if coding == "zstd":
-            return (
-                zstandard.ZstdDecompressor()
-                .stream_reader(io.BytesIO(data), read_across_frames=True)
-                .read(max_bytes)
-            )
-        if coding in ("gzip", "x-gzip", "deflate"):
-            plain = bytearray()
-            for _ in range(_MAX_GZIP_MEMBERS):
-                unpacker = zlib.decompressobj(47)  # With either kind of header.
-                plain += unpacker.decompress(data, max_bytes - len(plain))
-                if not (data := unpacker.unused_data) or len(plain) >= max_bytes:
-                    return bytes(plain)
+        plain = bytearray()
+        for _ in range(_MAX_MEMBERS) if coding in ("gzip", "x-gzip", "deflate", "zstd") else ():
+            unpacker = zstd.ZstdDecompressor() if coding == "zstd" else zlib.decompressobj(_ANY_ZLIB_HEADER)
+            plain += unpacker.decompress(data, max_bytes - len(plain))
+            if not (data := unpacker.unused_data) or len(plain) >= max_bytes:
+                return bytes(plain)
     return data if coding == "identity" else None

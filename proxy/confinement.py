@@ -33,7 +33,7 @@ _LIBRARY_FOLDERS = (
     "/usr/share/zoneinfo",
     f"{sys.base_prefix}/lib",
 )
-_RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 18
+_RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC, _SLAVE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 19
 _NS_GET_USERNS = 0xB701
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _FILTER_MODE = 4, 22, 38, 2
 _CAPABILITY_VERSION_3 = 0x20080522
@@ -58,7 +58,7 @@ def leave_file_system(namespace: int | None, for_addon: bool) -> int | None:
         _enter_seatbelt(folders, for_addon)
         return None
     _unshare_mounts(namespace)
-    _mount("none", "/", _REC | _PRIVATE)
+    _mount("none", "/", _REC | _SLAVE)  # What the host unmounts must not stay busy here.
     _mount("tmpfs", _NEW_ROOT, _NOSUID | _NODEV | _NOEXEC, "tmpfs", "size=64k,mode=755")
     for number, folder in enumerate(folders):
         if not within_any(folder, folders[:number]):

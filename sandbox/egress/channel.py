@@ -9,6 +9,7 @@ import json
 import os
 import select
 import socket
+import struct
 import threading
 import time
 from collections.abc import Sequence
@@ -53,10 +54,12 @@ class Channel:
 
 
 class Outbox:
-    """The launcher's way to write to the channel's socket. It never waits, since the proxy may be waiting to write."""
+    """How the launcher writes to the channel's socket. It must not block, since the proxy may be waiting to write."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=os.dup(descriptor))
+        # Unlike O_NONBLOCK, this leaves reads on the same socket as they are.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 1000))
         self._unsent = bytearray()
         self._lock = threading.Lock()
 
@@ -77,7 +80,7 @@ class Outbox:
 
     def _flush(self) -> bool:
         try:
-            del self._unsent[: self._socket.send(self._unsent, socket.MSG_DONTWAIT)]
+            del self._unsent[: self._socket.send(self._unsent)]
         except BlockingIOError:
             pass
         except OSError:

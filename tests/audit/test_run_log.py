@@ -4,8 +4,8 @@ import stat
 
 import pytest
 from jsonschema import Draft202012Validator
-from support.env import ok
-from support.origins import Origin
+from support.env import ok, put, wait_for
+from support.origins import Origin, free_port
 from support.records import ROOT, SAMPLE, Run, objects
 from support.scripted import ScriptedModel, call
 
@@ -29,6 +29,17 @@ def test_real_records_and_the_sample_fit_the_schema(env):
     ]
     ok(ScriptedModel(env, call("Bash", command=script)).run(*flags))
     events = env.events()
+    addon = put(env.root / "addon.py", "def request(flow): flow.request.headers['B'] = 'c'")
+    flags += ["--addon", addon, "--capture", env.root / "flows", "--publish", port := free_port()]
+    process = env.start(
+        f"curl -s {origin.url}/$SERVICE_TOKEN; echo; read _; bash -c 'echo > /dev/udp/192.0.2.1/9'", flags
+    )
+    env.host(f"curl -s localhost:{port} || true")
+    env.kill_proxy()
+    wait_for(lambda: env.events()[-1].get("state") == "restarted")
+    process.communicate("\n")
+    events += env.events()
+    assert {"inbound", "edited_by", "unreplaced"} <= {name for event in events for name in event}
     for event in (*events, *map(json.loads, SAMPLE.read_text().splitlines())):
         Draft202012Validator(SCHEMA).validate(event)
     assert {event["type"] for event in events} == set(SCHEMA["properties"]["type"]["enum"]) - {"guard"}

@@ -68,7 +68,7 @@ def test_no_process_of_ours_imports_from_a_project_that_is_installed_as_editable
 def test_the_top_of_a_checkout_is_not_searched(tmp_path, monkeypatch):
     monkeypatch.setattr(imports, "_ROOT", str(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
-    assert str(tmp_path) in imports._installed_folders()
+    assert str(tmp_path) in imports.installed_folders()
     (tmp_path / "pyproject.toml").touch()
     imports._is_installed.clear()
-    assert str(tmp_path) not in imports._installed_folders()
+    assert str(tmp_path) not in imports.installed_folders()

@@ -41,7 +41,6 @@ _PROXY_LIBRARIES = (
     "idna",
     "mitmproxy",
     "wsproto",
-    "zstandard",
 )
 
 
