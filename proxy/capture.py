@@ -4,7 +4,6 @@ It sees a request before secrets are put in, and a response after they are taken
 """
 
 import json
-import sys
 import time
 import zlib
 from base64 import b64encode
@@ -14,6 +13,7 @@ from contextlib import suppress
 import brotli
 from mitmproxy import connection, flow, http
 from mitmproxy.http import Headers, HTTPFlow, Request, Response
+from mitmproxy.net.encoding import zstd  # type: ignore[attr-defined]  # Python's own, or its backport.
 from mitmproxy.websocket import WebSocketData, WebSocketMessage
 from wsproto.frame_protocol import Opcode
 
@@ -24,11 +24,6 @@ from .access_log import TransferOutcome
 from .errors import MalformedError
 from .launcher import Launcher
 from .secrets import SecretInjector
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _PIECE_BYTES = 1 << 20
 _MAX_MEMBERS = 1000  # Of a body that is several compressed streams in a row.
