@@ -10,11 +10,10 @@ import brotli
 import pytest
 import zstandard
 from mitmproxy.io import read_flows_from_paths
-from support.env import SECRET, ok, put
+from support.env import READ_PYTHON, SECRET, ok, put
 from support.origins import origin_flags
 from websockets.sync.server import serve
 
-READ_PYTHON = [word for folder in (sys.prefix, sys.base_prefix) for word in ("--read", folder)]
 WITH_SECRET = ["--secret", "SERVICE_TOKEN@origin.test"]
 
 

@@ -7,16 +7,12 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import pytest
-from support.env import ok, put, wait_for
+from support.env import READ_PYTHON, ok, put, wait_for
 from support.origins import credentials, network_events, nginx, origin_flags, tcp_server
 from websockets.sync.server import serve
-
-PYTHON_FOLDERS = sys.prefix, sys.base_prefix, Path(grpc.__file__).parents[1]
-READ_PYTHON = [word for folder in PYTHON_FOLDERS for word in ("--read", folder)]
 
 
 @pytest.mark.parametrize("version", ["1.0", "1.1", "2"])

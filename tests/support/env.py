@@ -24,6 +24,8 @@ from sandbox.policy import taint_store
 COMMAND = str(Path(sys.executable).with_name("sandbox"))
 SECRET = "fake-secret-5d1c08"
 TIMEOUT_SECONDS = 60
+# The flags that let a sandbox run this Python with its packages.
+READ_PYTHON = ["--read", sys.prefix, "--read", sys.base_prefix, "--read", Path(psutil.__file__).parents[1]]
 
 
 def put(path, text, mode=0o644):
