@@ -130,8 +130,6 @@ class _Exchange:
         shown to an HTTP/2 client. So a request of its that asks for no change is logged and sent once more, and
         any other never goes on an idle connection.
         """
-        if not verdict.allowed:
-            raise self._enforcer.refuse(self._attempt, verdict)
         request, is_http1 = self._outgoing_request(), isinstance(self._stream, http1.ClientStream)
         is_safe = not self._client.body_pending and checks.is_safe(request)
         try:

@@ -45,7 +45,12 @@ def test_a_secret_goes_only_into_headers_and_only_over_tls(env, origin, plain):
 
 
 def test_a_secret_for_one_port_stays_off_the_others(env, origin):
-    ok(env.sh(f"{BEARER} {origin.url}", [*origin.flags, "--secret", "SERVICE_TOKEN@origin.test:443"]))
+    ok(
+        env.sh(
+            f"{BEARER} {origin.url}",
+            [*origin.flags, "--allow", origin.name, "--secret", "SERVICE_TOKEN@origin.test:443"],
+        )
+    )
     assert SECRET not in origin.requests[0]["headers"]["authorization"]
 
 
