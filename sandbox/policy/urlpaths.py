@@ -8,6 +8,7 @@ import re
 from urllib.parse import quote, unquote
 
 _ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
+_STRAY_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 # A path that every server reads the same way: no escapes, dot segments, empty segments, `;` or backslashes.
 _UNAMBIGUOUS = re.compile(r"(?:/[A-Za-z0-9_~@:=,+-][A-Za-z0-9._~@:=,+-]*)*/?")
@@ -68,6 +69,7 @@ def matches(glob: str, path: str) -> bool:
 
 
 def _normalise_escapes(path: str) -> str:
+    path = _STRAY_PERCENT.sub("%25", path)  # Or it could form a new escape with what is decoded after it.
     return _ESCAPE.sub(_normalise_escape, quote(path, safe="/%!$&'()*+,;=:@\\", errors="surrogateescape"))
 
 

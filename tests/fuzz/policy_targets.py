@@ -92,7 +92,7 @@ def host_name(case):
 
 @target(
     *map(seed, (b"GET, post *.a.test:8080/a/**", b"https://A.test/?q", b"192.0.2.0/24:22/a", b"*")),
-    *map(seed, (b"[2001:db8::]/32", b"[::1]:80/%7e/../a", b"192.0.2.1/%38", b"ssh://a.test")),
+    *map(seed, (b"[2001:db8::]/32", b"[::1]:80/%7e/../a", b"192.0.2.1/%38", b"a/%3%38", b"ssh://a.test")),
 )
 def rule(case):
     try:

@@ -16,6 +16,7 @@ def test_a_path_has_one_normal_form():
         "/../a/b/..": "/a/",
         "/%61/%2e%2E/b": "/b",
         "/a%2fb": "/a%2Fb",
+        "/%2%65": "/%252e",
         "/é b\n": "/%C3%A9%20b%0A",
     }
     assert {path: urlpaths.normalise(path) for path in spellings} == spellings
