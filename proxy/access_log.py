@@ -52,12 +52,10 @@ class TransferOutcome:
     sent: int = 0
     received: int = 0
     error: str | None = None
-    unreplaced: list[str] = field(
-        default_factory=list
-    )  # The secrets whose placeholders were sent as they are.
-    is_complete: bool = (
-        False  # A client that has its whole Content-Length need not wait for the end of the stream.
-    )
+    # The secrets whose placeholders were sent as they are.
+    unreplaced: list[str] = field(default_factory=list)
+    # A client that has its whole Content-Length need not wait for the end of the stream.
+    is_complete: bool = False
     started: float = field(default_factory=time.monotonic)
 
     def cut_short(self, reason: str) -> None:

@@ -83,9 +83,7 @@ async def _through_upstream(
         if isinstance(error, OSError | EOFError | ValueError):
             place = hostnames.join_authority(upstream.host, upstream.port)
             error = ProxyError(502, f"cannot use the host's own proxy at {place}: {errors.describe(error)}")
-        if isinstance(
-            error, ProxyError
-        ):  # No tool in the sandbox knows of that proxy, so none can explain this.
+        if isinstance(error, ProxyError):  # No tool in the sandbox knows of that proxy.
             enforcer.launcher.warn(str(error))
         raise error from None
     return connection

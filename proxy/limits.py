@@ -11,9 +11,7 @@ MAX_QUESTIONS = 32  # Hosts that wait for the user's answer.
 MAX_READ_BYTES = 256 << 10
 MAX_REPLAY_BYTES = 4 << 20  # Of a request's body, kept in case an HTTP/2 origin turns it away.
 MAX_ADDON_BODY_BYTES = 32 << 20
-MAX_KEPT_BYTES = (
-    192 << 20
-)  # Of all the bodies that are kept at one time: for replays, addons and the capture.
+MAX_KEPT_BYTES = 192 << 20  # Of all bodies that are kept at once, for replays, addons and the capture.
 HANDSHAKE_TIMEOUT_SECONDS = 120  # For a client to name its target, and for its TLS handshake.
 CONNECT_TIMEOUT_SECONDS = 30
 ADDON_TIMEOUT_SECONDS = 10

@@ -44,9 +44,8 @@ def server_context(signer: CertificateAuthority, host: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(_ALPN_PROTOCOLS)
     context.num_tickets = 0
-    context.options |= (
-        ssl.OP_IGNORE_UNEXPECTED_EOF
-    )  # A client that has stopped sending can still be answered.
+    # A client that has stopped sending can still be answered. Before OpenSSL 3, that needs no option.
+    context.options |= getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)
     certificate, key = ca.issue(signer, host)
     if key_file is not None:
         os.lseek(key_file, 0, os.SEEK_SET)

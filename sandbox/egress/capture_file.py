@@ -39,9 +39,8 @@ class CaptureFile:
         self._old: BinaryIO | None = None  # The file that this replaces, until the run has begun.
         self._was_capture = self.path in taint.captures_in(self.path)
         self._descriptor = -1
-        self._end = self._next = self._flows = (
-            0  # The offsets after the last whole flow, and for the next piece.
-        )
+        self._end = self._next = 0  # The offsets after the last whole flow, and for the next piece.
+        self._flows = 0
 
     def open(self) -> None:
         """Replace the file with a new one, so that no planted symlink or hard link leads to what is written."""

@@ -67,9 +67,8 @@ class Outbox:
         """Any thread may send. If the proxy has gone, the reader learns of that and reports it."""
         with self._lock:
             is_waiting = bool(self._unsent)
-            if (
-                len(self._unsent) < _MAX_MESSAGE_BYTES
-            ):  # A proxy that reads nothing is stopped at the next call.
+            # A proxy that reads nothing is stopped at the next call.
+            if len(self._unsent) < _MAX_MESSAGE_BYTES:
                 self._unsent += encode(op, fields)
             if not is_waiting and not self._flush():
                 threading.Thread(target=self._flush_all, daemon=True).start()

@@ -79,9 +79,8 @@ class Session:
             self._capture.path if self._capture and not self._capture.is_linked else None,
         )
         if self._capture and self._capture.is_linked and self.mount_plan.mounts.at(self._capture.path):
-            self.mount_plan.mounts.remove(
-                self._capture.path
-            )  # It would hide the capture that the symlink replaces.
+            # It would hide the capture that the symlink replaces.
+            self.mount_plan.mounts.remove(self._capture.path)
         check_cwd(str(self.cwd), self.mount_plan.mounts)
         self.proxy = ProxyManager(self.policy, self.run, self.mount_plan, run_config.environ, run_config.ask)
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
