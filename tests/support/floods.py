@@ -44,7 +44,10 @@ class Run:
         wait_for(is_idle)
 
     def check_flat(self, flood, mib):
-        """Calls `flood(1)` and then `flood(10)`. The second may take twice the memory of the first, and 3 MiB."""
+        """Calls `flood(1)` and then `flood(10)`. The second may take twice the memory of the first, and some slack.
+
+        How many frames one read holds depends on scheduling, and their events can take most of the bound `mib`.
+        """
         start, growth = memory_peak(self.proxy), []
         for scale in (1, 10):
             flood(scale)
@@ -52,7 +55,7 @@ class Run:
             growth.append((memory_peak(self.proxy) - start) / MIB)
         print("the peak grew by {:.1f} MiB, and by {:.1f} MiB at ten times the flood".format(*growth))
         self.finish()
-        assert growth[1] < mib and growth[1] < 2 * growth[0] + 3, growth
+        assert growth[1] < mib and growth[1] < 2 * growth[0] + 0.75 * mib, growth
 
     def finish(self):
         self.check_ordinary_request()
