@@ -108,7 +108,7 @@ def test_a_client_that_never_reads_leaves_memory_flat(env, asks_for):
     run.check_flat(flood, 8)
 
 
-def leave_downloads_unread(run, port, name, mib):
+def leave_downloads_unread(run, port, name, mib, origin=None):
     """The client asks for a file on every stream, opens its windows wide and reads nothing."""
     (run.env.home / "ok").mkdir(exist_ok=True)
     with open(run.env.home / f"ok/{name}", "wb") as file:
@@ -117,15 +117,18 @@ def leave_downloads_unread(run, port, name, mib):
     windows = f.settings({4: LARGEST_WINDOW}) + f.window_update(0, 1 << 30)
     run.client.play(http2(port, windows + requests, read=False))
     wait_for(lambda: run.count_in_record(f'"/ok/{name}"') == limits.MAX_STREAMS)
+    if origin:  # It takes a while over so many handshakes, and meanwhile the proxy is idle.
+        wait_for(lambda: origin.paths.count(f"/ok/{name}") == limits.MAX_STREAMS, 60)
     run.wait_until_idle()
 
 
 @pytest.mark.parametrize("version", ["HTTP/1", "HTTP/2"])
 def test_a_hundred_unread_downloads_are_not_buffered(env, version):
     """They come to 400 MiB, and then to 4000 MiB."""
-    port = nginx(env) if version == "HTTP/2" else Origin(env, folder=env.home).port
+    origin = Origin(env, folder=env.home) if version == "HTTP/1" else None
+    port = origin.port if origin else nginx(env)
     run = Run(env, port)
-    run.check_flat(lambda scale: leave_downloads_unread(run, port, scale, 4 * scale), 128)
+    run.check_flat(lambda scale: leave_downloads_unread(run, port, scale, 4 * scale, origin), 128)
     outcomes = [event for event in env.events() if event["type"] == "outcome"]
     assert sum(event["status"] == 200 and bool(event["error"]) for event in outcomes) > limits.MAX_STREAMS
 
