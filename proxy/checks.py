@@ -37,23 +37,9 @@ _FRAMING_AND_ROUTING = frozenset({b"content-length", b"host"})
 _METHOD_OVERRIDES = frozenset({b"x-http-method-override", b"x-http-method", b"x-method-override"})
 _PATH_OVERRIDES = frozenset({b"x-original-url", b"x-rewrite-url", b"x-original-uri", b"x-override-url"})
 # RFC 9110 section 6.5.1: nothing that frames, routes or authenticates a request, or says how to read its content.
-_FORBIDDEN_TRAILERS = (
-    _HOP_BY_HOP
-    | _FRAMING_AND_ROUTING
-    | _METHOD_OVERRIDES
-    | _PATH_OVERRIDES
-    | {
-        *(
-            b"authorization",
-            b"cookie",
-            b"content-type",
-            b"content-encoding",
-            b"content-range",
-            b"trailer",
-            b"expect",
-        ),
-        *(b"destination", b"forwarded", b"x-forwarded-host"),
-    }
+_FORBIDDEN_TRAILERS = (_HOP_BY_HOP | _FRAMING_AND_ROUTING | _METHOD_OVERRIDES | _PATH_OVERRIDES).union(
+    (b"authorization", b"cookie", b"content-type", b"content-encoding", b"content-range"),
+    (b"trailer", b"expect", b"destination", b"forwarded", b"x-forwarded-host"),
 )
 _MAX_METHODS_AND_PATHS = 8
 
@@ -183,27 +169,19 @@ def strip_hop_by_hop(headers: Headers) -> Headers:
 
     Nor may a field that Connection names, unless that would change where the message goes or ends.
     """
-    named = set(list_items(headers, b"connection")) - _FRAMING_AND_ROUTING
-    dropped = _HOP_BY_HOP | named
-    return Headers([field for field in headers.fields if field[0].lower() not in dropped])
+    named = _named_in_connection(headers)
+    return _without(headers, _HOP_BY_HOP | named)
 
 
 def drop_connection_options(request: Request) -> None:
-    """Do that to a request at once. Otherwise its Connection could name a field that an addon adds later."""
-    if (
-        named := set(list_items(request.headers, b"connection"))
-        - _HOP_BY_HOP
-        - _FRAMING_AND_ROUTING
-        - {b"close"}
-    ):
+    """Drop the fields that Connection names before any addon runs, or it could name one that an addon adds."""
+    if named := _named_in_connection(request.headers) - _HOP_BY_HOP - {b"close"}:
         dropped = named | {b"connection"}
-        request.headers = Headers(
-            [field for field in request.headers.fields if field[0].lower() not in dropped]
-        )
+        request.headers = _without(request.headers, dropped)
 
 
 def strip_proxy_fields(headers: Headers) -> Headers:
-    return Headers([field for field in headers.fields if field[0].lower() not in _PROXY_FIELDS])
+    return _without(headers, _PROXY_FIELDS)
 
 
 def count_body(remaining: int, size: int) -> int:
@@ -307,6 +285,14 @@ def filter_addresses(
     if len(usable) < len(found) and (need_all or not usable):
         return next(verdict for verdict in verdicts.values() if not verdict.allowed)
     return usable
+
+
+def _named_in_connection(headers: Headers) -> set[bytes]:
+    return set(list_items(headers, b"connection")) - _FRAMING_AND_ROUTING
+
+
+def _without(headers: Headers, names: Collection[bytes]) -> Headers:
+    return Headers([field for field in headers.fields if field[0].lower() not in names])
 
 
 def _validate_fields(headers: Headers) -> None:

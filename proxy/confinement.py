@@ -6,7 +6,6 @@ the engine has seen to the first two. On macOS it is a Seatbelt profile.
 
 import ctypes
 import errno
-import fcntl
 import os
 import resource
 import struct
@@ -15,7 +14,7 @@ import tomllib
 from functools import cache
 from pathlib import Path
 
-from sandbox.egress import ca_bundle
+from sandbox.egress import ca_bundle, netns_helper
 from sandbox.util import imports, libseccomp
 from sandbox.util.pathnames import within_any
 
@@ -34,7 +33,6 @@ _LIBRARY_FOLDERS = (
     f"{sys.base_prefix}/lib",
 )
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC, _SLAVE = 1, 2, 4, 8, 32, 4096, 16384, 1 << 19
-_NS_GET_USERNS = 0xB701
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _FILTER_MODE = 4, 22, 38, 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _M_ARENA_MAX = -8
@@ -120,10 +118,7 @@ def _unshare_mounts(namespace: int | None) -> None:
     """Where only bubblewrap may create a user namespace, as under AppArmor, the sandbox's can still be joined."""
     if sys.platform == "linux":
         if namespace is not None:
-            owner = fcntl.ioctl(namespace, _NS_GET_USERNS)
-            if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
-                os.setns(owner, os.CLONE_NEWUSER)
-            os.close(owner)
+            netns_helper.enter_owner(namespace)
             os.close(namespace)
         try:
             os.unshare(os.CLONE_NEWNS)

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sandbox.egress import ca_bundle
+from sandbox.egress.capture_file import is_har
 from sandbox.egress.settings import AddonSource, CaptureFormat, ProxySettings, Secret
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.models import Policy
@@ -33,7 +34,6 @@ def from_policy(
     # The system policy's addons come last, so that no other can undo what they did.
     required = system_policy.value("network", "addons") or ()
     addons = sorted(network.addons, key=lambda path: path in required)
-    is_har = (network.capture or "").lower().endswith(".har")
     return ProxySettings(
         allow=network.allow,
         deny=network.deny,
@@ -49,7 +49,7 @@ def from_policy(
         ],
         upstream_ca_pem=trusted,
         upstream_proxies=proxies | {"no": _proxy_variable(environ, "no")},
-        capture=CaptureFormat(is_har, network.capture_body) if network.capture else None,
+        capture=CaptureFormat(is_har(network.capture), network.capture_body) if network.capture else None,
         addons=[_addon(Path(workspace, os.path.expanduser(path))) for path in addons],
         debug=network.debug,
     )

@@ -20,6 +20,10 @@ _CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _HAR_END = b"\n]}}\n"
 
 
+def is_har(name: str) -> bool:
+    return name.lower().endswith(".har")
+
+
 class CaptureFile:
     """The constructor only works out the path. After each flow the file is whole, so it can be read during the run."""
 
@@ -35,7 +39,7 @@ class CaptureFile:
         # A running sandbox has no mount to hide a new file. So it gets only a symlink into our state folder.
         self.is_linked = taint.is_being_written(self.path)
         self.real_path = f"{paths.state()}/captures/{run}-{last}" if self.is_linked else self.path
-        self._is_har = last.lower().endswith(".har")
+        self._is_har = is_har(last)
         self._old: BinaryIO | None = None  # The file that this replaces, until the run has begun.
         self._was_capture = self.path in taint.captures_in(self.path)
         self._descriptor = -1

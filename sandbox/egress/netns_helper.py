@@ -59,12 +59,19 @@ _FILTERS = {
 }
 
 
-def enter(namespace: int) -> None:
-    """Join a network namespace, by way of the user namespace that owns it. No privilege is needed."""
+def enter_owner(namespace: int) -> None:
+    """Join the user namespace that owns another namespace, which gives every capability over that."""
     if sys.platform == "linux":
         owner = fcntl.ioctl(namespace, _NS_GET_USERNS)
         if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
             os.setns(owner, os.CLONE_NEWUSER)
+        os.close(owner)
+
+
+def enter(namespace: int) -> None:
+    """Join a network namespace, by way of the user namespace that owns it. No privilege is needed."""
+    if sys.platform == "linux":
+        enter_owner(namespace)
         os.setns(namespace, os.CLONE_NEWNET)
 
 

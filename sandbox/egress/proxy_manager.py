@@ -25,9 +25,8 @@ from sandbox.util import fork
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.eventloop import EventLoop
 
-_MAX_ATTEMPTS_AT_ONCE = (
-    1000  # More than a socket holds. A flood must not keep the launcher from its other work.
-)
+# More than a socket holds. A flood must not keep the launcher from its other work.
+_MAX_ATTEMPTS_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -265,14 +264,16 @@ class ProxyManager:
 
 def _is_pending(role: str, listener: socket.socket) -> bool:
     """Whether something waits for the proxy. A command that polls its own server until it is up needs none."""
+    if role != "attempts":
+        return readable([listener.fileno()])
     for _ in range(_MAX_ATTEMPTS_AT_ONCE):
-        if role != "attempts" or not readable([listener.fileno()]):
+        if not readable([listener.fileno()]):
             break
         attempt = attempts.receive(listener, socket.MSG_PEEK)
         if not attempt.is_internal and (not attempt.is_localhost or attempts.host_listens_on(attempt.port)):
             return True
         attempts.receive(listener)
-    return role != "attempts" and readable([listener.fileno()])
+    return False
 
 
 def _url(credential: str | None, port: int) -> str:

@@ -8,13 +8,9 @@ from contextlib import suppress
 import pytest
 from mitmproxy.io import read_flows_from_paths
 from support.env import SECRET, ok, put, wait_for
-from support.origins import Origin, free_port, network_events
+from support.origins import Origin, free_port, network_events, proxy_states
 
 from sandbox import Policy, Sandbox
-
-
-def states(env):
-    return [event["state"] for event in env.events() if event["type"] == "proxy"]
 
 
 @pytest.mark.not_on("seatbelt")
@@ -25,7 +21,7 @@ def test_a_dead_proxy_is_replaced_and_the_record_says_so(backend_env):
     script += f"; {direct}; echo; read _; {direct}"
     process = env.start(f"{script}; curl -sm30 {origin.url} https://other.test", origin.flags)
     env.kill_proxy()
-    wait_for(lambda: states(env) == ["died", "restarted"])
+    wait_for(lambda: proxy_states(env) == ["died", "restarted"])
     output, errors = process.communicate("\n")
     assert output == "hellohello" and "the proxy failed (its process ended)" in errors
     assert "--allow before.test" in errors

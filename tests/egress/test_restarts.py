@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.env import wait_for
-from support.origins import Origin
+from support.origins import Origin, proxy_states
 
 from sandbox import Policy, Sandbox
 from sandbox.audit.writer import AuditLog
@@ -20,14 +20,10 @@ from sandbox.util.eventloop import EventLoop
 CURL_TIMED_OUT = 28
 
 
-def states(env):
-    return [event["state"] for event in env.events() if event["type"] == "proxy"]
-
-
 def restart(env):
-    before = states(env)
+    before = proxy_states(env)
     env.kill_proxy()
-    wait_for(lambda: len(states(env)) == len(before) + 2)
+    wait_for(lambda: len(proxy_states(env)) == len(before) + 2)
 
 
 def test_killing_the_proxy_does_not_refill_the_upload_budget(env):
@@ -64,7 +60,7 @@ def test_a_proxy_that_keeps_dying_leaves_the_network_closed(env, monkeypatch):
         assert box.run(["curl", "-s", origin.url]).stdout == b"hello"
         restart(env)
         env.kill_proxy()
-        wait_for(lambda: states(env) == ["died", "restarted", "failed"])
+        wait_for(lambda: proxy_states(env) == ["died", "restarted", "failed"])
         result = box.run(["curl", "-sm9", origin.url])
     assert result.exit_code not in (0, CURL_TIMED_OUT) and origin.connections == 1
     assert "nothing gets out" in result.blocked[0].reason

@@ -201,3 +201,7 @@ def nginx(env, name=NAME):
 def network_events(env, **wanted):
     events = (event for event in env.events() if event["type"] == "network")
     return [event for event in events if wanted.items() <= event.items()]
+
+
+def proxy_states(env):
+    return [event["state"] for event in env.events() if event["type"] == "proxy"]
