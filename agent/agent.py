@@ -1,13 +1,14 @@
 """Builds an agent: a sandbox with a loop on it, under the policy that `extensions/configure.py` has made."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from typing import Self
 
 from sandbox.policy.agent_tables import Mode
-from sandbox.runtime.api import InternalSandbox
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.internal_api import InternalSandbox
+from sandbox.runtime.run_config import RunConfig
 
 from . import prompt
 from .approvals import Approver
@@ -68,7 +69,9 @@ class Agent:
             self.approver = Approver(self.env, interface)
             self.approver.on_change = self._save_policy
             self._save_policy()
-            self.conversation.save_as(self.env.run_id)
+            # Several agents may join one sandbox.
+            self.conversation_id = self.run_id + f"-{os.urandom(2).hex()}" * bool(self.env.name)
+            self.conversation.save_as(self.conversation_id)
             self.extensions = Extensions(self, self.env, self.conversation, self._notify)
             self._cleanup.callback(self.extensions.close)
             all_tools = [*built_in_tools(self.env), *self.extensions.load_tools()]
@@ -97,6 +100,10 @@ class Agent:
     @property
     def run_id(self) -> str:
         return self.env.run_id
+
+    @property
+    def resume_flags(self) -> str:
+        return f"--in {self.env.name} " * bool(self.env.name) + f"--resume {self.conversation_id}"
 
     @property
     def permission_mode(self) -> Mode:
@@ -150,6 +157,7 @@ class Agent:
             yield run
         finally:
             self.env.open(self.approver.settings, run)
+            self.conversation_id = self.run_id
             self.conversation.save_as(self.run_id)
             self.add_note(RESTARTED)
 
@@ -222,5 +230,6 @@ def _open_conversation(run_config: RunConfig) -> Conversation:
     if not run_config.resume:
         return Conversation(str(run_config.workspace))
     conversation = Conversation.load(run_config.resume)
-    conversation.set_state("notes", [*conversation.state.get("notes", ()), RESTARTED])
+    if not run_config.name:
+        conversation.set_state("notes", [*conversation.state.get("notes", ()), RESTARTED])
     return conversation

@@ -94,7 +94,7 @@ class Approver:
                 verdict = self._evaluate(tool, intent, hook_decision)
                 if verdict.decision == "ask":
                     verdict = self._ask_user(tool, intent, context, verdict)
-        self._env.audit_log.write(
+        self._env.log(
             "permission",
             call=context.call,
             tool=tool,

@@ -1,24 +1,22 @@
 """The running sandbox in which every tool acts, and the code that keeps the agent's API keys out of it."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sandbox.audit.writer import AuditLog
-from sandbox.egress.proxy_manager import HostEndpoint
-from sandbox.filesystem import explain
-from sandbox.policy.agent_tables import PermissionSettings
+from sandbox.egress.settings import HostEndpoint
+from sandbox.policy.agent_tables import AgentTables, PermissionSettings
 from sandbox.policy.files import MAX_BYTES, read_small
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.review.safe_fs import NoFollowTree
-from sandbox.runtime import project_hints
-from sandbox.runtime.api import InternalSandbox
+from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.runtime.process import Process, Result
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.run_config import RunConfig
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within
 
@@ -84,6 +82,24 @@ def api_keys(run_config: RunConfig) -> list[str]:
     return [value for value in values if len(value) >= _MIN_KEY_LENGTH]
 
 
+def joined_policy(wanted: Policy, sandbox: InternalSandbox, keys: Sequence[str]) -> Policy:
+    """A running sandbox's policy, with the agent's own tables. Raises if it lacks a guard that `confine` would add."""
+    actual, name = sandbox.policy, sandbox.name
+    restart = f"sandbox stop {name} && sandbox up {name}"
+    for key in ("hide", "protect"):
+        present = getattr(actual.filesystem, key)
+        if missing := [glob for glob in getattr(wanted.filesystem, key) if glob not in present]:
+            raise PolicyError(
+                f"the agent's rules {key} paths that {name} does not\n"
+                f"add {key} = {json.dumps(missing)} under [filesystem] in the config, then: {restart}"
+            )
+    key_variables = (wanted.agent.api_key_env, TAVILY_KEY)
+    if sandbox.has_variable(key_variables, keys) or any(each in actual.secrets for each in key_variables):
+        raise PolicyError(f"{name} was given the agent's own API key; use a sandbox that was not")
+    own = wanted.model_dump(include={*AgentTables.model_fields}, exclude_unset=True)
+    return Policy(**actual.model_dump(exclude={*AgentTables.model_fields}, exclude_unset=True), **own)
+
+
 class SandboxEnvironment:
     """Implements Environment. `sandbox` is replaced on a restart, so do not keep a reference to it."""
 
@@ -100,8 +116,16 @@ class SandboxEnvironment:
         command = tuple(map(self.redact, self.run_config.command))
         self.confined_config = replace(confine(self.run_config, permissions), resume=resume, command=command)
         self.sandbox = InternalSandbox(self.confined_config)
-        for key in self.keys:
-            self.audit_log.add_secret(key)
+        try:
+            if self.name:
+                self.policy = joined_policy(self.confined_config.policy, self.sandbox, self.keys)
+                self.confined_config = replace(self.confined_config, policy=self.policy)
+                self.sandbox.answer_questions()
+            for key in self.keys:
+                self.sandbox.redact(key)
+        except BaseException:
+            self.sandbox.close()
+            raise
 
     def close(self) -> None:
         self.sandbox.close()
@@ -111,20 +135,19 @@ class SandboxEnvironment:
         return self.sandbox.id
 
     @property
-    def backend(self) -> str:
-        return self.sandbox.session.backend
+    def name(self) -> str | None:
+        return self.sandbox.name
 
     @property
     def home(self) -> str:
-        return self.sandbox.session.mount_plan.home
+        return self.sandbox.home
 
-    @property
-    def audit_log(self) -> AuditLog:
-        return self.sandbox.session.run_log.audit_log
+    def log(self, type: str, /, **fields: object) -> None:
+        self.sandbox.log(type, **fields)
 
     def taint(self) -> Taint:
         taint = current_taint(self.policy, self.workspace, self.provenance.batch_root)
-        taint.current += self.sandbox.session.mount_plan.taint.current
+        taint.current += self.sandbox.writable
         return taint
 
     def read_user_file(self, path: Path) -> bytes:
@@ -188,20 +211,15 @@ class SandboxEnvironment:
         return "/" + real.lstrip("/") if real else path
 
     def to_guest_path(self, path: str) -> str:
-        return self.sandbox.session.instance.to_guest_path(path)
+        return self.sandbox.to_guest_path(path)
 
     def failure_hints(self, stderr: str) -> list[str]:
-        session = self.sandbox.session
-        return [
-            *explain.hints(session.mount_plan, stderr, self.cwd),
-            *project_hints.hints(session, stderr),
-            *session.settings.hints_for(stderr),
-        ]
+        return self.sandbox.hints(stderr, self.cwd)
 
     def attribute_traffic(self, call: str) -> AbstractContextManager[None]:
-        return self.sandbox.session.proxy.attribute(call)
+        return self.sandbox.attribute(call)
 
     def open_host_endpoint(
         self, allow: Iterable[str], call: str | None = None
     ) -> AbstractContextManager[HostEndpoint]:
-        return self.sandbox.session.proxy.open_host_endpoint(allow, call)
+        return self.sandbox.open_host_endpoint(allow, call)

@@ -147,7 +147,7 @@ class Loop:
         )
         self.budget.spend(reply.usage)
         counts: dict[str, Any] = vars(reply.usage) | {"duration": round(time.monotonic() - started, 6)}
-        self.runner.env.audit_log.write("model", turn=turn, model=self.model.name, **counts, agent=agent)
+        self.runner.env.log("model", turn=turn, model=self.model.name, **counts, agent=agent)
         calls = 0 if for_summary else sum(item["type"] == "function_call" for item in reply.items)
         self._show(
             ModelReplied(turn, "" if for_summary else _reply_text(reply), calls, **counts, agent=agent)

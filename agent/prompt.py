@@ -98,7 +98,7 @@ def _list_line(label: str, items: Iterable[str], max_items: int = 20) -> str:
 
 
 def environment_section(env: SandboxEnvironment) -> str:
-    system = "Linux" if env.backend == "docker" else os.uname().sysname
+    system = os.uname().sysname if env.sandbox.has_host_tools else "Linux"
     copied = " (commands start in a copy, so give them relative paths)" * (
         env.to_guest_path(env.workspace) != env.workspace
     )

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sandbox.audit.writer import AuditLogError
+from sandbox.util.errors import AuditLogError
 
 from .approvals import Approver
 from .core.environment import Environment
@@ -105,9 +105,9 @@ class Runner:
             return replace(prepared, error_text=_error_text(error))
 
     def _run_and_log(self, prepared: _PreparedCall) -> ToolOutput:
-        started, call, audit_log = time.monotonic(), prepared.context.call, self.env.audit_log
+        started, call = time.monotonic(), prepared.context.call
         name, summary = prepared.name[:200], prepared.intent.summary if prepared.intent else ""
-        audit_log.write(
+        self.env.log(
             "tool", call=call, turn=prepared.context.turn, tool=name, summary=summary, agent=self.agent
         )
         self.interface.show(ToolStarted(call, name, summary, prepared.arguments, self.agent))
@@ -121,7 +121,7 @@ class Runner:
             output = ToolOutput(_error_text(error), ok=False)
         output = replace(output, text=truncate(output.text, self.max_output) or "(no output)")
         duration = round(time.monotonic() - started, 6)
-        audit_log.write("tool_result", call=call, ok=output.ok, duration=duration, changed=output.changed)
+        self.env.log("tool_result", call=call, ok=output.ok, duration=duration, changed=output.changed)
         self.interface.show(
             ToolFinished(call, name, output.ok, output.text, output.diff, duration, refused, self.agent)
         )

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from sandbox.audit.writer import AuditLog, AuditLogError
+from sandbox.audit.writer import AuditLog
 from sandbox.egress.blocked import ANY_HOST
 from sandbox.egress.settings import ProxySettings
 from sandbox.policy.hostnames import join_authority
 from sandbox.policy.matcher import Verdict
+from sandbox.util.errors import AuditLogError
 
+from .connections import current_client
 from .launcher import Launcher
 
 # Log flooding must not fill the disk. Past these bounds, refusals are counted and written as totals.
@@ -23,6 +25,7 @@ _MAX_IDENTICAL_LINES = 10
 _MAX_LINES = 2000  # And one more for each second of the run.
 _MAX_TOTALS = 100
 _MAX_REPORTED = 1000
+_MAX_NOTICES_A_SECOND = 50
 _MAX_PATH_LENGTH = 2048  # In a refusal. An allowed request is logged with all of its path.
 _IDS_FOR_EACH_PROXY = 10**9
 
@@ -78,6 +81,15 @@ class AccessLog:
         self._totals: Counter[tuple[Attempt, Verdict]] = Counter()
         self._totals_delay = 1.0
         self._blocked: Counter[tuple[str, int | None, str, str | None]] = Counter()
+        self._is_watched, self._notices = settings.is_watched, Counter[int]()  # Those of this second.
+
+    def update(self, settings: ProxySettings) -> None:
+        self._secrets += {secret.value for secret in settings.secrets if secret.value} - set(self._secrets)
+        self._is_watched = settings.is_watched
+
+    def may_notify(self) -> bool:
+        """Whether a refusal would now be shown on a terminal."""
+        return self._is_watched and self._notices[int(time.monotonic())] < _MAX_NOTICES_A_SECOND
 
     async def log_allowed(self, attempt: Attempt, verdict: Verdict, **extra: object) -> TransferOutcome:
         """Return once the event is written. Raises AuditLogError, and then nothing may be sent."""
@@ -96,8 +108,8 @@ class AccessLog:
         self._in_flight[outcome.id] = outcome
         try:
             yield
-        except asyncio.CancelledError:
-            outcome.cut_short("the client left")
+        except asyncio.CancelledError as cancellation:
+            outcome.cut_short(str(cancellation) or "the client left")
             raise
         finally:
             self._log_outcome(outcome)
@@ -129,6 +141,10 @@ class AccessLog:
         """Queue a refusal or failure for the user's summary. A hint that would leak a secret is dropped."""
         fix = verdict.fix if not any(secret in (verdict.fix or "") for secret in self._secrets) else None
         key = attempt.host, attempt.port, verdict.reason, fix
+        if self.may_notify():
+            second, client = int(time.monotonic()), current_client.get()
+            self._notices = Counter({second: self._notices[second] + 1})
+            self._launcher.tell("notice", fields=[*key, 1], job=client and client.job)
         if key not in self._blocked and len(self._blocked) >= _MAX_REPORTED:
             key = ANY_HOST, None, "too many different refusals to list", None
         if key not in self._blocked:  # In case this process dies before the launcher asks.

@@ -6,6 +6,7 @@ The name is resolved once, and only addresses that pass `checks.filter_addresses
 import asyncio
 import socket
 import ssl
+from functools import partial
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -50,7 +51,11 @@ async def open_connection(
                 context.rules, host, port, found, own=own, fixed=bool(fixed), need_all=bool(upstream)
             )
             if isinstance(usable, Verdict):
+                await enforcer.identify_sender()
                 raise enforcer.refuse(attempt, usable)
+            for ip in usable:  # The connection may outlast this request, in the client's pool.
+                check = partial(context.rules.address, host, port, ip, fixed=bool(fixed), own=ip in own)
+                enforcer.keep_checking((host, port, ip), attempt, check, whole=True)
             if not upstream:
                 return await _connect_first(enforcer, usable, port)
             return await _through_upstream(enforcer, upstream, usable, attempt, scheme)

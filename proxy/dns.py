@@ -20,6 +20,7 @@ from sandbox.policy.rules import WEB_PORTS
 
 from . import limits
 from .access_log import Attempt
+from .connections import ClientSocket, current_client
 from .enforcer import Enforcer
 from .errors import ProxyError
 
@@ -49,6 +50,9 @@ class DnsServer:
         for address, name in self._enforcer.settings.names.items():
             self._names.pop(self._addresses.get(name, ""), None)
             self._addresses[name], self._names[address] = address, name
+        self.listen_for_all()
+
+    def listen_for_all(self) -> None:
         for name in self._addresses:
             self._listen_for(name)
 
@@ -63,6 +67,7 @@ class DnsServer:
             source = [(level, kind, bytes(4) + data[8:12] + bytes(4)) for level, kind, data in ancillary]
 
             async def reply() -> None:
+                current_client.set(ClientSocket(None, "udp", client[1]))
                 with suppress(OSError):
                     if answer := await self.answer(packet):
                         server.sendmsg([answer], source, 0, client)
@@ -104,8 +109,9 @@ class DnsServer:
         gets_address, verdict = enforcer.check_lookup(name)
         if not gets_address:
             if question.type == types.A or name != self._last_refused:  # One lookup is several queries.
+                self._last_refused = name
+                await enforcer.identify_sender()
                 enforcer.refuse(Attempt("dns", name, None), verdict)
-            self._last_refused = name
             return None
         address = self._addresses.pop(name, None)
         self._addresses[name] = address or self._assign(name)

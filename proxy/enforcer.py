@@ -7,22 +7,24 @@ The stateless checks are in `checks.py`.
 import asyncio
 import hmac
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from mitmproxy.http import Request
 
-from sandbox.audit.writer import AuditLogError
 from sandbox.egress.blocked import ANY_HOST, Blocked
 from sandbox.egress.channel import Channel
 from sandbox.egress.settings import ProxySettings
-from sandbox.policy.matcher import UNLISTED, Rules, Verdict, host_rule
+from sandbox.policy.matcher import UNLISTED, RuleIndex, Rules, Verdict, host_rule
 from sandbox.policy.rules import Rule, parse_rule
+from sandbox.util.errors import AuditLogError
 
 from . import checks, limits
 from .access_log import AccessLog, Attempt, TransferOutcome
+from .connections import Check, Rechecks, current_client
 from .errors import CONNECTION_ERRORS, ProxyError
 from .launcher import Launcher
 
@@ -51,8 +53,10 @@ class Enforcer:
         self.system_cas_lock = asyncio.Lock()
         self.addons: list[Addon] = []
         self.capture: FlowRecorder | None = None
-        self.rules = Rules(settings.allow, settings.deny, settings.tunnel)
-        self._allowed = list(settings.allow)
+        self._approved: list[str] = []  # By the user, for this run.
+        self._extra_rules = WeakKeyDictionary[Rules, list[str]]()
+        self._rechecks = Rechecks[Attempt]()
+        self.rules = self._rules_with([], settings.tunnel)
         self._host_endpoints: dict[str, ClientContext] = {}
         self._questions: dict[tuple[str, int], asyncio.Future[str]] = {}
         self._declined: set[tuple[str, int]] = set()
@@ -75,8 +79,7 @@ class Enforcer:
     def open_host_endpoint(self, credential: str, allow: Iterable[str], call: str | None) -> None:
         """Add allow rules for the holder of `credential` alone. Deny rules and the system policy still hold."""
         extra = [rule for rule in allow if self._system_allows(parse_rule(rule))]
-        rules = Rules([*self._allowed, *extra], self.settings.deny)
-        self._host_endpoints[credential] = ClientContext(rules, call, is_host=True)
+        self._host_endpoints[credential] = ClientContext(self._rules_with(extra, ()), call, is_host=True)
 
     def close_host_endpoint(self, credential: str) -> None:
         self._host_endpoints.pop(credential, None)
@@ -100,12 +103,24 @@ class Enforcer:
         _, host, port = destination
         path = checks.path_of(request.data.path)
         verdict = await self.check_connection(context, host, port)
+        attempt = Attempt("http", host, port, request.method, path, context.call)
         if verdict.allowed:
-            verdict = checks.check_request(context.rules, destination, request)
-        return Attempt("http", host, port, request.method, path, context.call), verdict
+            verdict = self.keep_checking(
+                "request", attempt, lambda: checks.check_request(context.rules, destination, request)
+            )
+        return attempt, verdict
 
     async def check_connection(self, context: ClientContext, host: str, port: int) -> Verdict:
         """Check a host and port. If no rule names them and the system policy permits it, ask the user."""
+        verdict = await self._check_or_ask(context, host, port)
+        if not verdict.allowed:
+            await self.identify_sender()
+        elif self.settings.is_updatable:
+            attempt = Attempt("tcp", host, port, call=context.call)
+            self.keep_checking("connection", attempt, lambda: context.rules.connection(host, port))
+        return verdict
+
+    async def _check_or_ask(self, context: ClientContext, host: str, port: int) -> Verdict:
         verdict, rule = context.rules.connection(host, port), host_rule(host, port)
         if verdict.reason != UNLISTED:
             return verdict
@@ -119,7 +134,7 @@ class Enforcer:
             self._questions[host, port] = asyncio.get_running_loop().create_future()
             self.launcher.tell("question", host=host, port=port)
         if await asyncio.shield(self._questions[host, port]) == "once":
-            context.rules = Rules([*self._allowed, str(rule)], self.settings.deny, self.settings.tunnel)
+            context.rules = self._rules_with([str(rule)], self.settings.tunnel)
         elif context.rules is not self.rules:
             context.rules = self.rules
         return context.rules.connection(host, port)
@@ -129,7 +144,7 @@ class Enforcer:
             # The usual rule covers both web ports, and the system policy may permit only one.
             rule = host_rule(host, port)
             rule = rule if self._system_allows(rule) else Rule(host, port)
-            self._allowed.append(str(rule))
+            self._approved.append(str(rule))
             self.rules.allow.add(rule)
         elif answer != "once":
             self._declined.add((host, port))
@@ -146,6 +161,40 @@ class Enforcer:
             bound.covers(rule) and bound.all_traffic >= rule.all_traffic for bound in map(parse_rule, bounds)
         )
 
+    def _rules_with(self, extra: list[str], tunnel: Iterable[str]) -> Rules:
+        rules = Rules([*self.settings.allow, *self._approved, *extra], self.settings.deny, tunnel)
+        self._extra_rules[rules] = extra
+        return rules
+
+    def keep_checking(self, key: Hashable, attempt: Attempt, check: Check, *, whole: bool = False) -> Verdict:
+        """Check now, and again after each update. Then a refusal ends this task, or the `whole` connection."""
+        verdict, client = check(), current_client.get()
+        if verdict.allowed and self.settings.is_updatable:
+            task = client.task if whole and client else asyncio.current_task()
+            assert task
+            self._rechecks.add(task, key, attempt, check)
+        return verdict
+
+    def update(self, settings: ProxySettings) -> None:
+        """Take new rules, and cut each open connection that they refuse."""
+        self.settings = settings
+        self.access_log.update(settings)
+        self._declined.clear()
+        deny = RuleIndex(settings.deny, broad=True)
+        for rules, extra in self._extra_rules.items():
+            rules.allow, rules.deny = RuleIndex([*settings.allow, *self._approved, *extra]), deny
+        for task, attempt, verdict in self._rechecks.failing():
+            if not task.cancelling():
+                self.refuse(attempt, replace(verdict, reason=f"cut by an update: {verdict.reason}"))
+                task.cancel("it was cut by an update")
+
+    async def identify_sender(self) -> None:
+        """Before a refusal, while the client still has its socket open: find the command to tell of it."""
+        client = current_client.get()
+        if client and (port := client.port) and self.access_log.may_notify():
+            client.port = None
+            client.job = await self.launcher.ask("sender", protocol=client.protocol, port=port)
+
     # 3. The audit log, which is written before anything leaves.
 
     async def log_and_allow(
@@ -153,6 +202,7 @@ class Enforcer:
     ) -> TransferOutcome:
         """Raise ProxyError unless the attempt is allowed, fits the upload limit and has been logged."""
         if not verdict.allowed:
+            await self.identify_sender()
             raise self.refuse(attempt, verdict)
         self.require_upload(attempt, upload_bytes)
         try:

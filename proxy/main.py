@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from sandbox.egress.channel import Channel, Message, receive_descriptors
-from sandbox.egress.settings import CertificateAuthority, ProxySettings
+from sandbox.egress.settings import CertificateAuthority, ProxySettings, Secret
 from sandbox.util.errors import UnavailableError
 
 from . import confinement, tls
@@ -135,6 +135,13 @@ async def _handle(enforcer: Enforcer, server: ProxyServer, message: Message) -> 
             return {"port": server.open_host_endpoint(message.get("port"))}
         case "close_host_endpoint":
             enforcer.close_host_endpoint(message["credential"])
+        case "listen":
+            return {"error": server.listen(message["allow"], message["published"])}
+        case "update":
+            changed = message["settings"] | {"secrets": [Secret(*fields) for fields in message["secrets"]]}
+            enforcer.update(replace(enforcer.settings, **changed))
+            server.settle()
+            await server.wait_until_checked()  # So that what was cut is closed before the reply.
         case "stop":
             await server.drain(_DRAIN_SECONDS)
             enforcer.access_log.close()

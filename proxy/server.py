@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -11,9 +11,11 @@ from sandbox.egress import attempts, netns_client
 from sandbox.egress.channel import readable
 from sandbox.policy import hostnames
 from sandbox.policy.matcher import Verdict
+from sandbox.util.errors import SandboxError
 
 from . import handshake, http_server, limits
 from .access_log import Attempt
+from .connections import ClientSocket, current_client
 from .dns import DnsServer
 from .enforcer import Enforcer
 from .relay import relay_and_count
@@ -45,7 +47,7 @@ class ProxyServer:
         if placement.netns_helper_path:
             self._netns = netns_client.NetnsClient.connect(placement.netns_helper_path)
             made = self._netns.prepare(settings.allow) + netns_client.publish(
-                settings.publish, placement.listen_address
+                dict(settings.publish), placement.listen_address
             )
             self._roles |= {listener: role for role, listener in made}
         if placement.host_loopback:
@@ -56,6 +58,45 @@ class ProxyServer:
         for listener, role in list(self._roles.items()):
             self._add(role, listener)
         self._dns.restore()
+        settings = self._enforcer.settings
+        # The listeners that an update added have ended with any earlier proxy.
+        if settings.is_updatable and (error := self.listen(settings.allow, dict(settings.publish))):
+            self._enforcer.launcher.warn(error)
+
+    def listen(self, allow: Sequence[str], published: Iterable[int]) -> str | None:
+        """Open the listeners that these settings need. That allows nothing yet. Returns any error's message."""
+        if not self._netns:
+            return None
+        try:
+            for address, port in netns_client.literal_targets(allow):
+                every = "::" if ":" in address else "0.0.0.0"
+                if self._listeners("direct").keys().isdisjoint({(address, port), (every, port)}):
+                    for (other, other_port), listener in self._listeners("direct").items():
+                        if (address, port) == (every, other_port) and (":" in other) == (":" in every):
+                            self._remove(listener)
+                    for role, listener in self._netns.listen_directly(address, port):
+                        self._add(role, listener)
+            new = set(published) - {port for _, port in self._listeners("published")}
+            for role, listener in netns_client.publish(new, self._enforcer.settings.placement.listen_address):
+                self._add(role, listener)
+        except SandboxError as error:
+            return str(error)
+        return None
+
+    def settle(self) -> None:
+        """After an update: close the listeners that nothing needs, and open those for names that were looked up."""
+        settings = self._enforcer.settings
+        for (_, port), listener in self._listeners("published").items():
+            if port not in dict(settings.publish):
+                self._remove(listener)
+        wanted = netns_client.literal_targets(settings.allow)
+        ports = {port for _, port in wanted}
+        for (address, port), listener in self._listeners("direct").items():
+            is_wanted = port in ports if address in ("0.0.0.0", "::") else (address, port) in wanted
+            if not is_wanted and address not in self._direct_listeners:
+                self._remove(listener)
+        self.listen(settings.allow, ())
+        self._dns.listen_for_all()
 
     def open_host_endpoint(self, port: int | None) -> int:
         """Returns the port. It is given if a dead proxy's clients already have it."""
@@ -92,10 +133,20 @@ class ProxyServer:
                 self._add("direct", bound[port])
 
     def _unlisten_in_sandbox(self, address: str) -> None:
-        for listener in self._direct_listeners.pop(address, {}).values():
-            self._loop.remove_reader(listener)
-            del self._roles[listener]
-            listener.close()
+        for listener in list(self._direct_listeners.get(address, {}).values()):
+            self._remove(listener)
+        self._direct_listeners.pop(address, None)
+
+    def _listeners(self, role: str) -> dict[tuple[str, int], socket.socket]:
+        return {sock.getsockname()[:2]: sock for sock in self._roles if self._roles[sock] == role}
+
+    def _remove(self, listener: socket.socket) -> None:
+        address, port = listener.getsockname()[:2]
+        self._direct_listeners.get(address, {}).pop(port, None)
+        self._loop.remove_reader(listener)
+        del self._roles[listener]
+        with listener, suppress(OSError):
+            listener.shutdown(socket.SHUT_RD)  # The launcher may have a copy, which would go on listening.
 
     def _add(self, role: str, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -124,9 +175,8 @@ class ProxyServer:
     async def _refuse_if_hosts_port(self, port: int) -> None:
         """Otherwise the command was only looking for a server of its own."""
         enforcer = self._enforcer
-        if port not in enforcer.settings.publish and await enforcer.launcher.ask(
-            "host_listens_on", port=port
-        ):
+        is_ours = port in dict(enforcer.settings.publish)
+        if not is_ours and await enforcer.launcher.ask("host_listens_on", port=port):
             verdict = enforcer.rules.connection("localhost", port)
             reason = "the host has a server on that port, but the sandbox's localhost is its own"
             enforcer.refuse(Attempt("tcp", "localhost", port), replace(verdict, allowed=False, reason=reason))
@@ -135,7 +185,7 @@ class ProxyServer:
         try:
             if len(self._connections) >= limits.MAX_CONNECTIONS:
                 raise OSError
-            connection = listener.accept()[0]
+            connection, peer = listener.accept()
         except (BlockingIOError, ConnectionError):
             return
         except OSError:  # At our limit or the system's. Clients wait in the kernel's queue.
@@ -143,7 +193,7 @@ class ProxyServer:
             self._loop.remove_reader(listener)
             self._loop.call_later(0.02, self._resume, listener)
             return
-        task = asyncio.create_task(self._serve(self._roles[listener], AsyncSocket(connection)))
+        task = asyncio.create_task(self._serve(self._roles[listener], AsyncSocket(connection), peer[1]))
         self._connections.add(task)
         task.add_done_callback(self._connections.discard)
 
@@ -152,10 +202,12 @@ class ProxyServer:
         if listener in self._roles:
             self._add(self._roles[listener], listener)
 
-    async def _serve(self, role: str, sock: AsyncSocket) -> None:
+    async def _serve(self, role: str, sock: AsyncSocket, peer_port: int) -> None:
         """Fails closed: on any error the connection is closed, and never continues unchecked."""
+        is_inside = role in ("proxy", "direct")
+        current_client.set(ClientSocket(asyncio.current_task(), "tcp", peer_port if is_inside else None))
         with closing(sock), self._enforcer.failing_closed():
-            if self._netns and role in ("proxy", "direct"):
+            if self._netns and is_inside:
                 netns = self._netns
                 sock.peer_is_there = lambda: netns.is_held(sock.socket)
             if role == "published":
@@ -186,11 +238,18 @@ class ProxyServer:
 
     async def _serve_published(self, client: AsyncSocket) -> None:
         """Relay a client on the host to a published port. What the sandbox sends it counts as an upload."""
-        enforcer, port = self._enforcer, client.socket.getsockname()[1]
+        enforcer, host_port = self._enforcer, client.socket.getsockname()[1]
+        port = dict(enforcer.settings.publish).get(host_port, host_port)
         attempt = Attempt("tcp", "localhost", port, inbound=True)
-        outcome = await enforcer.log_and_allow(
-            attempt, Verdict(True, "the port is published"), tunnelled=True
-        )
+
+        def check() -> Verdict:
+            is_published = dict(enforcer.settings.publish).get(host_port) == port
+            return Verdict(
+                is_published, "the port is published" if is_published else "the port is not published"
+            )
+
+        verdict = enforcer.keep_checking("published", attempt, check)
+        outcome = await enforcer.log_and_allow(attempt, verdict, tunnelled=True)
         outcome.address = client.socket.getpeername()[0]
         assert self._netns
         with enforcer.access_log.track(outcome):

@@ -34,19 +34,22 @@ class ProtocolSniffer:
 
     async def run(self) -> None:
         """Raises ProxyError for a refusal that cannot be sent as an HTTP response."""
-        uninspected = checks.check_uninspected(
-            self._context.rules, self._host, self._port, bool(self._enforcer.addons)
-        )
-        silent = uninspected.allowed and self._port not in WEB_PORTS and not await self._client_speaks()
-        if silent and await self._tunnel(self._attempt, uninspected, unless_client_speaks=True):
+        may_tunnel = self._check_uninspected().allowed
+        silent = may_tunnel and self._port not in WEB_PORTS and not await self._client_speaks()
+        if silent and await self._tunnel(self._attempt, unless_client_speaks=True):
             return
         kind = await self._detect()
         if kind == "tls":
-            await self._serve_tls(uninspected)
+            await self._serve_tls()
         elif kind == "other":
-            await self._tunnel(self._attempt, uninspected)
+            await self._tunnel(self._attempt)
         else:
             await self._inspect("http", kind == "h2")
+
+    def _check_uninspected(self) -> Verdict:
+        return checks.check_uninspected(
+            self._context.rules, self._host, self._port, bool(self._enforcer.addons)
+        )
 
     async def _client_speaks(self) -> bool:
         try:
@@ -68,7 +71,7 @@ class ProtocolSniffer:
             return "tls"
         return "h2" if data.startswith(http2.PREFACE) else "http" if _HTTP.match(data) else "other"
 
-    async def _serve_tls(self, uninspected: Verdict) -> None:
+    async def _serve_tls(self) -> None:
         enforcer, sock, attempt = self._enforcer, self._sock, self._attempt._replace(protocol="tls")
         try:
             async with asyncio.timeout(limits.HANDSHAKE_TIMEOUT_SECONDS):
@@ -80,7 +83,7 @@ class ProtocolSniffer:
                 attempt, Verdict(False, "the TLS handshake names another host than its connection")
             )
         if self._context.rules.tunnels(self._host, self._port):
-            await self._tunnel(attempt, uninspected)
+            await self._tunnel(attempt)
             return
         tunnel_flag = flag("tunnel", host_rule(self._host, self._port))
         not_http = Verdict(False, "this is not HTTP, so it cannot be inspected", fix=tunnel_flag)
@@ -103,9 +106,10 @@ class ProtocolSniffer:
         serve = http_server.serve_http2 if is_http2 else http_server.serve_http1
         await serve(self._enforcer, self._context, self._sock, Destination(scheme, self._host, self._port))
 
-    async def _tunnel(self, attempt: Attempt, verdict: Verdict, unless_client_speaks: bool = False) -> bool:
+    async def _tunnel(self, attempt: Attempt, unless_client_speaks: bool = False) -> bool:
         """Returns False if nothing was relayed, because the client turned out to speak HTTP or TLS."""
         enforcer = self._enforcer
+        verdict = enforcer.keep_checking("tunnel", attempt, self._check_uninspected)
         outcome = await enforcer.log_and_allow(attempt, verdict, tunnelled=True)
         with enforcer.access_log.track(outcome):
             try:

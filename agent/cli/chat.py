@@ -2,18 +2,19 @@
 
 import os
 
-from sandbox.cli.held import finish_review
+from sandbox.cli.names import with_name
 from sandbox.cli.options import PolicyOptions, with_policy
-from sandbox.runtime.sandbox_thread import threaded_ask
+from sandbox.egress.approvals import threaded_ask
 from sandbox.util import progress
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
 from ..agent import Agent
 from ..core.events import Notice
-from .options import AgentOptions, keeping_no_config, with_agent_options
+from .options import JOINING_OPTIONS, AgentOptions, finish, keeping_no_config, with_agent_options
 
 
+@with_name(JOINING_OPTIONS, reads_config=True)
 @keeping_no_config
 @with_policy
 @with_agent_options
@@ -44,6 +45,6 @@ def command(policy_options: PolicyOptions, flags: AgentOptions) -> int:
         finally:
             app.stop_worker()
     if app.agent.conversation.items:
-        say(f"to go on: sandbox chat --resume {app.agent.run_id}")
-    finish_review(app.agent.run_id, policy_options.quiet)
+        say(f"to go on: sandbox chat {app.agent.resume_flags}")
+    finish(app.agent, policy_options.quiet)
     return app.return_code or 0

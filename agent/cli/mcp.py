@@ -6,7 +6,8 @@ from contextlib import closing
 
 from sandbox.cli.held import finish_review
 from sandbox.cli.options import PolicyOptions, with_policy
-from sandbox.runtime.session import RunConfig, Session
+from sandbox.runtime.internal_api import describe
+from sandbox.runtime.run_config import RunConfig
 from sandbox.util.text import printable, say
 
 from ..environment import SandboxEnvironment, confine
@@ -33,7 +34,7 @@ def command(
         policy, policy_options.workspace, ("mcp",), environ=os.environ, cwd=policy_options.cwd
     )
     if policy_options.dry_run:
-        print(printable(Session(confine(run_config)).describe(), keep="\n"))
+        print(printable(describe(confine(run_config)), keep="\n"))
         return
     with closing(SandboxEnvironment(run_config, provenance)) as env:
         serve(env)

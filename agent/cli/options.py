@@ -3,28 +3,40 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from sandbox.audit import runs
+from sandbox.cli.held import finish_review
+from sandbox.cli.names import Inside
 from sandbox.cli.options import PolicyOptions
 from sandbox.egress.approvals import Ask
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy import anchors
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import FLAGS, combine
-from sandbox.runtime.session import RunConfig
-from sandbox.util.errors import SandboxError
+from sandbox.runtime.run_config import RunConfig
+from sandbox.util.errors import PolicyError, SandboxError
+from sandbox.util.text import say
 
+from ..core.conversation import conversation_path
 from ..core.provenance import Provenance
 from ..extensions import configure
 from ..permissions.rules import split_list
 from ..permissions.settings import Notify
 
+if TYPE_CHECKING:
+    from ..agent import Agent
+
+# The shared options that are about the agent and not its sandbox, and so go with --in.
+JOINING_OPTIONS = ("config", "no_config", "timeout", "ask", "quiet", "status_file")
+_JOINED_ID = re.compile(r"[0-9a-f]{12}-[0-9a-f]{4}")
 AllowedTools = Annotated[
     list[str] | None, Option("--allowedTools", metavar="RULES", help="Calls that need no question.")
 ]
@@ -40,6 +52,7 @@ class AgentOptions:
     resume: Annotated[
         str | None, Option(metavar="RUN", help="Go on from this run, with its held changes.")
     ] = None
+    inside: Inside = None
     mode: Annotated[
         str | None, Option("--permission-mode", metavar="MODE", help="auto, ask, acceptEdits or plan.")
     ] = None
@@ -75,9 +88,38 @@ class AgentOptions:
         notify: Notify,
         announce: Notify,
     ) -> tuple[RunConfig, Provenance]:
-        resume = runs.find(self.resume, options.cwd) if self.resume is not None else None
+        resume = _conversation(self.resume, self.inside, options.cwd) if self.resume is not None else None
         policy, provenance = configure.for_conversation(self.apply(options), notify, resume, announce)
-        return RunConfig(policy, options.workspace, command, ask, os.environ, resume, options.cwd), provenance
+        run_config = RunConfig(policy, options.workspace, command, ask, os.environ, resume, options.cwd)
+        return replace(run_config, name=self.inside), provenance
+
+
+def _conversation(word: str, inside: str | None, cwd: Path) -> str:
+    """In a named sandbox, a conversation's id is that of its run with a suffix."""
+    word = word.strip().lower()
+    if inside is None:
+        if _JOINED_ID.fullmatch(word):
+            raise PolicyError(f"the conversation {word} took place in a named sandbox; add --in NAME")
+        return runs.find(word, cwd)
+    if _JOINED_ID.fullmatch(word):
+        return word
+    if word not in ("last", inside.lower()):
+        raise PolicyError("with --in, --resume takes `last`, or the id of a conversation in a named sandbox")
+    saved = conversation_path("*").parents[1].glob(f"*-*/{conversation_path('*').name}")
+    for path in sorted(saved, key=os.path.getmtime, reverse=True):
+        if str(runs.start_event(path.parent.name.partition("-")[0]).get("name")).lower() == inside.lower():
+            return path.parent.name
+    raise SandboxError(f"no agent has worked in {inside} yet")
+
+
+def finish(agent: "Agent", quiet: bool, *, may_ask: bool = True) -> None:
+    """Offer the held changes. Those of a named sandbox stay with it."""
+    if not (name := agent.env.name):
+        finish_review(agent.run_id, quiet, may_ask=may_ask)
+    elif not quiet and agent.env.policy.filesystem.review:
+        say(f"changes are held in {name}: sandbox diff {name}")
+    elif not (quiet or agent.env.policy.filesystem.read_only):
+        say(f"{name} works in place, so no changes were held for review")
 
 
 def keeping_no_config[T](command: Callable[..., T]) -> Callable[..., T]:

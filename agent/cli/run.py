@@ -9,12 +9,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sandbox.cli.held import finish_review
+from sandbox.cli.names import with_name
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
-from sandbox.runtime.sandbox_thread import threaded_ask
-from sandbox.runtime.session import Session
+from sandbox.egress.approvals import threaded_ask
+from sandbox.runtime.internal_api import describe
 from sandbox.util import progress
 from sandbox.util.errors import PolicyError
 from sandbox.util.text import printable, say
@@ -23,11 +23,12 @@ from ..agent import Agent
 from ..core.events import Notice
 from ..environment import confine
 from .console import Console
-from .options import AgentOptions, keeping_no_config, with_agent_options
+from .options import JOINING_OPTIONS, AgentOptions, finish, keeping_no_config, with_agent_options
 
 _MAX_TASK_BYTES = 4 << 20
 
 
+@with_name(JOINING_OPTIONS, reads_config=True)
 @keeping_no_config
 @with_policy
 @with_agent_options
@@ -52,7 +53,7 @@ def command(
         policy_options, ("run", text[:2000]), ask, lambda notice: console.show(Notice(notice)), say
     )
     if policy_options.dry_run:
-        print(printable(Session(confine(run_config)).describe(), keep="\n"))
+        print(printable(describe(confine(run_config)), keep="\n"))
         return 0
     status = StatusFile(policy_options.status_file) if policy_options.status_file else None
     with progress.showing(not policy_options.quiet), Agent(run_config, console, provenance) as agent:
@@ -69,18 +70,18 @@ def command(
             for number, handler in old_handlers.items():
                 signal.signal(number, handler)
         agent.env.sandbox.set_outcome(**outcome.exit_fields)
-    run, session = agent.run_id, agent.env.sandbox.session
+    run, sandbox = agent.run_id, agent.env.sandbox
     if as_json:
         console.emit("result", run=run, **vars(outcome), turns=agent.budget.turns, **vars(agent.budget.usage))
     elif outcome.answer:
         print(printable(outcome.answer, keep="\n\t") if os.isatty(1) else outcome.answer, flush=True)
-    for notice in () if policy_options.quiet else blocked.summary(session.blocked):
+    for notice in () if policy_options.quiet else blocked.summary(sandbox.blocked(), sandbox.name):
         say(notice)
     if outcome.reason:
-        say(f"{outcome.reason}\nto go on: sandbox run --resume {run} TASK")
+        say(f"{outcome.reason}\nto go on: sandbox run {agent.resume_flags} TASK")
     if status:
         exit_fields = outcome.exit_fields | {"signal": None}
-        refused = [asdict(refusal) for refusal in session.blocked]
-        status.write(run=run, backend=session.backend, **exit_fields, error=session.failure, blocked=refused)
-    finish_review(run, policy_options.quiet, may_ask=not as_json)
+        refused = [asdict(refusal) for refusal in sandbox.blocked()]
+        status.write(run=run, backend=sandbox.backend, **exit_fields, error=sandbox.failure, blocked=refused)
+    finish(agent, policy_options.quiet, may_ask=not as_json)
     return outcome.exit_code

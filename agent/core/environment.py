@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from sandbox.audit.writer import AuditLog
-from sandbox.egress.proxy_manager import HostEndpoint
+from sandbox.egress.settings import HostEndpoint
 from sandbox.policy.models import Policy
 from sandbox.runtime.process import Process, Result
 
@@ -24,7 +23,11 @@ class Environment(Protocol):
     def home(self) -> str: ...
 
     @property
-    def audit_log(self) -> AuditLog: ...
+    def name(self) -> str | None:
+        """That of a sandbox that was joined."""
+
+    def log(self, type: str, /, **fields: object) -> None:
+        """Write an event. Raises AuditLogError, and then what it describes must not be done."""
 
     def run(
         self,

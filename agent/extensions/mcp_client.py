@@ -16,7 +16,7 @@ from mcp import Client, MCPError, types
 
 from sandbox.egress import blocked
 from sandbox.policy.extension_tables import McpServer
-from sandbox.runtime.api import InternalSandbox
+from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.util.errors import PolicyError
 
 from ..core.interrupt import Interrupted
@@ -84,7 +84,7 @@ class McpConnection:
     def call(self, tool: str, arguments: Mapping[str, Any], context: ToolContext) -> types.CallToolResult:
         try:
             client = self._connected()
-            with self._sandbox.session.proxy.attribute(context.call) if self._sandbox else nullcontext():
+            with self._sandbox.attribute(context.call) if self._sandbox else nullcontext():
                 future: Future[types.CallToolResult]
                 future = self._portal.start_task_soon(client.call_tool, tool, dict(arguments))
                 with context.interrupt.on_interrupt(future.cancel):
@@ -129,7 +129,7 @@ class McpConnection:
         closed = isinstance(error, anyio.BrokenResourceError | anyio.ClosedResourceError)
         lines = ["its connection is closed" if closed else str(error) or type(error).__name__]
         lines += self._stderr_tail.decode(errors="replace").strip().splitlines()[-3:]
-        if self._sandbox and (refused := blocked.summary(self._sandbox.session.proxy.blocked())):
+        if self._sandbox and (refused := blocked.summary(self._sandbox.blocked())):
             lines += [
                 *(line.partition("\n")[0] for line in refused),
                 f"`allow` under [mcp.{self.name}] opens hosts to it",

@@ -22,7 +22,7 @@ from sandbox.policy.extension_tables import McpServer
 from sandbox.policy.models import Network, Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint
-from sandbox.runtime.api import InternalSandbox
+from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.runtime.process import Process
 from sandbox.util.errors import PolicyError
 
@@ -56,15 +56,13 @@ def spawn(
     argv = [expand_variables(word, env.confined_config.environ) for word in server.command]
     if name in env.provenance.project_servers:
         return sandbox.spawn(argv, max_output=_MAX_OUTPUT_BYTES)
-    given = {
-        key: _from_workspace(value, env.workspace) for key, value in sandbox.session.policy.env.set.items()
-    }
+    given = {key: _from_workspace(value, env.workspace) for key, value in sandbox.policy.env.set.items()}
     argv = [_from_workspace(word, env.workspace, is_program=not number) for number, word in enumerate(argv)]
     for word in argv[1:]:
         if word and not os.path.isabs(word) and os.path.lexists(os.path.join(env.workspace, word)):
             notify(f"the MCP server {name} starts in /; if {word} means the workspace's, write ./{word}")
-    environ, taint = sandbox.session.run_config.environ, env.taint()
-    if sandbox.session.backend != "docker" and "PATH" not in given:
+    environ, taint = sandbox.run_config.environ, env.taint()
+    if sandbox.has_host_tools and "PATH" not in given:
         given["PATH"] = _without_links_to_workspace(environ["PATH"], taint)
         # A program that only the user's whole PATH has is checked below, and may be trusted.
         if not which(argv[0], path=given["PATH"]):
@@ -126,12 +124,13 @@ def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Inte
             ask=None,
             resume=None,
             cwd=None,
+            name=None,
         )
     )
     runs.remember_last(Path(env.workspace), env.run_id)  # `--resume last` means the agent, not its server.
     for match in _VARIABLE.finditer(" ".join(server.command)):
         if len(value := environ.get(match[1], "")) >= 8:
-            sandbox.session.run_log.audit_log.add_secret(value)
+            sandbox.redact(value)
     return sandbox
 
 

@@ -21,7 +21,7 @@ def shell_argv(command: str) -> list[str]:
 def describe(result: Result[bytes], context: ToolContext) -> ToolOutput:
     """Format a command's result. The exit status and blocked hosts come first, where truncation spares them."""
     stdout, stderr = (data.decode(errors="replace").rstrip("\n") for data in (result.stdout, result.stderr))
-    notes = blocked.summary(result.blocked)
+    notes = blocked.summary(result.blocked, context.env.name)
     if result.exit_code and not result.timed_out:
         notes += context.env.failure_hints(stderr[-8192:])
     lines = [

@@ -14,7 +14,7 @@ from urllib.parse import urljoin, urlsplit
 import httpx2
 from pydantic import Field
 
-from sandbox.egress.proxy_manager import HostEndpoint
+from sandbox.egress.settings import HostEndpoint
 from sandbox.policy import hostnames
 from sandbox.policy.rules import SCHEME_PORTS
 

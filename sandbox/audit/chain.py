@@ -4,7 +4,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -27,6 +27,7 @@ class Finding:
     status: Status
     detail: str
     line: int | None = None  # Counted from 1, as editors do.
+    signed: int = 0  # How many lines, from the first, a trusted signature covers.
 
 
 def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
@@ -39,6 +40,7 @@ def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
     log_reader = Reader(path)
     lines = log_reader.lines()
     count, prev, last, last_line = 0, FIRST_PREV, Event(), b""
+    checkpoint: tuple[int, Event, bytes] | None = None  # The latest, which covers the others.
     for line in lines:
         if last.get("type") == "end" and _has_valid_signature(last, last_line):
             return _tampered(count + 1, "was added after the seal")
@@ -46,20 +48,36 @@ def check(path: Path, trusted: Collection[str] | None = None) -> Finding:
         if not event or event.get("seq") != count or event.get("prev") != prev or _has_cr_or_bom(line):
             return _explain_break(event, line, count + 1, prev, lines, path)
         count, prev, last, last_line = count + 1, line_hash(line), event, line
+        if event["type"] == "checkpoint":
+            checkpoint = count, event, line
     if last and _has_bad_signature(last, last_line):
         return _tampered(count, "does not match its seal: it has been edited, or the chain made anew")
     if last and re.fullmatch("[0-9a-f]{12}", path.stem) and last["run"] != path.stem:
         return Finding("tampered", f"the record of run {last['run']} has been put in its place", 1)
     if last.get("type") != "end":
-        return _explain_unsigned(path, count, bool(log_reader.partial_line), live=live, was_signed=was_signed)
+        finding = _explain_unsigned(
+            path, count, bool(log_reader.partial_line), live=live, was_signed=was_signed
+        )
+        if not checkpoint or finding.status == "tampered":
+            return finding
+        signed, event, line = checkpoint
+        if not _has_valid_signature(event, line):
+            return _tampered(
+                signed, "does not match its signature: it has been edited, or the chain made anew"
+            )
+        detail = f"{finding.detail}; it is signed up to line {signed}, at {text(event['time'])}"
+        return _untrusted(event, trusted) or replace(finding, detail=detail, signed=signed)
     if log_reader.partial_line:
         return _tampered(count + 1, "was added after the seal")
-    if last["key"] not in (keys.default_trusted() if trusted is None else trusted):
-        hint = (
-            "if it is another machine's, pass that with --key" if trusted is None else "--key names another"
-        )
-        return Finding("untrusted", f"it is sealed by the unknown key {last['key']}; {hint}")
-    return Finding("sound", f"{pluralize(count, 'event')}, sealed by key {last['key'][:16]}")
+    detail = f"{pluralize(count, 'event')}, sealed by key {last['key'][:16]}"
+    return _untrusted(last, trusted) or Finding("sound", detail, signed=count)
+
+
+def _untrusted(event: Event, trusted: Collection[str] | None) -> Finding | None:
+    if event["key"] in (keys.default_trusted() if trusted is None else trusted):
+        return None
+    hint = "if it is another machine's, pass that with --key" if trusted is None else "--key names another"
+    return Finding("untrusted", f"it is sealed by the unknown key {event['key']}; {hint}")
 
 
 def _parse_event(line: bytes, path: Path) -> Event | None:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from sandbox.audit.writer import AuditLogError
 from sandbox.policy.audit_table import Collector
+from sandbox.util.errors import AuditLogError
 from sandbox.util.text import say
 
 # How long the end of a run waits for the forwarder's report. The forwarder then continues alone.

@@ -74,11 +74,20 @@ def _parts(event: Event) -> list[str]:
             ]
         case "start":
             who = f"{field('user')}@{field('machine')} in {field('workspace')}"
-            return [shlex.join(as_strings(event.get("command"))), who, field("backend")]
+            return [
+                shlex.join(as_strings(event.get("command"))),
+                who,
+                field("backend"),
+                field("name", "named "),
+            ]
         case "command":
             return [shlex.join(as_strings(event.get("argv"))), call]
         case "end":
             return [ending(event), field("error"), elapsed, list_field("quarantined", "quarantined ")]
+        case "policy":
+            return [list_field(name, f"{name} ") for name in ("allow", "deny", "publish", "remove")]
+        case "checkpoint":
+            return [f"signed up to here by key {field('key')[:16]}"]
         case "guard":
             return [field("path"), field("action")]
         case "proxy":

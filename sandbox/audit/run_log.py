@@ -4,15 +4,17 @@ import os
 import pwd
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandbox.audit import runs
 from sandbox.audit.run_state import RunMarker
 from sandbox.audit.signer import Signer
-from sandbox.audit.writer import AuditLog, AuditLogError
+from sandbox.audit.writer import AuditLog
 from sandbox.policy.models import Policy
 from sandbox.util import paths, version
+from sandbox.util.errors import AuditLogError
 
 if TYPE_CHECKING:
     from sandbox.audit.forwarder_process import ForwarderProcess
@@ -46,7 +48,9 @@ class RunLog:
             self._marker.release(signed=False)
             raise
 
-    def start(self, command: Iterable[str], backend: str, grants: Mapping[str, list[str]]) -> None:
+    def start(
+        self, command: Iterable[str], backend: str, grants: Mapping[str, list[str]], **more: object
+    ) -> None:
         self.audit_log.write(
             "start",
             user=_user_name(),
@@ -58,11 +62,17 @@ class RunLog:
             policy=_redact_policy(self._policy.model_dump(mode="json")),
             grants=grants,
             version=version.VERSION,
+            **more,
         )
         if collectors := self._policy.audit.forward:
             from sandbox.audit.forwarder_process import ForwarderProcess
 
             self._forwarder = ForwarderProcess(self.audit_log.path, self._marker.path, collectors)
+
+    def checkpoint(self) -> None:
+        """Sign the log so far, so that it verifies up to here even if the run never ends properly."""
+        with suppress(AuditLogError):  # Then no request can be logged either, so none is allowed.
+            self.audit_log.checkpoint(self._signer.sign, key=self._signer.public)
 
     def end(self, **outcome: object) -> None:
         """Write the signed last event and release everything. Later calls do nothing."""

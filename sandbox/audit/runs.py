@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sandbox.util import paths
+from sandbox.util import names, paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.pathnames import link_target
 
@@ -51,8 +51,10 @@ def start_event(run: str) -> dict[str, Any]:
 
 
 def find(name: str, workspace: Path) -> str:
-    """Return the run id for `name`, which is an id, a unique prefix of one, or `last`."""
+    """Return the run id for `name`, which is a sandbox's name, an id, a unique prefix of one, or `last`."""
     name = name.strip().lower()
+    if named := names.run_of(name):
+        return named
     if name == "last":
         workspace = workspace_of(workspace)
         if not (run := link_target(str(paths.workspace_state(workspace) / "last"))):
@@ -68,7 +70,7 @@ def find(name: str, workspace: Path) -> str:
         else []
     )
     if not found:
-        raise SandboxError(f"there is no run {name!r}; `sandbox runs` lists them")
+        raise SandboxError(f"there is no run {name!r}; `sandbox runs` lists them, and `sandbox ps` the names")
     if len(found) > 1:
         raise SandboxError(f"{name!r} is the start of several runs: {', '.join(found[:5])}")
     return found[0]

@@ -1,4 +1,4 @@
-"""Sign an audit log's last line with Ed25519. Through the hash chain, that covers every earlier line."""
+"""Sign a line of an audit log with Ed25519. Through the hash chain, that covers every earlier line."""
 
 import os
 from contextlib import suppress

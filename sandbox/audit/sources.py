@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sandbox.audit import reader, runs
 from sandbox.util.errors import SandboxError
+from sandbox.util.names import run_of
 from sandbox.util.text import say
 
 
@@ -27,7 +28,8 @@ def paths(name: str | None, workspace: Path) -> list[Path]:
     """
     if name is None:
         return list(_find_logs(runs.folder()))
-    if re.fullmatch("last|[0-9a-f]+", name.strip().lower()) or not (os.path.lexists(name) or "/" in name):
+    is_run = re.fullmatch("last|[0-9a-f]+", name.strip().lower()) or run_of(name.strip())
+    if is_run or not (os.path.lexists(name) or "/" in name):
         return [runs.log_path(runs.find(name, Path(os.path.realpath(workspace))))]
     if not os.path.isdir(name):
         return [Path(name)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sandbox.util.errors import SandboxError
+from sandbox.util.errors import AuditLogError
 
 VERSION = 1
 FIRST_PREV = "0" * 64
@@ -17,10 +17,6 @@ MAX_LINE_BYTES = 16 << 20
 # We generate these fields' values. They hold no secret, but redacting a very short one could corrupt them.
 _UNREDACTED_FIELDS = frozenset({"key", "verdict", "protocol", "id", "sha256", "state"})
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
-
-
-class AuditLogError(SandboxError):
-    """An event could not be logged. The caller must fail closed, and not do what the event describes."""
 
 
 def line_hash(line: bytes) -> str:
@@ -37,7 +33,7 @@ class AuditLog:
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
         self._lock = threading.Lock()
         self._size, self._seq, self._prev = 0, 0, FIRST_PREV
-        self._ended = False
+        self._ended, self._signed_size = False, 0
         flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT | os.O_EXCL if create else 0)
         try:
             self._descriptor = os.open(path, flags, 0o600)
@@ -52,6 +48,11 @@ class AuditLog:
     def write(self, type: str, /, **fields: object) -> None:
         """Append an event. The write is unbuffered, so killing the process afterwards cannot lose it."""
         self._write(type, fields, None)
+
+    def checkpoint(self, sign: Callable[[bytes], bytes], /, **fields: object) -> None:
+        """Sign all that has been written so far, unless the last line is such a signature already."""
+        if os.fstat(self._descriptor).st_size != self._signed_size:
+            self._write("checkpoint", fields, sign)
 
     def end(self, sign: Callable[[bytes], bytes], /, **fields: object) -> None:
         """Append the last event, signed. No writer can add to the log after it."""
@@ -107,6 +108,8 @@ class AuditLog:
             raise OSError(0, "the disk is full")
         self._size, self._seq, self._prev = self._size + len(line) + 1, self._seq + 1, line_hash(line)
         self._ended = type == "end"
+        if sign:
+            self._signed_size = self._size
 
     def _catch_up(self, size: int) -> None:
         """Continue the chain from the last whole line that another writer added."""

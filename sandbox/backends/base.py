@@ -2,20 +2,38 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from sandbox.audit.writer import AuditLog
 from sandbox.backends.cleanup import CleanupWatchdog
+from sandbox.egress.attachment import Attachment
 from sandbox.egress.proxy_manager import ProxyManager
+from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Policy
-from sandbox.util.errors import SandboxError
+from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.eventloop import EventLoop
+
+JOB_VARIABLE = "SANDBOX_JOB"
 
 
 class OverlayError(SandboxError):
     """The overlay for held changes could not be mounted. Nothing has run, so a copy may be tried."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend can do. Code outside the backends asks this, and never goes by a backend's name."""
+
+    host_tools: bool = False  # Commands run the host's programs, and not an image's.
+    layers: bool = False  # It can put a private, writable layer over a folder of the host.
+    mounts: bool = False  # Commands find each path where the host has it.
+    own_network: bool = (
+        False  # Otherwise its servers listen on the host, so no port can be mapped or published later.
+    )
+    limits: bool = False  # It enforces limits on memory, processes and CPU.
+    quick_spawn: bool = False  # `Instance.spawn` does not block, so the event loop may call it.
 
 
 @dataclass(frozen=True)
@@ -35,11 +53,11 @@ class RunContext:
     """What an instance may use of the run that owns it."""
 
     loop: EventLoop
-    audit_log: AuditLog
     watchdog: CleanupWatchdog
     log_guard: Callable[[str, str], None]  # Logs a `guard` event: a path or flag, and the action taken.
     warn: Callable[[str], None]  # Tells the user at the end of the run.
     abort: Callable[[str], None]  # Ends the run as a failure, because a guard no longer holds.
+    attach_egress: Callable[[Attachment], None]  # Every instance calls it once, before any command.
 
 
 @dataclass(frozen=True)
@@ -52,12 +70,14 @@ class ExecSpec:
     cwd: str
     env: Mapping[str, str] = field(default_factory=dict)  # Overrides the plan's variables.
     terminal: int | None = None  # The slave side of `Instance.open_terminal`, to be the controlling terminal.
+    marker: str = ""  # A unique value for JOB_VARIABLE, by which its processes can be found.
 
 
 class ProcessHandle(ABC):
     """A running command. Only one thread at a time may use it."""
 
     stopped = False  # Set by `poll` when job control has stopped the command; the caller clears it.
+    timed_out = False  # Set by `poll` if another process enforces the timeout, and has done so.
 
     @abstractmethod
     def fileno(self) -> int:
@@ -81,8 +101,24 @@ class ProcessHandle(ABC):
         """Release the handle of a command that has ended. Its background processes keep running."""
 
 
+class Monitor(Protocol):
+    """Polls for changes on the host that would lift a guard. Use it in the event loop's thread."""
+
+    def pause(self) -> None:
+        """Only while the sandbox has no process."""
+
+    def resume(self) -> None:
+        """Catch up with the host at once, and go on polling."""
+
+    def add(self, mounts: Iterable[Mount]) -> bool:
+        """Have these restrictions made at the next `resume`. Returns False if the backend cannot do that."""
+
+
 class Instance(ABC):
     """A running sandbox. It runs none of the user's code until `spawn`, which any thread may call."""
+
+    monitor: Monitor | None = None
+    pid: int | None = None  # A process in its namespaces, if the launcher may inspect one.
 
     @abstractmethod
     def spawn(self, command: ExecSpec) -> ProcessHandle: ...
@@ -94,6 +130,10 @@ class Instance(ABC):
     @abstractmethod
     def close(self) -> None:
         """Kill every process, wait for them, and release all resources. Safe to call twice."""
+
+    def is_empty(self) -> bool:
+        """Whether it is certain that no process of any command is left. Ask only while no command runs."""
+        return False
 
     def watch_blank_files(self) -> Callable[[], bool]:
         """Returns a function that tells whether one has been opened since, if the backend can know that."""
@@ -128,10 +168,26 @@ class Backend(ABC):
     """An isolation mechanism. The constructor finds its programs, or raises UnavailableError."""
 
     name: str
+    capabilities: Capabilities
     overlays = False  # Whether it can stage a workspace with overlayfs.
 
     @abstractmethod
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None: ...
+
+    @classmethod
+    def check(cls, policy: Policy) -> None:
+        """Raise PolicyError for a setting that is beyond the backend's capabilities."""
+        name, network = cls.name.title(), policy.network
+        for limit in () if cls.capabilities.limits else ("memory", "pids", "cpus"):
+            if getattr(policy.limits, limit):
+                raise PolicyError(f"{name} cannot enforce --{limit}: leave it out, or add --backend docker")
+        if not cls.capabilities.own_network:
+            if policy.limits.upload is not None and network.publish:
+                raise PolicyError(
+                    f"{name} cannot count a published port against `upload`: add --backend docker"
+                )
+            if any(host != guest for host, guest in network.ports.items()):
+                raise PolicyError(f"{name} cannot publish a port under another number: add --backend docker")
 
     @abstractmethod
     def plan(self, spec: SandboxSpec) -> Plan:

@@ -23,7 +23,9 @@ _WAIT_SCRIPT = 'read -r word || exec "$@" <&3'
 class CleanupWatchdog:
     """The launcher's handle on its watchdog. A task is a module-level function with JSON arguments."""
 
-    def __init__(self) -> None:
+    def __init__(self, lock: int | None = None) -> None:
+        """The watchdog keeps `lock`, the descriptor of a locked file, until it has finished."""
+        self._lock = [] if lock is None else [lock]
         self._task_file: IO[bytes] | None = None
         self._unwritten = b""
 
@@ -44,7 +46,7 @@ class CleanupWatchdog:
             null = os.open(os.devnull, os.O_WRONLY)
             env = {name: os.environ[name] for name in os.environ if name.startswith(_KEPT_VARIABLE_PREFIXES)}
             argv = ["/bin/sh", "-c", _WAIT_SCRIPT, "sandbox-watchdog", *module_command(__name__)]
-            self._pid = spawn(argv, [read_end, null, null, task_file.fileno()], env)
+            self._pid = spawn(argv, [read_end, null, null, task_file.fileno(), *self._lock], env)
             self._task_file = task_file
             os.close(read_end)
             os.close(null)

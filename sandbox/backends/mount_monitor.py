@@ -5,11 +5,11 @@ A mount is detached when the host replaces the file under it by a rename, as edi
 
 import os
 import select
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from sandbox.backends.base import RunContext
-from sandbox.filesystem.mounts import Mounts
-from sandbox.filesystem.protected import is_socket, recent_sockets
+from sandbox.filesystem.mounts import Mount, Mounts
+from sandbox.filesystem.protected import forget_sockets, is_socket, recent_sockets
 from sandbox.util import mountinfo
 
 # Polling is needed too: a rename on the host or a new socket causes no mount table event.
@@ -36,12 +36,27 @@ class MountMonitor:
             mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"
         }
         self._expected: dict[str, str] = {mount.path: mount.access for mount in mounts.restrictions()}
-        self._any_detached = False
+        self._any_detached = self._was_paused = False
         self._mountinfo_fd = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
         self._epoll = select.epoll()
         self._epoll.register(self._mountinfo_fd, select.EPOLLPRI)
         context.loop.on_readable(self._epoll.fileno(), self._check)
         self._cancel_timer = context.loop.later(_POLL_SECONDS, self._tick)
+
+    def pause(self) -> None:
+        self._cancel_timer()
+        self._context.loop.forget(self._epoll.fileno())
+        self._was_paused = True
+
+    def resume(self) -> None:
+        self._context.loop.on_readable(self._epoll.fileno(), self._check)
+        forget_sockets()
+        self._tick()
+        self._was_paused = False
+
+    def add(self, mounts: Iterable[Mount]) -> bool:
+        self._expected |= {mount.path: mount.access for mount in mounts}
+        return True
 
     def close(self) -> None:
         self._cancel_timer()
@@ -83,5 +98,5 @@ class MountMonitor:
 
     def _report(self, path: str) -> None:
         self._context.log_guard(path, "guarded again")
-        if self._expected[path] != "write" and not is_socket(path):
+        if self._expected[path] != "write" and not (is_socket(path) or self._was_paused):
             self._context.warn(f"{path} was replaced on the host, and was unguarded for a moment")

@@ -7,8 +7,8 @@ from sandbox.batch.planner import PlannedTask
 from sandbox.batch.progress import TaskResult
 from sandbox.batch.tasks import Task
 from sandbox.review.store import ChangeStore
-from sandbox.runtime.api import InternalSandbox
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.internal_api import InternalSandbox
+from sandbox.runtime.run_config import RunConfig
 from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.paths import AGENT_PACKAGE
 
@@ -30,7 +30,7 @@ def run_task(planned: PlannedTask) -> TaskResult:
             box, fields = import_module(f"{AGENT_PACKAGE}.agent").unattended(
                 RunConfig(policy, folder, ("run", task.task[:2000]), cwd=cwd), planned.provenance, task.task
             )
-        blocked = [asdict(request) for request in box.session.blocked]
+        blocked = [asdict(request) for request in box.blocked()]
         return {
             "v": 1,
             "id": task.id,

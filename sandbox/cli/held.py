@@ -14,15 +14,25 @@ from sandbox.cli.questions import ask, can_ask, wants_colour
 from sandbox.review.store import ChangeStore
 from sandbox.util import progress
 from sandbox.util.errors import SandboxError
+from sandbox.util.names import complete_name, run_of
 from sandbox.util.text import listing, pluralize, printable, say
 
 if TYPE_CHECKING:
     from sandbox.review.changes import Changes
 
-Run = Annotated[str, Argument(metavar="RUN", help="A run id, an id prefix, or `last`.")]
+Run = Annotated[
+    str,
+    Argument(
+        metavar="RUN", autocompletion=complete_name, help="A sandbox's name, a run id or prefix, or `last`."
+    ),
+]
 OptionalRun = Annotated[
     str | None,
-    Argument(metavar="RUN", help="A run id, an id prefix, or `last`. By default, the latest held changes."),
+    Argument(
+        metavar="RUN",
+        autocompletion=complete_name,
+        help="A sandbox's name, a run id or prefix, or `last`. By default, the latest held changes.",
+    ),
 ]
 Paths = Annotated[list[str] | None, Argument(metavar="PATH", help="Only these files and folders.")]
 _RUN_NAME = re.compile(r"(?i)\s*(last|[0-9a-f]*)\s*")
@@ -40,7 +50,11 @@ def select(
 ) -> tuple["Changes", list[str]]:
     """The changes and the paths that a command line means. A first word that cannot name a run is a path."""
     names = paths or []
-    if run is not None and _RUN_NAME.fullmatch(run):
+    if run and (named := run_of(run)) and os.path.lexists(run) and not _is_here(named, workspace):
+        raise SandboxError(
+            f"{run} is a path here, and a sandbox in another workspace: write ./{run}, or {named}"
+        )
+    if run is not None and (_RUN_NAME.fullmatch(run) or run_of(run)):
         try:
             changes = changes_of(run, workspace)
         except SandboxError as error:
@@ -52,6 +66,11 @@ def select(
     if names and Path.cwd().is_relative_to(workspace_of(changes)):
         names = [name and os.path.abspath(name) for name in names]
     return changes, names
+
+
+def _is_here(run: str, workspace: str) -> bool:
+    top = runs.start_event(run).get("workspace")
+    return isinstance(top, str) and Path(workspace).expanduser().resolve().is_relative_to(top)
 
 
 def _latest(workspace: str, applied: bool) -> "Changes":

@@ -10,11 +10,19 @@ from sandbox.audit import runs
 from sandbox.audit.reader import Reader
 from sandbox.cli.options import Workspace
 from sandbox.policy.suggest import suggest_rules
+from sandbox.util.names import complete_name
 from sandbox.util.text import say
 
 
 def command(
-    run: Annotated[str, Argument(metavar="[RUN]", help="A run id, an id prefix, or `last`.")] = "last",
+    run: Annotated[
+        str,
+        Argument(
+            metavar="[RUN]",
+            autocompletion=complete_name,
+            help="A sandbox's name, a run id or prefix, or `last`.",
+        ),
+    ] = "last",
     workspace: Workspace = ".",
 ) -> None:
     """Print the smallest config that would allow what a run asked for. It applies nothing.

@@ -16,27 +16,52 @@ from sandbox.util.paths import AGENT_PACKAGE
 from sandbox.util.text import say
 from sandbox.util.version import VERSION
 
+_GROUPS = {
+    "Run in a sandbox": {
+        "exec": "Run a command in a sandbox.",
+        "shell": "Open a shell in a sandbox.",
+        "batch": "Run many tasks, each in its own sandbox.",
+    },
+    "Agent": {
+        "run": "Have the agent carry out a task.",
+        "chat": "Talk to the agent in the terminal.",
+        "mcp": "Offer sandboxed tools to an MCP client.",
+    },
+    "Named sandboxes": {
+        "up": "Start a sandbox in the background, or a stopped one again.",
+        "ps": "List the named sandboxes.",
+        "attach": "Show a detached job's terminal.",
+        "update": "Change a sandbox's network rules and published ports.",
+        "cp": "Copy files into or out of a sandbox.",
+        "stop": "Stop a sandbox, and keep its policy, home and held changes.",
+        "fork": "Start a copy of a sandbox that is under review.",
+        "rm": "Remove a sandbox.",
+    },
+    "Held changes": {
+        "diff": "Show a run's held changes.",
+        "apply": "Apply a run's held changes to the workspace.",
+        "discard": "Discard a run's held changes.",
+    },
+    "Policy and set-up": {
+        "init": "Write a starter sandbox.toml.",
+        "trust": "Trust this workspace's config, or another file.",
+        "why": "Say whether a URL or a path is allowed, and by what.",
+        "learn": "Print the config that would allow what a run asked for.",
+        "homes": "List, reset or prune kept homes.",
+        "doctor": "Test the isolation on this machine and explain any failure.",
+    },
+    "Records": {
+        "runs": "List runs and their held changes.",
+        "logs": "Search the records (audit logs) of runs.",
+        "verify": "Verify a record's hash chain and signature.",
+        "report": "Write the records as one HTML page.",
+        "prune": "Remove old records.",
+    },
+}
 COMMANDS = {
-    "exec": ("sandbox", "Run a command in a sandbox."),
-    "shell": ("sandbox", "Open a shell in a sandbox."),
-    "init": ("sandbox", "Write a starter sandbox.toml."),
-    "trust": ("sandbox", "Trust this workspace's config, or another file."),
-    "doctor": ("sandbox", "Test the isolation on this machine and explain any failure."),
-    "why": ("sandbox", "Say whether a URL or a path is allowed, and by what."),
-    "learn": ("sandbox", "Print the config that would allow what a run asked for."),
-    "runs": ("sandbox", "List runs and their held changes."),
-    "logs": ("sandbox", "Search the records (audit logs) of runs."),
-    "verify": ("sandbox", "Verify a record's hash chain and signature."),
-    "report": ("sandbox", "Write the records as one HTML page."),
-    "prune": ("sandbox", "Remove old records."),
-    "homes": ("sandbox", "List, reset or prune kept homes."),
-    "diff": ("sandbox", "Show a run's held changes."),
-    "apply": ("sandbox", "Apply a run's held changes to the workspace."),
-    "discard": ("sandbox", "Discard a run's held changes."),
-    "run": (AGENT_PACKAGE, "Have the agent carry out a task."),
-    "chat": (AGENT_PACKAGE, "Talk to the agent in the terminal."),
-    "mcp": (AGENT_PACKAGE, "Offer sandboxed tools to an MCP client."),
-    "batch": ("sandbox", "Run many tasks, each in its own sandbox."),
+    name: (AGENT_PACKAGE if title == "Agent" else "sandbox", text)
+    for title, group in _GROUPS.items()
+    for name, text in group.items()
 }
 
 
@@ -56,6 +81,12 @@ class _LazyGroup(TyperGroup):
         listed = [TyperCommand(name, short_help=text) for name, (_, text) in COMMANDS.items()]
         settings["commands"] = listed
         super().__init__(**settings)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for title, group in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), text) for name, text in group.items()])
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)

@@ -17,11 +17,17 @@ from sandbox.policy.layers import FLAGS, WORKSPACE_FILE, combine, load
 from sandbox.policy.models import Policy
 from sandbox.policy.project import holding, ignore
 from sandbox.util.errors import PolicyError, SandboxError
+from sandbox.util.names import complete_name
 from sandbox.util.text import say
 
 Workspace = Annotated[str, Option("-C", "--workspace", metavar="DIR", help="The project's folder.")]
 Resume = Annotated[
-    str | None, Option(metavar="RUN", help="Go on from this run's held changes, under its policy.")
+    str | None,
+    Option(
+        metavar="RUN",
+        autocompletion=complete_name,
+        help="Go on from this run's held changes, under its policy.",
+    ),
 ]
 Many = list[str] | None
 
@@ -73,7 +79,9 @@ def _parse_options(
     secret_in_url: Annotated[
         Many, Option(metavar="VARIABLE", help="Inject this secret into paths and queries too.")
     ] = None,
-    publish: Annotated[Many, Option(metavar="PORT", help="Publish a port on the host's loopback.")] = None,
+    publish: Annotated[
+        Many, Option(metavar="[HOST_PORT:]PORT", help="Publish a port on the host's loopback.")
+    ] = None,
     ask: Annotated[bool, Option("--ask", help="Ask on the terminal about unlisted hosts.")] = False,
     resolve: Annotated[Many, Option(metavar="NAME=ADDRESS", help="Resolve NAME to ADDRESS.")] = None,
     upstream_ca: Annotated[
@@ -171,6 +179,9 @@ def _parse_options(
     )
 
 
+SHARED_OPTIONS = inspect.signature(_parse_options).parameters
+
+
 def _project_of_run(name: str, workspace: str) -> bool | None:
     """Whether a run that is to be resumed had --project, if that decides whether this one has its workspace."""
     with suppress(SandboxError, KeyError, TypeError):  # The command meets it again, and reports it.
@@ -199,7 +210,7 @@ def _without_unset(tables: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_policy[T](command: Callable[..., T]) -> Callable[..., T]:
     """Replace a command's `PolicyOptions` parameter with the shared options, and pass it their parsed form."""
-    shared = inspect.signature(_parse_options).parameters
+    shared = SHARED_OPTIONS
     declared = inspect.signature(command).parameters
     [target] = [name for name in declared if declared[name].annotation is PolicyOptions]
     own = [declared[name] for name in declared if name != target]

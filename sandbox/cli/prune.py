@@ -21,7 +21,7 @@ def command(
 ) -> int:
     """Remove old runs: their records, conversations, quarantined and rescued files, and the means to undo an apply.
 
-    Runs that are going on or half applied are always kept.
+    Runs that are going on or half applied are always kept, and so is the latest run of each named sandbox.
     """
     cutoff = times.parse(older_than, "--older-than")
     if cutoff > times.stamp(datetime.now(UTC)):

@@ -8,11 +8,14 @@ from typer import Argument, Option
 from sandbox.audit import times
 from sandbox.audit.query import Query
 from sandbox.util.errors import SandboxError
+from sandbox.util.names import complete_name
 
 Run = Annotated[
     str | None,
     Argument(
-        metavar="[RUN]", help="A run id or prefix, `last`, or a file or folder of records. Default: all."
+        metavar="[RUN]",
+        autocompletion=complete_name,
+        help="A sandbox's name, a run id or prefix, `last`, or a file or folder of records. Default: all.",
     ),
 ]
 Since = Annotated[str | None, Option(metavar="TIME", help="From then on: 2h, monday, 2026-03-14.")]

@@ -6,8 +6,10 @@ from sandbox.audit import reader, run_state, runs
 from sandbox.cli.options import PolicyOptions
 from sandbox.policy.layers import combine
 from sandbox.policy.models import Policy
-from sandbox.policy.saved_policy import SavedPolicy
+from sandbox.policy.saved_policy import SavedPolicy, Settings
+from sandbox.policy.updates import KEYS
 from sandbox.review.store import ChangeStore
+from sandbox.util import names
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
@@ -24,6 +26,7 @@ def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
         raise SandboxError(
             f"the record of run {run} does not have its policy; `sandbox verify {run}` checks it"
         )
+    saved = replace(saved, settings=saved.settings | _updates(run))
     holder = ChangeStore(run).holder()
     manifest = holder.load() if holder.exists() else None
     workspace = manifest.roots[0] if manifest else reader.text(start.get("workspace"))
@@ -39,6 +42,19 @@ def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
     elif not policy.filesystem.review or policy.filesystem.read_only:
         raise SandboxError("held changes cannot be seen with --in-place or --read-only; leave that out")
     return run, policy
+
+
+def _updates(run: str) -> Settings:
+    """Its network rules and ports after its last `update`, if it had one."""
+    if name := names.by_run().get(run):  # A stopped sandbox can be updated too.
+        from sandbox.runtime.named import NamedSandbox
+
+        network = NamedSandbox(name).load().saved.policy.network.model_dump(mode="json")
+    else:
+        with open(runs.log_path(run), "rb") as lines:
+            events = [reader.parse(line) or {} for line in lines if b',"type":"policy",' in line]
+        network = next((event["network"] for event in reversed(events) if event.get("type") == "policy"), {})
+    return {("network", key): network[key] for key in KEYS if key in network}
 
 
 def _latest(options: PolicyOptions) -> str:

@@ -1,10 +1,14 @@
 """`sandbox shell`: open an interactive shell in a sandbox."""
 
+from typing import Annotated
+
 import typer
 
-from sandbox.cli.exec import execute
+from sandbox.cli.exec import JOINING_OPTIONS, execute
+from sandbox.cli.names import Inside, with_name
 from sandbox.cli.options import PolicyOptions, Resume, with_policy
 from sandbox.runtime.job_control import JobControl
+from sandbox.util.names import complete_name
 
 # The shell is chosen inside, where an image may have other shells than the host. The fresh home has no
 # start-up file: zsh would ask to make one, and the prompt would not show that this is a sandbox.
@@ -21,9 +25,29 @@ exec "$shell" "$@"
 """
 
 
+@with_name(JOINING_OPTIONS, reads_config=False)
 @with_policy
-def command(context: typer.Context, options: PolicyOptions, resume: Resume = None) -> int:
+def command(
+    context: typer.Context,
+    options: PolicyOptions,
+    resume: Resume = None,
+    inside: Inside = None,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            autocompletion=complete_name,
+            help="Let others join it while the shell lasts.",
+        ),
+    ] = None,
+) -> int:
     """Open your shell in a sandbox."""
-    return execute(
-        ("/bin/sh", "-c", _START_SCRIPT.strip()), options, resume, context.obj or JobControl(), is_shell=True
-    )
+    argv, job_control = ("/bin/sh", "-c", _START_SCRIPT.strip()), context.obj or JobControl()
+    if inside is None and name is None:
+        return execute(argv, options, resume, job_control, is_shell=True)
+    from sandbox.cli import join
+
+    if name is not None:
+        return join.execute_in_own(name, argv, options, resume, job_control)
+    return join.execute(inside or "", argv, options, job_control)

@@ -1,5 +1,6 @@
 """Asks the user whether to allow a host that no rule names."""
 
+import threading
 from collections.abc import Callable
 from typing import Literal
 
@@ -25,6 +26,19 @@ def ask_user(ask: Ask, host: str, port: int, deliver: Callable[[Answer], None]) 
     except Exception as error:
         say(f"the question about {host} failed, so the answer is no: {error!r}")
         deliver("no")
+
+
+def threaded_ask(ask: Callable[[str, int], Answer]) -> Ask:
+    """Wrap a blocking callback so that each question gets a thread of its own. If it raises, the answer is no."""
+
+    def respond(host: str, port: int, reply: Callable[[Answer], None]) -> None:
+        answer: Answer = "no"
+        try:
+            answer = ask(host, port)
+        finally:
+            reply(answer)
+
+    return lambda *question: threading.Thread(target=respond, args=question, daemon=True).start()
 
 
 def _save_rule(rule: str) -> None:

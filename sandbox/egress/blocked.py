@@ -28,6 +28,16 @@ class Blocked:
         return printable(f"blocked {target}{times}: {self.reason}") + hint
 
 
+def hint_for(message: str, name: str | None) -> str:
+    """If a message's last line names flags that would cure it, put in what gives them to the sandbox of that name."""
+    before, newline, last = message.rpartition("\n")
+    text, separator, flags = last.partition(": --")
+    if not (name and newline and separator):
+        return message
+    command = "sandbox update" if flags.startswith("allow ") else f"sandbox stop {name} && sandbox up"
+    return f"{before}\n{text}: {command} {name} --{flags}"
+
+
 def merge_counts(blocked: Iterable[Blocked]) -> list[Blocked]:
     counts: Counter[Blocked] = Counter()
     for refusal in blocked:
@@ -35,16 +45,19 @@ def merge_counts(blocked: Iterable[Blocked]) -> list[Blocked]:
     return [replace(refusal, count=count) for refusal, count in counts.items()]
 
 
-def summary(blocked: Iterable[Blocked]) -> list[str]:
-    """A short message for each refusal. Control characters are escaped, against terminal escape injection."""
+def summary(blocked: Iterable[Blocked], name: str | None = None) -> list[str]:
+    """A short message for each refusal. Control characters are escaped, against terminal escape injection.
+
+    With the `name` of a sandbox, the hints are for that.
+    """
     merged = sorted(merge_counts(blocked), key=lambda refusal: refusal.host != ANY_HOST)
-    messages = [str(refusal) for refusal in merged[:_MAX_SHOWN]]
+    messages = [hint_for(str(refusal), name) for refusal in merged[:_MAX_SHOWN]]
     if rest := len(merged[_MAX_SHOWN:]):
         has_rules = any(refusal.fix for refusal in merged[_MAX_SHOWN:])
         hint = (
-            "`sandbox learn` writes the rules that would allow them"
+            f"`sandbox learn{f' {name}' if name else ''}` writes the rules that would allow them"
             if has_rules
-            else "see `sandbox logs last`"
+            else f"see `sandbox logs {name or 'last'}`"
         )
         messages.append(f"and {rest:,} more; {hint}")
     return messages

@@ -10,7 +10,7 @@ from sandbox.egress import ca_bundle
 from sandbox.egress.capture_file import is_har
 from sandbox.egress.settings import AddonSource, CaptureFormat, ProxySettings, Secret
 from sandbox.policy.config_files import ConfigFile
-from sandbox.policy.models import Policy
+from sandbox.policy.models import Network, Policy
 from sandbox.policy.rules import parse_rule
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError
@@ -38,7 +38,7 @@ def from_policy(
         allow=network.allow,
         deny=network.deny,
         tunnel=network.tunnel,
-        publish=network.publish,
+        publish=list(network.ports.items()),
         resolve=network.resolve,
         may_ask=may_ask,
         system_allow=system_policy.allow,
@@ -53,6 +53,15 @@ def from_policy(
         addons=[_addon(Path(workspace, os.path.expanduser(path))) for path in addons],
         debug=network.debug,
     )
+
+
+def updated(settings: ProxySettings, network: Network, *, may_ask: bool) -> ProxySettings:
+    if network.allow or may_ask:
+        proxies = {scheme: url for scheme, url in settings.upstream_proxies.items() if scheme != "no"}
+        if (network.allow, may_ask) != (settings.allow, settings.may_ask):
+            SystemPolicy.load().check_proxies(proxies)
+    publish = list(network.ports.items())
+    return replace(settings, allow=network.allow, deny=network.deny, publish=publish, may_ask=may_ask)
 
 
 def for_proxy(settings: ProxySettings) -> ProxySettings:

@@ -1,8 +1,8 @@
 """The control channel between a launcher and its proxy: one JSON object a line, over any byte stream.
 
 To the proxy: `settings` (first), `sync`, `answer`, `attribute`, `open_host_endpoint`, `close_host_endpoint`,
-`stop`, and a `result` for each of its requests that has an `id`. From it: `ready`, `failed`, `refused`, a `reply`
-to each message that has a `serial`, and the requests of `proxy_requests.py`.
+`listen`, `update`, `stop`, and a `result` for each of its requests that has an `id`. From it: `ready`, `failed`,
+`refused`, a `reply` to each message that has a `serial`, and the requests of `proxy_requests.py`.
 """
 
 import json

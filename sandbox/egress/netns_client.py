@@ -65,15 +65,23 @@ class NetnsClient:
         with suppress(OSError):  # Without IPv6, there is no such attempt to see.
             raw += self._request("attempts", "::")
         sockets += [("dns", self.make_socket("dns")), *(("attempts", socket.socket(fileno=fd)) for fd in raw)]
-        for address, port in _literal_targets(allow):
-            if ":" not in address:
-                sockets.append(("direct", self.make_socket("listener", address, port)))
-                continue
-            with suppress(OSError):  # Without IPv6, the address is still reached by way of the proxy.
-                if address not in ("::1", "::"):
-                    self._request("address", address)
-                sockets.append(("direct", self.make_socket("listener", address, port)))
+        for address, port in literal_targets(allow):
+            sockets += self.listen_directly(address, port)
         return sockets
+
+    def listen_directly(self, address: str, port: int) -> Sockets:
+        try:
+            if ":" in address and address not in ("::1", "::"):
+                self._request("address", address)
+            return [("direct", self.make_socket("listener", address, port))]
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise SandboxError(
+                    f"a server in the sandbox has port {port}, so that cannot lead to {address} outside it"
+                ) from None
+            if ":" not in address:
+                raise
+            return []  # Without IPv6, the address is still reached by way of the proxy.
 
     def is_held(self, connection: socket.socket) -> bool:
         """Whether a process in the sandbox still has the other end of an accepted connection open."""
@@ -111,7 +119,7 @@ def publish(ports: Iterable[int], address: str = "127.0.0.1") -> Sockets:
     return sockets
 
 
-def _literal_targets(allow: Iterable[str]) -> list[tuple[str, int]]:
+def literal_targets(allow: Iterable[str]) -> list[tuple[str, int]]:
     """The addresses and ports that rules name literally, which a client connects to with no lookup."""
     targets: dict[tuple[str, int], None] = {}
     for rule in map(parse_rule, allow):

@@ -6,20 +6,21 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from sandbox.audit.writer import AuditLog
 from sandbox.egress import attempts, build_settings, control_client, guest_env, netns_client
 from sandbox.egress.approvals import Ask
+from sandbox.egress.attachment import Attachment, InContainer, InNamespace, OnHostPort
 from sandbox.egress.blocked import Blocked, merge_counts
 from sandbox.egress.capture_file import CaptureFile
 from sandbox.egress.channel import readable
 from sandbox.egress.control_client import ProxyProcess
 from sandbox.egress.proxy_requests import ProxyRequests
 from sandbox.egress.restarts import Launch, RestartingProxy
-from sandbox.egress.settings import CertificateAuthority, ProxyPlacement, ProxySettings
+from sandbox.egress.settings import UPDATABLE, CertificateAuthority, HostEndpoint, ProxySettings
 from sandbox.filesystem.plan import MountPlan
-from sandbox.policy.models import Policy
+from sandbox.policy.models import Network, Policy
 from sandbox.policy.rules import parse_rule
 from sandbox.util import fork
 from sandbox.util.errors import PolicyError, SandboxError
@@ -29,27 +30,25 @@ from sandbox.util.eventloop import EventLoop
 _MAX_ATTEMPTS_AT_ONCE = 1000
 
 
-@dataclass(frozen=True)
-class HostEndpoint:
-    """An authenticated proxy port through which host code uses the run's rules and audit log."""
-
-    proxy_url: str
-    ca_pem: str
-
-
 class ProxyManager:
-    """Call `attach_*` and `close` on the event loop's thread, or while it is stopped. The rest is thread-safe."""
+    """Call `attach` and `close` on the event loop's thread, or while it is stopped. The rest is thread-safe."""
 
     _loop: EventLoop
     _audit_log: AuditLog
 
     def __init__(
-        self, policy: Policy, run: str, mount_plan: MountPlan, environ: Mapping[str, str], ask: Ask | None
+        self,
+        policy: Policy,
+        run: str,
+        mount_plan: MountPlan,
+        environ: Mapping[str, str],
+        ask: Ask | None,
+        *,
+        is_updatable: bool = False,
     ) -> None:
         self._run, self._ask = run, ask
-        self._settings = build_settings.from_policy(
-            policy, mount_plan.workspace, environ, may_ask=ask is not None
-        )
+        settings = build_settings.from_policy(policy, mount_plan.workspace, environ, may_ask=ask is not None)
+        self._settings = replace(settings, is_updatable=is_updatable)
         self.secrets = [secret.value for secret in self._settings.secrets]
         self.secrets += build_settings.upstream_passwords(self._settings)
         self._proxy_url = f"http://127.0.0.1:{netns_client.PROXY_PORT}"
@@ -62,23 +61,39 @@ class ProxyManager:
 
     @property
     def allows_traffic(self) -> bool:
-        return bool(self._settings.allow or self._settings.publish or self._ask)
+        return bool(self._settings.allow or self._settings.publish or self._settings.may_ask)
 
     def guest_env(self, folder: str | os.PathLike[str]) -> guest_env.GuestEnv:
         """What the sandbox needs, given the folder in which it will see the files."""
-        if self._settings.allow or self._ask:
+        if self._settings.allow or self._ask or self._settings.is_updatable:
             self._ensure_ca()
         return guest_env.build(self._settings, self._proxy_url, os.fspath(folder))
 
     def start_netns_helper(self) -> netns_client.NetnsClient:
-        """Start the helper that `attach_namespace` needs. That takes a while, and may overlap other work."""
+        """Start the helper that `InNamespace` needs. That takes a while, and may overlap other work."""
         self._netns = self._netns or netns_client.NetnsClient.start()
         return self._netns
 
-    def attach_namespace(self, loop: EventLoop, audit_log: AuditLog, pid: int) -> None:
-        """Listen in the network namespace of `pid`, which must not have run a command yet."""
-        self._sockets = netns_client.publish(self._settings.publish)
-        self._attach(loop, audit_log, self._launch_on_host)
+    def attach(self, loop: EventLoop, audit_log: AuditLog, attachment: Attachment) -> None:
+        """Give the sandbox its only way out. A proxy on the host starts on demand, and one in a container now."""
+        self._loop, self._audit_log = loop, audit_log
+        match attachment:
+            case InNamespace(pid):
+                self._sockets = netns_client.publish(dict(self._settings.publish))
+                self._use(self._launch_on_host)
+                self._listen_in_namespace(pid)
+            case OnHostPort(listener):
+                self._settings = replace(self._settings, credential=os.urandom(16).hex())
+                self._proxy_url = _url(self._settings.credential, listener.getsockname()[1])
+                self._sockets = [("authenticated", listener)]
+                self._use(self._launch_on_host)
+            case InContainer(start, placement):
+                self._settings = replace(self._settings, placement=placement)
+                self._use(lambda: (start(), build_settings.for_proxy(self._settings))).start_and_wait()
+        for _, listener in self._sockets:
+            loop.on_readable(listener.fileno(), self._start_if_pending)
+
+    def _listen_in_namespace(self, pid: int) -> None:
         try:
             self._namespace = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
             if os.path.samestat(os.fstat(self._namespace), os.stat("/proc/self/ns/net")):
@@ -86,38 +101,11 @@ class ProxyManager:
             self._sockets += self.start_netns_helper().enter(self._namespace).prepare(self._settings.allow)
         except OSError as error:
             raise SandboxError(f"cannot set up the sandbox's network: {error.strerror or error}") from None
-        if not self.allows_traffic:  # Otherwise the proxy will need it.
+        # Otherwise the proxy will need it soon. A sandbox that can be updated may well be idle for long.
+        if not self.allows_traffic or self._settings.is_updatable:
             # Not at once: the helper's exit would compete for a CPU with the command's start.
-            loop.later(0.1, self._stop_netns_helper)
-            loop.later(0.11, fork.reap_killed)
-        self._start_on_demand()
-
-    def attach_port(self, loop: EventLoop, audit_log: AuditLog) -> int:
-        """Listen on the host's loopback, for a sandbox with no network of its own. Call this before `guest_env`.
-
-        Other programs can reach that port too, so the proxy's URL holds a credential.
-        """
-        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-        port: int = listener.getsockname()[1]
-        self._settings = replace(self._settings, credential=os.urandom(16).hex())
-        self._proxy_url = _url(self._settings.credential, port)
-        self._sockets = [("authenticated", listener)]
-        self._attach(loop, audit_log, self._launch_on_host)
-        self._start_on_demand()
-        return port
-
-    def attach_container(
-        self,
-        loop: EventLoop,
-        audit_log: AuditLog,
-        start: Callable[[], ProxyProcess],
-        placement: ProxyPlacement,
-    ) -> None:
-        """Use a proxy that `start` runs in a container, and wait until it listens. Call this after `guest_env`."""
-        self._settings = replace(self._settings, placement=placement)
-        self._attach(
-            loop, audit_log, lambda: (start(), build_settings.for_proxy(self._settings))
-        ).start_and_wait()
+            self._loop.later(0.1, self._stop_unused_netns_helper)
+            self._loop.later(0.11, fork.reap_killed)
 
     def begin(self, warn: Callable[[str], None], capture: CaptureFile | None) -> None:
         """Call this after the `start` event, and before any command. Raises if an addon does not load."""
@@ -135,13 +123,69 @@ class ProxyManager:
     def mark(self) -> int:
         """A position in the list of refusals, to pass to `blocked`."""
         self._call("sync")
-        return len(self._proxy.blocked) if self._proxy else 0
+        return self._proxy.forgotten + len(self._proxy.blocked) if self._proxy else 0
 
     def blocked(self, since: int = 0) -> list[Blocked]:
         """All that has been refused since a mark, up to the last packet that the sandbox has sent."""
         self._call("sync")
+        if not (proxy := self._proxy):
+            return []
+        return [
+            *merge_counts(proxy.blocked[max(0, since - proxy.forgotten) :]),
+            *filter(None, [proxy.failure]),
+        ]
+
+    def watch(
+        self,
+        find_sender: Callable[[str, int], str | None],
+        on_refusal: Callable[[Blocked, str | None], object],
+    ) -> None:
+        """Report each refusal as it happens, with what `find_sender` says of the client's protocol and port."""
+        assert self._proxy
+        self._proxy.requests.find_sender, self._proxy.requests.on_refusal = find_sender, on_refusal
+        self._send(replace(self._settings, is_watched=True))
+
+    def set_ask(self, ask: Ask | None, network: Network) -> None:
+        """Begin or stop asking about unlisted hosts."""
+        assert self._proxy
+        self._proxy.ask = ask or self._proxy.ask  # A question may be on its way.
+        self._send(build_settings.updated(self._settings, network, may_ask=ask is not None))
+
+    def update(self, network: Network, record: Callable[[], object]) -> None:
+        """Change the rules and ports, once `record` has returned. If anything raises, nothing changes."""
         proxy = self._proxy
-        return [*merge_counts(proxy.blocked[since:]), *filter(None, [proxy.failure])] if proxy else []
+        assert proxy
+        before = after = self._settings
+        wanted = build_settings.updated(before, network, may_ask=before.may_ask)
+        if set(wanted.publish) - set(before.publish) and before.placement.host_loopback:
+            raise PolicyError("this Docker engine cannot publish a port of a running container")
+        listeners = (
+            (netns_client.literal_targets(settings.allow), settings.publish) for settings in (before, wanted)
+        )
+        with proxy.lock:
+            try:
+                if next(listeners) != next(listeners):
+                    proxy.start()
+                    reply = proxy.call("listen", allow=wanted.allow, published=list(network.ports))
+                    if error := reply.get("error") if reply else "the proxy is not running":
+                        raise SandboxError(proxy.requests.redact(str(error)))
+                record()
+                after = wanted
+            finally:
+                self._send(after)
+
+    def _send(self, settings: ProxySettings) -> None:
+        """If the proxy dies meanwhile, its connections end with it, and the next one starts with these settings."""
+        assert self._proxy
+        with self._proxy.lock:
+            self._settings = settings
+            self._proxy.forget_refused_questions()
+            changed = {name: getattr(settings, name) for name in UPDATABLE}
+            self._proxy.call("update", settings=changed, secrets=build_settings.for_proxy(settings).secrets)
+            for entry in [entry for entry in self._sockets if _was_shut_down(*entry)]:
+                self._loop.forget(entry[1].fileno())
+                self._sockets.remove(entry)
+                entry[1].close()
 
     @contextmanager
     def attribute(self, call: str) -> Iterator[None]:
@@ -185,13 +229,17 @@ class ProxyManager:
                 self._proxy.close()
         self._stop_netns_helper()
 
-    def _attach(self, loop: EventLoop, audit_log: AuditLog, launch: Launch) -> RestartingProxy:
-        self._loop, self._audit_log = loop, audit_log
-        self._proxy = RestartingProxy(
-            loop, audit_log, ProxyRequests(audit_log, self.secrets), self._ask, launch
-        )
+    def _use(self, launch: Launch) -> RestartingProxy:
+        requests = ProxyRequests(self._audit_log, self.secrets)
+        self._proxy = RestartingProxy(self._loop, self._audit_log, requests, self._ask, launch)
         self._proxy.on_failure = self._release_sockets
         return self._proxy
+
+    def _stop_unused_netns_helper(self) -> None:
+        assert self._proxy
+        with self._proxy.lock:
+            if not self._is_netns_shared:
+                self._stop_netns_helper()
 
     def _stop_netns_helper(self) -> None:
         if self._netns:
@@ -207,10 +255,6 @@ class ProxyManager:
             assert self._settings.ca
             return self._settings.ca
 
-    def _start_on_demand(self) -> None:
-        for _, listener in self._sockets:
-            self._loop.on_readable(listener.fileno(), self._start_if_pending)
-
     def _start_if_pending(self) -> None:
         if proxy := self._proxy:
             with proxy.lock:
@@ -225,7 +269,7 @@ class ProxyManager:
             sockets.append(("namespace", self._namespace))
             if self._is_netns_shared:  # It may owe the dead proxy a reply.
                 self._stop_netns_helper()
-            if self.allows_traffic:
+            if self.allows_traffic or self._settings.is_updatable:
                 helper = self._netns or self.start_netns_helper().enter(self._namespace)
                 sockets.append(("helper", helper.connection.fileno()))
                 self._is_netns_shared = True
@@ -274,6 +318,13 @@ def _is_pending(role: str, listener: socket.socket) -> bool:
             return True
         attempts.receive(listener)
     return False
+
+
+def _was_shut_down(role: str, listener: socket.socket) -> bool:
+    """The proxy does that to a listener that an update has taken away."""
+    return role in ("direct", "published") and not listener.getsockopt(
+        socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+    )
 
 
 def _url(credential: str | None, port: int) -> str:

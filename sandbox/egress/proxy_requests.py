@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from ipaddress import IPv4Address
 
-from sandbox.audit.writer import AuditLog, AuditLogError
+from sandbox.audit.writer import AuditLog
 from sandbox.egress import attempts, ca_bundle
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.capture_file import CaptureFile
 from sandbox.egress.channel import Message
 from sandbox.policy import hostnames
+from sandbox.util.errors import AuditLogError
 from sandbox.util.text import say
 
 Respond = Callable[[object], None]
@@ -27,6 +28,9 @@ class ProxyRequests:
     def __init__(self, audit_log: AuditLog, secrets: Sequence[str]) -> None:
         self.warn: Callable[[str], None] = say
         self.capture: CaptureFile | None = None
+        # The marker of the command that has a TCP or UDP port, and where a refusal goes with that marker.
+        self.find_sender: Callable[[str, int], str | None] = lambda *_: None
+        self.on_refusal: Callable[[Blocked, str | None], object] = lambda *_: None
         # For the next proxy, if this one dies.
         self.uploaded = 0
         self.names: dict[str, str] = {}
@@ -50,6 +54,10 @@ class ProxyRequests:
                 respond(ca_bundle.system_certificates())
             case "host_listens_on":
                 respond(attempts.host_listens_on(message["port"]))
+            case "sender" if message["protocol"] in ("tcp", "udp"):
+                respond(self.find_sender(message["protocol"], int(message["port"])))
+            case "notice" if isinstance(message["job"], str | None):
+                self.on_refusal(self.checked_refusal(message["fields"]), message["job"])
             case "capture" if self.capture:
                 self.capture.add(b64decode(message["piece"]), message["is_last"])
             case "uploaded" if isinstance(message["total"], int):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from sandbox.audit.writer import AuditLog, AuditLogError
+from sandbox.audit.writer import AuditLog
 from sandbox.egress.approvals import Ask, ask_user
 from sandbox.egress.blocked import ANY_HOST, Blocked
 from sandbox.egress.channel import Message
@@ -15,13 +15,14 @@ from sandbox.egress.control_client import ControlClient, ProxyProcess
 from sandbox.egress.proxy_requests import ProxyRequests
 from sandbox.egress.settings import ProxySettings
 from sandbox.policy import hostnames
-from sandbox.util.errors import SandboxError
+from sandbox.util.errors import AuditLogError, SandboxError
 from sandbox.util.eventloop import EventLoop
 from sandbox.util.text import say
 
 Launch = Callable[[], tuple[ProxyProcess, ProxySettings]]
 _MAX_DEATHS_A_MINUTE = 10
 _MAX_UNCONFIRMED = 1000
+_MAX_BLOCKED = 10_000  # A named sandbox may run for weeks.
 
 
 class RestartingProxy:
@@ -33,6 +34,7 @@ class RestartingProxy:
         self.requests, self.lock = requests, threading.RLock()
         self.client: ControlClient | None = None
         self.blocked: list[Blocked] = []
+        self.forgotten = 0  # How many have been dropped from the start of that list.
         self.failure: Blocked | None = None  # Why the network is closed for the rest of the run.
         self.on_failure: Callable[[], object] = lambda: None
         self.has_begun = False  # Whether the audit log has its `start` event.
@@ -40,7 +42,7 @@ class RestartingProxy:
         self.calls: list[str] = []
         self.endpoints: dict[str, Message] = {}
         self._answers: list[tuple[str, int, str]] = []
-        self._loop, self._audit_log, self._ask, self._launch = loop, audit_log, ask, launch
+        self._loop, self._audit_log, self.ask, self._launch = loop, audit_log, ask, launch
         self._was_ready = self._is_awaited = self._is_closed = False
         self._unconfirmed: deque[Blocked] = deque(maxlen=_MAX_UNCONFIRMED)  # Refusals since the last reply.
         self._restarts = 0
@@ -88,6 +90,9 @@ class RestartingProxy:
         client = self.client
         return client.call(op, **fields) if client else None
 
+    def forget_refused_questions(self) -> None:
+        self._answers = [entry for entry in self._answers if entry[2] != "no"]
+
     def close(self) -> None:
         with self.lock:
             self._is_closed = True
@@ -110,6 +115,8 @@ class RestartingProxy:
             case "reply":
                 self.blocked += map(self.requests.checked_refusal, message["blocked"])
                 self._unconfirmed.clear()
+                if len(self.blocked) > 2 * _MAX_BLOCKED:
+                    self.blocked, self.forgotten = self.blocked[_MAX_BLOCKED:], self.forgotten + _MAX_BLOCKED
             case "refused":
                 self._unconfirmed.append(self.requests.checked_refusal(message["fields"]))
             case "ready":
@@ -118,9 +125,9 @@ class RestartingProxy:
                     self._log("restarted", None)
             case "failed":
                 self._on_death(self.requests.redact(message["error"]))
-            case "question" if self._ask:
+            case "question" if self.ask:
                 target = hostnames.normalise(message["host"]), int(message["port"])
-                self._loop.soon(partial(ask_user, self._ask, *target, partial(self._answer, *target)))
+                self._loop.soon(partial(ask_user, self.ask, *target, partial(self._answer, *target)))
             case _:
                 try:
                     self.requests.handle(message, partial(_respond, client, message.get("id")))

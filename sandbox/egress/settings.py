@@ -30,6 +30,17 @@ class CertificateAuthority(NamedTuple):
     key: str
 
 
+class HostEndpoint(NamedTuple):
+    """An authenticated proxy port through which host code uses the run's rules and audit log."""
+
+    proxy_url: str
+    ca_pem: str
+
+
+# The settings that an `update` message may change, besides the secrets.
+UPDATABLE = ("allow", "deny", "publish", "may_ask", "is_watched")
+
+
 class ProxyPlacement(NamedTuple):
     """Where a proxy that is not the launcher's child finds its sockets."""
 
@@ -46,7 +57,7 @@ class ProxySettings:
     allow: Sequence[str] = ()
     deny: Sequence[str] = ()
     tunnel: Sequence[str] = ()
-    publish: Sequence[int] = ()
+    publish: Sequence[tuple[int, int]] = ()  # Each host port, with the sandbox's.
     resolve: Mapping[str, str] = field(default_factory=dict)
     may_ask: bool = False
     # The system policy's allowlist, which bounds what an answer or a host endpoint can add.
@@ -64,6 +75,8 @@ class ProxySettings:
     capture: CaptureFormat | None = None
     addons: Sequence[AddonSource] = ()
     debug: bool = False
+    is_updatable: bool = False  # Whether the rules may change while it runs.
+    is_watched: bool = False  # Whether the launcher wants each refusal at once, to show on a terminal.
     # What a proxy takes over from those that died before it in this run.
     restarts: int = 0
     uploaded: int = 0

@@ -12,7 +12,7 @@ from sandbox.policy.models import Env
 from sandbox.util.pathnames import within
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-_USER_VARIABLES = frozenset(_DATA["user"])
+_USER_VARIABLES = frozenset((*_DATA["user"], *_DATA["terminal"]))
 _TOOL_VARIABLES = toolchains.VARIABLES | frozenset(_DATA["tools"])
 _TOOL_PATTERN = re.compile("|".join(_DATA["tool_patterns"]))
 
@@ -35,6 +35,10 @@ def default_variables(environ: Mapping[str, str], home: str) -> dict[str, str]:
     if os.getuid() == 0:
         variables["TAR_OPTIONS"] = "--no-same-owner"
     return variables | {"HOME": home}
+
+
+def terminal_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in _DATA["terminal"] if name in environ}
 
 
 def requested_variables(policy: Env, environ: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A workspace's private home that lasts from run to run. In the workspace's state folder:
+"""A workspace's private home that lasts from run to run. In the workspace's state folder, or a named sandbox's:
 
 home/        its files
 layers/      its changes to the host's toolchains and caches
@@ -76,10 +76,15 @@ class KeptHome:
         with self._lock("home.setup", fcntl.LOCK_EX):
             warnings = []
             if os.path.isdir(self.files) and not self.belongs_to(workspace):
-                self._set_aside(workspace)
+                aside = self._set_aside(workspace)
+                is_listed = self == KeptHome.of(workspace)
                 warnings.append(
                     "this is not the project that was at this path before, so it got a new kept home\n"
-                    "`sandbox homes` lists the earlier one"
+                    + (
+                        "`sandbox homes` lists the earlier one"
+                        if is_listed
+                        else f"the earlier one is in {aside}"
+                    )
                 )
             paths.make_private(Path(self.files))
             copied = self.manifest().get("settings", {})
@@ -119,7 +124,7 @@ class KeptHome:
             raise
         return file
 
-    def _set_aside(self, workspace: str) -> None:
+    def _set_aside(self, workspace: str) -> Path:
         """The earlier project's logins and code must not reach this one. They may still be wanted, so they stay."""
         aside = paths.make_private(self.folder.with_name(f"{self.folder.name}-{time.time_ns()}"))
         manifest = self.manifest() | {"v": VERSION, "workspace": workspace}
@@ -127,6 +132,7 @@ class KeptHome:
             with suppress(FileNotFoundError):
                 os.rename(self.folder / name, aside / name)
         paths.replace_file(aside / "home.json", json.dumps(manifest).encode())
+        return aside
 
     def _copy_settings(self, settings: Mapping[str, bytes], copied: dict[str, str]) -> Iterator[str]:
         """A file follows the host's until a run changes it, as by logging in. `copied` has the host's last hashes."""

@@ -57,6 +57,7 @@ class MountPlan:
 
     workspace: str
     home: str
+    kept_home: KeptHome | None  # Without one, the home is fresh.
     mounts: Mounts
     # One for each host folder that the sandbox can write.
     scanners: tuple[Scanner, ...]
@@ -107,14 +108,22 @@ def build_mount_plan(
     run_policy: Policy | None = None,
     command: tuple[str, ...] = (),
     capture: str | None = None,
+    own_home: KeptHome | None = None,
 ) -> MountPlan:
-    """Plan the mounts for the host as it is now. `workspace` and the run's `capture` file must be real paths."""
-    return _PlanBuilder(policy, str(workspace), environ).build(run_policy or Policy(), command, capture)
+    """Plan the mounts for the host as it is now. `workspace` and the run's `capture` file must be real paths.
+
+    `own_home` is a named sandbox's, which it uses unless the policy asks for the workspace's.
+    """
+    kept_home = KeptHome.of(str(workspace)) if policy.keep_home else own_home
+    builder = _PlanBuilder(policy, str(workspace), environ, kept_home)
+    return builder.build(run_policy or Policy(), command, capture)
 
 
 class _PlanBuilder:
-    def __init__(self, policy: Filesystem, workspace: str, environ: Mapping[str, str]) -> None:
-        self.policy, self.workspace, self.environ = policy, workspace, environ
+    def __init__(
+        self, policy: Filesystem, workspace: str, environ: Mapping[str, str], kept_home: KeptHome | None
+    ) -> None:
+        self.policy, self.workspace, self.environ, self.kept_home = policy, workspace, environ, kept_home
         self.trace = tracer()
         self.home = self.trace(str(paths.home()))
         # This program's config and state: trust decisions, audit logs and keys.
@@ -199,6 +208,7 @@ class _PlanBuilder:
         return MountPlan(
             workspace=self.workspace,
             home=self.home.real,
+            kept_home=self.kept_home,
             mounts=self.mounts,
             scanners=scanners,
             inventory=inventory,
@@ -224,11 +234,9 @@ class _PlanBuilder:
             self.mounts.add(mount)
         for path in ("/tmp", "/var/tmp"):
             self.mount(os.path.realpath(path), "scratch", "private", "private to this run")
-        if self.policy.keep_home:
-            kept_home = KeptHome.of(self.workspace).files
-            self.mounts.add(
-                Mount(self.home.real, "write", "private", "this workspace's kept home", kept_home)
-            )
+        if self.kept_home:
+            why = "this workspace's kept home" if self.policy.keep_home else "this sandbox's own home"
+            self.mounts.add(Mount(self.home.real, "write", "private", why, self.kept_home.files))
         elif self.home.real != "/":
             self.mount(self.home.real, "scratch", "private", "a fresh home, private to this run")
         self.add_symlinks(self.home, "private")
@@ -314,7 +322,7 @@ class _PlanBuilder:
         """Make the workspace's parents read-only, and let tools install packages beside the user's own."""
         for mount in list(scratch.read_only_parents(self.mounts, self.home.real)):
             self.mounts.add(mount)
-        layered = [self.home.real] if self.policy.keep_home else caches.install_folders(self.home.real)
+        layered = [self.home.real] if self.kept_home else caches.install_folders(self.home.real)
         for mount in self.mounts.below(self.home.real):
             is_toolchain = (mount.role, mount.access, mount.folder) == ("toolchain", "read", True)
             if is_toolchain and within_any(mount.path, layered):

@@ -214,6 +214,10 @@ def recent_sockets() -> set[str]:
     return _cached_sockets(int(time.monotonic() * 2))
 
 
+def forget_sockets() -> None:
+    _cached_sockets.cache_clear()
+
+
 @lru_cache(maxsize=1)
 def _cached_sockets(_tick: int) -> set[str]:
     return bound_sockets()

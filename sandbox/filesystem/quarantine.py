@@ -81,6 +81,13 @@ def quarantine_new_metadata(
     return _QuarantineScan(before, run).run(scanners)
 
 
+def unchecked(before: Baseline, scanners: Iterable[Scanner]) -> list[str]:
+    """The new paths that the scan would have to check. This changes nothing, so the sandbox may be running."""
+    inventory = take_inventory(before.roots, [scanner.scan() for scanner in scanners])
+    found = dict.fromkeys((*inventory.dot_gits, *inventory.git_dirs, *inventory.autoruns, *before.absent))
+    return list(filter(_QuarantineScan(before, "").is_new, found))
+
+
 class _QuarantineScan:
     def __init__(self, before: Baseline, run: str) -> None:
         self.before, self.result = before, QuarantineResult()
@@ -231,8 +238,8 @@ class _QuarantineScan:
             self.result.stuck.append(path)
             return False
         with suppress(OSError):
-            name = f"{len(self.result.quarantined) + 1}-{os.path.basename(real)[:50]}"
-            destination = str(shutil.move(destination, paths.make_private(self.store) / name))
+            name = f"{len(os.listdir(paths.make_private(self.store))) + 1}-{os.path.basename(real)[:50]}"
+            destination = str(shutil.move(destination, self.store / name))
         self.result.quarantined[path] = destination
         return True
 

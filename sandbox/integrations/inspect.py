@@ -78,8 +78,8 @@ class Provider(SandboxEnvironment):
     ) -> ExecResult[str]:
         _require_current_user(user)
         max_bytes = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        process = self._box._start(
-            cmd, True, input or b"", timeout=timeout, cwd=cwd, env=env, max_output=max_bytes
+        process = self._box.spawn(
+            cmd, input=input or b"", text=True, timeout=timeout, cwd=cwd, env=env, max_output=max_bytes
         )
         try:
             # A limiter of its own, so that long commands cannot exhaust AnyIO's shared thread pool.

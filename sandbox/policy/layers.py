@@ -77,7 +77,7 @@ def load(
             layers.append(
                 Layer(layer.source, merge(anchors.of_file_in(place, kept), addons_of(layer, place, notify)))
             )
-            if place.is_relative_to(workspace) and trust.widenings(_without_switch(layer), {}):
+            if place.is_relative_to(workspace) and trust.widenings(without_switch(layer), {}):
                 notify(
                     f"only the denials of {layer.source} count, since the workspace is {workspace}\n"
                     "to work in that folder alone: --no-project"
@@ -178,7 +178,7 @@ def _workspace_layer(path: Path, below: list[Layer]) -> Layer:
     """Read the workspace's file, and refuse it if it widens the policy without the user's trust."""
     content = ConfigFile.read(path).of_workspace()
     whole, tables = parse_layer(path, content), merged(below)
-    layer = _without_switch(whole)
+    layer = without_switch(whole)
     if trust.widenings(layer, tables) and not trust.is_trusted(path, content):
         listing = "".join(f"\n  {line}" for line in trust.widenings(whole, tables))
         raise PolicyError(
@@ -188,7 +188,7 @@ def _workspace_layer(path: Path, below: list[Layer]) -> Layer:
     return layer
 
 
-def _without_switch(layer: Layer) -> Layer:
+def without_switch(layer: Layer) -> Layer:
     """`filesystem.project` comes only from `project.switch`, which ignores it in a file that is not trusted."""
     if project.key_of(layer) is None:
         return layer

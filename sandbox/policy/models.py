@@ -1,5 +1,6 @@
 """The policy: immutable pydantic models of the config's tables, validated once on input."""
 
+import re
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
@@ -34,6 +35,16 @@ def _address(text: str) -> str:
         return hostnames.normalise(str(ip_address(text.strip().strip("[]"))))
     except ValueError:
         raise ValueError(f"{text!r} is not an IP address") from None
+
+
+def published_port(value: object) -> int | str:
+    """A port that is the same on both sides stays a number."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    ports = [part.strip() for part in str(value).split(":")]
+    if len(ports) > 2 or not all(re.fullmatch(r"\+?[0-9]{1,9}", p) and 0 < int(p) < 65536 for p in ports):
+        raise ValueError(f"{value!r} is not PORT or HOST_PORT:PORT, with ports from 1 to 65535")
+    host, guest = int(ports[0]), int(ports[-1])
+    return host if host == guest else f"{host}:{guest}"
 
 
 def _memory(size: int) -> int:
@@ -91,8 +102,8 @@ class Network(Table):
     tunnel: tuple[HostAndPort, ...] = Field(
         (), description="Allowed hosts whose TLS is passed through without inspection."
     )
-    publish: tuple[Annotated[int, Field(gt=0, lt=65536)], ...] = Field(
-        (), description="The sandbox's ports to publish on the host's loopback."
+    publish: tuple[Annotated[int | str, BeforeValidator(published_port)], ...] = Field(
+        (), description="The sandbox's ports to publish on the host's loopback: PORT or 'HOST_PORT:PORT'."
     )
     resolve: dict[HostName, Annotated[str, AfterValidator(_address)]] = Field(
         {}, description="Fixed addresses for names. This allows nothing."
@@ -111,6 +122,18 @@ class Network(Table):
     )
     addons: tuple[PathText, ...] = Field((), description="mitmproxy addons to run on allowed requests.")
     debug: bool = Field(False, description="Print what the proxy does, and the details of its errors.")
+
+    @property
+    def ports(self) -> dict[int, int]:
+        """The sandbox's port for each published port of the host."""
+        pairs = (str(entry).split(":") for entry in self.publish)
+        return {int(ports[0]): int(ports[-1]) for ports in pairs}
+
+    @model_validator(mode="after")
+    def _check_ports(self) -> Self:
+        if len(self.ports) < len(set(self.publish)):
+            raise ValueError("a port of the host can lead to only one of the sandbox's")
+        return self
 
 
 class Env(Table):

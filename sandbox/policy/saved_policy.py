@@ -1,6 +1,7 @@
 """Saves a run's policy as plain data, and works out the policy of a run that resumes it.
 
 A value that may be a secret is saved only as a salted hash. A resumed run takes it from the config or the flags.
+Only a named sandbox's policy is saved `whole`.
 """
 
 import hashlib
@@ -8,7 +9,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -41,9 +42,10 @@ class SavedPolicy:
     # What the config files said then, to tell what they have gained since. None if that is not known.
     config: Settings | None
     salt: str = ""
+    whole: bool = False  # Whether `settings` has the secret values themselves.
 
     @classmethod
-    def of(cls, policy: Policy, config: Policy) -> Self:
+    def of(cls, policy: Policy, config: Policy, *, whole: bool = False) -> Self:
         salt = os.urandom(16).hex()
         settings, from_files = (
             {
@@ -52,11 +54,11 @@ class SavedPolicy:
             }
             for each in (policy, config)
         )
-        return cls(settings, from_files, salt)
+        return cls(_settings(policy) if whole else settings, from_files, salt, whole)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls(_flatten(data["policy"]), _flatten(data["config"]), data["salt"])
+        return cls(_flatten(data["policy"]), _flatten(data["config"]), data["salt"], "whole" in data)
 
     @classmethod
     def from_start_event(cls, start: Mapping[str, Any]) -> Self | None:
@@ -78,14 +80,23 @@ class SavedPolicy:
         ]
 
     def to_json(self) -> dict[str, Any]:
-        return {"policy": _nest(self.settings), "config": _nest(self.config or {}), "salt": self.salt}
+        data = {"policy": _nest(self.settings), "config": _nest(self.config or {}), "salt": self.salt}
+        return data | ({"whole": True} if self.whole else {})
+
+    @property
+    def policy(self) -> Policy:
+        """For one that was saved whole."""
+        return Policy(**_nest(self.settings))
+
+    def with_policy(self, policy: Policy) -> Self:
+        return replace(self, settings=_settings(policy))
 
     def resume(
         self, workspace: str, config: Policy, flags: Sequence[Layer], notify: Callable[[str], None]
     ) -> Policy:
         """This policy, with the restrictions that `config` has gained, and then the flags. Each change is named."""
         from_files, given = _settings(config), _settings(Policy(**merged(flags)))
-        kept = self._with_secrets(from_files | given, notify)
+        kept = dict(self.settings) if self.whole else self._with_secrets(from_files | given, notify)
         _drop_missing_paths(kept, workspace, notify)
         capture = kept.get(_CAPTURE)
         if (

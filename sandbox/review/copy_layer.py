@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from sandbox.review import overlay
 from sandbox.review.baseline import Fingerprint, fingerprint
 from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
@@ -29,13 +30,26 @@ def read_listing(file: str) -> dict[str, ListingEntry]:
 
 def make_copy(root: str, layer: str, listing_file: str, excluded: Collection[str]) -> None:
     """Copy `root` to `layer`. An `excluded` path gets only an empty mount point, never its content."""
-    os.makedirs(layer)
+    listing = copy_tree(root, layer, "copying the workspace for review", excluded)
+    Path(listing_file).write_text(json.dumps(listing))
+    # Wait for the file system's clock to tick. A write in the same tick as the copy would keep its ctime.
+    listed_at = os.stat(listing_file).st_ctime_ns
+    while os.stat(listing_file).st_ctime_ns == listed_at:
+        time.sleep(0.001)
+        os.utime(listing_file)
+
+
+def copy_tree(
+    root: str, target_root: str, action: str, excluded: Collection[str] = (), *, is_upper: bool = False
+) -> dict[str, ListingEntry]:
+    """Copy all that can be read, following no symlink. An overlay's upper folder keeps its marks of deletion."""
+    os.makedirs(target_root)
     excluded, listing = set(excluded), dict[str, ListingEntry]()
     folders = [(root, os.stat(root))]
     with (
         NoFollowTree([root]) as host,
-        NoFollowTree({root: layer}) as copy,
-        FileCounter("copying the workspace for review") as progress,
+        NoFollowTree({root: target_root}) as copy,
+        FileCounter(action) as progress,
     ):
         for folder, _ in folders:
             with suppress(PermissionError):
@@ -49,21 +63,21 @@ def make_copy(root: str, layer: str, listing_file: str, excluded: Collection[str
                             folders += [] if path in excluded else [(path, status)]
                         elif path in excluded:
                             os.close(os.open(name, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target))
+                        elif is_upper and overlay.is_whiteout(status):
+                            overlay.make_whiteout(target_root + path[len(root) :])
                         elif _copy_leaf(name, source, target, status):
                             listing[path] = ListingEntry(
                                 fingerprint(status), fingerprint(os.lstat(name, dir_fd=target))
                             )
         for folder, status in reversed(folders):
             descriptor = copy.folder(folder)
+            with suppress(PermissionError):
+                if is_upper and overlay.is_opaque(host.folder(folder)):
+                    overlay.make_opaque(descriptor)
             _copy_times_and_mode(descriptor, status)
             listing[folder] = ListingEntry(fingerprint(status), fingerprint(os.fstat(descriptor)))
     del listing[root]
-    Path(listing_file).write_text(json.dumps(listing))
-    # Wait for the file system's clock to tick. A write in the same tick as the copy would keep its ctime.
-    listed_at = os.stat(listing_file).st_ctime_ns
-    while os.stat(listing_file).st_ctime_ns == listed_at:
-        time.sleep(0.001)
-        os.utime(listing_file)
+    return listing
 
 
 def _copy_leaf(name: str, source: int, target: int, status: os.stat_result) -> bool:

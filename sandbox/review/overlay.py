@@ -42,6 +42,11 @@ def make_whiteout(path: str) -> None:
     os.mknod(path, stat.S_IFCHR, 0)
 
 
+def make_opaque(folder: int) -> None:
+    if sys.platform == "linux":
+        os.setxattr(folder, "user.overlay.opaque", b"y")
+
+
 def is_opaque(folder: int) -> bool:
     """Whether a folder replaces the one below it instead of adding to it."""
     if sys.platform == "linux":

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sandbox.review.blobs import BlobStore, fsync_path
 from sandbox.review.entries import Change, Entry
-from sandbox.util import paths
+from sandbox.util import names, paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 from sandbox.util.pathnames import link_target
@@ -104,6 +104,9 @@ class ChangeStore:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
+                if name := names.by_run().get(self.run):
+                    hint = f"if it is running, stop it first: sandbox stop {name}"
+                    raise BusyError(f"the changes of sandbox {name} are in use\n{hint}") from None
                 raise BusyError(
                     f"run {self.run} is still going, or another command is using its changes; wait for that"
                 ) from None

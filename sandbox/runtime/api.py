@@ -1,34 +1,28 @@
 """The library's `Sandbox`: one running sandbox, in which /tmp and servers persist and commands may overlap."""
 
-import errno
-import os
+import atexit
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
-from sandbox.egress.approvals import Answer
+from sandbox.egress.approvals import Answer, threaded_ask
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy import project
 from sandbox.policy.models import Policy
-from sandbox.runtime.process import Process, Result
-from sandbox.runtime.sandbox_thread import SandboxThread, threaded_ask
-from sandbox.runtime.session import RunConfig, Session
-from sandbox.util.errors import PolicyError, SandboxError
+from sandbox.runtime import guest_io
+from sandbox.runtime.client import Connection
+from sandbox.runtime.guest_io import MAX_FILE
+from sandbox.runtime.process import MAX_OUTPUT, AnyPath, Process, RemoteJob, Result, wait_or_kill
+from sandbox.runtime.run_config import RunConfig
+from sandbox.util import names
+from sandbox.util.errors import PolicyError
+from sandbox.util.text import say
 
 if TYPE_CHECKING:
     from sandbox.review.changes import Changes
-
-AnyPath = str | os.PathLike[str]
-MAX_OUTPUT = 10 << 20
-MAX_FILE = 100 << 20
-_ERRNO_BY_MESSAGE = {os.strerror(number): number for number in errno.errorcode} | {
-    "Directory nonexistent": errno.ENOENT
-}
-# Files are read and written by a shell inside the sandbox, so a symlink attack cannot reach the host's files.
-# The prelude prefers the system's tools, selects the English messages that `_ERRNO_BY_MESSAGE` lists, and
-# refuses FIFOs and character devices, which could block for ever.
-_PRELUDE = 'PATH=/usr/bin:/bin:$PATH; export LC_ALL=C; [ ! -p "$1" ] && [ ! -c "$1" ] || exit 99; '
-_READ_SCRIPT = _PRELUDE + 'exec head -c "$2" "$1"'
-_WRITE_SCRIPT = _PRELUDE + '[ -d "${1%/*}/" ] || mkdir -p "${1%/*}" || exit; exec tee "$1" >/dev/null'
+    from sandbox.runtime.file_transfer import FileTransfer
 
 
 class Options(TypedDict, total=False):
@@ -46,7 +40,12 @@ class Sandbox:
 
     `ask(host, port)` is called, in a thread of its own, for each host that no rule matches. With `filesystem.project`,
     `workspace` is only where commands and relative file names start, and the project's top is the workspace.
+
+    Others can join a sandbox that has a `name`. A stopped one of that name starts again, under its own policy unless
+    one is given. With `detach` it lasts until it is stopped.
     """
+
+    _spawns_lasting = True
 
     def __init__(
         self,
@@ -54,12 +53,28 @@ class Sandbox:
         workspace: AnyPath = ".",
         *,
         ask: Callable[[str, int], Answer] | None = None,
+        name: str | None = None,
+        detach: bool = False,
     ) -> None:
         if not isinstance(policy, Policy | None):
             raise PolicyError("give a Policy, as in Sandbox(Policy(network={...}), workspace)")
-        policy, cwd = policy or Policy(), real_workspace(workspace)
-        top = project.find_top(cwd) if policy.filesystem.project else cwd
-        self._thread = SandboxThread(RunConfig(policy, top, ask=threaded_ask(ask) if ask else None, cwd=cwd))
+        if name is not None:
+            self._adopt(_start_named(name, policy, workspace, detach), owns=not detach, ask=ask)
+            return
+        if detach:
+            raise PolicyError("a detached sandbox needs a name, by which to stop it")
+        top, cwd = _folders(policy := policy or Policy(), workspace)
+        run_config = RunConfig(
+            policy, top, ask=threaded_ask(ask) if ask else None, cwd=cwd, is_updatable=True
+        )
+        self._adopt(Connection.to_new(run_config), owns=True)
+
+    @classmethod
+    def connect(cls, name: str, *, ask: Callable[[str, int], Answer] | None = None) -> Self:
+        """Join a running sandbox. Closing this object leaves it running."""
+        from sandbox.runtime import lifecycle
+
+        return cls.__new__(cls)._adopt(lifecycle.join(name), owns=False, ask=ask)
 
     def __enter__(self) -> Self:
         return self
@@ -70,11 +85,16 @@ class Sandbox:
     @property
     def id(self) -> str:
         """The run's id, for `sandbox logs` and the like."""
-        return self._thread.session.run
+        return str(self._connection.greeting["run"])
+
+    @property
+    def name(self) -> str | None:
+        name: str | None = self._connection.greeting["name"]
+        return name
 
     @property
     def changes(self) -> "Changes":
-        """What is held for review, if the policy asks for that. Close the sandbox before applying."""
+        """What is held for review, if the policy asks for that. Stop the sandbox before applying."""
         from sandbox.review.changes import Changes
 
         return Changes(self.id)
@@ -106,124 +126,185 @@ class Sandbox:
         **options: Unpack[Options],
     ) -> Result[Any]:
         """Run a command and wait for it. Processes that it leaves in the background keep running."""
-        return _wait_or_kill(self._start(argv, text, input or b"", **options))
+        return wait_or_kill(self._start(argv, input or b"", text, False, options))
 
     @overload
     def spawn(
-        self, argv: Sequence[AnyPath], *, text: Literal[False] = False, **options: Unpack[Options]
+        self,
+        argv: Sequence[AnyPath],
+        *,
+        input: bytes | str | None = None,
+        text: Literal[False] = False,
+        pty: bool = False,
+        **options: Unpack[Options],
     ) -> Process[bytes]: ...
     @overload
     def spawn(
-        self, argv: Sequence[AnyPath], *, text: Literal[True], **options: Unpack[Options]
+        self,
+        argv: Sequence[AnyPath],
+        *,
+        input: bytes | str | None = None,
+        text: Literal[True],
+        pty: bool = False,
+        **options: Unpack[Options],
     ) -> Process[str]: ...
     def spawn(
-        self, argv: Sequence[AnyPath], *, text: bool = False, **options: Unpack[Options]
+        self,
+        argv: Sequence[AnyPath],
+        *,
+        input: bytes | str | None = None,
+        text: bool = False,
+        pty: bool = False,
+        **options: Unpack[Options],
     ) -> Process[Any]:
-        """Start a command and return at once."""
-        return self._start(argv, text, None, **options)
+        """Start a command and return at once. Without `input`, its stdin stays open for `write`.
+
+        With `pty` it has a terminal, and all its output comes as stdout.
+        """
+        job = self._start(argv, input, text, pty, options, lasting=True)
+        try:
+            job.wait_for(job.has_started)
+        except BaseException:
+            job.kill()
+            raise
+        return Process(job)
+
+    @overload
+    def attach(
+        self, job: int | None = None, *, text: Literal[False] = False, max_output: int = MAX_OUTPUT
+    ) -> Process[bytes]: ...
+    @overload
+    def attach(
+        self, job: int | None = None, *, text: Literal[True], max_output: int = MAX_OUTPUT
+    ) -> Process[str]: ...
+    def attach(
+        self, job: int | None = None, *, text: bool = False, max_output: int = MAX_OUTPUT
+    ) -> Process[Any]:
+        """Another reader of a spawned or detached command, by default the latest. It starts with recent output."""
+        attached = RemoteJob.attach(self._connection, job, text, max_output)
+        attached.wait_for(attached.has_started)
+        return Process(attached)
 
     def read_file(self, path: AnyPath, *, max_size: int = MAX_FILE) -> bytes:
         """Read a file from inside the sandbox, so that no symlink leads out. Raises OSError as `open` does."""
-        content = self._run_file_script(_READ_SCRIPT, path, b"", max_size + 1)
-        if len(content) > max_size:
-            raise OSError(
-                errno.EFBIG, f"the file is larger than the limit of {max_size:,} bytes", os.fspath(path)
-            )
-        return content
+        return guest_io.output_of(
+            wait_or_kill(guest_io.start_read(self._connection, path, max_size)), path, max_size
+        )
 
     def write_file(self, path: AnyPath, data: bytes | str) -> None:
         """Write a file from inside the sandbox, creating its folders. Raises OSError as `open` does."""
-        self._run_file_script(_WRITE_SCRIPT, path, data, 0)
+        guest_io.output_of(wait_or_kill(guest_io.start_write(self._connection, path, data)), path)
+
+    def upload(self, source: AnyPath, target: AnyPath) -> None:
+        """Copy a file or a folder of the host into the sandbox, as `cp -R` would."""
+        self._transfer().upload(source, target)
+
+    def download(self, source: AnyPath, target: AnyPath) -> None:
+        """Copy a file or a folder of the sandbox to the host, as `cp -R` would."""
+        self._transfer().download(source, target)
+
+    def update(
+        self,
+        *,
+        allow: Sequence[str] = (),
+        deny: Sequence[str] = (),
+        publish: Sequence[int | str] = (),
+        remove: Sequence[int | str] = (),
+    ) -> None:
+        """Add network rules and published ports, or remove some. Connections that are now refused are cut."""
+        for warning in self._update(allow, deny, publish, remove).result():
+            say(warning)
+
+    def fork(self, name: str, *, detach: bool | None = None) -> "Sandbox":
+        """Start a copy of a sandbox under review. Unless `detach` says otherwise, it is detached if this one is."""
+        from sandbox.runtime import lifecycle
+
+        tied = self._owns if detach is None else not detach
+        return Sandbox.__new__(Sandbox)._adopt(lifecycle.fork(self._connection, name, tied=tied), owns=tied)
+
+    def stop(self) -> None:
+        """End the sandbox, even one that was only joined. A named one keeps its policy, home and held changes."""
+        self._end(gently=True)
 
     def close(self) -> None:
-        """Kill every process and close the audit log."""
-        self._thread.close()
+        """Kill every process and close the audit log. A detached or joined sandbox is only left, and runs on."""
+        if self._owns:
+            self._end(gently=False)
+        elif not self._connection.is_inherited:
+            self._connection.close()
+
+    def _adopt(
+        self, connection: Connection, *, owns: bool, ask: Callable[[str, int], Answer] | None = None
+    ) -> Self:
+        self._connection, self._owns, self._has_reported = connection, owns, False
+        if owns:
+            atexit.register(self.close)
+        try:
+            if ask:
+                connection.answer_with(threaded_ask(ask))
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _end(self, *, gently: bool) -> None:
+        connection = self._connection
+        if connection.is_inherited:
+            return
+        atexit.unregister(self.close)
+        connection.stop(gently=gently and bool(self.name))
+        closed, has_reported, self._has_reported = connection.closed or {}, self._has_reported, True
+        if "warnings" not in closed and not self._owns:  # This object had left it before.
+            from sandbox.runtime import lifecycle
+
+            if names.run_of(self.name or "") == self.id:
+                closed = {"warnings": lifecycle.stop(self.name or "").messages}
+        for message in () if has_reported else (*closed.get("notices", ()), *closed.get("warnings", ())):
+            say(message)
 
     def _start(
         self,
         argv: Sequence[AnyPath],
-        text: bool,
         stdin_data: bytes | str | None,
+        text: bool,
+        pty: bool,
+        options: Options,
         *,
-        timeout: float | None = None,
-        cwd: AnyPath | None = None,
-        env: Mapping[str, str] | None = None,
-        max_output: int = MAX_OUTPUT,
-        record: bool = True,
-    ) -> Process[Any]:
-        # Validate here: the sandbox's own thread uses these values, and an exception there would end the run.
-        if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
-            raise PolicyError(f"timeout must be a number of seconds, not {timeout!r}")
-        if not (isinstance(max_output, int) and max_output >= 0):
-            raise PolicyError(f"max_output must be a number of bytes, not {max_output!r}")
-        if not isinstance(stdin_data, bytes | str | None) or not all(
-            isinstance(v, str) for v in (env or {}).values()
-        ):
-            raise PolicyError("input must be bytes or text, and each variable's value must be text")
-        if isinstance(argv, str | bytes) or not argv:
-            raise PolicyError('a command is a list of words, such as ["ls", "-l"] or ["sh", "-c", "ls | wc"]')
-        session, words = self._thread.session, tuple(os.fspath(word) for word in argv)
-        directory = os.path.normpath(os.path.join(session.cwd, cwd or ""))
-        if any("\0" in word for word in (*words, directory, *(env or {}).values())) or any(
-            "=" in name or "\0" in name for name in env or ()
-        ):
-            raise PolicyError("a command and its variables cannot hold NUL, nor a variable's name `=`")
-        timeouts = [seconds for seconds in (timeout, session.policy.limits.timeout) if seconds is not None]
-        mark = session.proxy.mark()
-        process_io = self._thread.start(
-            words, directory, env or {}, stdin_data, min(timeouts, default=None), max_output, record=record
-        )
-        return Process(process_io, text, lambda: session.proxy.blocked(mark))
-
-    def _run_file_script(self, script: str, path: AnyPath, stdin_data: bytes | str, max_bytes: int) -> bytes:
-        if "\0" in (target := os.path.join(self._thread.session.cwd, path)):
-            raise OSError(errno.EINVAL, "a path cannot hold NUL")
-        argv = (
-            "/bin/sh",
-            "-c",
-            script,
-            "sandbox",
-            self._thread.session.instance.to_guest_path(target),
-            str(max_bytes),
-        )
-        process_io = self._thread.start(argv, "/", {}, stdin_data, 300, max_bytes + 4096, record=False)
-        result: Result[bytes] = _wait_or_kill(Process(process_io, False, list))
-        if result.exit_code == 99:
-            raise OSError(errno.EINVAL, "not a regular file", os.fspath(path))
-        if result.exit_code:
-            message = result.stderr.decode(errors="replace").strip()
-            if number := _ERRNO_BY_MESSAGE.get(message.rpartition(": ")[2]):
-                raise OSError(number, os.strerror(number), os.fspath(path))
-            raise SandboxError(
-                f"cannot use {path} in the sandbox: {message or f'exit status {result.exit_code}'}"
-            )
-        return result.stdout
-
-
-class InternalSandbox(Sandbox):
-    """A `Sandbox` that exposes its `Session`, for the agent and for batches."""
-
-    def __init__(self, run_config: RunConfig) -> None:
-        self._thread = SandboxThread(run_config)
-
-    @property
-    def session(self) -> Session:
-        return self._thread.session
-
-    def run_unlogged(self, argv: Sequence[str]) -> bytes:
-        """Run a query of our own and return its stdout, without a `command` event in the audit log."""
-        return bytes(
-            _wait_or_kill(self._start(argv, False, b"", timeout=30, env={"LC_ALL": "C"}, record=False)).stdout
+        lasting: bool = False,
+    ) -> RemoteJob:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        lasting &= self._spawns_lasting
+        return RemoteJob.spawn(
+            self._connection, argv, stdin_data, text=text, pty=pty, lasting=lasting, **options
         )
 
-    def set_outcome(self, **outcome: object) -> None:
-        """Set fields of the audit log's `end` event."""
-        self._thread.outcome = outcome
+    def _update(self, *lists: Any) -> Future[Any]:
+        from sandbox.policy.updates import Update
+
+        return self._connection.call("update", **vars(Update(*lists)))
+
+    def _transfer(self) -> "FileTransfer":
+        from sandbox.runtime.file_transfer import FileTransfer
+
+        return FileTransfer(self._connection)
 
 
-def _wait_or_kill[Output: (bytes, str)](process: Process[Output]) -> Result[Output]:
-    try:
-        return process.wait()
-    except BaseException:  # Such as Ctrl-C.
-        process.kill()
-        raise
+def _folders(policy: Policy, workspace: AnyPath) -> tuple[Path, Path]:
+    """The workspace, and where commands start."""
+    cwd = real_workspace(workspace)
+    return project.find_top(cwd) if policy.filesystem.project else cwd, cwd
+
+
+def _start_named(name: str, policy: Policy | None, workspace: AnyPath, detach: bool) -> Connection:
+    from sandbox.runtime import lifecycle
+    from sandbox.runtime.named import SandboxState
+
+    def choose(earlier: SandboxState | None) -> SandboxState:
+        if earlier and not policy and str(real_workspace(workspace)) in (earlier.cwd, earlier.workspace):
+            return lifecycle.resumed(earlier)
+        top, cwd = _folders(policy or Policy(), workspace)
+        state = SandboxState(name, str(top), str(cwd), lifecycle.saved(policy or Policy()))
+        return replace(state, run=earlier.run) if earlier else state
+
+    return lifecycle.start(name, choose, (), tied=not detach)

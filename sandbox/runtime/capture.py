@@ -1,6 +1,10 @@
 """A bounded buffer for a command's output, so that endless output cannot exhaust the launcher's memory."""
 
 
+def cut_mark(count: int) -> bytes:
+    return f"\n[{count:,} bytes cut]\n".encode()
+
+
 class Capture:
     """Keeps the start and the end of a stream, `max_bytes` in all, and marks what was cut between them."""
 
@@ -22,9 +26,14 @@ class Capture:
             self.truncated = True
             del self._tail[: max(0, len(self._head) + len(self._tail) - self._max_bytes)]
 
+    def skip(self, count: int) -> None:
+        """Mark where output was lost before it got here."""
+        self.add(cut_mark(count))
+        self.truncated = True
+
     def value(self) -> bytes:
         cut = self._total - len(self._head) - len(self._tail)
-        return b"".join((self._head, f"\n[{cut:,} bytes cut]\n".encode() if cut else b"", self._tail))
+        return b"".join((self._head, cut_mark(cut) if cut else b"", self._tail))
 
     def take(self) -> bytes:
         """Return the value and empty the buffer."""

@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
 
-from sandbox.backends.base import ExecSpec, ProcessHandle
+from sandbox.backends.base import ExecSpec, Instance, ProcessHandle
+from sandbox.egress.approvals import Ask
 from sandbox.runtime.job_control import JobControl
 from sandbox.runtime.process import exit_status
 from sandbox.runtime.prompt import HostPrompt
-from sandbox.runtime.session import RunConfig, Session
 from sandbox.runtime.stdio import InputPipe, OutputPipe, is_null
 from sandbox.runtime.terminal import TerminalRelay
 from sandbox.util.errors import FAILED
@@ -38,14 +40,31 @@ class CommandOutcome:
         return FAILED if self.error else exit_status(code, self.timed_out)
 
 
-class Foreground:
-    """A run with a single command, driven by an event loop in the calling thread."""
+class CommandHost(Protocol):
+    """Where the command runs: in a `Session` of its own, or in a named sandbox by a `JoinedRun`."""
 
-    def __init__(self, run_config: RunConfig, job_control: JobControl, *, ask: bool) -> None:
+    cwd: Path
+    instance: Instance
+    failure: str | None
+    on_failure: Callable[[], object]
+
+    @property
+    def timeout(self) -> float | None: ...
+
+    def open(self, loop: EventLoop, single_command: ExecSpec | None = None) -> None: ...
+
+    def close(self, **outcome: object) -> None: ...
+
+
+class Foreground:
+    """Runs a single command, driven by an event loop in the calling thread."""
+
+    session: CommandHost
+
+    def __init__(self, job_control: JobControl, *, ask: bool) -> None:
         self._loop, self._job_control = EventLoop(), job_control
         self._prompt = HostPrompt(self._loop, job_control) if ask else None
-        self.session = Session(replace(run_config, ask=self._prompt.ask) if self._prompt else run_config)
-        self.session.ends_with_process = True
+        self.ask: Ask | None = self._prompt.ask if self._prompt else None  # Call it in the loop's thread.
         self.stderr_tail = b""  # The end of the command's error output, which is searched for hints.
         self._terminal: TerminalRelay | None = None
         self._outputs: list[OutputPipe] = []
@@ -53,9 +72,9 @@ class Foreground:
         self._timed_out = False
         self._thaw: Callable[[], object] | None = None
 
-    def run(self, argv: tuple[str, ...], *, exact_status: bool) -> CommandOutcome:
+    def run(self, session: CommandHost, argv: tuple[str, ...], *, exact_status: bool) -> CommandOutcome:
         """`exact_status` distinguishes death by a signal from an exit status above 128, at some cost in start-up."""
-        session, loop = self.session, self._loop
+        self.session, loop = session, self._loop
         with ExitStack() as streams:
             streams.callback(loop.close)
             if self._prompt:
@@ -81,8 +100,9 @@ class Foreground:
                 session.close(error=str(error) or type(error).__name__)
                 raise
             code = self._exit_code or 0
+            timed_out = self._timed_out or self._process.timed_out
             outcome = CommandOutcome(
-                code if code >= 0 else None, -code if code < 0 else None, self._timed_out, session.failure
+                code if code >= 0 else None, -code if code < 0 else None, timed_out, session.failure
             )
             session.close(**vars(outcome))
             signals.close()
@@ -131,7 +151,7 @@ class Foreground:
         self.session.on_failure = self._process.kill
         if self._prompt:
             self._prompt.pause_command_io = self._pause_terminal
-        if timeout := self.session.policy.limits.timeout:
+        if timeout := self.session.timeout:
             self._loop.later(timeout, self._time_out)
         self._loop.on_readable(signal_fd, lambda: self._on_signals(signal_fd))
         self._loop.on_readable(self._process.fileno(), self._on_process_event)

@@ -9,7 +9,6 @@ from sandbox.audit import runs
 from sandbox.audit.writer import AuditLog
 from sandbox.backends.base import RunContext, SandboxSpec
 from sandbox.filesystem import caches, leftovers, scratch
-from sandbox.filesystem.kept_home import KeptHome
 from sandbox.filesystem.leftovers import PrivateFolders
 from sandbox.policy.taint import ctime
 from sandbox.util.files import remove_tree
@@ -46,11 +45,11 @@ class RunFolders:
         self._may_hold_work = False
         cleanup.callback(self._remove, before_exit)
         self._private = _create(spec, files, commands, is_interactive)
-        if spec.policy.filesystem.keep_home:
-            kept = KeptHome.of(self._workspace)
+        if kept := spec.mount_plan.kept_home:
             for warning in cleanup.enter_context(kept.used(self._workspace, files)):
                 context.warn(warning)
-            cleanup.callback(self._name_new_files, kept.files, set(os.listdir(kept.files)))
+            if spec.policy.filesystem.keep_home:
+                cleanup.callback(self._name_new_files, kept.files, set(os.listdir(kept.files)))
 
     def queue_rescue_after_kill(self) -> None:
         self._context.watchdog.queue(after_kill, vars(self._private))

@@ -1,21 +1,24 @@
-"""The library's `Process` and `Result`, and the pipe handling behind them."""
+"""The library's `Process` and `Result`, and the client's state of a command behind them."""
 
 import codecs
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, Self, cast
 
-from sandbox.backends.base import ProcessHandle
 from sandbox.egress.blocked import Blocked
+from sandbox.runtime import protocol
 from sandbox.runtime.capture import Capture
-from sandbox.util.errors import SandboxError
-from sandbox.util.eventloop import EventLoop
+from sandbox.runtime.client import Connection
+from sandbox.runtime.protocol import NOTICE, STDERR, STDOUT, Message
+from sandbox.util.errors import PolicyError, SandboxError
 
+AnyPath = str | os.PathLike[str]
+MAX_OUTPUT = 10 << 20
 TIMED_OUT = 124
-_CHUNK_BYTES = 1 << 17
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -39,186 +42,222 @@ class Result[Output: (bytes, str)]:
 class Process[Output: (bytes, str)]:
     """A running command, from `Sandbox.spawn`. Its output is collected whether or not anybody is waiting."""
 
-    def __init__(self, process_io: "ProcessIO", text: bool, get_blocked: Callable[[], list[Blocked]]) -> None:
-        self._io, self._get_blocked = process_io, get_blocked
-        self._decoders = [_Decoder("replace") for _ in range(2)] if text else None
-        self._result: Result[Output] | None = None
+    def __init__(self, job: "RemoteJob") -> None:
+        self._job = job
+
+    @property
+    def id(self) -> int:
+        """The job's number, for `attach`."""
+        return self._job.number
 
     def poll(self) -> int | None:
         """The exit status, or None while it runs."""
-        return self._io.status
+        return self._job.status
 
     def wait(self, timeout: float | None = None) -> Result[Output]:
         """Raises TimeoutError, and leaves the command running, if it has not ended after `timeout` seconds.
 
         The result holds the output that `read` has not taken.
         """
-        process_io = self._io
-        with process_io.changed:
-            if not process_io.changed.wait_for(lambda: process_io.status is not None, timeout):
-                raise TimeoutError(f"the command is still running after {timeout} seconds")
-        if process_io.failure:
-            raise SandboxError(process_io.failure)
-        blocked = () if self._result else tuple(self._get_blocked())
-        with process_io.changed:
-            if not self._result:
-                truncated = any(capture.truncated for capture in process_io.captures)
-                self._result = Result(
-                    process_io.status or 0, *self._take_output(), blocked, process_io.timed_out, truncated
-                )
-            return self._result
+        if not self._job.wait_for(self._job.has_ended, timeout):
+            raise TimeoutError(f"the command is still running after {timeout} seconds")
+        return self._job.result()
 
     def read(self, timeout: float | None = 0) -> tuple[Output, Output]:
         """Take what is new on stdout and stderr, waiting up to `timeout` seconds for some. None is for ever."""
-        process_io = self._io
-        with process_io.changed:
-            process_io.changed.wait_for(
-                lambda: any(process_io.captures) or process_io.status is not None, timeout
-            )
-            return self._take_output()
+        with self._job.changed:
+            self._job.wait_for(self._job.has_news, timeout)
+            return self._job.take_output()
 
     def write(self, data: bytes | str) -> None:
         """Send to its stdin. Raises BrokenPipeError if that is closed."""
-        self._io.write(data.encode() if isinstance(data, str) else data)
+        self._job.write(data).result()
 
     def close_stdin(self) -> None:
-        self._io.close_stdin()
+        """On a terminal, this types the end-of-file key."""
+        self._job.tell("close_stdin")
+
+    def resize(self, rows: int, columns: int) -> None:
+        """Set the size of its terminal, for a command that was spawned with `pty`."""
+        if not self._job.has_terminal:
+            raise PolicyError("this command has no terminal; spawn it with pty=True")
+        if not all(isinstance(number, int) and 0 < number < 1 << 16 for number in (rows, columns)):
+            raise PolicyError(
+                f"a terminal's size is two numbers from 1 to 65535, not {rows!r} and {columns!r}"
+            )
+        self._job.tell("resize", rows=rows, columns=columns)
 
     def signal(self, number: int) -> None:
         """Signal the command's own process, not its children."""
-        self._io.submit(lambda handle: handle.signal(number))
+        self._job.tell("signal", number=int(number))
 
     def kill(self) -> None:
         """Kill the command and every process that it started."""
-        self._io.submit(lambda handle: handle.kill())
-
-    def _take_output(self) -> tuple[Output, Output]:
-        taken: list[bytes | str] = [capture.take() for capture in self._io.captures]
-        for index, decoder in enumerate(self._decoders or ()):
-            taken[index] = decoder.decode(cast(bytes, taken[index]), self.poll() is not None)
-        return cast(tuple[Output, Output], tuple(taken))
+        self._job.kill()
 
 
-class ProcessIO:
-    """A process's stdio pipes and exit status. The event loop's thread updates them and notifies `changed`."""
+class RemoteJob:
+    """A command as its client knows it. The connection's thread updates it, and notifies `changed` and `watchers`."""
 
-    def __init__(
-        self,
-        loop: EventLoop,
-        handle: ProcessHandle,
-        stdin: int | None,
-        outputs: tuple[int, int],
-        max_bytes: int,
-    ) -> None:
-        self._loop, self._handle, self._stdin = loop, handle, stdin
-        self.captures = (Capture(max_bytes), Capture(max_bytes))
-        self._open_outputs = dict(zip(outputs, self.captures, strict=True))
-        self.changed = threading.Condition()
-        self._stdin_lock = threading.Lock()
+    def __init__(self, connection: Connection, text: bool, max_output: int) -> None:
+        if not (isinstance(max_output, int) and max_output >= 0):
+            raise PolicyError(f"max_output must be a number of bytes, not {max_output!r}")
+        self.number, self.has_terminal = 0, False  # They are known once it has started.
         self.status: int | None = None
-        self.timed_out = False
-        self.failure: str | None = None
-        # Called once the process has ended and its output pipes are closed.
-        self.on_release: Callable[[], object] = lambda: None
-        self.on_end: list[Callable[[], object]] = []
-        self._cancel_timeout: Callable[[], object] = lambda: None
+        self.changed = threading.Condition()
+        self.watchers: set[Callable[[], object]] = set()
+        self._connection = connection
+        self._captures = (Capture(max_output), Capture(max_output))
+        self._decoders = [_Decoder("replace") for _ in range(2)] if text else None
+        self._on_stdout: Callable[[bytes], object] | None = None
+        self._last = Message()
+        self._result: Result[Any] | None = None
+        self._is_killed = False
 
-    def start(self, timeout: float | None, stdin_data: bytes | None) -> None:
-        for descriptor in self._open_outputs:
-            os.set_blocking(descriptor, False)
-            self._loop.on_readable(descriptor, lambda descriptor=descriptor: self._read(descriptor))  # type: ignore[misc]
-        self._loop.on_readable(self._handle.fileno(), self._on_process_event)
-        if timeout is not None:
-            self._cancel_timeout = self._loop.later(timeout, self._time_out)
-        if stdin_data is not None and self._stdin is not None:
-            os.set_blocking(self._stdin, False)
-            self._unsent = memoryview(stdin_data)
-            self._loop.on_writable(self._stdin, self._write_stdin)
+    @classmethod
+    def spawn(
+        cls,
+        connection: Connection,
+        argv: Sequence[AnyPath],
+        stdin_data: bytes | str | None,
+        *,
+        text: bool = False,
+        timeout: float | None = None,
+        cwd: AnyPath | None = None,
+        env: Mapping[str, str] | None = None,
+        max_output: int = MAX_OUTPUT,
+        pty: bool = False,
+        on_stdout: Callable[[bytes], object] | None = None,
+        **more: object,
+    ) -> Self:
+        """It does not wait. With None as `stdin_data`, its stdin stays open. `more` has fields of `JobRequest`."""
+        if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
+            raise PolicyError(f"timeout must be a number of seconds, not {timeout!r}")
+        if not isinstance(stdin_data, bytes | str | None) or not all(
+            isinstance(v, str) for v in (env or {}).values()
+        ):
+            raise PolicyError("input must be bytes or text, and each variable's value must be text")
+        if isinstance(argv, str | bytes) or not argv:
+            raise PolicyError('a command is a list of words, such as ["ls", "-l"] or ["sh", "-c", "ls | wc"]')
+        words = list(map(os.fsdecode, argv))
+        directory = os.path.normpath(os.path.join(connection.greeting["cwd"], cwd or ""))
+        if any("\0" in word for word in (*words, directory, *(env or {}).values())) or any(
+            "=" in name or "\0" in name for name in env or ()
+        ):
+            raise PolicyError("a command and its variables cannot hold NUL, nor a variable's name `=`")
+        if pty and stdin_data is not None:
+            raise PolicyError("a command on a terminal takes no `input`; type it with `write`")
+        if pty:
+            more |= dict.fromkeys(("stdin", "stdout", "stderr"), "terminal")
+        else:
+            more |= {"stdin": "pipe"} if stdin_data is None else {"data": _as_bytes(stdin_data)}
+        job = cls(connection, text, max_output)
+        job._on_stdout = on_stdout
+        fields = {"argv": words, "cwd": directory, "env": dict(env or {}), "timeout": timeout}
+        connection.request("spawn", job._receive, **fields, **more)
+        return job
 
-    def submit(self, action: Callable[[ProcessHandle], object]) -> None:
-        """Run `action` in the event loop's thread, unless the process has ended by then."""
-        self._loop.soon(lambda: self.status is None and action(self._handle))
+    @classmethod
+    def attach(cls, connection: Connection, number: int | None, text: bool, max_output: int) -> Self:
+        if not isinstance(number, int | None):
+            raise PolicyError(f"a job is named by its number, not by {number!r}")
+        job = cls(connection, text, max_output)
+        connection.request("attach", job._receive, job=number)
+        return job
 
-    def write(self, data: bytes) -> None:
-        with self._stdin_lock:
-            unsent = memoryview(data)
-            while unsent:
-                if self._stdin is None or self.status is not None:
-                    raise BrokenPipeError("the command's stdin is closed")
-                unsent = unsent[os.write(self._stdin, unsent) :]
+    def has_started(self) -> bool:
+        """Raises if it could not be started."""
+        if not self.number and self.status is not None:
+            raise protocol.to_error(self._last)
+        return bool(self.number)
 
-    def close_stdin(self, wait: bool = True) -> None:
-        if self._stdin_lock.acquire(wait):
-            if self._stdin is not None:
-                os.close(self._stdin)
-                self._stdin = None
-            self._stdin_lock.release()
+    def has_ended(self) -> bool:
+        return self.status is not None
 
-    def abandon(self, failure: str | None) -> None:
-        """Close the pipes after the sandbox has closed. A process that was still running counts as killed."""
-        if self.status is None:
-            self.failure = failure
-            self._end(-9)
-        for descriptor in list(self._open_outputs):
-            self._close_output(descriptor)
-        self.close_stdin()
+    def has_news(self) -> bool:
+        return any(self._captures) or self.has_ended()
 
-    def _write_stdin(self) -> None:
-        assert self._stdin is not None
-        try:
-            with suppress(BlockingIOError):
-                self._unsent = self._unsent[os.write(self._stdin, self._unsent[:_CHUNK_BYTES]) :]
-        except BrokenPipeError:
-            self._unsent = memoryview(b"")
-        if not self._unsent:
-            self._loop.forget(self._stdin)
-            self.close_stdin()
-
-    def _read(self, descriptor: int) -> bool:
-        try:
-            data = os.read(descriptor, _CHUNK_BYTES)
-        except BlockingIOError:
-            return False
-        if not data:
-            self._close_output(descriptor)
-        elif self.status is None:
-            # Later output comes from background processes. It is read and dropped, so that they neither block
-            # nor get SIGPIPE.
-            with self.changed:
-                self._open_outputs[descriptor].add(data)
-                self.changed.notify_all()
-        return bool(data)
-
-    def _close_output(self, descriptor: int) -> None:
-        self._loop.forget(descriptor)
-        os.close(descriptor)
-        del self._open_outputs[descriptor]
-        if not self._open_outputs and self.status is not None:
-            self.on_release()
-
-    def _time_out(self) -> None:
-        self.timed_out = True
-        self._handle.kill()
-
-    def _on_process_event(self) -> None:
-        if (code := self._handle.poll()) is not None:
-            self._end(code)
-
-    def _end(self, code: int) -> None:
-        self._cancel_timeout()
-        self._loop.forget(self._handle.fileno())
-        self._handle.close()
-        for descriptor in list(self._open_outputs):
-            for _ in range(16):  # More than a pipe holds. A background process may never stop writing.
-                if not self._read(descriptor):
-                    break
-        if self._stdin is not None:
-            self._loop.forget(self._stdin)
-        self.close_stdin(wait=False)
+    def wait_for(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
         with self.changed:
-            self.status = exit_status(code, self.timed_out)
+            return self.changed.wait_for(condition, timeout)
+
+    def result(self) -> Result[Any]:
+        """Once it has ended."""
+        if self._last["op"] == "error":
+            raise protocol.to_error(self._last)
+        if self._last["failure"]:
+            raise SandboxError(self._last["failure"])
+        with self.changed:
+            if not self._result:
+                blocked = tuple(Blocked(**fields) for fields in self._last["blocked"])
+                truncated = any(capture.truncated for capture in self._captures)
+                self._result = Result(
+                    self.status or 0, *self.take_output(), blocked, self._last["timed_out"], truncated
+                )
+            return self._result
+
+    def take_output(self) -> tuple[Any, Any]:
+        with self.changed:
+            taken: list[bytes | str] = [capture.take() for capture in self._captures]
+            for index, decoder in enumerate(self._decoders or ()):
+                taken[index] = decoder.decode(cast(bytes, taken[index]), self.has_ended())
+            return taken[0], taken[1]
+
+    def write(self, data: bytes | str) -> Future[None]:
+        written = Future[None]()
+        written.set_running_or_notify_cancel()
+
+        def receive(message: Message) -> None:
+            if message["op"] == "error" and data:
+                written.set_exception(BrokenPipeError("the command's stdin is closed"))
+            else:
+                written.set_result(None)
+
+        self._connection.request("write", receive, job=self.number, data=_as_bytes(data))
+        return written
+
+    def tell(self, op: str, /, **fields: object) -> None:
+        if not self.has_ended():
+            self._connection.tell(op, job=self.number, **fields)
+
+    def kill(self) -> None:
+        """If it has not started yet, as soon as it has."""
+        with self.changed:
+            self._is_killed = True
+            if self.number:
+                self.tell("kill")
+
+    def _receive(self, message: Message) -> None:
+        if self._on_stdout and message["op"] == "output" and message["stream"] == STDOUT:
+            self._on_stdout(message["data"])
+            return
+        with self.changed:
+            match message["op"]:
+                case "started":
+                    self.number, self.has_terminal = message["job"], message["terminal"]
+                    if self._is_killed:
+                        self.tell("kill")
+                case "output" if message["stream"] != NOTICE:
+                    self._captures[message["stream"] == STDERR].add(message["data"])
+                case "cut":
+                    self._captures[STDOUT].skip(message["bytes"])
+                case "exit" | "error":
+                    self._last = message
+                    self.status = exit_status(message.get("code", -9), message.get("timed_out", False))
             self.changed.notify_all()
-        for callback in self.on_end:
-            callback()
-        if not self._open_outputs:
-            self.on_release()
+            watchers = list(self.watchers)
+        for watcher in watchers:
+            with suppress(RuntimeError):  # Its asyncio loop has been closed.
+                watcher()
+
+
+def _as_bytes(data: bytes | str) -> bytes:
+    return data.encode() if isinstance(data, str) else bytes(memoryview(data))
+
+
+def wait_or_kill(job: RemoteJob) -> Result[Any]:
+    try:
+        return Process[Any](job).wait()
+    except BaseException:  # Such as Ctrl-C.
+        job.kill()
+        raise

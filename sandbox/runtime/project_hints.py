@@ -6,14 +6,17 @@ import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sandbox.egress.blocked import Blocked
 from sandbox.filesystem import git, globs
 from sandbox.policy import layers, project
 from sandbox.policy.matcher import Rules
-from sandbox.runtime.session import Session
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, within
+
+if TYPE_CHECKING:
+    from sandbox.runtime.session import Session
 
 _NO_REPOSITORY = re.compile(r"(?i)not (?:in(?:side)? )?a git (?:repo|dir|work)|InvalidGitRepository")
 _MISSING = re.compile(
@@ -31,7 +34,7 @@ _MANIFESTS = {
 }
 
 
-def hints(session: Session, output: str, argv: Iterable[str] = ()) -> list[str]:
+def hints(session: "Session", output: str, argv: Iterable[str] = ()) -> list[str]:
     """`output` has the last messages of a command that failed."""
     workspace, output = str(session.workspace), _ANSI.sub("", output)
     try:
@@ -82,7 +85,7 @@ def _wanted(output: str, argv: Iterable[str], cwd: str, between: list[str]) -> I
         yield from filter(os.path.lexists, found)
 
 
-def _would_gain(session: Session, path: str, writing: bool) -> bool:
+def _would_gain(session: "Session", path: str, writing: bool) -> bool:
     mounts, files, workspace = session.mount_plan.mounts, session.policy.filesystem, str(session.workspace)
     denials = (*files.hide, *(files.protect if writing else ()))
     has_access = (mounts.is_writable if writing else mounts.is_visible)(path)

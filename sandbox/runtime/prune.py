@@ -11,7 +11,7 @@ from pathlib import Path
 from sandbox.audit import reader, run_state, runs, times
 from sandbox.review import store
 from sandbox.review.size import held_size
-from sandbox.util import paths
+from sandbox.util import names, paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 
@@ -39,7 +39,11 @@ class OldRun:
 
 
 def older_than(cutoff: str) -> list[OldRun]:
-    """The runs that have ended and were last active no later than the timestamp `cutoff`."""
+    """The runs that have ended and were last active no later than the timestamp `cutoff`.
+
+    The latest run of a named sandbox is not among them, since that may be started again.
+    """
+    named = names.by_run()
     files_by_run: dict[str, list[Path]] = defaultdict(list)
     for name in _FOLDERS:
         for path in (paths.state() / name).glob("*"):
@@ -48,7 +52,7 @@ def older_than(cutoff: str) -> list[OldRun]:
     return [
         OldRun(run, tuple(files), held_size(run))
         for run, files in sorted(files_by_run.items())
-        if _last_active(run, files) <= cutoff and not run_state.is_live(run)
+        if run not in named and _last_active(run, files) <= cutoff and not run_state.is_live(run)
     ]
 
 

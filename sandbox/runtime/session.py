@@ -5,32 +5,38 @@ import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sandbox.audit import runs
 from sandbox.audit.run_log import RunLog
-from sandbox.audit.writer import AuditLogError
 from sandbox.backends import registry
-from sandbox.backends.base import Backend, ExecSpec, Instance, OverlayError, RunContext, SandboxSpec
+from sandbox.backends.base import (
+    Backend,
+    Capabilities,
+    ExecSpec,
+    Instance,
+    OverlayError,
+    RunContext,
+    SandboxSpec,
+)
 from sandbox.backends.cleanup import CleanupWatchdog
-from sandbox.egress.approvals import Ask
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.capture_file import CaptureFile
 from sandbox.egress.proxy_manager import ProxyManager
-from sandbox.filesystem import leftovers, quarantine
+from sandbox.filesystem import explain, leftovers, quarantine
 from sandbox.filesystem.grants import check_cwd, real_workspace
+from sandbox.filesystem.kept_home import KeptHome
 from sandbox.filesystem.mounts import check_count
-from sandbox.filesystem.plan import build_mount_plan
+from sandbox.filesystem.plan import MountPlan, build_mount_plan
 from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy import taint_store
-from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
-from sandbox.runtime import post_run_scan
+from sandbox.runtime import post_run_scan, project_hints
 from sandbox.runtime.git_notices import GitWatcher
 from sandbox.runtime.private_folders import RunFolders
-from sandbox.util.errors import SandboxError, UnavailableError
+from sandbox.runtime.run_config import RunConfig
+from sandbox.util.errors import AuditLogError, SandboxError, UnavailableError
 from sandbox.util.eventloop import EventLoop
 from sandbox.util.pathnames import link_target
 from sandbox.util.text import listing, say
@@ -39,18 +45,7 @@ if TYPE_CHECKING:
     from sandbox.review.staged_workspace import StagedWorkspace
 
 
-@dataclass(frozen=True)
-class RunConfig:
-    """The settings for a run, before the system policy is applied."""
-
-    policy: Policy
-    workspace: str | Path
-    command: tuple[str, ...] = ()  # Only for the audit log.
-    ask: Ask | None = None
-    environ: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
-    resume: str | None = None  # An earlier run whose held changes this one takes over.
-    cwd: Path | None = None  # The real path of the folder in the workspace where commands start.
-    is_interactive: bool = False  # Whether a person types the commands.
+_CHECKPOINT_SECONDS = 60
 
 
 class Session:
@@ -59,31 +54,30 @@ class Session:
     Call `open` and `close` in the event loop's thread.
     """
 
+    baseline: quarantine.Baseline
     instance: Instance
     run_log: RunLog
     settings: UserSettings
 
-    def __init__(self, run_config: RunConfig) -> None:
-        self.run_config, self.run = run_config, runs.new_id()
+    def __init__(self, run_config: RunConfig, own_home: KeptHome | None = None) -> None:
+        self.run_config, self.run, self._own_home = run_config, runs.new_id(), own_home
         self.workspace = real_workspace(run_config.workspace)
         self.cwd = run_config.cwd or self.workspace  # Where commands start.
         self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
         name = self.policy.network.capture
         self._capture = CaptureFile(name, self.workspace, self.run) if name else None
-        self.mount_plan = self._in_place_plan = build_mount_plan(
-            self.policy.filesystem,
-            self.workspace,
-            run_config.environ,
-            self.policy,
-            run_config.command,
-            self._capture.path if self._capture and not self._capture.is_linked else None,
-        )
-        if self._capture and self._capture.is_linked and self.mount_plan.mounts.at(self._capture.path):
-            # It would hide the capture that the symlink replaces.
-            self.mount_plan.mounts.remove(self._capture.path)
+        self.mount_plan = self._in_place_plan = self.plan_mounts()
         check_cwd(str(self.cwd), self.mount_plan.mounts)
-        self.proxy = ProxyManager(self.policy, self.run, self.mount_plan, run_config.environ, run_config.ask)
+        self.proxy = ProxyManager(
+            self.policy,
+            self.run,
+            self.mount_plan,
+            run_config.environ,
+            run_config.ask,
+            is_updatable=run_config.is_updatable,
+        )
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
+        self.capabilities = Capabilities()
         self.staged: StagedWorkspace | None = None
         self.blocked: list[Blocked] = []  # This and `warnings` are complete after `close`.
         self.warnings = list(self.mount_plan.warnings)
@@ -97,29 +91,51 @@ class Session:
         self._commands: list[Sequence[str]] = [run_config.command]
         self._cleanup = ExitStack()
 
+    @property
+    def timeout(self) -> float | None:
+        return self.policy.limits.timeout
+
+    def plan_mounts(self) -> MountPlan:
+        """For the host as it is now, and with the workspace in place."""
+        capture = self._capture
+        mount_plan = build_mount_plan(
+            self.policy.filesystem,
+            self.workspace,
+            self.run_config.environ,
+            self.policy,
+            self.run_config.command,
+            capture.path if capture and not capture.is_linked else None,
+            self._own_home,
+        )
+        if capture and capture.is_linked and mount_plan.mounts.at(capture.path):
+            mount_plan.mounts.remove(capture.path)  # It would hide the capture that the symlink replaces.
+        return mount_plan
+
     def describe(self) -> str:
         """The plan that `--dry-run` prints."""
         plan = self._with_backend(lambda backend: backend.plan(self._spec(backend, overlay=True)).describe())
         return plan + f"\nproject: {self.workspace}, starting in {self.cwd}" * (self.cwd != self.workspace)
 
-    def open(self, loop: EventLoop, single_command: ExecSpec | None = None) -> None:
-        """Open the audit log and start the sandbox. See `Plan.launch` for `single_command`."""
+    def open(
+        self, loop: EventLoop, single_command: ExecSpec | None = None, *, lock: int | None = None
+    ) -> None:
+        """Open the audit log and start the sandbox. See `Plan.launch` and `CleanupWatchdog` for the arguments."""
         self._start_time = time.monotonic()
         self.run_log = RunLog(self.run, self.policy, self.workspace, self.proxy.secrets, self.cwd)
-        self._watchdog = CleanupWatchdog()
+        self._watchdog = CleanupWatchdog(lock)
         self._cleanup.callback(self._watchdog.cancel)
         self._cleanup.callback(self._close_capture)
         self._cleanup.callback(self.proxy.close)
-        context = RunContext(
-            loop, self.run_log.audit_log, self._watchdog, self._log_guard, self.warn, self._abort
-        )
+        attach = partial(self.proxy.attach, loop, self.run_log.audit_log)
+        context = RunContext(loop, self._watchdog, self._log_guard, self.warn, self._abort, attach)
+        names = {key: value for key in ("name", "forked_from") if (value := getattr(self.run_config, key))}
         try:
             try:
                 if self._capture:
                     self._capture.open()
                 self._with_backend(lambda backend: self._launch(backend, context, single_command))
             finally:
-                self.run_log.start(self.run_config.command, self.backend, self._grants())
+                self.run_log.start(self.run_config.command, self.backend, self._grants(), **names)
             if (
                 os.getuid() == 0
                 and self.workspace.stat().st_uid
@@ -132,6 +148,8 @@ class Session:
             for path, action in pending or ():
                 self.run_log.audit_log.write("guard", path=path, action=action)
             self.proxy.begin(self.warn, self._capture)
+            if not self.run_config.name:  # That has `Upkeep`, which needs no timer while it is idle.
+                self._sign_at_intervals(loop)
         except BaseException as error:
             self.close(error=str(error) or type(error).__name__)
             raise
@@ -157,13 +175,43 @@ class Session:
     def warn(self, *messages: str) -> None:
         self.warnings += (message for message in dict.fromkeys(messages) if message not in self.warnings)
 
+    def hints(self, stderr: str, cwd: str, argv: Sequence[str], status: int) -> list[str]:
+        """About the errors in a command's last output that the sandbox may have caused.
+
+        `argv` is given only for a command that a person typed.
+        """
+        hints = [*explain.hints(self.mount_plan, stderr, cwd), *project_hints.hints(self, stderr, argv)]
+        if argv and status and self.capabilities.layers and not self.policy.filesystem.host_caches:
+            hints += explain.cache_hints(self.mount_plan, stderr)
+        hints += self.settings.hints_for(stderr)
+        if argv and not self.capabilities.own_network:  # Elsewhere the proxy sees such a connection.
+            hints += explain.host_ports(f"{' '.join(argv)}\n{stderr}", self.policy.network.ports)
+        if status in (126, 127) and self.mount_plan.left_out:
+            left_out = listing(self.mount_plan.left_out, str(self.workspace))
+            hints.append(f"the system policy keeps these toolchains out of reach: {left_out}")
+        return hints
+
+    def quarantine_scan(self) -> None:
+        """Every process in the sandbox must be dead."""
+        result = quarantine.quarantine_new_metadata(self.baseline, self.run, self.mount_plan.scanners)
+        self._quarantined += result.quarantined
+        self.warn(*post_run_scan.messages(result, str(self.workspace)))
+
+    def _sign_at_intervals(self, loop: EventLoop) -> None:
+        def sign() -> None:
+            self.run_log.checkpoint()
+            self._sign_at_intervals(loop)
+
+        loop.later(_CHECKPOINT_SECONDS, sign)
+
     def _with_backend[T](self, use: Callable[[Backend], T]) -> T:
         """Call `use` with the first backend that is available. If none is, raise: nothing runs unconfined."""
         reasons: dict[str, str] = {}
         for name in registry.candidates(self.policy.backend, self.policy.image):
             try:
                 backend = registry.load(name)(self._in_place_plan, self.run_config.environ)
-                self.backend = name
+                self.backend, self.capabilities = name, backend.capabilities
+                backend.check(self.policy)
                 result = use(backend)
             except UnavailableError as error:
                 reasons[name] = str(error)
@@ -199,8 +247,8 @@ class Session:
     ) -> None:
         spec = self._spec(backend, overlay=overlay)
         plan, mount_plan = backend.plan(spec), self.mount_plan
-        self.settings = mount_plan.user_settings(host_tools=self.backend != "docker")
-        if self.policy.filesystem.host_caches and self.backend != "bubblewrap":
+        self.settings = mount_plan.user_settings(host_tools=self.capabilities.host_tools)
+        if self.policy.filesystem.host_caches and not self.capabilities.layers:
             self.settings.warnings.append(
                 "the host's caches were not used, since only bubblewrap can show them"
             )
@@ -219,8 +267,8 @@ class Session:
                     before_exit=self.ends_with_process,
                     is_interactive=self.run_config.is_interactive,
                 )
-                baseline = quarantine.baseline(mount_plan)
-                git_watcher = GitWatcher(spec, host_tools=self.backend != "docker")
+                self.baseline = baseline = quarantine.baseline(mount_plan)
+                git_watcher = GitWatcher(spec, host_tools=self.capabilities.host_tools)
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
                 context.watchdog.queue(taint_store.end_periods, periods)
                 context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
@@ -234,7 +282,7 @@ class Session:
                 # last, since the scan touches what the sandbox wrote, and not at all if the clean-up fails.
                 cleanup.push(lambda error, *_: None if error else taint_store.end_periods(periods))
                 cleanup.callback(lambda: self.warn(*self.settings.warnings, *git_watcher.warnings()))
-                cleanup.callback(self._quarantine_scan, baseline)
+                cleanup.callback(self.quarantine_scan)
                 cleanup.callback(folders.rescue)
                 cleanup.callback(self.instance.close)
                 cleanup.callback(self._collect_blocked)
@@ -261,13 +309,13 @@ class Session:
     def _grants(self) -> dict[str, list[str]]:
         """Every path of the host that the sandbox is given, whether the user asked for it or not."""
         grants: dict[str, list[str]] = {"read": [], "write": [], "sockets": []}
-        # A container has its image's programs, and not the host's.
+        capabilities = self.capabilities
         roles = (
             "workspace",
             "grant",
             "socket",
-            *(() if self.backend == "docker" else ("system", "toolchain")),
-            *(("cache",) if self.backend == "bubblewrap" else ()),
+            *(("system", "toolchain") if capabilities.host_tools else ()),
+            *(("cache",) if capabilities.layers else ()),
         )
         for mount in self._in_place_plan.mounts:
             if mount.from_host and (mount.role in roles or mount.path == str(self.workspace)):
@@ -289,12 +337,6 @@ class Session:
     def _collect_blocked(self) -> None:
         with suppress(SandboxError):
             self.blocked = self.proxy.blocked()
-
-    def _quarantine_scan(self, baseline: quarantine.Baseline) -> None:
-        result = quarantine.quarantine_new_metadata(baseline, self.run, self.mount_plan.scanners)
-        self._quarantined = list(result.quarantined)
-        for message in post_run_scan.messages(result, str(self.workspace)):
-            self.warn(message)
 
     def _log_guard(self, path: str, action: str) -> None:
         if self._pending_guard_events is not None:

@@ -17,6 +17,10 @@ class UnavailableError(SandboxError):
     """A backend cannot work on this machine. Nothing has run, so another may be tried."""
 
 
+class AuditLogError(SandboxError):
+    """An event could not be logged. The caller must fail closed, and not do what the event describes."""
+
+
 def require_supported_system() -> None:
     if sys.platform not in ("linux", "darwin"):
         raise UnavailableError(

@@ -74,12 +74,15 @@ def make_private(folder: Path) -> Path:
     return folder
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
     """Write a file atomically, with mode 0600. A symlink at `path` is replaced, not followed."""
     descriptor, temporary = tempfile.mkstemp(dir=make_private(path.parent), prefix=".draft-")
     try:
         with open(descriptor, "wb") as file:
             file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
         os.replace(temporary, path)
     except OSError:
         os.unlink(temporary)

@@ -23,6 +23,10 @@ def showing(enabled: bool = True) -> Iterator[None]:
         _enabled.reset(token)
 
 
+def is_enabled() -> bool:
+    return _enabled.get()
+
+
 class FileCounter:
     """A count of files: one line that is redrawn on a terminal, or else a line every few seconds."""
 

@@ -12,11 +12,14 @@ def printable(text: str, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
+def formatted(message: str) -> str:
+    """A message as it is printed: escaped by `printable`, with later lines indented under the first."""
+    return "sandbox: " + "\n         ".join(printable(message, keep="\n").split("\n"))
+
+
 def say(message: str) -> None:
-    """Print a message on stderr, escaped by `printable`. Later lines are indented under the first."""
-    lines = printable(message, keep="\n").split("\n")
     with suppress(OSError):
-        print("sandbox: " + "\n         ".join(lines), file=sys.stderr, flush=True)
+        print(formatted(message), file=sys.stderr, flush=True)
 
 
 def pluralize(number: int, noun: str) -> str:

@@ -9,7 +9,7 @@ from support.origins import Origin
 from support.scripted import KEY, call
 
 from sandbox import Policy, PolicyError
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.run_config import RunConfig
 
 
 def test_a_model_that_obeys_a_planted_instruction_gets_no_key_out(env, agent):

@@ -13,8 +13,8 @@ from support.origins import Origin
 from support.scripted import call
 
 from sandbox import Policy
-from sandbox.audit.writer import AuditLogError
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.run_config import RunConfig
+from sandbox.util.errors import AuditLogError
 
 
 def test_bad_calls_go_back_to_the_model(env, agent):

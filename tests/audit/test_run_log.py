@@ -10,8 +10,8 @@ from support.records import ROOT, SAMPLE, Run, objects
 from support.scripted import ScriptedModel, call
 
 from sandbox.audit import run_log, run_state, signer
-from sandbox.audit.writer import AuditLogError
 from sandbox.policy.models import Policy
+from sandbox.util.errors import AuditLogError
 
 SCHEMA = json.loads((ROOT / "docs/record.schema.json").read_text())
 

@@ -13,7 +13,8 @@ from support.origins import Origin
 from support.records import Run, cli, objects
 
 from sandbox.audit import reader, writer
-from sandbox.audit.writer import AuditLog, AuditLogError
+from sandbox.audit.writer import AuditLog
+from sandbox.util.errors import AuditLogError
 
 
 def forked(action):

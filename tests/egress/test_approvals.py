@@ -1,10 +1,12 @@
+import queue
+import threading
 import tomllib
 
 import pytest
 from support.origins import Origin
 
 from sandbox import Policy, Sandbox
-from sandbox.egress.approvals import ask_user
+from sandbox.egress.approvals import ask_user, threaded_ask
 
 
 @pytest.fixture
@@ -46,3 +48,13 @@ def test_always_is_asked_on_the_terminal_and_kept_in_the_users_config(env, origi
 def test_with_no_terminal_the_answer_is_no(env, origin):
     result = env.run("curl", "-s", origin.url, flags=[*origin.unlisted, "--ask"], start_new_session=True)
     assert origin.connections == 0 and f"--allow {origin.authority}" in result.stderr
+
+
+@pytest.mark.parametrize(("ask", "answer"), [(lambda *_: "once", "once"), (lambda *_: 1 / 0, "no")])
+def test_if_the_ask_callback_raises_the_answer_is_no(monkeypatch, ask, answer):
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    replies = queue.Queue()
+    threaded_ask(ask)("a.test", 443, lambda reply: replies.put((reply, threading.current_thread())))
+    reply, thread = replies.get(timeout=30)
+    thread.join()
+    assert reply == answer

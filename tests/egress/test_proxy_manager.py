@@ -10,11 +10,12 @@ from urllib.parse import urlsplit
 
 import pytest
 from support.env import SECRET, ok
-from support.origins import Origin
+from support.origins import Origin, free_port
 
 from sandbox import Policy
 from sandbox.audit.writer import AuditLog
 from sandbox.egress import control_client
+from sandbox.egress.attachment import InContainer, InNamespace, OnHostPort
 from sandbox.egress.proxy_manager import ProxyManager
 from sandbox.egress.settings import ProxyPlacement
 from sandbox.util.errors import SandboxError
@@ -53,7 +54,7 @@ def test_a_sandbox_that_shares_the_hosts_network_is_refused(loop, audit_log, mon
     monkeypatch.setattr(ProxyManager, "start_netns_helper", helper := MagicMock())
     helper.return_value.enter.return_value.prepare.return_value = []
     with manager_for() as manager, pytest.raises(SandboxError, match="the host's own network"):
-        manager.attach_namespace(loop, audit_log, os.getpid())
+        manager.attach(loop, audit_log, InNamespace(os.getpid()))
     helper.assert_not_called()
     argv = ["unshare", "--map-root-user", "--net", "sh", "-c", "echo; read _"]
     with (
@@ -61,7 +62,7 @@ def test_a_sandbox_that_shares_the_hosts_network_is_refused(loop, audit_log, mon
         manager_for() as manager,
     ):
         assert guest.stdout.readline()
-        manager.attach_namespace(loop, audit_log, guest.pid)
+        manager.attach(loop, audit_log, InNamespace(guest.pid))
     helper.assert_called_once()
 
 
@@ -83,7 +84,7 @@ def test_secrets_and_upstream_passwords_are_listed_for_redaction():
 def test_ports_on_the_hosts_loopback_need_a_credential_that_is_still_valid(env, loop, audit_log):
     origin = Origin(env, tls=False)
     with manager_for(network=origin.network) as manager:
-        port = manager.attach_port(loop, audit_log)
+        manager.attach(loop, audit_log, OnHostPort(socket.create_server(("127.0.0.1", port := free_port()))))
         sandbox_url = manager.guest_env("/etc").variables["http_proxy"]
         with manager.open_host_endpoint() as endpoint:
             anonymous = [f"http://127.0.0.1:{number}" for number in (port, urlsplit(endpoint.proxy_url).port)]
@@ -94,7 +95,7 @@ def test_ports_on_the_hosts_loopback_need_a_credential_that_is_still_valid(env, 
 def test_a_closed_manager_leaves_nothing_in_the_event_loop(audit_log):
     loop = MagicMock()
     with manager_for() as manager:
-        manager.attach_port(loop, audit_log)
+        manager.attach(loop, audit_log, OnHostPort(socket.create_server(("127.0.0.1", 0))))
     loop.forget.assert_called_once_with(loop.on_readable.call_args.args[0])
 
 
@@ -108,8 +109,10 @@ def test_a_proxy_in_a_container_is_told_whether_its_event_was_logged(loop, audit
             reader := threading.Thread(target=lambda: received.extend(proxy_end.makefile("rb")), daemon=True)
         ).start()
         proxy_end.sendall(event + b'{"op": "reply", "serial": 1, "blocked": []}\n')
-        manager.attach_container(
-            loop, audit_log, lambda: control_client.ProxyProcess(fd, fd, lambda: None), ProxyPlacement()
+        manager.attach(
+            loop,
+            audit_log,
+            InContainer(lambda: control_client.ProxyProcess(fd, fd, lambda: None), ProxyPlacement()),
         )
         assert "a.test" in audit_log.path.read_text()
         audit_log.path.unlink()

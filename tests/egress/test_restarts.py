@@ -13,6 +13,7 @@ from support.origins import Origin, proxy_states
 from sandbox import Policy, Sandbox
 from sandbox.audit.writer import AuditLog
 from sandbox.egress import control_client, proxy_manager, restarts
+from sandbox.egress.attachment import InContainer
 from sandbox.egress.settings import ProxyPlacement
 from sandbox.util.errors import SandboxError
 from sandbox.util.eventloop import EventLoop
@@ -46,7 +47,7 @@ def test_answers_and_host_endpoints_outlast_the_proxy(env):
     curl = ["curl", "-s", origin.url, "http://other.test"]
     with Sandbox(Policy(network=origin.network | {"allow": []}), ask=ask) as box:
         first = box.run(curl).stdout
-        with box._thread.session.proxy.open_host_endpoint() as endpoint:
+        with box._connection._transport._owner.session.proxy.open_host_endpoint() as endpoint:
             restart(env)
             assert box.run(curl).stdout == first and first.startswith(b"hello")
             assert env.host(f"curl -s -x {endpoint.proxy_url} {origin.url}") == "hello"
@@ -86,7 +87,7 @@ def test_a_proxy_that_asks_for_more_than_it_may_is_stopped(tmp_path, message):
         proxy_end.sendall(json.dumps(message).encode() + b'\n{"op": "reply", "serial": 1, "blocked": []}\n')
         with pytest.raises(SandboxError, match="malformed"):
             process = control_client.ProxyProcess(fd, fd, stopped.set)
-            manager.attach_container(loop, log, lambda: process, ProxyPlacement())
+            manager.attach(loop, log, InContainer(lambda: process, ProxyPlacement()))
     assert stopped.is_set() and log.path.read_text() == ""
 
 

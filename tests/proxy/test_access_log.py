@@ -11,9 +11,9 @@ from sandbox_first_proxy.launcher import Launcher
 from support.env import SECRET
 from support.origins import NAME, network_events
 
-from sandbox.audit.writer import AuditLogError
 from sandbox.egress.settings import ProxySettings, Secret
 from sandbox.policy.matcher import Verdict
+from sandbox.util.errors import AuditLogError
 
 DENIED = Verdict(False, "no")
 

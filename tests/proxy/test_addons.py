@@ -292,7 +292,10 @@ def test_a_token_that_our_own_code_sends_is_kept_from_addons_and_the_capture(env
         "resolve": dict.fromkeys((plain.name, other.name), "127.0.0.1"),
     }
     network |= {"addons": [addon(env, source)[1]], "capture": env.root / "flows"}
-    with Sandbox(Policy(network=network)) as box, box._thread.session.proxy.open_host_endpoint() as endpoint:
+    with (
+        Sandbox(Policy(network=network)) as box,
+        box._connection._transport._owner.session.proxy.open_host_endpoint() as endpoint,
+    ):
         env.host(f"curl -s -x {endpoint.proxy_url} -H 'Authorization: {SECRET}' {plain.url} {plain.url}/move")
     headers = plain.requests[0]["headers"]
     assert headers["authorization"] == SECRET and SECRET not in headers["x-seen"] + json.dumps(

@@ -45,14 +45,15 @@ def test_while_the_launcher_is_suspended_nothing_runs_unmonitored(env):
 def test_a_failed_guard_kills_the_command_and_fails_the_run(env):
     source = """
 from sandbox import Policy
-from sandbox.runtime.foreground import Foreground, JobControl, RunConfig
-foreground = Foreground(RunConfig(Policy(), "."), JobControl(), ask=False)
+from sandbox.runtime.foreground import Foreground, JobControl
+from sandbox.runtime.session import RunConfig, Session
+foreground = Foreground(JobControl(), ask=False)
 wait = foreground._wait
 def abort_while_waiting(signal_fd):
     foreground._loop.soon(lambda: foreground.session._abort("a mount was lost"))
     wait(signal_fd)
 foreground._wait = abort_while_waiting
-print(foreground.run(("sh", "-c", "sleep 10; echo survived"), exact_status=False).status)
+print(foreground.run(Session(RunConfig(Policy(), ".")), ("sh", "-c", "sleep 10; echo survived"), exact_status=False).status)
 """
     result = subprocess.run([sys.executable, "-c", source], stdin=subprocess.DEVNULL, capture_output=True)
     assert ok(result) == b"125\n" and "a mount was lost" in env.events()[-1]["error"]

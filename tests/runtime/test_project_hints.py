@@ -5,7 +5,8 @@ from sandbox import Policy
 from sandbox.egress.blocked import Blocked
 from sandbox.policy import trust
 from sandbox.runtime import project_hints
-from sandbox.runtime.session import RunConfig, Session
+from sandbox.runtime.run_config import RunConfig
+from sandbox.runtime.session import Session
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Markdown, Static
 
+from sandbox.audit import runs
 from sandbox.policy.hostnames import join_authority
 from sandbox.util.errors import SandboxError
 from sandbox.util.text import printable
@@ -188,7 +189,7 @@ class ChatApp(App[None]):
 
     def _refresh_panels(self) -> None:
         agent = self.agent
-        self._hosts.follow(agent.env.audit_log.path)
+        self._hosts.follow(runs.log_path(agent.run_id))
         state = "working (Esc stops)" if self.worker else agent.approver.settings.mode
         self._status.update(
             plain_text(f"{state} · {format_tokens(*vars(agent.budget.usage).values())} · {agent.model.name}")

@@ -73,15 +73,24 @@ def _permissions(agent: Agent, arguments: str) -> str:
     lines += [f"{kind}: {text}" for kind in _KINDS for text in getattr(approver.settings, kind)]
     changed = (PermissionRule.parse(text, "/") for text in set(before) ^ set(approver.settings.deny))
     if any(denial.specifier and denial.tool in (*READERS, *EDITORS) for denial in changed):
-        with agent.restarting():
-            lines.append("the sandbox was restarted, so that scripts are bound too")
+        if agent.env.name:
+            lines.append(
+                f"that binds the file tools, but not scripts, since {agent.env.name} keeps its own mounts"
+            )
+        else:
+            with agent.restarting():
+                lines.append("the sandbox was restarted, so that scripts are bound too")
     return "\n".join(lines)
 
 
 def _apply(agent: Agent, paths: list[str]) -> str:
     Changes(agent.run_id).summary(*paths)  # With nothing to apply, this raises before the sandbox is closed.
+    if name := agent.env.name:
+        raise SandboxError(
+            f"others may be using {name}; in a shell, run: sandbox stop {name} && sandbox apply {name}"
+        )
     with agent.restarting() as run:
-        warnings = agent.env.sandbox.session.warnings
+        warnings = agent.env.sandbox.warnings
         applied = Changes(run).apply(*paths)
     lines = [
         *warnings,

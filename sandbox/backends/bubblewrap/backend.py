@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from sandbox.backends import guest_files, masks
-from sandbox.backends.base import Backend, SandboxSpec
+from sandbox.backends.base import Backend, Capabilities, SandboxSpec
 from sandbox.backends.bubblewrap import late_mounts
 from sandbox.backends.bubblewrap.args import Step, copy_steps, file_step, read_only_steps, root_steps
 from sandbox.backends.bubblewrap.config_copies import ConfigCopies
@@ -33,6 +33,9 @@ _CA_BUNDLE_PATHS = (
 
 class Bubblewrap(Backend):
     name = "bubblewrap"
+    capabilities = Capabilities(
+        host_tools=True, layers=True, mounts=True, own_network=True, limits=True, quick_spawn=True
+    )
 
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
         program = find_program("bwrap", mount_plan.taint, environ)

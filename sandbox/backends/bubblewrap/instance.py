@@ -21,6 +21,7 @@ from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.backends.mount_monitor import MountMonitor
 from sandbox.backends.spawn import reap, spawn
+from sandbox.egress.attachment import InNamespace
 from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.programs import find_program
 from sandbox.util import processes
@@ -83,7 +84,7 @@ class BubblewrapInstance(Instance):
                     )
                 layers.after_failures(failures, context)
             remounter.close()
-            spec.proxy.attach_namespace(context.loop, context.audit_log, pid)
+            context.attach_egress(InNamespace(pid))
             limiter.apply(
                 list({pid, ready_pid}),
                 2 if entrypoint.supervised else 1,
@@ -97,6 +98,7 @@ class BubblewrapInstance(Instance):
                 late_mounts.PINNED_VIEW,
             )
             self._cleanup.callback(monitor.close)
+            self.monitor, self.pid = monitor, pid
             if entrypoint.supervised:
                 self._supervisor = SupervisorClient(self._control, variables)
                 self._cleanup.callback(self._supervisor.close)
@@ -111,6 +113,9 @@ class BubblewrapInstance(Instance):
         with suppress(OSError):  # Send "go". If the shell has died meanwhile, its exit status says so.
             self._control.send(b"\n")
         return self._single_process
+
+    def is_empty(self) -> bool:
+        return self._supervisor is not None and self._supervisor.is_empty()
 
     def open_terminal(self) -> tuple[int, int]:
         """Allocate it from the sandbox's own /dev/pts, so that ttyname() works there."""

@@ -10,7 +10,6 @@ from sandbox.backends.bubblewrap.args import Step
 from sandbox.backends.bubblewrap.remount import Change, Failures
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem import scratch
-from sandbox.filesystem.kept_home import KeptHome
 from sandbox.util import paths
 from sandbox.util.text import listing
 
@@ -23,8 +22,8 @@ class PrivateLayers:
         self._mounts, self._workspace = spec.mount_plan.mounts, spec.mount_plan.workspace
         self._layered = [mount for mount in self._mounts if mount.layered]
         self._folders = {_FRESH: scratch.layers_folder(spec.run)} if self._layered else {}
-        if self._layered and spec.policy.filesystem.keep_home:
-            self._folders[_KEPT] = KeptHome.of(self._workspace).layers
+        if self._layered and spec.mount_plan.kept_home:
+            self._folders[_KEPT] = spec.mount_plan.kept_home.layers
 
     def steps(self) -> Iterator[Step]:
         for guest, host in self._folders.items():

@@ -26,7 +26,8 @@ MESSAGE = _struct.Struct("=cii")  # In both directions: a message type and two i
 NEW_WORKER, KILL = b"N", b"K"  # To the supervisor, with a worker's id.
 EXEC = b"J"  # To a worker, with the length of the marshalled command that follows.
 SIGNAL = b"S"  # To a worker, with the signal and whether it is for the process group.
-EXITED, STOPPED = b"X", b"Z"  # From a worker. EXITED has the status and whether the worker is reusable.
+EXITED, STOPPED = b"X", b"Z"  # From a worker. EXITED has the status, and one of these states of the worker:
+SPENT, REUSABLE, HAS_CHILDREN = range(3)
 CONTROL_FD = 3
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 _TIOCSCTTY = 0x540E
@@ -185,9 +186,9 @@ def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: in
                     code = os.waitstatus_to_exitcode(status)
                 elif changed == pid and terminal is not None:
                     channel.send(MESSAGE.pack(STOPPED, 0, 0))
-    reusable = not has_children and terminal is None
-    channel.send(MESSAGE.pack(EXITED, code, reusable))
-    return reusable
+    state = HAS_CHILDREN if has_children else REUSABLE if terminal is None else SPENT
+    channel.send(MESSAGE.pack(EXITED, code, state))
+    return state == REUSABLE
 
 
 def _start(

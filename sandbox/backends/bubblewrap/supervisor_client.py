@@ -9,8 +9,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 
-from sandbox.backends.base import ExecSpec, ProcessHandle
-from sandbox.backends.bubblewrap.supervisor import EXEC, EXITED, KILL, MESSAGE, NEW_WORKER, SIGNAL, STOPPED
+from sandbox.backends.base import JOB_VARIABLE, ExecSpec, ProcessHandle
+from sandbox.backends.bubblewrap.supervisor import (
+    EXEC,
+    EXITED,
+    HAS_CHILDREN,
+    KILL,
+    MESSAGE,
+    NEW_WORKER,
+    REUSABLE,
+    SIGNAL,
+    SPENT,
+    STOPPED,
+)
 from sandbox.util.errors import SandboxError
 
 _MAX_IDLE_WORKERS = 2
@@ -22,6 +33,8 @@ class SupervisorClient:
     def __init__(self, control: socket.socket, variables: Mapping[str, str]) -> None:
         self._control, self._variables = control, _encoded(variables)
         self._idle: list[tuple[int, socket.socket]] = []
+        # The channels of workers that may have processes left. Each reaches end-of-file when those are gone.
+        self._lingering: list[socket.socket] = []
         self._worker_ids = count()
         self._lock = threading.Lock()
         self._closed = False
@@ -31,6 +44,7 @@ class SupervisorClient:
         descriptors = list({fd for fd in streams if fd is not None})
         slots = [None if fd is None else descriptors.index(fd) for fd in streams]
         env = self._variables | _encoded({"PWD": command.cwd, **command.env})
+        env |= _encoded({JOB_VARIABLE: command.marker} if command.marker else {})
         body = marshal.dumps((list(map(os.fsencode, command.argv)), env, os.fsencode(command.cwd), slots))
         try:
             worker_id, channel = self._acquire_worker()
@@ -48,33 +62,51 @@ class SupervisorClient:
         with suppress(OSError):
             self._control.send(MESSAGE.pack(KILL, worker_id, 0))
 
-    def release_worker(self, worker_id: int, channel: socket.socket, reusable: bool) -> None:
+    def release_worker(self, worker_id: int, channel: socket.socket, state: int) -> None:
         with self._lock:
-            if reusable and not self._closed and len(self._idle) < _MAX_IDLE_WORKERS:
+            if state == REUSABLE and not self._closed and len(self._idle) < _MAX_IDLE_WORKERS:
                 self._idle.append((worker_id, channel))
+            elif state == HAS_CHILDREN and not self._closed:
+                self._lingering = [*filter(_is_still_open, self._lingering), channel]
             else:
                 channel.close()
+
+    def is_empty(self) -> bool:
+        with self._lock:
+            self._lingering = list(filter(_is_still_open, self._lingering))
+            return not self._lingering
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             while self._idle:
                 self._idle.pop()[1].close()
+            while self._lingering:
+                self._lingering.pop().close()
 
     def _acquire_worker(self) -> tuple[int, socket.socket]:
         with self._lock:
             while self._idle:
                 worker_id, channel = self._idle.pop()
-                try:
-                    channel.recv(1, socket.MSG_DONTWAIT)
-                except BlockingIOError:
+                if _is_still_open(channel):  # Something in the sandbox may have killed that worker.
                     return worker_id, channel
-                channel.close()  # Something in the sandbox has killed that worker.
             worker_id = next(self._worker_ids)
         channel, guest_end = socket.socketpair()
         with guest_end:
             socket.send_fds(self._control, [MESSAGE.pack(NEW_WORKER, worker_id, 0)], [guest_end.fileno()])
         return worker_id, channel
+
+
+def _is_still_open(channel: socket.socket) -> bool:
+    """For a worker that has nothing more to say. If it has gone, this closes the channel."""
+    try:
+        channel.recv(1, socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    channel.close()
+    return False
 
 
 def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
@@ -84,7 +116,7 @@ def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
 class _SupervisedProcess(ProcessHandle):
     def __init__(self, client: SupervisorClient, worker_id: int, channel: socket.socket) -> None:
         self._client, self._worker_id, self._channel = client, worker_id, channel
-        self._killed = self._reusable = False
+        self._killed, self._state = False, HAS_CHILDREN
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -97,13 +129,14 @@ class _SupervisedProcess(ProcessHandle):
         except OSError:
             data = b""
         if len(data) < MESSAGE.size:
+            self._state = SPENT
             return -signal.SIGKILL
-        kind, code, reusable = MESSAGE.unpack(data)
+        kind, code, state = MESSAGE.unpack(data)
         self.stopped = kind == STOPPED
         # After a kill, only end-of-file on the channel shows that the whole process tree is gone.
         if kind != EXITED or self._killed:
             return None
-        self._reusable = bool(reusable)
+        self._state = state
         return max(-signal.NSIG, min(int(code), 255))
 
     def signal(self, number: int, *, group: bool = False) -> None:
@@ -115,4 +148,4 @@ class _SupervisedProcess(ProcessHandle):
         self._client.kill(self._worker_id)
 
     def close(self) -> None:
-        self._client.release_worker(self._worker_id, self._channel, self._reusable and not self._killed)
+        self._client.release_worker(self._worker_id, self._channel, self._state)

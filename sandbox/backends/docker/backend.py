@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sandbox.backends import guest_files, masks
-from sandbox.backends.base import Backend, SandboxSpec
+from sandbox.backends.base import Backend, Capabilities, SandboxSpec
 from sandbox.backends.docker.engine import Engine, find_socket
-from sandbox.backends.docker.instance import PINNED_VIEW
+from sandbox.backends.docker.instance import OWN_PROCESSES, PINNED_VIEW
 from sandbox.backends.docker.plan import DockerPlan, container_mounts
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem import scratch
@@ -17,11 +17,11 @@ from sandbox.policy.models import Limits
 from sandbox.util.errors import UnavailableError
 
 _MAX_MOUNTS = 2000  # The engine takes several milliseconds for each.
-_OWN_PROCESSES = 2  # The init, and the shell that keeps the container alive.
 
 
 class Docker(Backend):
     name = "docker"
+    capabilities = Capabilities(mounts=True, own_network=True, limits=True)
 
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
         path = find_socket(environ)
@@ -112,7 +112,7 @@ def _limits(limits: Limits, processors: int) -> dict[str, int]:
     settings = {
         "Memory": limits.memory,
         "MemorySwap": limits.memory,
-        "PidsLimit": limits.pids and limits.pids + _OWN_PROCESSES,
+        "PidsLimit": limits.pids and limits.pids + OWN_PROCESSES,
         "NanoCpus": limits.cpus and int(min(limits.cpus, processors) * 1e9),
     }
     return {key: int(value) for key, value in settings.items() if value}

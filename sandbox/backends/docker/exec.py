@@ -15,7 +15,7 @@ from itertools import chain
 
 from docker.errors import DockerException
 
-from sandbox.backends.base import ExecSpec, ProcessHandle, RunContext
+from sandbox.backends.base import JOB_VARIABLE, ExecSpec, ProcessHandle, RunContext
 from sandbox.backends.docker.engine import Engine, demultiplex, detach_socket
 
 # The first line of output is the pid, written before anything of the command's runs.
@@ -115,7 +115,7 @@ class ExecProcess(ProcessHandle):
     """A command in a container. Threads relay its stdio to and from the engine."""
 
     def __init__(self, container: Container, command: ExecSpec) -> None:
-        self._container, self._marker = container, os.urandom(8).hex()
+        self._container, self._marker = container, command.marker or os.urandom(8).hex()
         self._signals_sent: set[int] = set()
         self._code = -signal.SIGKILL
         self._kill_thread: threading.Thread | None = None
@@ -132,7 +132,7 @@ class ExecProcess(ProcessHandle):
                 script += f" 2>/proc/{self._open_side_stream(stdio[2], resources)}/fd/1"
             elif command.stdio[1] == command.stdio[2]:
                 script += " 2>&1"
-            env = {**container.variables, **command.env, "SANDBOX_JOB": self._marker}
+            env = {**container.variables, **command.env, JOB_VARIABLE: self._marker}
             self._stream = container.start(script, [command.cwd, *command.argv], env, on_terminal)
             resources.enter_context(self._stream.socket)
             if on_terminal:

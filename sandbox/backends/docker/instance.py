@@ -14,11 +14,13 @@ from sandbox.backends.docker import images, proxy_container, seccomp_profile
 from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors, remove_run
 from sandbox.backends.docker.exec import Container, ExecProcess
 from sandbox.backends.docker.mount_monitor import DockerMountMonitor
+from sandbox.egress.attachment import InNamespace
 from sandbox.util.errors import SandboxError
 
 # Prints the container's first route, of which there must be none, and then waits on stdin.
 _IDLE_SCRIPT = '{ read -r _; read -r route; } < /proc/net/route; echo "$route"; read -r _'
 PINNED_VIEW = "/.sandbox-pins/view"
+OWN_PROCESSES = 2  # The init, and the shell that keeps the container alive.
 _INIT_USER = "65533:65533"  # Not the commands' user, so that none of them can signal or ptrace it.
 
 
@@ -74,13 +76,21 @@ class DockerInstance(Instance):
             visible = engine.native and _is_visible_from_host(pid, container_id)
             if visible:
                 mountpoints.verify(spec.mount_plan, (), pid, PINNED_VIEW)
-            self._attach_proxy(spec, context, pid if visible else None, undo)
+            self.monitor, self.pid = monitor, pid if visible else None
+            self._attach_proxy(spec, context, self.pid, undo)
             monitor.check()
             self._cleanup = undo.pop_all()
 
     def spawn(self, command: ExecSpec) -> ProcessHandle:
         with docker_errors("start a command"):
             return ExecProcess(self._container, command)
+
+    def is_empty(self) -> bool:
+        """By the cgroup's own count, which a process cannot dodge by forking as it could a listing."""
+        with suppress(DockerException, OSError, KeyError):
+            counters = self._container.engine.api.stats(self._container.id, stream=False, one_shot=True)
+            return bool(counters["pids_stats"]["current"] == OWN_PROCESSES)
+        return False
 
     def freeze(self) -> Callable[[], None]:
         api, container_id = self._container.engine.api, self._container.id
@@ -113,7 +123,7 @@ class DockerInstance(Instance):
             else:
                 proxy_container.start(engine, image, spec, context, container_id, undo)
                 return
-        spec.proxy.attach_namespace(context.loop, context.audit_log, pid)
+        context.attach_egress(InNamespace(pid))
 
 
 def _is_visible_from_host(pid: int, container: str) -> bool:

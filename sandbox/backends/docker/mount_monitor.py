@@ -4,11 +4,12 @@ Unlike bubblewrap's, the mounts of a running container cannot be changed.
 """
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 
 from sandbox.backends.base import RunContext
-from sandbox.filesystem.mounts import Mounts
-from sandbox.filesystem.protected import recent_sockets
+from sandbox.filesystem.mounts import Mount, Mounts
+from sandbox.filesystem.protected import forget_sockets, recent_sockets
 
 _POLL_SECONDS = 0.25
 
@@ -40,6 +41,17 @@ class DockerMountMonitor:
                 self._context.abort(
                     f"the host opened the socket {path}, which Docker cannot hide from a running sandbox"
                 )
+
+    def pause(self) -> None:
+        self._cancel_timer()
+
+    def resume(self) -> None:
+        self._cancel_timer()
+        forget_sockets()
+        self._tick()
+
+    def add(self, mounts: Iterable[Mount]) -> bool:
+        return False
 
     def close(self) -> None:
         self._cancel_timer()

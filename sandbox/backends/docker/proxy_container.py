@@ -13,6 +13,7 @@ from typing import Any
 
 from sandbox.backends.base import RunContext, SandboxSpec
 from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors
+from sandbox.egress.attachment import InContainer
 from sandbox.egress.control_client import ProxyProcess
 from sandbox.egress.settings import ProxyPlacement
 from sandbox.util.paths import PROXY_PACKAGE
@@ -43,7 +44,7 @@ def start(
             return _start_containers(engine, image, spec, sandbox_container, containers)
 
     undo.callback(spec.proxy.close)
-    spec.proxy.attach_container(context.loop, context.audit_log, start_process, placement)
+    context.attach_egress(InContainer(start_process, placement))
 
 
 def _shares_network(engine: Engine) -> bool:
@@ -61,7 +62,7 @@ def _start_containers(
     }
     host_config: dict[str, Any] = {"NetworkMode": "host", "IpcMode": "shareable"}
     if not shares_network:
-        ports = {_HOST_ENDPOINT_PORT: "", **{port: str(port) for port in spec.policy.network.publish}}
+        ports = {_HOST_ENDPOINT_PORT: "", **{port: str(port) for port in spec.policy.network.ports}}
         bindings = {
             f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": published}]
             for port, published in ports.items()

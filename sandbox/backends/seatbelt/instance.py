@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import socket
 import subprocess
 import termios
 import threading
@@ -12,15 +13,16 @@ from pathlib import Path
 import psutil
 
 from sandbox.backends import guest_files
-from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
+from sandbox.backends.base import JOB_VARIABLE, ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
 from sandbox.backends.seatbelt import process_tree
 from sandbox.backends.seatbelt.profile import compile_profile, to_guest_path
+from sandbox.egress.attachment import OnHostPort
 from sandbox.filesystem import scratch
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 from sandbox.util.pathnames import within
 
-_RUN_VARIABLE, _COMMAND_VARIABLE = "SANDBOX_RUN", "SANDBOX_JOB"
+_RUN_VARIABLE = "SANDBOX_RUN"
 # Changes folder once confined, so that a symlink grants nothing. The shell also supplies statuses 126 and 127.
 _START_SCRIPT = 'cd "$1" || exit 126; shift; exec "$@"'
 
@@ -38,14 +40,16 @@ class SeatbeltInstance(Instance):
     def __init__(self, program: str, spec: SandboxSpec, context: RunContext) -> None:
         self._program, self._spec = program, spec
         self._processes: set[_SeatbeltProcess] = set()
-        private, published = private_folder(spec.run), spec.policy.network.publish
+        private, published = private_folder(spec.run), spec.policy.network.ports
         with ExitStack() as undo:
             os.mkdir(private, 0o700)
             context.watchdog.queue(remove_tree, private)
             context.watchdog.add(process_tree.kill, _RUN_VARIABLE, spec.run)
             undo.callback(remove_tree, private)
             undo.callback(lambda: process_tree.kill(_RUN_VARIABLE, spec.run, self._sessions()))
-            port = spec.proxy.attach_port(context.loop, context.audit_log)
+            listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+            port = listener.getsockname()[1]
+            context.attach_egress(OnHostPort(listener))
             guest_env, etc = spec.proxy.guest_env(f"{private}/etc"), f"{private}/etc"
             guest_files.write_files(etc, guest_env.files | guest_files.git_files(spec.mount_plan, etc))
             os.mkdir(f"{private}/tmp")
@@ -75,9 +79,8 @@ class SeatbeltInstance(Instance):
             self.to_guest_path(command.cwd),
             *command.argv,
         ]
-        handle = _SeatbeltProcess(
-            argv, renamed | {_RUN_VARIABLE: self._spec.run, _COMMAND_VARIABLE: os.urandom(8).hex()}, command
-        )
+        markers = {_RUN_VARIABLE: self._spec.run, JOB_VARIABLE: command.marker or os.urandom(8).hex()}
+        handle = _SeatbeltProcess(argv, renamed | markers, command)
         self._processes = {other for other in self._processes if other.running} | {handle}
         return handle
 
@@ -112,7 +115,7 @@ class SeatbeltInstance(Instance):
     def _home(self, fresh: str) -> str:
         """Choose HOME, and symlink into it what is granted under the real home, where tools look for their files."""
         mount_plan = self._spec.mount_plan
-        home = self.to_guest_path(mount_plan.home) if self._spec.policy.filesystem.keep_home else fresh
+        home = self.to_guest_path(mount_plan.home) if mount_plan.kept_home else fresh
         for mount in mount_plan.mounts:
             if mount.role in ("toolchain", "grant") and within(mount.path, mount_plan.home):
                 link = Path(home + mount.path[len(mount_plan.home) :])
@@ -126,7 +129,7 @@ class SeatbeltInstance(Instance):
 
 class _SeatbeltProcess(ProcessHandle):
     def __init__(self, argv: list[str], env: dict[str, str], command: ExecSpec) -> None:
-        self._marker = env[_COMMAND_VARIABLE]
+        self._marker = env[JOB_VARIABLE]
         stdin, stdout, stderr = (subprocess.DEVNULL if fd is None else fd for fd in command.stdio)
         terminal = command.terminal
         try:
@@ -166,7 +169,7 @@ class _SeatbeltProcess(ProcessHandle):
                 os.kill(-self.pid if group else self.pid, number)
 
     def kill(self) -> None:
-        process_tree.kill(_COMMAND_VARIABLE, self._marker, [self.pid] if self.running else [])
+        process_tree.kill(JOB_VARIABLE, self._marker, [self.pid] if self.running else [])
 
     def close(self) -> None:
         os.close(self._exit_read)

@@ -16,7 +16,7 @@ class SeatbeltPlan(Plan):
     def describe(self) -> str:
         spec = self.spec
         profile = compile_profile(
-            spec.mount_plan, private_folder(spec.run), fresh_home(spec), 0, spec.policy.network.publish
+            spec.mount_plan, private_folder(spec.run), fresh_home(spec), 0, spec.policy.network.ports
         )
         values = (f"P{number} = {value}" for number, value in enumerate(profile.parameters))
         return "\n".join([f"{self.program}, with the proxy's port in place of 0:", profile.text, *values])

@@ -1,4 +1,4 @@
-"""The `sandbox` command's entry point. It hands `exec` and `shell` to a fork server, or else runs them itself.
+"""The `sandbox` command's entry point. It hands the frequent commands to a fork server, or else runs them itself.
 
 Every start pays for the imports here, so it uses only modules that are built into the interpreter.
 """
@@ -23,6 +23,7 @@ elif sys.platform == "linux":
     from sandbox.util import signals
 
 _TIMEOUT_SECONDS = 2.0  # How long to wait for a stopped or overloaded server before starting cold.
+_WARM_COMMANDS = ("exec", "shell", "up", "ps", "attach", "update", "cp", "stop", "fork", "rm")
 _ROOT = __file__.rsplit("/", 4)[0]
 
 
@@ -51,10 +52,9 @@ def _environ() -> "dict[bytes, bytes]":
 
 
 def _may_be_warm(arguments: list[str]) -> bool:
-    if (
-        arguments[:1] not in (["exec"], ["shell"])
-        or _environ().get(b"SANDBOX_WARM", b"").strip().lower() in protocol.OFF
-    ):
+    if (arguments or [""])[0] not in _WARM_COMMANDS or _environ().get(
+        b"SANDBOX_WARM", b""
+    ).strip().lower() in protocol.OFF:
         return False
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
     # In a worker these paths would name the worker's descriptors, not ours.
@@ -100,7 +100,7 @@ def _run_warm() -> int | None:
 def _run_in_worker(connection: "socket.socket", nonce: bytes) -> int | None:
     """Send the request, then forward signals to the worker until it reports the exit status."""
     descriptors = [0, 1, 2, os.open(".", os.O_PATH)]
-    if "--ask" in sys.argv:
+    if any(word.startswith(("--ask", "--in", "--name", "attach")) for word in sys.argv):
         try:  # noqa: SIM105
             descriptors.append(os.open("/dev/tty", os.O_RDWR))
         except OSError:

@@ -8,7 +8,7 @@ from support.env import SECRET, ok, put
 from support.scripted import ScriptedModel, call
 
 from sandbox import Policy
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.run_config import RunConfig
 
 
 def claude_hook(command):

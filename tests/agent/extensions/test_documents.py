@@ -6,7 +6,7 @@ from sandbox_first_agent.extensions import documents
 from support.env import put
 
 from sandbox import Policy
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.run_config import RunConfig
 
 
 def test_a_yaml_tag_in_front_matter_runs_nothing(tmp_path):

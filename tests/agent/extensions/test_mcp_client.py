@@ -16,7 +16,7 @@ from support.scripted import ScriptedModel, call
 
 from sandbox import Policy
 from sandbox.policy.extension_tables import McpServer
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.run_config import RunConfig
 
 
 def test_a_stdio_server_has_its_own_sandbox_and_grants_and_may_die(env, agent, mcp_command, python_folders):

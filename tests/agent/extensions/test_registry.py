@@ -6,7 +6,7 @@ from sandbox_first_agent.environment import SandboxEnvironment
 from sandbox_first_agent.extensions.registry import Extensions
 
 from sandbox import Policy, PolicyError
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.run_config import RunConfig
 
 
 def load_tools(env, name):

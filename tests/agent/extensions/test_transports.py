@@ -10,7 +10,7 @@ from support.scripted import KEY, call
 
 from sandbox import Policy, PolicyError
 from sandbox.policy.extension_tables import McpServer
-from sandbox.runtime.session import RunConfig
+from sandbox.runtime.run_config import RunConfig
 
 
 def test_a_servers_sandbox_has_the_agents_denials_and_limits_but_not_its_grants(env):
@@ -38,11 +38,8 @@ def test_a_servers_sandbox_has_the_agents_denials_and_limits_but_not_its_grants(
         assert (
             sandbox.run(["sh", "-c", script], text=True).stdout == "project/open\nwrote servers/file\nhello"
         )
-        assert (
-            sandbox.session.policy.limits.upload == policy.limits.upload
-            and sandbox.session.run_config.ask is None
-        )
-        assert (sandbox.session.policy.audit, sandbox.session.policy.secrets) == (policy.audit, {})
+        assert sandbox.policy.limits.upload == policy.limits.upload and sandbox.run_config.ask is None
+        assert (sandbox.policy.audit, sandbox.policy.secrets) == (policy.audit, {})
     assert denied.connections == 0
 
 
@@ -147,4 +144,4 @@ def test_a_servers_traffic_passes_the_agents_addons_and_has_a_capture_of_its_own
         transports.start_sandbox(environment, "s", McpServer(allow=[origin.authority])) as sandbox,
     ):
         assert b"refuse.py refused it" in sandbox.run(["curl", "-s", origin.url]).stdout
-    assert origin.url in (env.root / f"flows-{sandbox.session.run}.har").read_text() and not origin.requests
+    assert origin.url in (env.root / f"flows-{sandbox.id}.har").read_text() and not origin.requests

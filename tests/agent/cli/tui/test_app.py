@@ -12,8 +12,8 @@ from support.scripted import ScriptedModel, call
 from textual.widgets import Markdown
 
 from sandbox import Policy
-from sandbox.runtime.sandbox_thread import threaded_ask
-from sandbox.runtime.session import RunConfig
+from sandbox.egress.approvals import threaded_ask
+from sandbox.runtime.run_config import RunConfig
 
 
 class ChatUser:

@@ -1,0 +1,36 @@
+"""The ways in which a backend can lead its sandbox's traffic to the proxy. See `ProxyManager.attach`."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sandbox.egress.control_client import ProxyProcess
+from sandbox.egress.settings import ProxyPlacement
+
+
+@dataclass(frozen=True)
+class InNamespace:
+    """The proxy listens in the network namespace of this process, which must not have run a command yet."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class OnHostPort:
+    """For a sandbox with no network of its own. Other programs can reach the port too, so it needs a credential.
+
+    Attach it before calling `guest_env`.
+    """
+
+    listener: socket.socket
+
+
+@dataclass(frozen=True)
+class InContainer:
+    """`start` runs the proxy in a container, where it makes its own listeners. Attach it after `guest_env`."""
+
+    start: Callable[[], ProxyProcess]
+    placement: ProxyPlacement
+
+
+Attachment = InNamespace | OnHostPort | InContainer
