@@ -8,7 +8,19 @@ from pathlib import Path
 
 from bench.harness import Harness
 
-AREAS = ("startup", "taint", "guards", "traffic", "scale", "docker", "review", "agent", "audit", "batch")
+AREAS = (
+    "startup",
+    "named",
+    "taint",
+    "guards",
+    "traffic",
+    "scale",
+    "docker",
+    "review",
+    "agent",
+    "audit",
+    "batch",
+)
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ class Row:
         return self.ratio >= self.target if self.higher_is_better else self.ratio <= self.target
 
     def __str__(self) -> str:
-        bound = f"{'≥' if self.higher_is_better else '≤'} {self.target:g}" if self.target else ""
+        bound = f"{'≥' if self.higher_is_better else '≤'} {self.target:g}" if self.target is not None else ""
         ours, reference = (
             f"{n:,.{0 if n >= 100 else 1 if n >= 10 else 2}f} {self.unit}"
             for n in (self.ours, self.reference)

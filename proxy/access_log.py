@@ -17,7 +17,7 @@ from sandbox.policy.hostnames import join_authority
 from sandbox.policy.matcher import Verdict
 from sandbox.util.errors import AuditLogError
 
-from .connections import current_client
+from .connections import CUT, current_client
 from .launcher import Launcher
 
 # Log flooding must not fill the disk. Past these bounds, refusals are counted and written as totals.
@@ -109,7 +109,8 @@ class AccessLog:
         try:
             yield
         except asyncio.CancelledError as cancellation:
-            outcome.cut_short(str(cancellation) or "the client left")
+            is_cut = cancellation.args or ((client := current_client.get()) and client.is_cut)
+            outcome.cut_short(CUT if is_cut else "the client left")
             raise
         finally:
             self._log_outcome(outcome)

@@ -9,6 +9,7 @@ from typing import Any
 from sandbox.policy.matcher import Verdict
 
 _MAX_CHECKS_FOR_A_TASK = 100  # More origins than a client's pool keeps connections to.
+CUT = "it was cut by an update"
 Check = Callable[[], Verdict]
 
 
@@ -18,6 +19,7 @@ class ClientSocket:
     protocol: str
     port: int | None  # In the sandbox. It is None once its owner has been looked up, or if it is on the host.
     job: str | None = None  # The marker of the command that owns it.
+    is_cut: bool = False
 
 
 current_client = ContextVar[ClientSocket | None]("client", default=None)

@@ -24,7 +24,7 @@ from sandbox.util.errors import AuditLogError
 
 from . import checks, limits
 from .access_log import AccessLog, Attempt, TransferOutcome
-from .connections import Check, Rechecks, current_client
+from .connections import CUT, Check, ClientSocket, Rechecks, current_client
 from .errors import CONNECTION_ERRORS, ProxyError
 from .launcher import Launcher
 
@@ -55,7 +55,7 @@ class Enforcer:
         self.capture: FlowRecorder | None = None
         self._approved: list[str] = []  # By the user, for this run.
         self._extra_rules = WeakKeyDictionary[Rules, list[str]]()
-        self._rechecks = Rechecks[Attempt]()
+        self._rechecks = Rechecks[tuple[Attempt, ClientSocket | None]]()
         self.rules = self._rules_with([], settings.tunnel)
         self._host_endpoints: dict[str, ClientContext] = {}
         self._questions: dict[tuple[str, int], asyncio.Future[str]] = {}
@@ -172,10 +172,10 @@ class Enforcer:
         if verdict.allowed and self.settings.is_updatable:
             task = client.task if whole and client else asyncio.current_task()
             assert task
-            self._rechecks.add(task, key, attempt, check)
+            self._rechecks.add(task, key, (attempt, client), check)
         return verdict
 
-    def update(self, settings: ProxySettings) -> None:
+    async def update(self, settings: ProxySettings) -> None:
         """Take new rules, and cut each open connection that they refuse."""
         self.settings = settings
         self.access_log.update(settings)
@@ -183,10 +183,14 @@ class Enforcer:
         deny = RuleIndex(settings.deny, broad=True)
         for rules, extra in self._extra_rules.items():
             rules.allow, rules.deny = RuleIndex([*settings.allow, *self._approved, *extra]), deny
-        for task, attempt, verdict in self._rechecks.failing():
-            if not task.cancelling():
-                self.refuse(attempt, replace(verdict, reason=f"cut by an update: {verdict.reason}"))
-                task.cancel("it was cut by an update")
+        for task, (attempt, client), verdict in list(self._rechecks.failing()):
+            token = current_client.set(client)
+            await self.identify_sender()
+            self.refuse(attempt, replace(verdict, reason=f"cut by an update: {verdict.reason}"))
+            current_client.reset(token)
+            if client and client.task is task:
+                client.is_cut = True
+            task.cancel(CUT)
 
     async def identify_sender(self) -> None:
         """Before a refusal, while the client still has its socket open: find the command to tell of it."""

@@ -139,7 +139,7 @@ async def _handle(enforcer: Enforcer, server: ProxyServer, message: Message) -> 
             return {"error": server.listen(message["allow"], message["published"])}
         case "update":
             changed = message["settings"] | {"secrets": [Secret(*fields) for fields in message["secrets"]]}
-            enforcer.update(replace(enforcer.settings, **changed))
+            await enforcer.update(replace(enforcer.settings, **changed))
             server.settle()
             await server.wait_until_checked()  # So that what was cut is closed before the reply.
         case "stop":

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import settings
 from support import forkserver, images
 from support.env import ScratchEnv, put
+from support.named import patch_owners
 
 from sandbox.util import paths
 
@@ -99,6 +100,11 @@ def backend_env(request):
 
 @pytest.fixture
 def system_policy(env, monkeypatch):
-    """Write the system policy. Only this process obeys it, so use the library or `support.records.cli`."""
+    """Write the system policy. Only this process and the owners that it starts obey it, so use the library or
+    `support.records.cli`.
+    """
     monkeypatch.setattr(paths, "SYSTEM_POLICY", env.root / "etc/policy.toml")
+    patch_owners(
+        monkeypatch, f"from sandbox.util import paths as p; p.SYSTEM_POLICY = p.Path('{paths.SYSTEM_POLICY}')"
+    )
     return lambda text: put(paths.SYSTEM_POLICY, text)

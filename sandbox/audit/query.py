@@ -88,6 +88,7 @@ class RowFilter:
     """Selects the matching events of one audit log, in order, with each outcome merged into its request.
 
     An outcome that arrives after its request was yielded becomes a row of its own, with the request's fields.
+    Checkpoints are left out unless they are asked for.
     """
 
     def __init__(self, query: Query) -> None:
@@ -105,7 +106,9 @@ class RowFilter:
                     request.update((name, event[name]) for name in _OUTCOME_FIELDS if name in event)
                 elif request := self._yielded.pop(request_id(event), None):
                     queue.append(request | {"count": None} | event)
-            elif (not types or event["type"] in types) and query.matches(event):
+            elif (event["type"] in types if types else event["type"] != "checkpoint") and query.matches(
+                event
+            ):
                 queue.append(event)
                 if expects_outcome(event):
                     waiting[request_id(event)] = event

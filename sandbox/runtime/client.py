@@ -200,7 +200,7 @@ def _check_greeting(message: Message, name: str) -> None:
 
 
 def _messages(stream: socket.socket) -> Iterator[Message]:
-    frames = protocol.FrameReader()
+    frames = protocol.MessageReader()
     try:
         while received := stream.recv(1 << 18):
             yield from frames.feed(received)

@@ -30,7 +30,7 @@ def encode(message: Message) -> bytes:
     return b"".join((_LENGTHS.pack(len(text), len(data)), text, data))
 
 
-class FrameReader:
+class MessageReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
 

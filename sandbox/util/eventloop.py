@@ -71,6 +71,10 @@ class EventLoop:
                 self._wake_write = -1
 
     def _run_once(self) -> None:
+        while (
+            self._timers and self._timers[0][1] not in self._timer_callbacks
+        ):  # Do not wake for a cancelled one.
+            heapq.heappop(self._timers)
         timeout = min(self._timers[0][0] - time.monotonic(), 3600) if self._timers else None
         for key, _ in self._selector.select(0 if self._queue else timeout):
             if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have replaced it.

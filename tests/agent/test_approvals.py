@@ -21,7 +21,7 @@ def approver_for(env, answer=None, **tables):
         workspace=str(env.work),
         cwd=str(env.work),
         resolve_symlinks=str,
-        audit_log=SimpleNamespace(write=lambda *_, **__: None),
+        log=lambda *_, **__: None,
     )
     interface = SimpleNamespace(ask=lambda question: questions.append(question) or answer)
     return Approver(environment, interface), questions

@@ -4,9 +4,10 @@ from contextlib import closing
 import pytest
 from sandbox_first_agent.core.interrupt import Interrupt, Interrupted
 from sandbox_first_agent.environment import SandboxEnvironment, confine
-from support.env import SECRET, put
+from support.env import SECRET, ok, put
+from support.named import Named
 from support.origins import Origin
-from support.scripted import KEY, call
+from support.scripted import KEY, ScriptedModel, call
 
 from sandbox import Policy, PolicyError
 from sandbox.runtime.run_config import RunConfig
@@ -103,3 +104,42 @@ def test_an_interrupt_kills_a_command(env):
 def test_the_system_policys_denials_are_compiled_too(env, system_policy):
     system_policy('permissions.deny = ["Read(keys/**)"]')
     assert confine(RunConfig(Policy(), env.work)).policy.filesystem.hide == ("keys/**",)
+
+
+def test_the_agent_works_in_a_named_sandbox_and_leaves_it_running(env):
+    box = Named(env).up("--review", "--allow", "a.test")
+    ok(box.sh("echo shared > /tmp/.note"))
+    model = ScriptedModel(env, call("Bash", command="cat /tmp/.note > new; curl -s http://b.test"), "done")
+    result = model.run("--in", "dev", cwd=env.root)
+    assert ok(result) == "done\n" and "sandbox update dev --allow b.test" in result.stderr + model.outputs[0]
+    assert "a.test" in json.dumps(model.requests[0]["input"]) and ok(box.sh("cat new")) == "shared\n"
+    assert [event["tool"] for event in box.events("tool")] == ["Bash"] and "sandbox diff dev" in result.stderr
+
+    model.steps += ["other", "again"]
+    ok(model.run("--in", "dev", task="second task"))
+    ok(box.cli("stop"))
+    box.up()
+    ok(model.run("--in", "dev", "--resume", "last", task="third task"))
+    sent = json.dumps(model.requests[-1]["input"])
+    assert (
+        "second task" in sent and "the task" not in sent and len(list(env.state.glob("conversations/*"))) == 3
+    )
+
+
+def test_the_agent_refuses_a_sandbox_that_lacks_its_denials(env):
+    box, model = Named(env).up(), ScriptedModel(env, "done")
+    result = model.run("--in", "dev", "--disallowedTools", "Read(./private)")
+    assert result.returncode == 125 and not model.requests
+    put(
+        env.home / ".config/sandbox/config.toml",
+        "filesystem." + result.stderr.split("add ")[1].split(" under")[0],
+    )
+    ok(box.cli("stop"))
+    box.up()
+    assert "works in place" in model.run("--in", "dev", "--disallowedTools", "Read(./private)").stderr
+
+
+def test_the_agent_refuses_a_sandbox_that_has_its_key(env):
+    model = ScriptedModel(env, "done")
+    Named(env).up("-e", f"OTHER=Bearer {env.environ['OPENAI_API_KEY']}")
+    assert "own API key" in model.run("--in", "dev").stderr and not model.requests

@@ -86,7 +86,7 @@ def test_a_decision_that_cannot_be_logged_stops_the_run(runner, monkeypatch):
         if kind == "permission":
             raise AuditLogError("the disk is full")
 
-    monkeypatch.setattr(runner.env.audit_log, "write", write)
+    monkeypatch.setattr(runner.env, "log", write)
     with pytest.raises(AuditLogError):
         runner.call(Call("a", "Probe", {}))
     assert runner.tools["Probe"].threads == []

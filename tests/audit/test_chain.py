@@ -193,3 +193,24 @@ def test_one_line_in_a_newer_format_is_tampering(env, run, index):
 def test_naming_keys_stops_the_users_own_from_being_trusted(run):
     assert chain.check(run.path, {signer.Signer().public}).status == "sound"
     assert chain.check(run.path, {"0" * 64}).status == "untrusted"
+
+
+def test_a_record_that_never_ended_verifies_up_to_its_last_checkpoint():
+    run = Run().fetch("a.example.test")
+    run.run_log.checkpoint(), run.run_log.checkpoint()
+    lines = run.fetch("b.example.test").lines()
+    finding = chain.check(run.path)
+    assert (finding.status, finding.signed, len(lines)) == (
+        "running",
+        4,
+        6,
+    ) and "up to line 4" in finding.detail
+    assert chain.check(run.path, trusted=[]).status == "untrusted"
+    forged = rechained(line.replace(b"a.example", b"x.example") for line in lines)
+    assert check_lines(run, forged).status == "tampered"
+    run.path.write_bytes(b"".join(lines))
+    assert chain.check(run.end().path).signed == 7
+    assert ["checkpoint" in cli("logs", *words).stdout for words in ([], ["--type", "checkpoint"])] == [
+        False,
+        True,
+    ]

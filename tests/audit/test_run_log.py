@@ -5,6 +5,7 @@ import stat
 import pytest
 from jsonschema import Draft202012Validator
 from support.env import ok, put, wait_for
+from support.named import Named
 from support.origins import Origin, free_port
 from support.records import ROOT, SAMPLE, Run, objects
 from support.scripted import ScriptedModel, call
@@ -39,6 +40,10 @@ def test_real_records_and_the_sample_fit_the_schema(env):
     wait_for(lambda: env.events()[-1].get("state") == "restarted")
     process.communicate("\n")
     events += env.events()
+    box = Named(env).up("--review")
+    ok(box.cli("update", "--deny", "a.test"))
+    ok(box.cli("fork", (copy := Named(env, "copy")).name))
+    events += box.events() + copy.events()
     assert {"inbound", "edited_by", "unreplaced"} <= {name for event in events for name in event}
     for event in (*events, *map(json.loads, SAMPLE.read_text().splitlines())):
         Draft202012Validator(SCHEMA).validate(event)

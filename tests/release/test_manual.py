@@ -80,6 +80,7 @@ def test_the_benchmarks_run(env):
         "bench",
         "--quick",
         "startup",
+        "named",
         "taint",
         "traffic",
         "scale",

@@ -53,7 +53,8 @@ def abort_while_waiting(signal_fd):
     foreground._loop.soon(lambda: foreground.session._abort("a mount was lost"))
     wait(signal_fd)
 foreground._wait = abort_while_waiting
-print(foreground.run(Session(RunConfig(Policy(), ".")), ("sh", "-c", "sleep 10; echo survived"), exact_status=False).status)
+session = Session(RunConfig(Policy(), "."))
+print(foreground.run(session, ("sh", "-c", "sleep 10; echo survived"), exact_status=False).status)
 """
     result = subprocess.run([sys.executable, "-c", source], stdin=subprocess.DEVNULL, capture_output=True)
     assert ok(result) == b"125\n" and "a mount was lost" in env.events()[-1]["error"]

@@ -59,3 +59,11 @@ def test_after_a_killed_launcher_the_watchdog_scans_and_logs_what_it_finds(env):
     env.launcher().kill()
     wait_for(lambda: any(event.get("action") == "quarantined" for event in env.events()))
     assert not (env.work / ".git/hooks/pre-commit").exists() and (env.work / ".git/HEAD").exists()
+
+
+def test_any_long_run_is_signed_at_intervals(env, monkeypatch):
+    monkeypatch.setattr("sandbox.runtime.session._CHECKPOINT_SECONDS", 0.05)
+    with Sandbox() as box:
+        for _ in range(2):
+            box.run(["true"])
+            wait_for(lambda: env.events()[-1]["type"] == "checkpoint")

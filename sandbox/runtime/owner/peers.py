@@ -48,7 +48,7 @@ class StreamPeer(Peer):
         self.on_message, self.sender = on_message, 0  # The pid that wrote the last bytes, with SO_PASSCRED.
         self._loop, self._socket, self._on_drained, self._on_left = loop, connection, on_drained, on_left
         self._write_fd = os.dup(connection.fileno())  # The loop watches a descriptor for one thing.
-        self._frames, self._unsent = protocol.FrameReader(), bytearray()
+        self._frames, self._unsent = protocol.MessageReader(), bytearray()
         connection.setblocking(False)
         loop.on_readable(connection.fileno(), self._read)
 

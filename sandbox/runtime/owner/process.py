@@ -43,7 +43,7 @@ def main() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The starter passes Ctrl-C on.
     starter.sendall(protocol.encode({"op": "starting", "pid": os.getpid()}))
-    frames, requests = protocol.FrameReader(), list[Message]()
+    frames, requests = protocol.MessageReader(), list[Message]()
     while not requests:
         requests += frames.feed(starter.recv(1 << 16) or os._exit(0))
     os.environ.clear()

@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 from support.env import alive, put, wait_for
+from support.named import Named, patch_owners
 from support.origins import Origin
 
 from sandbox import Policy, Sandbox, SandboxError
@@ -124,3 +125,25 @@ def test_an_upload_limit_that_a_published_port_would_pass_is_refused(start):
 def test_the_real_guards_pass_the_self_check(env):
     selfcheck.require(backend.PROGRAM)
     assert (env.state / "seatbelt-checked").exists()
+
+
+def test_a_named_sandbox_is_joined_updated_and_forked(unconfined_env, monkeypatch):
+    env, origin = unconfined_env, Origin(unconfined_env, tls=False)
+    patches = f"backend.PROGRAM = {backend.PROGRAM!r}; selfcheck.require = id"
+    patch_owners(monkeypatch, f"from sandbox.backends.seatbelt import backend, selfcheck; {patches}")
+    box, _ = Named(env), Named(env, "copy")
+    policy = Policy(backend="seatbelt", filesystem={"review": True}, network=origin.network | {"allow": []})
+    with Sandbox(policy, name="dev") as first:
+        assert "sandbox update dev" in box.sh(f"curl -f {origin.url}").stderr
+        first.update(allow=[origin.authority])
+        assert box.sh(f"curl -s {origin.url} | tee page ~/.note").stdout == "hello"
+        with pytest.raises(SandboxError, match="cannot change the published ports"):
+            first.update(publish=[8000])
+        with first.fork("copy") as copy:
+            copy.download("page", env.root / "page"), copy.download("~/.note", env.root / "note")
+    assert env.host("cat ../../page ../../note") == "hellohello" and not (env.work / "page").exists()
+
+
+def test_a_port_cannot_be_published_under_another_number(start):
+    with pytest.raises(SandboxError, match="under another number"):
+        start(network={"publish": ["9000:8000"]})

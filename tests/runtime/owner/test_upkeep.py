@@ -1,0 +1,41 @@
+from support.env import SECRET, ok, put, wait_for
+from support.named import Named
+
+
+def test_what_the_user_adds_between_commands_is_guarded_and_left_as_it_is(env):
+    box = Named(env).up("--hide", "**/*.pem")
+    env.host("git init -q deep/mine; echo mine > deep/mine/.git/hooks/pre-commit")
+    put(env.work / "a/b/c/d/e/key.pem", SECRET), put(env.work / ".env", SECRET)
+    script = "echo evil > deep/mine/.git/hooks/pre-commit; mv deep moved; cat .env a/b/c/d/e/*; echo ok > deep/mine/a"
+    result = box.sh(script)
+    assert ok(result) == "" and "quarantined" not in result.stderr + box.cli("stop").stderr
+    assert (env.work / "deep/mine/.git/hooks/pre-commit").read_text() == "mine\n"
+
+
+def test_a_new_dotenv_file_is_hidden_under_review_too_but_not_the_sandboxs_own(env):
+    box, in_place = Named(env).up("--review"), Named(env, "other").up()
+    ok(in_place.sh("echo own > .env.local"))
+    put(env.work / ".env", SECRET)
+    assert SECRET not in box.sh("cat .env").stdout and ok(in_place.sh("cat .env .env.local")) == "own\n"
+
+
+def test_a_file_that_was_replaced_while_it_slept_is_guarded_before_the_next_command(env):
+    put(env.work / ".env", "old")
+    box = Named(env).up()
+    env.host(f"echo {SECRET} > draft; mv draft .env")
+    result = box.sh("cat .env")
+    assert (ok(result), "unguarded" in result.stderr) == ("", False)
+
+
+def test_with_a_background_process_it_stays_alert_and_scans_once_that_has_gone(env):
+    put(env.work / ".env", "old")
+    box, hook = Named(env).up(), env.work / "new/.git/hooks/pre-commit"
+    watch = "(until [ -e done ]; do sleep 0.05; done) >/dev/null 2>&1 &"
+    result = box.sh(f"git init -q new; echo evil > {hook}; {watch}")
+    assert "be wary of git" in result.stderr and hook.exists()
+    env.host("touch draft; mv draft .env")
+    wait_for(lambda: box.events("guard"))
+    put(env.work / "done", "")
+    wait_for(lambda: not hook.exists())
+    ok(box.sh(f"echo again > {hook}"))
+    assert sorted(path.read_text() for path in env.state.glob("quarantine/*/*")) == ["again\n", "evil\n"]
