@@ -14,6 +14,7 @@ from bench.rows import Row
 def measure(harness: Harness) -> Iterator[Row]:
     harness.warm_up()
     _up(harness, "idle", harness.work, "--allow", harness.origin, "--upstream-ca", "ca.pem")
+    yield from _idle(harness, "an idle named sandbox", 1)
     inside = [SANDBOX, "exec", "--in", "idle", "--"]
     trials = {"in": harness.timed([*inside, "true"]), "plain": harness.timed([SANDBOX, "exec", "--", "true"])}
     if harness.codex:
@@ -22,9 +23,10 @@ def measure(harness: Harness) -> Iterator[Row]:
     if harness.codex:
         yield Row("`exec --in -- true`", ms["in"], "Codex", ms["codex"], "ms", 0.4)
     yield Row("`exec --in -- true`", ms["in"], "plain `exec`", ms["plain"], "ms")
-    yield from _idle(harness, "an idle named sandbox", 30)
     harness.run([*inside, "curl", "-fsS", "--noproxy", "", f"{harness.origin}/small"])
-    yield from _idle(harness, "the same, once its proxy has started", 30)
+    yield from _idle(harness, "the same, just after a request", None)
+    time.sleep(harness.size(21, 0))
+    yield from _idle(harness, "the same, 30 s later", 1)
 
     large = harness.large_workspace()
     _up(harness, "large", large, "--review")
@@ -46,7 +48,7 @@ def _up(harness: Harness, name: str, workspace: Path, *flags: str) -> None:
     harness.cleanup.callback(harness.run, [SANDBOX, "rm", "--force", name])
 
 
-def _idle(harness: Harness, name: str, budget: int) -> Iterator[Row]:
+def _idle(harness: Harness, name: str, target: float | None) -> Iterator[Row]:
     """Its owner and every process below that. Their own memory is what no other process shares."""
     owner = psutil.Process(json.loads(harness.run([SANDBOX, "ps", "--json"]))["pid"])
     time.sleep(1)
@@ -55,7 +57,7 @@ def _idle(harness: Harness, name: str, budget: int) -> Iterator[Row]:
     time.sleep(seconds := harness.size(10, 1))
     wake_ups = sum(map(_context_switches, processes)) - before
     own = sum(process.memory_full_info().uss for process in processes) / (1 << 20)
-    yield Row(name, own, "the budget", budget, "MiB", 1)
+    yield Row(name, own, "the budget", 30, "MiB", target)
     yield Row(f"its wake-ups in {seconds} s", wake_ups, "one a second", seconds, "times", 0)
 
 

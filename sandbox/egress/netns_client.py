@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 from sandbox.egress import netns_helper
 from sandbox.policy import addresses, hostnames
@@ -29,15 +30,19 @@ class NetnsClient:
         self.connection, self._stop = connection, stop
 
     @classmethod
-    def start(cls) -> "NetnsClient":
-        """Start a helper as a child process. Call `enter` before anything else."""
+    def start(cls, *, may_fork: bool = True) -> "NetnsClient":
+        """Start a helper as a child process. Call `enter` before anything else.
+
+        A fork starts sooner, but in time takes as much memory as its parent.
+        """
         if spares:
             return spares.pop()
         client_end, helper_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with helper_end:
             keep = (helper_end.fileno(),)
             arguments = ["-S", netns_helper.__file__, *map(str, keep)]
-            return cls(client_end, fork.start(lambda: netns_helper.serve(helper_end), arguments, keep))
+            forked = partial(netns_helper.serve, helper_end) if may_fork else None
+            return cls(client_end, fork.start(forked, arguments, keep))
 
     @classmethod
     def connect(cls, path: str) -> "NetnsClient":

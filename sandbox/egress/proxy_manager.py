@@ -45,10 +45,11 @@ class ProxyManager:
         ask: Ask | None,
         *,
         is_updatable: bool = False,
+        ca: CertificateAuthority | None = None,
     ) -> None:
         self._run, self._ask = run, ask
         settings = build_settings.from_policy(policy, mount_plan.workspace, environ, may_ask=ask is not None)
-        self._settings = replace(settings, is_updatable=is_updatable)
+        self._settings = replace(settings, is_updatable=is_updatable, ca=ca)
         self.secrets = [secret.value for secret in self._settings.secrets]
         self.secrets += build_settings.upstream_passwords(self._settings)
         self._proxy_url = f"http://127.0.0.1:{netns_client.PROXY_PORT}"
@@ -62,6 +63,10 @@ class ProxyManager:
     @property
     def allows_traffic(self) -> bool:
         return bool(self._settings.allow or self._settings.publish or self._settings.may_ask)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._proxy and self._proxy.client)
 
     def guest_env(self, folder: str | os.PathLike[str]) -> guest_env.GuestEnv:
         """What the sandbox needs, given the folder in which it will see the files."""
@@ -90,8 +95,7 @@ class ProxyManager:
             case InContainer(start, placement):
                 self._settings = replace(self._settings, placement=placement)
                 self._use(lambda: (start(), build_settings.for_proxy(self._settings))).start_and_wait()
-        for _, listener in self._sockets:
-            loop.on_readable(listener.fileno(), self._start_if_pending)
+        self._start_on_demand()
 
     def _listen_in_namespace(self, pid: int) -> None:
         try:
@@ -174,6 +178,27 @@ class ProxyManager:
             finally:
                 self._send(after)
 
+    def stop_until_needed(self) -> None:
+        """For a sandbox with no process. The proxy stays if it has anything that the next one would lack."""
+        settings, proxy = self._settings, self._proxy
+        if not (proxy and proxy.client and self._sockets) or proxy.endpoints:
+            return
+        held = [
+            listener.getsockname()[:2] for role, listener in self._sockets if role in ("direct", "published")
+        ]
+        needed = [
+            *netns_client.literal_targets(settings.allow),
+            *(("127.0.0.1", port) for port, _ in settings.publish),
+        ]
+        if set(needed) <= set(held) and not (
+            settings.addons or settings.capture or settings.upload_limit is not None
+        ):
+            with proxy.lock:
+                proxy.retire()
+                self._stop_netns_helper()
+                self._is_netns_shared = False
+                self._start_on_demand()
+
     def _send(self, settings: ProxySettings) -> None:
         """If the proxy dies meanwhile, its connections end with it, and the next one starts with these settings."""
         assert self._proxy
@@ -255,6 +280,10 @@ class ProxyManager:
             assert self._settings.ca
             return self._settings.ca
 
+    def _start_on_demand(self) -> None:
+        for _, listener in self._sockets:
+            self._loop.on_readable(listener.fileno(), self._start_if_pending)
+
     def _start_if_pending(self) -> None:
         if proxy := self._proxy:
             with proxy.lock:
@@ -270,7 +299,10 @@ class ProxyManager:
             if self._is_netns_shared:  # It may owe the dead proxy a reply.
                 self._stop_netns_helper()
             if self.allows_traffic or self._settings.is_updatable:
-                helper = self._netns or self.start_netns_helper().enter(self._namespace)
+                may_fork = not self._settings.is_updatable
+                self._netns = helper = self._netns or netns_client.NetnsClient.start(may_fork=may_fork).enter(
+                    self._namespace
+                )
                 sockets.append(("helper", helper.connection.fileno()))
                 self._is_netns_shared = True
         settings = replace(self._settings, sockets=sockets, audit_log_path=str(self._audit_log.path))

@@ -43,7 +43,7 @@ class RestartingProxy:
         self.endpoints: dict[str, Message] = {}
         self._answers: list[tuple[str, int, str]] = []
         self._loop, self._audit_log, self.ask, self._launch = loop, audit_log, ask, launch
-        self._was_ready = self._is_awaited = self._is_closed = False
+        self._was_ready = self._is_awaited = self._is_closed = self._has_died = False
         self._unconfirmed: deque[Blocked] = deque(maxlen=_MAX_UNCONFIRMED)  # Refusals since the last reply.
         self._restarts = 0
         self._cause = ""
@@ -90,6 +90,11 @@ class RestartingProxy:
         client = self.client
         return client.call(op, **fields) if client else None
 
+    def retire(self) -> None:
+        """End it in good order. `start` starts another."""
+        self._close_client()
+        self._restarts += 1
+
     def forget_refused_questions(self) -> None:
         self._answers = [entry for entry in self._answers if entry[2] != "no"]
 
@@ -121,7 +126,8 @@ class RestartingProxy:
                 self._unconfirmed.append(self.requests.checked_refusal(message["fields"]))
             case "ready":
                 self._was_ready = True
-                if self._restarts:
+                if self._has_died:
+                    self._has_died = False
                     self._log("restarted", None)
             case "failed":
                 self._on_death(self.requests.redact(message["error"]))
@@ -162,7 +168,7 @@ class RestartingProxy:
             self._close_client()
             if self.requests.capture:
                 self.requests.capture.drop_unfinished()
-            self._restarts += 1
+            self._restarts, self._has_died = self._restarts + 1, True
             self.start()
 
     def _give_up(self, error: str) -> None:

@@ -139,7 +139,10 @@ def fork(source: str | Connection, name: str, *, tied: bool) -> Connection:
 
 
 def _launch(state: SandboxState, command: Sequence[str], tied: bool) -> Connection:
+    from sandbox.egress import ca
+
     request = {
+        "ca": ca.create(state.name),  # Its modules would stay in the owner's memory.
         "state": state.to_json(),
         "command": list(command),
         "environ": dict(os.environ),

@@ -28,6 +28,7 @@ from sandbox.util import names, paths
 from sandbox.util.errors import SandboxError
 
 VERSION = 1
+_MAX_SOCKET_PATH_BYTES = 107
 
 
 @dataclass(frozen=True)
@@ -184,10 +185,11 @@ class NamedSandbox:
 
     @contextmanager
     def socket_address(self) -> Iterator[str]:
-        """A socket's path can have only about 100 bytes. On Linux a descriptor shortens it."""
-        descriptor = os.open(self.folder, os.O_RDONLY)
+        """A socket's path can have only about 100 bytes. On Linux a descriptor can shorten it."""
+        path, descriptor = f"{self.folder}/socket", os.open(self.folder, os.O_RDONLY)
         try:
-            yield f"/proc/self/fd/{descriptor}/socket" if sys.platform == "linux" else f"{self.folder}/socket"
+            is_too_long = sys.platform == "linux" and len(os.fsencode(path)) > _MAX_SOCKET_PATH_BYTES
+            yield f"/proc/self/fd/{descriptor}/socket" if is_too_long else path
         finally:
             os.close(descriptor)
 

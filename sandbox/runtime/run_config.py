@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandbox.egress.approvals import Ask
+from sandbox.egress.settings import CertificateAuthority
 from sandbox.policy.models import Policy
 
 
@@ -22,5 +23,8 @@ class RunConfig:
     cwd: Path | None = None  # The real path of the folder in the workspace where commands start.
     is_interactive: bool = False  # Whether a person types the commands.
     is_updatable: bool = False  # Whether its network rules may change. That costs the making of a CA.
+    ca: CertificateAuthority | None = field(
+        default=None, repr=False
+    )  # By default, one is made if it is needed.
     name: str | None = None
     forked_from: str | None = None  # A run's id, for the audit log.

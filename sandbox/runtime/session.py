@@ -75,6 +75,7 @@ class Session:
             run_config.environ,
             run_config.ask,
             is_updatable=run_config.is_updatable,
+            ca=run_config.ca,
         )
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
         self.capabilities = Capabilities()

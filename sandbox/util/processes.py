@@ -74,8 +74,8 @@ def kill_process(pid: int, expected_start_time: int) -> None:
             process.kill_and_wait()
 
 
-def freeze_tree(pid: int) -> Callable[[], None]:
-    """Stop every running descendant of `pid`. Returns a function that resumes them."""
+def freeze_tree(pid: int, *, spare_children: bool = False) -> Callable[[], None]:
+    """Stop every running descendant of `pid`, or all but its own children. Returns a function that resumes them."""
     import psutil
 
     stopped: list[psutil.Process] = []
@@ -84,7 +84,11 @@ def freeze_tree(pid: int) -> Callable[[], None]:
         with suppress(psutil.Error):
             for process in psutil.Process(pid).children(recursive=True):
                 with suppress(psutil.Error):
-                    if process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                    is_spared = spare_children and process.ppid() == pid
+                    if not is_spared and process.status() not in (
+                        psutil.STATUS_STOPPED,
+                        psutil.STATUS_ZOMBIE,
+                    ):
                         process.suspend()
                         running.append(process)
         if not running:

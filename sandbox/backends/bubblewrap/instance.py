@@ -127,7 +127,8 @@ class BubblewrapInstance(Instance):
         return master, fcntl.ioctl(master, _TIOCGPTPEER, flags)
 
     def freeze(self) -> Callable[[], None]:
-        return processes.freeze_tree(self._init.pid)
+        """The supervisor's children are its workers, which it would resume at once."""
+        return processes.freeze_tree(self._init.pid, spare_children=self._supervisor is not None)
 
     def watch_blank_files(self) -> Callable[[], bool]:
         """They are all mounts of one file. Closing an inotify instance can block, so that is left to the exit."""

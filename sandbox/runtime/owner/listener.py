@@ -23,6 +23,8 @@ Admit = Callable[[socket.socket, str], StreamPeer]
 
 
 class ControlListener:
+    _depth: int
+
     def __init__(self, loop: EventLoop, named: NamedSandbox, admit: Admit) -> None:
         self._loop, self._admit = loop, admit
         self._socket = socket.socket(socket.AF_UNIX)
@@ -31,6 +33,7 @@ class ControlListener:
             self._socket.bind(address)
             os.chmod(address, 0o600)
         if sys.platform == "linux":
+            self._depth = _namespace_depth(os.getpid())
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.listen(1024)
         self._socket.setblocking(False)
@@ -61,7 +64,7 @@ class ControlListener:
 
         pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         started = start_time(pid)
-        if uid != os.getuid() or _namespace_depth(pid) != _namespace_depth(os.getpid()):
+        if uid != os.getuid() or _namespace_depth(pid) != self._depth:
             raise PermissionError
         nonce = os.urandom(8).hex()
         peer = self._admit(connection, nonce)

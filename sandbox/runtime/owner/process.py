@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from sandbox.egress.settings import CertificateAuthority
 from sandbox.policy.models import Policy
 from sandbox.review.store import ChangeStore
 from sandbox.runtime import protocol
@@ -68,7 +69,9 @@ class OwnerProcess:
         self._named, self._loop = NamedSandbox(state.name), EventLoop()
         self._locks, cleanup_lock = ExitStack(), self._named.take_cleanup_lock()
         self._locks.callback(os.close, cleanup_lock)
-        run_config = replace(state.run_config(), command=tuple(request["command"]))
+        run_config = replace(
+            state.run_config(), command=tuple(request["command"]), ca=CertificateAuthority(*request["ca"])
+        )
         self._owner = owner = Owner(self._loop, run_config, self._named.home(state))
         owner.on_update, owner.asks_by_default = self._save_policy, state.ask
         owner.fixed_denials = state.config_denials

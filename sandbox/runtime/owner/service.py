@@ -37,6 +37,7 @@ class Owner:
     """The constructor starts nothing. Call all else in one thread, which must outlive the sandbox."""
 
     jobs: JobTable
+    _thaw: Callable[[], None]
 
     def __init__(self, loop: EventLoop, run_config: RunConfig, own_home: KeptHome | None = None) -> None:
         self.session = Session(replace(run_config, ask=self._ask if run_config.ask else None), own_home)
@@ -319,7 +320,8 @@ class Owner:
     @contextmanager
     def _frozen(self) -> Iterator[None]:
         if not self._freezes:
-            self._thaw = self.session.instance.freeze()
+            is_empty = not (self.jobs.running or self.jobs.starting) and self.session.instance.is_empty()
+            self._thaw = (lambda: None) if is_empty else self.session.instance.freeze()
         self._freezes, self.jobs.is_frozen = self._freezes + 1, True
         try:
             yield

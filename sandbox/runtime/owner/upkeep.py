@@ -17,6 +17,7 @@ from sandbox.util.pathnames import within, within_any
 from sandbox.util.text import listing
 
 _TICK_SECONDS = 5
+_PROXY_IDLE_SECONDS = 30  # It takes more memory than all the rest, and about half a second to start again.
 
 
 class Upkeep:
@@ -41,6 +42,7 @@ class Upkeep:
         if self._idle_matches is not None:
             self._guard_new_paths(self._matches() - self._idle_matches)
             self._idle_matches = None
+            self._cancel_timer()
             if monitor := self._session.instance.monitor:
                 monitor.resume()
             self._cancel_timer = self._loop.later(_TICK_SECONDS, self._tick)
@@ -76,6 +78,8 @@ class Upkeep:
             monitor.pause()
         self._idle_matches = self._matches()
         self._session.run_log.checkpoint()
+        if self._session.proxy.is_running:
+            self._cancel_timer = self._loop.later(_PROXY_IDLE_SECONDS, self._session.proxy.stop_until_needed)
 
     def _matches(self) -> set[str]:
         return {path for scanner in self._scanners for path in scanner.scan().matches}

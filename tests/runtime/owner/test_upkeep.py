@@ -1,5 +1,11 @@
+import socket
+import time
+
 from support.env import SECRET, ok, put, wait_for
-from support.named import Named
+from support.named import Named, patch_owners
+from support.origins import Origin, free_port
+
+from sandbox import Policy, Sandbox
 
 
 def test_what_the_user_adds_between_commands_is_guarded_and_left_as_it_is(env):
@@ -39,3 +45,18 @@ def test_with_a_background_process_it_stays_alert_and_scans_once_that_has_gone(e
     wait_for(lambda: not hook.exists())
     ok(box.sh(f"echo again > {hook}"))
     assert sorted(path.read_text() for path in env.state.glob("quarantine/*/*")) == ["again\n", "evil\n"]
+
+
+def test_an_idle_sandbox_lets_its_proxy_go_unless_only_that_has_a_port(env, monkeypatch):
+    patch_owners(monkeypatch, "from sandbox.runtime.owner import upkeep; upkeep._PROXY_IDLE_SECONDS = 0.1")
+    origin, named = Origin(env), Named(env)
+    with Sandbox(Policy(network=origin.network), name="dev") as box:
+        for _ in range(2):
+            assert box.run(["curl", "--noproxy", "*", origin.url]).stdout == b"hello"
+            wait_for(lambda: not env.confined())
+        ids = [event["id"] for event in named.events("network")]
+        assert len(set(ids)) == len(ids) and not named.events("proxy")
+        box.update(publish=[port := free_port()])
+        box.run(["sleep", "0"])
+        time.sleep(0.5)
+        socket.create_connection(("127.0.0.1", port)).close()
