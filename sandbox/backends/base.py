@@ -119,6 +119,7 @@ class Instance(ABC):
 
     monitor: Monitor | None = None
     pid: int | None = None  # A process in its namespaces, if the launcher may inspect one.
+    end_fd: int | None = None  # A descriptor that becomes readable if something else ends the whole sandbox.
 
     @abstractmethod
     def spawn(self, command: ExecSpec) -> ProcessHandle: ...

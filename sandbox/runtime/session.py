@@ -128,7 +128,7 @@ class Session:
         self._cleanup.callback(self._close_capture)
         self._cleanup.callback(self.proxy.close)
         attach = partial(self.proxy.attach, loop, self.run_log.audit_log)
-        context = RunContext(loop, self._watchdog, self._log_guard, self.warn, self._abort, attach)
+        context = RunContext(loop, self._watchdog, self._log_guard, self.warn, self.abort, attach)
         names = {key: value for key in ("name", "forked_from") if (value := getattr(self.run_config, key))}
         try:
             try:
@@ -346,7 +346,7 @@ class Session:
         with suppress(AuditLogError):  # A full disk must not stop paths from being protected.
             self.run_log.audit_log.write("guard", path=path, action=action)
 
-    def _abort(self, reason: str) -> None:
+    def abort(self, reason: str) -> None:
         if self.failure is None:
             self.failure = f"the run was stopped: {reason}"
             self.on_failure()

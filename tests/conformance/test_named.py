@@ -10,6 +10,8 @@ from support.env import SECRET, alive, ok, put, wait_for
 from support.named import Named, hold_open
 from support.origins import Origin, free_port
 
+from sandbox.backends.docker.engine import LABEL
+
 
 def test_commands_share_files_and_servers_and_each_has_its_own_status(backend_env):
     box, marker = Named(backend_env).up(), str(uuid.uuid4())
@@ -175,6 +177,17 @@ def test_each_command_is_guarded_as_a_run_of_its_own(backend_env):
     result = box.sh("cat .env; echo it ran")
     assert result.stdout == ("" if env.backend == "docker" else "it ran\n")
     assert ("sandbox stop dev && sandbox up dev" in result.stderr) == (env.backend == "docker")
+
+
+@pytest.mark.not_on("seatbelt")
+def test_a_sandbox_that_is_killed_from_outside_counts_as_stopped(backend_env):
+    box = Named(backend_env).up()
+    if backend_env.backend == "docker":
+        backend_env.host(f"docker kill $(docker ps -q --filter label={LABEL}={box.row['run']})")
+    else:
+        next(child for child in box.owner().children() if child.name() == "bwrap").kill()
+    wait_for(lambda: box.row["state"] == "stopped")
+    assert "killed from outside" in box.sh("true").stderr and ok(box.up().sh("echo again")) == "again\n"
 
 
 @pytest.mark.not_on("seatbelt")

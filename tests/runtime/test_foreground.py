@@ -50,7 +50,7 @@ from sandbox.runtime.session import RunConfig, Session
 foreground = Foreground(JobControl(), ask=False)
 wait = foreground._wait
 def abort_while_waiting(signal_fd):
-    foreground._loop.soon(lambda: foreground.session._abort("a mount was lost"))
+    foreground._loop.soon(lambda: foreground.session.abort("a mount was lost"))
     wait(signal_fd)
 foreground._wait = abort_while_waiting
 session = Session(RunConfig(Policy(), "."))

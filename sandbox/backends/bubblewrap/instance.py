@@ -98,7 +98,7 @@ class BubblewrapInstance(Instance):
                 late_mounts.PINNED_VIEW,
             )
             self._cleanup.callback(monitor.close)
-            self.monitor, self.pid = monitor, pid
+            self.monitor, self.pid, self.end_fd = monitor, pid, self._init.descriptor
             if entrypoint.supervised:
                 self._supervisor = SupervisorClient(self._control, variables)
                 self._cleanup.callback(self._supervisor.close)

@@ -76,7 +76,7 @@ class DockerInstance(Instance):
             visible = engine.native and _is_visible_from_host(pid, container_id)
             if visible:
                 mountpoints.verify(spec.mount_plan, (), pid, PINNED_VIEW)
-            self.monitor, self.pid = monitor, pid if visible else None
+            self.monitor, self.pid, self.end_fd = monitor, pid if visible else None, stdio.fileno()
             self._attach_proxy(spec, context, self.pid, undo)
             monitor.check()
             self._cleanup = undo.pop_all()

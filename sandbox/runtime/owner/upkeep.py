@@ -35,6 +35,8 @@ class Upkeep:
         self._announced: set[str] = set()
         self._has_commands = False
         self._cancel_timer: Callable[[], object] = lambda: None
+        if (end_fd := session.instance.end_fd) is not None:
+            loop.on_readable(end_fd, lambda: session.abort("its processes were killed from outside"))
         self._rest()
 
     def before_command(self) -> None:

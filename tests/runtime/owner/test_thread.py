@@ -5,7 +5,7 @@ from sandbox import Sandbox, SandboxError
 
 @pytest.mark.parametrize(
     "fail",
-    [lambda thread: thread._owner.session._abort("a mount was lost"), lambda _: 1 / 0],
+    [lambda thread: thread._owner.session.abort("a mount was lost"), lambda _: 1 / 0],
     ids=["guard", "bug"],
 )
 def test_a_failure_in_the_event_loop_stops_the_sandbox(env, fail):
