@@ -177,6 +177,10 @@ class Enforcer:
 
     async def update(self, settings: ProxySettings) -> None:
         """Take new rules, and cut each open connection that they refuse."""
+        if not set(self.settings.allow) <= set(
+            settings.allow
+        ):  # An approval would keep a removed rule in force.
+            self._approved.clear()
         self.settings = settings
         self.access_log.update(settings)
         self._declined.clear()

@@ -71,6 +71,7 @@ class ExecSpec:
     env: Mapping[str, str] = field(default_factory=dict)  # Overrides the plan's variables.
     terminal: int | None = None  # The slave side of `Instance.open_terminal`, to be the controlling terminal.
     marker: str = ""  # A unique value for JOB_VARIABLE, by which its processes can be found.
+    umask: int | None = None  # In place of the launcher's. A container keeps its own.
 
 
 class ProcessHandle(ABC):
@@ -131,6 +132,10 @@ class Instance(ABC):
     @abstractmethod
     def close(self) -> None:
         """Kill every process, wait for them, and release all resources. Safe to call twice."""
+
+    def terminate_processes(self) -> bool:
+        """Send SIGTERM to every process, also to those in the background. Returns False if the backend cannot."""
+        return False
 
     def is_empty(self) -> bool:
         """Whether it is certain that no process of any command is left. Ask only while no command runs."""

@@ -36,7 +36,7 @@ class MountMonitor:
             mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"
         }
         self._expected: dict[str, str] = {mount.path: mount.access for mount in mounts.restrictions()}
-        self._any_detached = self._was_paused = False
+        self._any_detached = self.is_paused = False
         self._mountinfo_fd = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
         self._epoll = select.epoll()
         self._epoll.register(self._mountinfo_fd, select.EPOLLPRI)
@@ -46,13 +46,13 @@ class MountMonitor:
     def pause(self) -> None:
         self._cancel_timer()
         self._context.loop.forget(self._epoll.fileno())
-        self._was_paused = True
+        self.is_paused = True
 
     def resume(self) -> None:
         self._context.loop.on_readable(self._epoll.fileno(), self._check)
         forget_sockets()
         self._tick()
-        self._was_paused = False
+        self.is_paused = False
 
     def add(self, mounts: Iterable[Mount]) -> bool:
         self._expected |= {mount.path: mount.access for mount in mounts}
@@ -98,5 +98,5 @@ class MountMonitor:
 
     def _report(self, path: str) -> None:
         self._context.log_guard(path, "guarded again")
-        if self._expected[path] != "write" and not (is_socket(path) or self._was_paused):
+        if self._expected[path] != "write" and not (is_socket(path) or self.is_paused):
             self._context.warn(f"{path} was replaced on the host, and was unguarded for a moment")

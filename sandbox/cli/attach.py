@@ -32,8 +32,11 @@ def command(
         if is_typed:
             say("to leave the job running, press Ctrl-\\")
         outcome = foreground.run(run, (), exact_status=True)
+    run.process.restore_screen()
     if outcome.error:
         say(outcome.error)
+    elif outcome.timed_out:
+        say(f"job {run.process.number} timed out")
     elif not run.exit and is_typed:
         say(f"job {run.process.number} runs on")
     return outcome.status

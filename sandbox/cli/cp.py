@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from sandbox.runtime import lifecycle
 from sandbox.runtime.file_transfer import FileTransfer
@@ -18,6 +18,7 @@ def _complete(incomplete: str) -> list[str]:
 def command(
     source: Annotated[str, Argument(metavar="[NAME:]SOURCE", show_default=False, autocompletion=_complete)],
     target: Annotated[str, Argument(metavar="[NAME:]TARGET", show_default=False, autocompletion=_complete)],
+    recursive: Annotated[bool, Option("-r", "-R", help="Has no effect: folders are always copied.")] = False,
 ) -> None:
     """Copy a file or a folder between the host and a running sandbox, as `cp -R` would.
 

@@ -42,7 +42,7 @@ def command(
     if inside is not None:
         from sandbox.cli import join
 
-        return join.execute(inside, tuple(argv), options, context.obj or JobControl(), detach=detach)
+        return join.execute(inside, tuple(argv), options, context, detach=detach)
     if detach:
         raise PolicyError("--detach needs --in NAME, since any other sandbox ends with its command")
     return execute(tuple(argv), options, resume, context.obj or JobControl())

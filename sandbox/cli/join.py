@@ -4,11 +4,15 @@ import os
 from contextlib import closing, suppress
 from pathlib import Path
 
+from typer import Context
+
 from sandbox.cli import up
 from sandbox.cli.exec import failure_notices
 from sandbox.cli.held import finish_review
+from sandbox.cli.names import is_typed
 from sandbox.cli.options import PolicyOptions
 from sandbox.cli.status import StatusFile
+from sandbox.egress.blocked import hint_for
 from sandbox.filesystem import environment
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime import lifecycle
@@ -19,13 +23,14 @@ from sandbox.runtime.joined import JoinedRun
 from sandbox.runtime.process import RemoteJob
 from sandbox.runtime.protocol import Message
 from sandbox.util.errors import FAILED, PolicyError, SandboxError
+from sandbox.util.pathnames import within
 from sandbox.util.text import printable, say
 
 _START_SECONDS = 0.2  # How long a detached command is watched, so that one that cannot start is reported.
 
 
 def execute(
-    name: str, argv: tuple[str, ...], options: PolicyOptions, job_control: JobControl, *, detach: bool = False
+    name: str, argv: tuple[str, ...], options: PolicyOptions, context: Context, *, detach: bool = False
 ) -> int:
     """Returns the exit status."""
     with closing(lifecycle.join(name)) as connection:
@@ -35,8 +40,9 @@ def execute(
             "env": _variables(options, greeting),
             "timeout": options.policy.limits.timeout,
         }
-        # Where the user is, if the sandbox has that folder.
-        cwd = str(options.cwd) if options.cwd.is_relative_to(greeting["workspace"]) else greeting["cwd"]
+        os.umask(umask := os.umask(0o077))
+        request["umask"], cwd = umask, _start_folder(context, greeting)
+        job_control = context.obj or JobControl()
         if detach:
             return _detach(connection, argv, cwd, request, options)
         return _run(connection, argv, cwd, request, options, job_control).status
@@ -75,6 +81,8 @@ def _run(
     foreground = Foreground(job_control, ask=options.ask or (greeting["asks"] and os.isatty(2)))
     run = JoinedRun(connection, cwd, request, foreground.ask, options.quiet)
     outcome = foreground.run(run, argv, exact_status=True)
+    if outcome.error:
+        run.process.restore_screen()
 
     def hints_for(output: str) -> list[str]:
         with suppress(SandboxError):
@@ -88,13 +96,24 @@ def _run(
 
     timeout = min(filter(None, (request.get("timeout"), greeting["timeout"])), default=None)
     for notice in () if options.quiet else failure_notices(foreground, outcome, argv, timeout, hints_for):
-        say(notice)
+        is_own_limit = outcome.timed_out and timeout == greeting["timeout"]
+        say(hint_for(notice, greeting["name"]) if is_own_limit else notice)
     for warning in (*run.exit.get("warnings", ()), *([outcome.error] if outcome.error else [])):
         say(warning)
     if status:
         blocked = run.exit.get("blocked", [])
         status.write(run=greeting["run"], backend=greeting["backend"], **vars(outcome), blocked=blocked)
     return outcome
+
+
+def _start_folder(context: Context, greeting: Message) -> str:
+    """That of -C, which need not exist on the host. Otherwise the current one, if that is in the workspace."""
+    if is_typed(context, "workspace"):
+        return os.path.abspath(os.path.expanduser(str(context.params["workspace"])))
+    with suppress(OSError):
+        if within(os.getcwd(), greeting["workspace"]):
+            return os.getcwd()
+    return str(greeting["cwd"])
 
 
 def _variables(options: PolicyOptions, greeting: Message) -> dict[str, str]:
@@ -114,7 +133,16 @@ def _detach(
         raise PolicyError("--detach takes neither --ask nor --status-file")
     env, timeout, name = request["env"], request["timeout"], connection.greeting["name"]
     job = RemoteJob.spawn(
-        connection, argv, None, text=True, pty=True, cwd=cwd, env=env, timeout=timeout, lasting=True
+        connection,
+        argv,
+        None,
+        text=True,
+        pty=True,
+        cwd=cwd,
+        env=env,
+        timeout=timeout,
+        umask=request["umask"],
+        lasting=True,
     )
     job.wait_for(job.has_started)
     if job.wait_for(job.has_ended, _START_SECONDS) and job.status in (126, 127):

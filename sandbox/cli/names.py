@@ -2,15 +2,19 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Collection
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from sandbox.cli.options import SHARED_OPTIONS
 from sandbox.util import names
-from sandbox.util.errors import PolicyError
+from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.names import complete_name
+
+if TYPE_CHECKING:
+    from sandbox.runtime.named import SandboxState
 
 Name = Annotated[str, Argument(metavar="NAME", show_default=False, autocompletion=complete_name)]
 Inside = Annotated[
@@ -37,21 +41,46 @@ def with_name[T](
                 for key in (key for key in refused if key in given and key not in own_options):
                     if given[key] not in (parameters[key].default, [], ()):
                         raise _not_with_in(key, given[key], joined)
-                given["no_config"] |= not reads_config
-            name = given.get("name") if joined is None else joined if reads_config else None
-            if name is not None and (joined is not None or names.run_of(name)):
-                from sandbox.runtime.named import NamedSandbox
-
-                state = NamedSandbox(name).load()
-                if given["workspace"] == "." and given["project"] is None:
-                    given["workspace"] = str(state.start_folder)
-                    given["project"] = state.cwd != state.workspace or state.saved.policy.filesystem.project
-                given["no_config"] |= joined is None and not state.discover
+                if not reads_config:  # Nothing is read of the user's folder, and -C names one in the sandbox.
+                    given |= {"no_config": True, "workspace": "/"}
+                else:
+                    _use_its_workspace(joined, given)
+            elif (name := given.get("name")) is not None and names.run_of(name):
+                given["no_config"] |= not _use_its_workspace(name, given).discover
             return command(**given)
 
         return wrapper
 
     return decorate
+
+
+def is_typed(context: Context, option: str) -> bool:
+    source = context.get_parameter_source(option)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _use_its_workspace(name: str, given: dict[str, Any]) -> "SandboxState":
+    """Unless the user names one. Relative paths in flags still start where the user is."""
+    from sandbox.runtime.named import NamedSandbox
+
+    state = NamedSandbox(name).load()
+    if not os.path.isdir(state.workspace):
+        raise SandboxError(
+            f"the workspace of {name}, {state.workspace}, has been moved or removed\n"
+            f"put it back, or drop {name} with any held changes: sandbox rm --force {name}"
+        )
+    if given["project"] is None and not ("context" in given and is_typed(given["context"], "workspace")):
+        given["workspace"] = str(state.start_folder)
+        given["project"] = state.cwd != state.workspace or state.saved.policy.filesystem.project
+        for key in ("read", "write", "socket", "addon"):
+            given[key] = given[key] and list(map(_from_here, given[key]))
+        for key in ("upstream_ca", "capture"):
+            given[key] = given[key] and _from_here(given[key])
+    return state
+
+
+def _from_here(path: str) -> str:
+    return path if not path.strip() or path.startswith(("/", "~")) else os.path.join(os.getcwd(), path)
 
 
 def _not_with_in(key: str, value: object, name: str) -> PolicyError:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from sandbox.audit import tables
+from sandbox.policy.updates import KEYS
 from sandbox.runtime.named import NamedSandbox
 from sandbox.util import names
 from sandbox.util.errors import SandboxError
@@ -33,10 +34,16 @@ def _row(named: NamedSandbox) -> dict[str, Any]:
         "workspace": None,
         "pid": named.owner_pid() if is_running else None,
         "error": None,
+        "network": None,
     }
     try:
         state = named.load()
     except SandboxError as error:
         say(str(error))
         return row | {"error": str(error)}
-    return row | {"name": state.name, "workspace": state.workspace, "error": state.failure}
+    return row | {
+        "name": state.name,
+        "workspace": state.workspace,
+        "error": state.failure,
+        "network": {key: list(state.saved.settings.get(("network", key), ())) for key in KEYS},
+    }

@@ -50,4 +50,4 @@ def command(
 
     if name is not None:
         return join.execute_in_own(name, argv, options, resume, job_control)
-    return join.execute(inside or "", argv, options, job_control)
+    return join.execute(inside or "", argv, options, context)

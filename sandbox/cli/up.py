@@ -3,6 +3,8 @@
 from contextlib import closing
 from dataclasses import replace
 
+from typer import Context
+
 from sandbox.cli.exec import print_plan
 from sandbox.cli.names import Name, with_name
 from sandbox.cli.options import PolicyOptions, Resume, with_policy
@@ -19,7 +21,7 @@ from sandbox.util.text import say
 
 @with_name((), reads_config=False)
 @with_policy
-def command(name: Name, options: PolicyOptions, resume: Resume = None) -> int:
+def command(context: Context, name: Name, options: PolicyOptions, resume: Resume = None) -> int:
     """Start a sandbox in the background, for `exec --in`, `shell --in`, `run --in` and `chat --in`.
 
     A stopped one starts again with its workspace, policy, home and held changes, and with any flags added.
@@ -69,8 +71,10 @@ def _state(
     if earlier and earlier.workspace == workspace:
         # The workspace is settled, and was passed on as if by a flag.
         given = [without_switch(layer) for layer in given]
-        state = lifecycle.resumed(earlier, config, given)
-        return replace(state, ask=earlier.ask or options.ask, discover=options.discover)
+        state = lifecycle.resumed(
+            earlier, config, given, skips_config=earlier.discover and not options.discover
+        )
+        return replace(state, ask=earlier.ask or options.ask)
     run, policy = None, options.policy
     if resume is not None:
         from sandbox.cli.resume import resumed

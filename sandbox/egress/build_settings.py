@@ -56,10 +56,9 @@ def from_policy(
 
 
 def updated(settings: ProxySettings, network: Network, *, may_ask: bool) -> ProxySettings:
-    if network.allow or may_ask:
+    if set(network.allow) - set(settings.allow) or may_ask > settings.may_ask:
         proxies = {scheme: url for scheme, url in settings.upstream_proxies.items() if scheme != "no"}
-        if (network.allow, may_ask) != (settings.allow, settings.may_ask):
-            SystemPolicy.load().check_proxies(proxies)
+        SystemPolicy.load().check_proxies(proxies)
     publish = list(network.ports.items())
     return replace(settings, allow=network.allow, deny=network.deny, publish=publish, may_ask=may_ask)
 

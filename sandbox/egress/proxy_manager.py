@@ -203,8 +203,8 @@ class ProxyManager:
         """If the proxy dies meanwhile, its connections end with it, and the next one starts with these settings."""
         assert self._proxy
         with self._proxy.lock:
+            self._proxy.forget_answers(approvals_too=not set(self._settings.allow) <= set(settings.allow))
             self._settings = settings
-            self._proxy.forget_refused_questions()
             changed = {name: getattr(settings, name) for name in UPDATABLE}
             self._proxy.call("update", settings=changed, secrets=build_settings.for_proxy(settings).secrets)
             for entry in [entry for entry in self._sockets if _was_shut_down(*entry)]:

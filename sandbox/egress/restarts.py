@@ -95,8 +95,8 @@ class RestartingProxy:
         self._close_client()
         self._restarts += 1
 
-    def forget_refused_questions(self) -> None:
-        self._answers = [entry for entry in self._answers if entry[2] != "no"]
+    def forget_answers(self, *, approvals_too: bool) -> None:
+        self._answers = [entry for entry in self._answers if entry[2] != "no" and not approvals_too]
 
     def close(self) -> None:
         with self.lock:

@@ -41,6 +41,11 @@ class Baseline:
     # The symlinks to put back, each with its target and its ctime.
     links: dict[str, tuple[str, int]]
 
+    @classmethod
+    def empty(cls, roots: Iterable[str] = ()) -> "Baseline":
+        """For folders in which all is new. With none, the scan checks only what was rescued."""
+        return cls(list(roots), [], {}, [], {})
+
 
 @dataclass
 class QuarantineResult:
@@ -52,6 +57,7 @@ class QuarantineResult:
     stuck: list[str] = field(default_factory=list)
     # Symlinks that the run had removed or changed: whether each was put back.
     restored: dict[str, bool] = field(default_factory=dict)
+    new_git_dirs: list[str] = field(default_factory=list)
 
 
 def baseline(plan: MountPlan) -> Baseline:
@@ -113,6 +119,7 @@ class _QuarantineScan:
         dotenv_links = [path for path in inventory.dotenvs if self.is_new(path) and _has_other_name(path)]
         self.result.reported += [*filter(self.is_new, inventory.autoruns), *dotenv_links]
         self.result.stuck += filter(self.is_new, inventory.unread_indexes)
+        self.result.new_git_dirs += filter(self.is_new, inventory.git_dirs)
         return self.result
 
     def attempt(self, path: str, check: Callable[..., None], *arguments: str) -> None:

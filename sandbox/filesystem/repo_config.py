@@ -17,7 +17,7 @@ from sandbox.filesystem.mounts import Mounts
 from sandbox.policy.files import MAX_BYTES, read_small
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.files import open_folder
+from sandbox.util.files import open_folder, write_below
 from sandbox.util.text import listing
 
 GUEST_FOLDER = "/.sandbox/git"
@@ -55,9 +55,11 @@ def make_copies(configs: Iterable[str], folder: str) -> dict[str, str]:
     for config in configs:
         with suppress(OSError, PolicyError):
             text = _read(config)
-            (copy := Path(folder, _copy_name(config))).write_bytes(os.fsencode(text))
+            write_below(
+                folder, _copy_name(config), os.fsencode(text)
+            )  # A sandbox may have left a symlink there.
             # Git replaces it all the same. Any other write fails, as most would not be saved.
-            copy.chmod(0o444)
+            Path(folder, _copy_name(config)).chmod(0o444)
             originals[config] = text
     return originals
 

@@ -1,7 +1,7 @@
 """What `update` changes in a sandbox's policy, and the bounds on that."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sandbox.policy.layers import extended
@@ -39,12 +39,17 @@ class Update:
             is_port = text.replace(":", "").strip().isdigit() and text.count(":") < 2
             network = Policy(network={"publish" if is_port else "deny": [text]}).network
             [item] = network.publish or network.deny
+            if item not in lists["publish"]:  # A mapped port may be named by its number on the host.
+                item = next((each for each in lists["publish"] if str(each).startswith(f"{item}:")), item)
             if item in fixed_denials or item in (system_policy.value("network", "deny") or ()):
                 raise PolicyError(
                     f"the denial of {item} comes from the config, so an update cannot remove it"
                 )
             if not any(item in items for items in lists.values()):
-                raise PolicyError(f"there is no rule or published port {item} to remove")
+                present = ", ".join(str(each) for items in lists.values() for each in items) or "none"
+                raise PolicyError(
+                    f"there is no rule or published port {item} to remove; these are: {present:.500}"
+                )
             # Of a rule that is both allowed and denied, the denial goes first.
             key = next(key for key in ("deny", "allow", "publish") if item in lists[key])
             lists[key] = tuple(each for each in lists[key] if each != item)
@@ -56,6 +61,8 @@ class Update:
         """`policy` is the updated one."""
         for rule in map(parse_rule, self.allow):
             for denial in map(parse_rule, policy.network.deny):
-                if denial.covers(rule):
+                if replace(denial, port=denial.port or rule.port).covers(
+                    rule
+                ):  # With no port, it is for all.
                     hint = f"\nto lift that: sandbox update {name} {flag('remove', denial)}" if name else ""
                     yield f"{rule} is still refused, since the deny rule '{denial}' overrides it{hint}"

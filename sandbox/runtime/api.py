@@ -217,10 +217,10 @@ class Sandbox:
 
     def fork(self, name: str, *, detach: bool | None = None) -> "Sandbox":
         """Start a copy of a sandbox under review. Unless `detach` says otherwise, it is detached if this one is."""
-        from sandbox.runtime import lifecycle
+        from sandbox.runtime import forking
 
         tied = self._owns if detach is None else not detach
-        return Sandbox.__new__(Sandbox)._adopt(lifecycle.fork(self._connection, name, tied=tied), owns=tied)
+        return Sandbox.__new__(Sandbox)._adopt(forking.fork(self._connection, name, tied=tied), owns=tied)
 
     def stop(self) -> None:
         """End the sandbox, even one that was only joined. A named one keeps its policy, home and held changes."""

@@ -85,7 +85,7 @@ class Connection:
                 self._transport.send({"op": op, "id": number, **fields}, descriptor)
                 self._receivers[number] = receiver
         if closed:
-            receiver(_as_error(closed))
+            receiver(self._as_error(closed))
         return number
 
     def call(self, op: str, /, **fields: object) -> Future[Any]:
@@ -155,7 +155,7 @@ class Connection:
                     self.closed = self.closed or message
                     receivers, self._receivers = self._receivers, {}
                 for receiver in receivers.values():
-                    receiver(_as_error(self.closed))
+                    receiver(self._as_error(self.closed))
                 self._ended.set()
             case op:
                 with self._lock:
@@ -177,9 +177,12 @@ class Connection:
         except Exception:
             reply("no")
 
-
-def _as_error(closed: Message) -> Message:
-    return protocol.error_message(None, SandboxError(closed["failure"] or "this sandbox is closed"))
+    def _as_error(self, closed: Message) -> Message:
+        name = self.greeting["name"]
+        stopped = f"sandbox {name} was stopped\nto start it again: sandbox up {name}" if name else None
+        return protocol.error_message(
+            None, SandboxError(closed["failure"] or stopped or "this sandbox is closed")
+        )
 
 
 def _check_greeting(message: Message, name: str) -> None:
@@ -190,7 +193,7 @@ def _check_greeting(message: Message, name: str) -> None:
         raise SandboxError(f"sandbox {name} does not answer\nto restart it: {restart}")
     if not message:
         raise SandboxError(
-            f"the owner of sandbox {name} closed the connection: it has ended, or this process is in a sandbox"
+            f"the owner of sandbox {name} closed the connection: it is stopping, or this process is in a sandbox"
         )
     if message.get("v") != protocol.VERSION:
         raise SandboxError(

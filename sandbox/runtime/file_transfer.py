@@ -16,12 +16,14 @@ from sandbox.policy.taint import Taint
 from sandbox.review.safe_fs import open_regular
 from sandbox.runtime import guest_io
 from sandbox.runtime.client import Connection
+from sandbox.runtime.guest_io import MAX_FILE
 from sandbox.runtime.process import AnyPath, RemoteJob, wait_or_kill
+from sandbox.runtime.protocol import Message
 from sandbox.runtime.unpack import Unpacker
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.files import open_folder
-from sandbox.util.pathnames import within_any
+from sandbox.util.pathnames import within, within_any
 from sandbox.util.text import listing, say
 
 _BLOCK_BYTES = 1 << 18
@@ -29,6 +31,7 @@ _TAR = (
     "unset TAR_OPTIONS; export COPYFILE_DISABLE=1; "  # The second keeps macOS's tar from adding `._` files.
 )
 _KIND_SCRIPT = 'if [ -d "$1" ]; then echo folder; elif [ -e "$1" ]; then echo file; fi'
+_RESOLVE_SCRIPT = 'readlink -f "$1" || printf %s "$1"'
 _UNPACK_SCRIPT = _TAR + 'mkdir -p "$1" && cd "$1" && exec tar -xopf -'
 _PACK_SCRIPT = _TAR + (
     'if [ -d "$1" ]; then cd "$1" && exec tar -cf - .; '
@@ -74,11 +77,20 @@ class FileTransfer:
             say(f"left out special files, or this program's own: {listing(left_out, real)}")
 
     def download(self, source: AnyPath, target: AnyPath) -> None:
-        real = _on_host(target)
+        real, inside = _on_host(target), self._in_sandbox(source)
+        if os.path.exists(target) and not (os.path.isdir(real) or os.path.isfile(real)):
+            raise OSError(errno.EINVAL, "not a regular file or a folder", os.fspath(target))
+        restrictions = self._connection.call("restrictions").result()
+        stand_ins = self._stand_ins(inside, source, restrictions)
         if os.fspath(target).endswith("/"):
             os.makedirs(real, exist_ok=True)
         name = _name_of(source) if os.path.isdir(real) else None
-        unpacker = Unpacker(os.path.join(real, name) if name else real, self._connection.greeting["run"])
+        unpacker = Unpacker(
+            os.path.join(real, name) if name else real,
+            self._connection.greeting["run"],
+            stand_ins,
+            [*restrictions["masked"], *restrictions["read_only"]],
+        )
         read_fd, write_fd = os.pipe()
         # The connection's thread waits for this pipe, so no more than the disk takes is held in memory.
         with open(read_fd, "rb") as reader:
@@ -94,9 +106,7 @@ class FileTransfer:
                         writer.close()
 
             try:
-                job = self._start(
-                    _PACK_SCRIPT, self._in_sandbox(source), b"", real, logged=True, on_stdout=pass_on
-                )
+                job = self._start(_PACK_SCRIPT, inside, b"", real, logged=True, on_stdout=pass_on)
             except BaseException:
                 writer.close()
                 raise
@@ -114,6 +124,23 @@ class FileTransfer:
         if not is_whole:
             raise SandboxError(f"what the sandbox sent for {source} is not a whole tar archive")
 
+    def _stand_ins(self, inside: str, source: AnyPath, restrictions: Message) -> dict[str, bytes | None]:
+        """By their names in the archive: None for the mask of a hidden file, and the content of a git config."""
+        resolved = guest_io.output_of(wait_or_kill(self._start(_RESOLVE_SCRIPT, inside, b"")), source)
+        top = os.fsdecode(resolved).removesuffix("\n")
+        if top in restrictions["masked"]:
+            raise PolicyError(f"{source} is hidden in the sandbox, so there is nothing to copy")
+        found: dict[str, bytes | None] = {}
+        for path in (
+            path for path in (*restrictions["masked"], *restrictions["git_configs"]) if within(path, top)
+        ):
+            found[name := f"./{os.path.relpath(path, top)}"] = None
+            if path not in restrictions["masked"]:  # Inside, it is a symlink to a private copy.
+                found[name] = guest_io.output_of(
+                    wait_or_kill(guest_io.start_read(self._connection, path, MAX_FILE)), path
+                )
+        return found
+
     def _in_sandbox(self, path: AnyPath) -> str:
         text, greeting = os.fspath(path), self._connection.greeting
         return os.path.join(
@@ -125,7 +152,7 @@ class FileTransfer:
     ) -> RemoteJob:
         """The scripts ignore `words`. They put the host's path on record."""
         self._job = job = guest_io.start_script(
-            self._connection, script, path, stdin_data, *words, max_output=4096, **options
+            self._connection, script, path, stdin_data, *words, max_output=1 << 14, **options
         )
         if self._is_cancelled:
             job.kill()

@@ -16,7 +16,8 @@ from sandbox.egress.approvals import Ask
 from sandbox.runtime import protocol
 from sandbox.runtime.capture import cut_mark
 from sandbox.runtime.client import Connection
-from sandbox.runtime.protocol import NOTICE, STDOUT, Message
+from sandbox.runtime.protocol import NOTICE, STDOUT, TERMINAL, Message
+from sandbox.runtime.screen_modes import ScreenModes
 from sandbox.util.eventloop import EventLoop
 from sandbox.util.text import formatted
 
@@ -70,7 +71,7 @@ class _JoinedProcess(ProcessHandle):
         self._terminal, self._stdin = command.terminal, command.stdio[0]
         self._wake_read, self._wake_write = os.pipe()
         self._code: int | None = None
-        self._is_writing, self._writes = False, 0
+        self._is_writing, self._writes, self._modes = False, 0, ScreenModes()
         self.number, self._started, self._error = 0, threading.Event(), Message()
         fields = dict(run.request) | ({} if self._is_attached else self._spawn_fields(command))
         stdin = self._stdin if fields.get("stdin") == "descriptor" else None
@@ -106,6 +107,12 @@ class _JoinedProcess(ProcessHandle):
         if self._terminal is not None and all(size := termios.tcgetwinsize(self._terminal)):
             self._connection.tell("resize", job=self.number, rows=size[0], columns=size[1])
 
+    def restore_screen(self) -> None:
+        """For a full-screen program that had no chance to do that itself."""
+        if (terminal := next(filter(os.isatty, (1, 2)), None)) is not None:
+            with suppress(OSError):
+                os.write(terminal, self._modes.reset())
+
     def _spawn_fields(self, command: ExecSpec) -> Message:
         kinds = [
             "null" if fd is None else "terminal" if fd == command.terminal else "pipe" for fd in command.stdio
@@ -139,10 +146,13 @@ class _JoinedProcess(ProcessHandle):
             case "output" if message["stream"] == NOTICE:
                 self._notify(message["data"])
             case "output":
+                self._modes.follow(message["data"] if message["stream"] == TERMINAL else b"")
                 self._write(message["stream"], message["data"])
             case "cut":
                 self._write(STDOUT, cut_mark(message["bytes"]))
             case "stopped":
+                if self._is_attached:  # Ctrl-Z suspends only this viewer. No shell would resume the job.
+                    self.signal(signal.SIGCONT, group=True)
                 os.write(self._wake_write, b"Z")
             case "exit" | "error":
                 self._on_exit(message)

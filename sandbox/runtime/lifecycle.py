@@ -1,7 +1,7 @@
-"""Starts, joins, stops, forks and removes named sandboxes. Each starts with the environment of its caller."""
+"""Starts, joins, updates, stops and removes named sandboxes. Each starts with the environment of its caller."""
 
 import os
-import shutil
+import re
 import signal
 import socket
 import time
@@ -10,9 +10,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sandbox.audit import runs
+from sandbox.audit import run_state
 from sandbox.filesystem import leftovers
-from sandbox.filesystem.kept_home import KeptHome
 from sandbox.policy.agent_tables import AgentTables
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import load_policy
@@ -27,11 +26,11 @@ from sandbox.runtime.client import GREETING_SECONDS, Connection
 from sandbox.runtime.named import NamedSandbox, SandboxState
 from sandbox.util import fork as helpers
 from sandbox.util import names, paths, progress
-from sandbox.util.errors import PolicyError, SandboxError
-from sandbox.util.files import remove_tree
+from sandbox.util.errors import SandboxError
 from sandbox.util.imports import python_arguments
 from sandbox.util.text import listing, say
 
+_FORCE_SECONDS = 20
 _OWNER = "from sandbox.runtime.owner.process import main; main()"
 
 
@@ -44,8 +43,17 @@ def saved(policy: Policy, config: Policy | None = None) -> SavedPolicy:
     return SavedPolicy.of(own, from_files, whole=True)
 
 
-def resumed(state: SandboxState, config: Policy | None = None, flags: Sequence[Layer] = ()) -> SandboxState:
-    """With the restrictions that the config has gained, and then the flags."""
+def resumed(
+    state: SandboxState,
+    config: Policy | None = None,
+    flags: Sequence[Layer] = (),
+    *,
+    skips_config: bool = False,
+) -> SandboxState:
+    """With the restrictions that the config has gained, and then the flags. `skips_config` is for this start only."""
+    if skips_config:
+        policy = replace(state.saved, config=None).resume(state.workspace, Policy(), flags, say)
+        return replace(state, saved=state.saved.with_policy(saved(policy).policy))
     config = saved(config or (load_policy(state.workspace) if state.discover else Policy())).policy
     return replace(state, saved=saved(state.saved.resume(state.workspace, config, flags, say), config))
 
@@ -60,9 +68,17 @@ def start(
         earlier = named.load() if named.exists() else None
         state = choose(earlier)
         if earlier:
-            _check_restart(earlier, state)
-        with _removed_on_failure(named) if not earlier else ExitStack():
-            return _launch(state, command, tied)
+            state = _for_restart(earlier, state)
+        with removed_on_failure(named) if not earlier else ExitStack():
+            try:
+                return launch(state, command, tied)
+            except SandboxError as error:
+                busy = re.match(r"cannot publish port (\d+)", str(error))
+                if earlier and busy and int(busy[1]) in earlier.saved.policy.network.ports:
+                    raise SandboxError(
+                        f"{error}\nto start without it: sandbox update {name} --remove {busy[1]}"
+                    ) from None
+                raise
 
 
 def join(name: str) -> Connection:
@@ -105,40 +121,14 @@ def remove(name: str, *, force: bool) -> None:
             for message in (*state.messages, *_rescue_home(named, state)):
                 say(message)
         else:
-            _stop(named)
+            _stop(named, kill_after=_FORCE_SECONDS)
             if (run := names.run_of(name)) and _holds_changes(run):
                 store.remove(run, even_if_damaged=True)
-        _delete(named)
+        named.delete()
 
 
-def fork(source: str | Connection, name: str, *, tied: bool) -> Connection:
-    """Start a copy of a sandbox under review, with its policy, held changes and home."""
-    named = NamedSandbox(name)
-    with named.changing(), ExitStack() as stack:
-        if named.exists():
-            raise SandboxError(
-                f"there is a sandbox named {name} already; to free the name: sandbox rm {name}"
-            )
-        if isinstance(source, str):
-            stack.enter_context((original := NamedSandbox(source).require()).changing())
-            source = stack.enter_context(closing(join(source))) if original.is_running() else source
-        state, home = _state_of(source)
-        if not SystemPolicy.load().apply(state.saved.policy, Path(state.workspace)).filesystem.review:
-            raise PolicyError(
-                "only a sandbox under review can be forked, since two that work in place would share their files"
-                + f"\nto put it under review: sandbox stop {state.name} && sandbox up {state.name} --review"
-                * bool(state.name)
-            )
-        seed = ChangeStore(runs.new_id())
-        copy = resumed(replace(_for_fork(state), name=name, run=seed.run, forked_from=state.run))
-        with _removed_on_failure(named, seed):
-            _delete(named)
-            _copy_files(source, state, home, seed, named.home(copy))
-            stack.close()
-            return _launch(copy, ("fork", state.name or state.run or "", name), tied)
-
-
-def _launch(state: SandboxState, command: Sequence[str], tied: bool) -> Connection:
+def launch(state: SandboxState, command: Sequence[str], tied: bool) -> Connection:
+    """Start an owner. The caller has the name's lock."""
     from sandbox.egress import ca
 
     request = {
@@ -170,7 +160,7 @@ def _launch(state: SandboxState, command: Sequence[str], tied: bool) -> Connecti
     return connection
 
 
-def _check_restart(earlier: SandboxState, state: SandboxState) -> None:
+def _for_restart(earlier: SandboxState, state: SandboxState) -> SandboxState:
     name = earlier.name
     if state.workspace != earlier.workspace:
         raise SandboxError(
@@ -185,9 +175,24 @@ def _check_restart(earlier: SandboxState, state: SandboxState) -> None:
         )
     for message in earlier.messages:
         say(f"when it last stopped: {message}")
+    if (
+        earlier.run
+        and run_state.was_opened(earlier.run)
+        and (kept := leftovers.rescue_folder(earlier.run)).exists()
+    ):
+        say(f"its owner was killed, and the work that was in /tmp is now in {kept}")
+    if unset := [
+        each for each in state.saved.policy.env.keep if each.isidentifier() and each not in os.environ
+    ]:
+        say(f"not set here, and so not in the sandbox: {', '.join(unset)}")
+    holder = earlier.run and ChangeStore(earlier.run).holder().run
+    if (other := names.by_run().get(holder or "", name.lower())) != name.lower():
+        say(f"its held changes have moved to sandbox {other}, so it starts without them")
+        return replace(state, run=None)
+    return state
 
 
-def _stop(named: NamedSandbox) -> None:
+def _stop(named: NamedSandbox, kill_after: float = float("inf")) -> None:
     import psutil
 
     if named.is_running() and (pid := named.owner_pid()):
@@ -195,7 +200,10 @@ def _stop(named: NamedSandbox) -> None:
             owner = psutil.Process(pid)
             owner.terminate()
             owner.resume()
+            deadline = time.monotonic() + kill_after
             while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+                if time.monotonic() > deadline:
+                    owner.kill()
                 time.sleep(0.005)
     os.close(named.take_cleanup_lock())
 
@@ -231,17 +239,12 @@ def _rescue_home(named: NamedSandbox, state: SandboxState) -> Iterator[str]:
                 f"its home is not the host's, and had: {listing(list(rescued), home)}\n"
                 f"that was moved to {leftovers.rescue_folder(state.run)}"
             )
-            found = quarantine.quarantine_new_metadata(quarantine.Baseline([], [], {}, [], {}), state.run)
+            found = quarantine.quarantine_new_metadata(quarantine.Baseline.empty(), state.run)
             yield from post_run_scan.messages(found, state.workspace)
 
 
-def _delete(named: NamedSandbox) -> None:
-    (named.folder / names.STATE_FILE).unlink(missing_ok=True)
-    remove_tree(named.folder)
-
-
 @contextmanager
-def _removed_on_failure(named: NamedSandbox, seed: ChangeStore | None = None) -> Iterator[None]:
+def removed_on_failure(named: NamedSandbox, seed: ChangeStore | None = None) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -249,57 +252,5 @@ def _removed_on_failure(named: NamedSandbox, seed: ChangeStore | None = None) ->
             os.close(named.take_cleanup_lock())
             for each in (seed.holder(), seed) if seed else ():
                 store.remove(each.run)
-            _delete(named)
+            named.delete()
         raise
-
-
-def _state_of(source: str | Connection) -> tuple[SandboxState, str | None]:
-    """With the folder of the host that has its home."""
-    if isinstance(source, str):
-        named = NamedSandbox(source)
-        os.close(named.take_cleanup_lock())
-        state = named.load()
-        kept = KeptHome.of(state.workspace) if state.saved.policy.filesystem.keep_home else named.home(state)
-        return state, kept.files if kept else None
-    greeting, policy = source.greeting, Policy(**source.call("policy").result()["requested"])
-    if greeting["name"]:
-        return NamedSandbox(greeting["name"]).load(), greeting["home_on_host"]
-    state = SandboxState("", greeting["workspace"], greeting["cwd"], saved(policy), greeting["run"])
-    return state, greeting["home_on_host"]
-
-
-def _for_fork(state: SandboxState) -> SandboxState:
-    settings = dict(state.saved.settings)
-    settings.pop(("filesystem", "keep_home"), None)  # It gets a copy of that home.
-    if ports := settings.pop(("network", "publish"), None):
-        say(f"the fork does not publish {', '.join(map(str, ports))}, since the two cannot share a port")
-    if shared := settings.get(("filesystem", "write")):
-        say(f"both sandboxes write in place to {listing(shared, state.workspace)}")
-    return replace(state, saved=replace(state.saved, settings=settings), messages=[], failure=None)
-
-
-def _copy_files(
-    source: str | Connection,
-    state: SandboxState,
-    home: str | None,
-    seed: ChangeStore,
-    new_home: KeptHome | None,
-) -> None:
-    from sandbox.review.copy_layer import copy_tree
-    from sandbox.review.snapshot import copy_changes
-
-    is_live = isinstance(source, Connection)
-    with source.holding("freeze") if isinstance(source, Connection) else ExitStack():
-        changes = ChangeStore(state.run or "")
-        copy_changes(changes if is_live else changes.holder(), seed, is_live=is_live)
-        if home and new_home and os.path.isdir(home):
-            with store.explain_os_errors("copy the sandbox's home"):
-                copy_tree(home, new_home.files, "copying the home")
-                if os.path.isdir(layers := f"{os.path.dirname(home)}/layers"):
-                    copy_tree(layers, new_home.layers, "copying the home", is_upper=True)
-                with suppress(FileNotFoundError):
-                    shutil.copy(f"{os.path.dirname(home)}/home.json", new_home.folder)
-        if isinstance(source, Connection):
-            source.call(
-                "blocked"
-            ).result()  # This raises if it has stopped meanwhile, which removes its layers.

@@ -26,6 +26,7 @@ from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime.run_config import RunConfig
 from sandbox.util import names, paths
 from sandbox.util.errors import SandboxError
+from sandbox.util.files import remove_tree
 
 VERSION = 1
 _MAX_SOCKET_PATH_BYTES = 107
@@ -93,7 +94,7 @@ class NamedSandbox:
     def require(self) -> Self:
         if not self.exists():
             raise SandboxError(
-                f"there is no sandbox named {self.name}; `sandbox ps` lists them\nto start one: sandbox up {self.name}"
+                f"there is no sandbox named {self.name}; `sandbox ps` lists them, and `sandbox up` starts one"
             )
         return self
 
@@ -111,6 +112,10 @@ class NamedSandbox:
 
     def save(self, state: SandboxState) -> None:
         paths.replace_file(self._file, json.dumps(state.to_json()).encode(), durable=True)
+
+    def delete(self) -> None:
+        self._file.unlink(missing_ok=True)
+        remove_tree(self.folder)
 
     def home(self, state: SandboxState) -> KeptHome | None:
         """None if the system policy lets no home last from run to run."""

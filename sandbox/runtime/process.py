@@ -139,7 +139,7 @@ class RemoteJob:
             raise PolicyError("input must be bytes or text, and each variable's value must be text")
         if isinstance(argv, str | bytes) or not argv:
             raise PolicyError('a command is a list of words, such as ["ls", "-l"] or ["sh", "-c", "ls | wc"]')
-        words = list(map(os.fsdecode, argv))
+        words = [os.fsdecode(os.fsencode(word)) for word in argv]
         directory = os.path.normpath(os.path.join(connection.greeting["cwd"], cwd or ""))
         if any("\0" in word for word in (*words, directory, *(env or {}).values())) or any(
             "=" in name or "\0" in name for name in env or ()

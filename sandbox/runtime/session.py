@@ -192,11 +192,16 @@ class Session:
             hints.append(f"the system policy keeps these toolchains out of reach: {left_out}")
         return hints
 
-    def quarantine_scan(self) -> None:
-        """Every process in the sandbox must be dead."""
-        result = quarantine.quarantine_new_metadata(self.baseline, self.run, self.mount_plan.scanners)
+    def quarantine_scan(self, is_news: Callable[[str], bool] = bool) -> quarantine.QuarantineResult:
+        """Every process in the sandbox must be dead. `is_news` chooses among the files that are only reported."""
+        if self.run_config.name and post_run_scan.is_idle(self.run):
+            result = quarantine.quarantine_new_metadata(quarantine.Baseline.empty(), self.run)
+        else:
+            result = quarantine.quarantine_new_metadata(self.baseline, self.run, self.mount_plan.scanners)
+        result.reported = list(filter(is_news, result.reported))
         self._quarantined += result.quarantined
         self.warn(*post_run_scan.messages(result, str(self.workspace)))
+        return result
 
     def _sign_at_intervals(self, loop: EventLoop) -> None:
         def sign() -> None:
@@ -283,6 +288,8 @@ class Session:
                 # last, since the scan touches what the sandbox wrote, and not at all if the clean-up fails.
                 cleanup.push(lambda error, *_: None if error else taint_store.end_periods(periods))
                 cleanup.callback(lambda: self.warn(*self.settings.warnings, *git_watcher.warnings()))
+                if self.run_config.name:
+                    cleanup.callback(post_run_scan.forget, self.run)
                 cleanup.callback(self.quarantine_scan)
                 cleanup.callback(folders.rescue)
                 cleanup.callback(self.instance.close)

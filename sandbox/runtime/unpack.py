@@ -1,23 +1,27 @@
 """Unpacks a tar stream from a sandbox on the host. The stream is hostile, and a sandbox may write the target too."""
 
 import errno
+import io
 import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 from sandbox.filesystem import quarantine
+from sandbox.filesystem.protected import protected_paths, take_inventory
+from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.sensitive import AUTORUN_NAMES
 from sandbox.policy import taint_store
+from sandbox.policy.taint import Taint
 from sandbox.review.safe_fs import fold, open_regular
 from sandbox.runtime import post_run_scan
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.files import open_folder
-from sandbox.util.pathnames import within, within_any
+from sandbox.util.pathnames import trace, within, within_any
 from sandbox.util.text import listing
 
 _BLOCK_BYTES = 1 << 18
@@ -28,7 +32,13 @@ _OBEYED_NAMES = {fold(name) for name in (".git", *AUTORUN_NAMES)}
 class Unpacker:
     """The archive has one file, or the folder `.` and its content. `target` is the real path that this is to have."""
 
-    def __init__(self, target: str, run: str) -> None:
+    def __init__(
+        self, target: str, run: str, stand_ins: Mapping[str, bytes | None] = {}, guarded: Iterable[str] = ()
+    ) -> None:
+        """`stand_ins` has the content to use for some members, or None to leave one out. No member may replace what
+        is `guarded`, unless the user has named that very file.
+        """
+        self._stand_ins, self._guarded = stand_ins, list(guarded)
         self.warnings: list[str] = []
         self._target, self._run = target, run
         self._own = [os.path.realpath(folder) for folder in paths.own_folders()]
@@ -58,10 +68,14 @@ class Unpacker:
             raise PolicyError(
                 f"a sandbox must not choose the names of files in {self._target}; name a new folder"
             )
+        if first.isdir() and os.path.isdir(self._target):
+            self._guarded += _protected_in(self._target)
         member: tarfile.TarInfo | None = first
         while member:
             path = self._target if member is first else self._path_of(member.name)
             reader.left = max(0, member.size) + _MAX_HEADER_BYTES
+            if member is not first and self._stand_ins.get(member.name) is not None:
+                member.type, member.mode = tarfile.REGTYPE, 0o644
             if reason := self._objection(path, member):
                 self._left_out.setdefault(reason, []).append(path)
             else:
@@ -77,6 +91,8 @@ class Unpacker:
         return os.path.join(self._target, *parts)
 
     def _objection(self, path: str, member: tarfile.TarInfo) -> str | None:
+        if path != self._target and self._stand_ins.get(member.name, b"") is None:
+            return "what is hidden in the sandbox"
         if member.issparse() or not (member.isreg() or member.isdir() or member.issym() or member.islnk()):
             return "special files"
         if member.issym() and not self._stays_inside(path, member.linkname):
@@ -84,8 +100,9 @@ class Unpacker:
         # In a new folder the quarantine scan deals with these. Among the user's files it could not tell whose they are.
         new = next((folder for folder in self._new_folders if within(path, folder)), path)
         names = map(fold, new[len(self._target) :].split("/"))
-        if within_any(path, self._own) or not _OBEYED_NAMES.isdisjoint(names):
-            return "what the host would run or obey in a folder of yours"
+        is_guarded = path != self._target and within_any(new, self._guarded)
+        if is_guarded or within_any(path, self._own) or not _OBEYED_NAMES.isdisjoint(names):
+            return "what is protected in a folder of yours"
         return None
 
     def _stays_inside(self, path: str, link_target: str) -> bool:
@@ -127,7 +144,9 @@ class Unpacker:
         """A hard link becomes a copy."""
         with ExitStack() as stack:
             source: Any
-            if member.islnk():
+            if (content := self._stand_ins.get(member.name)) is not None:
+                source = io.BytesIO(content)
+            elif member.islnk():
                 original_folder, original = stack.enter_context(_parent_of(self._path_of(member.linkname)))
                 source = stack.enter_context(open_regular(original, original_folder))
             else:
@@ -144,11 +163,19 @@ class Unpacker:
         above = os.path.dirname(self._target)
         self.warnings += (f"left out {why}: {listing(found, above)}" for why, found in self._left_out.items())
         if self._new_folders:
-            baseline = quarantine.Baseline(self._new_folders, [], {}, [], {})
+            baseline = quarantine.Baseline.empty(self._new_folders)
             self.warnings += post_run_scan.messages(
                 quarantine.quarantine_new_metadata(baseline, self._run), above
             )
         taint_store.end_periods(self._periods)
+
+
+def _protected_in(folder: str) -> list[str]:
+    """What a run could not write there, such as a `core.hooksPath` folder, and the dotenv files."""
+    inventory = take_inventory([folder], [Scanner(folder).scan()])
+    protected = protected_paths(inventory, Taint([folder]), os.environ)
+    found = (*protected, *inventory.git_dirs, *inventory.dotenvs)
+    return [step for path in found for step in trace(path).steps]
 
 
 @contextmanager

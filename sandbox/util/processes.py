@@ -74,6 +74,16 @@ def kill_process(pid: int, expected_start_time: int) -> None:
             process.kill_and_wait()
 
 
+def terminate_tree(pid: int) -> None:
+    """Send SIGTERM to every descendant of `pid`."""
+    import psutil
+
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.terminate()
+
+
 def freeze_tree(pid: int, *, spare_children: bool = False) -> Callable[[], None]:
     """Stop every running descendant of `pid`, or all but its own children. Returns a function that resumes them."""
     import psutil

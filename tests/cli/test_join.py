@@ -73,3 +73,15 @@ def test_names_complete_and_stand_for_runs(env):
     assert "new" in ok(box.cli("diff", "--stat", cwd=env.root))
     put(env.root / "db", "")
     assert "write ./db" in box.cli("apply", cwd=env.root).stderr
+
+
+def test_a_command_starts_in_any_folder_that_is_named_and_has_the_callers_umask(env):
+    box = Named(env).up("--review", "--timeout", "1")
+    ok(box.sh("mkdir only"))
+    assert [ok(box.sh("pwd", ["-C", path])) for path in ("/tmp", "only")] == ["/tmp\n", f"{env.work}/only\n"]
+    assert (
+        box.sh("pwd", ["-C", env.root]).stdout != f"{env.work}\n"
+        and box.sh("pwd", ["-C", "no"]).returncode == 126
+    )
+    assert [ok(box.sh("umask", umask=mask)) for mask in (0o077, 0o022)] == ["0077\n", "0022\n"]
+    assert "sandbox up dev --timeout" in box.sh("sleep 30", ["--timeout", "20"]).stderr

@@ -29,8 +29,10 @@ def test_commands_share_files_and_servers_and_each_has_its_own_status(backend_en
     box.start(f"echo; sh -c 'sleep 60; :' {marker}; :").kill()
     wait_for(lambda: not alive(marker))
 
+    ok(box.sh("(trap 'touch ended; exit' TERM; while :; do sleep 0.05; done) >/dev/null 2>&1 &"))
     waiting = box.start("echo; sleep 60")
     ok(box.cli("stop"))
+    assert (backend_env.work / "ended").exists() or backend_env.backend == "seatbelt"
     assert waiting.wait() == 125 and "dev was stopped" in waiting.stderr.read()
     assert box.row["state"] == "stopped" and "sandbox up dev" in box.sh("true").stderr
 
@@ -40,7 +42,9 @@ def test_a_joined_shell_has_a_terminal_and_a_detached_job_can_be_attached_to(bac
     terminal = backend_env.terminal("shell", "--in", "dev")
     terminal.expect("(sandbox)")
     terminal.resize(31, 101)
-    terminal.type("until [ \"$(stty size)\" = '31 101' ]; do sleep 0.05; done; echo si''zed; sleep 60\n")
+    terminal.type(
+        "until [ \"$(stty size)\" = '31 101' ]; do sleep 0.05; done; sh -c 'echo si''zed; exec sleep 60'\n"
+    )
     terminal.expect("sized")
     terminal.type("\x03")
     terminal.expect("(sandbox)")

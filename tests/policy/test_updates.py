@@ -59,6 +59,6 @@ def test_the_system_policy_bounds_what_is_added_but_never_stops_a_denial(system_
 
 
 def test_allowing_what_stays_denied_gives_a_warning():
-    assert ["--remove b.test" in text for text in Update(["b.test", "c.test"]).warnings(POLICY, "dev")] == [
-        True
-    ]
+    assert [
+        "--remove b.test" in text for text in Update(["b.test:8080", "c.test"]).warnings(POLICY, "dev")
+    ] == [True]

@@ -3,7 +3,7 @@ import os
 import pytest
 from support.env import put
 
-from sandbox import PolicyError, Sandbox, SandboxError
+from sandbox import Policy, PolicyError, Sandbox, SandboxError
 
 
 @pytest.fixture
@@ -59,6 +59,7 @@ def test_a_copy_that_fails_says_so(env, box):
         (box.download, "/tmp/missing", env.root / "out", FileNotFoundError),
         (box.download, "/tmp/fifo", env.root / "out", OSError),
         (box.download, "/tmp/d", env.root / "partial", (OSError, SandboxError)),
+        (box.download, "/tmp/file", "/dev/null", OSError),
         (box.download, "/tmp/d", file, FileExistsError),
         (box.download, "/tmp/file", env.root / "missing/out", FileNotFoundError),
     ):
@@ -75,3 +76,29 @@ def test_our_own_folders_are_never_copied_or_written(env, box, capsys):
         box.upload(env.state / "seal-key.der", "/tmp")
     with pytest.raises(PolicyError, match="own config and records"):
         box.download("/tmp/local/other", env.state / "seal-key.der")
+
+
+def test_a_download_replaces_nothing_hidden_or_protected_and_a_repository_keeps_its_config(env, capsys):
+    env.repo()
+    env.host(
+        "git config core.hooksPath .githooks; mkdir .githooks app; echo mine | tee .githooks/x app/.env kept"
+    )
+    with Sandbox(Policy(filesystem={"protect": ["kept"]})) as box:
+        box.download(".", env.root / "copy")
+        assert "hidden in the sandbox: copy/app/.env" in capsys.readouterr().err
+        assert (
+            not (env.root / "copy/app/.env").exists()
+            and "[core]" in (env.root / "copy/.git/config").read_text()
+        )
+        with pytest.raises(PolicyError, match="is hidden"):
+            box.download("app/.env", env.root / "single")
+        plant = (
+            "mkdir -p /tmp/o/.githooks /tmp/o/app; cd /tmp/o; echo evil | tee .githooks/x app/.env kept plain"
+        )
+        box.run(["sh", "-c", plant])
+        box.download("/tmp/o/.", ".")
+    assert env.host("cat .githooks/x app/.env kept plain") == "mine\n" * 3 + "evil\n"
+    with Sandbox(workspace=env.root / "copy") as elsewhere:
+        elsewhere.run(["sh", "-c", plant])
+        elsewhere.download("/tmp/o/.", env.work)
+    assert env.host("cat .githooks/x app/.env") == "mine\n" * 2

@@ -68,3 +68,18 @@ def test_closing_an_attached_terminal_leaves_the_job_running(env, box):
     terminal.process.send_signal(signal.SIGHUP)
     assert terminal.wait() == 129
     assert "got it" in ok(box.cli("attach", input="it\n"))
+
+
+def test_ctrl_z_in_a_viewer_leaves_the_job_running_and_leaving_restores_the_screen(env, box):
+    ok(box.sh(r"printf '\033[?1049;1002h\033[?25lshown'; while read x; do echo got $x; done", ["--detach"]))
+    terminal = Terminal(env, ["bash", "--norc", "-i"])
+    terminal.type(f"{COMMAND} attach dev\n")
+    terminal.expect("shown")
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    other = env.terminal("attach", "dev")
+    other.expect("shown")
+    other.type("it\n")
+    other.expect("got it")
+    other.type("\x1c")
+    other.expect("\x1b[?25h\x1b[?1049l\x1b[?1002l")

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from support.env import ok, put, wait_for
@@ -14,6 +15,7 @@ from support.origins import free_port
 from support.records import cli
 
 from sandbox import Policy, PolicyError, Sandbox, SandboxError
+from sandbox.runtime import lifecycle
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ def test_rm_with_force_drops_held_changes_even_if_the_state_is_damaged(env):
 
 def test_sigterm_stops_it_cleanly_as_at_a_shutdown(env):
     box = Named(env).up()
-    ok(box.sh("trap 'echo saved > ~/.state; exit' TERM HUP; while :; do sleep 0.05; done", ["--detach"]))
+    ok(box.sh("trap 'echo saved > ~/.state; exit' TERM; while :; do sleep 0.05; done", ["--detach"]))
     box.owner().send_signal(signal.SIGTERM)
     wait_for(lambda: box.row["state"] == "stopped")
     ok(box.cli("verify"))
@@ -207,3 +209,49 @@ def test_the_library_joins_forks_and_stops(env):
             assert other.run(["sh", "-c", "cat b ~/.c"]).stdout == b"2\n2\n"
     with pytest.raises(SandboxError, match="third is stopped"):
         Sandbox.connect("third")
+
+
+def test_a_restart_takes_paths_from_where_the_user_is_and_skips_the_config_only_once(env):
+    config = put(env.home / ".config/sandbox/config.toml", 'network.deny = ["a.test"]')
+    box = Named(env).up()
+    ok(box.cli("stop"))
+    put(env.work / "data/f", ""), put(env.root / "else/data/f", "")
+    assert "is taken" in box.cli("up", "-C", ".", cwd=env.root / "else").stderr
+    ok(box.cli("up", "--no-config", "--write", "data", cwd=env.root / "else"))
+    assert f"{env.root}/else/data" in box.events("start")[0]["grants"]["write"]
+    assert "comes from the config" in box.cli("update", "--remove", "a.test").stderr
+    ok(box.cli("stop"))
+    config.write_text('network.deny = ["b.test"]')
+    assert box.up().row["network"]["deny"] == ["a.test", "b.test"]
+
+
+def test_a_busy_port_can_be_left_out_as_the_hint_says(env):
+    box = Named(env).up("--publish", f"{(port := free_port())}:8000")
+    ok(box.cli("stop"))
+    with socket.create_server(("127.0.0.1", port)):
+        ok(env.cli(*box.cli("up").stderr.rpartition(": sandbox ")[2].split()))
+        box.up()
+
+
+def test_changes_that_another_sandbox_has_taken_over_stay_with_that(env):
+    first, second = Named(env).up("--review"), Named(env, "second")
+    ok(first.sh("touch held"))
+    ok(first.cli("stop"))
+    ok(second.up("--resume", "dev").cli("stop"))
+    assert "moved to sandbox second" in first.cli("up").stderr
+    ok(first.cli("rm", "--force"))
+    assert "held" in ok(second.cli("diff"))
+
+
+def test_a_command_waits_while_the_sandbox_is_frozen_for_a_fork(env):
+    Named(env).up()
+    with (
+        closing(lifecycle.join("dev")) as forker,
+        Sandbox.connect("dev") as box,
+        ThreadPoolExecutor() as pool,
+    ):
+        with forker.holding("freeze"):
+            waiting = pool.submit(box.run, ["true"])
+            with pytest.raises(TimeoutError):
+                waiting.result(0.3)
+        assert waiting.result(30).exit_code == 0

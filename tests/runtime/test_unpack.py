@@ -78,7 +78,7 @@ def test_hooks_are_kept_out_of_the_users_repository_and_quarantined_in_a_new_one
     folders = [(f"./new{name}", "/") for name in ("", "/.git", "/.git/hooks", "/.git/objects", "/.git/refs")]
     hooks = ["./.git/hooks/pre-commit", "./new/.git/hooks/pre-commit"]
     _, warnings = unpack(env.work, *folders, "./new/.git/HEAD", *hooks, "./.ENVRC", "./plain")
-    assert "would run or obey" in warnings and "quarantined" in warnings
+    assert "protected in a folder of yours" in warnings and "quarantined" in warnings
     assert [name for name in (*hooks, ".ENVRC", "plain") if (env.work / name).exists()] == ["plain"]
 
 

@@ -27,12 +27,22 @@ class ConfigCopies:
         """Make the copies. `cleanup` must end every process of the sandbox before it comes to this."""
         if configs := self._configs(late):
             os.mkdir(self._folder, 0o700)
-        originals = repo_config.make_copies(configs, self._folder)
+        self._originals = originals = repo_config.make_copies(configs, self._folder)
         if originals:
             arguments = originals, self._folder, self._mount_plan.workspace
             context.watchdog.queue(repo_config.save_changes, *arguments)
             cleanup.callback(lambda: list(map(context.warn, repo_config.save_changes(*arguments))))
         return {config: ("link", config, _symlink(config)) for config in originals}
+
+    def renew(self, config: str, context: RunContext) -> Change | None:
+        """After the host has replaced a config. There must be no process in the sandbox."""
+        if config not in self._originals:
+            return None
+        old = {config: self._originals.pop(config)}
+        for warning in repo_config.save_changes(old, self._folder, self._mount_plan.workspace):
+            context.warn(warning)
+        self._originals |= repo_config.make_copies([config], self._folder)
+        return ("link", config, _symlink(config)) if config in self._originals else None
 
     def _configs(self, late: Container[str]) -> list[str]:
         return [config for config in self._mount_plan.git_configs if config in late]

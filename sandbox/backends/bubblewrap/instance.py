@@ -55,7 +55,8 @@ class BubblewrapInstance(Instance):
             layers, remounter = PrivateLayers(spec), late_mounts.Remounter()
             self._cleanup.callback(remounter.close)
             layer_changes = layers.prepare(set(late), context, self._cleanup)
-            links = ConfigCopies(spec).prepare(late, context, self._cleanup)
+            copies = ConfigCopies(spec)
+            links = copies.prepare(late, context, self._cleanup)
             self._start(program, steps, entrypoint)
             spec.proxy.start_netns_helper()  # These overlap with bubblewrap's start-up.
             context.watchdog.start()
@@ -90,12 +91,15 @@ class BubblewrapInstance(Instance):
                 2 if entrypoint.supervised else 1,
                 lambda name: find_program(name, spec.mount_plan.taint, spec.environ),
             )
-            monitor = MountMonitor(
-                pid,
-                spec.mount_plan.mounts,
-                context,
-                lambda detached: late_mounts.remount_now(pid, detached),
-                late_mounts.PINNED_VIEW,
+
+            def remount(detached: Sequence[tuple[str, str]]) -> bool:
+                changes = [
+                    (monitor.is_paused and copies.renew(each[1], context)) or each for each in detached
+                ]
+                return late_mounts.remount_now(pid, changes)
+
+            monitor: MountMonitor = MountMonitor(
+                pid, spec.mount_plan.mounts, context, remount, late_mounts.PINNED_VIEW
             )
             self._cleanup.callback(monitor.close)
             self.monitor, self.pid, self.end_fd = monitor, pid, self._init.descriptor
@@ -113,6 +117,10 @@ class BubblewrapInstance(Instance):
         with suppress(OSError):  # Send "go". If the shell has died meanwhile, its exit status says so.
             self._control.send(b"\n")
         return self._single_process
+
+    def terminate_processes(self) -> bool:
+        processes.terminate_tree(self._init.pid)  # The supervisor's workers block the signal.
+        return True
 
     def is_empty(self) -> bool:
         return self._supervisor is not None and self._supervisor.is_empty()

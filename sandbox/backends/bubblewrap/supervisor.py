@@ -166,10 +166,13 @@ def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: in
     body = b""
     while len(body) < length:
         body += channel.recv(length - len(body)) or os._exit(0)
-    argv, env, cwd, slots = marshal.loads(body)
+    argv, env, cwd, slots, umask = marshal.loads(body)
     *stdio, terminal = [None if slot is None else descriptors[slot] for slot in slots]
     null = os.open("/dev/null", os.O_RDWR)
+    own_umask = None if umask is None else os.umask(umask)
     pid, code = _start(argv, env, cwd, [null if fd is None else fd for fd in stdio], terminal)
+    if own_umask is not None:
+        os.umask(own_umask)
     for descriptor in (null, *descriptors):
         os.close(descriptor)
     has_children = False

@@ -45,7 +45,9 @@ class SupervisorClient:
         slots = [None if fd is None else descriptors.index(fd) for fd in streams]
         env = self._variables | _encoded({"PWD": command.cwd, **command.env})
         env |= _encoded({JOB_VARIABLE: command.marker} if command.marker else {})
-        body = marshal.dumps((list(map(os.fsencode, command.argv)), env, os.fsencode(command.cwd), slots))
+        body = marshal.dumps(
+            (list(map(os.fsencode, command.argv)), env, os.fsencode(command.cwd), slots, command.umask)
+        )
         try:
             worker_id, channel = self._acquire_worker()
             try:

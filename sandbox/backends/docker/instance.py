@@ -85,6 +85,11 @@ class DockerInstance(Instance):
         with docker_errors("start a command"):
             return ExecProcess(self._container, command)
 
+    def terminate_processes(self) -> bool:
+        return self._container.succeeds(
+            "kill -s TERM -- -1 || :"
+        )  # The container's own two are another user's.
+
     def is_empty(self) -> bool:
         """By the cgroup's own count, which a process cannot dodge by forking as it could a listing."""
         with suppress(DockerException, OSError, KeyError):

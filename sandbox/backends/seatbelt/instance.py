@@ -140,6 +140,7 @@ class _SeatbeltProcess(ProcessHandle):
                 stderr=stderr,
                 env=env,
                 cwd="/",
+                umask=-1 if command.umask is None else command.umask,
                 start_new_session=True,
                 preexec_fn=None if terminal is None else lambda: fcntl.ioctl(terminal, termios.TIOCSCTTY, 0),
             )

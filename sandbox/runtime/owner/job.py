@@ -34,6 +34,7 @@ class JobRequest:
     cwd: str
     env: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
+    umask: int | None = None
     # `data` is a pipe that gets the message's data and is closed. `descriptor` is a pipe that came with the message.
     stdin: Literal["data", "pipe", "terminal", "descriptor"] = "data"
     stdout: Literal["null", "pipe", "terminal"] = "pipe"
@@ -115,7 +116,15 @@ class Job:
                 for index, word in enumerate(request.argv)
             )
             self.handle = instance.spawn(
-                ExecSpec(argv, (stdin, stdout, stderr), request.cwd, request.env, self._terminal, self.marker)
+                ExecSpec(
+                    argv,
+                    (stdin, stdout, stderr),
+                    request.cwd,
+                    request.env,
+                    self._terminal,
+                    self.marker,
+                    request.umask,
+                )
             )
             host_ends.pop_all()
 
@@ -255,11 +264,6 @@ class Job:
             self._stdin = None
 
     # Its end.
-
-    def ask_to_end(self) -> None:
-        self.handle.signal(signal.SIGTERM, group=True)
-        if self.request.has_terminal:  # An interactive shell ignores SIGTERM.
-            self.handle.signal(signal.SIGHUP, group=True)
 
     def _time_out(self) -> None:
         self.timed_out = True

@@ -1,6 +1,7 @@
 """The commands of one sandbox: starts them, tells each of its own refusals, and reports their ends."""
 
 import os
+import signal
 import stat
 import threading
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from itertools import count
 from sandbox.backends import senders
 from sandbox.egress import blocked
 from sandbox.egress.blocked import Blocked
+from sandbox.filesystem.mounts import Mount
 from sandbox.runtime import protocol
 from sandbox.runtime.owner.job import Job, JobRequest, Reader
 from sandbox.runtime.owner.peers import Peer
@@ -99,6 +101,25 @@ class JobTable:
             job.remove_readers(peer)
             if job.starter[0] is peer and not job.request.lasting:
                 job.handle.kill()
+
+    def ask_to_end(self) -> None:
+        has_reached_all = self.is_empty() or self._session.instance.terminate_processes()
+        for job in self.running.values():
+            if not has_reached_all:
+                job.handle.signal(signal.SIGTERM, group=True)
+            if job.request.for_user and job.request.has_terminal:  # An interactive shell ignores SIGTERM.
+                job.handle.signal(signal.SIGHUP, group=True)
+
+    def is_empty(self) -> bool:
+        """Whether it is certain that no process is left."""
+        return not (self.running or self.starting) and self._session.instance.is_empty()
+
+    @property
+    def restrictions(self) -> list[Mount]:
+        return [
+            *self._session.mount_plan.mounts.restrictions(),
+            *(self._upkeep.added if self._upkeep else ()),
+        ]
 
     def abandon(self) -> None:
         """After the sandbox has closed. A command that was still running counts as killed."""

@@ -46,13 +46,13 @@ class Owner:
         self.fixed_denials: tuple[str, ...] = ()
         self.on_update: Callable[[Policy], object] = lambda _: None
         self.asks_by_default = False  # Whether the terminals that join should answer questions about hosts.
-        self._loop, self._deadline = loop, float("inf")
+        self._loop, self._is_over = loop, False
         self._outcome: Message = {}  # Fields for the audit log's `end` event.
-        self._shown_warnings = 0
         self._askers: list[Peer] = []
         self._questions: dict[int, tuple[Peer, Callable[[Answer], None]]] = {}
         self._question_ids = count()
         self._freezes = 0
+        self._after_thaw: list[tuple[Peer, Message]] = []
 
     def open(self, lock: int | None = None) -> None:
         self.session.open(self._loop, lock=lock)
@@ -93,13 +93,7 @@ class Owner:
         """Run until stopped, and close the sandbox. Returns the `closed` message, which `leave` sends."""
         session, jobs = self.session, self.jobs
         try:
-            self._loop.run_until(
-                lambda: (
-                    jobs.is_stopping
-                    and not jobs.starting
-                    and (not jobs.running or time.monotonic() >= self._deadline)
-                )
-            )
+            self._loop.run_until(lambda: self._is_over and not jobs.starting)
         except Exception as error:  # Fail closed: without the event loop, nothing monitors the mounts.
             session.failure = f"the run was stopped by an internal error: {error!r}"
             jobs.is_stopping = True
@@ -122,17 +116,25 @@ class Owner:
             peer.close()
 
     def stop(self, *, gently: bool = False) -> None:
-        """With `gently`, commands get SIGTERM, and a moment to end by themselves."""
-        if gently and not self.jobs.is_stopping:
-            for job in self.jobs.running.values():
-                job.ask_to_end()
-        self.jobs.is_stopping = True
-        self._deadline = min(self._deadline, time.monotonic() + gently * _STOP_GRACE_SECONDS)
-        self._loop.later(gently * _STOP_GRACE_SECONDS, lambda: None)
+        """With `gently`, every process gets SIGTERM, and a moment to end by itself."""
+        was_stopping, self.jobs.is_stopping = self.jobs.is_stopping, True
+        if not gently:
+            self._is_over = True
+        elif not was_stopping:
+            self.jobs.ask_to_end()
+            self._stop_when_empty(time.monotonic() + _STOP_GRACE_SECONDS)
+
+    def _stop_when_empty(self, deadline: float) -> None:
+        if self.jobs.is_empty() or time.monotonic() > deadline:
+            self.stop()
+        else:
+            self._loop.later(0.02, lambda: self._stop_when_empty(deadline))
 
     def take_warnings(self) -> list[str]:
-        new, self._shown_warnings = self.session.warnings[self._shown_warnings :], len(self.session.warnings)
-        return new
+        """Each is given once, and again only if it happens again."""
+        warnings = self.session.warnings.copy()
+        self.session.warnings.clear()
+        return warnings
 
     def handle(self, peer: Peer, message: Message) -> None:
         """A request that fails, whatever the cause, gets an error and leaves the sandbox running."""
@@ -177,7 +179,10 @@ class Owner:
     # Commands.
 
     def op_spawn(self, peer: Peer, request_id: int, **fields: Any) -> object:
-        self.jobs.start(JobRequest(**fields), (peer, request_id))
+        if self._freezes:
+            self._after_thaw.append((peer, {"op": "spawn", "id": request_id, **fields}))
+        else:
+            self.jobs.start(JobRequest(**fields), (peer, request_id))
         return _LATER
 
     def op_attach(self, peer: Peer, request_id: int, job: int | None) -> object:
@@ -265,7 +270,7 @@ class Owner:
         self._questions[number := next(self._question_ids)] = self._askers[-1], reply
         self._askers[-1].send({"op": "question", "question": number, "host": host, "port": port})
 
-    # What the agent needs besides.
+    # What the agent and `cp` need besides.
 
     def op_mark(self, peer: Peer, _: object) -> None:
         peer.blocked_mark = self.session.proxy.mark()
@@ -281,6 +286,15 @@ class Owner:
 
     def op_guest_path(self, peer: Peer, _: object, path: str) -> str:
         return self.session.instance.to_guest_path(path)
+
+    def op_restrictions(self, peer: Peer, _: object) -> Message:
+        """Where commands see something else than the host's file, and what they cannot write."""
+        mounts = [mount for mount in self.jobs.restrictions if mount.role != "anti-rename"]
+        return {
+            "masked": [mount.path for mount in mounts if mount.access != "read"],
+            "read_only": [mount.path for mount in mounts if mount.access == "read"],
+            "git_configs": list(self.session.mount_plan.git_configs),
+        }
 
     def op_log(self, peer: Peer, _: object, type: str, fields: Message) -> None:
         if type not in _CLIENT_EVENTS:
@@ -320,8 +334,7 @@ class Owner:
     @contextmanager
     def _frozen(self) -> Iterator[None]:
         if not self._freezes:
-            is_empty = not (self.jobs.running or self.jobs.starting) and self.session.instance.is_empty()
-            self._thaw = (lambda: None) if is_empty else self.session.instance.freeze()
+            self._thaw = (lambda: None) if self.jobs.is_empty() else self.session.instance.freeze()
         self._freezes, self.jobs.is_frozen = self._freezes + 1, True
         try:
             yield
@@ -330,6 +343,10 @@ class Owner:
             if not self._freezes:
                 self._thaw()
                 self.jobs.is_frozen = False
+                waiting, self._after_thaw = self._after_thaw, []
+                for peer, message in waiting:
+                    if peer.is_open:
+                        self.handle(peer, message)
 
 
 def _hold[T](peer: Peer, request_id: int, context: AbstractContextManager[T]) -> T:

@@ -52,3 +52,11 @@ def test_questions_go_to_the_terminal_that_offered_and_stop_when_it_leaves(env):
         assert client.run(["sh", "-c", fetch]).exit_code
     with Sandbox.connect("dev", ask=lambda *_: "once") as client:
         assert client.run(["sh", "-c", fetch]).stdout == b"hello"
+
+
+def test_removing_a_rule_also_takes_back_an_approval(env):
+    origin, answers = Origin(env), ["no", "run"]
+    with Sandbox(Policy(network=origin.network | {"allow": []}), ask=lambda *_: answers.pop()) as box:
+        assert box.run(["curl", origin.url]).stdout == b"hello"
+        box.update(allow=[origin.authority]), box.update(remove=[origin.authority])
+        assert box.run(["curl", origin.url]).exit_code and not answers

@@ -17,3 +17,4 @@ def test_a_failure_in_the_event_loop_stops_the_sandbox(env, fail):
         for use in (lambda: process.wait(10), lambda: box.run(["true"])):
             with pytest.raises(SandboxError, match="the run was stopped"):
                 use()
+    assert "the run was stopped" in env.events()[-1]["error"]

@@ -1,6 +1,7 @@
 import socket
 import time
 
+import pytest
 from support.env import SECRET, ok, put, wait_for
 from support.named import Named, patch_owners
 from support.origins import Origin, free_port
@@ -60,3 +61,59 @@ def test_an_idle_sandbox_lets_its_proxy_go_unless_only_that_has_a_port(env, monk
         box.run(["sleep", "0"])
         time.sleep(0.5)
         socket.create_connection(("127.0.0.1", port)).close()
+
+
+HOOK = "git init -q {0}; echo {1} > {0}/.git/hooks/pre-commit"
+
+
+@pytest.mark.parametrize("ending", ["stop", "kill", "command and kill", "command"])
+def test_the_users_own_hooks_are_never_quarantined(env, ending):
+    box = Named(env).up()
+    ok(box.sh("git init -q made"))
+    env.host(f"{HOOK.format('mine', 'mine')}; {HOOK.format('made', 'mine')}")
+    if ending == "command":
+        assert "quarantined" not in box.sh("echo evil > made/.git/hooks/pre-commit").stderr
+    elif ending == "command and kill":
+        box.start(f"{HOOK.format('planted', 'evil')}; echo; sleep 60")
+    if "kill" in ending:
+        box.kill_owner()
+    ok(box.cli("stop"))
+    assert [path.read_text() for path in env.work.glob("*/.git/hooks/pre-commit")] == ["mine\n"] * 2
+    assert {path.suffix for path in (env.state / "marks").iterdir()} <= {".open", ".sealed"}
+
+
+def test_what_a_command_plants_is_reported_each_time_and_only_then(env):
+    box = Named(env).up()
+    assert all("quarantined" in box.sh(HOOK.format("new", "evil")).stderr for _ in range(2))
+    scripts = ("mkdir .vscode; echo a > .vscode/tasks.json", "true", "echo b > .vscode/tasks.json")
+    assert [".vscode" in box.sh(script).stderr for script in scripts] == [True, False, True]
+
+
+def test_a_dotenv_file_of_unknown_origin_is_named_and_hidden_once_the_user_edits_it(env):
+    box = Named(env).up()
+    assert "the sandbox can read it" in box.sh("echo KEY= > .env").stderr
+    assert (box.sh("cat .env").stdout, box.sh("true").stderr) == ("KEY=\n", "")
+    env.host(f"echo KEY={SECRET} >> .env")
+    assert ok(box.sh("cat .env")) == ""
+
+
+def test_no_command_runs_once_the_workspace_has_been_replaced(env):
+    box = Named(env).up()
+    env.work.rename(old := env.home / "old")
+    assert "has been moved or removed" in box.cli("up", cwd=env.root).stderr
+    env.work.mkdir()
+    assert "moved or replaced" in box.sh("touch out").stderr and not (old / "out").exists()
+
+
+def test_a_change_to_gits_config_on_the_host_reaches_the_sandbox_which_can_still_make_its_own(env):
+    env.repo()
+    box = Named(env).up()
+    ok(box.sh("git config pull.rebase true"))
+    env.host("git remote add origin https://example.com/a.git")
+    assert (
+        ok(box.sh("git config branch.main.remote origin; git remote; git config pull.rebase"))
+        == "origin\ntrue\n"
+    )
+    assert box.sh("git config core.pager evil").returncode == 0
+    ok(box.cli("stop"))
+    assert env.host("git config branch.main.remote; git config core.pager || :") == "origin\n"
