@@ -123,6 +123,8 @@ class Http2Connection:
                 # Ping flood: a client that never reads must not make our replies pile up. An origin is
                 # always read, or two sides that both write could deadlock.
                 await self.flush() if self._serve else self.flush_soon()
+                if self._unsent_replies:  # While there is always more to read, the writer would get no turn.
+                    await asyncio.sleep(0)
                 while self._serve and len(self.streams) > limits.MAX_STREAMS:  # Some have been reset.
                     await asyncio.sleep(0.001)
         except (H2Error, ValueError) as error:

@@ -160,7 +160,7 @@ ORIGIN_FLOODS = {
     "HTTP/1 chunk extension": (lambda n: [H1_CHUNKED + b"1;"] + [b"a" * MIB] * 2 * n, 4, True),
     "HTTP/2 1xx": (lambda n: [H2_EARLY_HINTS * 250] * n + [H2_OK], 4, False),
     "HTTP/2 PING": (lambda n: [PING * 4000] * n + [H2_OK], 24, None),
-    "HTTP/2 PING, with no reply read": (lambda n: [PING * 25000] * n + [H2_OK], 24, True),
+    "HTTP/2 PING, with no reply read": (lambda n: [PING * 40000] * n + [H2_OK], 24, True),
     "HTTP/2 empty CONTINUATION": (
         lambda n: [frame(f.HEADERS, 1)] + [frame(f.CONTINUATION, 1) * 10000] * n,
         4,
