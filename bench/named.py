@@ -24,7 +24,7 @@ def measure(harness: Harness) -> Iterator[Row]:
         yield Row("`exec --in -- true`", ms["in"], "Codex", ms["codex"], "ms", 0.4)
     yield Row("`exec --in -- true`", ms["in"], "plain `exec`", ms["plain"], "ms")
     harness.run([*inside, "curl", "-fsS", "--noproxy", "", f"{harness.origin}/small"])
-    yield from _idle(harness, "the same, just after a request", None)
+    yield from _idle(harness, "an idle one, just after a request", None)
     time.sleep(harness.size(21, 0))
     yield from _idle(harness, "the same, 30 s later", 1)
 
