@@ -3,12 +3,14 @@
 import gzip
 import http.server
 import json
+import secrets
 import socket
 import socketserver
 import ssl
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from functools import cache
 from urllib.parse import parse_qs, urlsplit
 
@@ -35,8 +37,11 @@ def trust_flags(env):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """It is below the range that the kernel hands out, or another test's socket could get it before it is used."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("0.0.0.0", port := 20000 + secrets.randbelow(12000)))
+            return port
 
 
 def origin_flags(env, port, name=NAME, allow=True):
