@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandbox.audit import run_state, runs
-from sandbox.policy import trust
+from sandbox.policy import profiles, trust
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import WORKSPACE_FILE, combine, extended, named_layer, user_file
@@ -221,7 +221,11 @@ def _finish(
 
 def _file_names(given: Iterable[Layer]) -> tuple[str, ...]:
     """The files of --config that a resumed run can read again, unlike /dev/stdin."""
-    names = (os.path.abspath(layer.source) for layer in given if layer.source != _FLAGS)
+    names = (
+        os.path.abspath(layer.source)
+        for layer in given
+        if not layer.source.startswith((_FLAGS, profiles.SOURCE))
+    )
     return tuple(name for name in names if not name.startswith(("/dev/std", "/dev/fd/", "/proc/")))
 
 

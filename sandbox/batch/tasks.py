@@ -107,7 +107,11 @@ class Task(Table):
             for rule in self.network.allow:
                 if not _is_covered(rule, batch):
                     raise PolicyError(f"network.allow: {rule} is more than the batch allows")
-            tables["network"]["allow"] = self.network.allow
+            # The rules that a run would discover for itself are replaced too.
+            tables["network"] |= {"allow": self.network.allow, "registries": False, "remotes": False}
+            tables["servers"] = {
+                name: server | {"allow": False} for name, server in tables.get("servers", {}).items()
+            }
         # The batch's relative paths must still refer to `root`, not to the task's workspace. Hidden and
         # protected paths keep their first form too, since a glob with no slash matches at any depth.
         folder = Path(os.path.realpath(root / os.path.expanduser(self.workspace)))

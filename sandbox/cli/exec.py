@@ -20,7 +20,7 @@ from sandbox.util.errors import FAILED, PolicyError
 from sandbox.util.text import printable, say
 
 SETTINGS = {"allow_interspersed_args": False}  # Options after the command's name are the command's.
-JOINING_OPTIONS = ("workspace", "env", "timeout", "ask", "quiet", "status_file")
+JOINING_OPTIONS = ("workspace", "env", "env_file", "timeout", "ask", "quiet", "status_file")
 
 
 @with_name(JOINING_OPTIONS, reads_config=False)

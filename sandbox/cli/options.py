@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Option
 
 from sandbox.audit import runs
 from sandbox.cli.status import StatusFile
 from sandbox.filesystem.grants import real_workspace
+from sandbox.policy import env_files, profiles
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import FLAGS, WORKSPACE_FILE, combine, load
-from sandbox.policy.models import Policy
+from sandbox.policy.models import BackendName, Policy
 from sandbox.policy.project import holding, ignore
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.names import complete_name
@@ -30,6 +31,10 @@ Resume = Annotated[
     ),
 ]
 Many = list[str] | None
+ProfileOption = Annotated[
+    Many,
+    Option("-p", "--profile", metavar="NAME", autocompletion=profiles.complete, help="Add this profile."),
+]
 
 
 @dataclass(frozen=True)
@@ -45,14 +50,20 @@ class PolicyOptions:
     status_file: str | None
     discover: bool  # Whether config files that were not named may be read.
     cwd: Path  # Where commands start: the workspace, or with --project a folder in it.
-    discovered: int  # How many of the layers, from the first, come from such files.
+    discovered: list[Layer]  # The layers that come from such files.
 
     def split_layers(self) -> tuple[list[Layer], list[Layer]]:
         """The layers that were discovered, and those that the user gave with this command."""
-        return self.layers[: self.discovered], self.layers[self.discovered :]
+        found = set(map(id, self.discovered))
+        return self.discovered, [layer for layer in self.layers if id(layer) not in found]
+
+
+def _complete_backend(incomplete: str) -> list[str]:
+    return [name for name in get_args(BackendName) if name.startswith(incomplete.lower())]
 
 
 def _parse_options(
+    profile: ProfileOption = None,
     workspace: Workspace = ".",
     project: Annotated[
         bool | None,
@@ -96,12 +107,16 @@ def _parse_options(
     env: Annotated[
         Many, Option("-e", "--env", metavar="NAME[=VALUE]", help="Pass or set a variable.")
     ] = None,
+    env_file: Annotated[Many, Option(metavar="FILE", help="Set the variables of a dotenv file.")] = None,
     timeout: Annotated[str | None, Option(metavar="TIME", help="Stop after this long: 90, 5m.")] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="Memory for all processes: 2G.")] = None,
     pids: Annotated[str | None, Option(metavar="N", help="Processes and threads at once.")] = None,
     cpus: Annotated[str | None, Option(metavar="N", help="CPU limit, in cores.")] = None,
     backend: Annotated[
-        str | None, Option(metavar="NAME", help="auto, bubblewrap, seatbelt or docker.")
+        str | None,
+        Option(
+            metavar="NAME", autocompletion=_complete_backend, help="auto, bubblewrap, seatbelt or docker."
+        ),
     ] = None,
     image: Annotated[str | None, Option("--image", metavar="IMAGE", help="The image for Docker.")] = None,
     config: Annotated[str | None, Option(metavar="FILE", help="Read this config file too.")] = None,
@@ -113,7 +128,15 @@ def _parse_options(
     secrets: dict[str, list[str]] = {}
     for variable, host in _pairs("secret", "VARIABLE@HOST", "@", secret):
         secrets.setdefault(variable, []).append(host)
+    passed = [item for item in env or () if "=" not in item]
+    from_files = {
+        name: value
+        for path in env_file or ()
+        for name, value in env_files.read(Path(path).expanduser()).items()
+        if name not in passed
+    }
     flags = {
+        "profiles": profile,
         "backend": backend,
         "image": image,
         "filesystem": {
@@ -141,8 +164,8 @@ def _parse_options(
         },
         "secrets": secrets,
         "env": {
-            "keep": [item for item in env or () if "=" not in item] or None,
-            "set": dict(item.split("=", 1) for item in env or () if "=" in item),
+            "keep": passed or None,
+            "set": from_files | dict(item.split("=", 1) for item in env or () if "=" in item),
         },
         "limits": {"timeout": timeout, "memory": memory, "pids": pids, "cpus": cpus},
     }
@@ -162,12 +185,12 @@ def _parse_options(
         notify(
             f"no project holds {cwd}, so that is the workspace\nto mark a project's top, run there: sandbox init"
         )
-    policy = combine(layers := [*found.discovered, *found.given])
+    policy = combine(found.layers)
     if any(name.strip() not in policy.secrets for name in secret_in_url or ()):
         raise PolicyError("--secret-in-url takes the name of a variable that --secret or [secrets] gives")
     return PolicyOptions(
         found.workspace,
-        layers,
+        found.layers,
         policy,
         ask,
         quiet,
@@ -175,7 +198,7 @@ def _parse_options(
         status_file,
         discover=not no_config,
         cwd=cwd,
-        discovered=len(found.discovered),
+        discovered=found.discovered,
     )
 
 

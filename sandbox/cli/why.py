@@ -8,6 +8,8 @@ from typing import Annotated
 from typer import Argument
 
 from sandbox.cli.options import PolicyOptions, with_policy
+from sandbox.discovery.effective import effective_policy
+from sandbox.egress.placeholders import Placeholders
 from sandbox.filesystem import explain, globs
 from sandbox.filesystem.plan import build_mount_plan
 from sandbox.policy import anchors, hostnames, project
@@ -36,10 +38,8 @@ def command(
     that does not exist yet, or its name is taken for a host.
     """
     system_policy, text = SystemPolicy.load(), " ".join(target)
-    policy, layers = (
-        system_policy.apply(options.policy, options.workspace),
-        [*options.layers, system_policy.layer],
-    )
+    effective = effective_policy(options.policy, options.workspace, os.environ, Placeholders().get)
+    policy, layers = effective.policy, [*options.layers, *effective.layers, system_policy.layer]
     if _NETWORK_TARGET.match(text) and not os.path.lexists(options.cwd / text):
         allowed, lines = _explain_network(text, policy, layers)
     else:

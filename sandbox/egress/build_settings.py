@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from sandbox.egress import ca_bundle
 from sandbox.egress.capture_file import is_har
+from sandbox.egress.placeholders import Placeholders
 from sandbox.egress.settings import AddonSource, CaptureFormat, ProxySettings, Secret
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.models import Network, Policy
@@ -15,11 +16,14 @@ from sandbox.policy.rules import parse_rule
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util.errors import PolicyError
 
-_MIN_PLACEHOLDER_LENGTH = 16
-
 
 def from_policy(
-    policy: Policy, workspace: str, environ: Mapping[str, str], *, may_ask: bool
+    policy: Policy,
+    workspace: str,
+    environ: Mapping[str, str],
+    *,
+    may_ask: bool,
+    placeholders: Placeholders | None = None,
 ) -> ProxySettings:
     network, system_policy, proxies = policy.network, SystemPolicy.load(), upstream_proxies(environ)
     if network.allow or may_ask:
@@ -44,7 +48,9 @@ def from_policy(
         system_allow=system_policy.allow,
         upload_limit=policy.limits.upload,
         secrets=[
-            _secret(name, hosts, environ)._replace(in_url=name in network.secrets_in_url)
+            _secret(name, hosts, environ, placeholders or Placeholders())._replace(
+                in_url=name in network.secrets_in_url
+            )
             for name, hosts in policy.secrets.items()
         ],
         upstream_ca_pem=trusted,
@@ -96,17 +102,20 @@ def upstream_passwords(settings: ProxySettings) -> list[str]:
     return [password for password in found if len(password) >= 8]
 
 
-def _secret(name: str, hosts: Sequence[str], environ: Mapping[str, str]) -> Secret:
+def _secret(
+    name: str, hosts: Sequence[str], environ: Mapping[str, str], placeholders: Placeholders
+) -> Secret:
     value = environ.get(name, "").strip()
     if not value:
-        raise PolicyError(f"the secret {name} has no value: set that variable where you start the sandbox")
+        raise PolicyError(
+            f"the secret {name} has no value: set that variable where you start the sandbox\n"
+            f'to run without it, put at the top of the config that names it: optional = ["{name}"]'
+        )
     if not value.isprintable():
         raise PolicyError(
             f"the secret {name} has a line break or a control character, so no header can carry it"
         )
-    # With a placeholder of equal length, redaction does not change a response's Content-Length.
-    length = max(len(value.encode()), _MIN_PLACEHOLDER_LENGTH)
-    return Secret(name, os.urandom(length).hex()[:length], value, hosts)
+    return Secret(name, placeholders.get(name, value), value, hosts)
 
 
 def upstream_proxies(environ: Mapping[str, str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from sandbox.egress.blocked import Blocked, merge_counts
 from sandbox.egress.capture_file import CaptureFile
 from sandbox.egress.channel import readable
 from sandbox.egress.control_client import ProxyProcess
+from sandbox.egress.placeholders import Placeholders
 from sandbox.egress.proxy_requests import ProxyRequests
 from sandbox.egress.restarts import Launch, RestartingProxy
 from sandbox.egress.settings import UPDATABLE, CertificateAuthority, HostEndpoint, ProxySettings
@@ -31,7 +32,9 @@ _MAX_ATTEMPTS_AT_ONCE = 1000
 
 
 class ProxyManager:
-    """Call `attach` and `close` on the event loop's thread, or while it is stopped. The rest is thread-safe."""
+    """Call `attach`, `update`, `watch`, `set_ask`, `stop_until_needed` and `close` on the event loop's thread, or
+    while it is stopped. The rest is thread-safe.
+    """
 
     _loop: EventLoop
     _audit_log: AuditLog
@@ -46,9 +49,12 @@ class ProxyManager:
         *,
         is_updatable: bool = False,
         ca: CertificateAuthority | None = None,
+        placeholders: Placeholders | None = None,
     ) -> None:
         self._run, self._ask = run, ask
-        settings = build_settings.from_policy(policy, mount_plan.workspace, environ, may_ask=ask is not None)
+        settings = build_settings.from_policy(
+            policy, mount_plan.workspace, environ, may_ask=ask is not None, placeholders=placeholders
+        )
         self._settings = replace(settings, is_updatable=is_updatable, ca=ca)
         self.secrets = [secret.value for secret in self._settings.secrets]
         self.secrets += build_settings.upstream_passwords(self._settings)

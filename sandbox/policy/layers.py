@@ -1,7 +1,7 @@
 """Find and merge the config layers.
 
-Lowest first: the user's file, the workspace's, the denials of the other files at and above the starting folder,
-`--config`, then flags.
+Lowest first: the user's file, the profiles, the workspace's file, the denials of the other files at and above the
+starting folder, `--config`, then flags.
 """
 
 import os
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandbox.policy import anchors, project, trust
+from sandbox.policy import anchors, profiles, project, trust
 from sandbox.policy.agent_tables import STRICTEST_FIRST
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.files import WORKSPACE_FILE as WORKSPACE_FILE
@@ -22,6 +22,7 @@ from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
 FLAGS = "the command line"
+_PATH_GRANTS = ("read", "write", "sockets")
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Config:
     """The workspace and the layers of a run that starts in some folder."""
 
     workspace: Path
-    discovered: list[Layer]
-    given: list[Layer]  # `--config` and the flags.
+    layers: list[Layer]
+    discovered: list[Layer]  # All but `--config`, the flags and the profiles that only those name.
 
 
 def user_file() -> Path:
@@ -42,7 +43,7 @@ def load_policy(
 ) -> Policy:
     """Read the config files as the command line does: the user's, the workspace's, those above it, then `config`."""
     found = load(Path(Taint().resolve(workspace)), Path(config) if config else None)
-    return combine([*found.discovered, *found.given])
+    return combine(found.layers)
 
 
 def load(
@@ -57,20 +58,24 @@ def load(
     own, named = user_layers() if discover else [], [named_layer(config)] if config else []
     typed, untrusted = [flags] if flags else [], list[str]()
     switch = [found] if discover and (found := project.switch(cwd, untrusted.append)) else []
-    keys = [key for key in map(project.key_of, (*own, *switch, *named, *typed)) if key is not None]
+    chosen = _profile_layers([*own, *named, *typed])
+    keys = [key for key in map(project.key_of, (*own, *chosen, *switch, *named, *typed)) if key is not None]
     workspace = project.find_top(cwd, notify) if keys and keys[-1] else cwd
     for notice in untrusted if not keys else ():
         notify(notice)
+    places = project.holding(WORKSPACE_FILE, cwd) if discover else []
+    local = [_workspace_layer(workspace / WORKSPACE_FILE, own + chosen)] if workspace in places else []
+    if any("profiles" in layer.tables for layer in local):  # Only now is it known to be trusted.
+        chosen = _profile_layers([*own, *local, *named, *typed])
+    typed_profiles = {layer.source for layer in chosen}
+    typed_profiles -= {layer.source for layer in (_profile_layers([*own, *local]) if chosen else ())}
     if workspace != cwd:
-        own, named = (
+        own, chosen, named = (
             [Layer(layer.source, anchors.also_from(cwd, layer.tables)) for layer in layers]
-            for layers in (own, named)
+            for layers in (own, chosen, named)
         )
         typed = [Layer(layer.source, anchors.typed_in(cwd, layer.tables)) for layer in typed]
-    layers = own
-    places = project.holding(WORKSPACE_FILE, cwd) if discover else []
-    if workspace in places:
-        layers.append(_workspace_layer(workspace / WORKSPACE_FILE, layers))
+    layers = own + chosen + local
     for place in (place for place in reversed(places) if place != workspace):
         if layer := other_layer(place, notify):
             kept = restrictions(layer, merged(layers))
@@ -82,7 +87,36 @@ def load(
                     f"only the denials of {layer.source} count, since the workspace is {workspace}\n"
                     "to work in that folder alone: --no-project"
                 )
-    return Config(workspace, layers + switch, named + typed)
+    layers = _without_missing_paths([*layers, *switch, *named, *typed], workspace)
+    discovered = layers[: len(layers) - len(named) - len(typed)]
+    return Config(workspace, layers, [each for each in discovered if each.source not in typed_profiles])
+
+
+def with_profiles(policy: Policy, workspace: Path) -> Policy:
+    """For a policy that a program has made: with its profiles below it, and without its missing optional paths."""
+    if not (policy.profiles or policy.optional):
+        return policy
+    layer = Layer("", policy.model_dump(exclude_unset=True))
+    return combine(_without_missing_paths([*_profile_layers([layer]), layer], workspace))
+
+
+def _profile_layers(naming: Iterable[Layer]) -> list[Layer]:
+    names = (name for layer in naming for name in layer.tables.get("profiles", ()))
+    return [profile.layer for profile in profiles.resolve(names)]
+
+
+def _without_missing_paths(layers: list[Layer], workspace: Path) -> list[Layer]:
+    optional = merged(layers).get("optional", ())
+    missing = {path for path in optional if not os.path.exists(workspace / os.path.expanduser(path))}
+
+    def without(layer: Layer) -> Layer:
+        files = layer.tables["filesystem"]
+        grants = {
+            key: tuple(p for p in files[key] if p not in missing) for key in _PATH_GRANTS if key in files
+        }
+        return Layer(layer.source, {**layer.tables, "filesystem": files | grants})
+
+    return [without(layer) if missing and "filesystem" in layer.tables else layer for layer in layers]
 
 
 def other_layer(folder: Path, notify: Notify) -> Layer | None:
@@ -136,7 +170,12 @@ def addons_of(layer: Layer, folder: Path, notify: Notify) -> dict[str, Any]:
 
 
 def user_layers() -> list[Layer]:
-    return [named_layer(user_file())] if os.path.lexists(user_file()) else []
+    """The file's secrets are optional, since it holds for every command."""
+    if not os.path.lexists(user_file()):
+        return []
+    layer = named_layer(user_file())
+    secrets = tuple(layer.tables.get("secrets", ()))
+    return [Layer(layer.source, merge(layer.tables, {"optional": secrets})) if secrets else layer]
 
 
 def named_layer(path: Path) -> Layer:
@@ -156,6 +195,12 @@ def extended(policy: Policy, tables: Mapping[str, Any]) -> Policy:
 def merged(layers: Iterable[Layer]) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for layer in layers:
+        if "optional" in tables:  # What a later layer asks for is required again, unless it says otherwise.
+            grants = (
+                path for key in _PATH_GRANTS for path in layer.tables.get("filesystem", {}).get(key, ())
+            )
+            required = {*layer.tables.get("secrets", ()), *grants}
+            tables["optional"] = tuple(item for item in tables["optional"] if item not in required)
         tables = merge(tables, layer.tables)
     return tables
 

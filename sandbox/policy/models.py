@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from sandbox.policy import hostnames
 from sandbox.policy.agent_tables import AgentTables
 from sandbox.policy.audit_table import Audit
+from sandbox.policy.extension_tables import Name
+from sandbox.policy.program_tables import ModelServer, Program
 from sandbox.policy.rules import parse_rule
 from sandbox.policy.table import PathText, Seconds, Size, Table, Text, Variable
 from sandbox.policy.validation_errors import describe
@@ -63,6 +65,18 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _profile_name(text: str) -> str:
+    # A name is never a path, or a workspace could supply the file.
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name := text.strip().lower()):
+        cure = "for a file, use --config" if "/" in name else "give one name at a time"
+        raise ValueError(f"{text!r:.80} is not a profile's name; {cure}")
+    return name
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 def _as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, int) else value
 
@@ -70,7 +84,11 @@ def _as_text(value: object) -> object:
 RuleText = Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))]
 HostAndPort = Annotated[str, AfterValidator(_host_only)]
 HostName = Annotated[str, AfterValidator(lambda text: hostnames.normalise(text.strip()))]
-Backend = Annotated[Literal["auto", "bubblewrap", "seatbelt", "docker"], BeforeValidator(_lower)]
+BackendName = Literal["auto", "bubblewrap", "seatbelt", "docker"]
+Backend = Annotated[BackendName, BeforeValidator(_lower)]
+ProfileNames = Annotated[
+    tuple[Annotated[str, AfterValidator(_profile_name)], ...], BeforeValidator(_one_or_many)
+]
 
 
 class Filesystem(Table):
@@ -99,6 +117,8 @@ class Filesystem(Table):
 class Network(Table):
     allow: tuple[RuleText, ...] = Field((), description="Rules: [METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB].")
     deny: tuple[RuleText, ...] = Field((), description="Rules that override every allow rule.")
+    registries: bool = Field(False, description="Allow downloads from your package managers' registries.")
+    remotes: bool = Field(False, description="Allow fetching from and pushing to this repository's remotes.")
     tunnel: tuple[HostAndPort, ...] = Field(
         (), description="Allowed hosts whose TLS is passed through without inspection."
     )
@@ -160,12 +180,20 @@ class Policy(AgentTables):
     """What a sandbox may do. Give each table as a dict, as in `Policy(network={"allow": ["example.com"]})`."""
 
     version: Literal[1] = Field(1, description="The version of this format.")
+    profiles: ProfileNames = Field((), description="Named layers: after your config, before the workspace's.")
+    optional: tuple[PathText, ...] = Field(
+        (), description="Secrets and granted paths that are left out when they are missing."
+    )
     backend: Backend = "auto"
     image: Text | None = Field(None, description="The image for the Docker backend.")
     filesystem: Filesystem = Field(default_factory=Filesystem)
     network: Network = Field(default_factory=Network)
     secrets: dict[Variable, tuple[Annotated[str, AfterValidator(_secret_host)], ...]] = Field(
         {}, description="For each variable, the hosts that may receive its value."
+    )
+    servers: dict[Name, ModelServer] = Field({}, description="Servers whose URL a variable can change.")
+    programs: dict[Name, Program] = Field(
+        {}, description="The settings and logins of programs such as agents."
     )
     env: Env = Field(default_factory=Env)
     limits: Limits = Field(default_factory=Limits)

@@ -162,6 +162,8 @@ def _laxity(key: Key, value: Any) -> float:
     if key[0] == "limits" or key[:2] in (
         ("filesystem", "keep_home"),
         ("filesystem", "host_caches"),
+        ("network", "registries"),
+        ("network", "remotes"),
         ("agent", "max_turns"),
         ("agent", "max_tokens"),
     ):

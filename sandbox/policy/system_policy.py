@@ -59,6 +59,8 @@ _PERMISSIVE_VALUES = {
     "filesystem.host_caches": True,
     "limits.allow_weaker": True,
     "network.debug": True,
+    "network.registries": True,
+    "network.remotes": True,
     "backend": "auto",
 }
 

@@ -34,10 +34,12 @@ _SAFE_VALUES = {
     "filesystem.review": True,
     "filesystem.keep_home": False,
     "filesystem.host_caches": False,
+    "network.registries": False,
+    "network.remotes": False,
     "limits.allow_weaker": False,
 }
 # Here the user chooses the keys, so even an empty entry names a variable of the host, a server or a tool.
-_NAMED_TABLES = ("secrets", "mcp", "tools")
+_NAMED_TABLES = ("secrets", "servers", "programs", "mcp", "tools")
 # Numeric limits, for which a lower value is stricter.
 LIMIT_KEYS = ("limits.timeout", "limits.memory", "limits.pids", "limits.cpus", "limits.upload")
 

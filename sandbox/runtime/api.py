@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overloa
 from sandbox.egress.approvals import Answer, threaded_ask
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy import project
+from sandbox.policy.layers import with_profiles
 from sandbox.policy.models import Policy
 from sandbox.runtime import guest_io
 from sandbox.runtime.client import Connection
@@ -63,7 +64,7 @@ class Sandbox:
             return
         if detach:
             raise PolicyError("a detached sandbox needs a name, by which to stop it")
-        top, cwd = _folders(policy := policy or Policy(), workspace)
+        policy, top, cwd = _resolve(policy, workspace)
         run_config = RunConfig(
             policy, top, ask=threaded_ask(ask) if ask else None, cwd=cwd, is_updatable=True
         )
@@ -290,10 +291,12 @@ class Sandbox:
         return FileTransfer(self._connection)
 
 
-def _folders(policy: Policy, workspace: AnyPath) -> tuple[Path, Path]:
-    """The workspace, and where commands start."""
+def _resolve(policy: Policy | None, workspace: AnyPath) -> tuple[Policy, Path, Path]:
+    """The policy with its profiles, the workspace, and where commands start."""
     cwd = real_workspace(workspace)
-    return project.find_top(cwd) if policy.filesystem.project else cwd, cwd
+    whole = with_profiles(policy := policy or Policy(), cwd)
+    top = project.find_top(cwd) if whole.filesystem.project else cwd
+    return whole if top == cwd else with_profiles(policy, top), top, cwd
 
 
 def _start_named(name: str, policy: Policy | None, workspace: AnyPath, detach: bool) -> Connection:
@@ -303,8 +306,8 @@ def _start_named(name: str, policy: Policy | None, workspace: AnyPath, detach: b
     def choose(earlier: SandboxState | None) -> SandboxState:
         if earlier and not policy and str(real_workspace(workspace)) in (earlier.cwd, earlier.workspace):
             return lifecycle.resumed(earlier)
-        top, cwd = _folders(policy or Policy(), workspace)
-        state = SandboxState(name, str(top), str(cwd), lifecycle.saved(policy or Policy()))
+        whole, top, cwd = _resolve(policy, workspace)
+        state = SandboxState(name, str(top), str(cwd), lifecycle.saved(whole))
         return replace(state, run=earlier.run) if earlier else state
 
     return lifecycle.start(name, choose, (), tied=not detach)

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,8 +22,10 @@ from sandbox.backends.base import (
     SandboxSpec,
 )
 from sandbox.backends.cleanup import CleanupWatchdog
+from sandbox.discovery.effective import effective_policy
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.capture_file import CaptureFile
+from sandbox.egress.placeholders import Placeholders
 from sandbox.egress.proxy_manager import ProxyManager
 from sandbox.filesystem import explain, leftovers, quarantine
 from sandbox.filesystem.grants import check_cwd, real_workspace
@@ -31,7 +34,6 @@ from sandbox.filesystem.mounts import check_count
 from sandbox.filesystem.plan import MountPlan, build_mount_plan
 from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy import taint_store
-from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime import post_run_scan, project_hints
 from sandbox.runtime.git_notices import GitWatcher
 from sandbox.runtime.private_folders import RunFolders
@@ -63,7 +65,11 @@ class Session:
         self.run_config, self.run, self._own_home = run_config, runs.new_id(), own_home
         self.workspace = real_workspace(run_config.workspace)
         self.cwd = run_config.cwd or self.workspace  # Where commands start.
-        self.policy = SystemPolicy.load().apply(run_config.policy, self.workspace)
+        placeholders = Placeholders()
+        self._effective = effective_policy(
+            run_config.policy, self.workspace, run_config.environ, placeholders.get
+        )
+        self.policy = self._effective.policy
         name = self.policy.network.capture
         self._capture = CaptureFile(name, self.workspace, self.run) if name else None
         self.mount_plan = self._in_place_plan = self.plan_mounts()
@@ -72,10 +78,11 @@ class Session:
             self.policy,
             self.run,
             self.mount_plan,
-            run_config.environ,
+            {**run_config.environ, **self._effective.secrets},
             run_config.ask,
             is_updatable=run_config.is_updatable,
             ca=run_config.ca,
+            placeholders=placeholders,
         )
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
         self.capabilities = Capabilities()
@@ -110,7 +117,7 @@ class Session:
         )
         if capture and capture.is_linked and mount_plan.mounts.at(capture.path):
             mount_plan.mounts.remove(capture.path)  # It would hide the capture that the symlink replaces.
-        return mount_plan
+        return replace(mount_plan, settings=mount_plan.settings | self._effective.settings)
 
     def describe(self) -> str:
         """The plan that `--dry-run` prints."""

@@ -1,0 +1,33 @@
+"""What each step of the discovery is given, and where it puts what it finds."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandbox.filesystem.user_settings import SettingsSource, UserSettings
+from sandbox.policy.files import Layer
+
+# Gives the placeholder for a secret's name and value. Within a run, a name always gets the same.
+Placeholder = Callable[[str, str], str]
+
+
+@dataclass
+class Findings:
+    # The host, as a run with none of these findings would see it. Its policy has the system policy's denials.
+    source: SettingsSource
+    placeholder: Placeholder
+
+    layers: list[Layer] = field(default_factory=list)
+    # The value and the hosts of each secret that was found.
+    secrets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
+    # These win over the usual copies of the user's settings.
+    settings: UserSettings = field(default_factory=UserSettings)
+
+    def grant(self, origin: str, tables: Mapping[str, Any]) -> None:
+        """Add to the policy. `why` shows `origin` after the word "from"."""
+        self.layers.append(Layer.of(origin, tables))
+
+    def hold(self, name: str, value: str, hosts: Iterable[str]) -> str:
+        """Have the proxy hold a secret for these HOST[:PORT]s. Returns its placeholder, which `$name` has too."""
+        self.secrets[name] = (value, tuple(hosts))
+        return self.placeholder(name, value)

@@ -1,0 +1,34 @@
+"""Reads dotenv files, as `--env-file` names and as some programs keep their settings in."""
+
+from io import StringIO
+from pathlib import Path
+
+from sandbox.policy.config_files import ConfigFile
+from sandbox.util.errors import PolicyError
+
+
+def read(path: Path) -> dict[str, str]:
+    """A variable can choose where a key goes, so a file that a sandbox could have changed needs trust."""
+    try:
+        return parse(ConfigFile.read(path, protect=False).accepted())
+    except ValueError as error:
+        raise PolicyError(f"{path}: {error}") from None
+
+
+def parse(content: bytes) -> dict[str, str]:
+    """No variable of the host is filled in, or a cloned project's file could take any. No error quotes a line."""
+    from dotenv.parser import parse_stream
+
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text: save it as UTF-8") from None
+    variables = {}
+    for binding in parse_stream(StringIO(text, newline=None)):
+        if binding.key and binding.value is not None:
+            variables[binding.key] = binding.value
+        elif binding.key or binding.error:
+            original = binding.original.string
+            line = binding.original.line + original[: len(original) - len(original.lstrip())].count("\n")
+            raise ValueError(f"line {line} is not NAME=VALUE; to pass a variable of yours, use -e NAME")
+    return variables

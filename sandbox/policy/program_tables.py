@@ -1,0 +1,68 @@
+"""The config tables with which a profile describes another program, such as a coding agent."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from sandbox.policy.rules import parse_rule
+from sandbox.policy.table import Table, Text, Variable
+
+FORMATS = {".json": "json", ".toml": "toml", ".yml": "yaml", ".yaml": "yaml", ".env": "dotenv"}
+
+
+def format_of(path: str) -> str | None:
+    return FORMATS.get("." + path.rpartition(".")[2].lower())
+
+
+def _place(text: str) -> str:
+    if not re.fullmatch(r"(~|/etc)(/(?!\.\.?(/|$))[^/\0]+)+", text):
+        raise ValueError(f"{text!r} must start with ~/ or /etc/, and have no `..` and no slash at its end")
+    return text
+
+
+ProgramPath = Annotated[str, AfterValidator(_place)]
+Keys = bool | tuple[Text, ...]
+
+
+class ModelServer(Table):
+    url: Text = Field("", description="Its usual URL.")
+    url_from: tuple[Variable, ...] = Field((), description="Variables that name another. The first set wins.")
+    secrets: tuple[Variable, ...] = Field((), description="Optional secrets, for this server alone.")
+    allow: bool = Field(True, description="Whether to allow it. Otherwise that takes a rule.")
+    login: tuple[Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))], ...] = Field(
+        (), description="Rules that hold instead, if none of those variables and secrets is set."
+    )
+
+
+class ProgramFile(Table):
+    from_host: Keys = Field(False, description="Copy the host's file, or these keys of it, at each start.")
+    kept: tuple[Text, ...] = Field(
+        (), description="Keys that a run may change in such a copy, for its project."
+    )
+    shared: Keys = Field(False, description="Share the file, or these keys of it, between projects.")
+    set: dict[str, Any] = Field({}, description="Keys to set. One whose ${VARIABLE} is unset is left out.")
+    variables: dict[Variable, Text] = Field({}, description="The key at which the host's file sets each.")
+    overrides_variables: bool = Field(False, description="Whether those win over the environment's.")
+
+
+class Program(Table):
+    show: tuple[ProgramPath, ...] = Field(
+        (), description="The host's files and folders to show, if they exist."
+    )
+    moved_by: dict[ProgramPath, Variable] = Field(
+        {}, description="The variable that moves each folder on the host."
+    )
+    files: dict[ProgramPath, ProgramFile] = Field({}, description="Its settings and its login.")
+
+    @model_validator(mode="after")
+    def _check_files(self) -> Self:
+        for path, file in self.files.items():
+            has_keys = file.from_host or file.set or file.variables or isinstance(file.shared, tuple)
+            if has_keys and not format_of(path):
+                raise ValueError(
+                    f"{path} must end in one of {', '.join(FORMATS)}; to see it as it is, use `show`"
+                )
+            if file.shared and not path.startswith("~"):
+                raise ValueError(f"{path} is not in home, so it cannot be shared")
+        return self
