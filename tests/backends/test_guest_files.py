@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 from support.env import SECRET, put
 
-from sandbox import Policy
+from sandbox import Policy, Sandbox
 from sandbox.backends import guest_files
 from sandbox.backends.base import SandboxSpec
 from sandbox.egress.guest_env import GuestEnv
+from sandbox.filesystem import package_managers
 from sandbox.filesystem.plan import build_mount_plan
+from sandbox.filesystem.user_settings import UserSettings
 
 
 def test_a_kept_or_set_variable_does_not_replace_a_placeholder(env):
@@ -31,3 +33,10 @@ def test_git_ignores_a_masked_dotenv_file_with_any_name_and_nothing_else(env):
     for name in ("[ab]/.env", "x\na.py/.env", "a.py/code"):
         put(env.work / name, SECRET)
     assert env.attempt("git status --porcelain -uall") == "?? a.py/code\n"
+
+
+def test_a_copy_of_settings_appears_read_only_in_a_new_folder_of_etc(backend_env, monkeypatch):
+    path = "/etc/some-tool/managed/config.toml"
+    monkeypatch.setattr(package_managers, "settings", lambda source: UserSettings(copies={path: b"a = 1\n"}))
+    with Sandbox(Policy(**backend_env.settings), backend_env.work) as box:
+        assert box.run(["sh", "-c", f"echo b >> {path}; rm -f {path}; cat {path}"]).stdout == b"a = 1\n"

@@ -65,7 +65,7 @@ class Bubblewrap(Backend):
         generated["/etc/gitconfig"] = own_files["gitconfig"]
         if bundle := guest_env.files.get(os.path.basename(guest_env.variables.get("SSL_CERT_FILE", ""))):
             generated |= dict.fromkeys(filter(os.path.exists, _CA_BUNDLE_PATHS), bundle)
-        copies = spec.mount_plan.tool_settings.copies
+        copies = spec.mount_plan.user_settings(host_tools=True).copies
         late = late_mounts.select(mounts, copies)
         early = [mount for mount in mounts if mount.path not in late]
         steps = (

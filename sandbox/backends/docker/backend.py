@@ -15,6 +15,7 @@ from sandbox.filesystem.mounts import Mount, Mounts, check_count
 from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Limits
 from sandbox.util.errors import UnavailableError
+from sandbox.util.pathnames import within, within_any
 
 _MAX_MOUNTS = 2000  # The engine takes several milliseconds for each.
 
@@ -40,6 +41,9 @@ class Docker(Backend):
             _bind(run_folder, GUEST_FOLDER),
             *(_bind(f"{run_folder}/{name}", f"/etc/{name}") for name in etc),
         ]
+        for number, (path, content) in enumerate(_etc_copies(spec.mount_plan).items()):
+            files[f"copy-{number}"] = content
+            mounts.append(_bind(f"{run_folder}/copy-{number}", path))
         if "ca.pem" in files:
             mounts.append(_bind(f"{run_folder}/ca.pem", "/etc/ssl/certs/ca-certificates.crt"))
         # An engine in a virtual machine shares the host's folders without their unix sockets, which /tmp must hold.
@@ -61,6 +65,13 @@ class Docker(Backend):
         }
         variables = guest_files.variables(spec, guest_env, GUEST_FOLDER, host_tools=False)
         return DockerPlan(self.engine, spec, f"{uid}:{gid}", host_config, files, variables)
+
+
+def _etc_copies(mount_plan: MountPlan) -> dict[str, bytes]:
+    """None goes into a folder of the host, where the engine would create its mount point."""
+    taken = [mount.path for mount in container_mounts(mount_plan.mounts)]
+    copies = mount_plan.user_settings(host_tools=False).copies
+    return {path: copies[path] for path in copies if within(path, "/etc") and not within_any(path, taken)}
 
 
 def _bind(source: str, target: str, writable: bool = False) -> dict[str, Any]:
