@@ -10,6 +10,9 @@ from sandbox.util import names, paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.pathnames import link_target
 
+_LOG_NAME = re.compile(r"[0-9a-f]{12}\.jsonl")
+_MAX_COMPLETIONS = 20
+
 
 def folder() -> Path:
     return paths.state() / "runs"
@@ -48,6 +51,18 @@ def start_event(run: str) -> dict[str, Any]:
     with suppress(SandboxError, OSError):
         return reader.parse(reader.first_line(log_path(run))) or {}
     return {}
+
+
+def complete_run(incomplete: str) -> list[str]:
+    """For the shell: `last`, the sandboxes' names, and the ids of the latest runs that start like this."""
+    start, times = incomplete.lower(), {}
+    with suppress(OSError), os.scandir(folder()) as entries:
+        for entry in entries:
+            if entry.name.startswith(start) and _LOG_NAME.fullmatch(entry.name):
+                with suppress(OSError):
+                    times[entry.name.removesuffix(".jsonl")] = entry.stat().st_mtime_ns
+    latest = sorted(times, key=times.__getitem__, reverse=True)[:_MAX_COMPLETIONS]
+    return [*(["last"] if "last".startswith(start) else []), *names.complete_name(start), *latest]
 
 
 def find(name: str, workspace: Path) -> str:

@@ -47,6 +47,7 @@ _GROUPS = {
         "trust": "Trust this workspace's config, or another file.",
         "why": "Say whether a URL or a path is allowed, and by what.",
         "learn": "Print the config that would allow what a run asked for.",
+        "profiles": "List the profiles, or print one.",
         "homes": "List, reset or prune kept homes.",
         "doctor": "Test the isolation on this machine and explain any failure.",
     },
