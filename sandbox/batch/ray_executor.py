@@ -43,6 +43,10 @@ def run(
         raise PolicyError(
             "a node has none of your files: leave out --in-place, --write, --socket and --keep-home"
         )
+    if planner.policy.network.registries or planner.policy.network.remotes or planner.policy.programs:
+        raise PolicyError(
+            "a node has none of your settings, so a profile cannot find grants there: use --allow"
+        )
     _join(address, Taint([str(planner.root)]))
     remote = ray.remote(max_retries=5, scheduling_strategy="SPREAD")(run_on_node)
     running: dict[Any, tuple[Task, Path]] = {}

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 
 from sandbox.discovery.findings import Findings, Placeholder
-from sandbox.filesystem.plan import build_mount_plan
+from sandbox.filesystem.mounts import Mount
+from sandbox.filesystem.plan import MountPlan, build_mount_plan
+from sandbox.filesystem.program_home import HomeFile
 from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import merged
@@ -21,10 +23,19 @@ _AUTH_FAILURE = r"(?i)\b40[13]\b|unauthori[sz]ed|authenticat|api.?key|token|cred
 class EffectivePolicy:
     policy: Policy
     layers: list[Layer] = field(default_factory=list)  # Those that were found.
-    secrets: dict[str, str] = field(
-        default_factory=dict, repr=False
-    )  # Values that are not the environment's.
+    # The values that are not the environment's.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
     settings: UserSettings = field(default_factory=UserSettings)
+    home_files: list[HomeFile] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    def added_to(self, mount_plan: MountPlan) -> MountPlan:
+        mounts = mount_plan.mounts
+        for path, target in self.links.items():
+            if (over := mounts.covering(path)) and over.role == "private" and not mounts.below(path):
+                mounts.add(Mount(path, "link", "grant", "the host has moved it", target, False))
+        return replace(mount_plan, settings=mount_plan.settings | self.settings)
 
 
 def effective_policy(
@@ -47,7 +58,7 @@ def effective_policy(
         "registries": policy.network.registries,
         "remotes": policy.network.remotes,
     }
-    layers, settings = [], UserSettings()
+    effective = EffectivePolicy(policy, secrets=values)
     if any(wanted.values()):
         source = build_mount_plan(policy.filesystem, workspace, environ, policy).settings_source
         findings = Findings(source, placeholder)
@@ -55,12 +66,20 @@ def effective_policy(
             import_module(f"{__package__}.{step}").find(findings)
         policy = system_policy.apply(_with_findings(policy, findings), workspace)
         values |= {name: value for name, (value, _) in findings.secrets.items()}
-        layers, settings = findings.layers, findings.settings
+        effective = EffectivePolicy(
+            policy,
+            findings.layers,
+            values,
+            findings.settings,
+            findings.home_files,
+            findings.links,
+            findings.notices,
+        )
     for name in (name for name in unset if name not in policy.secrets):
-        settings.hints[f"{_AUTH_FAILURE}|{re.escape(name)}"] = (
+        effective.settings.hints[f"{_AUTH_FAILURE}|{re.escape(name)}"] = (
             f"the optional secret {name} was left out, since that variable is not set"
         )
-    return EffectivePolicy(policy, layers, values, settings)
+    return effective
 
 
 def _with_findings(policy: Policy, findings: Findings) -> Policy:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from sandbox.filesystem.program_home import HomeFile
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
 from sandbox.policy.files import Layer
 
@@ -22,6 +23,11 @@ class Findings:
     secrets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
     # These win over the usual copies of the user's settings.
     settings: UserSettings = field(default_factory=UserSettings)
+    home_files: list[HomeFile] = field(default_factory=list)
+    # Symlinks for the private home, by their paths.
+    links: dict[str, str] = field(default_factory=dict)
+    # For the user, when the run ends. `--quiet` drops them.
+    notices: list[str] = field(default_factory=list)
 
     def grant(self, origin: str, tables: Mapping[str, Any]) -> None:
         """Add to the policy. `why` shows `origin` after the word "from"."""

@@ -1,4 +1,5 @@
-"""A workspace's private home that lasts from run to run. In the workspace's state folder, or a named sandbox's:
+"""A workspace's private home that lasts from run to run. In the state folder of the workspace, of the programs
+that its profiles describe, or of a named sandbox:
 
 home/        its files
 layers/      its changes to the host's toolchains and caches
@@ -11,20 +12,21 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from sandbox.policy.files import read_small
+from sandbox.policy.models import Policy
 from sandbox.util import paths
 from sandbox.util.birth import birth_time
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.files import remove_tree, write_below
 
 VERSION = 1
-_PARTS = ("home", "layers", "home.json")
+_PARTS = ("home", "layers", "home.json", "synced.json")
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,21 @@ class KeptHome:
     folder: Path
 
     @classmethod
-    def of(cls, workspace: str) -> Self:
-        return cls(Path(os.path.realpath(paths.workspace_state(workspace))))
+    def of(cls, workspace: str, programs: Iterable[str] = ()) -> Self:
+        """A run with a program's profile has a home apart, so that no other run can read the program's login."""
+        folder = paths.workspace_state(workspace)
+        if names := "+".join(sorted(programs)):
+            folder = paths.state() / "programs" / names / folder.name
+        return cls(Path(os.path.realpath(folder)))
 
     @classmethod
     def all(cls) -> list[Self]:
-        return [cls(home.parent) for home in sorted(paths.state().glob("workspaces/*/home"))]
+        patterns = ("workspaces/*/home", "programs/*/*/home")
+        return [cls(home.parent) for pattern in patterns for home in sorted(paths.state().glob(pattern))]
+
+    @property
+    def programs(self) -> list[str]:
+        return self.folder.parent.name.split("+") if self.folder.parents[1].name == "programs" else []
 
     @property
     def files(self) -> str:
@@ -77,7 +88,7 @@ class KeptHome:
             warnings = []
             if os.path.isdir(self.files) and not self.belongs_to(workspace):
                 aside = self._set_aside(workspace)
-                is_listed = self == KeptHome.of(workspace)
+                is_listed = self == KeptHome.of(workspace, self.programs)
                 warnings.append(
                     "this is not the project that was at this path before, so it got a new kept home\n"
                     + (
@@ -111,6 +122,8 @@ class KeptHome:
         with self._lock("home.setup", fcntl.LOCK_EX):
             if self.is_in_use():
                 raise SandboxError("a run is using it")
+            # First, or the next run would take the missing files for a logout, and pass that on.
+            (self.folder / "synced.json").unlink(missing_ok=True)
             remove_tree(self.layers)
             remove_tree(self.files)
             (self.folder / "home.json").unlink(missing_ok=True)
@@ -152,6 +165,13 @@ class KeptHome:
                     f"the kept home has a ~/{name} of its own, so your settings in that file were not used\n"
                     f"to use them again, remove {path}"
                 )
+
+
+def placeholders_file(workspace: Path, policy: Policy) -> Path:
+    """One for all of a workspace's kept homes, so that a fork has its parent's. A shared login may hold one too."""
+    return (
+        paths.state() / "programs" if policy.programs else paths.workspace_state(workspace)
+    ) / "placeholders.json"
 
 
 def _identity(workspace: str) -> dict[str, list[int]]:

@@ -114,9 +114,10 @@ def build_mount_plan(
 
     `own_home` is a named sandbox's, which it uses unless the policy asks for the workspace's.
     """
-    kept_home = KeptHome.of(str(workspace)) if policy.keep_home else own_home
+    run_policy = run_policy or Policy()
+    kept_home = KeptHome.of(str(workspace), run_policy.programs) if policy.keep_home else own_home
     builder = _PlanBuilder(policy, str(workspace), environ, kept_home)
-    return builder.build(run_policy or Policy(), command, capture)
+    return builder.build(run_policy, command, capture)
 
 
 class _PlanBuilder:

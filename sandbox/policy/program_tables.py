@@ -29,6 +29,7 @@ class ModelServer(Table):
     url: Text = Field("", description="Its usual URL.")
     url_from: tuple[Variable, ...] = Field((), description="Variables that name another. The first set wins.")
     secrets: tuple[Variable, ...] = Field((), description="Optional secrets, for this server alone.")
+    in_url: bool = Field(False, description="Whether it takes them in the query.")
     allow: bool = Field(True, description="Whether to allow it. Otherwise that takes a rule.")
     login: tuple[Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))], ...] = Field(
         (), description="Rules that hold instead, if none of those variables and secrets is set."
@@ -38,11 +39,13 @@ class ModelServer(Table):
 class ProgramFile(Table):
     from_host: Keys = Field(False, description="Copy the host's file, or these keys of it, at each start.")
     kept: tuple[Text, ...] = Field(
-        (), description="Keys that a run may change in such a copy, for its project."
+        (), description="Keys of such a copy that a run may change, for its project."
     )
     shared: Keys = Field(False, description="Share the file, or these keys of it, between projects.")
-    set: dict[str, Any] = Field({}, description="Keys to set. One whose ${VARIABLE} is unset is left out.")
-    variables: dict[Variable, Text] = Field({}, description="The key at which the host's file sets each.")
+    force: dict[str, Any] = Field({}, description="Keys to set. One whose ${VARIABLE} is unset is left out.")
+    variables: dict[str, Variable] = Field(
+        {}, description="The variable that each key of the host's file sets, or * for a table of them."
+    )
     overrides_variables: bool = Field(False, description="Whether those win over the environment's.")
 
 
@@ -50,15 +53,18 @@ class Program(Table):
     show: tuple[ProgramPath, ...] = Field(
         (), description="The host's files and folders to show, if they exist."
     )
-    moved_by: dict[ProgramPath, Variable] = Field(
-        {}, description="The variable that moves each folder on the host."
+    moved: dict[ProgramPath, tuple[Text, ...]] = Field(
+        {},
+        description="Where else the host may have a path, as in ${NAME}/folder. The first that is set wins.",
     )
     files: dict[ProgramPath, ProgramFile] = Field({}, description="Its settings and its login.")
+    passed: tuple[Variable, ...] = Field((), description="The host's variables to pass in; globs work.")
+    defaults: dict[Variable, Text] = Field({}, description="Variables to set, unless they are passed.")
 
     @model_validator(mode="after")
     def _check_files(self) -> Self:
         for path, file in self.files.items():
-            has_keys = file.from_host or file.set or file.variables or isinstance(file.shared, tuple)
+            has_keys = file.from_host or file.force or file.variables or isinstance(file.shared, tuple)
             if has_keys and not format_of(path):
                 raise ValueError(
                     f"{path} must end in one of {', '.join(FORMATS)}; to see it as it is, use `show`"

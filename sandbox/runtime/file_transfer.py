@@ -169,15 +169,11 @@ def _on_host(path: AnyPath) -> str:
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise PolicyError(f"{os.fspath(path)!r} is not a path")
     real = Taint().resolve(os.path.expanduser(path))
-    if within_any(real, _own_folders()):
+    if within_any(real, paths.real_own_folders()):
         raise PolicyError(
             f"{path} is among this program's own config and records, which no sandbox may touch"
         )
     return real
-
-
-def _own_folders() -> list[str]:
-    return [os.path.realpath(folder) for folder in paths.own_folders()]
 
 
 def _pack(real: str, name: str, sink: io.RawIOBase, left_out: list[str]) -> None:
@@ -208,7 +204,7 @@ def _walk(real: str, left_out: list[str]) -> Iterator[tuple[str, int]]:
     def fail(error: OSError) -> None:
         raise error
 
-    (above, name), own = os.path.split(real), _own_folders()
+    (above, name), own = os.path.split(real), paths.real_own_folders()
     parent = open_folder(above)
     try:
         yield real, parent

@@ -54,11 +54,17 @@ def _state_of(source: str | Connection) -> tuple[SandboxState, str | None]:
         named = NamedSandbox(source)
         os.close(named.take_cleanup_lock())
         state = named.load()
-        kept = KeptHome.of(state.workspace) if state.saved.policy.filesystem.keep_home else named.home(state)
+        policy = state.saved.policy
+        kept = (
+            KeptHome.of(state.workspace, policy.programs)
+            if policy.filesystem.keep_home
+            else named.home(state)
+        )
         return state, kept.files if kept else None
-    greeting, policy = source.greeting, Policy(**source.call("policy").result()["requested"])
+    greeting = source.greeting
     if greeting["name"]:
         return NamedSandbox(greeting["name"]).load(), greeting["home_on_host"]
+    policy = Policy(**source.call("policy").result()["requested"])
     state = SandboxState("", greeting["workspace"], greeting["cwd"], saved(policy), greeting["run"])
     return state, greeting["home_on_host"]
 

@@ -10,10 +10,14 @@ from sandbox.audit.writer import AuditLog
 from sandbox.backends.base import RunContext, SandboxSpec
 from sandbox.filesystem import caches, leftovers, scratch
 from sandbox.filesystem.leftovers import PrivateFolders
+from sandbox.filesystem.program_home import HomeFile, ProgramHome
 from sandbox.policy.taint import ctime
+from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 from sandbox.util.pathnames import within
 from sandbox.util.text import listing
+
+_SYNC_SECONDS = 2
 
 
 class RunFolders:
@@ -28,6 +32,7 @@ class RunFolders:
         notify: Callable[[str], None],
         cleanup: ExitStack,
         *,
+        program_files: Sequence[HomeFile],
         before_exit: bool,
         is_interactive: bool,
     ) -> None:
@@ -35,13 +40,16 @@ class RunFolders:
         self._run, self._context, self._notify = spec.run, context, notify
         self._workspace = spec.mount_plan.workspace
         mounts, home = spec.mount_plan.mounts, spec.mount_plan.home
-        # A file that the user has granted comes from the host.
-        covering = {name: mounts.covering(f"{home}/{name}") for name in files}
-        files = {
-            name: files[name]
-            for name, mount in covering.items()
-            if mount and (mount.path, mount.role) == (home, "private")
-        }
+
+        def is_private(name: str) -> bool:
+            """A file that the user has granted comes from the host."""
+            mount = mounts.covering(f"{home}/{name}")
+            return bool(mount and (mount.path, mount.role) == (home, "private"))
+
+        files = {name: files[name] for name in files if is_private(name)}
+        program_files = [file for file in program_files if is_private(file.name)]
+        if not spec.mount_plan.kept_home:
+            files |= {file.name: content for file in program_files if (content := file.content(None))}
         self._may_hold_work = False
         cleanup.callback(self._remove, before_exit)
         self._private = _create(spec, files, commands, is_interactive)
@@ -50,6 +58,34 @@ class RunFolders:
                 context.warn(warning)
             if spec.policy.filesystem.keep_home:
                 cleanup.callback(self._name_new_files, kept.files, set(os.listdir(kept.files)))
+            if program_files:
+                # A named sandbox has a kept home in any case, but the user can still decline the shared login.
+                shares = spec.policy.filesystem.model_dump(exclude_unset=True).get("keep_home", True)
+                self._keep_in_step(ProgramHome(kept, program_files, shares=shares), cleanup)
+
+    def _keep_in_step(self, home: ProgramHome, cleanup: ExitStack) -> None:
+        is_running = True
+
+        def poll() -> None:
+            if is_running:
+                home.sync_if_changed()
+                self._context.loop.later(_SYNC_SECONDS, poll)
+
+        def finish() -> None:
+            nonlocal is_running
+            is_running = False
+            try:
+                home.sync()
+            except (SandboxError, OSError) as error:
+                self._context.warn(f"the login was not passed on to other projects: {error}")
+            if changed := ", ".join(home.dropped_changes()):
+                self._notify(
+                    f"the changes to {changed} last only for this run\nto keep them, make them outside"
+                )
+
+        home.prepare()
+        cleanup.callback(finish)
+        self._context.loop.later(_SYNC_SECONDS, poll)
 
     def queue_rescue_after_kill(self) -> None:
         self._context.watchdog.queue(after_kill, vars(self._private))

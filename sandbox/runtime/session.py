@@ -5,7 +5,6 @@ import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,7 +28,7 @@ from sandbox.egress.placeholders import Placeholders
 from sandbox.egress.proxy_manager import ProxyManager
 from sandbox.filesystem import explain, leftovers, quarantine
 from sandbox.filesystem.grants import check_cwd, real_workspace
-from sandbox.filesystem.kept_home import KeptHome
+from sandbox.filesystem.kept_home import KeptHome, placeholders_file
 from sandbox.filesystem.mounts import check_count
 from sandbox.filesystem.plan import MountPlan, build_mount_plan
 from sandbox.filesystem.user_settings import UserSettings
@@ -65,7 +64,10 @@ class Session:
         self.run_config, self.run, self._own_home = run_config, runs.new_id(), own_home
         self.workspace = real_workspace(run_config.workspace)
         self.cwd = run_config.cwd or self.workspace  # Where commands start.
-        placeholders = Placeholders()
+        has_kept_home = own_home or run_config.policy.filesystem.keep_home
+        placeholders = Placeholders(
+            placeholders_file(self.workspace, run_config.policy) if has_kept_home else None
+        )
         self._effective = effective_policy(
             run_config.policy, self.workspace, run_config.environ, placeholders.get
         )
@@ -89,7 +91,8 @@ class Session:
         self.staged: StagedWorkspace | None = None
         self.blocked: list[Blocked] = []  # This and `warnings` are complete after `close`.
         self.warnings = list(self.mount_plan.warnings)
-        self.notices: list[str] = []  # These matter less than warnings, and `--quiet` drops them.
+        # These matter less than warnings, and `--quiet` drops them.
+        self.notices = list(self._effective.notices)
         self.failure: str | None = None  # Why the run was aborted.
         self.ends_with_process = False  # Whether the process exits after this run.
         self.on_failure: Callable[[], object] = lambda: None
@@ -117,7 +120,7 @@ class Session:
         )
         if capture and capture.is_linked and mount_plan.mounts.at(capture.path):
             mount_plan.mounts.remove(capture.path)  # It would hide the capture that the symlink replaces.
-        return replace(mount_plan, settings=mount_plan.settings | self._effective.settings)
+        return self._effective.added_to(mount_plan)
 
     def describe(self) -> str:
         """The plan that `--dry-run` prints."""
@@ -277,6 +280,7 @@ class Session:
                     context,
                     self.notices.append,
                     cleanup,
+                    program_files=self._effective.home_files,
                     before_exit=self.ends_with_process,
                     is_interactive=self.run_config.is_interactive,
                 )

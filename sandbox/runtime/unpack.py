@@ -41,7 +41,7 @@ class Unpacker:
         self._stand_ins, self._guarded = stand_ins, list(guarded)
         self.warnings: list[str] = []
         self._target, self._run = target, run
-        self._own = [os.path.realpath(folder) for folder in paths.own_folders()]
+        self._own = paths.real_own_folders()
         self._new_folders: list[str] = []  # The topmost of those that were made.
         self._left_out: dict[str, list[str]] = {}
         self._periods: dict[str, int] = {}

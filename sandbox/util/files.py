@@ -1,6 +1,7 @@
 """Opens and removes folders that a sandbox can write, without following its symlinks."""
 
 import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,14 +56,36 @@ def make_below(top: str, name: str) -> int:
 def write_below(top: str, name: str, content: bytes | None) -> None:
     """Likewise replace the file at `name`, or with None remove it."""
     folder, last = make_below(top, os.path.dirname(name)), os.path.basename(name)
+    draft = f".draft-{os.urandom(6).hex()}"
     try:
-        with suppress(FileNotFoundError):
-            os.unlink(last, dir_fd=folder)
-        if content is not None:
+        if content is not None:  # By a rename, since a running sandbox may be reading it.
             with open(
-                os.open(last, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb"
+                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb"
             ) as file:
                 file.write(content)
+            os.rename(draft, last, src_dir_fd=folder, dst_dir_fd=folder)
+    finally:
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(last if content is None else draft, dir_fd=folder)
+        finally:
+            os.close(folder)
+
+
+def read_below(top: str, name: str, max_bytes: int) -> bytes | None:
+    """Likewise read the file at `name`. Returns None if no regular file of that size or less is there."""
+    folder = make_below(top, os.path.dirname(name))
+    try:
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(
+            os.path.basename(name), "rb", opener=lambda last, _: os.open(last, flags, dir_fd=folder)
+        ) as file:
+            status = os.fstat(file.fileno())
+            return (
+                file.read(max_bytes) if stat.S_ISREG(status.st_mode) and status.st_size <= max_bytes else None
+            )
+    except OSError:
+        return None
     finally:
         os.close(folder)
 

@@ -56,6 +56,10 @@ def own_folders() -> set[Path]:
     return {config(), state(), *(home() / folder for folder in OWN_FOLDERS_IN_HOME)}
 
 
+def real_own_folders() -> list[str]:
+    return [os.path.realpath(folder) for folder in own_folders()]
+
+
 def workspace_state(workspace: str | Path) -> Path:
     """The folder, outside the workspace, that holds our state for it."""
     return state() / "workspaces" / hashed(workspace)

@@ -1,0 +1,235 @@
+"""Finds what `[servers]` and `[programs]` describe: a program's settings, and its model's server and key."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from sandbox.discovery.credentials import without_credentials
+from sandbox.discovery.findings import Findings
+from sandbox.filesystem import program_formats
+from sandbox.filesystem.program_formats import Tree
+from sandbox.filesystem.program_home import HomeFile
+from sandbox.filesystem.registry_urls import LEFT_OUT
+from sandbox.policy import hostnames
+from sandbox.policy.config_files import ConfigFile
+from sandbox.policy.program_tables import ModelServer, Program, ProgramFile
+from sandbox.policy.rules import SCHEME_PORTS
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.util import paths
+from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import trace, within_any
+
+_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+
+
+def find(findings: Findings) -> None:
+    _ProgramFinder(findings).find()
+
+
+class _ProgramFinder:
+    def __init__(self, findings: Findings) -> None:
+        self.findings, self.source, self.policy = findings, findings.source, findings.source.policy
+        self.settings = findings.settings
+        # The host's variables, as the programs would see them outside.
+        self.variables = {**self.source.environ, **self.policy.env.set}
+        self.contents: dict[str, bytes] = {}  # The host's files, by their paths in the sandbox.
+        self.in_files: list[tuple[str, str]] = []  # Each variable that one of them sets, with its value.
+        self.inside: dict[str, str] = {}  # The servers' variables, as the sandbox has them.
+        self.replacements: dict[str, str] = {}  # For each value of a server's secret.
+
+    def find(self) -> None:
+        programs = self.policy.programs
+        for program in programs.values():
+            for path, file in program.files.items():
+                if file.from_host or file.variables:
+                    self.read(path, self.on_host(program, path), file)
+        in_use = [self.add_server(name, server) for name, server in self.policy.servers.items()]
+        if in_use and not any(in_use):
+            names = (name for server in self.policy.servers.values() for name in self.secrets_of(server))
+            self.settings.hints[""] = (
+                f"no model's server is allowed, since none of these is set: {', '.join(names)}"
+            )
+        for name, program in programs.items():
+            self.add_variables(name, program)
+            self.show(name, program)
+            for path, file in program.files.items():
+                self.add_file(name, path, file)
+
+    # The host's settings.
+
+    def on_host(self, program: Program, path: str) -> str:
+        for usual in sorted(program.moved, key=len, reverse=True):
+            places = (_expand(template, self.source.environ) for template in program.moved[usual])
+            place = next((place for place in places if place and os.path.isabs(place)), None)
+            if place and f"{path}/".startswith(f"{usual}/"):
+                return place + path.removeprefix(usual)
+        return self.in_sandbox(path)
+
+    def in_sandbox(self, path: str) -> str:
+        return self.source.home + path[1:] if path.startswith("~") else path
+
+    def is_permitted(self, on_host: str) -> bool:
+        if SystemPolicy.load().permits_path("read", os.path.realpath(on_host), self.source.workspace):
+            return True
+        self.settings.warnings.append(f"{on_host} was not used, since the system policy does not permit it")
+        return False
+
+    def read(self, path: str, on_host: str, file: ProgramFile) -> None:
+        resolved = trace(on_host)
+        if not os.path.isfile(resolved.real) or any(map(self.source.hidden, resolved.steps)):
+            return
+        if within_any(resolved.real, paths.real_own_folders()):
+            raise PolicyError(f"{path}: the sandbox's own config and records are never copied")
+        if not self.is_permitted(on_host):
+            return
+        # The file can say where the key goes, so it must not be one that a sandbox has changed.
+        content = ConfigFile.read(Path(on_host), program_formats.MAX_BYTES, protect=False).accepted()
+        try:
+            tree = program_formats.parse(path, content)
+        except ValueError as error:
+            raise _unusable(on_host, error) from None
+        if isinstance(file.from_host, tuple):
+            chosen = {
+                key: tree[key] for key in tree if any(fnmatchcase(key, glob) for glob in file.from_host)
+            }
+            content = program_formats.render(path, chosen)
+        self.contents[path] = content
+        for name, value in _variables_in(tree, file.variables):
+            self.in_files.append((name, value))
+            if file.overrides_variables or not self.variables.get(name):
+                self.variables[name] = value
+
+    # Servers.
+
+    def secrets_of(self, server: ModelServer) -> list[str]:
+        return list(filter(None, (_expand(name, self.variables) for name in server.secrets)))
+
+    def add_server(self, name: str, server: ModelServer) -> bool:
+        """Returns whether the sandbox can use it."""
+        origin, names = f"the server {name}", self.secrets_of(server)
+        named = [each for each in server.url_from if self.variables.get(each, "").strip()]
+        secrets = {each: value for each in names if (value := self.variables.get(each, "").strip())}
+        self.replacements = {v: LEFT_OUT for each, v in self.in_files if each in names} | self.replacements
+        if not named and not (secrets and server.url):
+            if server.allow and server.login:
+                self.findings.grant(f"{origin}, for its login", {"network": {"allow": server.login}})
+            return bool(server.login)
+        url = self.variables[named[0]].strip() if named else server.url
+        host = _host_of(url, named[0] if named else f"servers.{name}.url")
+        if server.allow:
+            self.findings.grant(
+                f"{origin}, by {named[0]}" if named else origin, {"network": {"allow": [host]}}
+            )
+        self.inside |= dict.fromkeys(named, url)
+        for each, value in secrets.items():
+            # Two servers may take one key, and the user may have named more hosts for a variable of their own.
+            own = (
+                self.policy.secrets.get(each, ())
+                if value == self.source.environ.get(each, "").strip()
+                else ()
+            )
+            earlier = self.findings.secrets.get(each, ("", own))[1]
+            placeholder = self.findings.hold(each, value, dict.fromkeys((*earlier, host)))
+            self.inside[each] = self.replacements[value] = placeholder
+        if server.in_url and secrets:
+            self.findings.grant(origin, {"network": {"secrets_in_url": list(secrets)}})
+        self.settings.variables |= self.inside
+        return True
+
+    # What the sandbox gets.
+
+    def add_variables(self, name: str, program: Program) -> None:
+        defaults = {key: _expand(value, self.inside) for key, value in program.defaults.items()}
+        self.settings.variables |= {key: value for key, value in defaults.items() if value is not None}
+        if passed := [
+            each for each in self.source.environ if any(fnmatchcase(each, p) for p in program.passed)
+        ]:
+            self.findings.grant(f"the program {name}", {"env": {"keep": passed}})
+
+    def show(self, name: str, program: Program) -> None:
+        """As a grant, so that every guard on grants holds."""
+        for path in program.show:
+            on_host, usual = self.on_host(program, path), self.in_sandbox(path)
+            if (
+                not os.path.exists(on_host)
+                or self.source.mounts.is_visible(usual)
+                or not self.is_permitted(on_host)
+            ):
+                continue
+            self.findings.grant(f"the program {name}", {"filesystem": {"read": [on_host]}})
+            if on_host != usual:
+                self.findings.links[usual] = os.path.realpath(on_host)
+
+    def add_file(self, program: str, path: str, file: ProgramFile) -> None:
+        content = self.contents.get(path) if file.from_host else None
+        if content is not None:
+            try:
+                content, left_out = without_credentials(path, content, self.replacements)
+            except ValueError as error:
+                raise _unusable(path, error) from None
+            if left_out:
+                self.findings.notices.append(
+                    f"the copy of {path} lacks what look like credentials: {', '.join(left_out):.300}\n"
+                    "to use one that the sandbox never sees, take it from a variable and add: --secret VARIABLE@HOST"
+                )
+        copy = HomeFile(program, path, file, content, _expand_tree(file.force, self.inside))
+        if path.startswith("~"):
+            self.findings.home_files.append(copy)
+        elif (content := copy.content(None)) is not None:
+            self.settings.copies[path] = content
+
+
+def _variables_in(tree: Tree, keys: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """In a key, `{name}` stands for the value of that other key."""
+    texts = {".".join(key): value for key, value in program_formats.leaves(tree)}
+    for template, name in keys.items():
+        key = re.sub(r"\{(.+?)\}", lambda found: texts.get(found[1], "\0"), template)
+        if name == "*":
+            prefix = f"{key}." if key else ""
+            yield from ((each.removeprefix(prefix), texts[each]) for each in texts if each.startswith(prefix))
+        elif key in texts:
+            yield name, texts[key]
+
+
+def _host_of(url: str, variable: str) -> str:
+    """The URL may hold a credential, so no message shows it."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not url.isprintable():
+            raise ValueError
+        host = hostnames.join_authority(
+            hostnames.normalise(parts.hostname or ""), parts.port or SCHEME_PORTS[parts.scheme]
+        )
+    except ValueError:
+        raise PolicyError(f"{variable} is not a URL that starts with https:// or http://") from None
+    if "@" in parts.netloc:
+        raise PolicyError(
+            f"{variable} holds a login, which the sandbox would see; give that as the API key instead"
+        )
+    return host
+
+
+def _expand(template: str, variables: Mapping[str, str]) -> str | None:
+    """None if it names a variable that is unset, and has no default for it."""
+    if any(not variables.get(name) and not default for name, default in _REFERENCE.findall(template)):
+        return None
+    return _REFERENCE.sub(lambda found: variables.get(found[1]) or found[2], template)
+
+
+def _expand_tree(tree: Mapping[str, Any], variables: Mapping[str, str]) -> Tree:
+    def expand(value: object) -> object:
+        if isinstance(value, Mapping):
+            return _expand_tree(value, variables)
+        return _expand(value, variables) if isinstance(value, str) else value
+
+    return {key: new for key, value in tree.items() if (new := expand(value)) is not None}
+
+
+def _unusable(path: str, error: ValueError) -> PolicyError:
+    return PolicyError(
+        f"{path} cannot be copied without its credentials: {error}\nmend it, or do without it: --hide {path}"
+    )
