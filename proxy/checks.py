@@ -12,9 +12,9 @@ from urllib.parse import quote_from_bytes
 from mitmproxy.http import Headers, Request
 from mitmproxy.tls import ClientHello
 
-from sandbox.egress.settings import Secret
+from sandbox.egress.settings import ProxySettings, Secret
 from sandbox.policy import hostnames
-from sandbox.policy.matcher import Rules, Verdict
+from sandbox.policy.matcher import Rules, Verdict, is_host_loopback
 from sandbox.policy.rules import SCHEME_PORTS, parse_rule
 
 from .errors import MalformedError
@@ -254,18 +254,26 @@ def path_of(request_target: bytes) -> str:
 # 5. Secrets.
 
 
-def secrets_for(secrets: Sequence[Secret], destination: Destination) -> list[Secret]:
-    """Block credential theft: a secret is injected only for its own hosts and ports, and only over TLS."""
+def secrets_for(secrets: Sequence[Secret], destination: Destination, is_local: bool = False) -> list[Secret]:
+    """Block credential theft: a secret is injected only for its own hosts and ports, and only over TLS.
+
+    A destination that `is_local` needs no TLS, if the secret names its port: any program may listen on the others.
+    """
     scheme, host, port = destination
+    ports = (None, port) if scheme == "https" else (port,) if is_local else ()
     return [
         secret
         for secret in secrets
-        if scheme == "https"
-        and secret.value
-        and any(
-            rule.matches_host(host) and rule.port in (None, port) for rule in map(parse_rule, secret.hosts)
-        )
+        if secret.value
+        and any(rule.matches_host(host) and rule.port in ports for rule in map(parse_rule, secret.hosts))
     ]
+
+
+def is_local(settings: ProxySettings, destination: Destination) -> bool:
+    """Whether plain HTTP stays on the host's loopback. No upstream proxy is ever used for that."""
+    _, host, port = destination
+    is_loopback = is_host_loopback(host, port, settings.resolve, dict(settings.publish))
+    return is_loopback and settings.placement.reaches_loopback
 
 
 # 6. The addresses that the name resolved to.

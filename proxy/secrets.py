@@ -184,6 +184,7 @@ class PlaceholderWatch:
     def __init__(self, enforcer: Enforcer, destination: checks.Destination, outcome: TransferOutcome) -> None:
         self._secrets, self._launcher = enforcer.settings.secrets, enforcer.launcher
         self._destination, self._outcome = destination, outcome
+        self._is_local = checks.is_local(enforcer.settings, destination)
         self._tail = b""
 
     def check_head(self, request: Request) -> None:
@@ -213,7 +214,9 @@ class PlaceholderWatch:
         if not checks.secrets_for([secret], self._destination._replace(scheme="https")):
             unreachable = "" if secret.value else ", which no allow rule names"
             return f"it is a secret only for {', '.join(secret.hosts) or 'no host'}{unreachable}"
-        if self._destination.scheme != "https":
-            return "a secret is sent only over TLS"
+        if not checks.secrets_for([secret], self._destination, self._is_local):
+            reason = "a secret is sent only over TLS, or to a port of the host's loopback that it names"
+            hint = f"\nto send it there: --secret {secret.name}@localhost:{self._destination.port}"
+            return reason + hint * self._is_local
         hint = f"\nto put it into paths and queries too: --secret-in-url {secret.name}"
         return "a secret goes only into the values of headers" + hint * (part == "URL")

@@ -48,6 +48,7 @@ class ProxyPlacement(NamedTuple):
     listen_address: str = "127.0.0.1"  # For host endpoints and published ports.
     host_endpoint_port: int = 0
     host_loopback: str | None = None  # The address to connect to in place of the host's loopback.
+    reaches_loopback: bool = True  # Whether that address does lead there.
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,7 @@ The default is to refuse, and a deny rule beats every allow rule. Hosts must alr
 """
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from sandbox.policy import addresses, hostnames, urlpaths
@@ -225,6 +225,15 @@ def flag(name: str, value: object) -> str:
 def host_rule(host: str, port: int | None) -> Rule:
     """The rule that a person would write for this host and port."""
     return Rule(host, None if port in WEB_PORTS else port)
+
+
+def is_host_loopback(host: str, port: int, resolve: Mapping[str, str], published: Container[int]) -> bool:
+    """Whether a connection is sure to end at a server of the host's own, on its loopback.
+
+    Another name may resolve to loopback now and elsewhere later. A published port leads back into the sandbox.
+    """
+    names = {hostnames.canonical(name) for name in (host, resolve.get(host, host))}
+    return names == {"localhost"} and port not in published
 
 
 def _denied(rule: Rule) -> Verdict:

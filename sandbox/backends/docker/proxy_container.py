@@ -34,7 +34,10 @@ def start(
     placement = (
         ProxyPlacement(_NETNS_HELPER_SOCKET)
         if _shares_network(engine)
-        else ProxyPlacement(_NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS)
+        # An engine in a virtual machine passes the alias on to the host's loopback. A rootless one does not.
+        else ProxyPlacement(
+            _NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS, not engine.native
+        )
     )
     containers = undo.enter_context(ExitStack())
 
