@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from sandbox.cli.options import Workspace
+from sandbox.filesystem import git_authorship
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy import project, taint_store, trust
 from sandbox.policy.files import parse_layer, read_small
@@ -88,6 +89,7 @@ def _vouch_for(path: Path) -> list[str]:
             with suppress(PolicyError):  # It may be another program's file.
                 lines += trust.widenings(parse_layer(path, content), {})
         trust.trust(Path(resolved.real), content)
+        git_authorship.note([resolved.real])  # Its remotes stay trusted when git next rewrites it.
     for link, target in resolved.links:
         trust.trust_link(link, target)
     _accept_link_changes(resolved)

@@ -35,6 +35,7 @@ class EffectivePolicy:
         for path, target in self.links.items():
             if (over := mounts.covering(path)) and over.role == "private" and not mounts.below(path):
                 mounts.add(Mount(path, "link", "grant", "the host has moved it", target, False))
+        mount_plan.guest_git.add_files(self.settings.git_files)
         return replace(mount_plan, settings=mount_plan.settings | self.settings)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from sandbox.filesystem import git, gitconfig
+from sandbox.filesystem import git_authorship, gitconfig
 from sandbox.filesystem.user_settings import SettingsSource
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
@@ -28,6 +28,8 @@ class Setting(NamedTuple):
     is_suspect: bool = False
     # For the key `includeif`, whose value is the condition.
     included: tuple["Setting", ...] = ()
+    # The file that holds it, after those that include that. A variable's setting has none.
+    files: tuple[str, ...] = ()
 
 
 class GitSources:
@@ -39,15 +41,14 @@ class GitSources:
         self.xdg_folder = f"{self.environ.get('XDG_CONFIG_HOME') or source.home + '/.config'}/git"
         # The system's and the user's files, and the variables that override a repository's own config.
         self.user = [setting for path, is_seen in self._user_files() for setting in self._read(path, is_seen)]
-        self.command = list(self._expand(self._from_variables(), "/", False, False, 0))
+        self.command = list(self._expand(self._from_variables(), (), False, False))
 
     def effective(self, git_dir: str, *, own: bool = True) -> list[Setting]:
         """What applies in a repository, in order. With `own`, that includes its own config."""
         self._files_left, settings = _MAX_FILES, list(self.user)
-        files = (f"{git.common_dir(git_dir)}/config", f"{git_dir}/config.worktree")
-        for path in files:
+        for path in git_authorship.configs_of(git_dir):
             entries = gitconfig.parse(gitconfig.read_text(path))[0]
-            settings += self._expand(entries, path, True, True, 0)
+            settings += self._expand(entries, (path,), True, True)
         urls = [s.value for s in settings if s.key.startswith("remote.") and s.key.endswith(".url")]
         return list(_applying([*(settings if own else self.user), *self.command], git_dir, urls))
 
@@ -102,8 +103,10 @@ class GitSources:
             if parts := re.fullmatch(r"([A-Za-z0-9-]+)(\..+)?(\.[A-Za-z][A-Za-z0-9-]*)", key):
                 yield parts[1].lower() + (parts[2] or "") + parts[3].lower(), value
 
-    def _read(self, path: str, is_seen: bool, is_suspect: bool = False, depth: int = 0) -> list[Setting]:
-        if not os.path.isfile(path) or depth > _MAX_DEPTH or self._files_left <= 0:
+    def _read(
+        self, path: str, is_seen: bool, is_suspect: bool = False, above: tuple[str, ...] = ()
+    ) -> list[Setting]:
+        if not os.path.isfile(path) or len(above) > _MAX_DEPTH or self._files_left <= 0:
             return []
         self._files_left -= 1
         path = os.path.join(self.source.workspace, path)
@@ -123,19 +126,24 @@ class GitSources:
         elif not is_whole:
             self.problems.append(f"git ran without some of your settings: {path} has a syntax error")
         is_suspect = is_suspect or self.source.taint.covers(os.path.realpath(path))
-        return list(self._expand(entries, path, is_seen, is_suspect, depth))
+        return list(self._expand(entries, (*above, path), is_seen, is_suspect))
 
     def _expand(
-        self, entries: Iterable[gitconfig.ConfigEntry], file: str, is_seen: bool, is_suspect: bool, depth: int
+        self,
+        entries: Iterable[gitconfig.ConfigEntry],
+        files: tuple[str, ...],
+        is_seen: bool,
+        is_suspect: bool,
     ) -> Iterator[Setting]:
+        file = files[-1] if files else "/"
         for key, value in entries:
             if "\0" in key + value:
                 continue
             if key != "include.path" and not (key.startswith("includeif.") and key.endswith(".path")):
-                yield Setting(key, value, is_seen, is_suspect)
+                yield Setting(key, value, is_seen, is_suspect, files=files)
                 continue
             path = os.path.join(os.path.dirname(file), self.path(value))
-            included = self._read(path, is_seen and self.is_visible(path), is_suspect, depth + 1)
+            included = self._read(path, is_seen and self.is_visible(path), is_suspect, files)
             if key == "include.path":
                 yield from included
             elif included:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from sandbox.filesystem import git, gitconfig, leftovers, repo_config
+from sandbox.filesystem import git, git_authorship, gitconfig, leftovers, repo_config
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory, take_inventory
 from sandbox.filesystem.scan import MAX_DEPTH, Scanner
@@ -181,6 +181,10 @@ class _QuarantineScan:
         for name in git.CONFIGS:
             if self.is_new(f"{git_dir}/{name}"):
                 self.check_config(git_dir, f"{git_dir}/{name}")
+        configs = (f"{git_dir}/{name}" for name in git.CONFIGS)
+        git_authorship.note(
+            (c for c in configs if c in self.before.unprotected or self.is_new(c)), by_run=True
+        )
 
     def check_config(self, git_dir: str, path: str) -> None:
         """Unless a new config is plainly harmless, replace it with a copy that has only its harmless settings."""

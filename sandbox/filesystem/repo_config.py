@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox.filesystem import git, gitconfig
+from sandbox.filesystem import git, git_authorship, gitconfig
 from sandbox.filesystem.gitconfig import ConfigEntry
 from sandbox.filesystem.gitconfig_edit import with_values
 from sandbox.filesystem.mounts import Mounts
@@ -143,6 +143,7 @@ def _save(config: str, name: str, before: list[ConfigEntry], after: list[ConfigE
         )
     if any(re.fullmatch(r"remote\..+\.url", key) for key in _by_key(before).keys() - _by_key(after).keys()):
         yield "`git remote` was left half done: only the remote's branches have changed\nrepeat that command outside"
+    git_authorship.note([config])  # After our own write, its ctime says that a run could have changed it.
     saved = _write(config, _by_key(before), harmless) if harmless else {}
     if lost := [key for key in harmless if key not in saved]:
         yield f"not saved in {name}, since it was changed outside meanwhile: {listing(lost, '')}"

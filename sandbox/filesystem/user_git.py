@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,15 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import within
 
 TRACE_NAME = ".git-trace"
+# Two of the files that `add_files` takes, and what stands in the second for the folder that holds them all.
+REMOTES_CONFIG, SSH_CONFIG, FOLDER = "gitconfig-remotes", "ssh_config", "<folder>"
+# What git prints when it cannot reach a remote or log in, as regular expressions.
+NO_LOGIN = r"could not read (Username|Password)|Authentication failed for|Git credentials for .* not found"
+NO_SSH_KEY, UNKNOWN_SSH_HOST = r"Permission denied \(publickey", "Host key verification failed"
+NO_CONNECTION = (
+    r"unable to access 'https?://.*(403|resolve host|onnect)"
+    r"|(ssh: (Could not resolve|connect to)|Connection (closed|reset) by)(?s:.*)read from remote repository"
+)
 _SYSTEM, _OVERRIDES = "gitconfig", "gitconfig-overrides"
 _IGNORE, _ATTRIBUTES = "core.excludesfile", "core.attributesfile"
 _GITIGNORE_ESCAPES = str.maketrans({"\n": "?", **{special: f"\\{special}" for special in "\\*?[ "}})
@@ -29,19 +38,25 @@ _MAY_NEED_MENDING = r"(?i)include|sign|gpg|filter|template|mailmap|storage|skipl
 _SIMPLE_COMMAND = re.compile(r"[\w./ %-]+")
 _HTTP_USER = re.compile(r"(?i)(https?://)[^/\s]*@")
 _WILDCARD = re.compile(r"[*?[\\]")
-_HINTS = {
-    r"git-lfs.*: (command )?not found": (
-        "this repository needs git-lfs, which the sandbox lacks\ninstall it, in the image if you use one"
-    ),
-    r"could not read (Username|Password)|Authentication failed for|Git credentials for .* not found": (
+_ANY_REMOTE_FAILURE = "|".join((NO_CONNECTION, NO_LOGIN, NO_SSH_KEY, UNKNOWN_SSH_HOST))
+_REMOTE_HINTS = {
+    NO_LOGIN: (
         "git's credential helpers and stored passwords stay outside\n"
         "to use a token that the sandbox never sees: --secret TOKEN@HOST, and inside:\n"
         "git -c credential.helper='!f() { echo username=git; echo password=$TOKEN; }; f' ...\n"
         "or fetch and push outside"
     ),
-    r"Permission denied \(publickey|Host key verification failed": (
+    f"{NO_SSH_KEY}|{UNKNOWN_SSH_HOST}": (
         "your SSH keys and known hosts stay outside\n"
         'to use your agent, with every key in it: --socket "$SSH_AUTH_SOCK" --read ~/.ssh/known_hosts'
+    ),
+    rf"\A(?!(?s:.*)Cloning into)(?s:.*)({_ANY_REMOTE_FAILURE})": (
+        "git could not use a remote\nfor this repository's own, with your stored login or your SSH agent: -p git"
+    ),
+}
+_HINTS = {
+    r"git-lfs.*: (command )?not found": (
+        "this repository needs git-lfs, which the sandbox lacks\ninstall it, in the image if you use one"
     ),
     r"(?s)(Couldn't find key in agent|No private key found|agent refused).*(failed to write|unable to sign)": (
         "git can sign here only with a key that your ssh-agent holds\nto add it, run outside: ssh-add KEY"
@@ -52,8 +67,9 @@ _HINTS = {
 class _Line(NamedTuple):
     key: str
     value: str
-    # `generated`: the value is the name of a generated file. `host_tools`: left out in a container.
-    kind: Literal["", "generated", "host_tools"] = ""
+    # `generated`: the value is the name of a generated file. `ssh`: it stands for ssh with that file as its config.
+    # `host_tools`: left out in a container.
+    kind: Literal["", "generated", "ssh", "host_tools"] = ""
 
 
 class GuestGit:
@@ -65,6 +81,9 @@ class GuestGit:
         private = (source.mounts.at(folder) for folder in ("/var/tmp", "/tmp"))
         self.trace_folder = next((m.path for m in private if m and m.access == "scratch"), None)
         self.hints = dict(_HINTS)
+        if not source.policy.network.remotes:  # That brings hints of its own.
+            self.hints |= _REMOTE_HINTS
+        self._added: Mapping[str, str] = {}
         self._configs: dict[str, list[_Line]] = {}
         self._copies: dict[bytes, str] = {}
         self._masks = os.fsencode("".join(self._masked_names()))
@@ -88,12 +107,23 @@ class GuestGit:
             self._configs[_OVERRIDES] = overrides
         self._variables = list(self._carry_variables())
 
+    def add_files(self, files: Mapping[str, str]) -> None:
+        """Generate these too. They override a repository's own helpers and ssh command, which need the host's files."""
+        self._added = files
+        uses = {
+            REMOTES_CONFIG: _Line("include.path", REMOTES_CONFIG, "generated"),
+            SSH_CONFIG: _Line("core.sshcommand", SSH_CONFIG, "ssh"),
+        }
+        for name in (name for name in uses if name in files):
+            self._configs.setdefault(_OVERRIDES, []).append(uses[name])
+
     def files(self, folder: str, *, host_tools: bool) -> dict[str, bytes]:
         """By their names in `folder`, which is where the sandbox will find them."""
         configs = {
             name: os.fsencode(gitconfig.render(_resolve(lines, folder, host_tools)))
             for name, lines in self._configs.items()
         }
+        configs |= {name: os.fsencode(text.replace(FOLDER, folder)) for name, text in self._added.items()}
         return configs | {name: content for content, name in self._copies.items()}
 
     def variables(self, folder: str, *, host_tools: bool) -> dict[str, str]:
@@ -328,8 +358,9 @@ def preload() -> None:
 
 
 def _resolve(lines: Iterable[_Line], folder: str, host_tools: bool) -> list[gitconfig.ConfigEntry]:
+    prefixes = {"generated": f"{folder}/", "ssh": f"ssh -F {shlex.quote(folder)}/"}
     return [
-        (key, f"{folder}/{value}" if kind == "generated" else value)
+        (key, prefixes.get(kind, "") + value)
         for key, value, kind in lines
         if host_tools or kind != "host_tools"
     ]

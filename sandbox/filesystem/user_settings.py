@@ -59,6 +59,8 @@ class UserSettings:
     hints: dict[str, str] = field(default_factory=dict)
     # Read-only files by their absolute paths: in a folder above the workspace, in /etc or in place of a mask.
     copies: dict[str, bytes] = field(default_factory=dict)
+    # Files with which git reaches its remotes. See `GuestGit.add_files`.
+    git_files: dict[str, str] = field(default_factory=dict)
 
     def hints_for(self, output: str) -> list[str]:
         return [hint for sign, hint in self.hints.items() if re.search(sign, output)]
@@ -70,4 +72,5 @@ class UserSettings:
             self.warnings + other.warnings,
             self.hints | other.hints,
             self.copies | other.copies,
+            self.git_files | other.git_files,
         )

@@ -37,7 +37,8 @@ _MAX_CLOCK_POLLS = 40
 # dotenv     a dotenv file; the value is its real path if git tracked that before it was tainted, or else empty
 # unchanged  a file whose ctime, which is the value, lies in no period
 # capture    a file of captured traffic; the value is its inode's number and its birth time
-GuardKind = Literal["config", "link", "dotenv", "unchanged", "capture"]
+# remotes    a repository's config; the value tells which of its remotes are the user's (`git_authorship.py`)
+GuardKind = Literal["config", "link", "dotenv", "unchanged", "capture", "remotes"]
 Guards = dict[tuple[GuardKind, str], str]
 
 

@@ -7,6 +7,7 @@ before the first write. An interrupted operation can be run again.
 import errno
 from dataclasses import replace
 
+from sandbox.filesystem import git_authorship
 from sandbox.policy import taint_store
 from sandbox.review import conflict_error, merge, writes
 from sandbox.review.classify import ClassifiedChanges
@@ -178,6 +179,7 @@ def _write(
         and classified.roles.get(s.path, "ref") in ("ref", "index")
         and s.path not in first
     }
+    git_authorship.note(step.path for step in steps)
     periods = taint_store.begin_periods(manifest.roots)  # What is applied came from a sandbox.
     try:
         with FileCounter(action, len(steps)) as progress:
@@ -188,6 +190,7 @@ def _write(
             )
     finally:
         taint_store.end_periods(periods)
+        git_authorship.note((step.path for step in steps), by_run=True)
 
 
 def _with_stage(manifest: Manifest, changes: list[Change], stage: Stage) -> Manifest:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sandbox.backends.base import SandboxSpec
-from sandbox.filesystem import git, git_signing, gitconfig, scratch, user_git
+from sandbox.filesystem import git, git_authorship, git_signing, gitconfig, scratch, user_git
 from sandbox.filesystem.git_sources import Setting, is_true
 from sandbox.policy.files import open_untrusted, read_small
 from sandbox.policy.taint import Taint
@@ -66,6 +66,9 @@ class GitWatcher:
         self._spec, self._plan, self._host_tools = spec, spec.mount_plan, host_tools
         self._sources, self._started = spec.mount_plan.guest_git.sources, time.time_ns() - _CLOCK_TICK
         self._log_sizes = {folder: self._log_size(folder) for folder in self._plan.settings_source.git_dirs}
+        # So the present remotes stay the user's, whoever rewrites the config while this run goes on.
+        own = git.git_dir(f"{self._plan.workspace}/.git")
+        git_authorship.note((*(git_authorship.configs_of(own) if own else ()), *self._plan.unprotected))
 
     def warnings(self) -> Iterator[str]:
         """Call this once every process has ended, and before held changes are collected."""
