@@ -83,7 +83,7 @@ def from_environment(environ: Mapping[str, str]) -> str:
 def certificates_in(path: Path, content: bytes) -> str:
     """The certificates in a PEM file, and nothing else of it: such a file often holds a key too."""
     try:
-        found = _pem_to_der(content.decode("latin-1"))
+        found = pem_to_der(content.decode("latin-1"))
     except ValueError as error:
         raise PolicyError(f"{path} is damaged: {error}") from None
     if not found:
@@ -94,7 +94,7 @@ def certificates_in(path: Path, content: bytes) -> str:
 def java_store(certificates: str) -> bytes:
     """A JKS trust store, which every JVM reads without being given a password."""
     entries = []
-    for number, der in enumerate(_pem_to_der(certificates)):
+    for number, der in enumerate(pem_to_der(certificates)):
         alias = b"%d" % number
         entries.append(
             struct.pack(f">IH{len(alias)}sQH5sI", 2, len(alias), alias, 0, 5, b"X.509", len(der)) + der
@@ -104,7 +104,7 @@ def java_store(certificates: str) -> bytes:
     return body + hashlib.sha1(salted, usedforsecurity=False).digest()
 
 
-def _pem_to_der(text: str) -> list[bytes]:
+def pem_to_der(text: str) -> list[bytes]:
     found = [binascii.a2b_base64(block) for block in re.findall(_PEM_BLOCK, text)]
     if any(der[:2] != b"\x30\x82" or int.from_bytes(der[2:4]) != len(der) - 4 for der in found):
         raise ValueError("a certificate in it is cut short or altered")

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox.egress import ca_bundle
+from sandbox.egress import ca_bundle, nss
 from sandbox.egress.netns_helper import GUEST_ADDRESS
 from sandbox.egress.settings import ProxySettings
 
@@ -34,8 +34,11 @@ def build(settings: ProxySettings, proxy_url: str, folder: str) -> GuestEnv:
         bundle = settings.ca.certificate
         # Only in a tunnel does a client see an origin's own certificate, and a short bundle loads faster.
         if settings.tunnel:
-            bundle += settings.upstream_ca_pem + Path(ca_bundle.system_bundle()).read_text("latin-1")
-        files = {"ca.pem": bundle.encode("latin-1"), "ca.jks": ca_bundle.java_store(bundle)}
+            bundle += settings.upstream_ca_pem
+        files = nss.database(ca_bundle.pem_to_der(bundle))  # Chromium has the public CAs built in.
+        if settings.tunnel:
+            bundle += Path(ca_bundle.system_bundle()).read_text("latin-1")
+        files |= {"ca.pem": bundle.encode("latin-1"), "ca.jks": ca_bundle.java_store(bundle)}
         variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{folder}/ca.pem")
         option = f"-Djavax.net.ssl.trustStore={folder}/ca.jks"
         variables["JAVA_TOOL_OPTIONS"] = f'"{option}"' if " " in option else option

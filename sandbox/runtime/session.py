@@ -21,7 +21,9 @@ from sandbox.backends.base import (
     SandboxSpec,
 )
 from sandbox.backends.cleanup import CleanupWatchdog
+from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.discovery.effective import effective_policy
+from sandbox.egress import nss
 from sandbox.egress.blocked import Blocked
 from sandbox.egress.capture_file import CaptureFile
 from sandbox.egress.placeholders import Placeholders
@@ -264,6 +266,10 @@ class Session:
         spec = self._spec(backend, overlay=overlay)
         plan, mount_plan = backend.plan(spec), self.mount_plan
         self.settings = mount_plan.user_settings(host_tools=self.capabilities.host_tools)
+        # A kept home always has it, since another run that uses the home may have a CA.
+        may_have_ca = self.proxy.allows_traffic or self.run_config.is_updatable or mount_plan.kept_home
+        if self.capabilities.mounts and may_have_ca:
+            self.settings |= UserSettings(files=nss.home_files(GUEST_FOLDER))
         if self.policy.filesystem.host_caches and not self.capabilities.layers:
             self.settings.warnings.append(
                 "the host's caches were not used, since only bubblewrap can show them"
