@@ -14,6 +14,7 @@ from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.review.safe_fs import NoFollowTree
+from sandbox.runtime import inner_sandboxes
 from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.runtime.process import Process, Result
 from sandbox.runtime.run_config import RunConfig
@@ -214,7 +215,7 @@ class SandboxEnvironment:
         return self.sandbox.to_guest_path(path)
 
     def failure_hints(self, stderr: str) -> list[str]:
-        return self.sandbox.hints(stderr, self.cwd)
+        return [*inner_sandboxes.hints(stderr), *self.sandbox.hints(stderr, self.cwd)]
 
     def attribute_traffic(self, call: str) -> AbstractContextManager[None]:
         return self.sandbox.attribute(call)

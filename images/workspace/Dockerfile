@@ -5,7 +5,7 @@ FROM ${BASE}
 RUN export DEBIAN_FRONTEND=noninteractive \
     && apt-get update \
     && apt-get install --yes --no-install-recommends \
-        ca-certificates curl g++ gcc git git-lfs less libc6-dev make openssh-client patch procps \
+        ca-certificates curl g++ gcc git git-lfs less libc6-dev make nano openssh-client patch procps \
         python-is-python3 python3 python3-pip python3-venv ripgrep unzip xz-utils \
     && rm -rf /var/lib/apt/lists/*
 

@@ -6,11 +6,13 @@ from typing import Annotated
 
 import typer
 
+from sandbox.cli import shell_start
 from sandbox.cli.names import Inside, with_name
 from sandbox.cli.options import PolicyOptions, Resume, with_policy
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.filesystem import explain
+from sandbox.runtime import inner_sandboxes
 from sandbox.runtime.foreground import CommandOutcome, Foreground
 from sandbox.runtime.job_control import JobControl
 from sandbox.runtime.run_config import RunConfig
@@ -78,6 +80,9 @@ def execute(
     if options.dry_run:
         print_plan(session)
         return 0
+    if is_shell:
+        files = session.policy.filesystem
+        argv += shell_start.arguments(None, review=bool(files.review), read_only=files.read_only)
     status = StatusFile(options.status_file) if options.status_file else None
     with progress.showing(not options.quiet):
         outcome = foreground.run(session, argv, exact_status=status is not None)
@@ -120,9 +125,10 @@ def failure_notices(
 ) -> list[str]:
     """`hints_for` is given the command's last error output."""
     output = foreground.stderr_tail.decode(errors="replace")
+    notices = inner_sandboxes.hints(foreground.output_head.decode("latin-1") + output, argv)
     if outcome.timed_out:
-        return [f"timed out after {timeout:g} s\nto allow longer: --timeout"]
-    notices = hints_for(output) if outcome.status or explain.mentions_silent_failure(output) else []
+        return [*notices, f"timed out after {timeout:g} s\nto allow longer: --timeout"]
+    notices += hints_for(output) if outcome.status or explain.mentions_silent_failure(output) else []
     if outcome.status == 127 and " " in argv[0]:
         notices.append("a command is a list of words; for a line of shell, write: -- sh -c 'LINE'")
     return notices

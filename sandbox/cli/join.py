@@ -6,7 +6,7 @@ from pathlib import Path
 
 from typer import Context
 
-from sandbox.cli import up
+from sandbox.cli import shell_start, up
 from sandbox.cli.exec import failure_notices
 from sandbox.cli.held import finish_review
 from sandbox.cli.names import is_typed
@@ -30,11 +30,18 @@ _START_SECONDS = 0.2  # How long a detached command is watched, so that one that
 
 
 def execute(
-    name: str, argv: tuple[str, ...], options: PolicyOptions, context: Context, *, detach: bool = False
+    name: str,
+    argv: tuple[str, ...],
+    options: PolicyOptions,
+    context: Context,
+    *,
+    detach: bool = False,
+    is_shell: bool = False,
 ) -> int:
     """Returns the exit status."""
     with closing(lifecycle.join(name)) as connection:
         greeting = connection.greeting
+        argv += _shell_arguments(connection) if is_shell else ()
         request = {
             "op": "spawn",
             "env": _variables(options, greeting),
@@ -51,11 +58,12 @@ def execute(
 def execute_in_own(
     name: str, argv: tuple[str, ...], options: PolicyOptions, resume: str | None, job_control: JobControl
 ) -> int:
-    """Start a named sandbox that lasts as long as the command."""
+    """Start a named sandbox that lasts as long as the shell."""
     if options.dry_run:
         return up.describe(name, options, resume)
     connection = up.start(name, options, resume, argv, tied=True)
     try:
+        argv += _shell_arguments(connection)
         outcome = _run(connection, argv, connection.greeting["cwd"], {"op": "spawn"}, options, job_control)
         connection.tell("outcome", fields=vars(outcome))
     finally:
@@ -104,6 +112,12 @@ def _run(
         blocked = run.exit.get("blocked", [])
         status.write(run=greeting["run"], backend=greeting["backend"], **vars(outcome), blocked=blocked)
     return outcome
+
+
+def _shell_arguments(connection: Connection) -> tuple[str, ...]:
+    greeting, policy = connection.greeting, connection.call("policy").result()
+    read_only = policy.get("filesystem", {}).get("read_only", False)
+    return shell_start.arguments(greeting["name"], review=greeting["review"], read_only=read_only)
 
 
 def _start_folder(context: Context, greeting: Message) -> str:

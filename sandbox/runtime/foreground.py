@@ -22,7 +22,7 @@ from sandbox.util.errors import FAILED
 from sandbox.util.eventloop import EventLoop
 
 _GRACE_SECONDS = 1.0  # Between SIGTERM and SIGKILL at the timeout.
-_TAIL_BYTES = 8192
+_HEAD_BYTES, _TAIL_BYTES = 256 << 10, 8192
 _GROUP_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)  # A terminal sends these to a whole group.
 
 
@@ -66,6 +66,7 @@ class Foreground:
         self._prompt = HostPrompt(self._loop, job_control) if ask else None
         self.ask: Ask | None = self._prompt.ask if self._prompt else None  # Call it in the loop's thread.
         self.stderr_tail = b""  # The end of the command's error output, which is searched for hints.
+        self.output_head = bytearray()  # Likewise the start of all its output that passes through us.
         self._terminal: TerminalRelay | None = None
         self._outputs: list[OutputPipe] = []
         self._exit_code: int | None = None
@@ -132,7 +133,7 @@ class Foreground:
             stdout = stderr
         else:
             # A pipe is passed on as it is, which saves a copy. Anything else is relayed.
-            stdout = 1 if stat.S_ISFIFO(os.fstat(1).st_mode) else output(1, len)
+            stdout = 1 if stat.S_ISFIFO(os.fstat(1).st_mode) else output(1, self._keep_head)
         return stdin_pipe, (stdin_pipe.guest_fd if stdin_pipe else None, stdout, stderr)
 
     def _with_terminal(self, spec: ExecSpec, on_terminal: list[bool], cleanup: ExitStack) -> ExecSpec:
@@ -212,5 +213,9 @@ class Foreground:
         if self._terminal:
             (self._terminal.detach if paused else self._terminal.attach)()
 
+    def _keep_head(self, data: bytes) -> None:
+        self.output_head += data[: _HEAD_BYTES - len(self.output_head)]
+
     def _keep_tail(self, data: bytes) -> None:
+        self._keep_head(data)
         self.stderr_tail = (self.stderr_tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]

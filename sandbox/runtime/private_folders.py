@@ -12,6 +12,7 @@ from sandbox.filesystem import caches, leftovers, scratch
 from sandbox.filesystem.leftovers import PrivateFolders
 from sandbox.filesystem.program_home import HomeFile, ProgramHome
 from sandbox.policy.taint import ctime
+from sandbox.runtime.shell_history import ShellHistory
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 from sandbox.util.pathnames import within
@@ -46,6 +47,8 @@ class RunFolders:
             mount = mounts.covering(f"{home}/{name}")
             return bool(mount and (mount.path, mount.role) == (home, "private"))
 
+        history = ShellHistory(self._workspace) if is_interactive and not spec.mount_plan.kept_home else None
+        files = {**files, **(history.files if history else {})}
         files = {name: files[name] for name in files if is_private(name)}
         program_files = [file for file in program_files if is_private(file.name)]
         if not spec.mount_plan.kept_home:
@@ -53,6 +56,8 @@ class RunFolders:
         self._may_hold_work = False
         cleanup.callback(self._remove, before_exit)
         self._private = _create(spec, files, commands, is_interactive)
+        if history and home in self._private.folders:
+            cleanup.callback(history.save, self._private.folders[home])
         if kept := spec.mount_plan.kept_home:
             for warning in cleanup.enter_context(kept.used(self._workspace, files)):
                 context.warn(warning)

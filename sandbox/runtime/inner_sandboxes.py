@@ -1,0 +1,25 @@
+"""Names the cause when a command's own sandbox fails inside ours. Its message blames the kernel."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+
+
+def hints(output: str, argv: Sequence[str] = ()) -> list[str]:
+    """Ask even if the command succeeded: an agent exits with 0 after all of its own commands have failed."""
+
+    def is_seen(entry: Mapping[str, Any]) -> bool:
+        return any(sign in output for sign in entry["signs"])
+
+    general = [_DATA["general"]] if is_seen(_DATA["general"]) else []
+    words = set(re.split(r"[\s/@;&|]", " ".join(argv))) if general else set()
+    known = [entry for entry in _DATA["known"] if is_seen(entry) or words.intersection(entry["programs"])]
+    return [
+        f"{entry['name']} cannot start, since this one allows no sandbox inside it; the kernel is not at fault\n"
+        + entry["cure"]
+        for entry in known or general
+    ]
