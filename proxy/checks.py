@@ -269,6 +269,11 @@ def secrets_for(secrets: Sequence[Secret], destination: Destination, is_local: b
     ]
 
 
+def is_in_scope(secret: Secret, destination: Destination, request: Request) -> bool:
+    """A token for one repository must not open the others when a wider rule allows their host."""
+    return not secret.scope or check_request(Rules(secret.scope), destination, request).allowed
+
+
 def is_local(settings: ProxySettings, destination: Destination) -> bool:
     """Whether plain HTTP stays on the host's loopback. No upstream proxy is ever used for that."""
     _, host, port = destination

@@ -182,7 +182,8 @@ class _Exchange:
         is_http1 = isinstance(self._stream, http1.ClientStream)
         self._may_upgrade = is_http1 and checks.may_upgrade(original, self._client.body_pending)
         is_local = checks.is_local(settings := self._enforcer.settings, self._destination)
-        if injectable := checks.secrets_for(settings.secrets, self._destination, is_local):
+        for_host = checks.secrets_for(settings.secrets, self._destination, is_local)
+        if injectable := [each for each in for_host if checks.is_in_scope(each, self._destination, original)]:
             self._injector = secrets.SecretInjector(injectable)
             self._injector.inject(headers)
             path = self._injector.inject_into_url(path)

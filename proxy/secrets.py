@@ -218,5 +218,7 @@ class PlaceholderWatch:
             reason = "a secret is sent only over TLS, or to a port of the host's loopback that it names"
             hint = f"\nto send it there: --secret {secret.name}@localhost:{self._destination.port}"
             return reason + hint * self._is_local
+        if secret.scope and part == "headers":
+            return f"it is a secret only for some requests there, such as '{secret.scope[0]}'"
         hint = f"\nto put it into paths and queries too: --secret-in-url {secret.name}"
         return "a secret goes only into the values of headers" + hint * (part == "URL")

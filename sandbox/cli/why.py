@@ -41,14 +41,18 @@ def command(
     effective = effective_policy(options.policy, options.workspace, os.environ, Placeholders().get)
     policy, layers = effective.policy, [*options.layers, *effective.layers, system_policy.layer]
     if _NETWORK_TARGET.match(text) and not os.path.lexists(options.cwd / text):
-        allowed, lines = _explain_network(text, policy, layers)
+        allowed, lines = _explain_network(text, policy, layers, effective.scopes)
+        if not allowed:  # These tell what a profile has left out.
+            lines += "\n".join(effective.settings.warnings).splitlines()
     else:
         allowed, lines = _explain_path(text, policy, layers, options)
     print("\n  ".join(map(printable, lines)))
     return 0 if allowed else 1
 
 
-def _explain_network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bool, list[str]]:
+def _explain_network(
+    text: str, policy: Policy, layers: list[Layer], scopes: dict[str, list[str]]
+) -> tuple[bool, list[str]]:
     bare = re.split("[?#]", text)[0]
     try:
         parsed = parse_rule(bare)
@@ -77,15 +81,18 @@ def _explain_network(text: str, policy: Policy, layers: list[Layer]) -> tuple[bo
     if verdict.allowed and tunnelled:
         lines.append("it is carried without being read")
     elif verdict.allowed:
-        lines += _inspection(policy, host, port)
+        out_of_scope = [
+            n for n in scopes if not Rules(scopes[n]).request(host, port, method, url_path).allowed
+        ]
+        lines += _inspection(policy, host, port, out_of_scope)
     return verdict.allowed, lines + ([f"to allow it: {verdict.fix}"] if verdict.fix else [])
 
 
-def _inspection(policy: Policy, host: str, port: int) -> list[str]:
+def _inspection(policy: Policy, host: str, port: int, out_of_scope: list[str]) -> list[str]:
     """What else happens to an allowed request."""
     network = policy.network
     lines = [f"the addon {path} may refuse or edit it" for path in network.addons]
-    for name, hosts in policy.secrets.items():
+    for name, hosts in (item for item in policy.secrets.items() if item[0] not in out_of_scope):
         if any(rule.matches_host(host) and rule.port in (None, port) for rule in map(parse_rule, hosts)):
             where = "headers, path and query" if name in network.secrets_in_url else "headers"
             lines.append(f"over TLS, the secret {name} is put into its {where}")

@@ -29,6 +29,7 @@ class EffectivePolicy:
     home_files: list[HomeFile] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    scopes: dict[str, list[str]] = field(default_factory=dict)
 
     def added_to(self, mount_plan: MountPlan) -> MountPlan:
         mounts = mount_plan.mounts
@@ -40,7 +41,11 @@ class EffectivePolicy:
 
 
 def effective_policy(
-    policy: Policy, workspace: Path, environ: Mapping[str, str], placeholder: Placeholder
+    policy: Policy,
+    workspace: Path,
+    environ: Mapping[str, str],
+    placeholder: Placeholder,
+    command: tuple[str, ...] = (),
 ) -> EffectivePolicy:
     """Raises PolicyError if the policy, or anything that it finds, exceeds the system policy."""
     system_policy = SystemPolicy.load()
@@ -61,7 +66,7 @@ def effective_policy(
     }
     effective = EffectivePolicy(policy, secrets=values)
     if any(wanted.values()):
-        source = build_mount_plan(policy.filesystem, workspace, environ, policy).settings_source
+        source = build_mount_plan(policy.filesystem, workspace, environ, policy, command).settings_source
         findings = Findings(source, placeholder)
         for step in filter(wanted.get, wanted):  # Most runs need none of these modules.
             import_module(f"{__package__}.{step}").find(findings)
@@ -75,6 +80,7 @@ def effective_policy(
             findings.home_files,
             findings.links,
             findings.notices,
+            findings.scopes,
         )
     for name in (name for name in unset if name not in policy.secrets):
         effective.settings.hints[f"{_AUTH_FAILURE}|{re.escape(name)}"] = (

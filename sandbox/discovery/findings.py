@@ -21,6 +21,8 @@ class Findings:
     layers: list[Layer] = field(default_factory=list)
     # The value and the hosts of each secret that was found.
     secrets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
+    # For some of those secrets, rules for the only requests that they go into.
+    scopes: dict[str, list[str]] = field(default_factory=dict)
     # These win over the usual copies of the user's settings.
     settings: UserSettings = field(default_factory=UserSettings)
     home_files: list[HomeFile] = field(default_factory=list)

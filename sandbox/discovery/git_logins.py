@@ -85,7 +85,7 @@ class Logins:
         if not (git := programs.find_program("git", self._source.taint, self._source.environ)):
             return None
         user = f"{quote(address.user, safe='')}@" if address.user else ""
-        question = f"url=https://{user}{address.authority}{address.path}\n\n"
+        question = f"url={address.scheme}://{user}{address.authority}{address.path}\n\n"
         answer = dict(line.partition("=")[::2] for line in self._ask(git, question).splitlines())
         return Login(answer.get("username", ""), answer["password"]) if "password" in answer else None
 

@@ -4,10 +4,11 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
+from itertools import chain, count
 
 from sandbox.discovery import remote_urls
 from sandbox.discovery.findings import Findings
-from sandbox.discovery.git_logins import Logins
+from sandbox.discovery.git_logins import Login, Logins
 from sandbox.discovery.own_remotes import RemoteSettings
 from sandbox.discovery.remote_urls import Address, Use
 from sandbox.discovery.ssh_hosts import SshConfig, SshHost
@@ -15,12 +16,12 @@ from sandbox.filesystem import git_signing, gitconfig, user_git
 from sandbox.filesystem.git_sources import GitSources
 from sandbox.filesystem.protected import is_socket
 from sandbox.policy.hostnames import join_authority
-from sandbox.policy.rules import WEB_PORTS, Rule, parse_rule
+from sandbox.policy.matcher import is_host_loopback
+from sandbox.policy.rules import WEB_PORTS, Rule
 from sandbox.util.errors import PolicyError
 from sandbox.util.text import listing, printable
 
 _KNOWN_HOSTS = "known_hosts"
-_VARIABLE_PREFIX = "GIT_LOGIN_"
 
 
 def find(findings: Findings) -> None:
@@ -28,7 +29,10 @@ def find(findings: Findings) -> None:
     try:
         settings = RemoteSettings(sources)
     except PolicyError as error:
-        findings.settings.warnings.append(f"no git remote is allowed: {error}")
+        has_dot_git = os.path.lexists(f"{findings.source.workspace}/.git")
+        (findings.settings.warnings if has_dot_git else findings.notices).append(
+            f"no git remote is allowed: {error}"
+        )
         return
     _Remotes(findings, sources, settings).grant_all()
 
@@ -40,13 +44,14 @@ class _Remotes:
         self.logins = Logins(findings.source, [s for s in settings.own if s.key.startswith("credential.")])
         commands = (setting.value for setting in settings.own[::-1] if setting.key == "core.sshcommand")
         self.ssh = SshConfig(sources, self.read, sources.environ.get("GIT_SSH_COMMAND") or next(commands, ""))
-        self.rules: set[Rule] = set()
+        self.allowed: list[str] = []  # A regular expression for each.
+        self.variables: dict[tuple[str, str], str] = {}  # By the host and the secret.
 
     def grant_all(self) -> None:
         own, every = remote_urls.uses(self.settings.own), remote_urls.uses(self.settings.all)
         self.name_suspects([use for use in every if use not in own])
         if not every:
-            self.warnings.append("no git remote is allowed: the repository has none")
+            self.findings.notices.append("no git remote is allowed: the repository has none")
         purposes: dict[tuple[str, str], list[str]] = {}
         for remote, url, purpose in own:
             purposes.setdefault((remote, url), []).append(purpose)
@@ -64,10 +69,9 @@ class _Remotes:
         if user_git.SSH_CONFIG in self.files:
             self.add_to(user_git.SSH_CONFIG, ["Host *", "Include ~/.ssh/config"])
         self.warnings += self.logins.problems
-        self.warn_of_wider_rules()
-        self.findings.settings.hints[user_git.NO_CONNECTION] = (
-            "the git profile allows only the remotes that were yours when the sandbox started\n"
-            "for a new one, run `git remote add` outside and start again"
+        about_none = "".join(f"(?!(?s:.*)(?i:{pattern}))" for pattern in self.allowed)
+        self.findings.settings.hints[rf"\A{about_none}(?s:.*)({user_git.NO_CONNECTION})"] = (
+            "the git profile allows only your own remotes of this repository, as they were when the sandbox started"
         )
 
     def name_suspects(self, uses: list[Use]) -> None:
@@ -83,9 +87,10 @@ class _Remotes:
                 f"if they are yours: {files}"
             )
 
-    def allow(self, name: str, rules: Iterable[Rule], **more: list[str]) -> None:
-        self.rules.update(rules := list(rules))
-        self.findings.grant(f"the git remote {name}", {"network": {"allow": list(map(str, rules)), **more}})
+    def allow(self, name: str, shown_as: str, **network: list[str]) -> None:
+        """`shown_as` is how git's errors name the remote, but for its port."""
+        self.allowed.append(re.escape(shown_as).replace("/", r"(:\d+)?/", 1) + "[/' :]")
+        self.findings.grant(f"the git remote {name}", {"network": network})
 
     def add_to(self, file: str, lines: Iterable[str]) -> None:
         self.files[file] = self.files.get(file, "") + "".join(f"{line}\n" for line in lines)
@@ -107,69 +112,54 @@ class _Remotes:
     # HTTPS.
 
     def grant_web(self, name: str, address: Address, purposes: list[str]) -> None:
-        self.allow(name, (rule for purpose in purposes for rule in remote_urls.web_rules(address, purpose)))
-        if address.scheme == "http":
-            problem = "uses plain HTTP, over which no login is sent\nto change that, run outside: git remote set-url"
-        elif self.hold_login(name, address):
-            problem = "has refused your stored login\nto renew it, run outside: git fetch"
+        rules = [str(rule) for purpose in purposes for rule in remote_urls.web_rules(address, purpose)]
+        self.allow(name, f"{address.host}{address.path}", allow=rules)
+        network = self.findings.source.policy.network
+        is_local = is_host_loopback(address.host, address.web_port, network.resolve, network.ports)
+        if address.scheme == "http" and not is_local:
+            problem = "uses plain HTTP, over which no login is sent\ngive it an HTTPS URL outside"
+        elif login := self.logins.find(address):
+            self.hold(name, address, login, rules)
+            problem = f"has refused your stored login\nto renew it, run outside: git push --dry-run {shlex.quote(name)}"
         else:
             problem = (
                 "needs a login, and neither ~/.netrc nor a credential helper in your own git config gave one\n"
-                f"to store one, set credential.helper with `git config --global`, and run outside: git push {name}"
+                "set credential.helper with `git config --global`, then log in outside: "
+                f"git push --dry-run {shlex.quote(name)}"
             )
         self.hint(user_git.NO_LOGIN, about=address.host, message=f"the git remote {name} {problem}")
 
-    def hold_login(self, name: str, address: Address) -> bool:
-        if not (login := self.logins.find(address)):
-            return False
+    def hold(self, name: str, address: Address, login: Login, rules: list[str]) -> None:
+        """The proxy gets the secret, and git in the sandbox a helper that answers with its placeholder."""
         if not "".join(login).isprintable() or login.secret != login.secret.strip():
-            raise ValueError("its login has a control character, or a space at one end")
-        readable = (
-            s for s in self.settings.all if s.is_seen_inside and f"{address.login}@" in s.key + s.value
-        )
-        if login.secret in (address.user, address.password) and (setting := next(readable, None)):
             self.warnings.append(
-                f"the sandbox can read the login of the git remote {name}, in {setting.files[-1]}\n"
+                f"the login of the git remote {name} has a control character or a stray space"
+            )
+            return
+        files = (
+            s.files[-1]
+            for s in self.settings.all
+            if s.is_seen_inside and f"{address.login}@" in s.key + s.value
+        )
+        if login.secret in (address.user, address.password) and (file := next(files, None)):
+            self.warnings.append(
+                f"the sandbox can read the login of the git remote {name}, in {file}\n"
                 "to keep it outside, take it out of the URL and give it to a credential helper"
             )
-        hosts, secrets = (join_authority(address.host, address.web_port),), self.findings.secrets
-        stem = _VARIABLE_PREFIX + re.sub("[^A-Z0-9]", "_", name.upper())
-        names = (stem, *(f"{stem}_{number}" for number in range(2, len(secrets) + 2)))
-        variable = next((n for n in secrets if secrets[n] == (login.secret, hosts)), None)
-        placeholder = self.findings.hold(
-            variable or next(n for n in names if n not in secrets), login.secret, hosts
-        )
+        host, scopes = join_authority(address.host, address.web_port), self.findings.scopes
+        stem = "GIT_LOGIN_" + re.sub("[^A-Z0-9]", "_", name.upper())
+        free = next(n for n in chain([stem], (f"{stem}_{number}" for number in count(2))) if n not in scopes)
+        variable = self.variables.setdefault((host, login.secret), free)
+        placeholder = self.findings.hold(variable, login.secret, [host])
+        scopes.setdefault(variable, []).extend(rules)
+
         shown = (placeholder, login.password) if login.has_token_as_user else (login.user, placeholder)
         # Git adds the action as a last word. The empty value drops the helpers that the repository names.
         helper = "!" + shlex.join(["printf", r"username=%s\npassword=%s\n", *shown]) + "; :"
-        site = f"credential.https://{address.authority}"
+        site = f"credential.{address.scheme}://{address.authority}"
         entries = [(f"{site}.usehttppath", "true")]
         entries += ((f"{site}{path}.helper", value) for path in address.paths for value in ("", helper))
         self.add_to(user_git.REMOTES_CONFIG, [gitconfig.render(entries)])
-        return True
-
-    def warn_of_wider_rules(self) -> None:
-        """The proxy puts a secret into any allowed request to its host."""
-        found = (
-            rule
-            for layer in self.findings.layers
-            for rule in layer.tables.get("network", {}).get("allow", ())
-        )
-        rules = list(map(parse_rule, (*self.findings.source.policy.network.allow, *found)))
-        held = {
-            host
-            for name, (_, hosts) in self.findings.secrets.items()
-            if name.startswith(_VARIABLE_PREFIX)
-            for host in hosts
-        }
-        for site in map(parse_rule, sorted(held)):
-            for rule in rules:
-                is_for_site = rule.matches_host(site.host) and site.port in rule.allowed_ports
-                if is_for_site and not any(ours.covers(rule) for ours in self.rules):
-                    self.warnings.append(
-                        f"the rule '{rule}' lets the sandbox use your git login at {site.host} beyond this repository\n"
-                        "to prevent that, drop that rule, or store a token that is limited to the repository"
-                    )
 
     # SSH.
 
@@ -181,7 +171,8 @@ class _Remotes:
                 "use an HTTPS URL, or fetch and push outside"
             )
         rule = Rule(host.host, host.port)
-        self.allow(name, [rule], **({"tunnel": [str(rule)]} if host.port in WEB_PORTS else {}))
+        # The proxy passes nothing but HTTP on a web port, unless it is a tunnel.
+        self.allow(name, host.host, allow=[str(rule)], tunnel=[str(rule)] * (host.port in WEB_PORTS))
         agent = (
             host.agent
             if host.agent and os.path.isabs(host.agent) and is_socket(os.path.realpath(host.agent))

@@ -32,6 +32,8 @@ def hint_for(message: str, name: str | None) -> str:
     """If a message's last line names flags that would cure it, put in what gives them to the sandbox of that name."""
     before, newline, last = message.rpartition("\n")
     text, separator, flags = last.partition(": --")
+    if name and newline and ": -p " in last:
+        return f"{before}\n" + last.replace(": -p ", f": sandbox stop {name} && sandbox up {name} -p ", 1)
     if not (name and newline and separator):
         return message
     command = "sandbox update" if flags.startswith("allow ") else f"sandbox stop {name} && sandbox up"

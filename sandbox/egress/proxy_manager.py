@@ -50,12 +50,14 @@ class ProxyManager:
         is_updatable: bool = False,
         ca: CertificateAuthority | None = None,
         placeholders: Placeholders | None = None,
+        scopes: Mapping[str, list[str]] | None = None,
     ) -> None:
         self._run, self._ask = run, ask
         settings = build_settings.from_policy(
             policy, mount_plan.workspace, environ, may_ask=ask is not None, placeholders=placeholders
         )
-        self._settings = replace(settings, is_updatable=is_updatable, ca=ca)
+        secrets = [each._replace(scope=(scopes or {}).get(each.name, ())) for each in settings.secrets]
+        self._settings = replace(settings, is_updatable=is_updatable, ca=ca, secrets=secrets)
         self.secrets = [secret.value for secret in self._settings.secrets]
         self.secrets += build_settings.upstream_passwords(self._settings)
         self._proxy_url = f"http://127.0.0.1:{netns_client.PROXY_PORT}"

@@ -11,6 +11,8 @@ class Secret(NamedTuple):
     value: str  # Empty for a proxy that can never need it.
     hosts: Sequence[str]
     in_url: bool = False
+    # With any rules here, it goes only into the requests that they match.
+    scope: Sequence[str] = ()
 
 
 class AddonSource(NamedTuple):

@@ -25,7 +25,8 @@ TRACE_NAME = ".git-trace"
 REMOTES_CONFIG, SSH_CONFIG, FOLDER = "gitconfig-remotes", "ssh_config", "<folder>"
 # What git prints when it cannot reach a remote or log in, as regular expressions.
 NO_LOGIN = r"could not read (Username|Password)|Authentication failed for|Git credentials for .* not found"
-NO_SSH_KEY, UNKNOWN_SSH_HOST = r"Permission denied \(publickey", "Host key verification failed"
+NO_SSH_KEY = r"Permission denied( \(publickey|, please try again)"
+UNKNOWN_SSH_HOST = "Host key verification failed"
 NO_CONNECTION = (
     r"unable to access 'https?://.*(403|resolve host|onnect)"
     r"|(ssh: (Could not resolve|connect to)|Connection (closed|reset) by)(?s:.*)read from remote repository"

@@ -71,7 +71,7 @@ class Session:
             placeholders_file(self.workspace, run_config.policy) if has_kept_home else None
         )
         self._effective = effective_policy(
-            run_config.policy, self.workspace, run_config.environ, placeholders.get
+            run_config.policy, self.workspace, run_config.environ, placeholders.get, run_config.command
         )
         self.policy = self._effective.policy
         name = self.policy.network.capture
@@ -87,12 +87,13 @@ class Session:
             is_updatable=run_config.is_updatable,
             ca=run_config.ca,
             placeholders=placeholders,
+            scopes=self._effective.scopes,
         )
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
         self.capabilities = Capabilities()
         self.staged: StagedWorkspace | None = None
         self.blocked: list[Blocked] = []  # This and `warnings` are complete after `close`.
-        self.warnings = list(self.mount_plan.warnings)
+        self.warnings = list(dict.fromkeys((*self.mount_plan.warnings, *self._effective.settings.warnings)))
         # These matter less than warnings, and `--quiet` drops them.
         self.notices = list(self._effective.notices)
         self.failure: str | None = None  # Why the run was aborted.
