@@ -19,9 +19,9 @@ class RemoteSettings:
     """The constructor raises PolicyError, with the reason, if the workspace has no repository of its own."""
 
     def __init__(self, sources: GitSources) -> None:
-        self._source, git_dir = sources.source, _own_git_dir(sources)
+        self._sources, self._source, git_dir = sources, sources.source, _own_git_dir(sources)
         self.configs = git_authorship.configs_of(git_dir)
-        self._judged = cache(lambda config: git_authorship.foreign_and_own(config, Taint()))
+        self._own_entries = cache(lambda config: git_authorship.own_entries(config, Taint()))
         self._is_suspect = cache(self._is_suspect_file)
         settings = sources.effective(git_dir)
         if not any(s.key == "extensions.worktreeconfig" and is_true(s.value) for s in settings):
@@ -38,12 +38,9 @@ class RemoteSettings:
         content = self._source.read(path, _MAX_FILE_BYTES) if os.path.isfile(path) else None
         if content and self._is_suspect(path):
             raise PolicyError(
-                f"a sandbox could have written {path}\nif it is yours: {self.trust_command(path)}"
+                f"a sandbox could have written {path}\nif it is yours: sandbox trust {shlex.quote(path)}"
             )
         return gitconfig.decode(content or b"")
-
-    def trust_command(self, *files: str) -> str:
-        return f"sandbox trust {shlex.join(files)}"
 
     def _is_for_helpers(self, setting: Setting) -> bool:
         """A repository's config never chooses a program for the host to run."""
@@ -53,9 +50,10 @@ class RemoteSettings:
         if not setting.files or setting.files[0] not in self.configs:
             return next(filter(self._is_suspect, setting.files), None)
         config, *included = setting.files
-        foreign, own = self._judged(config)
+        own = self._own_entries(config)
         if included:
-            is_own = not any(re.fullmatch(git_authorship.INCLUDE_KEYS, key) for key, _ in foreign)
+            named = (self._sources.path(value) for key, value in own if key.startswith("include"))
+            is_own = included[0] in (os.path.join(os.path.dirname(config), path) for path in named)
         else:
             is_own = (setting.key, setting.value) in own
         # Git on the host can check out what a run has committed, so a file's ctime says nothing here.

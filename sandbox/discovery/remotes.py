@@ -75,16 +75,16 @@ class _Remotes:
         )
 
     def name_suspects(self, uses: list[Use]) -> None:
-        files = self.settings.trust_command(*dict.fromkeys(self.settings.suspect.values()))
+        cure = f"sandbox trust {shlex.join(dict.fromkeys(self.settings.suspect.values()))}"
         if names := list(dict.fromkeys(printable(use.remote) for use in uses)):
             self.warnings.append(
                 f"not allowed, since a run could have added or changed it: the git remote {listing(names, '')}\n"
-                f"if `git remote -v` shows only your own: {files}"
+                f"if `git remote -v` shows only your own: {cure}"
             )
         elif keys := list(dict.fromkeys(s.key.rpartition(".")[2] for s in self.settings.suspect)):
             self.warnings.append(
                 f"the git profile left out settings that a run could have made: {listing(keys, '')}\n"
-                f"if they are yours: {files}"
+                f"if they are yours: {cure}"
             )
 
     def allow(self, name: str, shown_as: str, **network: list[str]) -> None:

@@ -24,6 +24,8 @@ _KNOWN_HOSTS = {
     "globalknownhostsfile": (f"{_SYSTEM_FOLDER}/ssh_known_hosts", f"{_SYSTEM_FOLDER}/ssh_known_hosts2"),
 }
 _FLAGS = {"-i": "identityfile", "-l": "user", "-p": "port", "-J": "proxyjump"}
+# A repository's config can name the command, so that chooses no socket and no file of settings.
+_COMMAND_OPTIONS = (*_FLAGS.values(), "hostname", "identitiesonly", "proxycommand")
 _MAX_FILES = 200
 
 # Each keyword, in lower case, with its arguments.
@@ -82,7 +84,7 @@ class SshConfig:
             host,
             port,
             [f'{key} "{value}"' for key, value in ({"hostname": name} | copied).items() if _is_word(value)],
-            list(filter(os.path.isabs, map(path, options.get("identityfile", ())))),
+            [path(file) for file in options.get("identityfile", ()) if file != "none"],
             first("identitiesonly").lower() in ("yes", "true"),
             self._sources.environ.get(agent) if agent == "SSH_AUTH_SOCK" else path(agent),
             names[0],
@@ -94,17 +96,14 @@ class SshConfig:
 
     def _options(self, address: Address) -> _Options:
         options: _Options = {}
-        home = f"{self._sources.source.home}/.ssh"
-        files = {f"{home}/config": home, f"{_SYSTEM_FOLDER}/ssh_config": _SYSTEM_FOLDER}
         with suppress(ValueError, getopt.GetoptError):
             for flag, value in getopt.getopt(shlex.split(self._command)[1:], "46ACTaqvxF:J:i:l:o:p:")[0]:
-                if flag == "-F":
-                    files = {self._sources.path(value): home}
-                elif words := _words(value) if flag == "-o" else [_FLAGS.get(flag, flag), value]:
+                words = _words(value) if flag == "-o" else [_FLAGS.get(flag, flag), value]
+                if words and words[0] in _COMMAND_OPTIONS:
                     _set(options, *words)
-        seen: list[str] = []
-        for file in filter(os.path.isabs, files):
-            self._apply(file, files[file], address.host, options, seen)
+        home, seen = f"{self._sources.source.home}/.ssh", list[str]()
+        for folder, name in ((home, "config"), (_SYSTEM_FOLDER, "ssh_config")):
+            self._apply(f"{folder}/{name}", folder, address.host, options, seen)
         return options
 
     def _apply(self, file: str, folder: str, alias: str, options: _Options, seen: list[str]) -> None:

@@ -20,22 +20,22 @@ REMOTE_KEYS = (
     r"remote\..+\.(lfs)?(push)?url|url\..*\.(push)?insteadof|lfs\.(push)?url|core\.sshcommand"
     r"|credential\.(.+\.)?(username|usehttppath)"
 )
-INCLUDE_KEYS = r"include(if\..*)?\.path"
-_SUSPECT, _TRUSTED = "suspect", "trusted:"
+_JUDGED_KEYS = rf"{REMOTE_KEYS}|include(if\..*)?\.path"
+# The stored words: the mark, a prefix for what `sandbox trust` accepted, and a suffix for what overrides a URL.
+_SUSPECT, _TRUSTED, _OVERRIDE = "suspect", "trusted:", ":override"
 
 
-def foreign_and_own(
-    config: str, taint: Taint, *, by_run: bool = False
-) -> tuple[set[gitconfig.ConfigEntry], set[gitconfig.ConfigEntry]]:
-    """Judge those settings in the file at the real path `config`. With `by_run`, any new one is a run's."""
+def own_entries(config: str, taint: Taint, *, by_run: bool = False) -> set[gitconfig.ConfigEntry]:
+    """The user's settings for remotes in the file at the real path `config`. With `by_run`, no new one is."""
     entries = gitconfig.parse(gitconfig.read_text(config))[0]
-    hashes = {
-        e: paths.hashed("\0".join(e)) for e in entries if re.fullmatch(f"{REMOTE_KEYS}|{INCLUDE_KEYS}", e[0])
-    }
+    hashes = {entry: _hash(*entry) for entry in entries if re.fullmatch(_JUDGED_KEYS, entry[0])}
     stored = set((taint.stored("remotes", config) or "").split())
     known = {word.removeprefix(_TRUSTED): word for word in stored}
-    if any(word.startswith(_TRUSTED) for word in stored) and not trust.was_ever_trusted(Path(config)):
-        known = {word: word for word in (*stored, _SUSPECT)}
+    if known.keys() != stored and not trust.was_ever_trusted(Path(config)):  # It has been revoked.
+        known = {word: word for word in (*stored, _SUSPECT) if not word.startswith(_TRUSTED)}
+    # A run that removes a `pushurl` or an `insteadOf` changes where git connects, with nothing new to see.
+    if by_run and any(each.endswith(_OVERRIDE) for each in known.keys() - hashes.values()):
+        known = {}
     if new := set(hashes.values()) - known.keys():
         if not (by_run or _SUSPECT in known or taint.was_changed(config, or_moved=False)):
             known |= {each: each for each in new}
@@ -45,8 +45,11 @@ def foreign_and_own(
     words = {known.get(each, _SUSPECT) for each in hashes.values()}
     if entries and words != stored:
         taint.remember({("remotes", config): " ".join(sorted(words))})
-    own = {entry for entry, each in hashes.items() if each in known}
-    return hashes.keys() - own, own
+    return {entry for entry, each in hashes.items() if each in known}
+
+
+def _hash(key: str, value: str) -> str:
+    return paths.hashed(f"{key}\0{value}") + _OVERRIDE * key.endswith((".pushurl", "insteadof"))
 
 
 def note(files: Iterable[str], *, by_run: bool = False) -> None:
@@ -54,7 +57,7 @@ def note(files: Iterable[str], *, by_run: bool = False) -> None:
     taint = Taint()
     for file in files:
         if os.path.basename(file) in git.CONFIGS and os.path.lexists(file):
-            foreign_and_own(file, taint, by_run=by_run)
+            own_entries(file, taint, by_run=by_run)
 
 
 def configs_of(git_dir: str) -> tuple[str, str]:
