@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from sandbox.policy.secret_names import REGISTRY_LOGIN
 from sandbox.util import state_files
 
 _MIN_LENGTH = 16
@@ -18,7 +19,8 @@ class Placeholders:
         if name not in self._by_name:
             # With a placeholder of equal length, redaction does not change a response's Content-Length.
             length = max(len(value.strip().encode(errors="replace")), _MIN_LENGTH)
-            self._by_name[name] = os.urandom(length).hex()[:length]
+            new = os.urandom(length).hex()[:length]
+            self._by_name[name] = f"{new[:7]}:{new[8:]}" if name.startswith(REGISTRY_LOGIN) else new
             if self._kept_in:
                 with state_files.editing(self._kept_in, "placeholders") as kept:
                     self._by_name[name] = kept.setdefault(name, self._by_name[name])

@@ -10,12 +10,14 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from sandbox.filesystem import environment, git, registry_urls, settings_formats
-from sandbox.filesystem.package_tools import TOOLS, PackageTool, squash
+from sandbox.filesystem.package_tools import LOGIN_FILES, TOOLS, PackageTool, squash
+from sandbox.filesystem.programs import is_project_environment
 from sandbox.filesystem.settings_filter import Filter, LeftOut
 from sandbox.filesystem.settings_formats import Tree
 from sandbox.filesystem.settings_places import Place, Places
@@ -24,18 +26,74 @@ from sandbox.policy import trust
 from sandbox.policy.files import read_small
 from sandbox.policy.matcher import RuleIndex
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import trace, within
+from sandbox.util.pathnames import trace, within, within_any
 
 _PREFIXES = tuple({prefix for tool in TOOLS for prefix in tool.prefixes})
 _NO_MESSAGE = r"\A(?:\s|\x1b\[\d*m|Picked up .*+)*+\Z"
 _LOOPBACK = r"localhost|127(?:\.\d+){3}|\[::1\]"
 
 
-def settings(source: SettingsSource) -> UserSettings:
-    run = _Run(source)
+@dataclass
+class Held:
+    """Settings in which placeholders have taken the place of credentials. They are copied in place of the host's."""
+
+    trees: dict[tuple[str, str], Tree] = field(default_factory=dict)  # By the tool's title and the path.
+    variables: dict[str, str] = field(default_factory=dict)
+    placeholders: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class SettingsFile:
+    tool: PackageTool
+    path: str
+    tree: Tree
+    # Whether the user chose what it says, and neither a project nor a sandbox could have.
+    is_own: bool
+    # Otherwise the tool reads the original, or nothing.
+    is_copied: bool = False
+
+
+def settings(source: SettingsSource, held: Held | None = None) -> UserSettings:
+    if source.policy.network.registries and not held:
+        return UserSettings()  # The search for the registries makes the copies.
+    run = _Run(source, held)
     for tool in TOOLS:
         _Copy(tool, run).make()
+    for tool in LOGIN_FILES if held else ():
+        _Copy(tool, run).add_held_logins()
     return run.result
+
+
+def users_files(source: SettingsSource) -> list[SettingsFile]:
+    """The settings files in the user's and the system's places, each tool's from the lowest precedence up."""
+    run = _Run(source)
+    copies = [_Copy(tool, run) for tool in (*TOOLS, *LOGIN_FILES)]
+    return [copy.load(place) for copy in copies for place in copy.places() if not place.is_projects]
+
+
+def read_own(source: SettingsSource, path: str) -> bytes | None:
+    """A file, unless it is missing, hidden or a project's. Raises PolicyError if a sandbox could have changed it."""
+    content, steps = _read(source, path), trace(path).steps
+    in_project = is_in_project(source, path) or is_project_environment(path)
+    return None if in_project and not (content and trust.is_trusted(Path(steps[-1]), content)) else content
+
+
+def is_in_project(source: SettingsSource, path: str) -> bool:
+    """Whether a path leads through the workspace or a checkout around it, which the user may have cloned."""
+    tops = (top for top in git.enclosing_checkouts(source.workspace) if not within(source.home, top))
+    projects = [source.workspace, *tops]
+    return any(within_any(step, projects) for step in trace(path).steps)
+
+
+def _read(source: SettingsSource, path: str) -> bytes | None:
+    content = source.read(path) if os.path.isfile(path) else None
+    real = trace(path).real
+    # A run could have changed a mirror or turned off a safety switch. This comes after the read, against TOCTOU.
+    if content is not None and source.taint.was_changed(real) and not trust.is_trusted(Path(real), content):
+        raise PolicyError(
+            f"it was changed while a sandbox could write it\nto accept it: sandbox trust {shlex.quote(real)}"
+        )
+    return content
 
 
 def preload() -> None:
@@ -54,8 +112,8 @@ def preload() -> None:
 class _Run:
     """What all tools share."""
 
-    def __init__(self, source: SettingsSource) -> None:
-        self.source, self.result = source, UserSettings()
+    def __init__(self, source: SettingsSource, held: Held | None = None) -> None:
+        self.source, self.result, self.held = source, UserSettings(), held or Held()
         self.requested = environment.requested_variables(source.policy.env, source.environ)
         self.given = {*self.requested, *source.policy.secrets}
         self.host = Places(source, {**source.environ, **self.requested})
@@ -63,7 +121,7 @@ class _Run:
         taken = set(map(squash, self.given))
         self.variables = {
             name: value
-            for name, value in source.environ.items()
+            for name, value in (held.variables if held else source.environ).items()
             if name.upper().startswith(_PREFIXES) and squash(name) not in taken
         }
 
@@ -81,10 +139,9 @@ class _Copy:
         self.unusable: list[Place] = []
 
     def make(self) -> None:
-        tool, environ = self.tool, self.run.host.variables
-        if not any(environ.get(name) == value for name, value in tool.off.items()):
-            for place in self.run.host.existing(tool.files):
-                self.add_file(place)
+        tool = self.tool
+        for place in self.places():
+            self.add_file(place)
         self.add_variables()
         if self.unusable:
             self.merged = _merge(self.merged, dict(tool.stop), tool)
@@ -99,6 +156,31 @@ class _Copy:
 
     # Files.
 
+    def places(self) -> list[Place]:
+        host = self.run.host
+        is_off = any(host.variables.get(name) == value for name, value in self.tool.off.items())
+        return [] if is_off else host.existing(self.tool.files)
+
+    def load(self, place: Place) -> SettingsFile:
+        """A file that cannot be used has the settings that stop the tool."""
+        tool, path = self.tool, place.path
+        try:
+            own = read_own(self.source, path)
+            content = read_small(path) if own is None and os.path.isfile(path) else own
+            tree = settings_formats.parse(tool.format, content or b"")
+            Filter(tool, {}, ()).keep(tree)  # This raises wherever making the copy would.
+        except (PolicyError, ValueError, RecursionError):
+            return SettingsFile(tool, path, dict(tool.stop), is_own=False)
+        is_own = own is not None
+        return SettingsFile(tool, path, tree, is_own, is_copied=is_own and not self.is_granted(place))
+
+    def add_held_logins(self) -> None:
+        held = self.run.held
+        for tree in (tree for (title, _), tree in held.trees.items() if title == self.tool.title):
+            self.merged = Filter(self.tool, {}, (), held=held.placeholders).keep(tree) or {}
+            if self.merged:
+                self.write()
+
     def add_file(self, place: Place) -> None:
         is_granted = self.is_granted(place)
         if is_granted and place.is_named:
@@ -109,11 +191,13 @@ class _Copy:
             if (content := self.read(place.path)) is None:
                 self.name_if_hidden(place)
                 return
-            tree = settings_formats.parse(self.tool.format, content)
+            held = self.run.held
+            tree = held.trees.get((self.tool.title, place.path))
+            tree = settings_formats.parse(self.tool.format, content) if tree is None else tree
             base = self.tool.relative_to and f"{os.path.dirname(place.path)}/{self.tool.relative_to}"
             # A cloned project's file must not pull the host's variables in.
             environ = {} if place.is_projects else self.source.environ
-            kept = (found := Filter(self.tool, environ, self.run.given, base)).keep(tree)
+            kept = (found := Filter(self.tool, environ, self.run.given, base, held.placeholders)).keep(tree)
         except (PolicyError, ValueError, RecursionError) as error:
             if not is_granted:
                 self.give_up(place, str(error))
@@ -157,18 +241,7 @@ class _Copy:
         return f"to use it as it is: {self.grant(place)}"
 
     def read(self, path: str) -> bytes | None:
-        content = self.source.read(path) if os.path.isfile(path) else None
-        real = trace(path).real
-        # A run could have changed a mirror or turned off a safety switch. This comes after the read, against TOCTOU.
-        if (
-            content is not None
-            and self.source.taint.was_changed(real)
-            and not trust.is_trusted(Path(real), content)
-        ):
-            raise PolicyError(
-                f"it was changed while a sandbox could write it\nto accept it: sandbox trust {shlex.quote(real)}"
-            )
-        return content
+        return _read(self.source, path)
 
     def is_granted(self, place: Place) -> bool:
         """Whether the tool finds the host's own file in the sandbox, on every backend."""
@@ -264,7 +337,7 @@ class _Copy:
         tool, environ = self.tool, self.source.environ
         for name, value in self.run.variables.items():
             if prefix := next((each for each in tool.prefixes if name.upper().startswith(each)), None):
-                found = Filter(tool, environ, self.run.given)
+                found = Filter(tool, environ, self.run.given, held=self.run.held.placeholders)
                 key = name if tool.whole_names else name[len(prefix) :]
                 try:
                     kept = found.keep({key: value})
@@ -295,7 +368,8 @@ class _Copy:
         for message in filter(None, messages):
             self.note(message, is_urgent=may_skip and self.may_matter())
         for place in self.run.host.existing(self.tool.logins) if self.targets and self.has_network else ():
-            if not self.source.mounts.is_visible(place.path) and not self.source.hidden(place.path):
+            is_held = any(path == place.path for _, path in self.run.held.trees)
+            if not (is_held or self.source.mounts.is_visible(place.path) or self.source.hidden(place.path)):
                 self.note(self.credentials_message(place.path, self.grant(place)), is_urgent=False)
 
     def lost_credentials(self, found: Filter, origin: str, flags: str) -> str | None:
@@ -309,13 +383,21 @@ class _Copy:
             for each in lost
         )
         named = all(each.variable for each in lost)
-        return self.credentials_message(origin, " ".join(dict.fromkeys(cures)) if named else flags)
+        is_projects = any(place.is_projects and place.path == origin for place in self.copied)
+        return self.credentials_message(
+            origin,
+            " ".join(dict.fromkeys(cures)) if named else flags,
+            can_be_held=not (is_projects or any(each.is_in_path for each in lost)),
+        )
 
-    def credentials_message(self, origin: str, flags: str) -> str:
+    def credentials_message(self, origin: str, flags: str, *, can_be_held: bool = True) -> str:
         caveat = (
             "" if flags.startswith("--secret") else " (the sandbox can then read them; --secret avoids that)"
         )
-        return f"{self.tool.name} runs without the credentials in {origin}\nto use them: {flags}{caveat}"
+        can_be_held &= bool(self.targets) and not self.source.policy.network.registries
+        offer = "to have the proxy hold them, for downloads from your registries: -p packages\n" * can_be_held
+        which = "some" if self.run.held.placeholders else "the"
+        return f"{self.tool.name} runs without {which} credentials in {origin}\n{offer}to use them: {flags}{caveat}"
 
     def out_of_reach(self, target: str, origin: str) -> str | None:
         source, name = self.source, self.tool.name

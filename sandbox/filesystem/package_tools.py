@@ -21,6 +21,9 @@ def squash(key: str) -> str:
 @dataclass(frozen=True)
 class PackageTool:
     name: str
+    # The name of its table, and of the one that it is `like` in the end.
+    title: str
+    family: str
     format: str
     files: Sequence[str]
     into: Sequence[str]
@@ -49,6 +52,18 @@ class PackageTool:
     paths: Sequence[str] = ()
     options: Mapping[str, str] = field(default_factory=dict)
     plain: Sequence[str] = ()
+    unused: Sequence[str] = ()
+    unused_beside: str = ""
+    bare_hosts: Mapping[str, str] = field(default_factory=dict)
+    posts: Sequence[str] = ()
+    git_unless: str = ""
+    index_answers: str = ""
+    named: str = "(?!)"
+    name_key: str = ""
+    host_key: str = "(?!)"
+    host_beside: str = ""
+    forms: Mapping[str, str] = field(default_factory=dict)
+    encrypted: str = "(?!)"
 
     def kind(self, path: Sequence[str]) -> str | None:
         """The list that names a key, or for one of `options` its regular expression."""
@@ -64,9 +79,10 @@ class PackageTool:
         return kinds, [(re.compile(re.escape(key).replace(r"\*", ".*")), kinds[key]) for key in globs]
 
 
-def _fields(name: str) -> dict[str, Any]:
-    table = dict(DATA["tools"][name])
-    return _fields(table.pop("like")) | table if "like" in table else table
+def _fields(name: str, group: str = "tools") -> dict[str, Any]:
+    table = dict(DATA[group][name])
+    return _fields(table.pop("like")) | table if "like" in table else {"family": name} | table
 
 
-TOOLS = [PackageTool(name.split()[0], **_fields(name)) for name in DATA["tools"]]
+TOOLS = [PackageTool(name.split()[0], name, **_fields(name)) for name in DATA["tools"]]
+LOGIN_FILES = [PackageTool(name, name, **_fields(name, "login_files")) for name in DATA["login_files"]]

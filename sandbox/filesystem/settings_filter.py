@@ -35,6 +35,8 @@ class Filter:
     given: Collection[str]
     # Where a relative path starts, unless that is the working folder.
     base: str = ""
+    # The placeholders that stand where credentials were.
+    held: Collection[str] = ()
 
     left_out: list[LeftOut] = field(default_factory=list)
     # The registries and paths that were kept.
@@ -45,6 +47,8 @@ class Filter:
         """What is copied of `value`, or None."""
         if isinstance(value, dict):
             return self._keep_table(value, path)
+        if isinstance(value, str) and value in self.held:
+            return value
         kind = self.tool.kind(path)
         if kind not in (None, "credentials") and isinstance(value, str) and len(value) > _MAX_VALUE_LENGTH:
             raise ValueError(f"it has a value of more than {_MAX_VALUE_LENGTH:,} characters")
@@ -109,7 +113,8 @@ class Filter:
         return cleaned
 
     def _is_given(self, text: str) -> bool:
-        return bool((found := re.fullmatch(self.tool.reference, text)) and found["name"] in self.given)
+        found = re.fullmatch(self.tool.reference, text)
+        return text in self.held or bool(found and found["name"] in self.given)
 
     def _missing(self, text: str) -> list[str]:
         return [

@@ -186,6 +186,31 @@ def _write_yaml(tree: Tree, indent: str = "") -> Iterator[str]:
             yield f"{start} {value if is_bare else _quote(value)}"
 
 
+# Logins for pip, uv, Go and conda.
+
+
+def _read_netrc(text: str) -> Tree:
+    """`default` is no machine, and a macro lasts until an empty line."""
+    text = re.sub(r"(?m)^[ \t]*macdef\b.*(?:\n.*\S.*)*", "", text)
+    words = re.compile(r"""\s*(?:#.*|(default)\b|(\S+)\s+("(?:[^"\\]|\\.)*"|\S+))""")
+    entries: list[Tree] = [{}]
+    at = 0
+    while found := words.match(text, at):
+        at, key, value = found.end(), (found[2] or "").lower(), found[3]
+        if found[1] or key == "machine":
+            entries.append({})
+        if key:
+            is_quoted = len(value) > 1 and value[0] == value[-1] == '"'
+            entries[-1]["login" if key == "user" else key] = (
+                re.sub(r"\\(.)", r"\1", value[1:-1]) if is_quoted else value
+            )
+    return {"entries": [entry for entry in entries if "machine" in entry]}
+
+
+def _write_netrc(tree: Tree) -> Iterator[str]:
+    return (" ".join(chain(*entry.items())) for entry in tree["entries"])
+
+
 # Maven.
 
 
@@ -229,6 +254,7 @@ _READERS: dict[str, Callable[[str], Tree]] = {
     "yarnrc": _read_yarnrc,
     "env": _read_env,
     "properties": _read_properties,
+    "netrc": _read_netrc,
     "toml": tomllib.loads,
     "yaml": _read_yaml,
 }
@@ -238,6 +264,7 @@ _WRITERS: dict[str, Callable[[Tree], Iterator[str]]] = {
     "yarnrc": _write_yarnrc,
     "env": _write_env,
     "properties": _write_env,
+    "netrc": _write_netrc,
     "yaml": _write_yaml,
     "xml": lambda tree: _write_xml({"settings": tree}),
 }

@@ -94,6 +94,17 @@ def is_tainted(root: str) -> bool:
     return _read_periods(root, _PERIOD_BYTES) is not None
 
 
+def roots() -> Iterator[str]:
+    """Every folder on the list. This reads a file for each."""
+    for name in os.listdir(folder()) if os.path.lexists(folder()) else ():
+        if name.endswith(".periods") and (file := _open(path := f"{folder()}/{name}")):
+            try:
+                with file:
+                    yield json.loads(file.readline())["folder"]
+            except (ValueError, LookupError, TypeError):
+                raise DamagedListError(path) from None
+
+
 def periods(root: str) -> Periods:
     """`root` must be on the list."""
     return Periods(_read_periods(root) or _PERIOD % (0, NEVER))

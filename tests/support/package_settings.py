@@ -3,8 +3,11 @@
 from support.env import SECRET, put
 
 from sandbox import Policy
+from sandbox.discovery.effective import effective_policy
+from sandbox.egress.placeholders import Placeholders
 from sandbox.filesystem import package_managers
 from sandbox.filesystem.plan import build_mount_plan
+from sandbox.policy.rules import parse_rule
 
 MIRROR = "https://mirror.example.com"
 WITH_LOGIN = f"https://me:{SECRET}@mirror.example.com"
@@ -33,3 +36,18 @@ def maven(body):
 
 def mirror_xml(name, url):
     return f"<mirrors><mirror><id>{name}</id><mirrorOf>*</mirrorOf><url>{url}</url></mirror></mirrors>"
+
+
+def found(env, /, *command, **tables):
+    """What `network.registries` finds. No sandbox is started."""
+    tables["network"] = {"registries": True} | tables.get("network", {})
+    return effective_policy(Policy(**tables), env.work, env.environ, Placeholders().get, command)
+
+
+def hosts_of(effective):
+    return {parse_rule(rule).host for rule in effective.policy.network.allow}
+
+
+def held_by(effective):
+    """The hosts of each value that the proxy holds."""
+    return {value: effective.policy.secrets[name] for name, value in effective.secrets.items()}

@@ -97,7 +97,7 @@ def _mirror(request, packages):
     if _refused(request):
         return None
     path = request.path.partition("?")[0].replace("%2f", "/").replace("%2F", "/")
-    file = packages / path.lstrip("/")
+    file = packages / path.removeprefix("/private/").lstrip("/")
     file = file / "index.html" if file.is_dir() else file
     if not file.is_file():
         return request.reply(b"", 404)
