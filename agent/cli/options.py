@@ -50,7 +50,12 @@ class AgentOptions:
     model: Annotated[str | None, Option(metavar="NAME", help="The model.")] = None
     base_url: Annotated[str | None, Option(metavar="URL", help="A server of the Responses API.")] = None
     resume: Annotated[
-        str | None, Option(metavar="RUN", help="Go on from this run, with its held changes.")
+        str | None,
+        Option(
+            metavar="RUN",
+            autocompletion=runs.complete_run,
+            help="Go on from this run, with its held changes.",
+        ),
     ] = None
     inside: Inside = None
     mode: Annotated[

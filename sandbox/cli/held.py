@@ -14,7 +14,7 @@ from sandbox.cli.questions import ask, can_ask, wants_colour
 from sandbox.review.store import ChangeStore
 from sandbox.util import progress
 from sandbox.util.errors import SandboxError
-from sandbox.util.names import complete_name, run_of
+from sandbox.util.names import run_of
 from sandbox.util.text import listing, pluralize, printable, say
 
 if TYPE_CHECKING:
@@ -23,14 +23,16 @@ if TYPE_CHECKING:
 Run = Annotated[
     str,
     Argument(
-        metavar="RUN", autocompletion=complete_name, help="A sandbox's name, a run id or prefix, or `last`."
+        metavar="RUN",
+        autocompletion=runs.complete_run,
+        help="A sandbox's name, a run id or prefix, or `last`.",
     ),
 ]
 OptionalRun = Annotated[
     str | None,
     Argument(
         metavar="RUN",
-        autocompletion=complete_name,
+        autocompletion=runs.complete_run,
         help="A sandbox's name, a run id or prefix, or `last`. By default, the latest held changes.",
     ),
 ]

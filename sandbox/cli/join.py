@@ -115,7 +115,7 @@ def _run(
 
 
 def _shell_arguments(connection: Connection) -> tuple[str, ...]:
-    greeting, policy = connection.greeting, connection.call("policy").result()
+    greeting, policy = connection.greeting, connection.call("policy").result()["effective"]
     read_only = policy.get("filesystem", {}).get("read_only", False)
     return shell_start.arguments(greeting["name"], review=greeting["review"], read_only=read_only)
 

@@ -1,17 +1,25 @@
 """`sandbox learn`: suggest network rules from a run's audit log."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import tomlkit
-from typer import Argument
+from typer import Argument, Option
 
 from sandbox.audit import runs
 from sandbox.audit.reader import Reader
 from sandbox.cli.options import Workspace
+from sandbox.filesystem.grants import real_workspace
+from sandbox.policy import editing, trust
+from sandbox.policy.files import parse_layer, read_small
+from sandbox.policy.layers import WORKSPACE_FILE, combine, merged, user_layers
+from sandbox.policy.rules import parse_rule
 from sandbox.policy.suggest import suggest_rules
-from sandbox.util.names import complete_name
-from sandbox.util.text import say
+from sandbox.util.errors import PolicyError
+from sandbox.util.files import open_folder
+from sandbox.util.text import printable, say
 
 
 def command(
@@ -19,13 +27,16 @@ def command(
         str,
         Argument(
             metavar="[RUN]",
-            autocompletion=complete_name,
+            autocompletion=runs.complete_run,
             help="A sandbox's name, a run id or prefix, or `last`.",
         ),
     ] = "last",
     workspace: Workspace = ".",
+    write: Annotated[
+        bool, Option("--write", help=f"Add the rules to {WORKSPACE_FILE}, for you to trust.")
+    ] = False,
 ) -> None:
-    """Print the smallest config that would allow what a run asked for. It applies nothing.
+    """Print the smallest config that would allow what a run asked for. It allows nothing by itself.
 
     The sandbox chose these hosts, so read them before you keep them.
     """
@@ -34,7 +45,62 @@ def command(
     lists = {key: rules for key, rules in suggest_rules(events).items() if rules}
     if not lists:
         say(f"run {run} asked for nothing that a rule could allow")
+    elif write:
+        _write(_workspace_for(run, real_workspace(workspace)) / WORKSPACE_FILE, lists)
+    else:
+        table = {key: tomlkit.item(rules).multiline(len(rules) > 1) for key, rules in lists.items()}
+        print(tomlkit.dumps({"network": table}), end="", flush=True)
+        say(f"to add these to {WORKSPACE_FILE}: sandbox learn --write {run}\nthen run: sandbox trust")
+
+
+def _workspace_for(run: str, folder: Path) -> Path:
+    """The run's own if the user is in it, as a file in a subfolder would not count for a run with --project."""
+    its_own = runs.start_event(run).get("workspace")
+    return next((each for each in folder.parents if str(each) == its_own), folder)
+
+
+def _write(path: Path, lists: Mapping[str, list[str]]) -> None:
+    """Nothing is trusted here. The sandbox chose the hosts, and may have written the rest of the file."""
+    # Symlink attack: a clone or a run links the file to the user's own config, which needs no trust.
+    if path.is_symlink():
+        raise PolicyError(f"{path} is a symlink, so it was left as it is; `sandbox learn` prints the rules")
+    content = read_small(path) if path.exists() else b""
+    layer = parse_layer(path, content)
+    known = {key: list(map(parse_rule, layer.tables.get("network", {}).get(key, ()))) for key in lists}
+    new = {
+        key: [rule for rule in rules if not any(each.covers(parse_rule(rule)) for each in known[key])]
+        for key, rules in lists.items()
+    }
+    if not any(new.values()):
+        say(f"{path} has these rules already")
         return
-    table = {key: tomlkit.item(rules).multiline(len(rules) > 1) for key, rules in lists.items()}
-    print(tomlkit.dumps({"network": table}), end="", flush=True)
-    say("put the rules that you want into sandbox.toml, then run: sandbox trust")
+    edited = editing.extended(path, content, "network", new)
+    combine([parse_layer(path, edited)])  # A tunnel may be at odds with a secret or a path rule.
+    _replace(path, edited)
+    for key, rules in new.items():
+        print(*(printable(f"{key} {rule}") for rule in rules), sep="\n", end="\n" * bool(rules), flush=True)
+    say(
+        f"added to {path}\nthe sandbox chose these, so read them; to accept them: {trust.command(path.parent)}"
+    )
+    if not trust.is_trusted(path, content) and (others := trust.widenings(layer, merged(user_layers()))):
+        say("\n  ".join(("that would also accept the rest of the file, which is not trusted:", *others)))
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """In one step, with the file's mode. A link that a running sandbox swaps in is replaced, and not followed."""
+    folder, draft = open_folder(str(path.parent)), f".{path.name}-{os.urandom(8).hex()}"
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o666, dir_fd=folder)) as file:
+            try:
+                file.write(content)
+                file.flush()
+                if path.is_file():
+                    os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
+                os.replace(draft, path.name, src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError:
+                os.unlink(draft, dir_fd=folder)
+                raise
+    except OSError as error:
+        raise PolicyError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        os.close(folder)

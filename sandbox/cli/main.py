@@ -46,10 +46,11 @@ _GROUPS = {
         "init": "Write a starter sandbox.toml.",
         "trust": "Trust this workspace's config, or another file.",
         "why": "Say whether a URL or a path is allowed, and by what.",
-        "learn": "Print the config that would allow what a run asked for.",
+        "learn": "Print or write the config that would allow what a run asked for.",
         "profiles": "List the profiles, or print one.",
         "homes": "List, reset or prune kept homes.",
         "doctor": "Test the isolation on this machine and explain any failure.",
+        "help": "Show a command's options.",
     },
     "Records": {
         "runs": "List runs and their held changes.",
@@ -123,6 +124,24 @@ def commands() -> Any:
 
 def run(arguments: list[str], job_control: object = None) -> int:
     """Run one command line and return its exit status. A fork server's worker passes its own `JobControl`."""
+    suggestion = None
+    if arguments[:1] == ["run"]:
+        from sandbox.cli import mistaken_run
+
+        suggestion = mistaken_run.suggest(arguments[1:], load("exec").params)
+    if suggestion and suggestion.is_certain:
+        say(
+            f"`run` gives a task to the agent; to run a command: {suggestion.line}\n"
+            "if that was a task, put it in quotes, or leave out the `--`"
+        )
+        return FAILED
+    status = _run(arguments, job_control)
+    if suggestion and status in (1, FAILED):
+        say(f"`run` gives a task to the agent; if you meant to run a command: {suggestion.line}")
+    return status
+
+
+def _run(arguments: list[str], job_control: object) -> int:
     try:
         require_supported_system()
         status = _invoke(arguments or ["--help"], job_control)

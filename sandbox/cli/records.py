@@ -7,14 +7,14 @@ from typer import Argument, Option
 
 from sandbox.audit import times
 from sandbox.audit.query import Query
+from sandbox.audit.runs import complete_run
 from sandbox.util.errors import SandboxError
-from sandbox.util.names import complete_name
 
 Run = Annotated[
     str | None,
     Argument(
         metavar="[RUN]",
-        autocompletion=complete_name,
+        autocompletion=complete_run,
         help="A sandbox's name, a run id or prefix, `last`, or a file or folder of records. Default: all.",
     ),
 ]

@@ -7,6 +7,7 @@ from support.env import SECRET, put
 from sandbox import Policy, Sandbox
 from sandbox.backends import guest_files
 from sandbox.backends.base import SandboxSpec
+from sandbox.backends.docker import backend as docker_backend
 from sandbox.egress.guest_env import GuestEnv
 from sandbox.filesystem import package_managers
 from sandbox.filesystem.plan import build_mount_plan
@@ -40,3 +41,9 @@ def test_a_copy_of_settings_appears_read_only_in_a_new_folder_of_etc(backend_env
     monkeypatch.setattr(package_managers, "settings", lambda source: UserSettings(copies={path: b"a = 1\n"}))
     with Sandbox(Policy(**backend_env.settings), backend_env.work) as box:
         assert box.run(["sh", "-c", f"echo b >> {path}; rm -f {path}; cat {path}"]).stdout == b"a = 1\n"
+
+
+def test_docker_puts_no_copy_into_a_folder_of_the_host(env):
+    mount_plan = build_mount_plan(Policy(filesystem={"read": ["/etc/ssl"]}).filesystem, env.work, env.environ)
+    mount_plan.settings.copies |= dict.fromkeys(("/etc/ssl/tool.toml", "/etc/tool/a.toml"), b"")
+    assert list(docker_backend._etc_copies(mount_plan)) == ["/etc/tool/a.toml"]

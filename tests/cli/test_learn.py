@@ -1,5 +1,7 @@
+import os
 import tomllib
 
+import pytest
 from support.env import ok, put
 from support.origins import Origin
 
@@ -32,3 +34,57 @@ def test_learn_prints_the_fewest_rules_and_none_that_a_denial_refused(env):
         ],
     )
     assert tomllib.loads(ok(env.cli("learn", "last"))) == {"network": {"allow": ["b.test", origin.authority]}}
+
+
+def learn(env, *arguments, **options):
+    """Write the rules for a run that was refused a.test and b.test."""
+    env.sh("curl -s http://a.test http://b.test", ["--no-config"])
+    return env.cli("learn", "--write", *arguments, **options)
+
+
+def test_learnt_rules_are_written_but_hold_only_once_they_are_trusted(env):
+    origin = Origin(env)
+    assert env.run("curl", "-fsS", origin.url, flags=origin.unlisted).returncode
+    assert ok(env.cli("learn", "--write")) == f"allow {origin.authority}\n"
+    assert "already" in env.cli("learn", "--write").stderr
+    assert "is not trusted" in env.run("true").stderr
+    ok(env.cli("trust"))
+    assert ok(env.run("curl", "-fsS", origin.url, flags=origin.unlisted)) == "hello"
+    assert [path.name for path in env.work.iterdir()] == ["sandbox.toml"]
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_writing_keeps_the_file_and_names_what_else_is_not_trusted(env, is_trusted):
+    text = '# Ours.\n[network]\nallow = ["A.test"]  # Why.\n[filesystem]\nread = ["/usr"]\n'
+    path = put(env.work / "sandbox.toml", text, 0o640)
+    if is_trusted:
+        ok(env.cli("trust"))
+    result = learn(env)
+    assert ok(result) == "allow b.test\n" and ("filesystem.read" in result.stderr) != is_trusted
+    assert path.read_text() == text.replace('"A.test"', '"A.test", "b.test"')
+    assert path.stat().st_mode & 0o777 == 0o640 and "is not trusted" in env.run("true").stderr
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_rules_are_not_written_through_a_link(env, link):
+    own = put(env.home / ".config/sandbox/config.toml", "version = 1\n")
+    env.sh("curl -s http://a.test")
+    link(own, env.work / "sandbox.toml")
+    result = env.cli("learn", "--write")
+    assert own.read_text() == "version = 1\n"
+    assert (result.returncode, "symlink" in result.stderr) == (
+        (125, True) if link is os.symlink else (0, False)
+    )
+
+
+@pytest.mark.parametrize("text", ["[network", "network = 1", "[network]\nallow = 'a'\nx = 1"])
+def test_a_damaged_config_is_left_as_it_is(env, text):
+    path = put(env.work / "sandbox.toml", text)
+    result = learn(env)
+    assert result.returncode == 125 and "internal" not in result.stderr and path.read_text() == text
+
+
+def test_from_a_subfolder_rules_go_to_the_runs_workspace(env):
+    (env.work / "sub").mkdir()
+    ok(learn(env, cwd=env.work / "sub"))
+    assert list(env.work.rglob("*.toml")) == [env.work / "sandbox.toml"]

@@ -65,3 +65,13 @@ def test_heavy_libraries_are_not_imported_without_need(env, arguments):
     assert "typer" in imported and not any(
         name in imported for name in ("mitmproxy", "openai", "docker", "textual")
     )
+
+
+@pytest.mark.parametrize("command", [[], ["exec"], ["learn"]])
+def test_help_is_a_command_too(env, command):
+    assert ok(env.cli("help", *command)) == ok(env.cli(*command, "--help"))
+
+
+def test_help_for_an_unknown_command_names_a_similar_one(env):
+    result = env.cli("help", "exce")
+    assert result.returncode == 125 and "No such command" in result.stderr and "exec" in result.stderr

@@ -12,9 +12,18 @@ CHROMIUM = "chromium --headless --no-sandbox --disable-gpu --user-data-dir=$(mkt
 def test_chromium_trusts_the_runs_ca_with_no_flag(backend_env):
     origin = Origin(backend_env)
     # The workspace image has no browser.
-    hosts = ["--read", "/usr", "--read", "/etc/chromium.d", "--read", "/etc/fonts"] * (
-        backend_env.backend == "docker"
-    )
+    hosts = [
+        "--read",
+        "/usr/lib",
+        "--read",
+        "/usr/bin",
+        "--read",
+        "/usr/share",
+        "--read",
+        "/etc/chromium.d",
+        "--read",
+        "/etc/fonts",
+    ] * (backend_env.backend == "docker")
     result = backend_env.sh(f"{CHROMIUM} {origin.url}", [*origin.flags, *hosts])
     assert "hello" in ok(result) and "private home" not in result.stderr
 

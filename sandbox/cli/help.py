@@ -1,0 +1,20 @@
+"""`sandbox help`: the same as --help."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from sandbox.cli import main
+
+
+def _complete(incomplete: str) -> list[str]:
+    return [name for name in main.COMMANDS if name.startswith(incomplete)]
+
+
+def command(
+    name: Annotated[
+        str | None, Argument(metavar="[COMMAND]", autocompletion=_complete, show_default=False)
+    ] = None,
+) -> int:
+    """List the commands, or show one's options."""
+    return main.run([name, "--help"] if name else ["--help"])
