@@ -1,6 +1,7 @@
 """`sandbox learn`: suggest network rules from a run's audit log."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -50,7 +51,10 @@ def command(
     else:
         table = {key: tomlkit.item(rules).multiline(len(rules) > 1) for key, rules in lists.items()}
         print(tomlkit.dumps({"network": table}), end="", flush=True)
-        say(f"to add these to {WORKSPACE_FILE}: sandbox learn --write {run}\nthen run: sandbox trust")
+        there = f" -C {shlex.quote(workspace)}" * (workspace != ".")
+        say(
+            f"to add these to {WORKSPACE_FILE}: sandbox learn --write{there} {run}\nthen run: sandbox trust{there}"
+        )
 
 
 def _workspace_for(run: str, folder: Path) -> Path:

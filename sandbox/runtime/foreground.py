@@ -13,6 +13,7 @@ from typing import Protocol
 
 from sandbox.backends.base import ExecSpec, Instance, ProcessHandle
 from sandbox.egress.approvals import Ask
+from sandbox.runtime import inner_sandboxes
 from sandbox.runtime.job_control import JobControl
 from sandbox.runtime.process import exit_status
 from sandbox.runtime.prompt import HostPrompt
@@ -80,7 +81,7 @@ class Foreground:
             streams.callback(loop.close)
             if self._prompt:
                 streams.callback(self._prompt.close)
-            stdin_pipe, stdio = self._open_stdio(streams)
+            stdin_pipe, stdio = self._open_stdio(streams, bool(inner_sandboxes.named_in(argv)))
             spec = ExecSpec(argv, stdio, str(session.cwd))
             on_terminal = [os.isatty(fd) for fd in range(3)]
             # Signal handlers are restored before the output is drained, so that Ctrl-C ends a wait for a slow reader.
@@ -113,7 +114,7 @@ class Foreground:
         return outcome
 
     def _open_stdio(
-        self, cleanup: ExitStack
+        self, cleanup: ExitStack, is_agent: bool
     ) -> tuple[InputPipe | None, tuple[int | None, int | None, int | None]]:
         """Return the pipe that relays stdin, if any, and the command's descriptors. None means /dev/null."""
 
@@ -132,8 +133,9 @@ class Foreground:
         elif os.path.sameopenfile(1, 2):  # One pipe keeps their order.
             stdout = stderr
         else:
-            # A pipe is passed on as it is, which saves a copy. Anything else is relayed.
-            stdout = 1 if stat.S_ISFIFO(os.fstat(1).st_mode) else output(1, self._keep_head)
+            # A pipe is passed on as it is, which saves a copy, unless an agent may report its errors there.
+            is_passed_on = stat.S_ISFIFO(os.fstat(1).st_mode) and not is_agent
+            stdout = 1 if is_passed_on else output(1, self._keep_head)
         return stdin_pipe, (stdin_pipe.guest_fd if stdin_pipe else None, stdout, stderr)
 
     def _with_terminal(self, spec: ExecSpec, on_terminal: list[bool], cleanup: ExitStack) -> ExecSpec:

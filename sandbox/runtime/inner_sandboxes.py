@@ -7,6 +7,13 @@ from pathlib import Path
 from typing import Any
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_SEPARATOR = re.compile(r"[\s/@;&|]")
+
+
+def named_in(argv: Sequence[str]) -> list[Mapping[str, Any]]:
+    """The entries for the programs on a command line."""
+    words = set(_SEPARATOR.split(" ".join(argv)))
+    return [entry for entry in _DATA["known"] if words.intersection(entry["programs"])]
 
 
 def hints(output: str, argv: Sequence[str] = ()) -> list[str]:
@@ -16,8 +23,8 @@ def hints(output: str, argv: Sequence[str] = ()) -> list[str]:
         return any(sign in output for sign in entry["signs"])
 
     general = [_DATA["general"]] if is_seen(_DATA["general"]) else []
-    words = set(re.split(r"[\s/@;&|]", " ".join(argv))) if general else set()
-    known = [entry for entry in _DATA["known"] if is_seen(entry) or words.intersection(entry["programs"])]
+    named = named_in(argv) if general else []
+    known = [entry for entry in _DATA["known"] if is_seen(entry) or entry in named]
     return [
         f"{entry['name']} cannot start, since this one allows no sandbox inside it; the kernel is not at fault\n"
         + entry["cure"]

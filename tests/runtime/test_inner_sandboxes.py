@@ -35,8 +35,7 @@ def test_chromium_is_told_its_flag(env):
 @pytest.mark.parametrize("stream", [1, 2])
 def test_an_agent_that_goes_on_for_long_and_exits_with_0_is_told_its_profile(env, stream):
     put(env.work / "codex", f"#!/bin/sh\nunshare -U true 2>&{stream}; seq 100000 >&{stream}", 0o755)
-    with open(env.root / "out", "w") as file:
-        result = env.run("./codex", stdout=file)
+    result = env.run("./codex")
     assert result.returncode == 0 and "Codex's own sandbox" in result.stderr and "-p codex" in result.stderr
 
 
