@@ -13,6 +13,7 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
 
 _MAX_FILE_BYTES = 16 << 20
+_MAX_SETTINGS = 2000  # Each rewrite is tried on each URL.
 
 
 class RemoteSettings:
@@ -29,6 +30,8 @@ class RemoteSettings:
         self.all = [
             s for s in settings if re.fullmatch(git_authorship.REMOTE_KEYS, s.key) or self._is_for_helpers(s)
         ]
+        if len(self.all) > _MAX_SETTINGS:
+            raise PolicyError(f"git's config has more than {_MAX_SETTINGS:,} settings for remotes")
         # Each setting that does not count, with the file that the user would have to trust.
         self.suspect = {setting: file for setting in self.all if (file := self._suspect_file(setting))}
         self.own = [setting for setting in self.all if setting not in self.suspect]

@@ -44,7 +44,7 @@ class _Remotes:
         self.logins = Logins(findings.source, [s for s in settings.own if s.key.startswith("credential.")])
         commands = (setting.value for setting in settings.own[::-1] if setting.key == "core.sshcommand")
         self.ssh = SshConfig(sources, self.read, sources.environ.get("GIT_SSH_COMMAND") or next(commands, ""))
-        self.allowed: list[str] = []  # A regular expression for each.
+        self.allowed: list[str] = []  # Regular expressions for output about a remote that is allowed.
         self.variables: dict[tuple[str, str], str] = {}  # By the host and the secret.
 
     def grant_all(self) -> None:
@@ -173,11 +173,8 @@ class _Remotes:
         rule = Rule(host.host, host.port)
         # The proxy passes nothing but HTTP on a web port, unless it is a tunnel.
         self.allow(name, host.host, allow=[str(rule)], tunnel=[str(rule)] * (host.port in WEB_PORTS))
-        agent = (
-            host.agent
-            if host.agent and os.path.isabs(host.agent) and is_socket(os.path.realpath(host.agent))
-            else None
-        )
+        self.allowed.append("Connection (closed|reset) by")  # That names only the proxy's address.
+        agent = host.agent if os.path.isabs(host.agent) and is_socket(os.path.realpath(host.agent)) else None
         if agent:
             self.findings.grant(f"the git remote {name}", {"filesystem": {"sockets": [agent]}})
         self.add_to(_KNOWN_HOSTS, host.known_hosts)

@@ -40,7 +40,7 @@ class SshHost:
     settings: list[str]
     identity_files: list[str]
     is_identities_only: bool
-    agent: str | None
+    agent: str
     # The name under which its key is looked up, and the lines that are found.
     key_name: str
     known_hosts: list[str]
@@ -86,7 +86,7 @@ class SshConfig:
             [f'{key} "{value}"' for key, value in ({"hostname": name} | copied).items() if _is_word(value)],
             [path(file) for file in options.get("identityfile", ()) if file != "none"],
             first("identitiesonly").lower() in ("yes", "true"),
-            self._sources.environ.get(agent) if agent == "SSH_AUTH_SOCK" else path(agent),
+            self._sources.environ.get(agent, "") if agent == "SSH_AUTH_SOCK" else path(agent),
             names[0],
             [line for text in texts for each in names for line in _known_keys(text, each.lower())],
             next(

@@ -163,5 +163,10 @@ def test_a_commondir_leads_to_no_other_repositorys_remotes(repo):
     assert not Found(repo, repo.home / "other", filesystem={"read": [str(repo.work)]}).hosts
 
 
+def test_a_flood_of_remotes_is_refused(repo):
+    put(repo.work / ".git/config", '[remote "a"]\n' + "url = a:b\n" * 2001)
+    assert "more than 2,000 settings" in Found(repo).said
+
+
 def test_a_hidden_repository_has_no_remotes(repo):
     assert not Found(repo, filesystem={"hide": [".git"]}).hosts

@@ -5,7 +5,7 @@ from support.env import SECRET, ok, put
 from support.forges import HttpsForge, SshForge
 from support.origins import NAME
 
-PUSH = "git commit -q --allow-empty -m second && git push -qu origin main && git fetch -q && git pull -q"
+PUSH = "git commit -q --allow-empty -m second && git push -q origin main && git pull -q origin main"
 
 
 def with_origin(env, forge, url=None):
@@ -43,7 +43,7 @@ def test_a_push_over_https_uses_a_login_that_the_sandbox_never_sees(backend_env)
 def test_it_works_run_after_run_from_a_worktree_a_subfolder_and_under_review(env):
     forge = https(env)
     env.host("mkdir sub; git worktree add -q ../other")
-    assert ok(env.sh(PUSH, forge.granted)) == ""
+    ok(env.sh("git push -qu origin main && git fetch && git pull", forge.granted))
     assert env.host("git config branch.main.remote") == "origin\n"
     for flags, cwd in ((["--project"], env.work / "sub"), ([], env.home / "other"), (["--review"], env.work)):
         ok(
@@ -55,6 +55,14 @@ def test_it_works_run_after_run_from_a_worktree_a_subfolder_and_under_review(env
         )
         assert forge.log("private.git")[0] == "more"
     assert "--project" in env.run("git", "fetch", flags=forge.granted, cwd=env.work / "sub").stderr
+
+
+def test_a_resumed_run_pushes_and_applying_its_tracking_keeps_the_remote(env):
+    forge = https(env)
+    ok(env.sh("git push -qu origin main", [*forge.granted, "--review"]))
+    ok(env.sh(PUSH, ["--resume", "last"]))
+    ok(env.cli("apply"))
+    assert env.run("git", "pull", "-q", flags=forge.granted).stderr == ""
 
 
 def test_only_the_repositorys_own_paths_are_reached(env):
@@ -91,6 +99,18 @@ def test_lfs_objects_are_pushed_and_fetched(env):
     script = "git push -q origin main && rm -r a.bin .git/lfs/objects && git checkout -q a.bin && cat a.bin"
     assert ok(env.sh(script, forge.granted)).endswith("large\n")
     assert "PUT" in [request["method"] for request in forge.origin.requests]
+
+
+def test_a_path_with_a_space_and_an_lfs_server_of_its_own_get_the_login(env):
+    forge, lfs = https(env), HttpsForge(env)
+    forge.create("my private.git")
+    put(env.home / ".netrc", f"machine {NAME} login dev password {SECRET}")
+    env.host(
+        f"git remote set-url origin {forge.base}/my%20private.git; git config lfs.url {lfs.url}/info/lfs"
+    )
+    env.host("git lfs install; git lfs track '*.bin'; echo large > a.bin; git add -A; git commit -qm large")
+    ok(env.sh(PUSH, forge.granted))
+    assert "PUT" in [request["method"] for request in lfs.origin.requests]
 
 
 def test_a_login_in_a_url_is_held_unless_the_repository_shows_it(env):

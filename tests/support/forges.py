@@ -39,6 +39,7 @@ class HttpsForge(_Forge):
         put(self.env.home / ".git-credentials", self.base.replace("://", f"://dev:{SECRET}@") + "\n", 0o600)
 
     def _serve(self, request):
+        request.path = request.path.replace("%20", " ")
         if not request.path.endswith("/objects/batch") or not registries.carries_secret(
             request.seen["headers"]
         ):
