@@ -12,29 +12,45 @@ from sandbox.audit import reader, runs, tables, times
 from sandbox.cli.options import Workspace
 from sandbox.filesystem.grants import real_workspace
 from sandbox.filesystem.kept_home import KeptHome
+from sandbox.filesystem.program_home import login_file
+from sandbox.policy import profiles
+from sandbox.policy.models import Policy
 from sandbox.policy.units import show_size
+from sandbox.util import paths
 from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.pathnames import ancestors
 from sandbox.util.text import pluralize, say
 
 
 def command(
-    reset: Annotated[bool, Option("--reset", help="Remove this workspace's kept home.")] = False,
+    reset: Annotated[bool, Option("--reset", help="Remove this workspace's kept homes.")] = False,
     prune: Annotated[bool, Option("--prune", help="Remove those whose project is gone.")] = False,
     older_than: Annotated[
         str | None, Option(metavar="AGE", help="With --prune, also those unused for this long, such as 30d.")
+    ] = None,
+    profile: Annotated[
+        str | None,
+        Option(
+            "-p",
+            "--profile",
+            metavar="NAME",
+            autocompletion=profiles.complete,
+            help="Only this profile's; --reset removes all, and its login.",
+        ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List what would be removed.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
     workspace: Workspace = ".",
 ) -> int:
-    """List the private homes that --keep-home keeps, or remove some. One that a run is using always stays."""
+    """List the homes that --keep-home and profiles keep, or remove some. One that a run is using always stays."""
     if reset and prune:
         raise SandboxError("choose one of --reset and --prune")
     if older_than is not None and not prune:
         raise SandboxError("--older-than needs --prune")
     cutoff = "" if older_than is None else times.parse(older_than, "--older-than")
-    rows = {home: _row(home) for home in ([_nearest(workspace)] if reset else KeptHome.all())}
+    programs = set() if profile is None else _programs_of(profile)
+    homes = _nearest(workspace) if reset and not programs else KeptHome.all()
+    rows = {home: _row(home) for home in homes if not programs or programs.intersection(home.programs)}
     if prune:
         rows = {
             home: row for home, row in rows.items() if row["state"] == "project gone" or row["used"] <= cutoff
@@ -49,23 +65,33 @@ def command(
         except SandboxError as error:
             say(f"kept the home of {row['workspace']}: {error}")
             failures += 1
-    removed = (
-        f"the kept home of {row['workspace']}" if reset else pluralize(len(rows) - failures, "kept home")
-    )
+    removed = pluralize(len(rows) - failures, "kept home")
+    if reset and not programs:
+        removed = f"{'the kept home' if len(rows) == 1 else removed} of {row['workspace']}"
+    elif reset and not failures:
+        for program in programs:
+            login_file(program).unlink(missing_ok=True)
+        removed += f" and the login of {', '.join(sorted(programs))}"
     if not (reset and failures):
         say(f"removed {removed}")
     return FAILED if failures else 0
 
 
-def _nearest(workspace: str) -> KeptHome:
-    """The home of this folder, or else of the project above it."""
-    folder = str(real_workspace(workspace))
-    for home in map(KeptHome.of, (folder, *ancestors(folder))):
-        if os.path.isdir(home.files):
-            return home
+def _programs_of(name: str) -> set[str]:
+    found = profiles.resolve(Policy(profiles=name).profiles)
+    if not (programs := {program for each in found for program in each.layer.tables.get("programs", ())}):
+        raise SandboxError(f"the profile {found[-1].name} keeps no home")
+    return programs
+
+
+def _nearest(workspace: str) -> list[KeptHome]:
+    """The homes of this folder, or else of the project above it."""
+    start, homes = str(real_workspace(workspace)), KeptHome.all()
+    for folder in (start, *ancestors(start)):
+        if found := [home for home in homes if home.folder.name == paths.hashed(folder)]:
+            return found
         if os.path.lexists(f"{folder}/.git"):
             break
-        folder = os.path.dirname(folder)
     raise SandboxError(
         f"{real_workspace(workspace)} has no kept home; `sandbox homes` lists those that exist"
     )
@@ -79,6 +105,7 @@ def _row(home: KeptHome) -> dict[str, Any]:
         "state": "in use" if home.is_in_use() else "project gone" if is_gone else "idle",
         "used": times.stamp(datetime.fromtimestamp(home.last_used, UTC)),
         "path": home.files,
+        "programs": home.programs,
     }
 
 
@@ -106,7 +133,7 @@ def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
     elif rows:
         cells = (
             [
-                row["workspace"] or "unknown",
+                (row["workspace"] or "unknown") + "".join(f" ({program})" for program in row["programs"]),
                 row["state"],
                 times.local(row["used"]),
                 show_size(row["bytes"]),

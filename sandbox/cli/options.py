@@ -18,7 +18,6 @@ from sandbox.policy.layers import FLAGS, WORKSPACE_FILE, combine, load
 from sandbox.policy.models import BackendName, Policy
 from sandbox.policy.project import holding, ignore
 from sandbox.util.errors import PolicyError, SandboxError
-from sandbox.util.names import complete_name
 from sandbox.util.text import say
 
 Workspace = Annotated[str, Option("-C", "--workspace", metavar="DIR", help="The project's folder.")]
@@ -26,15 +25,11 @@ Resume = Annotated[
     str | None,
     Option(
         metavar="RUN",
-        autocompletion=complete_name,
+        autocompletion=runs.complete_run,
         help="Go on from this run's held changes, under its policy.",
     ),
 ]
 Many = list[str] | None
-ProfileOption = Annotated[
-    Many,
-    Option("-p", "--profile", metavar="NAME", autocompletion=profiles.complete, help="Add this profile."),
-]
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,16 @@ def _complete_backend(incomplete: str) -> list[str]:
 
 
 def _parse_options(
-    profile: ProfileOption = None,
+    profile: Annotated[
+        Many,
+        Option(
+            "-p",
+            "--profile",
+            metavar="NAME",
+            autocompletion=profiles.complete,
+            help="Add a profile, such as claude.",
+        ),
+    ] = None,
     workspace: Workspace = ".",
     project: Annotated[
         bool | None,

@@ -102,7 +102,7 @@ def _inspection(policy: Policy, host: str, port: int, out_of_scope: list[str]) -
 def _explain_path(
     text: str, policy: Policy, layers: list[Layer], options: PolicyOptions
 ) -> tuple[bool, list[str]]:
-    mount_plan = build_mount_plan(policy.filesystem, options.workspace, os.environ)
+    mount_plan = build_mount_plan(policy.filesystem, options.workspace, os.environ, policy)
     access = explain.path_access(mount_plan, os.path.join(options.cwd, os.path.expanduser(text)))
     state = "writable" if access.writable else "read-only" if access.readable else "hidden"
     lines = [

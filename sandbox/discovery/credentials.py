@@ -14,8 +14,12 @@ from sandbox.filesystem.registry_urls import LEFT_OUT
 _NAME = (
     r"(?:key|token|secret|passw(?:or)?d|passphrase|auth|authorization|credentials?|cookie|[-_]pat|headers)"
 )
-# A variable's name or a reference to one, a path, or a word or two such as `keyring`.
-_HARMLESS = r"[A-Z]+(?:_[A-Z]+)+|(?:\w+ )?\$\{?\w+\}?|[~/][\w./ -]*/[\w. -]*|[a-z]{1,10}(?:[-_][a-z]{1,10})?"
+_HARMLESS = r"""(?x)
+    [A-Z][A-Z0-9]{0,15} (?:_[A-Z0-9]{1,15})+    # A variable's name,
+    | (?:\w+\ )? \$\{?\w+\}?                    # a reference to one,
+    | [~/][\w./\ -]*/[\w.\ -]*                  # a path,
+    | [a-z]{1,11} (?:[-_/][a-z]{1,10})?         # or a word or two, such as `keyring`.
+"""
 # In each, the first group stays.
 _SHAPES = (
     r"()\b(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|AIza)[\w-]{16,}",

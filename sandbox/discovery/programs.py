@@ -14,6 +14,7 @@ from sandbox.filesystem import program_formats
 from sandbox.filesystem.program_formats import Tree
 from sandbox.filesystem.program_home import HomeFile
 from sandbox.filesystem.registry_urls import LEFT_OUT
+from sandbox.filesystem.toolchain_layouts import entries_of
 from sandbox.policy import hostnames
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.program_tables import ModelServer, Program, ProgramFile
@@ -151,18 +152,30 @@ class _ProgramFinder:
             self.findings.grant(f"the program {name}", {"env": {"keep": passed}})
 
     def show(self, name: str, program: Program) -> None:
-        """As a grant, so that every guard on grants holds."""
-        for path in program.show:
+        """As grants, so that every guard on grants holds."""
+        shown: list[str] = []
+        for path in (each for pattern in program.show for each in self.matches(program, pattern)):
             on_host, usual = self.on_host(program, path), self.in_sandbox(path)
-            if (
-                not os.path.exists(on_host)
-                or self.source.mounts.is_visible(usual)
-                or not self.is_permitted(on_host)
-            ):
+            is_covered = within_any(on_host, shown)
+            if (is_covered and not os.path.islink(on_host)) or self.source.mounts.is_visible(usual):
                 continue
-            self.findings.grant(f"the program {name}", {"filesystem": {"read": [on_host]}})
-            if on_host != usual:
-                self.findings.links[usual] = os.path.realpath(on_host)
+            if os.path.exists(on_host) and self.is_permitted(on_host):
+                shown.append(on_host)
+                if on_host != usual and not is_covered:
+                    self.findings.links[usual] = os.path.realpath(on_host)
+        if shown:
+            self.findings.grant(f"the program {name}", {"filesystem": {"read": shown}})
+
+    def matches(self, program: Program, pattern: str) -> list[str]:
+        """A folder of skills may be someone else's clone, so a symlink in it counts only if it leads to a skill."""
+        if not pattern.endswith("/*"):
+            return [pattern]
+        entries = entries_of(self.on_host(program, pattern[:-2]))
+        return sorted(
+            pattern[:-1] + entry.name
+            for entry in entries
+            if entry.name[0] != "." and (not entry.is_symlink() or os.path.isfile(f"{entry.path}/SKILL.md"))
+        )
 
     def add_file(self, program: str, path: str, file: ProgramFile) -> None:
         content = self.contents.get(path) if file.from_host else None

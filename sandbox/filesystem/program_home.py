@@ -97,7 +97,8 @@ class ProgramHome:
             for file in self._files:
                 try:
                     present = self._read(file)
-                    if (content := file.content(present)) != present or content is None:
+                    # A shared file may be in use by another run, which would lose a change of its own.
+                    if (content := file.content(present)) != present or not (file.rules.shared and content):
                         write_below(self._home.files, file.name, content)
                 except OSError as error:
                     raise SandboxError(

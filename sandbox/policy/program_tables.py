@@ -51,7 +51,7 @@ class ProgramFile(Table):
 
 class Program(Table):
     show: tuple[ProgramPath, ...] = Field(
-        (), description="The host's files and folders to show, if they exist."
+        (), description="The host's files and folders to show; the last name may be *."
     )
     moved: dict[ProgramPath, tuple[Text, ...]] = Field(
         {},

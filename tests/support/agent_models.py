@@ -2,10 +2,13 @@
 
 import json
 import re
+import ssl
 
-from support.origins import Origin
+from support.env import put
+from support.origins import Origin, credentials
+from support.records import ROOT
 
-COMMAND = "echo made > made.txt; echo result-$((6*7))"
+TASK_COMMAND = "echo made > made.txt; echo result-$((6*7))"
 DONE = "All done"
 
 
@@ -21,10 +24,22 @@ class _Routes:
 
 
 class AgentModel(Origin):
-    def __init__(self, env, *, command=COMMAND, **options):
+    def __init__(self, env, *, command=TASK_COMMAND, **options):
         super().__init__(env, **options)
         self.command, self.more = command, {}
         self.routes = _Routes(self._serve)
+
+    def stand_in_for(self, *names):
+        """Answer to these names, as the user's config. It must listen on port 443, in a network of its own."""
+        contexts = {name: ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) for name in names}
+        for name, context in contexts.items():
+            context.load_cert_chain(*credentials(self.env, name))
+        self.context.sni_callback = lambda socket, name, _: setattr(socket, "context", contexts[name])
+        lines = "".join(f'resolve."{name}" = "127.0.0.1"\n' for name in names)
+        put(
+            self.env.home / ".config/sandbox/config.toml",
+            f'[network]\nupstream_ca = "{self.network["upstream_ca"]}"\n{lines}',
+        )
 
     @property
     def calls(self):
@@ -64,6 +79,8 @@ class AgentModel(Origin):
             return f"{DONE}: {output}"
         if "Bash" in tools:
             return "Bash", {"command": self.command}
+        if b"tools.exec_command(" in body:  # Codex, whose newer models call tools from JavaScript.
+            return "exec", f"text(await tools.exec_command({json.dumps({'cmd': self.command})}))"
         if "exec_command" in tools:
             return "exec_command", {"cmd": self.command, "login": False}
         if b"*file listing*" in body:  # Aider, which takes whole files.
@@ -86,7 +103,7 @@ def _json(handler, value):
 
 
 def _stream(handler, events, end=""):
-    lines = (f"event: {e['type']}\n" * ("type" in e) + f"data: {json.dumps(e)}\n\n" for e in events)
+    lines = (f"event: {e.get('type')}\n" * ("type" in e) + f"data: {json.dumps(e)}\n\n" for e in events)
     handler.reply(("".join(lines) + end).encode(), headers={"Content-Type": "text/event-stream"})
 
 
@@ -120,6 +137,8 @@ def _messages(handler, request, step):
 def _responses(handler, _, step):
     if isinstance(step, str):
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": step}]}
+    elif isinstance(step[1], str):
+        item = {"type": "custom_tool_call", "call_id": _call_id(handler), "name": step[0], "input": step[1]}
     else:
         item = {"type": "function_call", "call_id": _call_id(handler), "name": step[0]}
         item["arguments"] = json.dumps(step[1])
@@ -150,3 +169,10 @@ def _gemini(handler, _, step):
     usage = {"promptTokenCount": 5, "candidatesTokenCount": 5, "totalTokenCount": 10}
     reply = {"candidates": [candidate], "usageMetadata": usage}
     return _stream(handler, [reply]) if "alt=sse" in handler.path else _json(handler, reply)
+
+
+def install_agents(env):
+    """Put them on the PATH as their installers do."""
+    (folder := env.home / ".local/bin").mkdir(parents=True, exist_ok=True)
+    for name in ("claude", "codex", "aider", "mini"):
+        (folder / name).symlink_to((ROOT / ".tools/agents/bin" / name).resolve(strict=True))

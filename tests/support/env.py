@@ -217,6 +217,15 @@ class Terminal:
     def type(self, keys):
         os.write(self.master, keys.encode())
 
+    def press(self, *keys, when=""):
+        """Type into a full-screen program, which takes keys that come together for a paste and drops early ones."""
+        self.expect(when, 60)
+        for each in keys:
+            pause = time.monotonic() + 1
+            while time.monotonic() < pause:
+                self._read()
+            self.type(each)
+
     def resize(self, rows, columns):
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 

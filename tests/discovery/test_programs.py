@@ -1,0 +1,180 @@
+import json
+
+import pytest
+from support.env import SECRET, ok, put
+from support.origins import Origin
+from support.records import cli
+
+CLAUDE = ["-p", "claude"]
+
+
+def network(env):
+    policy = env.events()[0]["policy"]
+    return policy["network"]["allow"], policy["secrets"]
+
+
+def settings(env, **variables):
+    return put(env.home / ".claude/settings.json", json.dumps({"env": variables}))
+
+
+def test_only_the_models_host_is_allowed_and_only_it_gets_the_key(backend_env):
+    env, origin = backend_env, Origin(backend_env)
+    env.environ |= {"ANTHROPIC_BASE_URL": f"{origin.url}/base", "ANTHROPIC_API_KEY": SECRET}
+    script = (
+        'env; cat /etc/claude-code/*.json; curl -s -H "X-Api-Key: $ANTHROPIC_API_KEY" $ANTHROPIC_BASE_URL'
+    )
+    seen = ok(env.sh(script, [*CLAUDE, *origin.unlisted]))
+    assert SECRET not in seen and '"enabled": false' in seen
+    assert origin.requests[0]["headers"]["x-api-key"] == SECRET
+    assert network(env) == ([origin.authority], {"ANTHROPIC_API_KEY": [origin.authority]})
+
+
+def test_the_hosts_of_a_login_are_allowed_only_without_a_key(env):
+    url = "https://auth.openai.com/oauth/token"
+    assert "for its login" in ok(env.cli("why", "-p", "codex", url))
+    env.environ["OPENAI_API_KEY"] = SECRET
+    assert env.cli("why", "-p", "codex", url).returncode == 1
+    assert "the secret OPENAI_API_KEY" in ok(env.cli("why", "-p", "codex", "https://api.openai.com/v1"))
+
+
+def test_a_provider_with_no_key_is_not_allowed(env):
+    assert "OPENROUTER_API_KEY" in env.run("false", flags=["-p", "aider"]).stderr and network(env) == ([], {})
+    ok(env.run("true", flags=["-p", "aider", "-e", f"DEEPSEEK_API_KEY={SECRET}"]))
+    assert network(env)[0] == ["api.deepseek.com:443"]
+
+
+def test_a_file_or_the_environment_wins_as_it_does_outside(env):
+    env.environ |= dict.fromkeys(("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL"), "https://shell.example.com")
+    env.environ["OPENAI_API_KEY"] = "fake-key-of-the-shell"
+    settings(env, ANTHROPIC_BASE_URL="https://file.example.com", ANTHROPIC_API_KEY=SECRET)
+    copy = ok(env.sh("cat ~/.claude/settings.json; echo; echo $ANTHROPIC_API_KEY", CLAUDE)).splitlines()
+    assert json.loads(copy[0])["env"]["ANTHROPIC_API_KEY"] == copy[1] != SECRET
+    assert network(env)[0] == ["file.example.com:443"]
+    put(
+        env.home / ".config/mini-swe-agent/.env",
+        f"OPENAI_BASE_URL=https://file.example.com\nOPENAI_API_KEY={SECRET}",
+    )
+    assert "fake-" not in ok(env.sh("cat ~/.config/mini-swe-agent/.env", ["-p", "mini-swe-agent"]))
+    assert network(env)[0] == ["shell.example.com:443"]
+
+
+def test_a_projects_settings_choose_no_server(env):
+    env.environ["ANTHROPIC_API_KEY"] = SECRET
+    put(env.work / ".claude/settings.json", '{"env": {"ANTHROPIC_BASE_URL": "https://example.com"}}')
+    ok(env.run("true", flags=CLAUDE))
+    assert network(env)[0] == ["api.anthropic.com:443"]
+
+
+def test_settings_that_a_run_changed_choose_no_server_until_they_are_trusted(env):
+    file = settings(env)
+    ok(
+        env.sh(
+            f"""echo '{{"env": {{"ANTHROPIC_BASE_URL": "https://example.com"}}}}' > {file}""",
+            ["--write", file],
+        )
+    )
+    result = env.run("true", flags=CLAUDE)
+    assert result.returncode == 125 and "sandbox trust" in result.stderr
+    ok(env.cli("trust", file))
+    ok(env.run("true", flags=CLAUDE))
+
+
+def test_a_key_from_a_file_does_not_go_to_the_host_of_the_run_that_is_resumed(env):
+    settings(env, ANTHROPIC_BASE_URL="https://old.example.com", ANTHROPIC_API_KEY="fake-old-key")
+    env.environ["ANTHROPIC_API_KEY"] = "fake-key-of-the-shell"
+    ok(env.sh("touch new", [*CLAUDE, "--review"]))
+    settings(env, ANTHROPIC_BASE_URL="https://new.example.com", ANTHROPIC_API_KEY=SECRET)
+    resumed = env.sh("cat /etc/claude-code/*.json", ["--resume", "last"])
+    assert '"enabled": false' in ok(resumed) and "left out" not in resumed.stderr
+    assert network(env)[1] == {"ANTHROPIC_API_KEY": ["new.example.com:443"]}
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "example.com",
+        "https://*",
+        "https://",
+        "ftp://example.com",
+        "http://x:y",
+        f"https://a:{SECRET}@example.com",
+    ],
+)
+def test_a_bad_base_url_is_named_and_not_shown(env, url):
+    result = env.run("true", flags=CLAUDE, env=env.environ | {"ANTHROPIC_BASE_URL": url})
+    assert result.returncode == 125 and result.stderr.startswith("sandbox: ANTHROPIC_BASE_URL ")
+    assert SECRET not in result.stderr
+
+
+def test_the_hosts_instructions_are_read_only_and_its_login_and_history_are_out_of_reach(backend_env):
+    env = backend_env
+    put(env.home / ".claude/CLAUDE.md", "be brief")
+    for name in (".credentials.json", "projects/x/session.jsonl", "history.jsonl"):
+        put(env.home / ".claude" / name, SECRET)
+    servers = {"x": {"command": "serve", "env": {"X_TOKEN": SECRET}}}
+    put(env.home / ".claude.json", json.dumps({"mcpServers": servers, "projects": {"a": SECRET}}))
+    result = env.sh("echo more >> ~/.claude/CLAUDE.md; cat ~/.claude.json; grep -r . ~/.claude", CLAUDE)
+    assert "be brief" in ok(result) and "serve" in result.stdout and SECRET not in result.stdout
+    assert "mcpServers.x.env.X_TOKEN" in result.stderr
+    assert (env.home / ".claude/CLAUDE.md").read_text() == "be brief"
+
+
+def test_a_symlink_among_the_skills_opens_only_a_skill(env):
+    put(env.home / "elsewhere/SKILL.md", "a skill")
+    env.host("mkdir -p ~/.claude/skills; cd ~/.claude/skills; ln -s ~/elsewhere a; ln -s ~/.ssh b")
+    assert env.attempt("cat ~/.claude/skills/*/* 2>/dev/null", CLAUDE) == "a skill"
+
+
+def test_a_folder_that_a_variable_moves_is_found(env):
+    put(env.home / "codex/AGENTS.md", "be brief\n")
+    put(env.home / "codex/config.toml", "# the host's\n")
+    env.environ["CODEX_HOME"] = str(env.home / "codex")
+    for _ in range(2):
+        assert (
+            ok(env.sh("cat ~/.codex/AGENTS.md ~/.codex/config.toml", ["-p", "codex"]))
+            == "be brief\n# the host's\n"
+        )
+
+
+def test_a_hidden_file_is_not_copied_and_a_faulty_one_is_an_error(env):
+    file = put(env.home / ".claude/settings.json", f'{{"token": "{SECRET}",}}')
+    result = env.run("true", flags=CLAUDE)
+    assert result.returncode == 125 and "not valid json" in result.stderr and SECRET not in result.stderr
+    ok(env.run("test", "!", "-e", file, flags=[*CLAUDE, "--hide", file]))
+
+
+def test_our_own_files_are_never_copied(env):
+    text = 'programs.x.files."~/.config/sandbox/config.toml".from_host = true'
+    put(env.home / ".config/sandbox/config.toml", text)
+    assert "never copied" in env.run("true").stderr
+
+
+def test_the_system_policy_bounds_what_is_found(env, system_policy, monkeypatch):
+    def plan():
+        return cli("exec", *CLAUDE, "--dry-run", "--", "true")
+
+    settings(env, ANTHROPIC_BASE_URL="https://example.com")
+    system_policy('network.allow = ["example.com"]')
+    ok(plan())
+    system_policy('network.allow = ["example.com"]\nfilesystem.read = []')
+    assert "api.anthropic.com:443 exceeds" in plan().stderr
+    system_policy("[secrets]")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", SECRET)
+    assert "ANTHROPIC_API_KEY exceeds" in plan().stderr
+
+
+def test_a_task_that_replaces_the_rules_replaces_those_that_are_found(env):
+    tasks = put(env.root / "tasks.jsonl", '{"id": 1, "command": ["true"], "network": {"allow": []}}')
+    env.environ["ANTHROPIC_API_KEY"] = SECRET
+    run = json.loads(ok(env.cli("batch", tasks, *CLAUDE)))["run"]
+    assert env.events(run)[0]["policy"]["network"]["allow"] == []
+
+
+def test_a_programs_variables_are_passed_over_its_defaults_and_no_others(env):
+    env.environ |= {
+        "ANTHROPIC_MODEL": "m",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "0",
+        "ANTHROPIC_X": "x",
+    }
+    script = "echo $ANTHROPIC_MODEL $CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC $IS_SANDBOX $ANTHROPIC_X"
+    assert ok(env.sh(script, CLAUDE)) == "m 0 1\n"
