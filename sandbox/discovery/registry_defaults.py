@@ -54,7 +54,7 @@ class _Question:
     python: bool = False
     archive: str = ""
     member: str = ""
-    answer: str = r"(https?://[^\s,|]+)"
+    answer: str = r"^(http\S+)$"
     has_files: bool = False
 
     def is_needed(self, settings: Sequence[Setting]) -> bool:
