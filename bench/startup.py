@@ -18,6 +18,10 @@ def measure(harness: Harness) -> Iterator[Row]:
         "warm": harness.timed(ours),
         "cold": harness.timed(ours, SANDBOX_WARM="0"),
         "large": harness.timed(ours, harness.large_workspace()),
+        "agent": harness.timed([SANDBOX, "exec", "-p", "claude", "--", "true"]),
+        "profiles": harness.timed(
+            [SANDBOX, "exec", "-p", "claude", "-p", "packages", "-p", "git", "--", "true"]
+        ),
         "tunnelled": harness.timed([*harness.online(True), *pinned]),
         "inspected": harness.timed([*harness.online(False), *get]),
         "bare": harness.timed(_BARE),
@@ -39,6 +43,8 @@ def measure(harness: Harness) -> Iterator[Row]:
         yield Row("`exec -- true`, 20 with no pause", burst["warm"], "Codex", burst["codex"], "ms", 0.9)
     yield Row("`exec -- true`, warm", ms["warm"], "bare bubblewrap", ms["bare"], "ms")
     yield Row("one HTTPS GET, inspected", ms["inspected"], "no sandbox", ms["direct"], "ms")
+    yield Row("`exec -p claude -- true`", ms["agent"], "no profile", ms["warm"], "ms")
+    yield Row("the same with `packages` and `git`", ms["profiles"], "no profile", ms["warm"], "ms")
     yield Row("a workspace of 50,000 files", ms["large"], "an empty one", ms["warm"], "ms", 2)
     with Sandbox(workspace=harness.work) as box:
         live = {

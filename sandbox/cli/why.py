@@ -39,11 +39,11 @@ def command(
     """
     system_policy, text = SystemPolicy.load(), " ".join(target)
     effective = effective_policy(options.policy, options.workspace, os.environ, Placeholders().get)
-    policy, layers = effective.policy, [*options.layers, *effective.layers, system_policy.layer]
+    policy, layers = effective.policy, [*options.layers, *effective.found.layers, system_policy.layer]
     if _NETWORK_TARGET.match(text) and not os.path.lexists(options.cwd / text):
-        allowed, lines = _explain_network(text, policy, layers, effective.scopes)
+        allowed, lines = _explain_network(text, policy, layers, effective.found.scopes)
         if not allowed:  # These tell what a profile has left out.
-            lines += "\n".join(effective.settings.warnings).splitlines()
+            lines += "\n".join(effective.found.settings.warnings).splitlines()
     else:
         allowed, lines = _explain_path(text, policy, layers, options)
     print("\n  ".join(map(printable, lines)))

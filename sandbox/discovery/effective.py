@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
-from sandbox.discovery.findings import Findings, Placeholder
+from sandbox.discovery.findings import Additions, Findings, Placeholder
 from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan, build_mount_plan
-from sandbox.filesystem.program_home import HomeFile
-from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import merged
 from sandbox.policy.models import Policy
@@ -22,22 +20,21 @@ _AUTH_FAILURE = r"(?i)\b40[13]\b|unauthori[sz]ed|authenticat|api.?key|token|cred
 @dataclass(frozen=True)
 class EffectivePolicy:
     policy: Policy
-    layers: list[Layer] = field(default_factory=list)  # Those that were found.
-    # The values that are not the environment's.
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    settings: UserSettings = field(default_factory=UserSettings)
-    home_files: list[HomeFile] = field(default_factory=list)
-    links: dict[str, str] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
-    scopes: dict[str, list[str]] = field(default_factory=dict)
+    found: Additions
+
+    def secret_values(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """By name, among other variables."""
+        held = {name: value for name, (value, _) in self.found.secrets.items()}
+        given = {name: value for name, value in self.policy.env.set.items() if name in self.policy.secrets}
+        return {**environ, **given, **held}
 
     def added_to(self, mount_plan: MountPlan) -> MountPlan:
         mounts = mount_plan.mounts
-        for path, target in self.links.items():
+        for path, target in self.found.links.items():
             if (over := mounts.covering(path)) and over.role == "private" and not mounts.below(path):
                 mounts.add(Mount(path, "link", "grant", "the host has moved it", target, False))
-        mount_plan.guest_git.add_files(self.settings.git_files)
-        return replace(mount_plan, settings=mount_plan.settings | self.settings)
+        mount_plan.guest_git.add_files(self.found.settings.git_files)
+        return replace(mount_plan, settings=mount_plan.settings | self.found.settings)
 
 
 def effective_policy(
@@ -49,11 +46,10 @@ def effective_policy(
 ) -> EffectivePolicy:
     """Raises PolicyError if the policy, or anything that it finds, exceeds the system policy."""
     system_policy = SystemPolicy.load()
-    values = {name: policy.env.set[name] for name in policy.secrets if name in policy.env.set}
     unset = [
         name
         for name in policy.secrets
-        if name in policy.optional and not values.get(name, environ.get(name, "")).strip()
+        if name in policy.optional and not policy.env.set.get(name, environ.get(name, "")).strip()
     ]
     if unset:
         kept = {name: hosts for name, hosts in policy.secrets.items() if name not in unset}
@@ -64,29 +60,18 @@ def effective_policy(
         "registries": policy.network.registries,
         "remotes": policy.network.remotes,
     }
-    effective = EffectivePolicy(policy, secrets=values)
+    found = Additions()
     if any(wanted.values()):
         source = build_mount_plan(policy.filesystem, workspace, environ, policy, command).settings_source
-        findings = Findings(source, placeholder)
+        found = findings = Findings(source=source, placeholder=placeholder)
         for step in filter(wanted.get, wanted):  # Most runs need none of these modules.
             import_module(f"{__package__}.{step}").find(findings)
         policy = system_policy.apply(_with_findings(policy, findings), workspace)
-        values |= {name: value for name, (value, _) in findings.secrets.items()}
-        effective = EffectivePolicy(
-            policy,
-            findings.layers,
-            values,
-            findings.settings,
-            findings.home_files,
-            findings.links,
-            findings.notices,
-            findings.scopes,
-        )
     for name in (name for name in unset if name not in policy.secrets):
-        effective.settings.hints[f"{_AUTH_FAILURE}|{re.escape(name)}"] = (
+        found.settings.hints[f"{_AUTH_FAILURE}|{re.escape(name)}"] = (
             f"the optional secret {name} was left out, since that variable is not set"
         )
-    return effective
+    return EffectivePolicy(policy, found)
 
 
 def _with_findings(policy: Policy, findings: Findings) -> Policy:

@@ -13,14 +13,12 @@ Placeholder = Callable[[str, str], str]
 
 
 @dataclass
-class Findings:
-    # The host, as a run with none of these findings would see it. Its policy has the system policy's denials.
-    source: SettingsSource
-    placeholder: Placeholder
+class Additions:
+    """What a run gets besides the policy that it asked for."""
 
     layers: list[Layer] = field(default_factory=list)
     # The value and the hosts of each secret that was found.
-    secrets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
+    secrets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict, repr=False)
     # For some of those secrets, rules for the only requests that they go into.
     scopes: dict[str, list[str]] = field(default_factory=dict)
     # These win over the usual copies of the user's settings.
@@ -30,6 +28,13 @@ class Findings:
     links: dict[str, str] = field(default_factory=dict)
     # For the user, when the run ends. `--quiet` drops them.
     notices: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Findings(Additions):
+    # The host, as a run with none of these findings would see it. Its policy has the system policy's denials.
+    source: SettingsSource
+    placeholder: Placeholder
 
     def grant(self, origin: str, tables: Mapping[str, Any]) -> None:
         """Add to the policy. `why` shows `origin` after the word "from"."""

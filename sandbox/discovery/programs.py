@@ -90,9 +90,12 @@ class _ProgramFinder:
         # The file can say where the key goes, so it must not be one that a sandbox has changed.
         content = ConfigFile.read(Path(on_host), program_formats.MAX_BYTES, protect=False).accepted()
         try:
-            tree = program_formats.parse(path, content)
+            tree = program_formats.parse(path, content, skips_faults=file.from_host is not True)
         except ValueError as error:
-            raise _unusable(on_host, error) from None
+            if file.from_host is True:  # It may hold the user's permission rules.
+                raise _unusable(on_host, error) from None
+            self.settings.warnings.append(f"{on_host} was not used, since {error}")
+            return
         if isinstance(file.from_host, tuple):
             chosen = {
                 key: tree[key] for key in tree if any(fnmatchcase(key, glob) for glob in file.from_host)

@@ -11,12 +11,13 @@ from sandbox.policy.program_tables import format_of
 
 Tree = dict[str, Any]
 MAX_BYTES = 32 << 20  # Claude Code keeps years of history in its settings.
+_MAX_DEPTH = 50  # A run must not leave a value that other runs cannot write.
 
 
-def parse(path: str, content: bytes) -> Tree:
+def parse(path: str, content: bytes, *, skips_faults: bool = False) -> Tree:
     """`path` tells the format. The ValueError quotes nothing from the file, which may hold credentials."""
     if (name := format_of(path)) == "dotenv":
-        return env_files.parse(content)
+        return env_files.parse(content, skips_faults=skips_faults)
     if name == "yaml":
         return settings_formats.parse(name, content)
     try:
@@ -26,6 +27,12 @@ def parse(path: str, content: bytes) -> Tree:
         tree = None
     if not isinstance(tree, dict):
         raise ValueError(f"it is not valid {name}")
+    level: list[Any] = [tree]
+    for _ in range(_MAX_DEPTH):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [inner for each in nested for inner in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
     return tree
 
 

@@ -175,7 +175,7 @@ def _entries(file: HomeFile, content: bytes | None) -> Tree:
     try:
         if len(json.dumps(entries)) > _MAX_SHARED_BYTES:
             raise ValueError
-    except (TypeError, RecursionError):
+    except TypeError:  # Such as a date in TOML.
         raise ValueError from None
     return entries
 

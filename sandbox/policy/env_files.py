@@ -15,7 +15,7 @@ def read(path: Path) -> dict[str, str]:
         raise PolicyError(f"{path}: {error}") from None
 
 
-def parse(content: bytes) -> dict[str, str]:
+def parse(content: bytes, *, skips_faults: bool = False) -> dict[str, str]:
     """No variable of the host is filled in, or a cloned project's file could take any. No error quotes a line."""
     from dotenv.parser import parse_stream
 
@@ -27,7 +27,7 @@ def parse(content: bytes) -> dict[str, str]:
     for binding in parse_stream(StringIO(text, newline=None)):
         if binding.key and binding.value is not None:
             variables[binding.key] = binding.value
-        elif binding.key or binding.error:
+        elif (binding.key or binding.error) and not skips_faults:
             original = binding.original.string
             line = binding.original.line + original[: len(original) - len(original.lstrip())].count("\n")
             raise ValueError(f"line {line} is not NAME=VALUE; to pass a variable of yours, use -e NAME")

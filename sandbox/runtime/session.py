@@ -82,20 +82,22 @@ class Session:
             self.policy,
             self.run,
             self.mount_plan,
-            {**run_config.environ, **self._effective.secrets},
+            self._effective.secret_values(run_config.environ),
             run_config.ask,
             is_updatable=run_config.is_updatable,
             ca=run_config.ca,
             placeholders=placeholders,
-            scopes=self._effective.scopes,
+            scopes=self._effective.found.scopes,
         )
         self.backend = registry.candidates(self.policy.backend, self.policy.image)[0]
         self.capabilities = Capabilities()
         self.staged: StagedWorkspace | None = None
         self.blocked: list[Blocked] = []  # This and `warnings` are complete after `close`.
-        self.warnings = list(dict.fromkeys((*self.mount_plan.warnings, *self._effective.settings.warnings)))
+        self.warnings = list(
+            dict.fromkeys((*self.mount_plan.warnings, *self._effective.found.settings.warnings))
+        )
         # These matter less than warnings, and `--quiet` drops them.
-        self.notices = list(self._effective.notices)
+        self.notices = list(self._effective.found.notices)
         self.failure: str | None = None  # Why the run was aborted.
         self.ends_with_process = False  # Whether the process exits after this run.
         self.on_failure: Callable[[], object] = lambda: None
@@ -287,7 +289,7 @@ class Session:
                     context,
                     self.notices.append,
                     cleanup,
-                    program_files=self._effective.home_files,
+                    program_files=self._effective.found.home_files,
                     before_exit=self.ends_with_process,
                     is_interactive=self.run_config.is_interactive,
                 )

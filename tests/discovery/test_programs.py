@@ -178,3 +178,11 @@ def test_a_programs_variables_are_passed_over_its_defaults_and_no_others(env):
     }
     script = "echo $ANTHROPIC_MODEL $CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC $IS_SANDBOX $ANTHROPIC_X"
     assert ok(env.sh(script, CLAUDE)) == "m 0 1\n"
+
+
+def test_a_fault_in_a_file_that_is_not_copied_whole_stops_nothing(env):
+    put(env.home / ".env", f"source other.sh\nOPENAI_API_KEY={SECRET}\nAIDER_MODEL=m\nOTHER=plain\n")
+    put(env.home / ".codex/auth.json", "{")
+    result = env.sh("cat ~/.env", ["-p", "aider", "-p", "codex"])
+    assert ok(result) == 'AIDER_MODEL="m"\n' and "auth.json was not used" in result.stderr
+    assert "OPENAI_API_KEY" in network(env)[1]

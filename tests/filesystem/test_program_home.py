@@ -136,3 +136,9 @@ def test_a_login_of_the_first_format_opens(env):
     for text, message in (('{"v": 2}', "newer release"), ("{", "damaged")):
         login.write_text(text)
         assert message in env.run("true", flags=CLAUDE).stderr
+
+
+def test_a_value_that_is_nested_without_end_stops_no_later_run(env, other):
+    ok(env.sh(f"""echo '{{"theme": {"[" * 2000}{"]" * 2000}}}' > ~/.claude.json""", CLAUDE))
+    for flags in (other, []):
+        assert "theme" not in ok(env.sh("cat ~/.claude.json", [*CLAUDE, *flags]))

@@ -25,6 +25,7 @@ _PRELOADED = (
     *("sandbox.backends.bubblewrap.backend", "sandbox.egress.ca", "sandbox.review.staged_workspace"),
     *("sandbox.backends.docker.backend", "sandbox.cli.held", "psutil", "wcmatch.glob"),
     *("sandbox.cli.join", "sandbox.runtime.forking"),
+    *(f"sandbox.discovery.{step}" for step in ("programs", "registries", "remotes")),
 )
 
 
