@@ -83,7 +83,7 @@ def test_help_for_an_unknown_command_names_a_similar_one(env):
 
 @pytest.mark.parametrize("shell", ["bash", "zsh"])
 def test_a_shell_completes_commands_run_ids_and_names(env, shell):
-    Named(env).up()
+    Named(env, "web").up()
     ok(env.run("true"))
     run = env.events()[0]["run"]
     env.environ["PATH"] += f":{Path(COMMAND).parent}"
@@ -101,7 +101,7 @@ def test_a_shell_completes_commands_run_ids_and_names(env, shell):
         "verif": "verify",
         f"logs {run[:7]}": f"logs {run}",
         "exec --resume la": "exec --resume last",
-        "diff de": "diff dev",
+        "diff we": "diff web",
         "help lea": "help learn",
     }.items():
         terminal.expect("ready> ")

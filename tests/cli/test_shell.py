@@ -93,6 +93,10 @@ def test_the_prompt_shows_the_mode_and_follows_the_folder(env, shell):
     assert "(sandbox) [read-only] /usr/lib " in screen
 
 
+def test_a_named_shell_shows_that_it_is_read_only(env):
+    assert "(sandbox) [dev, read-only] " in session(env, flags=["--name", "dev", "--read-only"])
+
+
 def test_a_joined_shell_shows_the_name_and_has_that_sandboxs_history(backend_env):
     Named(backend_env).up("--review")
     assert "(sandbox) [dev, review] ~/project " in session(backend_env, ": first", flags=["--in", "dev"])
