@@ -45,16 +45,21 @@ def git_files(mount_plan: MountPlan, folder: str, *, host_tools: bool = True) ->
     return mount_plan.guest_git.files(folder, host_tools=host_tools)
 
 
-def etc_files(mount_plan: MountPlan, guest_env: GuestEnv, uid: int, gid: int) -> dict[str, bytes]:
+def etc_files(
+    mount_plan: MountPlan, guest_env: GuestEnv, uid: int, gid: int, *, host_tools: bool = False
+) -> dict[str, bytes]:
     """Files for /etc that name only the sandbox's user, `nobody` and the proxy's DNS resolver."""
-    user, group = "user", "user"
+    user, group, shell = "user", "user", "/bin/sh"
     with suppress(KeyError):
-        user = pwd.getpwuid(uid).pw_name
+        user = (account := pwd.getpwuid(uid)).pw_name
+        # Codex runs its commands in this shell, whatever $SHELL says.
+        if host_tools and re.fullmatch(r"(/usr)?/bin/(ba|z)sh", account.pw_shell):
+            shell = account.pw_shell
     with suppress(KeyError):
         group = grp.getgrgid(gid).gr_name
     home = re.sub("[:\n]", "_", mount_plan.home)
     files = {
-        "passwd": f"{user}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+        "passwd": f"{user}:x:{uid}:{gid}::{home}:{shell}\nnobody:x:65534:65534::/:/bin/false\n",
         "group": f"{group}:x:{gid}:\nnogroup:x:65534:\n",
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
         "hosts": guest_env.hosts,

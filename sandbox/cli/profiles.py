@@ -7,7 +7,6 @@ from typer import Argument, Option
 from sandbox.audit import tables
 from sandbox.policy import profiles
 from sandbox.policy.models import Policy
-from sandbox.policy.profiles import Profile
 from sandbox.util.errors import PolicyError
 from sandbox.util.text import printable, say
 
@@ -37,7 +36,7 @@ def command(
 def _row(name: str) -> dict[str, str]:
     """A file that cannot be used is listed with the reason, and does not keep the others from being listed."""
     try:
-        profile: Profile = profiles.resolve([name])[-1]
+        profile = profiles.resolve([name])[-1]
     except PolicyError as error:
         reason = f"cannot be used: {str(error).splitlines()[0]}"
         return {"name": name, "from": str(profiles.files()[name][0]), "description": reason}

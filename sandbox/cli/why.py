@@ -14,7 +14,7 @@ from sandbox.filesystem import explain, globs
 from sandbox.filesystem.plan import build_mount_plan
 from sandbox.policy import anchors, hostnames, project
 from sandbox.policy.files import Layer
-from sandbox.policy.matcher import Rules
+from sandbox.policy.matcher import Rules, is_host_loopback
 from sandbox.policy.models import Policy
 from sandbox.policy.rules import WEB_PORTS, parse_rule
 from sandbox.policy.system_policy import SystemPolicy
@@ -93,9 +93,11 @@ def _inspection(policy: Policy, host: str, port: int, out_of_scope: list[str]) -
     network = policy.network
     lines = [f"the addon {path} may refuse or edit it" for path in network.addons]
     for name, hosts in (item for item in policy.secrets.items() if item[0] not in out_of_scope):
-        if any(rule.matches_host(host) and rule.port in (None, port) for rule in map(parse_rule, hosts)):
+        ports = {rule.port for rule in map(parse_rule, hosts) if rule.matches_host(host)}
+        if ports & {None, port}:
+            in_clear = port in ports and is_host_loopback(host, port, network.resolve, network.ports)
             where = "headers, path and query" if name in network.secrets_in_url else "headers"
-            lines.append(f"over TLS, the secret {name} is put into its {where}")
+            lines.append(f"over TLS{' or plain HTTP' * in_clear}, the secret {name} is put into its {where}")
     return lines + ([f"it is captured to {network.capture}"] if network.capture else [])
 
 

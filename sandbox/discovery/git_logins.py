@@ -37,7 +37,7 @@ class Login(NamedTuple):
         return self.user if self.has_token_as_user else self.password
 
 
-class Logins:
+class GitLogins:
     """`settings` are git's under [credential]. No sandbox and no repository may have chosen a helper among them."""
 
     def __init__(self, source: SettingsSource, settings: Sequence[Setting]) -> None:

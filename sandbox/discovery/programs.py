@@ -195,6 +195,11 @@ class _ProgramFinder:
         copy = HomeFile(program, path, file, content, _expand_tree(file.force, self.inside))
         if path.startswith("~"):
             self.findings.home_files.append(copy)
+        elif self.source.mounts.is_visible(os.path.dirname(path)):
+            if copy.forced:
+                self.settings.warnings.append(
+                    f"the profile's settings in {path} were not used, since a grant shows the host's folder there"
+                )
         elif (content := copy.content(None)) is not None:
             self.settings.copies[path] = content
 

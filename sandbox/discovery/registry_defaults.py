@@ -19,7 +19,7 @@ from functools import cached_property
 from glob import escape, glob
 from pathlib import Path
 
-from sandbox.discovery.registry_settings import Registry, Setting, in_text
+from sandbox.discovery.registry_settings import Registry, ToolSetting, in_text
 from sandbox.filesystem import package_managers, registry_urls, toolchains
 from sandbox.filesystem.package_tools import TOOLS, squash
 from sandbox.filesystem.programs import SYSTEM_PATH, is_project_environment
@@ -57,7 +57,7 @@ class _Question:
     answer: str = r"^(http\S+)$"
     has_files: bool = False
 
-    def is_needed(self, settings: Sequence[Setting]) -> bool:
+    def is_needed(self, settings: Sequence[ToolSetting]) -> bool:
         read = (each for each in settings if each.tool.title in (self.tool, *self.also))
         lines = (f"{'/'.join(map(squash, each.path))}={each.value}" for each in read)
         return not re.search(self.unless, "\n".join(lines), re.IGNORECASE | re.MULTILINE)
@@ -72,7 +72,9 @@ class _Question:
 _QUESTIONS = [_Question(**table) for table in _DATA["question"]]
 
 
-def find(source: SettingsSource, settings: Sequence[Setting], named: Sequence[Registry]) -> list[Registry]:
+def find(
+    source: SettingsSource, settings: Sequence[ToolSetting], named: Sequence[Registry]
+) -> list[Registry]:
     """The defaults that no setting replaces, and the hosts that serve the files of those or of the `named` ones.
 
     Any setting counts here, or a project could open a default registry by hiding the user's file.

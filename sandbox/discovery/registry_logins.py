@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from sandbox.discovery.findings import Findings
-from sandbox.discovery.registry_settings import URL_KINDS, Registry, Setting, endpoint
+from sandbox.discovery.registry_settings import URL_KINDS, Registry, ToolSetting, endpoint
 from sandbox.filesystem import environment
 from sandbox.filesystem.package_tools import squash
 from sandbox.policy import hostnames, secret_names
@@ -39,7 +39,7 @@ class Logins:
         self.placeholders: set[str] = set()
         self.origins: set[str] = set()  # Those that have one.
 
-    def hold_all(self, settings: Sequence[Setting]) -> None:
+    def hold_all(self, settings: Sequence[ToolSetting]) -> None:
         for setting in settings:
             kind, before = setting.tool.kind(setting.path), setting.holder[setting.slot]
             with suppress(ValueError):  # The copy leaves it out, and says so.
@@ -50,7 +50,7 @@ class Logins:
             if setting.holder[setting.slot] != before:
                 self.origins.add(setting.origin)
 
-    def hold_in_urls(self, setting: Setting) -> None:
+    def hold_in_urls(self, setting: ToolSetting) -> None:
         def held(url: re.Match[str]) -> str:
             with suppress(ValueError):
                 wanted = endpoint(url[1], self.expand(setting, url[3]))
@@ -65,7 +65,7 @@ class Logins:
         if (changed := re.sub(_USERINFO, held, text)) != text:
             setting.holder[setting.slot] = changed
 
-    def hold_credential(self, setting: Setting, user: Setting | None) -> None:
+    def hold_credential(self, setting: ToolSetting, user: ToolSetting | None) -> None:
         tool, key = setting.tool, setting.path[-1]
         if squash(key).endswith(_USER_KEYS):  # It goes with its password.
             return
@@ -105,7 +105,7 @@ class Logins:
         self.placeholders |= {placeholder, *placeholder.split(":")}
         return placeholder
 
-    def endpoints(self, setting: Setting) -> list[Endpoint]:
+    def endpoints(self, setting: ToolSetting) -> list[Endpoint]:
         """Where a credential may go."""
         tool = setting.tool
         if (place := _place(setting)) is None:
@@ -129,7 +129,7 @@ class Logins:
         )
         return found if found or is_netrc else self.allowed_for_downloads(setting, host, ports)
 
-    def allowed_for_downloads(self, setting: Setting, host: str, ports: Sequence[int]) -> list[Endpoint]:
+    def allowed_for_downloads(self, setting: ToolSetting, host: str, ports: Sequence[int]) -> list[Endpoint]:
         """A login does not make its host a registry, since it may be for publishing. The user's own rule does."""
         found = [
             (host, port)
@@ -156,10 +156,10 @@ class Logins:
             or is_host_loopback(each.host, each.port, network.resolve, network.ports)
         ]
 
-    def is_given(self, setting: Setting) -> bool:
+    def is_given(self, setting: ToolSetting) -> bool:
         return any(each["name"] in self.given for each in re.finditer(setting.tool.reference, setting.value))
 
-    def expand(self, setting: Setting, text: str) -> str:
+    def expand(self, setting: ToolSetting, text: str) -> str:
         """Raises ValueError if a variable is unset, or if the user has passed it, so that the tool gets it anyway."""
 
         def value(found: re.Match[str]) -> str:
@@ -171,7 +171,7 @@ class Logins:
         return re.sub(setting.tool.reference, value, text).strip()
 
 
-def _place(setting: Setting) -> tuple[str, Sequence[int]] | None:
+def _place(setting: ToolSetting) -> tuple[str, Sequence[int]] | None:
     """The host that is written with a credential, and its ports. With no ports, it is for any."""
     tool, text = setting.tool, re.sub(r":_\w+$", "", " ".join(setting.path))
     if spelt := re.fullmatch(tool.host_key, setting.path[-1]):
@@ -186,7 +186,7 @@ def _place(setting: Setting) -> tuple[str, Sequence[int]] | None:
     return hostnames.normalise(host), [port] if port else [SCHEME_PORTS[url[1]]] if url[1] else WEB_PORTS
 
 
-def _user_beside(credential: Setting, settings: Sequence[Setting]) -> Setting | None:
+def _user_beside(credential: ToolSetting, settings: Sequence[ToolSetting]) -> ToolSetting | None:
     if not (found := re.fullmatch(r"(.*)(?:password|token)", squash(credential.path[-1]))):
         return None
     keys = [found[1] + end for end in _USER_KEYS]

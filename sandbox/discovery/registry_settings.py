@@ -19,7 +19,7 @@ _URL = r"(?i)(?<![^\s,|])(?:([\w-]+)=)?((?:\w+\+)?)(https?)://([^/\s,|]+)([^\s,|
 
 
 @dataclass(frozen=True)
-class Setting:
+class ToolSetting:
     """One value of a file, or one variable. `holder[slot]` is what the sandbox's copy is made from."""
 
     tool: PackageTool
@@ -55,12 +55,14 @@ class Registry:
         return hostnames.join_authority(self.host, self.port)
 
 
-def read(source: SettingsSource, variables: dict[str, str]) -> tuple[list[Setting], package_managers.Held]:
+def read(
+    source: SettingsSource, variables: dict[str, str]
+) -> tuple[list[ToolSetting], package_managers.Held]:
     """The settings, and the trees that hold them. `variables` is a copy of the host's, and holds those."""
-    found: list[Setting] = []
+    found: list[ToolSetting] = []
     held = package_managers.Held(variables=variables)
     for file in package_managers.users_files(source):
-        start = Setting(file.tool, file.path, (), "", None, "", file.is_own, file.is_copied)
+        start = ToolSetting(file.tool, file.path, (), "", None, "", file.is_own, file.is_copied)
         found += _leaves(file.tree, start)
         if file.is_copied:
             held.trees[file.tool.title, file.path] = file.tree
@@ -70,11 +72,11 @@ def read(source: SettingsSource, variables: dict[str, str]) -> tuple[list[Settin
         for tool in TOOLS if value and name not in source.policy.secrets else ():
             if prefix := next((each for each in tool.prefixes if name.upper().startswith(each)), None):
                 key, is_copied = name if tool.whole_names else name[len(prefix) :], squash(name) not in taken
-                found.append(Setting(tool, f"${name}", (key,), value, variables, name, True, is_copied))
+                found.append(ToolSetting(tool, f"${name}", (key,), value, variables, name, True, is_copied))
     return list(map(_named, found)), held
 
 
-def _leaves(holder: Any, above: Setting) -> Iterator[Setting]:
+def _leaves(holder: Any, above: ToolSetting) -> Iterator[ToolSetting]:
     if isinstance(holder, dict) and isinstance(name := holder.get(above.tool.name_key), str):
         above = replace(above, name=squash(name))
     for slot, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
@@ -85,12 +87,12 @@ def _leaves(holder: Any, above: Setting) -> Iterator[Setting]:
             yield replace(above, path=path, value=str(value), holder=holder, slot=slot)
 
 
-def _named(setting: Setting) -> Setting:
+def _named(setting: ToolSetting) -> ToolSetting:
     found = re.fullmatch(setting.tool.named, squash("".join(setting.path)))
     return replace(setting, name=found[1] or "") if found else setting
 
 
-def registries(setting: Setting, environ: Mapping[str, str]) -> list[Registry]:
+def registries(setting: ToolSetting, environ: Mapping[str, str]) -> list[Registry]:
     """Those that one setting makes the tool download from."""
     tool, key, text = setting.tool, squash("".join(setting.path)), setting.value
     kind, bare_host = tool.kind(setting.path), tool.bare_hosts.get(setting.path[-1])

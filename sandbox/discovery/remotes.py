@@ -8,7 +8,7 @@ from itertools import chain, count
 
 from sandbox.discovery import remote_urls
 from sandbox.discovery.findings import Findings
-from sandbox.discovery.git_logins import Login, Logins
+from sandbox.discovery.git_logins import GitLogins, Login
 from sandbox.discovery.own_remotes import RemoteSettings
 from sandbox.discovery.remote_urls import Address, Use
 from sandbox.discovery.ssh_hosts import SshConfig, SshHost
@@ -41,7 +41,7 @@ class _Remotes:
     def __init__(self, findings: Findings, sources: GitSources, settings: RemoteSettings) -> None:
         self.findings, self.sources, self.settings = findings, sources, settings
         self.warnings, self.files = findings.settings.warnings, findings.settings.git_files
-        self.logins = Logins(findings.source, [s for s in settings.own if s.key.startswith("credential.")])
+        self.logins = GitLogins(findings.source, [s for s in settings.own if s.key.startswith("credential.")])
         commands = (setting.value for setting in settings.own[::-1] if setting.key == "core.sshcommand")
         self.ssh = SshConfig(sources, self.read, sources.environ.get("GIT_SSH_COMMAND") or next(commands, ""))
         self.allowed: list[str] = []  # Regular expressions for output about a remote that is allowed.

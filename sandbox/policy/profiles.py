@@ -22,7 +22,7 @@ _MAX_DEPTH = 50
 
 
 @dataclass(frozen=True)
-class Profile:
+class ConfigProfile:
     name: str
     path: Path
     content: bytes
@@ -31,7 +31,7 @@ class Profile:
     layer: Layer
 
     @classmethod
-    def read(cls, path: Path) -> "Profile":
+    def read(cls, path: Path) -> "ConfigProfile":
         # A run that can write the user's profiles, as in a dotfiles repository, must not widen the next one.
         content = path.read_bytes() if path.parent == _BUILT_IN else ConfigFile.read(path).accepted()
         name, tables = path.stem.lower(), parse_toml(path, content)
@@ -71,12 +71,12 @@ def complete(incomplete: str) -> list[str]:
     return [name for name in files() if name.startswith(incomplete.lower())]
 
 
-def resolve(names: Iterable[str]) -> list[Profile]:
+def resolve(names: Iterable[str]) -> list[ConfigProfile]:
     """The named profiles, each after those that it extends. One that is named twice counts where it comes first."""
     names, done = list(names), set[Path]()
     available = files() if names else {}
 
-    def walk(name: str, chain: tuple[Profile, ...]) -> Iterator[Profile]:
+    def walk(name: str, chain: tuple[ConfigProfile, ...]) -> Iterator[ConfigProfile]:
         if not (found := available.get(name)):
             raise _unknown(name, available, chain)
         if len(found) > 1 and found[0].parent == found[1].parent:
@@ -90,14 +90,14 @@ def resolve(names: Iterable[str]) -> list[Profile]:
             raise PolicyError(f"the profile {chain[0].name} extends others more than {_MAX_DEPTH} deep")
         if path not in done:
             done.add(path)
-            for base in (profile := Profile.read(path)).extends:
+            for base in (profile := ConfigProfile.read(path)).extends:
                 yield from walk(base, (*chain, profile))
             yield profile
 
     return [profile for name in names for profile in walk(name, ())]
 
 
-def _unknown(name: str, available: Iterable[str], chain: tuple[Profile, ...]) -> PolicyError:
+def _unknown(name: str, available: Iterable[str], chain: tuple[ConfigProfile, ...]) -> PolicyError:
     where = f"{chain[-1].path} extends {name}, but there is no such profile" if chain else ""
     nearest = get_close_matches(name, list(available), n=1)
     return PolicyError(

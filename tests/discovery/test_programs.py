@@ -186,3 +186,9 @@ def test_a_fault_in_a_file_that_is_not_copied_whole_stops_nothing(env):
     result = env.sh("cat ~/.env", ["-p", "aider", "-p", "codex"])
     assert ok(result) == 'AIDER_MODEL="m"\n' and "auth.json was not used" in result.stderr
     assert "OPENAI_API_KEY" in network(env)[1]
+
+
+def test_a_grant_that_takes_the_place_of_managed_settings_is_named(env):
+    assert (
+        "managed_config.toml were not used" in env.run("true", flags=["-p", "codex", "--read", "/etc"]).stderr
+    )

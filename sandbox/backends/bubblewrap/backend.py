@@ -59,7 +59,7 @@ class Bubblewrap(Backend):
         generated = {
             f"/etc/{name}": data
             for name, data in guest_files.etc_files(
-                spec.mount_plan, guest_env, os.getuid(), os.getgid()
+                spec.mount_plan, guest_env, os.getuid(), os.getgid(), host_tools=True
             ).items()
         }
         generated["/etc/gitconfig"] = own_files["gitconfig"]
