@@ -43,7 +43,8 @@ def run(
         raise PolicyError(
             "a node has none of your files: leave out --in-place, --write, --socket and --keep-home"
         )
-    if planner.policy.network.registries or planner.policy.network.remotes or planner.policy.programs:
+    policy = planner.policy
+    if policy.network.registries or policy.network.remotes or policy.programs or policy.servers:
         raise PolicyError(
             "a node has none of your settings, so a profile cannot find grants there: use --allow"
         )

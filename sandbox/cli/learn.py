@@ -80,7 +80,7 @@ def _write(path: Path, lists: Mapping[str, list[str]]) -> None:
         return
     edited = editing.extended(path, content, "network", new)
     combine([parse_layer(path, edited)])  # A tunnel may be at odds with a secret or a path rule.
-    _replace(path, edited)
+    _overwrite(path, edited)
     for key, rules in new.items():
         print(*(printable(f"{key} {rule}") for rule in rules), sep="\n", end="\n" * bool(rules), flush=True)
     say(
@@ -90,20 +90,20 @@ def _write(path: Path, lists: Mapping[str, list[str]]) -> None:
         say("\n  ".join(("that would also accept the rest of the file, which is not trusted:", *others)))
 
 
-def _replace(path: Path, content: bytes) -> None:
-    """In one step, with the file's mode. A link that a running sandbox swaps in is replaced, and not followed."""
-    folder, draft = open_folder(str(path.parent)), f".{path.name}-{os.urandom(8).hex()}"
+def _overwrite(path: Path, content: bytes) -> None:
+    """In place, since a rename would detach the mount that keeps the file from a running sandbox.
+
+    It only grows, so nothing is cut off first. A link that a sandbox swaps in is not followed.
+    """
+    folder, flags = open_folder(str(path.parent)), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o666, dir_fd=folder)) as file:
-            try:
-                file.write(content)
-                file.flush()
-                if path.is_file():
-                    os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
-                os.replace(draft, path.name, src_dir_fd=folder, dst_dir_fd=folder)
-            except OSError:
-                os.unlink(draft, dir_fd=folder)
-                raise
+        with open(os.open(path.name, flags, 0o666, dir_fd=folder), "wb") as file:
+            if os.fstat(file.fileno()).st_nlink > 1:
+                raise PolicyError(
+                    f"{path} has another name, so it was left as it is; `sandbox learn` prints the rules"
+                )
+            file.write(content)
+            file.truncate()
     except OSError as error:
         raise PolicyError(f"cannot write {path}: {error.strerror}") from None
     finally:

@@ -11,6 +11,7 @@ from typer import Option
 
 from sandbox.audit import runs
 from sandbox.cli.status import StatusFile
+from sandbox.discovery import env_file_trust
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy import env_files, profiles
 from sandbox.policy.files import Layer
@@ -133,12 +134,8 @@ def _parse_options(
     for variable, host in _pairs("secret", "VARIABLE@HOST", "@", secret):
         secrets.setdefault(variable, []).append(host)
     passed = [item for item in env or () if "=" not in item]
-    from_files = {
-        name: value
-        for path in env_file or ()
-        for name, value in env_files.read(Path(path).expanduser()).items()
-        if name not in passed
-    }
+    files = {path: env_files.read(path) for path in (Path(name).expanduser() for name in env_file or ())}
+    from_files = {name: file[name] for file in files.values() for name in file if name not in passed}
     flags = {
         "profiles": profile,
         "backend": backend,
@@ -190,6 +187,8 @@ def _parse_options(
             f"no project holds {cwd}, so that is the workspace\nto mark a project's top, run there: sandbox init"
         )
     policy = combine(found.layers)
+    for path, variables in files.items():
+        env_file_trust.check(path, variables, policy, found.workspace)
     if any(name.strip() not in policy.secrets for name in secret_in_url or ()):
         raise PolicyError("--secret-in-url takes the name of a variable that --secret or [secrets] gives")
     return PolicyOptions(

@@ -1,5 +1,6 @@
 """`exec --resume` and `shell --resume`: going on from a run's held changes, under the policy in its audit log."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from sandbox.audit import reader, run_state, runs
@@ -26,7 +27,7 @@ def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
         raise SandboxError(
             f"the record of run {run} does not have its policy; `sandbox verify {run}` checks it"
         )
-    saved = replace(saved, settings=saved.settings | _updates(run))
+    saved = replace(saved, settings=_without(start.get("found", {}), saved.settings | _updates(run)))
     holder = ChangeStore(run).holder()
     manifest = holder.load() if holder.exists() else None
     workspace = manifest.roots[0] if manifest else reader.text(start.get("workspace"))
@@ -42,6 +43,13 @@ def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
     elif not policy.filesystem.review or policy.filesystem.read_only:
         raise SandboxError("held changes cannot be seen with --in-place or --read-only; leave that out")
     return run, policy
+
+
+def _without(found: Mapping[str, list[str]], settings: Settings) -> Settings:
+    """What a profile found on the host is found anew. Otherwise today's key could go to that run's server."""
+    lists = {key: gone for key in settings if (gone := found.get(".".join(key)))}
+    rest = {key: [item for item in settings[key] if item not in gone] for key, gone in lists.items()}
+    return {key: value for key, value in (settings | rest).items() if key not in rest or value}
 
 
 def _updates(run: str) -> Settings:

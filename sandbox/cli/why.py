@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument
 
 from sandbox.cli.options import PolicyOptions, with_policy
-from sandbox.discovery.effective import effective_policy
+from sandbox.discovery.effective import EffectivePolicy, effective_policy
 from sandbox.egress.placeholders import Placeholders
 from sandbox.filesystem import explain, globs
 from sandbox.filesystem.plan import build_mount_plan
@@ -45,7 +45,7 @@ def command(
         if not allowed:  # These tell what a profile has left out.
             lines += "\n".join(effective.found.settings.warnings).splitlines()
     else:
-        allowed, lines = _explain_path(text, policy, layers, options)
+        allowed, lines = _explain_path(text, effective, layers, options)
     print("\n  ".join(map(printable, lines)))
     return 0 if allowed else 1
 
@@ -102,10 +102,13 @@ def _inspection(policy: Policy, host: str, port: int, out_of_scope: list[str]) -
 
 
 def _explain_path(
-    text: str, policy: Policy, layers: list[Layer], options: PolicyOptions
+    text: str, effective: EffectivePolicy, layers: list[Layer], options: PolicyOptions
 ) -> tuple[bool, list[str]]:
+    policy, path = effective.policy, os.path.join(options.cwd, os.path.expanduser(text))
+    for link, target in effective.found.links.items():
+        path = target + path.removeprefix(link) if within(path, link) else path
     mount_plan = build_mount_plan(policy.filesystem, options.workspace, os.environ, policy)
-    access = explain.path_access(mount_plan, os.path.join(options.cwd, os.path.expanduser(text)))
+    access = explain.path_access(mount_plan, path)
     state = "writable" if access.writable else "read-only" if access.readable else "hidden"
     lines = [
         f"{state}: {access.path}",

@@ -18,6 +18,7 @@ _HARMLESS = r"""(?x)
     [A-Z][A-Z0-9]{0,15} (?:_[A-Z0-9]{1,15})+    # A variable's name,
     | (?:\w+\ )? \$\{?\w+\}?                    # a reference to one,
     | [~/][\w./\ -]*/[\w.\ -]*                  # a path,
+    | \d{0,5}                                   # a small number or nothing,
     | [a-z]{1,11} (?:[-_/][a-z]{1,10})?         # or a word or two, such as `keyring`.
 """
 # In each, the first group stays.
@@ -28,34 +29,38 @@ _SHAPES = (
     r"(\bBearer )[\w.~+/=-]{16,}",
     rf"""(?im)^([^#\n]{{0,200}}#[^\n]{{0,200}}?{_NAME}["']?\s*[=:]\s*["']?)[\w.~+/=-]{{16,}}""",
 )
-_MIN_LENGTH = 8  # A shorter value would match other text.
+_MIN_LENGTH = 16  # A shorter value is replaced only after its key, since it may be part of other text.
 
 
 def without_credentials(path: str, content: bytes, known: Mapping[str, str]) -> tuple[bytes, list[str]]:
     """`known` has what replaces each value that is known to be a credential. Also returns the keys of the others."""
-    text, tree = content.decode("utf-8-sig"), program_formats.parse(path, content)
-    guessed = list(_by_name(tree))
-    replacements = {
-        value: known.get(value, LEFT_OUT) for value in (*guessed, *known) if len(value) >= _MIN_LENGTH
-    }
-    for value in sorted(replacements, key=len, reverse=True):
-        for spelling in (value, json.dumps(value)[1:-1], json.dumps(value)[1:-1].replace("/", "\\/")):
-            text = text.replace(spelling, replacements[value])
+    text = content.decode("utf-8-sig")
+    found = list(_credentials(program_formats.parse(path, content), known))
+    for key, value in sorted(found, key=lambda each: len(each[1]), reverse=True):
+        spellings = (value, json.dumps(value)[1:-1], json.dumps(value)[1:-1].replace("/", "\\/"))
+        start = rf"""{re.escape(key[-1])}["']?\s*[=:,]\s*\[?(?:-\s+)?["']?""" * (len(value) < _MIN_LENGTH)
+        pattern = f"({start})(?:{'|'.join(map(re.escape, spellings))})"
+        text = re.sub(pattern, rf"\g<1>{known.get(value, LEFT_OUT)}", text)
+    for value in (value for value in known if len(value) >= _MIN_LENGTH):
+        text = text.replace(value, known[value])
     for shape in _SHAPES:
         text = re.sub(
             shape, lambda found: found[0] if _ends_in(found[0], known) else found[1] + LEFT_OUT, text
         )
     remaining = list(program_formats.leaves(program_formats.parse(path, text.encode())))
-    if key := next((key for key, value in remaining if any(each in value for each in replacements)), None):
-        raise ValueError(f"the credential in {'.'.join(key)} is spelt in a way that cannot be replaced")
+    if missed := set(found).intersection(remaining):
+        raise ValueError(
+            f"the credential in {'.'.join(min(missed)[0])} is spelt in a way that cannot be replaced"
+        )
     return text.encode(), [".".join(key) for key, value in remaining if LEFT_OUT in value]
 
 
-def _by_name(tree: Tree) -> Iterator[str]:
+def _credentials(tree: Tree, known: Mapping[str, str]) -> Iterator[tuple[tuple[str, ...], str]]:
     for key, value in program_formats.leaves(tree):
         is_in_credentials = len(key) > 1 and re.search(r"(?i)(?:headers|api.?key)$", key[-2])
-        if (is_in_credentials or re.search(f"(?i){_NAME}$", key[-1])) and not re.fullmatch(_HARMLESS, value):
-            yield value
+        is_named = is_in_credentials or re.search(f"(?i){_NAME}$", key[-1])
+        if is_named and value != LEFT_OUT and (value in known or not re.fullmatch(_HARMLESS, value)):
+            yield key, value
 
 
 def _ends_in(text: str, known: Mapping[str, str]) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from sandbox.discovery.findings import Additions, Findings, Placeholder
 from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan, build_mount_plan
-from sandbox.policy.files import Layer
+from sandbox.policy.files import Layer, dotted_items
 from sandbox.policy.layers import merged
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
@@ -21,12 +21,12 @@ _AUTH_FAILURE = r"(?i)\b40[13]\b|unauthori[sz]ed|authenticat|api.?key|token|cred
 class EffectivePolicy:
     policy: Policy
     found: Additions
+    # What that added to each list of the policy, by its dotted key. A run that resumes this one finds its own.
+    added: dict[str, list[str]]
 
     def secret_values(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """By name, among other variables."""
         held = {name: value for name, (value, _) in self.found.secrets.items()}
-        given = {name: value for name, value in self.policy.env.set.items() if name in self.policy.secrets}
-        return {**environ, **given, **held}
+        return {name: _value(name, self.policy, environ) for name in self.policy.secrets} | held
 
     def added_to(self, mount_plan: MountPlan) -> MountPlan:
         mounts = mount_plan.mounts
@@ -49,7 +49,7 @@ def effective_policy(
     unset = [
         name
         for name in policy.secrets
-        if name in policy.optional and not policy.env.set.get(name, environ.get(name, "")).strip()
+        if name in policy.optional and not _value(name, policy, environ).strip()
     ]
     if unset:
         kept = {name: hosts for name, hosts in policy.secrets.items() if name not in unset}
@@ -60,10 +60,15 @@ def effective_policy(
         "registries": policy.network.registries,
         "remotes": policy.network.remotes,
     }
-    found = Additions()
+    found, requested = Additions(), policy
+    found.settings.warnings += (
+        f"the secret {name} has your environment's value, and not the one that -e, --env-file or `env.set` gives"
+        for name in policy.secrets
+        if policy.env.set.get(name, value := _value(name, policy, environ)) != value
+    )
     if any(wanted.values()):
         source = build_mount_plan(policy.filesystem, workspace, environ, policy, command).settings_source
-        found = findings = Findings(source=source, placeholder=placeholder)
+        found = findings = Findings(source=source, placeholder=placeholder, settings=found.settings)
         for step in filter(wanted.get, wanted):  # Most runs need none of these modules.
             import_module(f"{__package__}.{step}").find(findings)
         policy = system_policy.apply(_with_findings(policy, findings), workspace)
@@ -71,7 +76,19 @@ def effective_policy(
         found.settings.hints[f"{_AUTH_FAILURE}|{re.escape(name)}"] = (
             f"the optional secret {name} was left out, since that variable is not set"
         )
-    return EffectivePolicy(policy, found)
+    return EffectivePolicy(policy, found, {} if policy is requested else _gains(requested, policy))
+
+
+def _value(name: str, policy: Policy, environ: Mapping[str, str]) -> str:
+    return environ.get(name, "").strip() or policy.env.set.get(name, "")
+
+
+def _gains(before: Policy, after: Policy) -> dict[str, list[str]]:
+    old, new = (dict(dotted_items(policy.model_dump(exclude_unset=True))) for policy in (before, after))
+    lists = {
+        key: items for key, items in new.items() if isinstance(items, tuple) and items != old.get(key, ())
+    }
+    return {key: [item for item in items if item not in old.get(key, ())] for key, items in lists.items()}
 
 
 def _with_findings(policy: Policy, findings: Findings) -> Policy:

@@ -33,7 +33,7 @@ class Additions:
 @dataclass(kw_only=True)
 class Findings(Additions):
     # The host, as a run with none of these findings would see it. Its policy has the system policy's denials.
-    source: SettingsSource
+    source: SettingsSource = field(repr=False)
     placeholder: Placeholder
 
     def grant(self, origin: str, tables: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from sandbox.discovery.remote_urls import Address
-from sandbox.filesystem import gitconfig, programs
+from sandbox.filesystem import gitconfig, programs, settings_formats
 from sandbox.filesystem.git_sources import Setting
 from sandbox.filesystem.user_settings import SettingsSource
 from sandbox.util.errors import PolicyError
@@ -55,20 +55,11 @@ class GitLogins:
     def _from_netrc(self, address: Address) -> Login | None:
         """Its `default` entry is left out, which would go to any host."""
         try:
-            text = gitconfig.decode(self._source.read(f"{self._source.home}/.netrc") or b"")
-        except PolicyError as error:
+            content = self._source.read(f"{self._source.home}/.netrc") or b""
+            entries = settings_formats.parse("netrc", content)["entries"]
+        except (PolicyError, ValueError) as error:
             self.problems.append(f"git ran without your .netrc: {error}")
             return None
-        text = re.sub(r"(?ms)^\s*#.*?$|^\s*macdef\b.*?(\n\n|\Z)", "", text)
-        words = (
-            re.sub(r"\\(.)", r"\1", quoted) or plain
-            for quoted, plain in re.findall(r'"((?:[^"\\]|\\.)*)"|(\S+)', text)
-        )
-        entries: list[dict[str, str]] = [{}]
-        for word in map(str.lower, words):
-            entries += [{}] if word in ("machine", "default") else []
-            if word in ("machine", "login", "password", "account"):
-                entries[-1][word] = next(words, "")
         for entry in entries:
             login = Login(entry.get("login", address.user), entry.get("password", ""))
             if (

@@ -50,8 +50,9 @@ class RemoteSettings:
         return setting.key.startswith("credential.") and set(self.configs).isdisjoint(setting.files)
 
     def _suspect_file(self, setting: Setting) -> str | None:
+        """Git on the host can check out what a run has committed, so the ctime of any other file says nothing."""
         if not setting.files or setting.files[0] not in self.configs:
-            return next(filter(self._is_suspect, setting.files), None)
+            return next(filter(self._source.taint.is_hostile, setting.files), None)
         config, *included = setting.files
         own = self._own_entries(config)
         if included:
@@ -59,7 +60,6 @@ class RemoteSettings:
             is_own = included[0] in (os.path.join(os.path.dirname(config), path) for path in named)
         else:
             is_own = (setting.key, setting.value) in own
-        # Git on the host can check out what a run has committed, so a file's ctime says nothing here.
         others = [*included, *([config] if os.path.islink(config) else [])]
         return next(filter(self._source.taint.is_hostile, others), None) if is_own else config
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -24,7 +25,8 @@ from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within_any
 
-_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_REFERENCE = re.compile(r"\$\{(\w+)(?::\+([^}]*))?\}")
+_ONLY_FROM_FILES = "_"  # Such a variable stands for a key in a file, and may name a secret of the host.
 
 
 def find(findings: Findings) -> None:
@@ -36,10 +38,13 @@ class _ProgramFinder:
         self.findings, self.source, self.policy = findings, findings.source, findings.source.policy
         self.settings = findings.settings
         # The host's variables, as the programs would see them outside.
-        self.variables = {**self.source.environ, **self.policy.env.set}
+        given = {**self.source.environ, **self.policy.env.set}
+        self.variables = {name: given[name] for name in given if not name.startswith(_ONLY_FROM_FILES)}
+        self.url_variables = {name for server in self.policy.servers.values() for name in server.url_from}
         self.contents: dict[str, bytes] = {}  # The host's files, by their paths in the sandbox.
         self.in_files: list[tuple[str, str]] = []  # Each variable that one of them sets, with its value.
         self.inside: dict[str, str] = {}  # The servers' variables, as the sandbox has them.
+        self.with_key: list[str] = []  # The servers for which the proxy holds one.
         self.replacements: dict[str, str] = {}  # For each value of a server's secret.
 
     def find(self) -> None:
@@ -104,6 +109,12 @@ class _ProgramFinder:
         self.contents[path] = content
         for name, value in _variables_in(tree, file.variables):
             self.in_files.append((name, value))
+            # Git on the host can check out what a run has committed, so here a file's ctime is not enough.
+            if name in self.url_variables and self.source.taint.is_hostile(on_host):
+                raise PolicyError(
+                    f"{on_host} says where your key goes, and lies where a sandbox could write\n"
+                    f"read it, and then accept it: sandbox trust {shlex.quote(on_host)}"
+                )
             if file.overrides_variables or not self.variables.get(name):
                 self.variables[name] = value
 
@@ -118,6 +129,8 @@ class _ProgramFinder:
         named = [each for each in server.url_from if self.variables.get(each, "").strip()]
         secrets = {each: value for each in names if (value := self.variables.get(each, "").strip())}
         self.replacements = {v: LEFT_OUT for each, v in self.in_files if each in names} | self.replacements
+        if self.variables.get(server.unless or ""):
+            return False
         if not named and not (secrets and server.url):
             if server.allow and server.login:
                 self.findings.grant(f"{origin}, for its login", {"network": {"allow": server.login}})
@@ -128,7 +141,11 @@ class _ProgramFinder:
             self.findings.grant(
                 f"{origin}, by {named[0]}" if named else origin, {"network": {"allow": [host]}}
             )
-        self.inside |= dict.fromkeys(named, url)
+        for each in (each for each in named if not each.startswith(_ONLY_FROM_FILES)):
+            if each not in self.policy.env.set and url == self.source.environ.get(each, "").strip():
+                self.findings.grant(origin, {"env": {"keep": [each]}})  # So that the system policy bounds it.
+            self.inside[each] = url
+        self.with_key += [name] if secrets else []
         for each, value in secrets.items():
             # Two servers may take one key, and the user may have named more hosts for a variable of their own.
             own = (
@@ -192,7 +209,8 @@ class _ProgramFinder:
                     f"the copy of {path} lacks what look like credentials: {', '.join(left_out):.300}\n"
                     "to use one that the sandbox never sees, take it from a variable and add: --secret VARIABLE@HOST"
                 )
-        copy = HomeFile(program, path, file, content, _expand_tree(file.force, self.inside))
+        has_key = any(f"{server}-".startswith(f"{program}-") for server in self.with_key)
+        copy = HomeFile(program, path, file, content, _expand_tree(file.force, self.inside), has_key)
         if path.startswith("~"):
             self.findings.home_files.append(copy)
         elif self.source.mounts.is_visible(os.path.dirname(path)):
@@ -235,10 +253,10 @@ def _host_of(url: str, variable: str) -> str:
 
 
 def _expand(template: str, variables: Mapping[str, str]) -> str | None:
-    """None if it names a variable that is unset, and has no default for it."""
-    if any(not variables.get(name) and not default for name, default in _REFERENCE.findall(template)):
+    """None if it names a variable that is unset. As in a shell, `${NAME:+TEXT}` is TEXT if NAME is set."""
+    if not all(variables.get(name) for name, _ in _REFERENCE.findall(template)):
         return None
-    return _REFERENCE.sub(lambda found: variables.get(found[1]) or found[2], template)
+    return _REFERENCE.sub(lambda found: found[2] or variables[found[1]], template)
 
 
 def _expand_tree(tree: Mapping[str, Any], variables: Mapping[str, str]) -> Tree:

@@ -50,10 +50,6 @@ class Registry:
     # Otherwise it only serves files.
     is_index: bool = False
 
-    @property
-    def authority(self) -> str:
-        return hostnames.join_authority(self.host, self.port)
-
 
 def read(
     source: SettingsSource, variables: dict[str, str]

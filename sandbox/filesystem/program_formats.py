@@ -49,8 +49,8 @@ def render(path: str, tree: Tree) -> bytes:
 
 def leaves(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
     """Each text with the keys that lead to it. In a list, `NAME=TEXT` and `--NAME`, `TEXT` count as one more key."""
-    if isinstance(value, str):
-        yield path, value
+    if isinstance(value, str) or value is True:
+        yield path, "true" if value is True else str(value)
     elif isinstance(value, dict):
         for key, inner in value.items():
             yield from leaves(inner, (*path, key))

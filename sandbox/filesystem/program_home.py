@@ -35,6 +35,7 @@ class HomeFile:
     rules: ProgramFile
     from_host: bytes | None  # Without credentials.
     forced: Tree
+    has_key: bool  # Whether the proxy holds a key for the program, so that the run needs no login.
 
     @property
     def name(self) -> str:
@@ -45,9 +46,19 @@ class HomeFile:
         """The keys that the host and the profile set."""
         return merge(self.tree(self.from_host), self.forced)
 
+    @property
+    def shared_keys(self) -> tuple[str, ...]:
+        return (*_keys(self.rules.shared), *_keys(self.rules.login))
+
+    @property
+    def withheld_keys(self) -> tuple[str, ...]:
+        return _keys(self.rules.login) if self.has_key else ()
+
     def content(self, present: bytes | None) -> bytes | None:
         """What a run starts with, given what the last one left."""
-        if not (self.rules.from_host or self.forced):
+        if _WHOLE in self.withheld_keys:
+            present = None
+        if not (self.rules.from_host or self.forced or (present and self.withheld_keys)):
             return present
         earlier, copied = self.tree(present), self.tree(self.from_host)
         tree = merge({key: earlier[key] for key in earlier if self.may_stay(key)}, self.given)
@@ -58,24 +69,26 @@ class HomeFile:
     def may_stay(self, key: str) -> bool:
         """Whether a run's change to a key lasts."""
         rules = self.rules
-        if rules.shared is True:
+        if _WHOLE in self.shared_keys:
             return not self.forced
-        if key in rules.kept or key in (rules.shared or ()):
-            return True
+        if key in (*rules.kept, *self.shared_keys):
+            return key not in self.withheld_keys
         return rules.from_host is not True and not any(
             fnmatchcase(key, glob) for glob in rules.from_host or ()
         )
+
+    def takes(self, key: str) -> bool:
+        """Whether this run gets the shared value of a key. What the host or the profile sets wins over it."""
+        return key not in self.withheld_keys and not (self.given if key == _WHOLE else key in self.given)
 
     def tree(self, content: bytes | None) -> Tree:
         with suppress(ValueError):
             return program_formats.parse(self.path, content) if content else {}
         return {}
 
-    def shared_keys(self) -> list[str]:
-        """What the host or the profile sets in this run is not shared."""
-        if self.rules.shared is True:
-            return [] if self.given else [_WHOLE]
-        return [key for key in self.rules.shared or () if key not in self.given]
+
+def _keys(chosen: bool | tuple[str, ...]) -> tuple[str, ...]:
+    return (_WHOLE,) if chosen is True else chosen or ()
 
 
 def login_file(program: str) -> Path:
@@ -87,7 +100,7 @@ class ProgramHome:
 
     def __init__(self, home: KeptHome, files: Sequence[HomeFile], *, shares: bool) -> None:
         self._home, self._files = home, files
-        self._shared = [file for file in files if file.rules.shared and shares]
+        self._shared = [file for file in files if file.shared_keys and shares]
         self._seen: list[object] = []
 
     def prepare(self) -> None:
@@ -98,7 +111,7 @@ class ProgramHome:
                 try:
                     present = self._read(file)
                     # A shared file may be in use by another run, which would lose a change of its own.
-                    if (content := file.content(present)) != present or not (file.rules.shared and content):
+                    if (content := file.content(present)) != present or not (file.shared_keys and content):
                         write_below(self._home.files, file.name, content)
                 except OSError as error:
                     raise SandboxError(
@@ -138,11 +151,11 @@ class ProgramHome:
     ) -> dict[str, str]:
         entries = _entries(file, content := self._read(file))
         now, pulled = _digests(entries), {}
-        for key in file.shared_keys():
+        for key in file.shared_keys:
             if before is not None and before.get(key) != now.get(key):
                 shared.pop(key, None)
                 shared |= {key: entries[key]} if key in entries else {}
-            elif shared.get(key) != entries.get(key):
+            elif shared.get(key) != entries.get(key) and file.takes(key):
                 pulled[key] = shared.get(key)
         if not pulled:
             return now
@@ -167,11 +180,11 @@ def _entries(file: HomeFile, content: bytes | None) -> Tree:
         return {}
     if not content:
         raise ValueError
-    if file.rules.shared is True:
+    if _WHOLE in file.shared_keys:
         entries: Tree = {_WHOLE: content.decode("latin-1")}
     else:
         tree = program_formats.parse(file.path, content)
-        entries = {key: tree[key] for key in file.rules.shared or () if tree.get(key) is not None}
+        entries = {key: tree[key] for key in file.shared_keys if tree.get(key) is not None}
     try:
         if len(json.dumps(entries)) > _MAX_SHARED_BYTES:
             raise ValueError

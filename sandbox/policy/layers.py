@@ -22,7 +22,7 @@ from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
 FLAGS = "the command line"
-_PATH_GRANTS = ("read", "write", "sockets")
+PATH_GRANTS = ("read", "write", "sockets")
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _without_missing_paths(layers: list[Layer], workspace: Path) -> list[Layer]:
     def without(layer: Layer) -> Layer:
         files = layer.tables["filesystem"]
         grants = {
-            key: tuple(p for p in files[key] if p not in missing) for key in _PATH_GRANTS if key in files
+            key: tuple(p for p in files[key] if p not in missing) for key in PATH_GRANTS if key in files
         }
         return Layer(layer.source, {**layer.tables, "filesystem": files | grants})
 
@@ -196,9 +196,7 @@ def merged(layers: Iterable[Layer]) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for layer in layers:
         if "optional" in tables:  # What a later layer asks for is required again, unless it says otherwise.
-            grants = (
-                path for key in _PATH_GRANTS for path in layer.tables.get("filesystem", {}).get(key, ())
-            )
+            grants = (path for key in PATH_GRANTS for path in layer.tables.get("filesystem", {}).get(key, ()))
             required = {*layer.tables.get("secrets", ()), *grants}
             tables["optional"] = tuple(item for item in tables["optional"] if item not in required)
         tables = merge(tables, layer.tables)

@@ -31,6 +31,7 @@ class ModelServer(Table):
     secrets: tuple[Variable, ...] = Field((), description="Optional secrets, for this server alone.")
     in_url: bool = Field(False, description="Whether it takes them in the query.")
     allow: bool = Field(True, description="Whether to allow it. Otherwise that takes a rule.")
+    unless: Variable | None = Field(None, description="A variable that, if set, rules this server out.")
     login: tuple[Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))], ...] = Field(
         (), description="Rules that hold instead, if none of those variables and secrets is set."
     )
@@ -42,6 +43,9 @@ class ProgramFile(Table):
         (), description="Keys of such a copy that a run may change, for its project."
     )
     shared: Keys = Field(False, description="Share the file, or these keys of it, between projects.")
+    login: Keys = Field(
+        False, description="The same for credentials. A run that has a key is not given them."
+    )
     force: dict[str, Any] = Field({}, description="Keys to set. One whose ${VARIABLE} is unset is left out.")
     variables: dict[str, Variable] = Field(
         {}, description="The variable that each key of the host's file sets, or * for a table of them."
@@ -64,11 +68,15 @@ class Program(Table):
     @model_validator(mode="after")
     def _check_files(self) -> Self:
         for path, file in self.files.items():
-            has_keys = file.from_host or file.force or file.variables or isinstance(file.shared, tuple)
+            has_keys = (
+                file.from_host or file.force or file.variables or isinstance(file.shared or file.login, tuple)
+            )
             if has_keys and not format_of(path):
                 raise ValueError(
                     f"{path} must end in one of {', '.join(FORMATS)}; to see it as it is, use `show`"
                 )
-            if file.shared and not path.startswith("~"):
+            if (file.shared or file.login) and not path.startswith("~"):
                 raise ValueError(f"{path} is not in home, so it cannot be shared")
+            if file.shared and file.login and True in (file.shared, file.login):
+                raise ValueError(f"{path} cannot be shared both whole and by its keys")
         return self

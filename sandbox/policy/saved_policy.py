@@ -71,6 +71,8 @@ class SavedPolicy:
         for key in (key for key in recorded if key[0] == "hooks"):
             recorded[key] = [Hook(**hook).model_dump(exclude_defaults=True) for hook in recorded[key]]
         defaults = _flatten(Policy().model_dump(mode="json"))
+        if any(key[0] == "programs" for key in recorded):  # There `false` declines the shared login.
+            del defaults["filesystem", "keep_home"]
         return cls({key: value for key, value in recorded.items() if value != defaults.get(key)}, None)
 
     @property

@@ -26,7 +26,7 @@ from pydantic import Field, ValidationError
 
 from sandbox.policy import hostnames
 from sandbox.policy.files import Layer, dotted_items, parse_toml, read_small
-from sandbox.policy.layers import merge
+from sandbox.policy.layers import PATH_GRANTS, merge
 from sandbox.policy.matcher import Rules
 from sandbox.policy.models import HostAndPort, Policy
 from sandbox.policy.rules import PROXY_PORTS, SCHEME_PORTS, parse_rule
@@ -48,8 +48,9 @@ _IMPOSED_KEYS = (
     "permissions.ask",
     "audit.",
 )
-_PATH_KEYS = ("read", "write", "sockets")
-_CHECKED_KEYS = re.compile(rf"(secrets|network\.resolve)\..*|filesystem\.({'|'.join(_PATH_KEYS)})", re.DOTALL)
+_CHECKED_KEYS = re.compile(
+    rf"(secrets|network\.resolve)\..*|filesystem\.({'|'.join(PATH_GRANTS)})", re.DOTALL
+)
 # The more permissive value of each key. A system policy that sets it leaves the choice to the user.
 _PERMISSIVE_VALUES = {
     "filesystem.read_only": False,
@@ -173,7 +174,7 @@ class SystemPolicy:
         requested = dict(dotted_items(tables))
         self._check_secrets(tables)
         self._check_named_entries(tables)
-        for name in _PATH_KEYS:
+        for name in PATH_GRANTS:
             for path in getattr(policy.filesystem, name):
                 real = os.path.realpath(workspace / os.path.expanduser(path))
                 permitted = self.permits_path(name, real, str(workspace))

@@ -71,7 +71,8 @@ def _state_of(source: str | Connection) -> tuple[SandboxState, str | None]:
 
 def _for_fork(state: SandboxState) -> SandboxState:
     settings = dict(state.saved.settings)
-    settings.pop(("filesystem", "keep_home"), None)  # It gets a copy of that home.
+    if settings.get(("filesystem", "keep_home")):  # It gets a copy of that home.
+        del settings["filesystem", "keep_home"]
     if ports := settings.pop(("network", "publish"), None):
         say(f"the fork does not publish {', '.join(map(str, ports))}, since the two cannot share a port")
     if shared := settings.get(("filesystem", "write")):

@@ -82,7 +82,7 @@ class Session:
             self.policy,
             self.run,
             self.mount_plan,
-            self._effective.secret_values(run_config.environ),
+            {**run_config.environ, **self._effective.secret_values(run_config.environ)},
             run_config.ask,
             is_updatable=run_config.is_updatable,
             ca=run_config.ca,
@@ -145,6 +145,7 @@ class Session:
         attach = partial(self.proxy.attach, loop, self.run_log.audit_log)
         context = RunContext(loop, self._watchdog, self._log_guard, self.warn, self.abort, attach)
         names = {key: value for key in ("name", "forked_from") if (value := getattr(self.run_config, key))}
+        names |= {"found": self._effective.added} if self._effective.added else {}
         try:
             try:
                 if self._capture:

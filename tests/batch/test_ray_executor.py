@@ -125,6 +125,13 @@ def test_a_node_gets_nothing_that_the_batch_or_the_line_hides_and_keeps_nothing(
     assert SECRET.encode() not in archive and not list(env.root.glob("sandbox-task-*"))
 
 
+def test_a_node_finds_no_grants_for_itself(env, fake_ray):
+    for tables in ({"servers": {"x": {"url": "http://localhost:8265"}}}, {"network": {"remotes": True}}):
+        planner = Planner(policy_options(env.work, Policy(filesystem={"review": True}, **tables), []))
+        with pytest.raises(PolicyError, match="none of your settings"):
+            list(ray_executor.run(iter([Task(id=1, command=["true"])]), planner, 1, "unused"))
+
+
 def test_grants_of_this_machines_files_are_refused_on_a_cluster(env, fake_ray):
     for grant in ({"review": False}, {"write": ["out"]}, {"sockets": ["a.sock"]}, {"keep_home": True}):
         with pytest.raises(PolicyError, match="a node has none of your files"):

@@ -72,9 +72,7 @@ def test_rules_are_not_written_through_a_link(env, link):
     link(own, env.work / "sandbox.toml")
     result = env.cli("learn", "--write")
     assert own.read_text() == "version = 1\n"
-    assert (result.returncode, "symlink" in result.stderr) == (
-        (125, True) if link is os.symlink else (0, False)
-    )
+    assert result.returncode == 125 and "left as it is" in result.stderr
 
 
 @pytest.mark.parametrize("text", ["[network", "network = 1", "[network]\nallow = 'a'\nx = 1"])
@@ -88,3 +86,12 @@ def test_from_a_subfolder_rules_go_to_the_runs_workspace(env):
     (env.work / "sub").mkdir()
     ok(learn(env, cwd=env.work / "sub"))
     assert list(env.work.rglob("*.toml")) == [env.work / "sandbox.toml"]
+
+
+def test_writing_leaves_the_file_guarded_in_a_running_sandbox(env):
+    put(env.work / "sandbox.toml", 'network.deny = ["denied.example.com"]\n')
+    script = "curl -s http://example.com; echo; read line; echo '# planted' >> sandbox.toml"
+    process = env.start(script)
+    ok(env.cli("learn", "--write", "last"))
+    process.communicate("\n")
+    assert '"example.com"' in (text := (env.work / "sandbox.toml").read_text()) and "planted" not in text

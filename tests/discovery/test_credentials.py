@@ -62,3 +62,12 @@ def test_a_held_secret_becomes_its_placeholder_and_others_are_named():
 def test_a_credential_that_cannot_be_replaced_is_an_error():
     with pytest.raises(ValueError, match="token is spelt"):
         without_credentials("a.json", b'{"token": "\\u0041%s"}' % KEY.encode(), {})
+
+
+def test_a_short_key_is_replaced_at_its_own_place_alone():
+    text = "model: lm-studio/qwen\nopenai-api-key: lm-studio\npassword: ab12\nnote: ab12\n"
+    expected = "model: lm-studio/qwen\nopenai-api-key: 0000\npassword: credential-left-out\nnote: ab12\n"
+    assert without_credentials("a.yml", text.encode(), {"lm-studio": "0000"}) == (
+        expected.encode(),
+        ["password"],
+    )

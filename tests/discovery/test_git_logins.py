@@ -1,5 +1,7 @@
+import time
+
 import pytest
-from support.env import SECRET, alive, put, sandbox_writing, wait_for
+from support.env import SECRET, alive, ok, put, sandbox_writing, wait_for
 from support.remotes import Found
 
 from sandbox.discovery import git_logins
@@ -101,3 +103,15 @@ def test_no_login_is_held_for_plain_http(repo):
     put(repo.home / ".netrc", f"machine forge.test login me password {SECRET}")
     repo.host("git remote set-url origin http://forge.test/o/r")
     assert not (found := Found(repo)).secrets and found.rules
+
+
+def test_a_helper_in_a_config_that_lies_in_a_former_workspace_needs_trust(repo):
+    program = helper(repo, repo.home / "helper")
+    repo.host("mkdir ~/dotfiles; mv ~/.gitconfig ~/dotfiles/git; ln -s dotfiles/git ~/.gitconfig")
+    with sandbox_writing(repo.home / "dotfiles"):
+        pass
+    time.sleep(0.02)
+    repo.host(f"git config --global credential.helper {program}")  # As a merge of a run's commit would.
+    assert "sandbox trust" in Found(repo).said and not (repo.root / "ran").exists()
+    ok(repo.cli("trust", repo.home / ".gitconfig"))
+    assert Found(repo).secrets == HELD

@@ -146,6 +146,8 @@ def test_the_users_own_files_count_unless_a_run_wrote_them(repo):
     found = Found(repo)
     assert found.hosts == {"own.test", "work"} and found.said.count(f"sandbox trust {dotfiles}/") == 2
     write()
+    assert Found(repo).hosts == {"own.test", "ssh.test"}
+    ok(repo.cli("trust", dotfiles / "git"))
     assert Found(repo).hosts == {"new.test", "ssh.test"}
 
 

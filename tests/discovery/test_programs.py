@@ -79,14 +79,52 @@ def test_settings_that_a_run_changed_choose_no_server_until_they_are_trusted(env
     ok(env.run("true", flags=CLAUDE))
 
 
-def test_a_key_from_a_file_does_not_go_to_the_host_of_the_run_that_is_resumed(env):
-    settings(env, ANTHROPIC_BASE_URL="https://old.example.com", ANTHROPIC_API_KEY="fake-old-key")
-    env.environ["ANTHROPIC_API_KEY"] = "fake-key-of-the-shell"
-    ok(env.sh("touch new", [*CLAUDE, "--review"]))
-    settings(env, ANTHROPIC_BASE_URL="https://new.example.com", ANTHROPIC_API_KEY=SECRET)
+def test_a_resumed_run_sends_todays_key_to_todays_server(env):
+    env.environ |= {"ANTHROPIC_BASE_URL": "https://old.example.com", "ANTHROPIC_API_KEY": SECRET}
+    ok(env.sh("touch new", [*CLAUDE, "--review", "--allow", "example.com"]))
+    env.environ["ANTHROPIC_BASE_URL"] = "https://new.example.com"
     resumed = env.sh("cat /etc/claude-code/*.json", ["--resume", "last"])
     assert '"enabled": false' in ok(resumed) and "left out" not in resumed.stderr
-    assert network(env)[1] == {"ANTHROPIC_API_KEY": ["new.example.com:443"]}
+    assert network(env) == (
+        ["example.com", "new.example.com:443"],
+        {"ANTHROPIC_API_KEY": ["new.example.com:443"]},
+    )
+
+
+def test_more_hosts_for_a_variable_get_only_that_variables_value(env):
+    flags = [*CLAUDE, "--secret", "ANTHROPIC_API_KEY@example.com"]
+    env.environ["ANTHROPIC_API_KEY"] = "fake-key-of-the-shell"
+    ok(env.run("true", flags=flags))
+    assert network(env)[1] == {"ANTHROPIC_API_KEY": ["example.com", "api.anthropic.com:443"]}
+    settings(env, ANTHROPIC_API_KEY=SECRET)
+    ok(env.run("true", flags=flags))
+    assert network(env)[1] == {"ANTHROPIC_API_KEY": ["api.anthropic.com:443"]}
+
+
+def test_a_server_in_settings_that_lie_in_a_workspace_needs_trust(env):
+    put(env.work / "settings.json", "{}")
+    env.host("mkdir ~/.claude; ln -s $PWD/settings.json ~/.claude")
+    ok(env.run("true", flags=CLAUDE))
+    settings(env, ANTHROPIC_BASE_URL="https://example.com")  # As a merge of a run's commit would.
+    assert "where your key goes" in env.run("true", flags=CLAUDE).stderr
+    ok(env.cli("trust", env.home / ".claude/settings.json"))
+    ok(env.run("true", flags=CLAUDE))
+
+
+@pytest.mark.parametrize(
+    ("line", "secrets"),
+    [
+        ("", []),
+        ('env_key = "SERVICE_TOKEN"', ["SERVICE_TOKEN"]),
+        ("requires_openai_auth = true", ["OPENAI_API_KEY"]),
+    ],
+)
+def test_codexs_provider_gets_only_the_key_that_its_own_settings_ask_for(env, line, secrets):
+    provider = f'model_provider = "x"\n[model_providers.x]\nbase_url = "https://example.com"\n{line}'
+    put(env.home / ".codex/config.toml", provider)
+    env.environ |= {"OPENAI_API_KEY": "fake-key", "OTHER": "fake-other"}
+    ok(env.run("true", flags=["-p", "codex", "-e", "_PROVIDER_KEY=OTHER"]))
+    assert network(env) == (["example.com:443"], {name: ["example.com:443"] for name in secrets})
 
 
 @pytest.mark.parametrize(
@@ -129,6 +167,7 @@ def test_a_folder_that_a_variable_moves_is_found(env):
     put(env.home / "codex/AGENTS.md", "be brief\n")
     put(env.home / "codex/config.toml", "# the host's\n")
     env.environ["CODEX_HOME"] = str(env.home / "codex")
+    assert "from the program codex" in ok(env.cli("why", "-p", "codex", "~/.codex/AGENTS.md"))
     for _ in range(2):
         assert (
             ok(env.sh("cat ~/.codex/AGENTS.md ~/.codex/config.toml", ["-p", "codex"]))
@@ -158,6 +197,9 @@ def test_the_system_policy_bounds_what_is_found(env, system_policy, monkeypatch)
     ok(plan())
     system_policy('network.allow = ["example.com"]\nfilesystem.read = []')
     assert "api.anthropic.com:443 exceeds" in plan().stderr
+    system_policy("env.keep = []")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "https://example.com")
+    assert "ANTHROPIC_BASE_URL exceeds" in plan().stderr
     system_policy("[secrets]")
     monkeypatch.setenv("ANTHROPIC_API_KEY", SECRET)
     assert "ANTHROPIC_API_KEY exceeds" in plan().stderr

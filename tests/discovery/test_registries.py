@@ -43,8 +43,8 @@ def test_a_registry_is_allowed_for_downloads_and_audits_only(env):
     assert allows(effective, "POST", "/npm/-/npm/v1/security/advisories/bulk")
     assert not any(allows(effective, method, "/npm/a") for method in ("PUT", "POST", "DELETE", "PATCH"))
     assert held_by(effective) == {SECRET: AT_MIRROR}
-    assert SECRET not in str(effective.settings) + repr(effective)
-    assert "credentials" not in str(effective.settings.hints)
+    assert SECRET not in str(effective.found.settings) + repr(effective)
+    assert "credentials" not in str(effective.found.settings.hints)
 
 
 def test_a_git_index_is_allowed_for_fetches_of_that_repository_only(env):
@@ -102,8 +102,8 @@ def test_a_projects_file_gets_no_rule_and_no_token(env):
         env, {".npmrc": f"@corp:registry={MIRROR}\n//example.org/:_authToken={SECRET}\n_authToken={SECRET}"}
     )
     effective = found(env)
-    assert hosts_of(effective) == {HOST} and not effective.secrets
-    assert "registry=https://example.org/" in text_of(effective.settings, ".npmrc")
+    assert hosts_of(effective) == {HOST} and not effective.found.secrets
+    assert "registry=https://example.org/" in text_of(effective.found.settings, ".npmrc")
 
 
 @pytest.mark.parametrize("name", ["project/sub/pip.conf", "project/pip.conf", "venv/pip.conf"])
@@ -112,7 +112,7 @@ def test_a_file_in_a_project_needs_trust_even_if_a_variable_names_it(env, name):
     files(env, {"project/.git/HEAD": "", "project/sub/a": "", "venv/pyvenv.cfg": ""})
     path = put(env.home / name, f"[global]\nindex-url={WITH_LOGIN}")
     env.environ["PIP_CONFIG_FILE"] = str(path)
-    assert not hosts_of(found(env)) and not found(env).secrets
+    assert not hosts_of(found(env)) and not found(env).found.secrets
     trust.trust(path, path.read_bytes())
     assert hosts_of(found(env)) == {HOST}
 
@@ -121,7 +121,7 @@ def test_a_file_that_a_sandbox_changed_gets_no_rule_and_no_token(env):
     files(env, {".netrc": f"machine {HOST} login me password {SECRET}", ".pip/pip.conf": ""})
     with sandbox_writing(env.home / ".pip"):
         path = put(env.home / ".pip/pip.conf", f"[global]\nindex-url={MIRROR}")
-    assert not hosts_of(found(env)) and not found(env).secrets
+    assert not hosts_of(found(env)) and not found(env).found.secrets
     trust.trust(path, path.read_bytes())
     assert held_by(found(env)) == {f"me:{SECRET}": AT_MIRROR}
 
@@ -130,15 +130,15 @@ def test_a_hidden_file_gives_nothing(env):
     files(env, {".npmrc": NPMRC, ".netrc": f"machine example.org login me password {SECRET}"})
     env.environ["PIP_INDEX_URL"] = "https://example.org"
     effective = found(env, filesystem={"hide": ["~/.npmrc", "~/.netrc"]})
-    assert hosts_of(effective) == {"example.org"} and not effective.secrets
+    assert hosts_of(effective) == {"example.org"} and not effective.found.secrets
 
 
 def test_what_the_user_passes_is_allowed_and_stays_as_it_is(env):
     files(env, {".npmrc": NPMRC.replace(SECRET, "${SERVICE_TOKEN}")})
     passed = {"set": {"PIP_INDEX_URL": f"https://me:{SECRET}@example.org"}}
     effective = found(env, env=passed, secrets={"SERVICE_TOKEN": [HOST]})
-    assert hosts_of(effective) == {HOST, "example.org"} and not effective.secrets
-    assert "${SERVICE_TOKEN}" in text_of(effective.settings, ".npmrc")
+    assert hosts_of(effective) == {HOST, "example.org"} and not effective.found.secrets
+    assert "${SERVICE_TOKEN}" in text_of(effective.found.settings, ".npmrc")
 
 
 @pytest.mark.parametrize("text", ["[[", "a" + ".a" * 5000 + "=1", "registries.a = {index = 1, token = [2]}"])
@@ -196,7 +196,7 @@ def test_a_credential_is_held_for_its_own_registry_or_not_at_all(env, contents, 
     env.environ |= variables
     effective = found(env)
     assert held_by(effective) == ({value: AT_MIRROR} if value else {})
-    assert HOST in hosts_of(effective) and SECRET not in str(effective.settings)
+    assert HOST in hosts_of(effective) and SECRET not in str(effective.found.settings)
 
 
 def test_maven_gets_only_the_servers_of_its_repositories_and_no_encrypted_password(env):
@@ -209,9 +209,9 @@ def test_maven_gets_only_the_servers_of_its_repositories_and_no_encrypted_passwo
         return found(env)
 
     assert held_by(effective := settings("${env.SERVICE_TOKEN}")) == {f"me:{SECRET}": AT_MIRROR}
-    assert "deploy" not in text_of(effective.settings, ".m2/settings.xml")
-    assert not (effective := settings("{abcdefgh=}")).secrets
-    assert "without the credentials" in str(effective.settings.hints)
+    assert "deploy" not in text_of(effective.found.settings, ".m2/settings.xml")
+    assert not (effective := settings("{abcdefgh=}")).found.secrets
+    assert "without the credentials" in str(effective.found.settings.hints)
 
 
 def test_a_netrc_is_read_as_its_tools_read_it(env):
@@ -226,15 +226,15 @@ def test_a_netrc_is_read_as_its_tools_read_it(env):
         default login me password default-password"""
     files(env, {".netrc": text})
     assert held_by(effective := found(env)) == {'me:with #"space': AT_MIRROR}
-    assert text_of(effective.settings, ".netrc").split()[::2] == ["machine", "login", "password"]
+    assert text_of(effective.found.settings, ".netrc").split()[::2] == ["machine", "login", "password"]
 
 
 def test_a_login_alone_allows_nothing_until_a_rule_for_downloads_names_its_host(env):
     env.environ["BUNDLE_MY___GEMS__EXAMPLE__COM"] = f"me:{SECRET}"
     assert not hosts_of(found(env))
-    [hint] = found(env).settings.hints_for("Could not reach my-gems.example.com.")
+    [hint] = found(env).found.settings.hints_for("Could not reach my-gems.example.com.")
     assert hint.endswith("--allow 'GET,HEAD my-gems.example.com'")
-    assert not found(env, network={"allow": ["my-gems.example.com", "GET *"]}).secrets
+    assert not found(env, network={"allow": ["my-gems.example.com", "GET *"]}).found.secrets
     assert list(held_by(found(env, network={"allow": ["GET,HEAD my-gems.example.com"]}))) == [f"me:{SECRET}"]
 
 
@@ -274,7 +274,7 @@ def test_cargos_files_come_from_the_host_that_its_index_has_named(env):
 def test_what_the_system_policy_does_not_permit_is_left_out(env, system_policy):
     files(env, {".npmrc": f"{NPMRC}@a:registry=https://example.org"})
     system_policy(f'network.allow = ["GET {HOST}/npm/**"]\n[secrets]')
-    assert found(env).policy.network.allow == (f"GET {HOST}:443/npm/**",) and not found(env).secrets
+    assert found(env).policy.network.allow == (f"GET {HOST}:443/npm/**",) and not found(env).found.secrets
     system_policy(
         f'network.allow = ["{HOST}"]\nsecrets.SANDBOX_REGISTRY_TOKEN_MIRROR_EXAMPLE_COM = ["{HOST}"]'
     )
@@ -283,7 +283,7 @@ def test_what_the_system_policy_does_not_permit_is_left_out(env, system_policy):
 
 def test_a_tunnelled_registry_gets_no_secret(env):
     files(env, {".npmrc": NPMRC})
-    assert not found(env, network={"tunnel": [HOST]}).secrets
+    assert not found(env, network={"tunnel": [HOST]}).found.secrets
 
 
 # Through the command. These commands ask only the test's own server.

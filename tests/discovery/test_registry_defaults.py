@@ -46,7 +46,7 @@ def calls(env):
 def test_each_real_tool_names_its_default_until_a_setting_takes_its_place(env):
     env.environ["PATH"] = f"{TOOLS}:{env.environ['PATH']}"
     effective = found(env)
-    asked = {layer.source.split()[3].rstrip(",") for layer in effective.layers}
+    asked = {layer.source.split()[3].rstrip(",") for layer in effective.found.layers}
     assert asked >= {"pip", "uv", "npm", "pnpm", "yarn", "cargo", "go", "Maven", "Gradle", "gem", "conda"}
     script = "from pip._internal.models.index import PyPI; print(PyPI.netloc, PyPI.file_storage_domain)"
     index, its_files = subprocess.check_output([TOOLS / "python3", "-c", script], text=True).split()
@@ -67,7 +67,7 @@ def test_each_real_tool_names_its_default_until_a_setting_takes_its_place(env):
     }
     files(env, mirrors)
 
-    assert not [layer.source for layer in found(env).layers if layer.source.startswith("the default")]
+    assert not [layer.source for layer in found(env).found.layers if layer.source.startswith("the default")]
     assert not hosts_of(found(env)) & {index, its_files, go}
     env.environ["PIP_EXTRA_INDEX_URL"] = f"https://{index}/simple"
     assert its_files in hosts_of(found(env))

@@ -142,3 +142,26 @@ def test_a_value_that_is_nested_without_end_stops_no_later_run(env, other):
     ok(env.sh(f"""echo '{{"theme": {"[" * 2000}{"]" * 2000}}}' > ~/.claude.json""", CLAUDE))
     for flags in (other, []):
         assert "theme" not in ok(env.sh("cat ~/.claude.json", [*CLAUDE, *flags]))
+
+
+def test_a_run_that_has_a_key_is_not_given_the_login_and_does_not_end_it(env):
+    ok(
+        env.sh(
+            f"""{LOG_IN}; echo '{{"primaryApiKey": "stored", "theme": "light"}}' > ~/.claude.json""", CLAUDE
+        )
+    )
+    script = f"{SHOW_LOGIN}; cat ~/.claude.json"
+    seen = ok(env.sh(script, [*CLAUDE, "-e", f"CLAUDE_CODE_OAUTH_TOKEN={SECRET}"]))
+    assert seen.startswith("out\n") and "stored" not in seen and "light" in seen
+    assert (seen := ok(env.sh(script, CLAUDE))).startswith("in\n") and "stored" in seen
+
+
+def test_a_fork_or_a_resumed_run_does_not_get_a_login_that_was_declined(env):
+    ok(env.sh(LOG_IN, CLAUDE))
+    declined = put(env.root / "declined.toml", "filesystem.keep_home = false")
+    named, fork = Named(env).up(*CLAUDE, "--review", "--config", declined), Named(env, "fork")
+    ok(named.cli("fork", "fork"))
+    ok(named.cli("stop"))
+    assert (
+        ok(fork.sh(SHOW_LOGIN)) == ok(Named(env, "resumed").up("--resume", "dev").sh(SHOW_LOGIN)) == "out\n"
+    )

@@ -26,11 +26,14 @@ def test_a_later_file_and_then_a_flag_win_and_no_value_is_recorded(env):
     assert ok(Named(env).up().sh(script, flags)) == f"{SECRET} 2 3 xterm\n"
 
 
-def test_a_secret_takes_its_value_from_the_file(env):
+def test_a_secret_takes_its_value_from_the_file_unless_the_environment_has_one(env):
     origin, file = Origin(env), put(env.work / ".env", "SERVICE_TOKEN=fake-from-the-file")
     flags = [*origin.flags, "--env-file", file, "--secret", f"SERVICE_TOKEN@{origin.authority}"]
-    assert "fake-" not in ok(env.sh(f'env; curl -s -H "X-Key: $SERVICE_TOKEN" {origin.url}', flags))
-    assert origin.requests[0]["headers"]["x-key"] == "fake-from-the-file"
+    script = f'env; curl -s -H "X-Key: $SERVICE_TOKEN" {origin.url}'
+    assert "your environment's value" in env.sh(script, flags).stderr
+    del env.environ["SERVICE_TOKEN"]
+    assert "fake-" not in ok(env.sh(script, flags))
+    assert [each["headers"]["x-key"] for each in origin.requests] == [SECRET, "fake-from-the-file"]
 
 
 def test_a_file_that_a_run_wrote_needs_trust(env):

@@ -50,4 +50,4 @@ def hosts_of(effective):
 
 def held_by(effective):
     """The hosts of each value that the proxy holds."""
-    return {value: effective.policy.secrets[name] for name, value in effective.secrets.items()}
+    return {value: effective.policy.secrets[name] for name, (value, _) in effective.found.secrets.items()}

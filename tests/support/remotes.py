@@ -10,9 +10,9 @@ class Found:
         effective = effective_policy(policy, workspace or env.work, env.environ, lambda *_: "placeholder")
         self.policy, self.secrets, self.files = (
             effective.policy,
-            effective.secrets,
-            effective.settings.git_files,
+            {name: value for name, (value, _) in effective.found.secrets.items()},
+            effective.found.settings.git_files,
         )
         self.rules = effective.policy.network.allow
         self.hosts = {rule.split()[-1].partition(":")[0] for rule in self.rules}
-        self.said = "\n".join((*effective.settings.warnings, *effective.notices))
+        self.said = "\n".join((*effective.found.settings.warnings, *effective.found.notices))
