@@ -1,6 +1,7 @@
 """Defences against symlink attacks on mount points, whose paths another or an earlier sandbox may control."""
 
 import os
+import shutil
 import stat
 from collections.abc import Container
 
@@ -36,11 +37,20 @@ def _check_target(mount: Mount, above: Mount) -> None:
         folder = mount.folder or depth < len(parts)
         if not stat.S_ISLNK(mode) and stat.S_ISDIR(mode) == folder and (folder or mount.access != "link"):
             continue
+        if above.role == "private" and stat.S_ISDIR(mode) and _has_only_mount_points(path):
+            shutil.rmtree(path)  # It follows no symlink, even one that a running sandbox swaps in.
+            return
         if above.role != "private" or stat.S_ISDIR(mode):
             reset = ", or run: sandbox homes --reset" * (above.role == "private")
             raise SandboxError(f"{path} is in the way of {mount.path}; remove it{reset}")
         os.unlink(path)
         return
+
+
+def _has_only_mount_points(folder: str) -> bool:
+    """An earlier run's, which are empty. That happens when the user replaces a granted folder by a symlink."""
+    files = (os.lstat(f"{parent}/{name}") for parent, _, names in os.walk(folder) for name in names)
+    return not any(stat.S_ISREG(status.st_mode) and status.st_size for status in files)
 
 
 def make_in_private_folders(mounts: Mounts, run: str) -> None:

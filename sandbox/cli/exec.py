@@ -12,6 +12,7 @@ from sandbox.cli.options import PolicyOptions, Resume, with_policy
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.filesystem import explain
+from sandbox.policy import profiles
 from sandbox.runtime import inner_sandboxes
 from sandbox.runtime.foreground import CommandOutcome, Foreground
 from sandbox.runtime.job_control import JobControl
@@ -94,6 +95,9 @@ def execute(
             session.timeout,
             lambda output: session.hints(output, str(session.cwd), argv, outcome.status),
         )
+        profile = profiles.for_command(argv[0]) if outcome.status or session.blocked else None
+        if profile and profile not in policy.programs:
+            hints.append(f"to give it its model's server, its settings and your key: -p {profile}")
         for notice in (*blocked.summary(session.blocked), *session.notices, *hints):
             say(notice)
     for warning in (*session.warnings, *([outcome.error] if outcome.error else [])):

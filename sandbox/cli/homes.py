@@ -68,11 +68,13 @@ def command(
     removed = pluralize(len(rows) - failures, "kept home")
     if reset and not programs:
         removed = f"{'the kept home' if len(rows) == 1 else removed} of {row['workspace']}"
-    elif reset and not failures:
+    elif reset and failures:
+        removed += ", and kept the login"
+    elif reset:
         for program in programs:
             login_file(program).unlink(missing_ok=True)
         removed += f" and the login of {', '.join(sorted(programs))}"
-    if not (reset and failures):
+    if len(rows) > failures or not (reset and failures):
         say(f"removed {removed}")
     return FAILED if failures else 0
 

@@ -124,26 +124,12 @@ def commands() -> Any:
 
 def run(arguments: list[str], job_control: object = None) -> int:
     """Run one command line and return its exit status. A fork server's worker passes its own `JobControl`."""
-    suggestion = None
-    if arguments[:1] == ["run"]:
-        from sandbox.cli import mistaken_run
-
-        suggestion = mistaken_run.suggest(arguments[1:], load("exec").params)
-    if suggestion and suggestion.is_certain:
-        say(
-            f"`run` gives a task to the agent; to run a command: {suggestion.line}\n"
-            "if that was a task, put it in quotes, or leave out the `--`"
-        )
-        return FAILED
-    status = _run(arguments, job_control)
-    if suggestion and status in (1, FAILED):
-        say(f"`run` gives a task to the agent; if you meant to run a command: {suggestion.line}")
-    return status
-
-
-def _run(arguments: list[str], job_control: object) -> int:
     try:
         require_supported_system()
+        if arguments[:1] == ["run"]:
+            from sandbox.cli import mistaken_run
+
+            mistaken_run.check(arguments[1:], load("exec").params)
         status = _invoke(arguments or ["--help"], job_control)
         if sys.stdout:
             sys.stdout.flush()

@@ -5,27 +5,13 @@ import shutil
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from sandbox.util.errors import SandboxError
+from sandbox.util.text import say
+
 # Many programs are verbs too, as in `make the tests pass`.
-_PROSE = {
-    *(
-        "a",
-        "an",
-        "the",
-        "this",
-        "that",
-        "these",
-        "those",
-        "it",
-        "its",
-        "my",
-        "our",
-        "me",
-        "why",
-        "what",
-        "how",
-    ),
-    *("and", "of", "to", "for", "in", "with", "is", "are", "sure", "please"),
-}
+_PROSE = frozenset(
+    "a an the this that these those it its my our me why what how and of to for in with is are sure please".split()
+)
 _PROJECT_PROGRAMS = ".venv/bin:node_modules/.bin"
 
 
@@ -57,4 +43,16 @@ def suggest(arguments: list[str], exec_parameters: Iterable[Any]) -> Suggestion 
     if not (program or (has_separator and not is_prose)) or (is_prose and not has_separator):
         return None
     line = shlex.join(["sandbox", "exec", *options, "--", program or words[0], *words[1:]])
-    return Suggestion(line, bool(program) and has_separator and not is_prose)
+    is_command = bool(program) or "/" in words[0] or any(word.startswith("-") for word in words)
+    return Suggestion(line, is_command and has_separator and not is_prose)
+
+
+def check(arguments: list[str], exec_parameters: Iterable[Any]) -> None:
+    """Raises if that is surely a command. Words that could be either stay a task, after a notice."""
+    if (suggestion := suggest(arguments, exec_parameters)) and suggestion.is_certain:
+        raise SandboxError(
+            f"`run` gives a task to the agent; to run a command: {suggestion.line}\n"
+            "if that was a task, put it in quotes, or leave out the `--`"
+        )
+    if suggestion:
+        say(f"`run` gives a task to the agent; if you meant to run a command: {suggestion.line}")

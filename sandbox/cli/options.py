@@ -12,12 +12,13 @@ from typer import Option
 from sandbox.audit import runs
 from sandbox.cli.status import StatusFile
 from sandbox.discovery import env_file_trust
+from sandbox.filesystem import git
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy import env_files, profiles
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import FLAGS, WORKSPACE_FILE, combine, load
 from sandbox.policy.models import BackendName, Policy
-from sandbox.policy.project import holding, ignore
+from sandbox.policy.project import can_be_top, holding, ignore
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.text import say
 
@@ -187,6 +188,13 @@ def _parse_options(
             f"no project holds {cwd}, so that is the workspace\nto mark a project's top, run there: sandbox init"
         )
     policy = combine(found.layers)
+    top = git.enclosing_checkout(str(found.workspace)) if policy.programs and project is None else None
+    if (
+        top and top != str(found.workspace) and can_be_top(top)
+    ):  # An agent would make a repository of its own here.
+        notify(
+            f"the repository is in {top}, above the workspace, so it is out of reach\nto work in all of it: --project"
+        )
     for path, variables in files.items():
         env_file_trust.check(path, variables, policy, found.workspace)
     if any(name.strip() not in policy.secrets for name in secret_in_url or ()):

@@ -11,21 +11,24 @@ from sandbox.filesystem import program_formats
 from sandbox.filesystem.program_formats import Tree
 from sandbox.filesystem.registry_urls import LEFT_OUT
 
-_NAME = (
-    r"(?:key|token|secret|passw(?:or)?d|passphrase|auth|authorization|credentials?|cookie|[-_]pat|headers)"
-)
+_PASSWORD = r"(?:token|secret|passw(?:or)?d|passphrase|[-_](?:pass|pwd|pat))"
+_NAME = rf"(?:{_PASSWORD}|key|auth|authorization|credentials?|cookie|headers|webhook(?:_url)?)"
+# Under a name that may hold other things too, such as `keyring`.
+_WORDS = r"[a-z]{1,11}(?:[-_/][a-z]{1,10})?"
 _HARMLESS = r"""(?x)
     [A-Z][A-Z0-9]{0,15} (?:_[A-Z0-9]{1,15})+    # A variable's name,
     | (?:\w+\ )? \$\{?\w+\}?                    # a reference to one,
     | [~/][\w./\ -]*/[\w.\ -]*                  # a path,
-    | \d{0,5}                                   # a small number or nothing,
-    | [a-z]{1,11} (?:[-_/][a-z]{1,10})?         # or a word or two, such as `keyring`.
+    | \d{0,5} | true                            # or a small number, a switch or nothing.
 """
 # In each, the first group stays.
 _SHAPES = (
     r"()\b(?:gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|AIza)[\w-]{16,}",
     r"""(://[^\s/@:"']*:)[^\s/@"'$][^\s/@"']*(?=@)""",
-    rf"(?i)([?&][\w-]*{_NAME}=)[\w%.~+-]{{8,}}",
+    rf"(?i)([?&][\w-]*{_NAME}=)[\w%.~+-]{{4,}}",
+    r"""(\s(?:-u|--user)[ =]["']?[\w.@-]+:)[^\s"'$\\][^\s"'\\]*""",
+    r"(hooks\.slack\.com/|/api/webhooks/)[\w/-]+",
+    rf"""(?i)((?<=[\s"'])[\w-]*{_PASSWORD}=)[\w.~+/=-]{{4,}}""",
     r"(\bBearer )[\w.~+/=-]{16,}",
     rf"""(?im)^([^#\n]{{0,200}}#[^\n]{{0,200}}?{_NAME}["']?\s*[=:]\s*["']?)[\w.~+/=-]{{16,}}""",
 )
@@ -59,7 +62,9 @@ def _credentials(tree: Tree, known: Mapping[str, str]) -> Iterator[tuple[tuple[s
     for key, value in program_formats.leaves(tree):
         is_in_credentials = len(key) > 1 and re.search(r"(?i)(?:headers|api.?key)$", key[-2])
         is_named = is_in_credentials or re.search(f"(?i){_NAME}$", key[-1])
-        if is_named and value != LEFT_OUT and (value in known or not re.fullmatch(_HARMLESS, value)):
+        may_be_word = not (key[-1].isupper() or re.search(f"(?i){_PASSWORD}$", key[-1]))
+        is_harmless = re.fullmatch(_HARMLESS, value) or (may_be_word and re.fullmatch(_WORDS, value))
+        if is_named and value != LEFT_OUT and (value in known or not is_harmless):
             yield key, value
 
 

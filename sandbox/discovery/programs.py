@@ -3,16 +3,14 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
+from sandbox.discovery import instructions, templates
 from sandbox.discovery.credentials import without_credentials
 from sandbox.discovery.findings import Findings
 from sandbox.filesystem import program_formats
-from sandbox.filesystem.program_formats import Tree
 from sandbox.filesystem.program_home import HomeFile
 from sandbox.filesystem.registry_urls import LEFT_OUT
 from sandbox.filesystem.toolchain_layouts import entries_of
@@ -24,8 +22,8 @@ from sandbox.policy.system_policy import SystemPolicy
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within_any
+from sandbox.util.text import listing
 
-_REFERENCE = re.compile(r"\$\{(\w+)(?::\+([^}]*))?\}")
 _ONLY_FROM_FILES = "_"  # Such a variable stands for a key in a file, and may name a secret of the host.
 
 
@@ -52,11 +50,11 @@ class _ProgramFinder:
         for program in programs.values():
             for path, file in program.files.items():
                 if file.from_host or file.variables:
-                    self.read(path, self.on_host(program, path), file)
+                    self.read(program, path)
         in_use = [self.add_server(name, server) for name, server in self.policy.servers.items()]
         if in_use and not any(in_use):
             names = (name for server in self.policy.servers.values() for name in self.secrets_of(server))
-            self.settings.hints[""] = (
+            self.findings.notices.append(
                 f"no model's server is allowed, since none of these is set: {', '.join(names)}"
             )
         for name, program in programs.items():
@@ -69,7 +67,7 @@ class _ProgramFinder:
 
     def on_host(self, program: Program, path: str) -> str:
         for usual in sorted(program.moved, key=len, reverse=True):
-            places = (_expand(template, self.source.environ) for template in program.moved[usual])
+            places = (templates.expand(template, self.source.environ) for template in program.moved[usual])
             place = next((place for place in places if place and os.path.isabs(place)), None)
             if place and f"{path}/".startswith(f"{usual}/"):
                 return place + path.removeprefix(usual)
@@ -84,7 +82,8 @@ class _ProgramFinder:
         self.settings.warnings.append(f"{on_host} was not used, since the system policy does not permit it")
         return False
 
-    def read(self, path: str, on_host: str, file: ProgramFile) -> None:
+    def read(self, program: Program, path: str) -> None:
+        on_host, file = self.on_host(program, path), program.files[path]
         resolved = trace(on_host)
         if not os.path.isfile(resolved.real) or any(map(self.source.hidden, resolved.steps)):
             return
@@ -106,8 +105,13 @@ class _ProgramFinder:
                 key: tree[key] for key in tree if any(fnmatchcase(key, glob) for glob in file.from_host)
             }
             content = program_formats.render(path, chosen)
+        for usual, variable in templates.moving_variables(program):  # The sandbox has no such variable.
+            if self.source.environ.get(variable):
+                content = re.sub(
+                    rf"\$(?:{variable}\b|\{{{variable}\}})".encode(), f"$HOME{usual[1:]}".encode(), content
+                )
         self.contents[path] = content
-        for name, value in _variables_in(tree, file.variables):
+        for name, value in templates.variables_in(tree, file.variables):
             self.in_files.append((name, value))
             # Git on the host can check out what a run has committed, so here a file's ctime is not enough.
             if name in self.url_variables and self.source.taint.is_hostile(on_host):
@@ -121,7 +125,7 @@ class _ProgramFinder:
     # Servers.
 
     def secrets_of(self, server: ModelServer) -> list[str]:
-        return list(filter(None, (_expand(name, self.variables) for name in server.secrets)))
+        return list(filter(None, (templates.expand(name, self.variables) for name in server.secrets)))
 
     def add_server(self, name: str, server: ModelServer) -> bool:
         """Returns whether the sandbox can use it."""
@@ -164,7 +168,7 @@ class _ProgramFinder:
     # What the sandbox gets.
 
     def add_variables(self, name: str, program: Program) -> None:
-        defaults = {key: _expand(value, self.inside) for key, value in program.defaults.items()}
+        defaults = {key: templates.expand(value, self.inside) for key, value in program.defaults.items()}
         self.settings.variables |= {key: value for key, value in defaults.items() if value is not None}
         if passed := [
             each for each in self.source.environ if any(fnmatchcase(each, p) for p in program.passed)
@@ -173,29 +177,60 @@ class _ProgramFinder:
 
     def show(self, name: str, program: Program) -> None:
         """As grants, so that every guard on grants holds."""
-        shown: list[str] = []
+        home, shown = self.source.home, list[str]()
+        wanted: list[tuple[str, tuple[str, ...]]] = []  # Each with the files that lead to it.
         for path in (each for pattern in program.show for each in self.matches(program, pattern)):
             on_host, usual = self.on_host(program, path), self.in_sandbox(path)
-            is_covered = within_any(on_host, shown)
-            if (is_covered and not os.path.islink(on_host)) or self.source.mounts.is_visible(usual):
+            if not os.path.exists(on_host) or self.source.mounts.is_visible(usual):
                 continue
-            if os.path.exists(on_host) and self.is_permitted(on_host):
+            if (
+                path not in program.show
+                and os.path.islink(on_host)
+                and not instructions.is_instruction(on_host)
+            ):
+                wanted.append((on_host, ()))
+            elif self.is_permitted(on_host):
                 shown.append(on_host)
-                if on_host != usual and not is_covered:
-                    self.findings.links[usual] = os.path.realpath(on_host)
+                wanted += instructions.imported_by(on_host, home) if path.endswith(".md") else ()
+                wanted += ((link, ()) for link in instructions.symlinks_in(on_host))
+                self.findings.links |= {usual: os.path.realpath(on_host)} if on_host != usual else {}
+        for path in (
+            path for path in program.files if path in self.contents and program.files[path].from_host
+        ):
+            scripts = instructions.run_by(program_formats.parse(path, self.contents[path]), home)
+            wanted += ((script, (self.on_host(program, path),)) for script in scripts)
+        shown += self.followed(name, wanted, shown)
         if shown:
             self.findings.grant(f"the program {name}", {"filesystem": {"read": shown}})
 
+    def followed(self, name: str, wanted: list[tuple[str, tuple[str, ...]]], shown: list[str]) -> list[str]:
+        """Those of the `wanted` paths that are safe to show too. The user is told of the others."""
+        source, real_shown, found, refused = self.source, list(map(os.path.realpath, shown)), [], []
+        for path, named_in in dict.fromkeys(wanted):
+            resolved = trace(path)
+            if source.mounts.is_visible(resolved.real) or within_any(resolved.real, real_shown):
+                continue
+            is_usable = not (
+                source.taint.planted_link(resolved) or within_any(resolved.real, paths.real_own_folders())
+            )
+            # A run that could write an instruction must not choose what later runs see.
+            is_usable &= not any(map(source.taint.is_hostile, named_in))
+            if is_usable and instructions.is_instruction(path):
+                found += [path] if self.is_permitted(path) else []
+            else:
+                refused.append(resolved.real)
+        if refused:
+            self.settings.warnings.append(
+                f"{name} ran without what its settings lead to: {listing(refused, source.workspace, 5)}\n"
+                "to show one that holds no secret: --read PATH"
+            )
+        return found
+
     def matches(self, program: Program, pattern: str) -> list[str]:
-        """A folder of skills may be someone else's clone, so a symlink in it counts only if it leads to a skill."""
         if not pattern.endswith("/*"):
             return [pattern]
         entries = entries_of(self.on_host(program, pattern[:-2]))
-        return sorted(
-            pattern[:-1] + entry.name
-            for entry in entries
-            if entry.name[0] != "." and (not entry.is_symlink() or os.path.isfile(f"{entry.path}/SKILL.md"))
-        )
+        return sorted(pattern[:-1] + entry.name for entry in entries if entry.name[0] != ".")
 
     def add_file(self, program: str, path: str, file: ProgramFile) -> None:
         content = self.contents.get(path) if file.from_host else None
@@ -210,7 +245,7 @@ class _ProgramFinder:
                     "to use one that the sandbox never sees, take it from a variable and add: --secret VARIABLE@HOST"
                 )
         has_key = any(f"{server}-".startswith(f"{program}-") for server in self.with_key)
-        copy = HomeFile(program, path, file, content, _expand_tree(file.force, self.inside), has_key)
+        copy = HomeFile(program, path, file, content, templates.expand_tree(file.force, self.inside), has_key)
         if path.startswith("~"):
             self.findings.home_files.append(copy)
         elif self.source.mounts.is_visible(os.path.dirname(path)):
@@ -220,18 +255,6 @@ class _ProgramFinder:
                 )
         elif (content := copy.content(None)) is not None:
             self.settings.copies[path] = content
-
-
-def _variables_in(tree: Tree, keys: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """In a key, `{name}` stands for the value of that other key."""
-    texts = {".".join(key): value for key, value in program_formats.leaves(tree)}
-    for template, name in keys.items():
-        key = re.sub(r"\{(.+?)\}", lambda found: texts.get(found[1], "\0"), template)
-        if name == "*":
-            prefix = f"{key}." if key else ""
-            yield from ((each.removeprefix(prefix), texts[each]) for each in texts if each.startswith(prefix))
-        elif key in texts:
-            yield name, texts[key]
 
 
 def _host_of(url: str, variable: str) -> str:
@@ -250,22 +273,6 @@ def _host_of(url: str, variable: str) -> str:
             f"{variable} holds a login, which the sandbox would see; give that as the API key instead"
         )
     return host
-
-
-def _expand(template: str, variables: Mapping[str, str]) -> str | None:
-    """None if it names a variable that is unset. As in a shell, `${NAME:+TEXT}` is TEXT if NAME is set."""
-    if not all(variables.get(name) for name, _ in _REFERENCE.findall(template)):
-        return None
-    return _REFERENCE.sub(lambda found: found[2] or variables[found[1]], template)
-
-
-def _expand_tree(tree: Mapping[str, Any], variables: Mapping[str, str]) -> Tree:
-    def expand(value: object) -> object:
-        if isinstance(value, Mapping):
-            return _expand_tree(value, variables)
-        return _expand(value, variables) if isinstance(value, str) else value
-
-    return {key: new for key, value in tree.items() if (new := expand(value)) is not None}
 
 
 def _unusable(path: str, error: ValueError) -> PolicyError:

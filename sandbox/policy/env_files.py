@@ -4,13 +4,20 @@ from io import StringIO
 from pathlib import Path
 
 from sandbox.policy.config_files import ConfigFile
+from sandbox.policy.files import MAX_BYTES
 from sandbox.util.errors import PolicyError
 
 
 def read(path: Path) -> dict[str, str]:
     """A variable can choose where a key goes, so a file that a sandbox could have changed needs trust."""
+    if str(path).startswith("/dev/fd/") and path.is_fifo():  # The shell's <(COMMAND).
+        with open(path, "rb") as pipe:
+            if len(content := pipe.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise PolicyError(f"{path} is larger than the limit of {MAX_BYTES >> 10:,} KiB")
+    else:
+        content = ConfigFile.read(path, protect=False).accepted()
     try:
-        return parse(ConfigFile.read(path, protect=False).accepted())
+        return parse(content)
     except ValueError as error:
         raise PolicyError(f"{path}: {error}") from None
 

@@ -36,8 +36,8 @@ class ConfigProfile:
         content = path.read_bytes() if path.parent == _BUILT_IN else ConfigFile.read(path).accepted()
         name, tables = path.stem.lower(), parse_toml(path, content)
         description, extends = str(tables.pop("description", "")), tables.pop("extends", ())
-        if "profiles" in tables:
-            raise PolicyError(f"{path}: a profile names others with `extends`, and not with `profiles`")
+        if key := next((key for key in ("profiles", "profile", "extend", "inherits") if key in tables), None):
+            raise PolicyError(f"{path}: a profile names others with `extends`, and not with `{key}`")
         try:
             extends = Policy(profiles=extends).profiles
         except PolicyError as error:
@@ -71,6 +71,13 @@ def complete(incomplete: str) -> list[str]:
     return [name for name in files() if name.startswith(incomplete.lower())]
 
 
+def for_command(command: str) -> str | None:
+    """The built-in profile for the program that a command line starts with."""
+    name = command.rpartition("/")[2]
+    found = (path for path in _BUILT_IN.iterdir() if f"{path.stem}-".startswith(f"{name}-"))
+    return next((path.stem for path in found if "programs" in ConfigProfile.read(path).layer.tables), None)
+
+
 def resolve(names: Iterable[str]) -> list[ConfigProfile]:
     """The named profiles, each after those that it extends. One that is named twice counts where it comes first."""
     names, done = list(names), set[Path]()
@@ -99,7 +106,9 @@ def resolve(names: Iterable[str]) -> list[ConfigProfile]:
 
 def _unknown(name: str, available: Iterable[str], chain: tuple[ConfigProfile, ...]) -> PolicyError:
     where = f"{chain[-1].path} extends {name}, but there is no such profile" if chain else ""
-    nearest = get_close_matches(name, list(available), n=1)
+    nearest = get_close_matches(name, list(available), n=1) or [
+        each for each in available if each.startswith(name)
+    ]
     return PolicyError(
         (where or f"there is no profile {name}")
         + (f"; did you mean {nearest[0]}?" if nearest else "")

@@ -133,7 +133,7 @@ class SavedPolicy:
                 if _digest(self.salt, current[key]) != digest:
                     notify(f"{name} has the value that it is given now, which may not be the earlier run's")
             elif _is_secret(key):
-                cure = f"pass -e {key[-1]}=VALUE" if key[0] == "env" else "put it in the config"
+                cure = f"pass -e {key[-1]}=VALUE or --env-file" if key[0] == "env" else "put it in the config"
                 notify(f"{name} is left out, since its value was not saved; to restore it, {cure}")
                 # It may have stood in for the host's value, which `env.keep` would now let through.
                 if key[0] == "env" and any(fnmatchcase(key[-1], p) for p in kept.get(("env", "keep"), ())):

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sandbox.audit import run_state
+from sandbox.audit import run_state, runs
 from sandbox.filesystem import leftovers
 from sandbox.policy.agent_tables import AgentTables
 from sandbox.policy.files import Layer
@@ -71,7 +71,7 @@ def start(
             state = _for_restart(earlier, state)
         with removed_on_failure(named) if not earlier else ExitStack():
             try:
-                return launch(state, command, tied)
+                connection = launch(state, command, tied)
             except SandboxError as error:
                 busy = re.match(r"cannot publish port (\d+)", str(error))
                 if earlier and busy and int(busy[1]) in earlier.saved.policy.network.ports:
@@ -79,6 +79,19 @@ def start(
                         f"{error}\nto start without it: sandbox update {name} --remove {busy[1]}"
                     ) from None
                 raise
+        if (
+            earlier
+            and earlier.run
+            and (lost := _secrets_of(earlier.run) - set(connection.greeting["secrets"]))
+        ):
+            say(f"not set here, so the sandbox no longer has: {', '.join(sorted(lost))}")
+        return connection
+
+
+def _secrets_of(run: str) -> set[str]:
+    with suppress(SandboxError, OSError, KeyError, TypeError):
+        return set(runs.start_event(run)["policy"]["secrets"])
+    return set()
 
 
 def join(name: str) -> Connection:

@@ -329,9 +329,12 @@ class Session:
         if blank := [m.path for m in self.mount_plan.mounts if (m.access, m.role) == ("blank", "hidden")]:
             was_read = self.instance.watch_blank_files()
             flag = shlex.quote(os.path.relpath(blank[0], self.cwd)) if len(blank) == 1 else "FILE"
+            cure = f"to show it: --read {flag}"
+            if self.policy.servers:
+                cure = f"to pass its variables, and keep the model's key outside: --env-file {flag}"
             notice = (
                 f"the run read a hidden dotenv file, which is empty here: {listing(blank, str(self.workspace))}\n"
-                f"to show it: --read {flag}"
+                + cure
             )
             cleanup.callback(lambda: self.notices.append(notice) if was_read() else None)
 

@@ -47,3 +47,18 @@ def test_docker_puts_no_copy_into_a_folder_of_the_host(env):
     mount_plan = build_mount_plan(Policy(filesystem={"read": ["/etc/ssl"]}).filesystem, env.work, env.environ)
     mount_plan.settings.copies |= dict.fromkeys(("/etc/ssl/tool.toml", "/etc/tool/a.toml"), b"")
     assert list(docker_backend._etc_copies(mount_plan)) == ["/etc/tool/a.toml"]
+
+
+def test_the_account_has_its_shell_where_the_sandbox_has_the_hosts_programs(monkeypatch):
+    def shell(of_account, host_tools):
+        account = SimpleNamespace(pw_name="dev", pw_shell=of_account)
+        monkeypatch.setattr(guest_files.pwd, "getpwuid", lambda _: account)
+        plan, variables = SimpleNamespace(home="/home/dev"), GuestEnv({}, {}, "", "")
+        return (
+            guest_files.etc_files(plan, variables, 1, 1, host_tools=host_tools)["passwd"]
+            .split()[0]
+            .split(b":")[-1]
+        )
+
+    assert shell("/bin/bash", True) == b"/bin/bash"
+    assert shell("/bin/bash", False) == shell("/usr/sbin/nologin", True) == b"/bin/sh"

@@ -16,10 +16,10 @@ def test_a_command_given_to_run_starts_no_agent_and_the_suggested_line_works(env
 
 
 @pytest.mark.parametrize(("words", "failure"), [("make test", "API_KEY"), ("ls -l", "No such option")])
-def test_what_may_be_a_command_gets_the_suggestion_after_the_failure(env, words, failure):
+def test_what_may_be_a_command_gets_the_suggestion_first(env, words, failure):
     result = env.cli("run", *words.split())
     assert result.returncode == 125 and failure in result.stderr
-    assert result.stderr.endswith(f"sandbox exec -- {words}\n")
+    assert result.stderr.splitlines()[0].endswith(f"sandbox exec -- {words}")
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_what_may_be_a_command_gets_the_suggestion_after_the_failure(env, words,
         ("-- ./build.sh", "-- ./build.sh", True),
         ("-- own-tool -x", "-- .venv/bin/own-tool -x", True),
         ("--allow make own-tool -x", "--allow make -- .venv/bin/own-tool -x", False),
-        ("-- not-installed -x", "-- not-installed -x", False),
+        ("-- not-installed -x", "-- not-installed -x", True),
         ("-- make the tests pass", "-- make the tests pass", False),
         ("make the tests pass", None, False),
         ("fix the failing test", None, False),

@@ -33,6 +33,22 @@ def test_a_credential_is_left_out(name, text):
     assert KEY not in copy.decode() and b"credential-left-out" in copy
 
 
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {"env": {"GH_PAT": "hunter"}},
+        {"env": {"DB_PASS": "hunter"}},
+        {"args": ["-e", "PGPASSWORD=hunter"]},
+        {"command": "PGPASSWORD=hunter psql"},
+        {"url": "https://example.com/mcp?key=hunter"},
+        {"command": "curl -u me:hunter https://example.com"},
+    ],
+)
+def test_so_is_one_that_reads_like_a_word(tree):
+    copy, named = without_credentials("a.json", json.dumps(tree).encode(), {})
+    assert b"hunter" not in copy and len(named) == 1
+
+
 def test_other_settings_stay_as_they_are_written():
     text = """# A note on the token: keep it safe.
     env_key = "S3_API_KEY"

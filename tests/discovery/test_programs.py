@@ -2,6 +2,7 @@ import json
 
 import pytest
 from support.env import SECRET, ok, put
+from support.named import Named
 from support.origins import Origin
 from support.records import cli
 
@@ -117,6 +118,7 @@ def test_a_server_in_settings_that_lie_in_a_workspace_needs_trust(env):
         ("", []),
         ('env_key = "SERVICE_TOKEN"', ["SERVICE_TOKEN"]),
         ("requires_openai_auth = true", ["OPENAI_API_KEY"]),
+        ('experimental_bearer_token = "fake-0123"', ["_PROVIDER_TOKEN"]),
     ],
 )
 def test_codexs_provider_gets_only_the_key_that_its_own_settings_ask_for(env, line, secrets):
@@ -157,10 +159,33 @@ def test_the_hosts_instructions_are_read_only_and_its_login_and_history_are_out_
     assert (env.home / ".claude/CLAUDE.md").read_text() == "be brief"
 
 
-def test_a_symlink_among_the_skills_opens_only_a_skill(env):
-    put(env.home / "elsewhere/SKILL.md", "a skill")
-    env.host("mkdir -p ~/.claude/skills; cd ~/.claude/skills; ln -s ~/elsewhere a; ln -s ~/.ssh b")
-    assert env.attempt("cat ~/.claude/skills/*/* 2>/dev/null", CLAUDE) == "a skill"
+def test_a_folder_that_becomes_a_symlink_stops_no_run(env):
+    put(env.home / ".claude/agents/a.md", "an agent")
+    ok(env.run("true", flags=CLAUDE))
+    env.host("mv ~/.claude/agents ~/moved; ln -s ~/moved ~/.claude/agents")
+    assert ok(env.sh("cat ~/.claude/agents/a.md", CLAUDE)) == "an agent"
+
+
+def test_the_usual_slips_are_named_with_their_cures(env):
+    put(env.home / ".local/bin/mini", "#!/bin/sh\ncat .env; exit 1", 0o755)
+    put(env.work / ".env", f"OPENAI_API_KEY={SECRET}")
+    env.repo()
+    env.host("git rm -q --cached .env; mkdir sub")
+    assert "-p mini-swe-agent" in env.run("mini").stderr
+    with_profile = env.run("mini", flags=["-p", "mini-swe-agent"]).stderr
+    assert (
+        "--env-file .env" in with_profile
+        and "-p mini" not in with_profile
+        and "--project" not in with_profile
+    )
+    assert "--project" in env.run("true", flags=CLAUDE, cwd=env.work / "sub").stderr
+
+
+def test_a_sandbox_that_starts_again_without_its_key_says_so(env):
+    named = Named(env)
+    ok(named.cli("up", "-p", "codex", env=env.environ | {"OPENAI_API_KEY": SECRET}))
+    ok(named.cli("stop"))
+    assert "no longer has: OPENAI_API_KEY" in named.cli("up").stderr
 
 
 def test_a_folder_that_a_variable_moves_is_found(env):

@@ -1,5 +1,5 @@
 import pytest
-from support.env import SECRET, ok, put
+from support.env import COMMAND, SECRET, ok, put
 from support.named import Named
 from support.origins import Origin
 
@@ -41,3 +41,7 @@ def test_a_file_that_a_run_wrote_needs_trust(env):
     assert "sandbox trust" in env.run("true", flags=["--env-file", "vars"]).stderr
     ok(env.cli("trust", "vars"))
     ok(env.run("true", flags=["--env-file", "vars"]))
+
+
+def test_a_commands_output_can_be_the_file(env):
+    assert env.host(f"bash -c '{COMMAND} exec --env-file <(echo A=1) -- printenv A'") == "1\n"

@@ -45,9 +45,9 @@ def test_an_agent_that_goes_on_for_long_and_exits_with_0_is_told_its_profile(env
         (
             "warning: Codex's Linux sandbox uses bubblewrap and needs access to create",
             ["make"],
-            ": -p codex,",
+            ": -p codex with",
         ),
-        (BWRAP, ["npx", "@openai/codex@latest"], ": -p codex,"),
+        (BWRAP, ["npx", "@openai/codex@latest"], ": -p codex with"),
         (BWRAP, ["sh", "-c", "cd a && claude -p hi"], ": -p claude,"),
         ("Sandbox disabled: sandbox is enabled but dependencies are missing: socat", [], ": -p claude,"),
         ("ERROR:zygote_host_impl_linux.cc:130] No usable sandbox! If this is a Debian", [], "--no-sandbox"),

@@ -8,7 +8,7 @@ from support.env import put
 from support.origins import Origin, credentials
 from support.records import ROOT
 
-TASK_COMMAND = "echo made > made.txt; echo result-$((6*7**1))"
+TASK_COMMAND = "echo made > made.txt; echo result-$((6*7))"
 DONE = "All done"
 
 

@@ -67,19 +67,14 @@ def test_an_agent_works_under_review_through_a_gateway_and_never_has_the_key(env
     assert env.host(f"grep -rl {SECRET} {env.state} . || true") == ""
 
 
-def test_claude_asks_about_the_key_once_for_all_projects(env):
+def test_claude_works_on_a_terminal_and_asks_only_about_the_folder(env):
     gateway(env, "claude")
-    for is_first in (True, False):
-        terminal = env.terminal("exec", "-p", "claude", "--", "claude", "go")
-        terminal.press("\x1b[B", "\r", when="Trust")
-        if is_first:
-            terminal.press("\x1b[A", "\r", when="Detected")
-        terminal.expect("done:", 60)
-        terminal.press("/exit", "\r")
-        assert terminal.wait() == 0 and (env.work / "made.txt").exists()
-        assert "sandbox: " not in terminal.screen
-        if is_first:
-            move_to_another_project(env)
+    env.environ["ANTHROPIC_API_KEY"] = SECRET * 5
+    terminal = env.terminal("exec", "-p", "claude", "--", "claude", "go")
+    terminal.press("\x1b[B", "\r", when="Trust")
+    terminal.expect("done:", 60)
+    terminal.press("/exit", "\r")
+    assert terminal.wait() == 0 and (env.work / "made.txt").exists() and "sandbox: " not in terminal.screen
 
 
 def test_codex_works_on_a_terminal_and_leaves_no_daemon_for_another_run(env):
