@@ -129,7 +129,7 @@ def run(arguments: list[str], job_control: object = None) -> int:
         if arguments[:1] == ["run"]:
             from sandbox.cli import mistaken_run
 
-            mistaken_run.check(arguments[1:], load("exec").params)
+            mistaken_run.notify(arguments[1:], load("exec").params)
         status = _invoke(arguments or ["--help"], job_control)
         if sys.stdout:
             sys.stdout.flush()

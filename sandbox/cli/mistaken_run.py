@@ -1,11 +1,13 @@
-"""Notices a command that was given to `sandbox run`, as it would be to `uv run`, and spells out the `exec` for it."""
+"""Notices a command that was given to `sandbox run`, as it would be to `uv run`, and spells out the `exec` for it.
+
+It is only a suggestion: `sandbox run -- find bugs` is a task, and scripts may rely on that.
+"""
 
 import shlex
 import shutil
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
 # Many programs are verbs too, as in `make the tests pass`.
@@ -15,12 +17,7 @@ _PROSE = frozenset(
 _PROJECT_PROGRAMS = ".venv/bin:node_modules/.bin"
 
 
-class Suggestion(NamedTuple):
-    line: str
-    is_certain: bool
-
-
-def suggest(arguments: list[str], exec_parameters: Iterable[Any]) -> Suggestion | None:
+def suggest(arguments: list[str], exec_parameters: Iterable[Any]) -> str | None:
     """`arguments` follow `run`. There is none if they read as a task, or start with an option of the agent's."""
     takes_value = {
         name: not parameter.is_flag
@@ -39,20 +36,12 @@ def suggest(arguments: list[str], exec_parameters: Iterable[Any]) -> Suggestion 
         return None
     on_path = shutil.which(words[0])
     program = words[0] if on_path else shutil.which(words[0], path=_PROJECT_PROGRAMS)
-    is_prose = not _PROSE.isdisjoint(words)
-    if not (program or (has_separator and not is_prose)) or (is_prose and not has_separator):
+    signs_of_a_command = (bool(program), has_separator, _PROSE.isdisjoint(words))
+    if sum(signs_of_a_command) < 2:
         return None
-    line = shlex.join(["sandbox", "exec", *options, "--", program or words[0], *words[1:]])
-    is_command = bool(program) or "/" in words[0] or any(word.startswith("-") for word in words)
-    return Suggestion(line, is_command and has_separator and not is_prose)
+    return shlex.join(["sandbox", "exec", *options, "--", program or words[0], *words[1:]])
 
 
-def check(arguments: list[str], exec_parameters: Iterable[Any]) -> None:
-    """Raises if that is surely a command. Words that could be either stay a task, after a notice."""
-    if (suggestion := suggest(arguments, exec_parameters)) and suggestion.is_certain:
-        raise SandboxError(
-            f"`run` gives a task to the agent; to run a command: {suggestion.line}\n"
-            "if that was a task, put it in quotes, or leave out the `--`"
-        )
-    if suggestion:
-        say(f"`run` gives a task to the agent; if you meant to run a command: {suggestion.line}")
+def notify(arguments: list[str], exec_parameters: Iterable[Any]) -> None:
+    if line := suggest(arguments, exec_parameters):
+        say(f"`run` gives a task to the agent; if you meant to run a command: {line}")

@@ -189,9 +189,8 @@ def _parse_options(
         )
     policy = combine(found.layers)
     top = git.enclosing_checkout(str(found.workspace)) if policy.programs and project is None else None
-    if (
-        top and top != str(found.workspace) and can_be_top(top)
-    ):  # An agent would make a repository of its own here.
+    if top and top != str(found.workspace) and can_be_top(top):
+        # An agent would make a repository of its own here.
         notify(
             f"the repository is in {top}, above the workspace, so it is out of reach\nto work in all of it: --project"
         )

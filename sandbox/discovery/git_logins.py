@@ -12,14 +12,13 @@ from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import quote
 
-from sandbox.discovery.remote_urls import Address
+from sandbox.discovery.remote_urls import MIN_TOKEN_LENGTH, Address
 from sandbox.filesystem import gitconfig, programs, settings_formats
 from sandbox.filesystem.git_sources import Setting
 from sandbox.filesystem.user_settings import SettingsSource
 from sandbox.util.errors import PolicyError
 
 HELPER_SECONDS = 5
-_MIN_TOKEN_LENGTH = 16
 _NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "GIT_ASKPASS": "", "GCM_INTERACTIVE": "never"}
 
 
@@ -30,7 +29,7 @@ class Login(NamedTuple):
     @property
     def has_token_as_user(self) -> bool:
         """As in `https://TOKEN@host/` and `https://TOKEN:x-oauth-basic@host/`."""
-        return self.password in ("", "x-oauth-basic") and len(self.user) >= _MIN_TOKEN_LENGTH
+        return self.password in ("", "x-oauth-basic") and len(self.user) >= MIN_TOKEN_LENGTH
 
     @property
     def secret(self) -> str:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from sandbox.discovery.findings import Findings
 from sandbox.discovery.registry_settings import URL_KINDS, Registry, ToolSetting, endpoint
+from sandbox.discovery.remote_urls import MIN_TOKEN_LENGTH
 from sandbox.filesystem import environment
 from sandbox.filesystem.package_tools import squash
 from sandbox.policy import hostnames, secret_names
@@ -17,8 +18,6 @@ from sandbox.policy.rules import SCHEME_PORTS, WEB_PORTS, parse_rule
 
 # The proxy redacts a secret from what is downloaded, where a shorter one would match by chance.
 _MIN_LENGTH = 6
-# In a URL with no password, anything shorter is a user's name.
-_MIN_TOKEN_LENGTH = 16
 _USER_KEYS = ("username", "user", "login")
 _USERINFO = r"(?i)\b(https?)://([^\s/]*)@([^\s/,|?#]+)"
 
@@ -55,7 +54,7 @@ class Logins:
             with suppress(ValueError):
                 wanted = endpoint(url[1], self.expand(setting, url[3]))
                 login = _from_url(self.expand(setting, url[2]))
-                if ":" in login or len(login) >= _MIN_TOKEN_LENGTH:
+                if ":" in login or len(login) >= MIN_TOKEN_LENGTH:
                     named = [each for each in self.registries if (each.host, each.port) == wanted]
                     return f"{url[1]}://{self.hold(login, self.safe(named), is_login=True)}@{url[3]}"
             return url[0]

@@ -10,6 +10,8 @@ from sandbox.filesystem.git_sources import Setting
 from sandbox.policy import hostnames, urlpaths
 from sandbox.policy.rules import SCHEME_PORTS, Rule
 
+# In a URL with no password, anything shorter is a user's name.
+MIN_TOKEN_LENGTH = 16
 _URL = r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?:(?P<login>[^/?#]*)@)?(?P<host>[^/]*)(?P<path>.*)"
 _SCP = r"(?:(?P<login>[^/:\[]*)@)?(?P<host>\[[^/\]]*\]|[^/:\[]+):(?P<path>.*)"
 _SSH_SCHEMES = ("ssh", "git+ssh", "ssh+git")

@@ -186,14 +186,14 @@ class Policy(AgentTables):
     )
     backend: Backend = "auto"
     image: Text | None = Field(None, description="The image for the Docker backend.")
+    servers: dict[Name, ModelServer] = Field({}, description="Servers whose URL a variable can change.")
+    programs: dict[Name, Program] = Field(
+        {}, description="The settings and logins of programs such as agents."
+    )
     filesystem: Filesystem = Field(default_factory=Filesystem)
     network: Network = Field(default_factory=Network)
     secrets: dict[Variable, tuple[Annotated[str, AfterValidator(_secret_host)], ...]] = Field(
         {}, description="For each variable, the hosts that may receive its value."
-    )
-    servers: dict[Name, ModelServer] = Field({}, description="Servers whose URL a variable can change.")
-    programs: dict[Name, Program] = Field(
-        {}, description="The settings and logins of programs such as agents."
     )
     env: Env = Field(default_factory=Env)
     limits: Limits = Field(default_factory=Limits)

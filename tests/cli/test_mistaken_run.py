@@ -6,10 +6,9 @@ from support.env import ok, put
 from sandbox.cli import main, mistaken_run
 
 
-def test_a_command_given_to_run_starts_no_agent_and_the_suggested_line_works(env):
+def test_a_command_given_to_run_gets_a_suggested_line_that_works(env):
     put(env.work / "Makefile", "test:\n\t@echo $$MODE\n")
     result = env.cli("run", "-e", "MODE=a b", "--", "make", "test")
-    assert result.returncode == 125 and "key" not in result.stderr.lower() and not env.state.exists()
     line = result.stderr.splitlines()[0].partition("command: ")[2]
     assert line == "sandbox exec -e 'MODE=a b' -- make test"
     assert ok(env.cli(*shlex.split(line)[1:])) == "a b\n"
@@ -23,30 +22,30 @@ def test_what_may_be_a_command_gets_the_suggestion_first(env, words, failure):
 
 
 @pytest.mark.parametrize(
-    ("typed", "suggested", "is_certain"),
+    ("typed", "suggested"),
     [
-        ("--allow=a.test -q -C. --in-place -- ls -l", "--allow=a.test -q -C. --in-place -- ls -l", True),
-        ("-- sh -c 'echo the end'", "-- sh -c 'echo the end'", True),
-        ("-- ./build.sh", "-- ./build.sh", True),
-        ("-- own-tool -x", "-- .venv/bin/own-tool -x", True),
-        ("--allow make own-tool -x", "--allow make -- .venv/bin/own-tool -x", False),
-        ("-- not-installed -x", "-- not-installed -x", True),
-        ("-- make the tests pass", "-- make the tests pass", False),
-        ("make the tests pass", None, False),
-        ("fix the failing test", None, False),
-        ("fix tests", None, False),
-        ("-- 'fix the test'", None, False),
-        ("-- 'make test'", None, False),
-        ("--model m -- make test", None, False),
-        ("--help -- make test", None, False),
-        ("-- -", None, False),
-        ("-- ''", None, False),
-        ("--allow", None, False),
-        ("", None, False),
+        ("--allow=a.test -q -C. --in-place -- ls -l", "--allow=a.test -q -C. --in-place -- ls -l"),
+        ("-- sh -c 'echo the end'", "-- sh -c 'echo the end'"),
+        ("-- ./build.sh", "-- ./build.sh"),
+        ("-- own-tool -x", "-- .venv/bin/own-tool -x"),
+        ("--allow make own-tool -x", "--allow make -- .venv/bin/own-tool -x"),
+        ("-- not-installed -x", "-- not-installed -x"),
+        ("-- make the tests pass", "-- make the tests pass"),
+        ("make the tests pass", None),
+        ("fix the failing test", None),
+        ("fix tests", None),
+        ("-- 'fix the test'", None),
+        ("-- 'make test'", None),
+        ("--model m -- make test", None),
+        ("--help -- make test", None),
+        ("-- -", None),
+        ("-- ''", None),
+        ("--allow", None),
+        ("", None),
     ],
 )
-def test_a_command_is_told_from_a_task(env, typed, suggested, is_certain):
+def test_a_command_is_told_from_a_task(env, typed, suggested):
     for name in ("build.sh", ".venv/bin/own-tool"):
         put(env.work / name, "", 0o755)
     found = mistaken_run.suggest(shlex.split(typed), main.load("exec").params)
-    assert found == (suggested and (f"sandbox exec {suggested}", is_certain))
+    assert found == (suggested and f"sandbox exec {suggested}")

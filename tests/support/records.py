@@ -113,5 +113,7 @@ def objects(*args, format="json"):
 
 def policy_options(workspace, policy, layers):
     """What a command line with no other flags parses to."""
-    discovered = sum(layer.source in (str(user_file()), str(workspace / WORKSPACE_FILE)) for layer in layers)
+    discovered = [
+        each for each in layers if each.source in (str(user_file()), str(workspace / WORKSPACE_FILE))
+    ]
     return PolicyOptions(workspace, layers, policy, False, False, False, None, True, workspace, discovered)

@@ -9,6 +9,12 @@ def test_json_events_end_with_the_result(agent):
     assert [event["type"] for event in events] == kinds.split() and events[-1]["answer"] == "done"
 
 
+def test_a_task_that_looks_like_a_command_is_still_carried_out(env):
+    model = ScriptedModel(env, "done")
+    result = env.cli("run", *model.flags, "--", "find", "bugs")
+    assert (result.returncode, result.stdout) == (0, "done\n") and "find bugs" in str(model.requests)
+
+
 def test_a_task_over_the_limit_is_refused_and_not_cut(env):
     model = ScriptedModel(env)
     result = model.run(task="-", input="é" * (3 << 20))
