@@ -62,6 +62,7 @@ def for_conversation(
         policy, provenance = _resume(saved, earlier, workspace, provenance, given, announce)
     elif resume:
         policy = _from_audit_log(resume, workspace, policy, provenance.config, given, announce)
+    options.check_env_files(policy)
     if provenance.user_files:
         folders = claude.skill_folders(workspace, current_taint(policy, workspace), notify)
         folders = [path for path in folders if not earlier or path in earlier.skill_folders]

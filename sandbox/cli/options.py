@@ -1,9 +1,9 @@
 """The options that choose a policy, shared by every command that starts or describes a sandbox."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -48,11 +48,19 @@ class PolicyOptions:
     discover: bool  # Whether config files that were not named may be read.
     cwd: Path  # Where commands start: the workspace, or with --project a folder in it.
     discovered: list[Layer]  # The layers that come from such files.
+    env_files: Mapping[Path, Iterable[str]] = field(
+        default_factory=dict
+    )  # With the variables that each sets.
 
     def split_layers(self) -> tuple[list[Layer], list[Layer]]:
         """The layers that were discovered, and those that the user gave with this command."""
         found = set(map(id, self.discovered))
         return self.discovered, [layer for layer in self.layers if id(layer) not in found]
+
+    def check_env_files(self, policy: Policy) -> None:
+        """Call it again with a resumed run's policy, which may have profiles that this command does not name."""
+        for path, variables in self.env_files.items():
+            env_file_trust.check(path, variables, policy, self.workspace)
 
 
 def _complete_backend(incomplete: str) -> list[str]:
@@ -194,11 +202,9 @@ def _parse_options(
         notify(
             f"the repository is in {top}, above the workspace, so it is out of reach\nto work in all of it: --project"
         )
-    for path, variables in files.items():
-        env_file_trust.check(path, variables, policy, found.workspace)
     if any(name.strip() not in policy.secrets for name in secret_in_url or ()):
         raise PolicyError("--secret-in-url takes the name of a variable that --secret or [secrets] gives")
-    return PolicyOptions(
+    options = PolicyOptions(
         found.workspace,
         found.layers,
         policy,
@@ -209,7 +215,10 @@ def _parse_options(
         discover=not no_config,
         cwd=cwd,
         discovered=found.discovered,
+        env_files=files,
     )
+    options.check_env_files(policy)
+    return options
 
 
 SHARED_OPTIONS = inspect.signature(_parse_options).parameters

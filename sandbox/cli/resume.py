@@ -38,6 +38,7 @@ def resumed(name: str, options: PolicyOptions) -> tuple[str, Policy]:
     saved = replace(saved, settings={k: v for k, v in saved.settings.items() if k[0] not in _AGENT_TABLES})
     discovered, given = options.split_layers()
     policy = saved.resume(workspace, combine(discovered), given, say)
+    options.check_env_files(policy)
     if not (manifest and manifest.may_have_pending):
         say(f"run {run} holds no changes, so this starts from the workspace as it is")
     elif not policy.filesystem.review or policy.filesystem.read_only:

@@ -9,6 +9,7 @@ from sandbox.cli.exec import print_plan
 from sandbox.cli.names import Name, with_name
 from sandbox.cli.options import PolicyOptions, Resume, with_policy
 from sandbox.cli.status import StatusFile
+from sandbox.discovery import env_file_trust
 from sandbox.policy.layers import combine, without_switch
 from sandbox.runtime import lifecycle
 from sandbox.runtime.client import Connection
@@ -74,6 +75,8 @@ def _state(
         state = lifecycle.resumed(
             earlier, config, given, skips_config=earlier.discover and not options.discover
         )
+        options.check_env_files(state.saved.policy)
+        env_file_trust.check_stored(earlier.saved.policy, state.saved.policy, combine(given).env.set)
         return replace(state, ask=earlier.ask or options.ask)
     run, policy = None, options.policy
     if resume is not None:

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from sandbox.filesystem.package_tools import TOOLS
@@ -12,15 +12,29 @@ from sandbox.util.errors import PolicyError
 
 
 def check(path: Path, variables: Iterable[str], policy: Policy, workspace: Path) -> None:
-    servers = {name for server in policy.servers.values() for name in server.url_from}
-    chosen = [
-        name for name in variables if name in servers or (policy.network.registries and _is_setting(name))
-    ]
+    chosen = _choosing_a_host(variables, policy)
     if chosen and Taint([str(workspace)]).is_hostile(os.path.abspath(path)):
         raise PolicyError(
             f"{path} sets {chosen[0]}, which can choose a host for a profile to allow, and where your key goes\n"
             f"read it, and then accept it: sandbox trust {shlex.quote(os.path.abspath(path))}"
         )
+
+
+def check_stored(earlier: Policy, policy: Policy, given: Container[str]) -> None:
+    """A named sandbox stores its variables, but not which file they came from. `given` names those of this start."""
+    for name in _choosing_a_host(earlier.env.set, policy):
+        if name not in given and not _choosing_a_host([name], earlier):
+            raise PolicyError(
+                f"this sandbox has {name} from an earlier start, and the new profile would allow its host\n"
+                f"give it again, with --env-file or -e {name}=VALUE"
+            )
+
+
+def _choosing_a_host(variables: Iterable[str], policy: Policy) -> list[str]:
+    servers = {name for server in policy.servers.values() for name in server.url_from}
+    return [
+        name for name in variables if name in servers or (policy.network.registries and _is_setting(name))
+    ]
 
 
 def _is_setting(name: str) -> bool:
