@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
 
 _DEFAULT = Layer("the agent's default", {"filesystem": {"review": True}})
-_FLAGS = "the command line"
+# How the source of a given layer starts if it stands for flags, and is not a file that a resumed run reads again.
+_TYPED = ("the command line", profiles.SOURCE)
 
 
 def for_conversation(
@@ -43,7 +44,7 @@ def for_conversation(
     workspace, (discovered, given) = options.workspace, options.split_layers()
     saved, earlier = _load(resume, workspace) if resume else (None, None)
     found = _claude_layers(workspace, options.cwd, notify, servers=True) if options.discover else []
-    named = [layer for layer in given if layer.source != _FLAGS]
+    named = [layer for layer in given if not layer.source.startswith(_TYPED)]
     names = _file_names(given)
     if earlier:
         others = (name for name in earlier.named_files if name not in names and os.path.isfile(name))
@@ -101,11 +102,12 @@ def unattended(
     for tables in ({"permissions": rebased, "hooks": outer_hooks}, *(layer.tables for layer in own)):
         policy = extended(policy, tables)
     configured = options.policy.hooks.PreToolUse
+    named = [layer for layer in given if not layer.source.startswith(_TYPED)]
     provenance = Provenance(
         discover=options.discover,
         user_files=False,
         named_files=_file_names(given),
-        config=combine([_DEFAULT, *own, *(layer for layer in options.layers if layer.source != _FLAGS)]),
+        config=combine([_DEFAULT, *own, *discovered, *named]),
         project_servers=_project_servers(root, discovered),
         guard_hooks=_commands(hook for hook in policy.hooks.PreToolUse if hook not in configured),
         batch_root=str(root),
@@ -222,11 +224,7 @@ def _finish(
 
 def _file_names(given: Iterable[Layer]) -> tuple[str, ...]:
     """The files of --config that a resumed run can read again, unlike /dev/stdin."""
-    names = (
-        os.path.abspath(layer.source)
-        for layer in given
-        if not layer.source.startswith((_FLAGS, profiles.SOURCE))
-    )
+    names = (os.path.abspath(layer.source) for layer in given if not layer.source.startswith(_TYPED))
     return tuple(name for name in names if not name.startswith(("/dev/std", "/dev/fd/", "/proc/")))
 
 

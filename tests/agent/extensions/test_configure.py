@@ -191,3 +191,15 @@ def test_with_project_the_agent_starts_in_the_subfolder_and_resumes_there(env, a
     assert "the subfolder's guide" in json.dumps(model.requests[0])
     agent(call("Bash", command="cat new"), flags=["--resume", "last"], model=model)
     assert model.outputs[-1].endswith("one")
+
+
+@pytest.mark.parametrize("again", [[], ["-p", "own"]])
+def test_a_resumed_run_keeps_its_profile_and_reports_no_change(env, agent, again):
+    put(
+        env.home / ".config/sandbox/profiles/own.toml",
+        'description = "x"\nextends = "git"\nenv.keep = ["MARK"]',
+    )
+    env.environ["MARK"] = "passed"
+    agent(flags=["-p", "own"])
+    resumed = agent(call("Bash", command="echo $MARK"), flags=["--resume", "last", *again])
+    assert "passed" in resumed.outputs[-1] and "config has changed" not in resumed.stderr
