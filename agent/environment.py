@@ -69,6 +69,13 @@ def confine(run_config: RunConfig, permissions: PermissionSettings | None = None
         if name not in key_variables and not holds_key(name, value)
     }
     variables = {name: value for name, value in policy.env.set.items() if not holds_key(name, value)}
+    removed = (run_config.environ.keys() - environ.keys()) | (policy.env.set.keys() - variables.keys())
+    for name in (name for server in policy.servers.values() for name in server.secrets if name in removed):
+        if run_config.environ.get(name) or policy.env.set.get(name):
+            raise PolicyError(
+                f"{name} is the agent's own key, so a profile cannot give it to the sandbox\n"
+                "leave that profile out, or name another key for the agent with `api_key_env` under [agent]"
+            )
     changes = {"env": policy.env.model_copy(update={"set": variables})} if variables != policy.env.set else {}
     policy = policy.model_copy(update=changes | ({"permissions": permissions} if permissions else {}))
     return replace(run_config, policy=compile_denials(policy, Path(run_config.workspace)), environ=environ)

@@ -28,7 +28,9 @@ class Progress:
         self, file: Path, root: Path, policy: Policy, *, restart: bool, cwd: Path | None = None
     ) -> None:
         self._cwd = cwd or root
-        policy_json = json.dumps(policy.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        # `optional` changes no result, and would rename a batch of an earlier release whose config has secrets.
+        tables = policy.model_dump(mode="json", exclude_defaults=True, exclude={"optional"})
+        policy_json = json.dumps(tables, sort_keys=True)
         name = hashlib.sha256(ascii((str(file.resolve()), str(self._cwd), policy_json)).encode()).hexdigest()[
             :32
         ]

@@ -115,6 +115,8 @@ class Task(Table):
         # The batch's relative paths must still refer to `root`, not to the task's workspace. Hidden and
         # protected paths keep their first form too, since a glob with no slash matches at any depth.
         folder = Path(os.path.realpath(root / os.path.expanduser(self.workspace)))
+        if folder != root and batch.network.remotes:  # Another repository's would be more than the batch's.
+            tables["network"]["remotes"] = False
         rebased = {
             key: tuple(new for old in getattr(batch.filesystem, key) for new in rebase(old, root, folder))
             for key in ("hide", "protect")

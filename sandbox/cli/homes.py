@@ -12,11 +12,11 @@ from sandbox.audit import reader, runs, tables, times
 from sandbox.cli.options import Workspace
 from sandbox.filesystem.grants import real_workspace
 from sandbox.filesystem.kept_home import KeptHome
-from sandbox.filesystem.program_home import login_file
+from sandbox.filesystem.program_home import HomeFile, ProgramHome, login_file, shares_login
 from sandbox.policy import profiles
 from sandbox.policy.models import Policy
 from sandbox.policy.units import show_size
-from sandbox.util import paths
+from sandbox.util import names, paths
 from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.pathnames import ancestors
 from sandbox.util.text import pluralize, say
@@ -71,12 +71,34 @@ def command(
     elif reset and failures:
         removed += ", and kept the login"
     elif reset:
-        for program in programs:
-            login_file(program).unlink(missing_ok=True)
+        _remove_logins(programs)
         removed += f" and the login of {', '.join(sorted(programs))}"
     if len(rows) > failures or not (reset and failures):
         say(f"removed {removed}")
     return FAILED if failures else 0
+
+
+def _remove_logins(programs: set[str]) -> None:
+    """With the copies in named sandboxes' own homes, which a stopped one would keep until its next start."""
+    from sandbox.runtime.named import NamedSandbox
+
+    homes = []
+    for named in map(NamedSandbox, names.existing()):
+        with suppress(SandboxError):
+            home, policy = named.home(state := named.load()), state.saved.policy
+            files = [
+                HomeFile(program, path, rules, None, {}, has_key=False)
+                for program in programs & policy.programs.keys()
+                for path, rules in policy.programs[program].files.items()
+            ]
+            if home and (home.folder / "synced.json").exists():
+                homes.append(ProgramHome(home, files, shares=shares_login(policy)))
+    for each in homes:  # Otherwise a change that a killed one had not passed on would bring the login back.
+        each.sync()
+    for program in programs:
+        login_file(program).unlink(missing_ok=True)
+    for each in homes:
+        each.sync()
 
 
 def _programs_of(name: str) -> set[str]:

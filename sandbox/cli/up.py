@@ -10,6 +10,8 @@ from sandbox.cli.names import Name, with_name
 from sandbox.cli.options import PolicyOptions, Resume, with_policy
 from sandbox.cli.status import StatusFile
 from sandbox.discovery import env_file_trust
+from sandbox.policy import profiles
+from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine, without_switch
 from sandbox.runtime import lifecycle
 from sandbox.runtime.client import Connection
@@ -56,8 +58,18 @@ def describe(name: str, options: PolicyOptions, resume: str | None) -> int:
 def announce(connection: Connection, quiet: bool) -> None:
     if not quiet:
         name, workspace = connection.greeting["name"], connection.greeting["workspace"]
+        for notice in connection.greeting["notices"]:
+            say(notice)
         held = ", with its changes held for review" * connection.greeting["review"]
         say(f"{name} is running in {workspace}{held}\nto use it: sandbox shell --in {name}")
+
+
+def _without_kept_home(layer: Layer) -> Layer:
+    """The sandbox has a home already, which a profile must not swap for the project's."""
+    files = dict(layer.tables.get("filesystem", {}))
+    if not (layer.source.startswith(profiles.SOURCE) and files.pop("keep_home", False)):
+        return layer
+    return Layer(layer.source, {**layer.tables, "filesystem": files})
 
 
 def _state(
@@ -71,12 +83,12 @@ def _state(
         )
     if earlier and earlier.workspace == workspace:
         # The workspace is settled, and was passed on as if by a flag.
-        given = [without_switch(layer) for layer in given]
+        given = [_without_kept_home(without_switch(layer)) for layer in given]
         state = lifecycle.resumed(
             earlier, config, given, skips_config=earlier.discover and not options.discover
         )
         options.check_env_files(state.saved.policy)
-        env_file_trust.check_stored(earlier.saved.policy, state.saved.policy, combine(given).env.set)
+        env_file_trust.check_stored(earlier.saved.policy, state.saved.policy, combine(given).env)
         return replace(state, ask=earlier.ask or options.ask)
     run, policy = None, options.policy
     if resume is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
-from sandbox.discovery.findings import Additions, Findings, Placeholder
+from sandbox.discovery.findings import Additions, Findings, Placeholder, given_value
 from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan, build_mount_plan
 from sandbox.policy.files import Layer, dotted_items
@@ -26,7 +26,7 @@ class EffectivePolicy:
 
     def secret_values(self, environ: Mapping[str, str]) -> dict[str, str]:
         held = {name: value for name, (value, _) in self.found.secrets.items()}
-        return {name: _value(name, self.policy, environ) for name in self.policy.secrets} | held
+        return {name: given_value(name, self.policy, environ) for name in self.policy.secrets} | held
 
     def added_to(self, mount_plan: MountPlan) -> MountPlan:
         mounts = mount_plan.mounts
@@ -49,7 +49,7 @@ def effective_policy(
     unset = [
         name
         for name in policy.secrets
-        if name in policy.optional and not _value(name, policy, environ).strip()
+        if name in policy.optional and not given_value(name, policy, environ).strip()
     ]
     if unset:
         kept = {name: hosts for name, hosts in policy.secrets.items() if name not in unset}
@@ -61,26 +61,22 @@ def effective_policy(
         "remotes": policy.network.remotes,
     }
     found, requested = Additions(), policy
-    found.settings.warnings += (
-        f"the secret {name} has your environment's value, and not the one that -e, --env-file or `env.set` gives"
-        for name in policy.secrets
-        if policy.env.set.get(name, value := _value(name, policy, environ)) != value
-    )
     if any(wanted.values()):
         source = build_mount_plan(policy.filesystem, workspace, environ, policy, command).settings_source
         found = findings = Findings(source=source, placeholder=placeholder, settings=found.settings)
         for step in filter(wanted.get, wanted):  # Most runs need none of these modules.
             import_module(f"{__package__}.{step}").find(findings)
         policy = system_policy.apply(_with_findings(policy, findings), workspace)
+    found.settings.warnings += (
+        f"the secret {name} has your environment's value, and not the one that -e, --env-file or `env.set` gives"
+        for name in policy.secrets.keys() - found.secrets.keys()
+        if policy.env.set.get(name, value := given_value(name, policy, environ)) != value
+    )
     for name in (name for name in unset if name not in policy.secrets):
         found.settings.hints[f"{_AUTH_FAILURE}|{re.escape(name)}"] = (
             f"the optional secret {name} was left out, since that variable is not set"
         )
     return EffectivePolicy(policy, found, {} if policy is requested else _gains(requested, policy))
-
-
-def _value(name: str, policy: Policy, environ: Mapping[str, str]) -> str:
-    return environ.get(name, "").strip() or policy.env.set.get(name, "")
 
 
 def _gains(before: Policy, after: Policy) -> dict[str, list[str]]:

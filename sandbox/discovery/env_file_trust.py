@@ -2,11 +2,11 @@
 
 import os
 import shlex
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from sandbox.filesystem.package_tools import TOOLS
-from sandbox.policy.models import Policy
+from sandbox.policy.models import Env, Policy
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import PolicyError
 
@@ -20,13 +20,19 @@ def check(path: Path, variables: Iterable[str], policy: Policy, workspace: Path)
         )
 
 
-def check_stored(earlier: Policy, policy: Policy, given: Container[str]) -> None:
-    """A named sandbox stores its variables, but not which file they came from. `given` names those of this start."""
-    for name in _choosing_a_host(earlier.env.set, policy):
-        if name not in given and not _choosing_a_host([name], earlier):
+def check_stored(earlier: Policy, policy: Policy, given: Env) -> None:
+    """A named sandbox stores its variables, but not their file. One must not choose a host for what is new."""
+    stored = {name: value for name, value in earlier.env.set.items() if name not in (*given.set, *given.keep)}
+    for name in _choosing_a_host(stored, policy):
+        keys = (
+            key for server in policy.servers.values() if name in server.url_from for key in server.secrets
+        )
+        has_new_key = any(earlier.env.set.get(key) != policy.env.set.get(key) for key in keys)
+        if has_new_key or not _choosing_a_host([name], earlier):
             raise PolicyError(
-                f"this sandbox has {name} from an earlier start, and the new profile would allow its host\n"
-                f"give it again, with --env-file or -e {name}=VALUE"
+                f"this sandbox has {name} from an earlier start, and the new {'key' if has_new_key else 'profile'} "
+                f"would use its host\n"
+                f"give it again, with --env-file or -e {name}=VALUE; to take your environment's: -e {name}"
             )
 
 

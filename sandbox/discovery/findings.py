@@ -7,9 +7,15 @@ from typing import Any
 from sandbox.filesystem.program_home import HomeFile
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
 from sandbox.policy.files import Layer
+from sandbox.policy.models import Policy
 
 # Gives the placeholder for a secret's name and value. Within a run, a name always gets the same.
 Placeholder = Callable[[str, str], str]
+
+
+def given_value(name: str, policy: Policy, environ: Mapping[str, str]) -> str:
+    """Of a secret that the policy names."""
+    return environ.get(name, "").strip() or policy.env.set.get(name, "")
 
 
 @dataclass

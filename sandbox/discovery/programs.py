@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from sandbox.discovery import instructions, templates
 from sandbox.discovery.credentials import without_credentials
-from sandbox.discovery.findings import Findings
+from sandbox.discovery.findings import Findings, given_value
 from sandbox.filesystem import program_formats
 from sandbox.filesystem.program_home import HomeFile
 from sandbox.filesystem.registry_urls import LEFT_OUT
@@ -152,11 +152,12 @@ class _ProgramFinder:
         self.with_key += [name] if secrets else []
         for each, value in secrets.items():
             # Two servers may take one key, and the user may have named more hosts for a variable of their own.
-            own = (
-                self.policy.secrets.get(each, ())
-                if value == self.source.environ.get(each, "").strip()
-                else ()
-            )
+            own = self.policy.secrets.get(each, ())
+            if own and value != given_value(each, self.policy, self.source.environ).strip():
+                self.settings.warnings.append(
+                    f"a flag or a file gives {each} for the profile's server, so {own[0]} does not get it"
+                )
+                own = ()
             earlier = self.findings.secrets.get(each, ("", own))[1]
             placeholder = self.findings.hold(each, value, dict.fromkeys((*earlier, host)))
             self.inside[each] = self.replacements[value] = placeholder

@@ -19,6 +19,7 @@ from sandbox.filesystem import program_formats
 from sandbox.filesystem.kept_home import KeptHome
 from sandbox.filesystem.program_formats import Tree
 from sandbox.policy.layers import merge
+from sandbox.policy.models import Policy
 from sandbox.policy.program_tables import ProgramFile
 from sandbox.util import paths, state_files
 from sandbox.util.errors import SandboxError
@@ -89,6 +90,11 @@ class HomeFile:
 
 def _keys(chosen: bool | tuple[str, ...]) -> tuple[str, ...]:
     return (_WHOLE,) if chosen is True else chosen or ()
+
+
+def shares_login(policy: Policy) -> bool:
+    """A named sandbox has a kept home in any case, but the user can still decline the shared login."""
+    return policy.filesystem.keep_home or "keep_home" not in policy.filesystem.model_fields_set
 
 
 def login_file(program: str) -> Path:

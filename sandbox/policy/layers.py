@@ -42,8 +42,14 @@ def load_policy(
     workspace: str | os.PathLike[str] = ".", config: str | os.PathLike[str] | None = None
 ) -> Policy:
     """Read the config files as the command line does: the user's, the workspace's, those above it, then `config`."""
+    from sandbox.policy.system_policy import SystemPolicy  # It imports this module.
+
     found = load(Path(Taint().resolve(workspace)), Path(config) if config else None)
-    return combine(found.layers)
+    tables = merged(found.layers)
+    # With their names still in it, a `Sandbox` would apply the profiles again, over what the caller has changed.
+    if names := tables.pop("profiles", ()):
+        SystemPolicy.load().apply(Policy(profiles=names), found.workspace)
+    return Policy(**tables)
 
 
 def load(

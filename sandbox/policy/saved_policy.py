@@ -18,6 +18,7 @@ from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import merge, merged
 from sandbox.policy.models import Policy
+from sandbox.util.errors import PolicyError
 
 Key = tuple[str, ...]
 Settings = dict[Key, Any]  # A policy's tables, flattened, with JSON values.
@@ -98,7 +99,11 @@ class SavedPolicy:
     ) -> Policy:
         """This policy, with the restrictions that `config` has gained, and then the flags. Each change is named."""
         from_files, given = _settings(config), _settings(Policy(**merged(flags)))
-        kept = dict(self.settings) if self.whole else self._with_secrets(from_files | given, notify)
+        # `-e NAME` takes the place of the value that the earlier run was given.
+        replaced = {("env", "set", name) for name in given.get(("env", "keep"), ())} - from_files.keys()
+        kept = {key: value for key, value in self.settings.items() if key not in replaced}
+        if not self.whole:
+            kept = self._with_secrets(kept, from_files | given, notify)
         _drop_missing_paths(kept, workspace, notify)
         capture = kept.get(_CAPTURE)
         if (
@@ -114,24 +119,30 @@ class SavedPolicy:
         policy = Policy(**merged([Layer("", _tables(narrowed)), *flags]))
         for change in _changes(before, narrowed):
             notify(f"the config has become stricter: {change}")
-        for change in _changes(narrowed, policy):
+        for change in dict.fromkeys(_changes(narrowed, policy)):
             notify(f"changed at your request: {change}")
-        if ignored := [
-            ".".join(key)
+        if ignored := dict.fromkeys(
+            ".".join(_shown_as(key))
             for key in self._changed_keys(from_files)
             if key not in gained and key not in given and not (_is_secret(key) and key in self.settings)
-        ]:
+        ):
             notify(f"the config has changed, but a resumed run keeps its own {', '.join(ignored)}")
         return policy
 
-    def _with_secrets(self, current: Settings, notify: Callable[[str], None]) -> Settings:
-        kept = {key: value for key, value in self.settings.items() if not _is_secret(key)}
-        for key, digest in self.settings.items():
+    def _with_secrets(self, saved: Settings, current: Settings, notify: Callable[[str], None]) -> Settings:
+        kept = {key: value for key, value in saved.items() if not _is_secret(key)}
+        servers = Policy(servers=_nest(kept).get("servers", {})).servers.values()
+        for key, digest in saved.items():
             name = ".".join(key)
             if _is_secret(key) and key in current:
                 kept[key] = current[key]
                 if _digest(self.salt, current[key]) != digest:
                     notify(f"{name} has the value that it is given now, which may not be the earlier run's")
+            elif key[:2] == ("env", "set") and any(key[-1] in server.url_from for server in servers):
+                raise PolicyError(
+                    f"the earlier run's {key[-1]} was not saved, and without it your key could go to another server\n"
+                    f"give it again, with --env-file or -e {key[-1]}=VALUE; to take your environment's: -e {key[-1]}"
+                )
             elif _is_secret(key):
                 cure = f"pass -e {key[-1]}=VALUE or --env-file" if key[0] == "env" else "put it in the config"
                 notify(f"{name} is left out, since its value was not saved; to restore it, {cure}")
@@ -144,7 +155,10 @@ class SavedPolicy:
         if self.config is None:
             return []
         now = {key: _digest(self.salt, value) if _is_secret(key) else value for key, value in config.items()}
-        return [key for key in now | self.config if now.get(key) != self.config.get(key)]
+        # `optional` repeats the names of the user's secrets, which earlier releases did not save.
+        return [
+            key for key in now | self.config if now.get(key) != self.config.get(key) and key != ("optional",)
+        ]
 
     def _gained(self, policy: Settings, config: Settings) -> Iterator[tuple[Key, Any]]:
         # A strict value that the config had all along was overridden by a flag of the earlier run.
@@ -192,13 +206,18 @@ def _changes(before: Policy, after: Policy) -> Iterator[str]:
     for key, value in new.items():
         if value == (earlier := old.get(key)) or (earlier is None and value == []):
             continue
-        name = ".".join(key)
-        if _is_secret(key):
+        name = ".".join(_shown_as(key))
+        if _is_secret(key) or key != _shown_as(key):
             yield f"{name} has a new value"
         elif isinstance(value, list) and key[-1] != "command":
             yield f"{name} gains {_show([item for item in value if item not in (earlier or ())])}"
         else:
             yield f"{name} is {_show(value)}, and was {'not set' if earlier is None else _show(earlier)}"
+
+
+def _shown_as(key: Key) -> Key:
+    """A profile sets dozens of keys in these tables."""
+    return key[:2] if key[0] in ("servers", "programs") else key
 
 
 def _show(value: object) -> str:

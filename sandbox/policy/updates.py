@@ -47,8 +47,11 @@ class Update:
                 )
             if not any(item in items for items in lists.values()):
                 present = ", ".join(str(each) for items in lists.values() for each in items) or "none"
+                finds_rules = policy.servers or policy.network.registries or policy.network.remotes
                 raise PolicyError(
                     f"there is no rule or published port {item} to remove; these are: {present:.500}"
+                    + f"\nto refuse what a profile has found: {flag('deny', item)}"
+                    * bool(finds_rules and not is_port)
                 )
             # Of a rule that is both allowed and denied, the denial goes first.
             key = next(key for key in ("deny", "allow", "publish") if item in lists[key])

@@ -14,7 +14,7 @@ from sandbox.audit import run_state, runs
 from sandbox.filesystem import leftovers
 from sandbox.policy.agent_tables import AgentTables
 from sandbox.policy.files import Layer
-from sandbox.policy.layers import load_policy
+from sandbox.policy.layers import combine, load
 from sandbox.policy.models import Policy
 from sandbox.policy.saved_policy import SavedPolicy
 from sandbox.policy.system_policy import SystemPolicy
@@ -54,7 +54,7 @@ def resumed(
     if skips_config:
         policy = replace(state.saved, config=None).resume(state.workspace, Policy(), flags, say)
         return replace(state, saved=state.saved.with_policy(saved(policy).policy))
-    config = saved(config or (load_policy(state.workspace) if state.discover else Policy())).policy
+    config = saved(config or combine(load(Path(state.workspace)).layers if state.discover else ())).policy
     return replace(state, saved=saved(state.saved.resume(state.workspace, config, flags, say), config))
 
 
@@ -79,12 +79,6 @@ def start(
                         f"{error}\nto start without it: sandbox update {name} --remove {busy[1]}"
                     ) from None
                 raise
-        if (
-            earlier
-            and earlier.run
-            and (lost := _secrets_of(earlier.run) - set(connection.greeting["secrets"]))
-        ):
-            say(f"not set here, so the sandbox no longer has: {', '.join(sorted(lost))}")
         return connection
 
 
@@ -170,6 +164,9 @@ def launch(state: SandboxState, command: Sequence[str], tied: bool) -> Connectio
         reap()
     for warning in connection.greeting["warnings"]:
         say(warning)
+    earlier = state.forked_from or state.run
+    if earlier and (lost := _secrets_of(earlier) - set(connection.greeting["secrets"])):
+        say(f"not set here, so the sandbox no longer has: {', '.join(sorted(lost))}")
     return connection
 
 

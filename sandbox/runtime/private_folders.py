@@ -10,7 +10,7 @@ from sandbox.audit.writer import AuditLog
 from sandbox.backends.base import RunContext, SandboxSpec
 from sandbox.filesystem import caches, leftovers, scratch
 from sandbox.filesystem.leftovers import PrivateFolders
-from sandbox.filesystem.program_home import HomeFile, ProgramHome
+from sandbox.filesystem.program_home import HomeFile, ProgramHome, shares_login
 from sandbox.policy.taint import ctime
 from sandbox.runtime.shell_history import ShellHistory
 from sandbox.util.errors import SandboxError
@@ -64,8 +64,7 @@ class RunFolders:
             if spec.policy.filesystem.keep_home:
                 cleanup.callback(self._name_new_files, kept.files, set(os.listdir(kept.files)))
             if program_files:
-                # A named sandbox has a kept home in any case, but the user can still decline the shared login.
-                shares = spec.policy.filesystem.model_dump(exclude_unset=True).get("keep_home", True)
+                shares = shares_login(spec.policy)
                 self._keep_in_step(ProgramHome(kept, program_files, shares=shares), cleanup)
 
     def _keep_in_step(self, home: ProgramHome, cleanup: ExitStack) -> None:

@@ -48,3 +48,11 @@ def test_progress_in_a_newer_format_is_refused(env, open_batch):
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(SandboxError, match="newer release"):
         open_batch()
+
+
+def test_a_batch_goes_on_although_its_secrets_have_become_optional(open_batch):
+    secrets = {"TOKEN": ["example.com"]}
+    with open_batch(secrets=secrets) as progress:
+        progress.finish(next(progress.unfinished()), {"id": 1})
+    with open_batch(secrets=secrets, optional=["TOKEN"]) as progress:
+        assert list(progress.unfinished()) == []

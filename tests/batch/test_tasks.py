@@ -109,3 +109,9 @@ def test_a_batch_needs_a_capture_for_each_task_and_keeps_its_addons_paths(env):
     batch = Policy(network={"capture": "{run}.har", "addons": ["a.py"]})
     network = task(workspace="sub").narrow_policy(env.work, batch).network
     assert (network.capture, network.addons) == (f"{env.work}/{{run}}.har", (f"{env.work}/a.py",))
+
+
+@pytest.mark.parametrize(("workspace", "has_remotes"), [(".", True), ("nested", False)])
+def test_a_line_in_a_subfolder_does_not_get_that_repositorys_remotes(env, workspace, has_remotes):
+    policy = task(workspace=workspace).narrow_policy(env.work, Policy(network={"remotes": True}))
+    assert policy.network.remotes == has_remotes

@@ -30,8 +30,8 @@ def test_it_needs_trust_too_where_the_profile_comes_from_the_earlier_run(env, wa
         env.cli("stop", "box")
         return result
 
-    put(env.work / ".env", "OPENAI_BASE_URL=https://example.com")
-    ok(start("-p", "litellm"))
+    put(env.work / ".env", "ANTHROPIC_BASE_URL=https://example.com")
+    ok(start("-p", "claude"))
     again = ["--env-file", ".env", *([] if way == "up" else ["--resume", "last"])]
     refused = start(*again)
     assert refused.returncode == 125 and "sandbox trust" in refused.stderr

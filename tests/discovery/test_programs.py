@@ -5,6 +5,7 @@ from support.env import SECRET, ok, put
 from support.named import Named
 from support.origins import Origin
 from support.records import cli
+from support.scripted import ScriptedModel
 
 CLAUDE = ["-p", "claude"]
 
@@ -257,3 +258,50 @@ def test_a_grant_that_takes_the_place_of_managed_settings_is_named(env):
     assert (
         "managed_config.toml were not used" in env.run("true", flags=["-p", "codex", "--read", "/etc"]).stderr
     )
+
+
+@pytest.mark.parametrize("again", ["OPENAI_BASE_URL=https://own.example.com", "OPENAI_BASE_URL"])
+def test_a_resumed_run_does_not_fall_back_to_another_server(env, again):
+    env.environ["OPENAI_API_KEY"] = SECRET
+    ok(env.sh("touch new", ["-p", "litellm", "--review", "-e", "OPENAI_BASE_URL=https://own.example.com"]))
+    refused = env.run("true", flags=["--resume", "last"])
+    assert refused.returncode == 125 and "-e OPENAI_BASE_URL=" in refused.stderr
+    ok(env.run("true", flags=["--resume", "last", "-e", again]))
+    assert network(env)[0] == ["own.example.com:443" if "=" in again else "api.openai.com:443"]
+
+
+def test_a_new_key_does_not_go_to_the_server_of_an_earlier_start(env):
+    first = ["-e", "OPENAI_BASE_URL=https://own.example.com", "-e", "OPENAI_API_KEY=fake-key-of-the-gateway"]
+    named, key = Named(env).up("-p", "litellm", *first), ["-e", f"OPENAI_API_KEY={SECRET}"]
+    ok(named.cli("stop"))
+    refused = named.cli("up", *key)
+    assert refused.returncode == 125 and "the new key" in refused.stderr
+    ok(named.up(*key, "-e", "OPENAI_BASE_URL").cli("stop"))
+    assert network(env)[1] == {"OPENAI_API_KEY": ["api.openai.com:443"]}
+
+
+@pytest.mark.parametrize("in_shell", [False, True])
+def test_a_key_from_a_flag_goes_to_the_users_other_hosts_or_the_run_says_why_not(env, in_shell):
+    env.environ |= {"ANTHROPIC_API_KEY": "fake-key-of-the-shell"} if in_shell else {}
+    flags = [*CLAUDE, "--secret", "ANTHROPIC_API_KEY@example.com", "-e", f"ANTHROPIC_API_KEY={SECRET}"]
+    result = env.run("true", flags=flags)
+    assert ("example.com" in network(env)[1]["ANTHROPIC_API_KEY"]) != in_shell
+    assert ("example.com does not get it" in result.stderr) == in_shell and "environment" not in result.stderr
+
+
+def test_a_profile_is_not_silently_left_without_the_agents_own_key(env):
+    env.environ["OPENAI_API_KEY"] = SECRET
+    refused = ScriptedModel(env, "done").run("-p", "codex")
+    assert refused.returncode == 125 and "the agent's own key" in refused.stderr
+    ok(ScriptedModel(env, "done").run(*CLAUDE))
+
+
+def test_a_named_sandbox_says_at_once_what_a_profile_did_not_find(env):
+    named, fork = Named(env), Named(env, "fork")
+    env.environ["OPENAI_API_KEY"] = SECRET
+    named.up("-p", "litellm", "--review")
+    assert "--deny api.openai.com" in named.cli("update", "--remove", "api.openai.com").stderr
+    del env.environ["OPENAI_API_KEY"]
+    said = named.cli("fork", "fork").stderr
+    assert "no longer has: OPENAI_API_KEY" in said and "no model's server" in said
+    assert "no model's server" not in fork.cli("stop").stderr

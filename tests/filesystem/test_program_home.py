@@ -165,3 +165,23 @@ def test_a_fork_or_a_resumed_run_does_not_get_a_login_that_was_declined(env):
     assert (
         ok(fork.sh(SHOW_LOGIN)) == ok(Named(env, "resumed").up("--resume", "dev").sh(SHOW_LOGIN)) == "out\n"
     )
+
+
+def test_a_profile_that_is_added_at_a_restart_keeps_the_home_and_is_reported_briefly(env):
+    ok(env.sh(LOG_IN, CLAUDE))
+    named = Named(env).up()
+    ok(named.sh("echo note > ~/note"))
+    ok(named.cli("stop"))
+    assert 0 < named.cli("up", *CLAUDE).stderr.count("changed at your request") < 5
+    assert ok(named.sh(f"cat ~/note; {SHOW_LOGIN}")) == "note\nin\n"
+
+
+def test_a_reset_removes_the_login_from_a_stopped_fork_too(env):
+    named, fork = Named(env).up(*CLAUDE, "--review"), Named(env, "fork")
+    ok(named.sh(f"cat > {LOGIN}", input=SECRET))
+    ok(named.cli("fork", "fork"))
+    ok(named.cli("stop"))
+    ok(fork.cli("stop"))
+    assert "named/fork" in env.host(f"grep -rl {SECRET} {env.state}")
+    ok(env.cli("homes", "--reset", *CLAUDE))
+    assert env.host(f"grep -rl {SECRET} {env.state} || true") == ""

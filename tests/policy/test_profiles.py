@@ -151,3 +151,12 @@ def test_the_system_policy_bounds_profiles_and_what_they_grant(env, system_polic
     assert "exceeds" in error_of("-p", "claude")
     system_policy("network.allow = []")
     assert "exceeds" in error_of("-p", "api")
+
+
+def test_a_loaded_policy_has_its_profiles_applied_once(env):
+    profile(env, "wide", 'network.allow = ["example.com"]')
+    put(env.home / ".config/sandbox/config.toml", 'profiles = ["wide"]')
+    loaded = load_policy()
+    assert loaded.network.allow == ("example.com",)
+    with Sandbox(loaded.model_copy(update={"network": Policy().network})):
+        assert env.events()[0]["policy"]["network"]["allow"] == []

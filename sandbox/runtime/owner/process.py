@@ -96,7 +96,8 @@ class OwnerProcess:
             raise
         os.dup2(log, 2)
         os.close(log)
-        self._starter = self._admit(starter, "", warnings=owner.take_warnings())
+        self._early_notices = session.notices.copy()
+        self._starter = self._admit(starter, "", warnings=owner.take_warnings(), notices=self._early_notices)
         self._is_tied = request["tied_to"] is not None
         if self._is_tied and sys.platform == "linux":
             self._stop_with(request["tied_to"])
@@ -109,7 +110,7 @@ class OwnerProcess:
     def serve(self) -> None:
         closed = self._owner.serve()
         with suppress(OSError):
-            messages = [*closed["notices"], *closed["warnings"]]
+            messages = [*closed["notices"][len(self._early_notices) :], *closed["warnings"]]
             self._named.save(replace(self._state, messages=messages, failure=closed["failure"]))
             Path(self._named.folder, "socket").unlink()
         self._locks.close()
