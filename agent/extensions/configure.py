@@ -10,7 +10,7 @@ from sandbox.audit import run_state, runs
 from sandbox.policy import profiles, trust
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
-from sandbox.policy.layers import WORKSPACE_FILE, combine, extended, named_layer, user_file
+from sandbox.policy.layers import FLAGS, WORKSPACE_FILE, combine, extended, named_layer, user_file
 from sandbox.policy.models import Policy
 from sandbox.policy.saved_policy import DENIALS, SavedPolicy
 from sandbox.policy.system_policy import SystemPolicy
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
 
 _DEFAULT = Layer("the agent's default", {"filesystem": {"review": True}})
-# How the source of a given layer starts if it stands for flags, and is not a file that a resumed run reads again.
-_TYPED = ("the command line", profiles.SOURCE)
 
 
 def for_conversation(
@@ -44,8 +42,8 @@ def for_conversation(
     workspace, (discovered, given) = options.workspace, options.split_layers()
     saved, earlier = _load(resume, workspace) if resume else (None, None)
     found = _claude_layers(workspace, options.cwd, notify, servers=True) if options.discover else []
-    named = [layer for layer in given if not layer.source.startswith(_TYPED)]
-    names = _file_names(given)
+    named = _config_layers(given)
+    names = _file_names(named)
     if earlier:
         others = (name for name in earlier.named_files if name not in names and os.path.isfile(name))
         named, names = [*(named_layer(Path(name)) for name in others), *named], (*earlier.named_files, *names)
@@ -63,7 +61,8 @@ def for_conversation(
         policy, provenance = _resume(saved, earlier, workspace, provenance, given, announce)
     elif resume:
         policy = _from_audit_log(resume, workspace, policy, provenance.config, given, announce)
-    options.check_env_files(policy)
+    if resume:
+        options.check_env_files(policy)
     if provenance.user_files:
         folders = claude.skill_folders(workspace, current_taint(policy, workspace), notify)
         folders = [path for path in folders if not earlier or path in earlier.skill_folders]
@@ -102,11 +101,11 @@ def unattended(
     for tables in ({"permissions": rebased, "hooks": outer_hooks}, *(layer.tables for layer in own)):
         policy = extended(policy, tables)
     configured = options.policy.hooks.PreToolUse
-    named = [layer for layer in given if not layer.source.startswith(_TYPED)]
+    named = _config_layers(given)
     provenance = Provenance(
         discover=options.discover,
         user_files=False,
-        named_files=_file_names(given),
+        named_files=_file_names(named),
         config=combine([_DEFAULT, *own, *discovered, *named]),
         project_servers=_project_servers(root, discovered),
         guard_hooks=_commands(hook for hook in policy.hooks.PreToolUse if hook not in configured),
@@ -222,9 +221,14 @@ def _finish(
     return extended(policy, {"filesystem": {"protect": tuple(scripts)}}) if scripts else policy, provenance
 
 
-def _file_names(given: Iterable[Layer]) -> tuple[str, ...]:
+def _config_layers(given: Iterable[Layer]) -> list[Layer]:
+    """Those of --config. The profiles of -p count as flags."""
+    return [layer for layer in given if not layer.source.startswith((FLAGS, profiles.SOURCE))]
+
+
+def _file_names(named: Iterable[Layer]) -> tuple[str, ...]:
     """The files of --config that a resumed run can read again, unlike /dev/stdin."""
-    names = (os.path.abspath(layer.source) for layer in given if not layer.source.startswith(_TYPED))
+    names = (os.path.abspath(layer.source) for layer in named)
     return tuple(name for name in names if not name.startswith(("/dev/std", "/dev/fd/", "/proc/")))
 
 

@@ -18,7 +18,7 @@ from sandbox.batch.planner import Planner
 from sandbox.batch.progress import Progress, TaskResult
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.policy.files import Layer
-from sandbox.policy.layers import combine
+from sandbox.policy.layers import FLAGS, combine
 from sandbox.util.errors import FAILED, PolicyError, SandboxError
 from sandbox.util.text import pluralize, say
 
@@ -46,7 +46,7 @@ def command(
     """
     agent = {key: value for key, value in {"model": model, "base_url": base_url}.items() if value}
     defaults = Layer("the batch's default", {"filesystem": {"review": True}})
-    policy = combine([defaults, *options.layers, Layer.of("the command line", {"agent": agent})])
+    policy = combine([defaults, *options.layers, Layer.of(FLAGS, {"agent": agent})])
     if options.ask or options.status_file or policy.network.publish:
         raise PolicyError("a batch takes none of --ask, --status-file and --publish")
     if ray and not find_spec("ray"):

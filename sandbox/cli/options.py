@@ -48,9 +48,8 @@ class PolicyOptions:
     discover: bool  # Whether config files that were not named may be read.
     cwd: Path  # Where commands start: the workspace, or with --project a folder in it.
     discovered: list[Layer]  # The layers that come from such files.
-    env_files: Mapping[Path, Iterable[str]] = field(
-        default_factory=dict
-    )  # With the variables that each sets.
+    # The variables that each --env-file sets.
+    env_files: Mapping[Path, Iterable[str]] = field(default_factory=dict)
 
     def split_layers(self) -> tuple[list[Layer], list[Layer]]:
         """The layers that were discovered, and those that the user gave with this command."""
@@ -58,7 +57,7 @@ class PolicyOptions:
         return self.discovered, [layer for layer in self.layers if id(layer) not in found]
 
     def check_env_files(self, policy: Policy) -> None:
-        """Call it again with a resumed run's policy, which may have profiles that this command does not name."""
+        """Raises if one needs trust. A resumed run is checked again, since it brings profiles of its own."""
         for path, variables in self.env_files.items():
             env_file_trust.check(path, variables, policy, self.workspace)
 

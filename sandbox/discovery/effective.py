@@ -69,8 +69,9 @@ def effective_policy(
         policy = system_policy.apply(_with_findings(policy, findings), workspace)
     found.settings.warnings += (
         f"the secret {name} has your environment's value, and not the one that -e, --env-file or `env.set` gives"
-        for name in policy.secrets.keys() - found.secrets.keys()
-        if policy.env.set.get(name, value := given_value(name, policy, environ)) != value
+        for name in policy.secrets
+        if name not in found.secrets
+        and policy.env.set.get(name, value := given_value(name, policy, environ)) != value
     )
     for name in (name for name in unset if name not in policy.secrets):
         found.settings.hints[f"{_AUTH_FAILURE}|{re.escape(name)}"] = (

@@ -21,8 +21,8 @@ def check(path: Path, variables: Iterable[str], policy: Policy, workspace: Path)
 
 
 def check_stored(earlier: Policy, policy: Policy, given: Env) -> None:
-    """A named sandbox stores its variables, but not their file. One must not choose a host for what is new."""
-    stored = {name: value for name, value in earlier.env.set.items() if name not in (*given.set, *given.keep)}
+    """Raises if a restart would use a stored URL with a new key or profile, since its file can no longer be checked."""
+    stored = [name for name in earlier.env.set if name not in (*given.set, *given.keep)]
     for name in _choosing_a_host(stored, policy):
         keys = (
             key for server in policy.servers.values() if name in server.url_from for key in server.secrets

@@ -14,7 +14,7 @@ Placeholder = Callable[[str, str], str]
 
 
 def given_value(name: str, policy: Policy, environ: Mapping[str, str]) -> str:
-    """Of a secret that the policy names."""
+    """The value of a secret that the policy names. The host's variable wins over `env.set`."""
     return environ.get(name, "").strip() or policy.env.set.get(name, "")
 
 

@@ -19,7 +19,7 @@ from sandbox.discovery import registry_defaults, registry_settings
 from sandbox.discovery.findings import Findings
 from sandbox.discovery.registry_logins import Logins
 from sandbox.discovery.registry_settings import Registry
-from sandbox.filesystem import package_managers
+from sandbox.filesystem import package_managers, settings_trust
 from sandbox.filesystem.package_tools import LOGIN_FILES
 from sandbox.filesystem.settings_places import Places
 from sandbox.filesystem.user_settings import SettingsSource
@@ -117,7 +117,7 @@ def _file_servers(source: SettingsSource, registry: Registry) -> Iterator[Regist
     for place in Places(source, source.environ).existing([registry.tool.index_answers]):
         if re.fullmatch(rf"{re.escape(registry.host)}-[0-9a-f]{{16}}", os.path.basename(place.path)):
             with suppress(PolicyError, ValueError, LookupError, TypeError, RecursionError):
-                content = package_managers.read_own(source, path := f"{place.path}/config.json")
+                content = settings_trust.read_own(source, path := f"{place.path}/config.json")
                 url = re.match(r"https?://[^/?#@\s]+(?![^/])", json.loads(content or b"")["dl"])
                 for server in registry_settings.in_text(registry.tool, path, url[0] if url else ""):
                     # SSRF: a registry on the internet must not open a port of this machine.

@@ -20,7 +20,7 @@ from glob import escape, glob
 from pathlib import Path
 
 from sandbox.discovery.registry_settings import Registry, ToolSetting, in_text
-from sandbox.filesystem import package_managers, registry_urls, toolchains
+from sandbox.filesystem import registry_urls, settings_trust, toolchains
 from sandbox.filesystem.package_tools import TOOLS, squash
 from sandbox.filesystem.programs import SYSTEM_PATH, is_project_environment
 from sandbox.filesystem.user_settings import SettingsSource
@@ -149,7 +149,7 @@ class _Asker:
     def is_safe(self, program: str) -> bool:
         """Whether neither a sandbox nor a project could have planted the program, or code that it loads."""
         source, folder = self.source, os.path.dirname(program)
-        if source.taint.is_hostile(program) or package_managers.is_in_project(source, program):
+        if source.taint.is_hostile(program) or settings_trust.is_in_project(source, program):
             return False
         # npm and its like are installed in a `node_modules`, so only the place on PATH counts.
         if is_project_environment(folder):

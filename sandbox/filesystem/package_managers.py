@@ -11,22 +11,20 @@ import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from sandbox.filesystem import environment, git, registry_urls, settings_formats
 from sandbox.filesystem.package_tools import LOGIN_FILES, TOOLS, PackageTool, squash
-from sandbox.filesystem.programs import is_project_environment
 from sandbox.filesystem.settings_filter import Filter, LeftOut
 from sandbox.filesystem.settings_formats import Tree
 from sandbox.filesystem.settings_places import Place, Places
+from sandbox.filesystem.settings_trust import read_own, read_unchanged
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
-from sandbox.policy import trust
 from sandbox.policy.files import read_small
 from sandbox.policy.matcher import RuleIndex
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import trace, within, within_any
+from sandbox.util.pathnames import trace, within
 
 _PREFIXES = tuple({prefix for tool in TOOLS for prefix in tool.prefixes})
 _NO_MESSAGE = r"\A(?:\s|\x1b\[\d*m|Picked up .*+)*+\Z"
@@ -69,31 +67,6 @@ def users_files(source: SettingsSource) -> list[SettingsFile]:
     run = _Run(source)
     copies = [_Copy(tool, run) for tool in (*TOOLS, *LOGIN_FILES)]
     return [copy.load(place) for copy in copies for place in copy.places() if not place.is_projects]
-
-
-def read_own(source: SettingsSource, path: str) -> bytes | None:
-    """A file, unless it is missing, hidden or a project's. Raises PolicyError if a sandbox could have changed it."""
-    content, steps = _read(source, path), trace(path).steps
-    in_project = is_in_project(source, path) or is_project_environment(path)
-    return None if in_project and not (content and trust.is_trusted(Path(steps[-1]), content)) else content
-
-
-def is_in_project(source: SettingsSource, path: str) -> bool:
-    """Whether a path leads through the workspace or a checkout around it, which the user may have cloned."""
-    tops = (top for top in git.enclosing_checkouts(source.workspace) if not within(source.home, top))
-    projects = [source.workspace, *tops]
-    return any(within_any(step, projects) for step in trace(path).steps)
-
-
-def _read(source: SettingsSource, path: str) -> bytes | None:
-    content = source.read(path) if os.path.isfile(path) else None
-    real = trace(path).real
-    # A run could have changed a mirror or turned off a safety switch. This comes after the read, against TOCTOU.
-    if content is not None and source.taint.was_changed(real) and not trust.is_trusted(Path(real), content):
-        raise PolicyError(
-            f"it was changed while a sandbox could write it\nto accept it: sandbox trust {shlex.quote(real)}"
-        )
-    return content
 
 
 def preload() -> None:
@@ -188,7 +161,7 @@ class _Copy:
         if is_granted and (not self.merged or self.source.taint.is_current(place.path)):
             return
         try:
-            if (content := self.read(place.path)) is None:
+            if (content := read_unchanged(self.source, place.path)) is None:
                 self.name_if_hidden(place)
                 return
             held = self.run.held
@@ -239,9 +212,6 @@ class _Copy:
         if top and within(place.path, top):
             return "to work in the whole project: --project"
         return f"to use it as it is: {self.grant(place)}"
-
-    def read(self, path: str) -> bytes | None:
-        return _read(self.source, path)
 
     def is_granted(self, place: Place) -> bool:
         """Whether the tool finds the host's own file in the sandbox, on every backend."""
@@ -311,7 +281,7 @@ class _Copy:
         scripts, left_out = self.tool.scripts, list(self.unusable)
         for place in self.run.host.existing(self.script_files):
             try:
-                content = None if self.is_granted(place) else self.read(place.path)
+                content = None if self.is_granted(place) else read_unchanged(self.source, place.path)
                 matters = bool(re.search(scripts["sign"], (content or b"").decode(errors="replace")))
             except PolicyError:
                 matters = True

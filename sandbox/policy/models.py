@@ -186,6 +186,7 @@ class Policy(AgentTables):
     )
     backend: Backend = "auto"
     image: Text | None = Field(None, description="The image for the Docker backend.")
+    # Before `network`, so that a misplaced `allow` suggests `network.allow`. See `validation_errors`.
     servers: dict[Name, ModelServer] = Field({}, description="Servers whose URL a variable can change.")
     programs: dict[Name, Program] = Field(
         {}, description="The settings and logins of programs such as agents."

@@ -131,14 +131,15 @@ class SavedPolicy:
 
     def _with_secrets(self, saved: Settings, current: Settings, notify: Callable[[str], None]) -> Settings:
         kept = {key: value for key, value in saved.items() if not _is_secret(key)}
-        servers = Policy(servers=_nest(kept).get("servers", {})).servers.values()
+        url_lists = (kept[key] for key in kept if key[0] == "servers" and key[-1] == "url_from")
+        base_urls = {("env", "set", name) for names in url_lists for name in names}
         for key, digest in saved.items():
             name = ".".join(key)
             if _is_secret(key) and key in current:
                 kept[key] = current[key]
                 if _digest(self.salt, current[key]) != digest:
                     notify(f"{name} has the value that it is given now, which may not be the earlier run's")
-            elif key[:2] == ("env", "set") and any(key[-1] in server.url_from for server in servers):
+            elif key in base_urls:
                 raise PolicyError(
                     f"the earlier run's {key[-1]} was not saved, and without it your key could go to another server\n"
                     f"give it again, with --env-file or -e {key[-1]}=VALUE; to take your environment's: -e {key[-1]}"

@@ -149,6 +149,8 @@ def test_the_system_policy_bounds_profiles_and_what_they_grant(env, system_polic
     system_policy('profiles = ["api"]')
     ok(cli("exec", "-p", "api", "--dry-run", "--", "true"))
     assert "exceeds" in error_of("-p", "claude")
+    with pytest.raises(PolicyError, match="exceeds"):
+        load_policy(config=put(env.root / "named.toml", 'profiles = ["git"]'))
     system_policy("network.allow = []")
     assert "exceeds" in error_of("-p", "api")
 
