@@ -240,6 +240,10 @@ class Sandbox:
         self._connection, self._owns, self._has_reported = connection, owns, False
         if owns:
             atexit.register(self.close)
+        # A detached sandbox may outlive this program, so its start-up notices cannot wait for the end.
+        self._early_notices: list[str] = [] if owns else connection.greeting.get("notices", [])
+        for notice in self._early_notices:
+            say(notice)
         try:
             if ask:
                 connection.answer_with(threaded_ask(ask))
@@ -260,7 +264,8 @@ class Sandbox:
 
             if names.run_of(self.name or "") == self.id:
                 closed = {"warnings": lifecycle.stop(self.name or "").messages}
-        for message in () if has_reported else (*closed.get("notices", ()), *closed.get("warnings", ())):
+        notices = closed.get("notices", ())[len(self._early_notices) :]
+        for message in () if has_reported else (*notices, *closed.get("warnings", ())):
             say(message)
 
     def _start(

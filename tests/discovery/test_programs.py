@@ -7,6 +7,8 @@ from support.origins import Origin
 from support.records import cli
 from support.scripted import ScriptedModel
 
+from sandbox import Policy, Sandbox
+
 CLAUDE = ["-p", "claude"]
 
 
@@ -305,3 +307,11 @@ def test_a_named_sandbox_says_at_once_what_a_profile_did_not_find(env):
     said = named.cli("fork", "fork").stderr
     assert "no longer has: OPENAI_API_KEY" in said and "no model's server" in said
     assert "no model's server" not in fork.cli("stop").stderr
+
+
+@pytest.mark.parametrize("end", ["close", "stop"])
+def test_a_detached_sandbox_of_the_library_says_so_too_and_once(env, capfd, end):
+    Named(env)
+    policy = Policy(servers={"own": {"url": "https://example.com", "secrets": ["NOT_SET"]}})
+    getattr(Sandbox(policy, name="dev", detach=True), end)()
+    assert capfd.readouterr().err.count("no model's server") == 1
