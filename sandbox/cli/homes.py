@@ -91,7 +91,7 @@ def _remove_logins(programs: set[str]) -> None:
                 for program in programs & policy.programs.keys()
                 for path, rules in policy.programs[program].files.items()
             ]
-            if home and (home.folder / "synced.json").exists():
+            if home and home.sync_state.exists():
                 homes.append(ProgramHome(home, files, shares=shares_login(policy)))
     for each in homes:  # Otherwise a change that a killed one had not passed on would bring the login back.
         each.sync()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sandbox.filesystem.package_tools import TOOLS
+from sandbox.policy.env_files import hint_to_give_again
 from sandbox.policy.models import Env, Policy
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import PolicyError
@@ -31,8 +32,7 @@ def check_stored(earlier: Policy, policy: Policy, given: Env) -> None:
         if has_new_key or not _choosing_a_host([name], earlier):
             raise PolicyError(
                 f"this sandbox has {name} from an earlier start, and the new {'key' if has_new_key else 'profile'} "
-                f"would use its host\n"
-                f"give it again, with --env-file or -e {name}=VALUE; to take your environment's: -e {name}"
+                f"would use its host\n{hint_to_give_again(name)}"
             )
 
 

@@ -59,6 +59,11 @@ class KeptHome:
         return f"{self.folder}/layers"
 
     @property
+    def sync_state(self) -> Path:
+        """What `ProgramHome` last saw of the shared login in this home."""
+        return self.folder / "synced.json"
+
+    @property
     def last_used(self) -> float:
         return max(os.stat(path).st_mtime for path in (Path(self.files), *self.folder.glob("home.json")))
 
@@ -123,7 +128,7 @@ class KeptHome:
             if self.is_in_use():
                 raise SandboxError("a run is using it")
             # First, or the next run would take the missing files for a logout, and pass that on.
-            (self.folder / "synced.json").unlink(missing_ok=True)
+            self.sync_state.unlink(missing_ok=True)
             remove_tree(self.layers)
             remove_tree(self.files)
             (self.folder / "home.json").unlink(missing_ok=True)

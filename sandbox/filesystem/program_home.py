@@ -112,7 +112,7 @@ class ProgramHome:
     def prepare(self) -> None:
         """Undo what earlier runs did to the settings, and bring in the login."""
         self.sync()
-        with state_files.editing(self._home.folder / "synced.json", "files") as synced:
+        with state_files.editing(self._home.sync_state, "files") as synced:
             for file in self._files:
                 try:
                     present = self._read(file)
@@ -139,7 +139,7 @@ class ProgramHome:
     def sync(self) -> None:
         for file in self._shared:
             with (
-                state_files.editing(self._home.folder / "synced.json", "files") as synced,
+                state_files.editing(self._home.sync_state, "files") as synced,
                 state_files.editing(login_file(file.program), "files") as login,
                 suppress(ValueError, OSError),  # It is half written, or no file.
             ):

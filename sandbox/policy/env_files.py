@@ -39,3 +39,7 @@ def parse(content: bytes, *, skips_faults: bool = False) -> dict[str, str]:
             line = binding.original.line + original[: len(original) - len(original.lstrip())].count("\n")
             raise ValueError(f"line {line} is not NAME=VALUE; to pass a variable of yours, use -e NAME")
     return variables
+
+
+def hint_to_give_again(name: str) -> str:
+    return f"give it again, with --env-file or -e {name}=VALUE; to take your environment's: -e {name}"

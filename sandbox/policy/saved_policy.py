@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from sandbox.policy.agent_tables import STRICTEST_FIRST
+from sandbox.policy.env_files import hint_to_give_again
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import merge, merged
@@ -142,7 +143,7 @@ class SavedPolicy:
             elif key in base_urls:
                 raise PolicyError(
                     f"the earlier run's {key[-1]} was not saved, and without it your key could go to another server\n"
-                    f"give it again, with --env-file or -e {key[-1]}=VALUE; to take your environment's: -e {key[-1]}"
+                    + hint_to_give_again(key[-1])
                 )
             elif _is_secret(key):
                 cure = f"pass -e {key[-1]}=VALUE or --env-file" if key[0] == "env" else "put it in the config"
