@@ -20,7 +20,7 @@ from .core.interrupt import Interrupt, Interrupted
 from .core.provenance import Provenance
 from .core.tool import Tool
 from .environment import SandboxEnvironment, with_system_policy
-from .extensions import configure
+from .extensions import configure, guides
 from .extensions.registry import Extensions
 from .loop import Loop
 from .model import ModelClient, ModelError, endpoint, without_credentials
@@ -122,7 +122,7 @@ class Agent:
     def send(self, task: str) -> TaskOutcome:
         """Carry out one task, or one turn of a chat, on a full budget."""
         self._sections = {
-            "project_instructions": prompt.guides_section(self.env, self._notify),
+            "project_instructions": guides.section(self.env, self._notify),
             "environment": prompt.environment_section(self.env),
         }
         with self._task():
@@ -134,7 +134,7 @@ class Agent:
             return TaskOutcome("failed", reason="there is nothing to compact yet")
         try:
             with self._task():
-                self.loop.compact(focus)
+                self.loop.compact(focus, "manual")
         except Interrupted:
             return TaskOutcome("interrupted", reason="interrupted")
         except (ModelError, OutOfBudget) as error:

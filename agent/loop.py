@@ -3,8 +3,8 @@
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from . import compaction, prompt
 from .core.budget import Budget, OutOfBudget
@@ -39,9 +39,10 @@ class Loop:
         self._request_base |= {"tools": tools} if tools else {}
         self._call_ids = {item["call_id"] for item in conversation.items if item["type"] == "function_call"}
 
-    def run(self, task: str) -> TaskOutcome:
+    def run(self, task: str, attachments: Sequence[Item] = ()) -> TaskOutcome:
+        """`task` is what the user typed. `attachments` follow it, such as the text that a /command stands for."""
         try:
-            self._add_task(task)
+            self._add_task(task, attachments)
             return self._run_until_answer()
         except Interrupted:
             if self.budget.timed_out:
@@ -54,16 +55,15 @@ class Loop:
         except (ModelError, Refused) as error:
             return TaskOutcome("failed", reason=str(error))
 
-    def _add_task(self, task: str) -> None:
+    def _add_task(self, task: str, attachments: Sequence[Item]) -> None:
         conversation = self.conversation
         added = self._hooks.user_prompt_submit(task)
         self._close_unanswered_calls()
         prompt.update_sections(conversation, self._sections())
         prompts = [*conversation.state.get("prompts", ())[-19:], task]
         notes = "\n".join(dict.fromkeys(conversation.state.get("notes", ())))
-        conversation.add(
-            [message("user", text) for text in (notes, task, added) if text], prompts=prompts, notes=[]
-        )
+        messages = [message("user", text) for text in (notes, task, added) if text]
+        conversation.add([*messages, *attachments], prompts=prompts, notes=[])
 
     def _run_until_answer(self) -> TaskOutcome:
         signatures: set[int] = set()  # A hash of each call so far, with its result.
@@ -74,11 +74,10 @@ class Loop:
                 stalled += 1
                 for call, output in self.runner.run(calls, turn):
                     signature = hash((call.name, _canonical(call.arguments), output.text))
-                    stalled = stalled if signature in signatures else 0
+                    stalled = stalled if signature in signatures and not output.waited else 0
                     signatures.add(signature)
-                    self.conversation.add(
-                        [call_output(call.id, output.text + REPEATED * (stalled >= WARN_AFTER))]
-                    )
+                    text = output.text + REPEATED * (stalled >= WARN_AFTER)
+                    self.conversation.add([call_output(call.id, text, output.images)])
                 if stalled >= STOP_AFTER:
                     return TaskOutcome(
                         "failed", reason=f"the model keeps repeating its call to {calls[-1].name[:100]}"
@@ -122,7 +121,8 @@ class Loop:
         )
         return turn, reply, calls
 
-    def compact(self, focus: str = "") -> None:
+    def compact(self, focus: str = "", trigger: Literal["auto", "manual"] = "auto") -> None:
+        self._hooks.pre_compact(trigger, focus)
         self._close_unanswered_calls()
         before = compaction.estimate_tokens(self.conversation)
         compaction.compact(
@@ -131,6 +131,8 @@ class Loop:
             lambda items: self._call_model(items, for_summary=True)[1],
             focus,
         )
+        if added := self._hooks.after_compact():
+            self.conversation.add([message("user", added)])
         self._show(Compacted(before, compaction.estimate_tokens(self.conversation), self.runner.agent))
 
     def _call_model(self, items: list[Item], *, for_summary: bool = False) -> tuple[int, Reply]:

@@ -12,7 +12,7 @@ from sandbox.util.errors import AuditLogError
 
 from .approvals import Approver
 from .core.environment import Environment
-from .core.events import Interface, ToolFinished, ToolStarted
+from .core.events import Interface, ToolFinished, ToolOutputDelta, ToolStarted
 from .core.hooks import HookDecision, HookPoints
 from .core.interrupt import Interrupt, Interrupted
 from .core.tool import Intent, Refused, Tool, ToolContext, ToolError, ToolOutput, truncate
@@ -92,6 +92,7 @@ class Runner:
             self.max_output,
             authorise,
             self.approver,
+            lambda text: self.interface.show(ToolOutputDelta(call.id, text, self.agent)),
         )
         prepared = _PreparedCall(call.name, context)
         try:

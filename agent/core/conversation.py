@@ -3,23 +3,31 @@
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 
+from .images import Image
+
 VERSION = 2  # Since 2, the state has the run's policy.
 Item = dict[str, Any]  # An input item of the Responses API.
 
 
-def message(role: str, text: str) -> Item:
-    return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
+def message(role: str, text: str, images: Sequence[Image] = ()) -> Item:
+    content = [{"type": "input_text", "text": text}, *_image_parts(images)]
+    return {"type": "message", "role": role, "content": content}
 
 
-def call_output(call: str, text: str) -> Item:
-    return {"type": "function_call_output", "call_id": call, "output": text}
+def call_output(call: str, text: str, images: Sequence[Image] = ()) -> Item:
+    parts = [{"type": "input_text", "text": text}, *_image_parts(images)]
+    return {"type": "function_call_output", "call_id": call, "output": parts if images else text}
+
+
+def _image_parts(images: Sequence[Image]) -> list[dict[str, str]]:
+    return [{"type": "input_image", "image_url": image.data_url, "detail": "auto"} for image in images]
 
 
 def text_of(item: Item) -> str:

@@ -23,6 +23,14 @@ class TextDelta:
 
 
 @dataclass(frozen=True)
+class ReasoningDelta:
+    """A piece of the model's reasoning, or of the provider's summary of it, as it is streamed."""
+
+    text: str
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
 class ModelReplied:
     """One model call has ended. `text` is all that it streamed, and `calls` is how many tools it asks for."""
 
@@ -56,6 +64,15 @@ class ToolStarted:
 
 
 @dataclass(frozen=True)
+class ToolOutputDelta:
+    """A piece of a running command's stdout or stderr."""
+
+    call: str
+    text: str
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
 class ToolFinished:
     """One follows each ToolStarted. `refused` means that the tool did not run."""
 
@@ -83,7 +100,17 @@ class Notice:
     text: str
 
 
-Event = TextDelta | ModelReplied | Retrying | ToolStarted | ToolFinished | Compacted | Notice
+Event = (
+    TextDelta
+    | ReasoningDelta
+    | ModelReplied
+    | Retrying
+    | ToolStarted
+    | ToolOutputDelta
+    | ToolFinished
+    | Compacted
+    | Notice
+)
 
 
 @dataclass(frozen=True)

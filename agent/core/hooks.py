@@ -1,4 +1,4 @@
-"""The four points at which the loop calls hooks. This base class does nothing at each."""
+"""The points at which the loop calls hooks. This base class does nothing at each."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,6 +32,13 @@ class HookPoints:
 
     def user_prompt_submit(self, prompt: str) -> str:
         """Returns text to add after the user's prompt. Raising Refused drops the prompt."""
+        return ""
+
+    def pre_compact(self, trigger: Literal["auto", "manual"], focus: str) -> None:
+        """Called before the history is replaced by a summary."""
+
+    def after_compact(self) -> str:
+        """Returns text to add after the summary."""
         return ""
 
     def stop(self, answer: str, continued: bool) -> str | None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from sandbox.util.pathnames import within
 
 from .environment import Environment
+from .images import Image
 from .interrupt import Interrupt
 
 # read      changes nothing. It is allowed by default, and runs concurrently with other reads.
@@ -51,6 +52,11 @@ class ToolOutput:
     ok: bool = True
     changed: tuple[str, ...] = ()
     diff: str = ""
+    images: tuple[Image, ...] = ()
+    # What Claude Code gives a hook as this tool's `tool_response`, as JSON values.
+    response: object = None
+    # The call waited for something that has not happened yet, so repeating it is no sign of a stuck model.
+    waited: bool = False
 
 
 class Denials(Protocol):
@@ -75,6 +81,7 @@ class ToolContext:
     # Checks a further step, such as a redirect. Raises Refused, or returns that step's network rules.
     authorise: Callable[[Intent], tuple[str, ...]] = field(repr=False)
     denials: Denials = field(repr=False)
+    show_output: Callable[[str], None] = field(repr=False)  # Shows the user a command's output as it comes.
     network_rules: tuple[str, ...] = ()  # Extra allow rules for the proxy, for this call only.
 
     def absolute_path(self, path: str) -> str:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.policy import trust
-from sandbox.policy.extension_tables import Hooks
 from sandbox.policy.files import Layer
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
@@ -19,7 +18,7 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
 
 from ..permissions.settings import CLAUDE_FILES, Notify, read_claude_file
-from . import skills
+from . import claude_hooks, skills
 
 SERVERS_FILE = ".mcp.json"
 _SUPPORTED_KEYS = ("$schema", "permissions", "hooks", "mcpServers")
@@ -37,7 +36,7 @@ def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Ite
             tables = (
                 {"mcp": _servers(path, given, notify)}
                 if name == SERVERS_FILE
-                else {"hooks": _hooks(path, given, notify)}
+                else {"hooks": claude_hooks.table(path, given, notify)}
             )
             unsupported = [key for key in given if key not in _SUPPORTED_KEYS]
         except (ValueError, RecursionError) as error:
@@ -70,30 +69,6 @@ def skill_folders(workspace: Path, taint: Taint, notify: Notify) -> list[str]:
         with suppress(PolicyError):  # A folder that the system policy does not allow is left out.
             system_policy.apply(Policy(filesystem={"read": [path]}), workspace)
             found.append(path)
-    return found
-
-
-def names_user_hooks(command: str) -> bool:
-    return f"{paths.home()}/.claude/hooks/" in re.sub(
-        r"~|\$HOME|\$\{HOME\}", lambda _: str(paths.home()), command
-    ).replace('"', "")
-
-
-def _hooks(path: Path, given: dict[str, Any], notify: Notify) -> dict[str, list[dict[str, Any]]]:
-    found: dict[str, list[dict[str, Any]]] = {}
-    for event, groups in (given.get("hooks") or {}).items():
-        for group in groups:
-            for hook in group["hooks"]:
-                if event not in Hooks.model_fields or hook.get("type", "command") != "command":
-                    notify(
-                        f"{path}: not supported, and passed over: a {event} hook of type {hook.get('type')}"
-                    )
-                    continue
-                timeout = {"timeout": hook["timeout"]} if "timeout" in hook else {}
-                matcher = group.get("matcher") or ""
-                found.setdefault(event, []).append(
-                    {"command": hook["command"], "matcher": matcher, **timeout}
-                )
     return found
 
 

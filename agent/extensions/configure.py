@@ -25,7 +25,7 @@ from ..permissions import settings
 from ..permissions.evaluate import Permissions
 from ..permissions.rules import EDITORS, READERS
 from ..permissions.settings import Notify
-from . import claude, hooks
+from . import claude, claude_hooks, hooks
 
 if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
@@ -214,7 +214,7 @@ def _finish(
             scripts += hooks.trusted_scripts(
                 hook, taint, {**os.environ, "CLAUDE_PROJECT_DIR": str(workspace)}
             )
-        elif not has_hooks_folder and claude.names_user_hooks(hook.command):
+        elif not has_hooks_folder and claude_hooks.names_user_hooks(hook.command):
             notify(f"the hook {hook.command!r} cannot see its script\nto allow it: --read ~/.claude/hooks")
     words = (os.path.expandvars(word) for server in policy.mcp.values() for word in server.command)
     scripts += filter(trust.is_vouched_for, (os.path.realpath(workspace / word) for word in words))

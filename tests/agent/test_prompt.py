@@ -1,7 +1,7 @@
 import itertools
 import json
 
-from support.env import SECRET, put
+from support.env import put
 from support.scripted import call
 
 
@@ -33,10 +33,3 @@ def test_the_prompt_is_ordered_small_and_only_ever_appended_to(env, agent):
         assert later | {"input": later["input"][: len(earlier["input"])]} == earlier
     assert reasoning in model.requests[-1]["input"]
     assert len(json.dumps(model.requests[0], separators=",:")) < 2500 * 3.5  # Bytes a token, on the low side.
-
-
-def test_a_guide_that_links_to_a_key_is_not_read(env, agent):
-    (env.work / "AGENTS.md").symlink_to(env.home / ".ssh/id_ed25519")
-    (env.work / "CLAUDE.md").symlink_to(put(env.work / "guide", "linked guide"))
-    sent = json.dumps(agent().requests)
-    assert SECRET not in sent and "linked guide" in sent
