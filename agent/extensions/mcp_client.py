@@ -4,10 +4,15 @@ import hashlib
 import json
 import logging
 import re
+import shlex
+from base64 import b64decode
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import anyio
@@ -16,17 +21,21 @@ from mcp import Client, MCPError, types
 
 from sandbox.egress import blocked
 from sandbox.policy.extension_tables import McpServer
+from sandbox.policy.layers import user_file
+from sandbox.policy.matcher import UNLISTED
 from sandbox.policy.system_policy import CeilingError
 from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.util.errors import PolicyError
 
+from ..core.images import Image, image_of
 from ..core.interrupt import Interrupted
 from ..core.tool import Intent, Tool, ToolContext, ToolError, ToolOutput
 from ..environment import SandboxEnvironment
 from ..permissions.settings import Notify
+from ..tools.web import host_and_port
 from . import transports
 
-_MAX_PAGES, _MAX_NAME_LENGTH = 100, 64
+_MAX_PAGES, _MAX_NAME_LENGTH, _MAX_IMAGES = 100, 64, 8
 
 
 class McpClient:
@@ -50,6 +59,8 @@ class McpClient:
         for server in self.connections:
             if server.problem:
                 self._notify(f"the MCP server {server.name} is passed over: {server.problem}")
+            else:
+                server.report_refusals()
         found = {tool.name: tool for server in self.connections for tool in server.tools}
         return [found[name] for name in sorted(found)]
 
@@ -68,6 +79,7 @@ class McpConnection:
         self.tools: list[McpTool] = []
         self.problem: str | None = None
         self._client: Client | None = None
+        self._refused = Counter[blocked.Blocked]()
         self._sandbox: InternalSandbox | None = None
         self._cleanup, self._stderr_tail, self._run_id = ExitStack(), bytearray(), ""
 
@@ -94,8 +106,14 @@ class McpConnection:
             raise Interrupted from None
         except Exception as error:
             if isinstance(error, MCPError) and error.code != types.CONNECTION_CLOSED:
-                raise ToolError(error.message) from None
+                raise ToolError(f"{error.message}\n{self.report_refusals()}".strip()) from None
             raise self._handle_failure(error) from None
+
+    def report_refusals(self) -> str:
+        """Tell the user, and return the same for the model."""
+        if text := "\n".join(self._new_refusals()):
+            self._notify(f"the MCP server {self.name}: {text}")
+        return text
 
     def disconnect(self) -> None:
         with suppress(Exception):
@@ -104,10 +122,11 @@ class McpConnection:
 
     def _connected(self) -> Client:
         env, config = self._env, self.config
-        # A host endpoint closes with its run. A sandbox lasts until a chat has changed the denials.
+        # A host endpoint and held changes end with their run. Otherwise a sandbox lasts until the denials change.
         policy = env.confined_config.policy
+        outlives_run = self._sandbox and not self._sandbox.run_config.view_of
         same_denials = policy.filesystem == self._policy.filesystem
-        if self._client and (same_denials if self._sandbox else self._run_id == env.run_id):
+        if self._client and (same_denials if outlives_run else self._run_id == env.run_id):
             return self._client
         self.disconnect()
         if bool(config.url) == bool(config.command):
@@ -117,12 +136,48 @@ class McpConnection:
         else:
             self._sandbox = self._cleanup.enter_context(transports.start_sandbox(env, self.name, config))
             self._stderr_tail.clear()
+            self._refused.clear()
+            if not (self._run_id or self._sandbox.run_config.view_of) and env.policy.filesystem.review:
+                self._explain_real_workspace()
             process = transports.spawn(env, self._sandbox, self.name, config, self._notify)
             transport = transports.stdio_transport(process, self._stderr_tail)
         session = Client(transport, read_timeout_seconds=config.timeout)
         self._client = self._cleanup.enter_context(self._portal.wrap_async_context_manager(session))
         self._run_id, self._policy, self.problem = env.run_id, policy, None
         return self._client
+
+    def _explain_real_workspace(self) -> None:
+        start = f"the MCP server {self.name} sees the workspace without the held changes"
+        if not self._env.sandbox.held_view:
+            self._notify(f"{start}, since this backend cannot show them to it")
+        elif self.config.held_changes is None:
+            self._notify(
+                f"{start}, since the agent could get its grants by editing the project's code\n"
+                f"if it runs none of that code: held_changes = true under [mcp.{self.name}]"
+            )
+
+    def _refusals_of_url(self) -> list[str]:
+        """Its own host is allowed for it, so only a denial or the address guard can have refused that."""
+        with suppress(PolicyError, ToolError):
+            target = host_and_port(
+                transports.expand_variables(self.config.url or "", self._env.confined_config.environ)
+            )
+            refused = (each for each in self._env.sandbox.blocked() if (each.host, each.port) == target)
+            return blocked.summary(each for each in refused if each.reason != UNLISTED)
+        return []
+
+    def _new_refusals(self) -> list[str]:
+        """The hosts that its sandbox has been refused since the last call of this, and how to allow them."""
+        counts = Counter[blocked.Blocked]()
+        for refusal in self._sandbox.blocked() if self._sandbox else ():
+            counts[replace(refusal, count=1)] += refusal.count
+        new, self._refused = list(counts - self._refused), counts
+        lines = [line.partition("\n")[0] for line in blocked.summary(new)]
+        fixes = (shlex.split(refusal.fix or "") for refusal in new)
+        if rules := [rule for fix in fixes for flag, rule in pairwise(fix) if flag == "--allow"]:
+            allow = json.dumps(list(dict.fromkeys(rules))[:8])
+            lines.append(f"to allow it: allow = {allow} under [mcp.{self.name}] in {user_file()}")
+        return lines
 
     def _handle_failure(self, error: BaseException) -> ToolError:
         while isinstance(error, BaseExceptionGroup):
@@ -132,12 +187,9 @@ class McpConnection:
         closed = isinstance(error, anyio.BrokenResourceError | anyio.ClosedResourceError)
         lines = ["its connection is closed" if closed else str(error) or type(error).__name__]
         lines += self._stderr_tail.decode(errors="replace").strip().splitlines()[-3:]
-        if self._sandbox and (refused := blocked.summary(self._sandbox.blocked())):
-            lines += [
-                *(line.partition("\n")[0] for line in refused),
-                f"`allow` under [mcp.{self.name}] opens hosts to it",
-            ]
-        if self._stderr_tail and not self._client and self.name not in self._env.provenance.project_servers:
+        lines += (refusals := self._refusals_of_url() if self.config.url else self._new_refusals())
+        is_users = self.name not in self._env.provenance.project_servers
+        if self._stderr_tail and is_users and not (self._client or refusals):
             lines.append("only a server that the trusted project defines can use the project's code")
         self.disconnect()
         self.problem = "\n".join(lines)
@@ -164,11 +216,32 @@ class McpTool:
 
     def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput:
         result = self._server.call(self._remote_name, arguments, context)
-        texts = [
-            getattr(getattr(part, "resource", part), "text", None) or f"[{part.type} is left out]"
-            for part in result.content
-        ]
-        text = "\n".join(texts) or (
-            json.dumps(result.structured_content) if result.structured_content else ""
+        parts = [_text_or_image(part) for part in result.content]
+        texts = [part for part in parts if isinstance(part, str)]
+        images = [part for part in parts if isinstance(part, Image)]
+        if not texts and result.structured_content:
+            texts.append(json.dumps(result.structured_content))
+        if len(images) > _MAX_IMAGES:
+            texts.append(f"[{len(images) - _MAX_IMAGES} more images are left out]")
+        if refusals := self._server.report_refusals():
+            texts.insert(0, f"sandbox: {refusals}")
+        return ToolOutput(
+            "\n".join(texts) or "(an image)" * bool(images),
+            ok=not result.is_error,
+            images=tuple(images[:_MAX_IMAGES]),
+            response=[
+                part.model_dump(mode="json", by_alias=True, exclude_none=True) for part in result.content
+            ],
         )
-        return ToolOutput(text, ok=not result.is_error)
+
+
+def _text_or_image(part: types.ContentBlock) -> str | Image:
+    """An image's type is taken from its bytes, and not from the server."""
+    content = getattr(part, "resource", part)
+    if isinstance(text := getattr(content, "text", None), str):
+        return text
+    try:
+        image = image_of(b64decode(getattr(content, "data", None) or getattr(content, "blob", "")))
+    except ValueError as error:
+        return f"[{part.type} is left out: {error}]"
+    return image or f"[{part.type} {getattr(content, 'uri', '')}".rstrip() + " is left out]"

@@ -94,6 +94,21 @@ def _without_links_to_workspace(search_path: str, taint: Taint) -> str:
     return ":".join(clean) or os.defpath
 
 
+def sees_held_changes(env: SandboxEnvironment, name: str, server: McpServer) -> bool:
+    """The project's own server may run the workspace's code, so by editing that the agent would get its grants."""
+    if server.held_changes is not None:
+        return server.held_changes
+    own = env.policy
+    has_more_rights = (
+        server.write
+        or server.secrets
+        or set(server.read) - set(own.filesystem.read)
+        or set(server.allow) - set(own.network.allow)
+        or _VARIABLE.search(" ".join((*server.command, *server.env.values())))
+    )
+    return not (has_more_rights and name in env.provenance.project_servers)
+
+
 def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> InternalSandbox:
     """A stdio server's sandbox: the agent's denials and limits, none of its grants, and a read-only workspace."""
     run_config = env.confined_config
@@ -114,6 +129,8 @@ def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Inte
         secrets=server.secrets,
         env={"set": {key: expand_variables(value, environ) for key, value in server.env.items()}},
     )
+    if view := env.sandbox.held_view if sees_held_changes(env, name, server) else None:
+        policy = policy.model_copy(update={"backend": env.sandbox.backend})
     if name not in env.provenance.project_servers:
         run_config = replace(run_config, environ=planted_code.clean_environment(environ, env.taint()))
     sandbox = InternalSandbox(
@@ -125,6 +142,7 @@ def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Inte
             resume=None,
             cwd=None,
             name=None,
+            view_of=view,
         )
     )
     runs.remember_last(Path(env.workspace), env.run_id)  # `--resume last` means the agent, not its server.

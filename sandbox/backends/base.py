@@ -47,6 +47,8 @@ class SandboxSpec:
     overlays: Mapping[str, tuple[str, str]]  # Overlayfs upper and work folders, by staged folder.
     environ: Mapping[str, str]  # The host's environment.
     proxy: ProxyManager
+    # For each folder that shows another sandbox's overlay, read-only, a process of that sandbox.
+    borrowed: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

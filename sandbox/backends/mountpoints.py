@@ -21,7 +21,7 @@ def check_mount_targets(mounts: Mounts) -> None:
     """
     for mount in mounts:
         above = mounts.above(mount.path)
-        if above and above.source and above.access == "write":
+        if above and above.source and above.from_host:
             _check_target(mount, above)
 
 

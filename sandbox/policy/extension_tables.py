@@ -48,6 +48,9 @@ class McpServer(Table):
     read: tuple[PathText, ...] = Field((), description="Paths that it may read, beside the workspace.")
     write: tuple[PathText, ...] = Field((), description="Paths that it may write, with no review.")
     secrets: dict[Variable, tuple[Text, ...]] = Field({}, description="As the [secrets] table, for it alone.")
+    held_changes: bool | None = Field(
+        None, description="Whether it sees them. Unset, it does unless it is the project's and has grants."
+    )
     timeout: Seconds = Field(120, description="How long its start, or a call, may take.")
 
 

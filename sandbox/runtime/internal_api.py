@@ -47,6 +47,12 @@ class InternalSandbox(Sandbox):
         return Policy(**self._connection.call("policy").result()["effective"])
 
     @property
+    def held_view(self) -> tuple[str, int] | None:
+        """For `RunConfig.view_of`. None if it holds no changes, or its backend cannot show them to another."""
+        greeting = self._connection.greeting
+        return (self.id, greeting["sandbox_pid"] or 0) if greeting["review"] and greeting["mounts"] else None
+
+    @property
     def failure(self) -> str | None:
         """Why the run was aborted."""
         closed = self._connection.closed

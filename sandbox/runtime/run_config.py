@@ -28,3 +28,5 @@ class RunConfig:
     )  # By default, one is made if it is needed.
     name: str | None = None
     forked_from: str | None = None  # A run's id, for the audit log.
+    # The id and a process of a live run under review. This run's read-only workspace shows that one's changes.
+    view_of: tuple[str, int] | None = None

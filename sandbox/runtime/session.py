@@ -267,7 +267,14 @@ class Session:
 
     def _spec(self, backend: Backend, *, overlay: bool) -> SandboxSpec:
         overlays: Mapping[str, tuple[str, str]] = {}
-        if self.policy.filesystem.review:
+        borrowed: dict[str, int] = {}
+        if self.run_config.view_of:
+            from sandbox.review import live_view
+
+            run, pid = self.run_config.view_of
+            self.mount_plan, folders = live_view.redirect(self._in_place_plan, run)
+            borrowed = dict.fromkeys(folders, pid)
+        elif self.policy.filesystem.review:
             from sandbox.review.staged_workspace import StagedWorkspace
 
             overlay = overlay and backend.overlays
@@ -281,7 +288,7 @@ class Session:
                 )
         check_count(len(self.mount_plan.mounts))
         return SandboxSpec(
-            self.run, self.policy, self.mount_plan, overlays, self.run_config.environ, self.proxy
+            self.run, self.policy, self.mount_plan, overlays, self.run_config.environ, self.proxy, borrowed
         )
 
     def _launch(

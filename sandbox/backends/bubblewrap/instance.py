@@ -79,7 +79,8 @@ class BubblewrapInstance(Instance):
             context.watchdog.add(processes.kill_process, pid, processes.start_time(pid))
             mountpoints.verify(spec.mount_plan, {*spec.overlays, *late}, pid)
             unlinked = [mount for mount in late.values() if mount.path not in links]
-            if changes := [*layer_changes, *late_mounts.changes(unlinked, pid), *links.values()]:
+            borrowed = late_mounts.borrowed_overlays(spec.borrowed, spec.mount_plan.mounts, late)
+            if changes := [*borrowed, *layer_changes, *late_mounts.changes(unlinked, pid), *links.values()]:
                 failures = remounter.apply(pid, changes)
                 if "" in failures:
                     raise SandboxError(

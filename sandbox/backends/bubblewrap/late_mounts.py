@@ -8,7 +8,7 @@ import marshal
 import os
 import socket
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from sandbox.backends.bubblewrap import remount
@@ -40,6 +40,13 @@ def select(mounts: Mounts, copies: Collection[str]) -> dict[str, Mount]:
         for path, mount in possible.items()
         if mount.role == "anti-rename" or path not in above_others
     }
+
+
+def borrowed_overlays(owners: Mapping[str, int], mounts: Mounts, late: Collection[str]) -> Iterator[Change]:
+    for folder in sorted(owners):
+        early = (mount.path for mount in mounts.below(folder) if mount.path not in late)
+        children = (path for path in early if mounts.above(path) is mounts.at(folder))
+        yield "borrow", folder, str(owners[folder]), *children
 
 
 def changes(late: Collection[Mount], pid: int) -> Iterator[Change]:
@@ -85,7 +92,8 @@ class Remounter:
                 remount.enter(pid, join_userns=False)
                 done.append(remount.apply(list(changes)))
 
-        if os.getuid() == 0:  # Root can usually stay in its own user namespace, which saves a process.
+        # Root can usually stay in its own user namespace, which saves a process.
+        if os.getuid() == 0 and not any(change[0] == "borrow" for change in changes):
             thread = threading.Thread(target=from_thread)
             thread.start()
             thread.join()

@@ -11,6 +11,7 @@ A change is a kind, a path and perhaps arguments:
     read VIEW                  as above, and much quicker among thousands, with the file as the view has it
     pins FOLDER...             keep these folders from being renamed, and cover the view
     layer OPTIONS CHILD...     put an overlay on the path, and the mounts that it covers back on top
+    borrow PID CHILD...        likewise, with a read-only copy of the mounts that another sandbox has there
     detach                     unmount
 """
 
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 _NS_GET_USERNS = 0xB701
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND, _REC = 1, 2, 4, 8, 32, 4096, 16384
 _DETACH = 2
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # The same on every architecture.
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_TREE_CLONE, _FROM_FD, _TO_SYMLINK = 1, 0x4, 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 
 Change = tuple[str, ...]
@@ -131,13 +135,53 @@ def _pin(spare: str, *folders: str) -> None:
 def _layer(path: str, options: str, *children: str) -> None:
     with _Opened(path) as host:
         _mount("overlay", host, _NOSUID | _NODEV, "overlay", options.format(host=host))
+        _uncover(path, host, children)
+
+
+def _borrow(path: str, tree: str, *children: str) -> None:
+    if int(tree) < 0:
+        raise OSError(0, "the changes that are held for it cannot be shown here; that needs Linux 5.12")
+    with _Opened(path) as host:
+        _check(_syscall(_MOVE_MOUNT, int(tree), b"", _AT_FDCWD, host.encode(), _FROM_FD | _TO_SYMLINK))
+        _uncover(path, host, children)
+
+
+def _uncover(path: str, covered: str, children: tuple[str, ...]) -> None:
+    """`covered` is a descriptor's name, which still leads to what a new mount on `path` covers."""
+    try:
+        for child in children:
+            with _Opened(child) as target:
+                _mount(covered + child[len(path) :], target, _BIND | _REC)
+    except OSError:
+        _detach(path)
+        raise
+
+
+def _clone_tree(pid: int, path: str) -> int:
+    """A descriptor of a detached copy of a sandbox's mounts, or -1. It forks, since a process can join only one."""
+    import socket
+
+    ours, theirs = socket.socketpair()
+    if not (child := os.fork()):
         try:
-            for child in children:  # The descriptor still leads to what the overlay covers.
-                with _Opened(child) as target:
-                    _mount(host + child[len(path) :], target, _BIND | _REC)
-        except OSError:
-            _detach(path)
-            raise
+            enter(pid, join_userns=True)
+            with _Opened(path) as source:
+                tree = _syscall(_OPEN_TREE, _AT_FDCWD, source.encode(), _TREE_CLONE | _AT_RECURSIVE)
+            # struct mount_attr. Otherwise the second sandbox could write to the first one's changes.
+            attributes = (ctypes.c_uint64 * 4)(_RDONLY)
+            _check(_syscall(_MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, attributes, 32))
+            socket.send_fds(theirs, [b"."], [tree])
+        finally:
+            os._exit(0)
+    theirs.close()
+    with ours:
+        descriptors = socket.recv_fds(ours, 1, 1)[1]
+    os.waitpid(child, 0)
+    return descriptors[0] if descriptors else -1
+
+
+def _syscall(*arguments: object) -> int:
+    return int(_libc.syscall(*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)))
 
 
 def _detach(path: str) -> None:
@@ -164,6 +208,7 @@ _CHANGES: "dict[str, Callable[..., None]]" = {
     "view": _view,
     "pins": _pin,
     "layer": _layer,
+    "borrow": _borrow,
     "detach": _detach,
 }
 
@@ -172,6 +217,9 @@ def serve(descriptor: int) -> None:
     """Read a pid and its changes from a socket, and answer with the failures."""
     with open(descriptor, "rb", closefd=False) as requests, open(descriptor, "wb") as answers:
         pid, changes = marshal.loads(requests.read())
+        for number, (kind, path, *arguments) in enumerate(changes):
+            if kind == "borrow":
+                changes[number] = kind, path, str(_clone_tree(int(arguments[0]), path)), *arguments[1:]
         enter(pid, join_userns=True)
         answers.write(marshal.dumps(apply(changes)))
 

@@ -87,6 +87,7 @@ class Owner:
             else scratch.host_folder(session.run, plan.home),
             "writable": list(plan.taint.current),
             "review": bool(session.staged),
+            "sandbox_pid": session.instance.pid,
             "timeout": session.policy.limits.timeout,
             "secrets": list(session.policy.secrets),
             "asks": self.asks_by_default,

@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+from base64 import b64encode
 from types import SimpleNamespace
 
 import pytest
@@ -109,3 +110,73 @@ def test_a_denial_that_a_chat_adds_reaches_a_running_server(env, mcp_command, py
         with chat.restarting():
             pass
         assert "denied" in chat.runner.call(read).text
+
+
+@pytest.mark.parametrize(
+    ("grants", "sees"),
+    [
+        ({}, True),
+        ({"allow": ["a.test"]}, False),
+        ({"env": {"A": "${SERVICE_TOKEN}"}}, False),
+        ({"allow": ["a.test"], "held_changes": True}, True),
+    ],
+)
+def test_a_projects_server_sees_held_changes_unless_that_would_give_the_agent_its_grants(
+    env, mcp_command, python_folders, grants, sees
+):
+    policy = Policy(
+        agent={"base_url": ScriptedModel(env).url},
+        filesystem={"review": True, "read": python_folders},
+        mcp={"s": {"command": mcp_command, "read": python_folders, **grants}},
+    )
+    notices = []
+    interface = SimpleNamespace(show=lambda event: notices.append(getattr(event, "text", "")))
+    read = Call("b", "mcp__s__shell", {"command": "cat made 2>/dev/null"})
+    with Agent(RunConfig(policy, env.work), interface, Provenance(project_servers=["s"])) as chat:
+        chat.runner.call(Call("a", "Write", {"file_path": "made", "content": "held"}))
+        assert (chat.runner.call(read).text == "held") == sees
+        assert any("held_changes = true under [mcp.s]" in notice for notice in notices) != sees
+        if not grants:
+            with chat.restarting():
+                pass
+            chat.runner.call(Call("c", "Bash", {"command": "echo again > made"}))
+            assert chat.runner.call(read).text == "again"
+
+
+def test_a_server_that_the_network_refused_is_told_the_host_and_the_table(
+    env, agent, mcp_command, python_folders
+):
+    mcp_command[1] = str(shutil.copy(mcp_command[1], put(env.root / "servers/a", "").parent))
+    python_folders.append(str(env.root / "servers"))
+    config = f"""[mcp.s]\ncommand = {json.dumps(mcp_command)}\nread = {json.dumps(python_folders)}
+        [mcp.early]\ncommand = ["curl", "-s", "http://packages.test/"]
+        [mcp.web]\nurl = "https://denied.test/mcp"
+        [network]\ndeny = ["denied.test"]"""
+    steps = [
+        call("mcp__s__shell", command=command) for command in ("curl -s http://api.test:81/", "echo quiet")
+    ]
+    model = agent(*steps, config=config)
+    assert 'allow = ["packages.test"] under [mcp.early]' in model.stderr
+    assert all('allow = ["api.test:81"] under [mcp.s]' in text for text in (model.stderr, model.outputs[0]))
+    assert model.outputs[1] == "quiet"
+    assert "blocked denied.test:443: denied by" in model.stderr.partition("turn 1")[0]
+
+
+def test_a_servers_images_are_passed_on_by_their_real_type_and_other_content_is_named():
+    gif = b64encode(b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;").decode()
+    content = [
+        types.ImageContent(data=gif, mime_type="image/png"),
+        types.EmbeddedResource(resource=types.BlobResourceContents(uri="file:///a.gif", blob=gif)),
+        types.ImageContent(data=gif[:-8], mime_type="image/gif"),
+        types.AudioContent(data="AAAA", mime_type="audio/wav"),
+        types.TextContent(text="a page"),
+    ]
+    server = SimpleNamespace(
+        name="s", call=lambda *_: types.CallToolResult(content=content), report_refusals=str
+    )
+    output = McpTool(server, types.Tool(name="a", input_schema={})).run({}, None)
+    assert [image.data_url for image in output.images] == [f"data:image/gif;base64,{gif}"] * 2
+    assert (
+        output.text == "[image is left out: the image is damaged or cut short]\n[audio is left out]\na page"
+    )
+    assert output.response[-1] == {"type": "text", "text": "a page"}
