@@ -1,12 +1,9 @@
 """Turns the hooks, MCP servers and skills that were set up for Claude Code into layers of our config."""
 
-import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from sandbox.policy import trust
 from sandbox.policy.files import Layer
@@ -17,35 +14,39 @@ from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
 
-from ..permissions.settings import CLAUDE_FILES, Notify, read_claude_file
-from . import claude_hooks, skills
+from ..permissions.settings import CLAUDE_FILES, Notify, parse_claude_file, read_claude_file
+from . import claude_hooks, claude_servers, skills
 
 SERVERS_FILE = ".mcp.json"
-_SUPPORTED_KEYS = ("$schema", "permissions", "hooks", "mcpServers")
+_SERVERS_KEYS = ("$schema", "mcpServers")
+_SETTINGS_KEYS = ("$schema", "permissions", "hooks", "sandbox", "disabledMcpjsonServers")
+_MANAGED_SETTINGS = [
+    f"{folder}/managed-settings.{suffix}"
+    for folder in ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
+    for suffix in ("json", "d")
+]
 
 
 def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Iterator[Layer]:
     """A workspace's hooks and servers count only once the user has trusted the exact content of their file."""
     names = (*CLAUDE_FILES, SERVERS_FILE) if servers else CLAUDE_FILES
+    disabled: list[str] = []
     for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, file) for file in names)):
         if not os.path.lexists(path := folder / name):
             continue
         content, trusted = read_claude_file(folder, name, workspace)
+        given = parse_claude_file(path, content)
         try:
-            given = json.loads(content.decode("utf-8-sig").strip() or "{}")
+            disabled += given.get("disabledMcpjsonServers") or ()
             tables = (
-                {"mcp": _servers(path, given, notify)}
+                {"mcp": claude_servers.table(path, given, disabled, notify)}
                 if name == SERVERS_FILE
                 else {"hooks": claude_hooks.table(path, given, notify)}
             )
-            unsupported = [key for key in given if key not in _SUPPORTED_KEYS]
-        except (ValueError, RecursionError) as error:
-            raise PolicyError(
-                f"{path} is not valid JSON in UTF-8: {error}\nto run without it: --no-config"
-            ) from None
         except (TypeError, AttributeError, KeyError):
             raise PolicyError(f"{path} does not have the shape that Claude Code gives that file") from None
-        if unsupported:
+        supported = _SERVERS_KEYS if name == SERVERS_FILE else _SETTINGS_KEYS
+        if unsupported := [key for key in given if key not in supported]:
             notify(f"{path}: not supported, and passed over: {', '.join(unsupported)}")
         if not any(tables.values()):
             continue
@@ -72,17 +73,9 @@ def skill_folders(workspace: Path, taint: Taint, notify: Notify) -> list[str]:
     return found
 
 
-def _servers(path: Path, given: dict[str, Any], notify: Notify) -> dict[str, dict[str, Any]]:
-    found = {}
-    for raw_name, server in (given.get("mcpServers") or {}).items():
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", raw_name)
-        if server.get("type") not in (None, "stdio", "http", "streamable-http"):
-            notify(f"{path}: not supported, and passed over: {raw_name}, of type {server['type']}")
-        elif "url" in server:
-            found[name] = {"url": server["url"], "headers": server.get("headers") or {}}
-        else:
-            found[name] = {
-                "command": [server["command"], *server.get("args", ())],
-                "env": server.get("env") or {},
-            }
-    return found
+def name_unread_settings(notify: Notify) -> None:
+    """These may hold denials, which the user must not believe to be in force."""
+    for path in filter(os.path.lexists, _MANAGED_SETTINGS):
+        notify(f"{path} is not read; an organisation's rules go in {paths.SYSTEM_POLICY}")
+    if (moved := os.environ.get("CLAUDE_CONFIG_DIR")) and Path(moved) != paths.home() / ".claude":
+        notify("CLAUDE_CONFIG_DIR is passed over: your own files are read from ~/.claude")

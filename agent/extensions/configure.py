@@ -25,7 +25,7 @@ from ..permissions import settings
 from ..permissions.evaluate import Permissions
 from ..permissions.rules import EDITORS, READERS
 from ..permissions.settings import Notify
-from . import claude, claude_hooks, hooks
+from . import claude, claude_hooks, claude_servers, hooks
 
 if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
@@ -65,6 +65,7 @@ def for_conversation(
     if resume:
         options.check_env_files(policy)
     if provenance.user_files:
+        claude_servers.name_own_servers(workspace, policy.mcp, notify)
         folders = claude.skill_folders(workspace, current_taint(policy, workspace), notify)
         folders = [path for path in folders if not earlier or path in earlier.skill_folders]
         added = tuple(path for path in folders if path not in policy.filesystem.read)
@@ -99,7 +100,12 @@ def unattended(
     by_path = (rule for rule in asks if rule.specifier and rule.tool in (*READERS, *EDITORS))
     rebased["ask"] += tuple(f"{rule.tool}(./**)" for rule in by_path if rule.matches_path(str(folder)))
     outer_hooks = {"PreToolUse": combine(outer).hooks.model_dump(exclude_unset=True).get("PreToolUse", ())}
-    for tables in ({"permissions": rebased, "hooks": outer_hooks}, *(layer.tables for layer in own)):
+    # A `sandbox` block's hosts, and its hidden home, are the same wherever the task is.
+    others = combine(outer).model_dump(include={"filesystem", "network"}, exclude_unset=True)
+    for tables in (
+        {"permissions": rebased, "hooks": outer_hooks, **others},
+        *(layer.tables for layer in own),
+    ):
         policy = extended(policy, tables)
     configured = options.policy.hooks.PreToolUse
     named = _config_layers(given)
@@ -234,6 +240,7 @@ def _file_names(named: Iterable[Layer]) -> tuple[str, ...]:
 
 
 def _claude_layers(workspace: Path, cwd: Path, notify: Notify, *, servers: bool) -> list[Layer]:
+    claude.name_unread_settings(notify)
     return [
         *settings.find_layers(workspace, notify, cwd),
         *claude.find_layers(workspace, notify, servers=servers),

@@ -1,16 +1,16 @@
 """Loads rules from Claude Code's settings and from saved answers, and compiles denials into the sandbox's policy."""
 
-import json
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
-from sandbox.policy import anchors, editing, trust
+from sandbox.policy import anchors, editing, srt, trust
 from sandbox.policy.config_files import ConfigFile
-from sandbox.policy.files import WORKSPACE_FILE, Layer, read_layer, read_small
+from sandbox.policy.files import WORKSPACE_FILE, Layer, parse_json, read_layer, read_small
 from sandbox.policy.layers import is_strangers, merge, restrictions
 from sandbox.policy.models import Policy
 from sandbox.util import paths
@@ -52,7 +52,9 @@ def find_layers(workspace: Path, notify: Notify, cwd: Path | None = None) -> Ite
     """Claude Code's settings, the user's and then the workspace's, and the saved answers."""
     for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES)):
         if os.path.lexists(folder / name):
-            layer = _claude_layer(folder / name, *read_claude_file(folder, name, workspace), notify)
+            layer = _claude_layer(
+                folder / name, *read_claude_file(folder, name, workspace), workspace, notify
+            )
             is_users = folder != workspace and cwd != workspace
             yield Layer(layer.source, anchors.also_from(cwd, layer.tables)) if cwd and is_users else layer
     if saved_file(workspace).exists():
@@ -67,7 +69,8 @@ def other_layers(workspace: Path, cwd: Path, notify: Notify) -> Iterator[Layer]:
         found = [read_layer(saved_file(folder))] if saved_file(folder).exists() else []
         for name in CLAUDE_FILES:
             if os.path.lexists(path := folder / name) and not is_strangers(folder, ".claude", notify):
-                found.append(_claude_layer(path, ConfigFile.read(path).of_workspace(), False, lambda _: None))
+                content = ConfigFile.read(path).of_workspace()
+                found.append(_claude_layer(path, content, False, folder, lambda _: None))
         for path in (folder / name for name in (WORKSPACE_FILE, *CLAUDE_FILES)):
             if trust.was_ever_trusted(path) and path.is_file() and b"PreToolUse" in read_small(path):
                 cure = "--no-project" if folder.is_relative_to(workspace) else "--project"
@@ -83,18 +86,20 @@ def read_claude_file(folder: Path, name: str, workspace: Path) -> tuple[bytes, b
     return content, folder != workspace or trust.is_trusted(path, content)
 
 
-def _claude_layer(path: Path, content: bytes, trusted: bool, notify: Notify) -> Layer:
-    """The permissions of a settings file. If it is untrusted, only those that restrict are kept."""
-    # Fail closed: a file that cannot be parsed may hold denials, so it is an error and not a notice.
+def parse_claude_file(path: Path, content: bytes) -> dict[str, Any]:
+    """Fail closed: a file that cannot be parsed may hold denials, so it is an error and not a notice."""
     try:
-        given = json.loads(content.decode("utf-8-sig").strip() or "{}").get("permissions") or {}
-        lists = {kind: given.get(kind) or [] for kind in _KINDS}
-    except (ValueError, RecursionError) as error:
-        raise PolicyError(
-            f"{path} is not valid JSON in UTF-8: {error}\nto run without it: --no-config"
-        ) from None
-    except AttributeError:
-        raise PolicyError(f"{path}: the file and its permissions must be JSON objects") from None
+        return parse_json(path, content)
+    except PolicyError as error:
+        raise PolicyError(f"{error}\nto run without it: --no-config") from None
+
+
+def _claude_layer(path: Path, content: bytes, trusted: bool, workspace: Path, notify: Notify) -> Layer:
+    """The permissions of a settings file, of which an untrusted one can only restrict, and its sandbox's denials."""
+    whole = parse_claude_file(path, content)
+    if not isinstance(given := whole.get("permissions") or {}, dict):
+        raise PolicyError(f"{path}: the file and its permissions must be JSON objects")
+    lists = {kind: given.get(kind) or [] for kind in _KINDS}
     table: dict[str, Any] = {kind: _valid_rules(path, kind, rules, notify) for kind, rules in lists.items()}
     if mode := _CLAUDE_MODES.get(str(given.get("defaultMode"))):
         table["mode"] = mode
@@ -111,7 +116,39 @@ def _claude_layer(path: Path, content: bytes, trusted: bool, notify: Notify) -> 
             f"to accept the rest: {trust.command(path.parent.parent)}"
         )
         table = {key: value for key, value in table.items() if key not in widening}
-    return Layer.of(str(path), {"permissions": {key: value for key, value in table.items() if value}})
+    tables = {
+        "permissions": {
+            key: tuple(value) if key in _KINDS else value for key, value in table.items() if value
+        }
+    }
+    return Layer.of(str(path), merge(tables, _sandbox_denials(path, whole.get("sandbox"), workspace, notify)))
+
+
+def _sandbox_denials(path: Path, block: object, workspace: Path, notify: Notify) -> dict[str, Any]:
+    """Paths become Read and Edit rules, which bind the file tools as well as commands."""
+    converted = srt.convert(path, {"sandbox": block}, workspace)
+    files = converted.denials.get("filesystem", {})
+    tables: dict[str, Any] = (
+        {"network": converted.denials["network"]} if "network" in converted.denials else {}
+    )
+    rules = tuple(
+        f"{tool}({'/' * glob.startswith('/')}{glob})"
+        for key, tool in (("hide", "Read"), ("protect", "Edit"))
+        for glob in files.get(key, ())
+        if (tool, glob) != ("Read", "~")
+    )
+    if "~" in files.get("hide", ()):  # As a rule, it would deny a workspace in home too.
+        tables["filesystem"] = {"hide": ("~",)}
+    if converted.left_out:
+        notify(f"{path}: in `sandbox`, not supported, and passed over: {'; '.join(converted.left_out)}")
+    if converted.grants and not (workspace / WORKSPACE_FILE).exists():
+        notify(
+            f"{path}: in `sandbox`, only the denials count\n"
+            f"to convert its grants: sandbox init --from {shlex.quote(str(path))}"
+        )
+    elif converted.grants:
+        notify(f"{path}: in `sandbox`, only the denials count; grants come from {WORKSPACE_FILE}")
+    return tables | ({"permissions": {"deny": rules}} if rules else {})
 
 
 def _valid_rules(path: Path, kind: str, rules: object, notify: Notify) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,8 +15,10 @@ from sandbox.filesystem import program_formats
 from sandbox.filesystem.program_home import HomeFile
 from sandbox.filesystem.registry_urls import LEFT_OUT
 from sandbox.filesystem.toolchain_layouts import entries_of
-from sandbox.policy import hostnames
+from sandbox.policy import hostnames, srt
 from sandbox.policy.config_files import ConfigFile
+from sandbox.policy.files import Layer, parse_json, read_small
+from sandbox.policy.layers import extended
 from sandbox.policy.program_tables import ModelServer, Program, ProgramFile
 from sandbox.policy.rules import SCHEME_PORTS
 from sandbox.policy.system_policy import SystemPolicy
@@ -62,6 +65,24 @@ class _ProgramFinder:
             self.show(name, program)
             for path, file in program.files.items():
                 self.add_file(name, path, file)
+        if "claude" in programs:
+            self.warn_of_own_sandbox()
+
+    def warn_of_own_sandbox(self) -> None:
+        """Claude Code's sandbox is switched off. Its denials are for its commands, and could stop the agent itself."""
+        workspace = Path(self.source.workspace)
+        local = workspace / srt.CLAUDE_FILE.replace(".json", ".local.json")
+        for path in (Path(self.source.home, srt.CLAUDE_FILE), workspace / srt.CLAUDE_FILE, local):
+            with suppress(PolicyError):
+                denials = srt.convert(path, parse_json(path, read_small(path)), workspace).denials
+                if (
+                    extended(self.policy, Layer.of("", denials).tables).model_dump()
+                    != self.policy.model_dump()
+                ):
+                    self.settings.warnings.append(
+                        f"the denials under `sandbox` in {path} do not hold, since Claude Code's own sandbox is off\n"
+                        f"to make them ours: sandbox init --from {shlex.quote(str(path))}"
+                    )
 
     # The host's settings.
 

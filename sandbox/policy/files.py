@@ -1,6 +1,8 @@
 """Read a config file, which may be untrusted, into a validated layer."""
 
+import json
 import os
+import shlex
 import stat
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -85,7 +87,22 @@ def parse_toml(path: Path, content: bytes) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise PolicyError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
+        if content.decode("utf-8-sig").lstrip().startswith("{"):
+            raise PolicyError(
+                f"{path} is JSON, and a config is TOML\n"
+                f"to convert srt's or Claude Code's settings: sandbox init --from {shlex.quote(str(path))}"
+            ) from None
         raise PolicyError(f"{path} is not valid TOML: {error}") from None
+
+
+def parse_json(path: Path, content: bytes) -> dict[str, Any]:
+    try:
+        given = json.loads(content.decode("utf-8-sig").strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"{path} is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(given, dict):
+        raise PolicyError(f"{path} must hold a JSON object")
+    return given
 
 
 @lru_cache(maxsize=8)  # The search for the project's top reads the same files as the layers.

@@ -315,3 +315,13 @@ def test_a_detached_sandbox_of_the_library_says_so_too_and_once(env, capfd, end)
     policy = Policy(servers={"own": {"url": "https://example.com", "secrets": ["NOT_SET"]}})
     getattr(Sandbox(policy, name="dev", detach=True), end)()
     assert capfd.readouterr().err.count("no model's server") == 1
+
+
+def test_the_denials_of_claude_codes_own_sandbox_are_named_until_they_are_ours(env):
+    put(
+        env.work / ".claude/settings.json", json.dumps({"sandbox": {"filesystem": {"denyRead": ["private"]}}})
+    )
+    assert "do not hold" in env.cli("exec", "-p", "claude", "--", "true").stderr
+    ok(cli("init"))
+    done = env.cli("exec", "-p", "claude", "--", "true")
+    assert done.returncode == 0 and "do not hold" not in done.stderr

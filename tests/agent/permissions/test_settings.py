@@ -2,8 +2,9 @@ import json
 
 import pytest
 from sandbox_first_agent.permissions import settings
-from support.env import ok, put
-from support.scripted import call
+from support.env import SECRET, ok, put
+from support.origins import Origin
+from support.scripted import ScriptedModel, call
 
 from sandbox import PolicyError
 from sandbox.policy import trust
@@ -63,3 +64,35 @@ def test_saved_answers_hold_for_one_workspace_and_are_kept_outside_it(env):
     settings.save(str(env.work), "allow", "Bash")
     settings.save(str(env.home / "other"), "allow", "Edit")
     assert load(env).allow == ("Bash",) and not list(env.work.iterdir())
+
+
+@pytest.mark.parametrize("way", ["run", "subfolder", "batch"])
+def test_the_denials_of_a_sandbox_block_hold_without_trust_and_its_grants_do_not(env, agent, way):
+    denied, allowed = Origin(env, "denied.test"), Origin(env, "allowed.test")
+    block = {
+        "filesystem": {
+            "denyRead": ["./sub/private", "~/"],
+            "denyWrite": ["sub/deploy.sh"],
+            "allowRead": ["."],
+        },
+        "network": {"deniedDomains": ["denied.test"], "allowedDomains": ["granted.test"]},
+    }
+    put(env.work / ".claude/settings.json", json.dumps({"sandbox": block}))
+    for name in ("private/key", "deploy.sh", "open"):
+        put(env.work / "sub" / name, f"{name}\n")
+    put(env.home / "data/file", SECRET)
+    script = f"""cd {env.work}/sub; cat private/key open {env.home}/data/file
+        for name in deploy.sh open; do echo > $name && echo wrote $name; done
+        curl -sf {denied.url} http://granted.test/ {allowed.url}"""
+    flags = [*denied.flags, *allowed.flags, "--read", env.home / "data"]
+    step = call("Bash", command=f"({script}) 2>/dev/null")
+    if way == "batch":
+        model = ScriptedModel(env, step)
+        put(env.home / ".config/sandbox/config.toml", f'[agent]\nbase_url = "{model.url}"')
+        put(env.work / "tasks.jsonl", '{"id": "a", "task": "x", "workspace": "sub"}\n')
+        ok(env.cli("batch", *flags, "tasks.jsonl"))
+    else:
+        model = agent(step, flags=[*flags, *["-C", "sub"] * (way == "subfolder")])
+    assert model.outputs[0].endswith("stdout:\nopen\nwrote open\nhello") and denied.connections == 0
+    assert "blocked granted.test" in model.outputs[0]
+    assert way != "run" or "sandbox init --from" in model.stderr
