@@ -13,7 +13,7 @@ from sandbox.util.errors import PolicyError
 
 from ..permissions.settings import Notify
 
-_TYPES = (None, "stdio", "http", "streamable-http")
+_TYPES = ("stdio", "http", "streamable-http")
 _KEYS = ("type", "command", "args", "env", "url", "headers", "disabled", "description")
 _MAX_STATE_BYTES = 16 << 20
 
@@ -26,7 +26,7 @@ def table(path: Path, given: dict[str, Any], disabled: Collection[str], notify: 
         name = _table_name(raw_name)
         if raw_name in disabled or server.get("disabled"):
             left_out.append(f"{raw_name}, which is disabled")
-        elif server.get("type") not in _TYPES:
+        elif str(server.get("type") or "stdio").strip().lower() not in _TYPES:
             left_out.append(f"{raw_name}, of type {server['type']}")
         elif name in found:
             left_out.append(f"{raw_name}, as another server has the name {name} too")
