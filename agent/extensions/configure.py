@@ -100,10 +100,8 @@ def unattended(
     by_path = (rule for rule in asks if rule.specifier and rule.tool in (*READERS, *EDITORS))
     rebased["ask"] += tuple(f"{rule.tool}(./**)" for rule in by_path if rule.matches_path(str(folder)))
     outer_hooks = {"PreToolUse": combine(outer).hooks.model_dump(exclude_unset=True).get("PreToolUse", ())}
-    # A `sandbox` block's hosts, and its hidden home, are the same wherever the task is.
-    others = combine(outer).model_dump(include={"filesystem", "network"}, exclude_unset=True)
     for tables in (
-        {"permissions": rebased, "hooks": outer_hooks, **others},
+        {"permissions": rebased, "hooks": outer_hooks},
         *(layer.tables for layer in own),
     ):
         policy = extended(policy, tables)

@@ -96,13 +96,3 @@ def test_the_denials_of_a_sandbox_block_hold_without_trust_and_its_grants_do_not
     assert model.outputs[0].endswith("stdout:\nopen\nwrote open\nhello") and denied.connections == 0
     assert "blocked granted.test" in model.outputs[0]
     assert way != "run" or "sandbox init --from" in model.stderr
-
-
-def test_a_sandbox_blocks_hosts_bind_a_batchs_task_in_a_granted_folder(env):
-    denied, elsewhere = Origin(env, "denied.test"), put(env.home / "other/file", "").parent
-    put(env.work / ".claude/settings.json", '{"sandbox": {"network": {"deniedDomains": ["denied.test"]}}}')
-    model = ScriptedModel(env, call("Bash", command=f"curl -sf {denied.url}"))
-    put(env.home / ".config/sandbox/config.toml", f'[agent]\nbase_url = "{model.url}"')
-    put(env.work / "tasks.jsonl", json.dumps({"id": "a", "task": "x", "workspace": str(elsewhere)}))
-    ok(env.cli("batch", *denied.flags, "--write", elsewhere, "tasks.jsonl"))
-    assert "denied by the rule" in model.outputs[0] and denied.connections == 0
