@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within
 
 from .core.interrupt import Interrupt, Interrupted
+from .core.live_output import wait_showing
 from .core.provenance import Provenance
 from .permissions.settings import compile_denials
 
@@ -188,13 +189,14 @@ class SandboxEnvironment:
         input: bytes = b"",
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        show: Callable[[str], None] | None = None,
     ) -> Result[bytes]:
         process = self.sandbox.spawn(argv, timeout=timeout, cwd=cwd, env=env, max_output=_MAX_OUTPUT_BYTES)
         with interrupt.on_interrupt(process.kill):
             with suppress(BrokenPipeError):  # A command need not read its input.
                 process.write(input)
             process.close_stdin()
-            result = process.wait()
+            result = wait_showing(process, show, self.keys, _MAX_OUTPUT_BYTES) if show else process.wait()
         if interrupt.is_set() and result.exit_code != 0:
             raise Interrupted
         return result
@@ -202,8 +204,8 @@ class SandboxEnvironment:
     def run_uninterrupted(self, argv: Sequence[str]) -> Result[bytes]:
         return self.sandbox.run(argv, timeout=30)
 
-    def spawn(self, argv: Sequence[str], *, max_output: int) -> Process[bytes]:
-        return self.sandbox.spawn(argv, max_output=max_output)
+    def spawn(self, argv: Sequence[str], *, max_output: int, timeout: float | None = None) -> Process[bytes]:
+        return self.sandbox.spawn(argv, max_output=max_output, timeout=timeout)
 
     def read_file(self, path: str, *, max_size: int) -> bytes:
         return self.sandbox.read_file(path, max_size=max_size)

@@ -34,7 +34,7 @@ class _Caller:
 
 def serve(env: SandboxEnvironment) -> None:
     approver = Approver(env, Unattended())
-    tools = enabled_tools(local_tools(), env, approver.permissions)
+    tools = enabled_tools(local_tools(for_client=True), env, approver.permissions)
     file_hashes: dict[str, str] = {}
     edit_lock = anyio.Lock()
 
@@ -60,7 +60,10 @@ def serve(env: SandboxEnvironment) -> None:
                 output = await anyio.to_thread.run_sync(runner.call, call, abandon_on_cancel=True)
         finally:
             runner.interrupt.set()  # This ends the command of a call that the client has cancelled.
-        return types.CallToolResult(content=[types.TextContent(text=output.text)], is_error=not output.ok)
+        images = [types.ImageContent(data=each.base64, mime_type=each.media_type) for each in output.images]
+        return types.CallToolResult(
+            content=[types.TextContent(text=output.text), *images], is_error=not output.ok
+        )
 
     async def run() -> None:
         server = Server("sandbox", version=VERSION, on_list_tools=list_tools, on_call_tool=call_tool)

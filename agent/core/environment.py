@@ -1,6 +1,6 @@
 """What tools and the runner need of the running sandbox."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -38,13 +38,19 @@ class Environment(Protocol):
         input: bytes = b"",
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        show: Callable[[str], None] | None = None,
     ) -> Result[bytes]:
-        """Run a command to its end. An interrupt kills its process tree and raises Interrupted."""
+        """Run a command to its end. An interrupt kills its process tree and raises Interrupted.
+
+        `show` is given its output as it comes, without the API keys, and thinned out if there is a flood.
+        """
 
     def run_uninterrupted(self, argv: Sequence[str]) -> Result[bytes]:
         """Run a quick command that must not be cut off, such as one step of a patch."""
 
-    def spawn(self, argv: Sequence[str], *, max_output: int) -> Process[bytes]: ...
+    def spawn(
+        self, argv: Sequence[str], *, max_output: int, timeout: float | None = None
+    ) -> Process[bytes]: ...
 
     def read_file(self, path: str, *, max_size: int) -> bytes:
         """Raises OSError as `open` does, and also for a file over `max_size`."""

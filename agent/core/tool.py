@@ -3,10 +3,11 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.json_schema import SkipJsonSchema
 
 from sandbox.util.pathnames import within
 
@@ -44,6 +45,8 @@ class Intent:
     port: int | None = None
     subject: str | None = None  # What a specifier matches for other tools, as in Agent(explorer).
     preview: Callable[[], str] | None = None  # Returns a diff to show with a question.
+    # The arguments for a hook to read, if not the model's own: the same whichever spelling the call used.
+    arguments: Mapping[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -115,8 +118,21 @@ class Tool(Protocol):
     def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput: ...
 
 
+_T = TypeVar("_T")
+Unlisted = Annotated[_T, SkipJsonSchema()]  # An argument that is accepted, but costs no tokens in the schema.
+
+
 class Arguments(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    # Groups of names for one argument. The first of each is the one in the schema.
+    synonyms: ClassVar[tuple[tuple[str, ...], ...]] = ()
+
+    def for_hooks(self) -> dict[str, Any]:
+        """The given values, as validated, under each of their names. Otherwise a spelling could evade a hook."""
+        given = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        return given | {
+            name: given[names[0]] for names in self.synonyms if names[0] in given for name in names
+        }
 
 
 class TypedTool[A: Arguments](ABC):
@@ -144,21 +160,27 @@ class TypedTool[A: Arguments](ABC):
         } | definitions
 
     def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
-        return self.plan(self._validate(arguments), context)
+        valid = self._validate(arguments)
+        return replace(self.plan(valid, context), arguments={**arguments, **valid.for_hooks()})
 
     def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput:
         return self.act(self._validate(arguments), context)
 
     def _validate(self, arguments: Mapping[str, Any]) -> A:
+        given = {key: value for key, value in arguments.items() if value is not None}
+        for group in self.arguments_model.synonyms:
+            values = {name: given.pop(name) for name in group if name in given}
+            if len(set(map(str, values.values()))) > 1:
+                raise ToolError(f"bad arguments ({' and '.join(values)} mean the same, but differ)")
+            if values:
+                given[group[0]] = values.popitem()[1]
         try:
-            return self.arguments_model.model_validate(
-                {key: value for key, value in arguments.items() if value is not None}
-            )
+            return self.arguments_model.model_validate(given)
         except ValidationError as error:
             problems = "; ".join(
                 f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:5]
             )
-            names = ", ".join(self.arguments_model.model_fields) or "no arguments"
+            names = ", ".join(self.parameters["properties"]) or "no arguments"
             raise ToolError(f"bad arguments ({problems}). {self.name} takes: {names}") from None
 
 

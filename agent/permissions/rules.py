@@ -20,7 +20,13 @@ EDITORS = ("Edit", "Write", "ApplyPatch")
 JOBS = ("BashOutput", "KillShell")
 BUILT_IN = ("Bash", *JOBS, *READERS, *EDITORS, "WebFetch", "WebSearch")
 # Claude Code's other names for the same things.
-_ALIASES = {"multiedit": "Edit", "task": "Agent", "killbash": "KillShell"}
+_ALIASES = {
+    "multiedit": "Edit",
+    "task": "Agent",
+    "killbash": "KillShell",
+    "taskstop": "KillShell",
+    "taskoutput": "BashOutput",
+}
 _NAMES = {name.lower(): name for name in BUILT_IN} | _ALIASES
 _GLOB_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
 

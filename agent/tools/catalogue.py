@@ -2,13 +2,18 @@
 
 from ..core.environment import Environment
 from ..core.tool import Tool
-from . import files, patch, search, shell, web
+from . import files, jobs, patch, search, shell, web
 
 
-def local_tools() -> list[Tool]:
-    jobs = shell.BackgroundJobs()
+def local_tools(*, for_client: bool = False) -> list[Tool]:
+    """`for_client` is for `sandbox mcp`."""
+    started = jobs.BackgroundJobs()
     editing: list[Tool] = [files.Edit(), files.Write(), patch.ApplyPatch()]
-    running: list[Tool] = [shell.Bash(jobs), shell.BashOutput(jobs), shell.KillShell(jobs)]
+    running: list[Tool] = [
+        shell.Bash(started, for_client=for_client),
+        jobs.BashOutput(started),
+        jobs.KillShell(started),
+    ]
     return [search.Glob(), search.Grep(), files.Read(), *editing, *running]
 
 

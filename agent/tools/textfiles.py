@@ -75,3 +75,28 @@ def diff(name: str, before: bytes | None, after: bytes | None) -> str:
     return truncate(
         "".join(f"{line}\n" for line in difflib.unified_diff(old, new, name, name, lineterm="")), 50_000
     )
+
+
+def hunks(before: bytes | None, after: bytes) -> list[dict[str, object]]:
+    """The change as Claude Code's `structuredPatch`. It is empty for a file that is too large to compare."""
+    if max(len(before or b""), len(after)) > _MAX_DIFF_INPUT_BYTES:
+        return []
+    old, new = (lines_of((content or b"").decode("utf-8-sig", "replace")) for content in (before, after))
+    found: list[dict[str, object]] = []
+    for group in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes():
+        lines = []
+        for tag, i, i_end, j, j_end in group:
+            sides = {" ": old[i:i_end]} if tag == "equal" else {"-": old[i:i_end], "+": new[j:j_end]}
+            for line in (sign + line for sign, side in sides.items() for line in side):
+                lines += [line[:-1]] if line.endswith("\n") else [line, "\\ No newline at end of file"]
+        (_, i, _, j, _), (_, _, i_end, _, j_end) = group[0], group[-1]
+        found.append(
+            {
+                "oldStart": i + 1,
+                "oldLines": i_end - i,
+                "newStart": j + 1,
+                "newLines": j_end - j,
+                "lines": lines,
+            }
+        )
+    return found

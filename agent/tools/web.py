@@ -18,7 +18,7 @@ from sandbox.egress.settings import HostEndpoint
 from sandbox.policy import hostnames
 from sandbox.policy.rules import SCHEME_PORTS
 
-from ..core.tool import Arguments, Intent, Refused, ToolContext, ToolError, ToolOutput, TypedTool
+from ..core.tool import Arguments, Intent, Refused, ToolContext, ToolError, ToolOutput, TypedTool, Unlisted
 
 _MAX_BODY_BYTES, _TIMEOUT_SECONDS, _MAX_REDIRECTS = 5 << 20, 60, 10
 
@@ -74,6 +74,8 @@ def _tavily(action: str, request: Mapping[str, Any], context: ToolContext) -> li
 
 class _FetchArguments(Arguments):
     url: str = Field(max_length=4000)
+    offset: int = Field(0, ge=0)
+    prompt: Unlisted[str] = ""
 
 
 class WebFetch(TypedTool[_FetchArguments]):
@@ -83,7 +85,27 @@ class WebFetch(TypedTool[_FetchArguments]):
         return _fetch_intent(arguments.url)
 
     def act(self, arguments: _FetchArguments, context: ToolContext) -> ToolOutput:
-        url, network_rules = arguments.url, context.network_rules
+        started = time.monotonic()
+        code, size, text = self._fetch(arguments.url, context)
+        end, is_success = arguments.offset + max(100, context.max_output - 200), 200 <= code < 300
+        part = text[arguments.offset : end]
+        lines = [f"HTTP {code}"] * (not is_success)
+        lines += ["[This is the page itself: apply the prompt to it yourself.]"] * bool(arguments.prompt)
+        lines.append(f"(the page has {len(text)} characters)" if text and not part else part)
+        lines += [f"[{len(text)} characters in all; go on with offset={end}]"] * (end < len(text))
+        response = {
+            "bytes": size,
+            "code": code,
+            "codeText": httpx2.codes.get_reason_phrase(code),
+            "result": part,
+            "durationMs": round((time.monotonic() - started) * 1000),
+            "url": arguments.url,
+        }
+        return ToolOutput("\n".join(lines), is_success, response=response)
+
+    def _fetch(self, url: str, context: ToolContext) -> tuple[int, int, str]:
+        """The status, the size in bytes, and the text."""
+        network_rules = context.network_rules
         if context.env.policy.agent.fetch == "tavily":
             # The proxy sees only the request to Tavily, so it cannot judge the page's own URL.
             if refusal := _refusal(url, context, network_rules):
@@ -92,15 +114,13 @@ class WebFetch(TypedTool[_FetchArguments]):
                 raise ToolError("Tavily could not get that page")
             if refusal := _refusal(str(results[0].get("url") or url), context):
                 raise Refused(refusal)
-            return ToolOutput(str(results[0]["raw_content"]))
+            text = str(results[0]["raw_content"])
+            return 200, len(text.encode(errors="replace")), text
         for _ in range(_MAX_REDIRECTS):
             with _client(context, network_rules) as client, client.stream("GET", url) as response:
                 if not response.has_redirect_location:
-                    text = _page_text(response, _read_body(response, context))
-                    return ToolOutput(
-                        text if response.is_success else f"HTTP {response.status_code}\n{text}",
-                        response.is_success,
-                    )
+                    body = _read_body(response, context)
+                    return response.status_code, len(body), _page_text(response, body)
                 url = urljoin(url, response.headers["location"])
             # An open redirect must not lead to a host that the rules would not allow (SSRF).
             network_rules = context.authorise(_fetch_intent(url))
@@ -137,6 +157,8 @@ def _page_text(response: httpx2.Response, body: bytes) -> str:
 
 class _SearchArguments(Arguments):
     query: str = Field(min_length=1, max_length=400)
+    allowed_domains: list[str] = Field([], max_length=100)
+    blocked_domains: Unlisted[list[str]] = Field([], max_length=100)
 
 
 class WebSearch(TypedTool[_SearchArguments]):
@@ -146,11 +168,39 @@ class WebSearch(TypedTool[_SearchArguments]):
         return Intent("search", arguments.query)
 
     def act(self, arguments: _SearchArguments, context: ToolContext) -> ToolOutput:
-        found = _tavily("search", {"query": arguments.query, "max_results": 6}, context)
+        started, allowed, blocked = time.monotonic(), arguments.allowed_domains, arguments.blocked_domains
+        lists = {"include_domains": allowed, "exclude_domains": blocked}
+        request = {
+            key: ["".join(_site(entry)) for entry in entries] for key, entries in lists.items() if entries
+        }
+        found = _tavily("search", {"query": arguments.query, "max_results": 6} | request, context)
         results = [result for result in found if not _refusal(str(result.get("url")), context)]
-        return ToolOutput(
-            "\n\n".join(
-                f"{result.get('title')}\n{result.get('url')}\n{result.get('content')}" for result in results
-            )
-            or "no results"
-        )
+        results = [
+            result
+            for result in results
+            if (not allowed or _is_on(result["url"], allowed)) and not _is_on(result["url"], blocked)
+        ]
+        text = "\n\n".join(f"{each.get('title')}\n{each['url']}\n{each.get('content')}" for each in results)
+        links = [{"title": each.get("title"), "url": each["url"]} for each in results]
+        response = {
+            "query": arguments.query,
+            "results": [{"tool_use_id": context.call, "content": links}, text],
+            "durationSeconds": time.monotonic() - started,
+            "searchCount": 1,
+        }
+        return ToolOutput(text or "no results", response=response)
+
+
+def _site(entry: str) -> tuple[str, str]:
+    """The host and the path of a URL, or of an entry in a list of domains."""
+    url = entry if "://" in entry else "https://" + entry.strip().removeprefix("*.")
+    return host_and_port(url)[0], urlsplit(url).path.rstrip("/")
+
+
+def _is_on(url: str, domains: Sequence[str]) -> bool:
+    """A domain covers its subdomains, and may have a path."""
+    host, path = _site(url)
+    return any(
+        f".{host}".endswith(f".{domain}") and f"{path}/".startswith(f"{folder}/")
+        for domain, folder in map(_site, domains)
+    )

@@ -1,8 +1,10 @@
 import json
+from base64 import b64decode
 
 import anyio
 from mcp import Client, StdioServerParameters
 from support.env import COMMAND, SECRET, ok, put
+from support.pictures import STILL
 
 
 def talk(env, arguments, *calls):
@@ -13,21 +15,31 @@ def talk(env, arguments, *calls):
 
     listed, results = anyio.run(run)
     return [tool.name for tool in listed.tools], [
-        (result.is_error, result.content[0].text) for result in results
+        (result.is_error, result.content[0].text, *result.content[1:]) for result in results
     ]
 
 
 def test_our_own_server_gives_any_client_confined_tools_and_an_audit_log(env):
-    names, (written, ran, refused) = talk(
+    (env.work / "picture").write_bytes(STILL["png"])
+    names, (written, ran, refused, image, _, job) = talk(
         env,
         ["mcp", "--disallowedTools", "Glob"],
         ("Write", {"file_path": "/tmp/a", "content": "kept"}),
         ("Bash", {"command": "cat /tmp/a > b; cat ~/.ssh/*"}),
         ("Read", {"file_path": "~/.ssh/id_ed25519"}),
+        ("Read", {"file_path": "picture"}),
+        ("Bash", {"command": "true", "timeout": 3000, "run_in_background": True}),
+        ("BashOutput", {"id": "job1", "wait": 30}),
     )
     assert {"Bash", "Read", "Edit", "Grep"} <= set(names) and "Glob" not in names
     assert (written[0], ran[0], refused[0], (env.work / "b").read_text()) == (False, True, True, "kept")
-    assert [event["tool"] for event in env.events() if event["type"] == "tool"] == ["Write", "Bash", "Read"]
+    assert [event["tool"] for event in env.events() if event["type"] == "tool"][:3] == [
+        "Write",
+        "Bash",
+        "Read",
+    ]
+    assert (image[2].mime_type, b64decode(image[2].data)) == ("image/png", STILL["png"])
+    assert job == (False, "exit code 0")
     ok(env.cli("verify", "last"))
 
 

@@ -48,3 +48,23 @@ def test_a_search_leaves_out_a_denied_file_that_appeared_after_the_start(agent):
     ]
     *found, binary = agent(make, steps, flags=["--disallowedTools", "Read(*.key)"]).outputs[1:]
     assert found == ["a:b.txt", "a:b.txt:1:word", "a:b.txt:1", "a:b.txt"] and "binary file matches" in binary
+
+
+def test_a_denied_file_is_left_out_of_context_lines_and_of_a_search_through_a_symlink(agent):
+    make = "mkdir d; ln -s d link; for n in a.txt b.key c.txt d.key; do echo word > d/$n; done"
+    steps = [
+        call("Grep", pattern="word", path=path, output_mode="content", **{"-C": 1}) for path in (".", "link")
+    ]
+    flags = ["--disallowedTools", "Read(./d/*.key)"]
+    _, direct, linked, names = agent(
+        call("Bash", command=make), [*steps, call("Glob", pattern="link/*")], flags=flags
+    ).outputs
+    assert direct == "d/a.txt:1:word\n--\nd/c.txt:1:word" == linked.replace("link/", "d/")
+    assert sorted(names.split()) == ["link/a.txt", "link/c.txt"]
+
+
+def test_a_search_whose_output_is_cut_says_so_and_shows_only_whole_lines(env, tools, monkeypatch):
+    monkeypatch.setattr("sandbox_first_agent.environment._MAX_OUTPUT_BYTES", 1000)
+    put(env.work / "a", "a word of some length\n" * 500)
+    *lines, note = tools("Grep", pattern="word", output_mode="content").text.split("\n")
+    assert lines == [f"a:{n}:a word of some length" for n in range(1, len(lines) + 1)] and "cut short" in note

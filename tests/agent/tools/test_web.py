@@ -112,3 +112,28 @@ def test_tavily_gets_and_shows_no_page_that_a_direct_fetch_could_not(env, agent,
     *refused, page, found = model.outputs
     assert all(output.startswith("Refused") for output in refused) and page == "page"
     assert found == "T\nhttps://a.test/open\nsnippet" and tavily.paths.count("/extract") == 2
+
+
+def test_a_long_page_is_read_in_parts_and_a_prompt_is_left_to_the_model(env, agent):
+    origin = Origin(env)
+    origin.routes["/"] = lambda handler: handler.reply(b"a" * 800 + b"the end")
+    steps = [
+        call("WebFetch", url=origin.url, prompt="sum it up"),
+        call("WebFetch", url=origin.url, offset=800),
+    ]
+    first, second = agent(steps, flags=origin.flags, config="agent.max_output = 1000").outputs
+    assert "apply the prompt" in first and first.endswith("a\n[807 characters in all; go on with offset=800]")
+    assert second == "the end"
+
+
+def test_a_search_keeps_to_its_lists_of_domains_even_if_tavily_does_not(env, agent):
+    tavily, env.environ["TAVILY_API_KEY"] = Origin(env, "tavily.test"), "tvly-fake-0123456789"
+    urls = ["https://www.a.test/", "https://nota.test/", "https://a.test/old/x", "https://a.test/older"]
+    results = json.dumps({"results": [{"url": url} for url in urls]}).encode()
+    tavily.routes["/search"] = lambda handler: handler.reply(results)
+    config = f'agent.tavily_url = "{tavily.url}"\npermissions.allow = ["WebSearch"]'
+    step = call("WebSearch", query="q", allowed_domains=["A.test"], blocked_domains=["https://a.test/old/"])
+    [found] = agent(step, config=config, flags=tavily.unlisted).outputs
+    assert [url for url in urls if url in found] == [urls[0], urls[3]]
+    request = json.loads(tavily.requests[0]["body"])
+    assert (request["include_domains"], request["exclude_domains"]) == (["a.test"], ["a.test/old"])
