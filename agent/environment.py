@@ -21,6 +21,7 @@ from sandbox.runtime.run_config import RunConfig
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within
 
+from .core.activity import Activity
 from .core.interrupt import Interrupt, Interrupted
 from .core.live_output import wait_showing
 from .core.provenance import Provenance
@@ -119,6 +120,8 @@ class SandboxEnvironment:
         self.policy = with_system_policy(run_config)
         self.tavily_key = run_config.environ.get(TAVILY_KEY, "").strip()
         self.keys = api_keys(run_config)
+        self.activity: Activity | None = None  # Recorded only while a chat's turn runs, for /undo.
+        self.before_close: list[Callable[[], None]] = []
         self.open(self.policy.permissions, run_config.resume)
 
     def open(self, permissions: PermissionSettings, resume: str | None) -> None:
@@ -139,7 +142,11 @@ class SandboxEnvironment:
             raise
 
     def close(self) -> None:
-        self.sandbox.close()
+        try:
+            for callback in self.before_close:
+                callback()
+        finally:
+            self.sandbox.close()
 
     @property
     def run_id(self) -> str:
@@ -155,6 +162,8 @@ class SandboxEnvironment:
 
     def log(self, type: str, /, **fields: object) -> None:
         self.sandbox.log(type, **fields)
+        if self.activity:
+            self.activity.note_event(type, fields)
 
     def taint(self) -> Taint:
         taint = current_taint(self.policy, self.workspace, self.provenance.batch_root)
@@ -191,12 +200,14 @@ class SandboxEnvironment:
         cwd: str | None = None,
         show: Callable[[str], None] | None = None,
     ) -> Result[bytes]:
+        end = self._start_activity()
         process = self.sandbox.spawn(argv, timeout=timeout, cwd=cwd, env=env, max_output=_MAX_OUTPUT_BYTES)
         with interrupt.on_interrupt(process.kill):
             with suppress(BrokenPipeError):  # A command need not read its input.
                 process.write(input)
             process.close_stdin()
             result = wait_showing(process, show, self.keys, _MAX_OUTPUT_BYTES) if show else process.wait()
+        end()
         if interrupt.is_set() and result.exit_code != 0:
             raise Interrupted
         return result
@@ -205,13 +216,25 @@ class SandboxEnvironment:
         return self.sandbox.run(argv, timeout=30)
 
     def spawn(self, argv: Sequence[str], *, max_output: int, timeout: float | None = None) -> Process[bytes]:
+        self._start_activity()  # A job counts until the end of the turn.
         return self.sandbox.spawn(argv, max_output=max_output, timeout=timeout)
 
     def read_file(self, path: str, *, max_size: int) -> bytes:
         return self.sandbox.read_file(path, max_size=max_size)
 
     def write_file(self, path: str, content: bytes) -> None:
+        if self.activity:
+            self.activity.before_write(path)
+        end = self._start_activity()
         self.sandbox.write_file(path, content)
+        end()
+
+    def _start_activity(self) -> Callable[[], None]:
+        """Returns the function that ends it."""
+        if not (activity := self.activity):
+            return lambda: None
+        activity.start(key := object())
+        return lambda: activity.end(key)
 
     def resolve_symlinks(self, path: str) -> str:
         real = self.sandbox.run_unlogged(["sh", "-c", _RESOLVE, "sh", self.to_guest_path(path)]).decode(
