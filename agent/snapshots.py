@@ -63,7 +63,7 @@ class TooLarge(SandboxError):
     """The workspace cannot be listed or copied within the limits."""
 
 
-class Entry(NamedTuple):
+class FileState(NamedTuple):
     """A path's metadata. Any write changes it."""
 
     mode: int
@@ -79,13 +79,15 @@ class Entry(NamedTuple):
         return stat.S_ISDIR(self.mode)
 
 
-Listing = dict[str, Entry]  # Paths are `.` and `./NAME`.
+Listing = dict[str, FileState]  # Paths are `.` and `./NAME`.
 
 
 class Snapshots:
     def __init__(self, env: SandboxEnvironment) -> None:
         self._env, self._id, self._numbers = env, os.urandom(8).hex(), count()
-        self._saved: dict[str, tuple[Entry, int]] = {}  # Each file's latest copy, and its archive's number.
+        self._saved: dict[
+            str, tuple[FileState, int]
+        ] = {}  # Each file's latest copy, and its archive's number.
         self._total_bytes = 0
 
     def ask_git(self) -> tuple[dict[str, str], list[str]]:
@@ -111,7 +113,7 @@ class Snapshots:
             os.fsdecode(result.stdout)
         ):
             born = float(birth) if re.match(r"[1-9]", birth) else float(mtime)
-            listing[path] = Entry(
+            listing[path] = FileState(
                 int(mode, 16), int(size), int(links), int(inode), born, float(mtime), float(ctime)
             )
         if "." not in listing:
@@ -143,11 +145,13 @@ class Snapshots:
             unread = set(os.fsdecode(result.stdout).split("\0"))
             self._saved |= {path: (listing[path], number) for path in batch if path not in unread}
 
-    def archive_of(self, path: str, entry: Entry) -> int | None:
+    def archive_of(self, path: str, entry: FileState) -> int | None:
         saved, number = self._saved.get(path, (None, None))
         return number if saved == entry else None
 
-    def restore(self, now: Listing, wanted: Mapping[str, Entry | None], archives: Mapping[str, int]) -> None:
+    def restore(
+        self, now: Listing, wanted: Mapping[str, FileState | None], archives: Mapping[str, int]
+    ) -> None:
         """Make each path as `wanted` has it, going on after a failure. A folder that is not empty stays."""
         members: dict[int, list[str]] = {}
         folders = {path: entry.mode for path, entry in wanted.items() if entry and entry.is_folder}

@@ -13,7 +13,7 @@ from sandbox.util.text import listing, printable
 
 from .core.activity import Activity
 from .environment import SandboxEnvironment
-from .snapshots import MAX_FILE_BYTES, Entry, Listing, Snapshots, TooLarge
+from .snapshots import MAX_FILE_BYTES, FileState, Listing, Snapshots, TooLarge
 
 # Why a path is left as it is.
 _SINCE = "changed since the turn"
@@ -190,7 +190,7 @@ class Checkpoints:
         return found
 
 
-def _same(first: Entry | None, second: Entry | None) -> bool:
+def _same(first: FileState | None, second: FileState | None) -> bool:
     if first and second and first.is_folder:
         return first.mode == second.mode
     return first == second
@@ -206,11 +206,11 @@ def _parents(path: str) -> Iterator[str]:
         yield path
 
 
-def _plan(turn: _Turn, now: Listing) -> tuple[dict[str, Entry | None], dict[str, str]]:
+def _plan(turn: _Turn, now: Listing) -> tuple[dict[str, FileState | None], dict[str, str]]:
     """What each path is to become, with None for a removal, and the reason for each that is left."""
     left = dict(turn.left)
     while True:
-        wanted: dict[str, Entry | None] = {}
+        wanted: dict[str, FileState | None] = {}
         for path in sorted((turn.before.keys() | turn.after.keys()) - left.keys()):  # A folder comes first.
             before, parent = turn.before.get(path), next(_parents(path), ".")
             folder = wanted.get(parent, now.get(parent))
@@ -237,7 +237,7 @@ def _plan(turn: _Turn, now: Listing) -> tuple[dict[str, Entry | None], dict[str,
         left |= dict.fromkeys(only_copies, _ONLY_COPY)
 
 
-def _is_restored(wanted: Entry | None, found: Entry | None, left_by_turn: Entry | None) -> bool:
+def _is_restored(wanted: FileState | None, found: FileState | None, left_by_turn: FileState | None) -> bool:
     if not (wanted and found):
         return wanted == found
     return wanted.mode == found.mode and (
@@ -245,7 +245,7 @@ def _is_restored(wanted: Entry | None, found: Entry | None, left_by_turn: Entry 
     )
 
 
-def _report(turn: _Turn, age: int, done: dict[str, Entry | None], left: dict[str, str]) -> str:
+def _report(turn: _Turn, age: int, done: dict[str, FileState | None], left: dict[str, str]) -> str:
     def names(paths: Iterable[str]) -> str:
         return printable(listing(sorted(paths), ".").encode(errors="replace").decode())
 
