@@ -83,10 +83,20 @@ class Approver:
             settings.forget(self._env.workspace, kind, rule.strip())
 
     def authorise(
-        self, tool: str, intent: Intent, context: ToolContext, hook_decision: HookDecision
+        self,
+        tool: str,
+        intent: Intent,
+        context: ToolContext,
+        hook_decision: HookDecision,
+        before_asking: Callable[[], HookDecision] = HookDecision,
     ) -> tuple[str, ...]:
         """Raise Refused, or return the extra network rules that this call may use."""
         verdict = self._evaluate(tool, intent, hook_decision)
+        if verdict.decision == "ask":
+            answer = before_asking()
+            # One hook's approval does not answer the question that another hook asks.
+            if answer.decision == "deny" or (answer.decision == "allow" and not hook_decision.decision):
+                verdict = self._evaluate(tool, intent, hook_decision := answer)
         if verdict.decision == "ask":
             with self._prompt_lock:
                 context.interrupt.check()

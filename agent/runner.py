@@ -13,7 +13,7 @@ from sandbox.util.errors import AuditLogError
 from .approvals import Approver
 from .core.environment import Environment
 from .core.events import Interface, ToolFinished, ToolOutputDelta, ToolStarted
-from .core.hooks import HookDecision, HookPoints
+from .core.hooks import HookDecision, HookPoints, with_notes
 from .core.interrupt import Interrupt, Interrupted
 from .core.tool import Intent, Refused, Tool, ToolContext, ToolError, ToolOutput, truncate
 
@@ -80,7 +80,7 @@ class Runner:
 
     def _prepare(self, call: Call, turn: int) -> _PreparedCall:
         def authorise(intent: Intent) -> tuple[str, ...]:
-            return self.approver.authorise(call.name, intent, context, HookDecision())
+            return self._authorise_step(self.tools[call.name], prepared.arguments, intent, context)
 
         context = ToolContext(
             call.id,
@@ -134,17 +134,47 @@ class Runner:
         self.interrupt.check()
         tool, context = self.tools[prepared.name], prepared.context
         arguments, intent = prepared.arguments, prepared.intent
-        hook_decision = _fail_closed(lambda: self.hooks.pre_tool_use(tool.name, arguments, context))
+        hook_decision = _fail_closed(lambda: self.hooks.pre_tool_use(tool, arguments, context))
         if hook_decision.arguments is not None and hook_decision.decision != "deny":
             arguments = hook_decision.arguments
             intent = tool.intent(arguments, context)
-        context = replace(
-            context, network_rules=self.approver.authorise(tool.name, intent, context, hook_decision)
-        )
+
+        def before_asking() -> HookDecision:
+            return _fail_closed(lambda: self.hooks.permission_request(tool, arguments, context))
+
+        network_rules = self.approver.authorise(tool.name, intent, context, hook_decision, before_asking)
+        context = replace(context, network_rules=network_rules)
         self.interrupt.check()
-        with self.env.attribute_traffic(context.call) if intent.effect == "execute" else nullcontext():
-            output = tool.run(arguments, context)
-        return self.hooks.post_tool_use(tool.name, arguments, output, context)
+        try:
+            with self.env.attribute_traffic(context.call) if intent.effect == "execute" else nullcontext():
+                output = tool.run(self.hooks.with_environment(tool, arguments), context)
+        except Refused:
+            raise
+        except ToolError as error:
+            output = ToolOutput(_error_text(error), ok=False)
+        else:
+            output = self.hooks.post_tool_use(tool, arguments, output, context)
+        if not output.ok:
+            output = self.hooks.post_tool_use_failure(tool, arguments, output, context)
+        return with_notes(output, [hook_decision.context])
+
+    def _authorise_step(
+        self, tool: Tool, arguments: Mapping[str, Any], intent: Intent, context: ToolContext
+    ) -> tuple[str, ...]:
+        """Hooks see a redirect as a call for the new URL. A server chose that, so they cannot approve it."""
+        if intent.effect != "fetch":
+            return self.approver.authorise(tool.name, intent, context, HookDecision())
+
+        def restriction(point: Callable[..., HookDecision]) -> HookDecision:
+            found = _fail_closed(lambda: point(tool, {**arguments, "url": intent.summary}, context))
+            if found.arguments is not None:
+                return HookDecision("deny", f"a hook would change the redirect to {intent.summary}")
+            return HookDecision() if found.decision == "allow" else found
+
+        first = restriction(self.hooks.pre_tool_use)
+        return self.approver.authorise(
+            tool.name, intent, context, first, lambda: restriction(self.hooks.permission_request)
+        )
 
 
 def parse_arguments(arguments: str | Mapping[str, Any]) -> Mapping[str, Any]:
@@ -165,6 +195,8 @@ def _fail_closed(hook: Callable[[], HookDecision]) -> HookDecision:
         return hook()
     except (Interrupted, AuditLogError):
         raise
+    except Refused as error:
+        return HookDecision("deny", str(error))
     except Exception as error:
         return HookDecision("deny", f"a hook failed: {error}")
 

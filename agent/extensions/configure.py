@@ -1,14 +1,14 @@
 """Builds the agent's policy. Every way in starts here: run, chat, a resumed run, a batch's task and `sandbox mcp`."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandbox.audit import run_state, runs
 from sandbox.policy import profiles, trust
-from sandbox.policy.extension_tables import Hook
+from sandbox.policy.extension_tables import GUARD_EVENTS, Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import FLAGS, WORKSPACE_FILE, combine, extended, named_layer, user_file
 from sandbox.policy.models import Policy
@@ -25,7 +25,7 @@ from ..permissions import settings
 from ..permissions.evaluate import Permissions
 from ..permissions.rules import EDITORS, READERS
 from ..permissions.settings import Notify
-from . import claude, claude_hooks, hooks
+from . import claude, claude_hooks, hook_matching, hook_process
 
 if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
@@ -42,18 +42,22 @@ def for_conversation(
     """
     workspace, (discovered, given) = options.workspace, options.split_layers()
     saved, earlier = _load(resume, workspace) if resume else (None, None)
-    found = _claude_layers(workspace, options.cwd, notify, servers=True) if options.discover else []
     named = _config_layers(given)
     names = _file_names(named)
     if earlier:
         others = (name for name in earlier.named_files if name not in names and os.path.isfile(name))
         named, names = [*(named_layer(Path(name)) for name in others), *named], (*earlier.named_files, *names)
+    found = _claude_layers(workspace, options.cwd, notify, servers=True) if options.discover else []
+    skipped = combine([*discovered, *named]).agent.skip_hooks
+    hooks = claude_hooks.find_layers(workspace, skipped, notify, announce) if options.discover else []
+    found += hooks
     provenance = Provenance(
         discover=options.discover,
         user_files=options.discover and (not earlier or earlier.user_files),
         named_files=tuple(dict.fromkeys(names)),
         config=combine([_DEFAULT, *found, *discovered, *named]),
         project_servers=_project_servers(workspace, [*found, *discovered]),
+        claude_hooks=_only_in(hooks, [*discovered, *named]),
     )
     policy = combine([_DEFAULT, *found, *options.layers])
     host_hooks = _user_hooks(options.layers)
@@ -79,15 +83,20 @@ def unattended(
     policy: Policy,
     folder: Path,
     rebase: Callable[[str], Iterable[str]] = lambda _: (),
+    events: Collection[str] = GUARD_EVENTS,
 ) -> tuple[Policy, Provenance]:
     """For a batch's task and `sandbox mcp`: `policy`, with only what restricts in Claude Code's files.
 
     A task's `folder` may lie below the workspace. `rebase` gives a path of the workspace's as seen from there.
+    `events` are those that can occur, and at which a hook can refuse something.
     """
     root, (discovered, given) = options.workspace, options.split_layers()
+    places = {folder: folder, root: options.cwd} if options.discover else {}
+    skipped = options.policy.agent.skip_hooks
+    hooks = {place: claude_hooks.find_layers(place, skipped, notify, notify, events) for place in places}
     denials = {
-        place: [_denials(layer) for layer in _claude_layers(place, cwd, notify, servers=False)]
-        for place, cwd in ({folder: folder, root: options.cwd} if options.discover else {}).items()
+        place: [_denials(layer) for layer in _claude_layers(place, cwd, notify, servers=False)] + hooks[place]
+        for place, cwd in places.items()
     }
     outer, own = denials.get(root, []), denials.get(folder, [])
     root_rules = combine([*outer, *options.layers, _denials(SystemPolicy.load().layer)]).permissions
@@ -98,10 +107,9 @@ def unattended(
     asks = Permissions.of(root_rules, str(root)).ask if folder != root else ()
     by_path = (rule for rule in asks if rule.specifier and rule.tool in (*READERS, *EDITORS))
     rebased["ask"] += tuple(f"{rule.tool}(./**)" for rule in by_path if rule.matches_path(str(folder)))
-    outer_hooks = {"PreToolUse": combine(outer).hooks.model_dump(exclude_unset=True).get("PreToolUse", ())}
+    outer_hooks = combine(outer).hooks.model_dump(exclude_unset=True)
     for tables in ({"permissions": rebased, "hooks": outer_hooks}, *(layer.tables for layer in own)):
         policy = extended(policy, tables)
-    configured = options.policy.hooks.PreToolUse
     named = _config_layers(given)
     provenance = Provenance(
         discover=options.discover,
@@ -109,11 +117,22 @@ def unattended(
         named_files=_file_names(named),
         config=combine([_DEFAULT, *own, *discovered, *named]),
         project_servers=_project_servers(root, discovered),
-        guard_hooks=_commands(hook for hook in policy.hooks.PreToolUse if hook not in configured),
+        guard_hooks=guard_hooks(policy, dict(options.policy.hooks)),
+        claude_hooks=_only_in([*outer, *own], options.layers),
         batch_root=str(root),
     )
     return _finish(
         settings.compile_denials(policy, folder), provenance, folder, _user_hooks(options.layers), notify
+    )
+
+
+def guard_hooks(policy: Policy, approving: Mapping[str, Sequence[Hook]]) -> tuple[str, ...]:
+    """The commands of the hooks that may only refuse a call: all but the `approving` ones of each event."""
+    return _commands(
+        hook
+        for event in ("PreToolUse", "PermissionRequest")
+        for hook in getattr(policy.hooks, event)
+        if hook not in approving.get(event, ())
     )
 
 
@@ -157,12 +176,18 @@ def _resume(
     reads = [path for path in saved.settings.get(key, ()) if path not in earlier.skill_folders]
     saved = replace(saved, settings=saved.settings | {key: reads})
     policy = saved.resume(str(workspace), now.config, given, announce)
-    gained = _commands(hook for hook in policy.hooks.PreToolUse if hook not in saved.hooks)
+    before = {
+        key[1]: [Hook(**h) for h in value] for key, value in saved.settings.items() if key[0] == "hooks"
+    }
+    gained = guard_hooks(policy, before)
     # The user may have revoked the project's trust since.
     servers = tuple(name for name in earlier.project_servers if name in now.project_servers)
+    known = _commands(saved.hooks)  # These keep the defaults that they had.
+    from_claude = (*earlier.claude_hooks, *(line for line in now.claude_hooks if line not in known))
     kept = {
         "project_servers": servers,
         "guard_hooks": earlier.guard_hooks + gained,
+        "claude_hooks": from_claude,
         "batch_root": earlier.batch_root,
     }
     return policy, now.model_copy(update=kept)
@@ -205,17 +230,16 @@ def _finish(
     bounded = SystemPolicy.load().apply(policy, workspace)
     taint, scripts = current_taint(policy, workspace, provenance.batch_root), []
     has_hooks_folder = any(".claude" in path for path in policy.filesystem.read)
-    for hook in (hook for _, listed in bounded.hooks for hook in listed):
+    hook_matching.check(bounded, notify)
+    for hook in _all_hooks(bounded):
         if hook.host and hook not in host_hooks:
-            raise PolicyError(
-                f"the hook {hook.command!r} asks to run on the host, which only {user_file()} may"
-            )
+            raise PolicyError(f"the hook {hook.line!r} asks to run on the host, which only {user_file()} may")
         if hook.host:
-            scripts += hooks.trusted_scripts(
+            scripts += hook_process.trusted_scripts(
                 hook, taint, {**os.environ, "CLAUDE_PROJECT_DIR": str(workspace)}
             )
-        elif not has_hooks_folder and claude_hooks.names_user_hooks(hook.command):
-            notify(f"the hook {hook.command!r} cannot see its script\nto allow it: --read ~/.claude/hooks")
+        elif not has_hooks_folder and claude_hooks.names_user_hooks(hook.line):
+            notify(f"the hook {hook.line!r} cannot see its script\nto allow it: --read ~/.claude/hooks")
     words = (os.path.expandvars(word) for server in policy.mcp.values() for word in server.command)
     scripts += filter(trust.is_vouched_for, (os.path.realpath(workspace / word) for word in words))
     # Otherwise the sandbox could swap a script between the check of its hash and its start (TOCTOU).
@@ -257,8 +281,18 @@ def _project_servers(workspace: Path, layers: Iterable[Layer]) -> tuple[str, ...
 
 def _user_hooks(layers: Iterable[Layer]) -> list[Hook]:
     own = combine(layer for layer in layers if layer.source in (str(paths.baseline()), str(user_file())))
-    return [hook for _, listed in own.hooks for hook in listed]
+    return _all_hooks(own)
+
+
+def _all_hooks(policy: Policy) -> list[Hook]:
+    return [hook for _, listed in policy.hooks for hook in listed]
+
+
+def _only_in(layers: Iterable[Layer], others: Iterable[Layer]) -> tuple[str, ...]:
+    """The commands of the hooks that `layers` have, and `others` do not."""
+    excluded = _commands(_all_hooks(combine(others)))
+    return tuple(line for line in _commands(_all_hooks(combine(layers))) if line not in excluded)
 
 
 def _commands(listed: Iterable[Hook]) -> tuple[str, ...]:
-    return tuple(hook.command for hook in listed)
+    return tuple(hook.line for hook in listed)

@@ -1,228 +1,254 @@
-"""Runs hooks by Claude Code's protocol: JSON on stdin, exit status 2 to block, and optional JSON on stdout."""
+"""Runs the hooks of each event by Claude Code's protocol, and combines their answers."""
 
-import json
 import os
-import re
 import shlex
-import signal
-import subprocess
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, Self
 
-from sandbox.filesystem.programs import is_project_environment
 from sandbox.policy.extension_tables import Hook
-from sandbox.policy.taint import Taint
-from sandbox.util import paths
-from sandbox.util.errors import PolicyError
+from sandbox.util.errors import SandboxError
 
-from ..core.hooks import HookDecision, HookPoints
-from ..core.tool import Refused, ToolContext, ToolOutput
+from ..core.conversation import Conversation, text_of
+from ..core.hooks import HookDecision, HookPoints, with_notes
+from ..core.interrupt import Interrupt
+from ..core.tool import Refused, Tool, ToolContext, ToolOutput
 from ..environment import SandboxEnvironment
-from ..permissions.rules import equivalent_names
 from ..permissions.settings import Notify
-from ..tools import patchformats, shell
-from . import planted_code
+from . import hook_matching, hook_transcript, hook_views
+from .hook_output import HookResult, text_of_response
+from .hook_session import HookSession
+from .hook_views import CallView, Forms
 from .host import HookHost
 
-_NOT_FOUND_HINT = b"a host hook's PATH has no project's folders; name the program by its whole path"
+Handler = tuple[Hook, ...]  # Hooks that differ only in when they run. Their command runs once.
 
 
 @dataclass(frozen=True)
-class _HookResult:
-    block: str | None = None
-    failure: str | None = None
-    decision: str | None = None
-    reason: str = ""
-    arguments: Mapping[str, Any] | None = None
-    context: str = ""
-    halt: bool = False
+class _RunningSubagent:
+    id: str
+    type: str
+    conversation: Conversation
 
 
 class HookRunner(HookPoints):
-    """Hooks run in the agent's sandbox, except those with `host`, which `configure` has checked."""
-
     def __init__(self, host: HookHost, env: SandboxEnvironment, notify: Notify) -> None:
         self._agent, self._env, self._notify, self._hooks = host, env, notify, env.policy.hooks
+        self._session = HookSession(host, env, notify)
+        self._subagent: _RunningSubagent | None = None
+        self._exports, self._trigger = "", "auto"
 
-    def pre_tool_use(self, tool: str, arguments: Mapping[str, Any], context: ToolContext) -> HookDecision:
-        hook_decision = HookDecision()
-        for result in self._run_tool_hooks("PreToolUse", tool, arguments, context):
-            if result.failure or result.block or result.decision == "deny":
-                return HookDecision("deny", result.failure or result.block or result.reason)
-            if result.arguments is not None:
-                hook_decision = replace(hook_decision, arguments=result.arguments)
-            if result.decision == "ask" or (result.decision == "allow" and not hook_decision.decision):
-                hook_decision = replace(
-                    hook_decision,
-                    decision="ask" if result.decision == "ask" else "allow",
-                    reason=result.reason,
-                )
-        return hook_decision
+    def for_subagent(self, name: str, conversation: Conversation) -> Self:
+        """Its task raises SubagentStart instead of UserPromptSubmit, and its answer SubagentStop."""
+        hooks = copy(self)
+        hooks._subagent = _RunningSubagent(os.urandom(8).hex(), name, conversation)
+        return hooks
 
-    def post_tool_use(
-        self, tool: str, arguments: Mapping[str, Any], output: ToolOutput, context: ToolContext
-    ) -> ToolOutput:
-        response = {"output": output.text, "success": output.ok}
-        results = self._run_tool_hooks("PostToolUse", tool, arguments, context, tool_response=response)
-        notes = [f"\n[hook] {text}" for result in results if (text := result.block or result.context)]
-        return replace(output, text=output.text + "".join(notes))
+    def session_start(self, source: Literal["startup", "resume", "clear", "compact"]) -> str:
+        """Returns text for the model."""
+        results = self._notify_event("SessionStart", source, source=source)
+        if results and (exports := self._session.take_exports()) not in self._exports:
+            self._exports += f"{exports}\n"
+        return _context(results)
+
+    def session_end(self, reason: Literal["clear", "prompt_input_exit", "other"]) -> None:
+        """It also follows an interrupt or a failure, so it neither heeds the one nor raises the other."""
+        try:
+            for handler in self._handlers("SessionEnd", [reason]):
+                if block := self._run("SessionEnd", handler[0], {"reason": reason}, Interrupt()).block:
+                    self._notify(f"a SessionEnd hook says: {block[:2000]}")
+        except SandboxError as error:
+            self._notify(f"a SessionEnd hook could not run: {error}")
+        finally:
+            with suppress(SandboxError):
+                self._session.close()
 
     def user_prompt_submit(self, prompt: str) -> str:
-        results = [
-            self._run("UserPromptSubmit", hook, prompt=prompt) for hook in self._hooks.UserPromptSubmit
-        ]
+        if self._subagent:
+            return _context(self._notify_event("SubagentStart", self._subagent.type))
+        results = self._run_event("UserPromptSubmit", None, prompt=prompt)
         if blocked := next((result.block for result in results if result.block), None):
             raise Refused(f"a hook refused the prompt: {blocked}")
-        return "\n".join(result.context for result in results if result.context)
+        return "\n".join(filter(None, (*self._session.take_notes(), _context(results))))
 
     def stop(self, answer: str, continued: bool) -> str | None:
-        fields = {"stop_hook_active": continued, "last_assistant_message": answer}
-        results = [self._run("Stop", hook, **fields) for hook in self._hooks.Stop]
+        event, subject = ("SubagentStop", self._subagent.type) if self._subagent else ("Stop", None)
+        results = self._run_event(event, subject, stop_hook_active=continued, last_assistant_message=answer)
         if any(result.halt for result in results):
             return None
-        return "\n".join(result.block for result in results if result.block) or None
+        # Mere context sends the model back only once, or a hook that always gives some would never let it end.
+        feedback = (result.block or ("" if continued else result.context) for result in results)
+        return "\n".join(filter(None, feedback)) or None
 
-    def _run_tool_hooks(
-        self, event: str, tool: str, arguments: Mapping[str, Any], context: ToolContext, **extra: object
-    ) -> Iterator[_HookResult]:
-        # A hook that guards files by `file_path` must also see each file of an ApplyPatch.
-        names = equivalent_names(tool)
+    def pre_compact(self, trigger: Literal["auto", "manual"], focus: str) -> None:
+        self._trigger = trigger
+        for result in self._run_event("PreCompact", trigger, trigger=trigger, custom_instructions=focus):
+            if result.block:
+                raise Refused(f"a hook refused to have the history summarised: {result.block}")
+
+    def after_compact(self) -> str:
+        conversation = self._subagent.conversation if self._subagent else self._agent.conversation
+        summary = text_of(conversation.items[-1]) if conversation else ""
+        context = "" if self._subagent else self.session_start("compact")
+        self._notify_event("PostCompact", self._trigger, trigger=self._trigger, compact_summary=summary)
+        return context
+
+    def pre_tool_use(self, tool: Tool, arguments: Mapping[str, Any], context: ToolContext) -> HookDecision:
+        return self._decide("PreToolUse", tool, arguments, context)
+
+    def permission_request(
+        self, tool: Tool, arguments: Mapping[str, Any], context: ToolContext
+    ) -> HookDecision:
+        return self._decide("PermissionRequest", tool, arguments, context)
+
+    def with_environment(self, tool: Tool, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        if tool.name != "Bash" or not self._exports:
+            return arguments
+        return {**arguments, "command": f"eval {shlex.quote(self._exports)}\n{arguments['command']}"}
+
+    def post_tool_use(
+        self, tool: Tool, arguments: Mapping[str, Any], output: ToolOutput, context: ToolContext
+    ) -> ToolOutput:
+        return self._report("PostToolUse", tool, arguments, output, context)
+
+    def post_tool_use_failure(
+        self, tool: Tool, arguments: Mapping[str, Any], output: ToolOutput, context: ToolContext
+    ) -> ToolOutput:
+        return self._report("PostToolUseFailure", tool, arguments, output, context)
+
+    def _decide(
+        self, event: str, tool: Tool, arguments: Mapping[str, Any], context: ToolContext
+    ) -> HookDecision:
+        """Each hook may change the input once. All the others then judge the new input."""
+        if not (handlers := self._handlers(event, hook_views.names(tool.name))):
+            return HookDecision()
+        changes, updated, results = hook_views.before(tool, arguments, context), None, []
+        may_change = set(handlers if event == "PreToolUse" else ())
+        # For each hook that has seen the current input, the paths that it approves. A call with none has None.
+        approved: dict[Handler, set[str | None]] = {}
+        while handler := next((handler for handler in handlers if handler not in approved), None):
+            paths, withheld, changed = set[str | None](), set[str | None](), None
+            for view in self._views(handler, changes):
+                results.append(result := self._run(event, handler[0], _call_fields(view, context)))
+                self._halt_if_asked([result])
+                if result.block:
+                    return HookDecision("deny", result.block)
+                changed = changed or hook_views.changed_input(view, result.arguments)
+                approves = result.decision == "allow" and self._may_approve(handler, view)
+                (paths if approves else withheld).add(view.path)
+            approved[handler] = set() if changed else paths - withheld
+            if changed and handler in may_change:
+                may_change.remove(handler)
+                changes, updated = hook_views.before(tool, changed, context), changed
+                # A hook has judged its own new input, unless that has several views.
+                own = set() if withheld else _paths(changes)
+                approved = {handler: own} if len(changes) == 1 else {}
+        decision = HookDecision(arguments=updated, context=_context(results))
+        if asking := next((result for result in results if result.decision == "ask"), None):
+            return replace(decision, decision="ask", reason=asking.reason)
+        if _paths(changes) <= set().union(*approved.values()):
+            reason = next(result.reason for result in reversed(results) if result.decision == "allow")
+            return replace(decision, decision="allow", reason=reason)
+        return decision
+
+    def _report(
+        self, event: str, tool: Tool, arguments: Mapping[str, Any], output: ToolOutput, context: ToolContext
+    ) -> ToolOutput:
+        handlers = self._handlers(event, hook_views.names(tool.name))
+        changes, results = hook_views.after(tool, arguments, context) if handlers else [], []
+        for handler in handlers:
+            for view in self._views(handler, changes):
+                fields = _call_fields(view, context) | (
+                    {"tool_response": hook_views.response(view, output)}
+                    if event == "PostToolUse"
+                    else {"error": output.text, "is_interrupt": False}
+                )
+                results.append(result := self._run(event, handler[0], fields))
+                if result.tool_output is not None:
+                    text = text_of_response(result.tool_output, output.text)
+                    output = replace(output, text=text, response=result.tool_output, images=())
+        self._halt_if_asked(results)
+        notes = [text for result in results for text in (result.block, result.context)]
+        return with_notes(output, notes if self._subagent else notes + self._session.take_notes())
+
+    def _handlers(self, event: str, subjects: Sequence[str] | None) -> list[Handler]:
+        """Those whose matcher meets one of `subjects`. An event that has none ignores matchers."""
+        handlers: dict[object, Handler] = {}
         for hook in getattr(self._hooks, event):
-            if hook.matcher in ("", "*") or any(re.fullmatch(hook.matcher, name) for name in names):
-                for tool_input in _tool_inputs(tool, arguments, context):
-                    yield self._run(
-                        event, hook, tool_name=tool, tool_input=tool_input, tool_use_id=context.call, **extra
-                    )
+            if subjects is None or any(hook_matching.matches(hook.matcher, name) for name in subjects):
+                key = (hook.line, hook.host, hook.background, hook.on_failure)
+                handlers[key] = (*handlers.get(key, ()), hook)
+        return list(handlers.values())
 
-    def _run(self, event: str, hook: Hook, **fields: object) -> _HookResult:
-        agent, env = self._agent, self._env
-        folder = env.workspace if hook.host else env.to_guest_path(env.workspace)
-        cwd = env.cwd if hook.host else env.to_guest_path(env.cwd)
-        common = {"session_id": env.run_id, "cwd": cwd, "permission_mode": agent.permission_mode}
-        message = json.dumps(common | {"hook_event_name": event} | fields).encode()
-        argv, variables = shell.shell_argv(hook.command), {"CLAUDE_PROJECT_DIR": folder}
-        if hook.host:
-            environ = {**env.run_config.environ, **variables}
-            code, stdout, stderr = _run_on_host(hook, message, environ, env.taint())
-        else:
-            done = env.run(
-                argv, agent.interrupt, timeout=hook.timeout, input=message, env=variables, cwd=env.workspace
+    def _views(self, handler: Handler, changes: list[Forms]) -> Iterator[CallView]:
+        def is_met(view: CallView) -> bool:
+            return any(
+                hook_matching.matches(hook.matcher, view.name)
+                and hook_matching.may_meet(hook, view.name, view.intent, self._env.workspace, self._env.cwd)
+                for hook in handler
             )
-            code, stdout, stderr = None if done.timed_out else done.exit_code, done.stdout, done.stderr
-        result = _parse_output(
-            event, code, *(data.decode("utf-8-sig", "replace").strip()[:100_000] for data in (stdout, stderr))
+
+        for forms in changes:
+            yield from next((form for form in forms if is_met(form[0])), ())
+
+    def _may_approve(self, handler: Handler, view: CallView) -> bool:
+        line, env = handler[0].line, self._env
+        if line in env.provenance.guard_hooks:
+            return False
+        anchored = line not in env.provenance.claude_hooks
+        if any(
+            hook_matching.matches_exactly(hook.matcher, view.name, anchored=anchored)
+            and hook_matching.meets_wholly(hook, view.name, view.intent, env.workspace, env.cwd)
+            for hook in handler
+        ):
+            return True
+        self._notify(
+            f"a hook's approval does not count: its matcher or `if` covers only a part ({line[:200]})"
         )
-        if result.decision == "allow" and hook.command in env.provenance.guard_hooks:
-            result = replace(result, decision=None)
-        if result.failure:
-            self._notify(f"{result.failure} ({hook.command[:200]})")
-        if result.halt and event in ("PreToolUse", "PostToolUse"):
-            agent.interrupt.set()
-        return result
+        return False
+
+    def _halt_if_asked(self, results: Sequence[HookResult]) -> None:
+        for result in (result for result in results if result.halt):
+            self._notify(f"a hook has stopped the task: {result.block[:2000]}")
+            self._agent.interrupt.set()
+
+    def _run_event(self, event: str, subject: str | None, **fields: object) -> list[HookResult]:
+        handlers = self._handlers(event, None if subject is None else [subject])
+        return [self._run(event, handler[0], fields) for handler in handlers]
+
+    def _notify_event(self, event: str, subject: str, **fields: object) -> list[HookResult]:
+        """For an event that cannot be blocked. An objection goes to the user."""
+        results = self._run_event(event, subject, **fields)
+        for result in (result for result in results if result.block and not result.failure):
+            self._notify(f"a {event} hook says: {result.block[:2000]}")
+        return results
+
+    def _run(
+        self, event: str, hook: Hook, fields: Mapping[str, object], interrupt: Interrupt | None = None
+    ) -> HookResult:
+        run, cwd, transcripts = self._env.run_id, self._env.cwd, {}
+        if conversation := self._agent.conversation:
+            transcripts["transcript_path"] = (
+                f"{run}.jsonl",
+                hook_transcript.render(conversation.items, run, cwd),
+            )
+        if subagent := self._subagent:
+            fields = {"agent_id": subagent.id, "agent_type": subagent.type, **fields}
+            if event == "SubagentStop":
+                text = hook_transcript.render(subagent.conversation.items, run, cwd, subagent.id)
+                transcripts["agent_transcript_path"] = f"agent-{subagent.id}.jsonl", text
+        return self._session.run(event, hook, fields, transcripts, interrupt or self._agent.interrupt)
 
 
-def _tool_inputs(tool: str, arguments: Mapping[str, Any], context: ToolContext) -> list[Mapping[str, Any]]:
-    """The inputs to run a hook with: one for each file that the call names, with `file_path` made absolute."""
-    if tool == "ApplyPatch":
-        names = patchformats.file_names(arguments["patch"])
-    elif tool in ("Read", "Write", "Edit"):
-        names = [arguments["file_path"]]
-    else:
-        return [arguments]
-    return [{**arguments, "file_path": context.absolute_path(name)} for name in dict.fromkeys(names)]
+def _call_fields(view: CallView, context: ToolContext) -> dict[str, object]:
+    return {"tool_name": view.name, "tool_input": view.input, "tool_use_id": context.call}
 
 
-def trusted_scripts(hook: Hook, taint: Taint, environ: Mapping[str, str]) -> list[str]:
-    """The tainted files that a host hook runs. Raises PolicyError unless the user has trusted each."""
-    variables = {**environ, **planted_code.clean_environment(environ, taint)}
-    variables["PATH"] = ":".join(_search_path(variables))
-    cure = "run it in the sandbox, without `host = true`, or move the code elsewhere"
-    return planted_code.check(
-        f"the host hook {hook.command!r}", ["sh", "-c", hook.command], variables, taint, cure
-    )
+def _paths(changes: list[Forms]) -> set[str | None]:
+    return {forms[0][0].path for forms in changes}
 
 
-def _search_path(environ: Mapping[str, str]) -> list[str]:
-    folders = [folder for folder in environ["PATH"].split(":") if not is_project_environment(f"{folder}/-")]
-    return folders or os.defpath.split(":")
-
-
-def _without_hostile_links(folder: str, taint: Taint, scratch: str) -> str:
-    """A folder of PATH, or a stand-in for it if some of its programs are symlinks into a tainted folder."""
-    if not (hostile := planted_code.hostile_links(folder, taint)):
-        return folder
-    stand_in = tempfile.mkdtemp(dir=scratch)
-    for name in set(os.listdir(folder)) - set(map(os.path.basename, hostile)):
-        os.symlink(f"{folder}/{name}", f"{stand_in}/{name}")
-    return stand_in
-
-
-def _run_on_host(
-    hook: Hook, message: bytes, environ: Mapping[str, str], taint: Taint
-) -> tuple[int | None, bytes, bytes]:
-    """Neither the working folder nor a variable may lead the hook's programs to a file that a sandbox wrote."""
-    env = planted_code.clean_environment(environ, taint)
-    try:
-        if trusted_scripts(hook, taint, environ):
-            env["PYTHONSAFEPATH"] = "1"  # Python would import from beside the script.
-    except PolicyError as error:
-        return 126, b"", str(error).encode(errors="replace")
-    # The command itself may still use such a variable, as in `>> $LOG`. It is just not exported.
-    named = set(re.findall(r"\$\{?(\w+)", hook.command)).intersection(environ).difference(env, ["PWD"])
-    assignments = "".join(f"{name}={shlex.quote(environ[name])}; " for name in named)
-    with tempfile.TemporaryDirectory(dir=paths.state(), prefix=".draft-") as scratch:
-        env["PATH"] = ":".join(_without_hostile_links(folder, taint, scratch) for folder in _search_path(env))
-        env["CLAUDE_PROJECT_DIR"] = environ["CLAUDE_PROJECT_DIR"]
-        code, stdout, stderr = _communicate(assignments + hook.command, message, env, hook.timeout)
-    return code, stdout, stderr + _NOT_FOUND_HINT * (code == 127)
-
-
-def _communicate(
-    command: str, message: bytes, env: Mapping[str, str], timeout: float
-) -> tuple[int | None, bytes, bytes]:
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        ["/bin/sh", "-c", command],
-        stdin=pipe,
-        stdout=pipe,
-        stderr=pipe,
-        cwd="/",
-        env=env,
-        start_new_session=True,
-    ) as process:
-        try:
-            stdout, stderr = process.communicate(message, timeout)
-        except subprocess.TimeoutExpired:
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            return None, b"", b""
-    return process.returncode, stdout, stderr
-
-
-def _parse_output(event: str, code: int | None, stdout: str, stderr: str) -> _HookResult:
-    if code == 2:
-        return _HookResult(block=stderr or "a hook blocked it")
-    if code != 0:
-        how = "timed out" if code is None else f"failed with status {code}: {stderr[:500]}"
-        return _HookResult(failure=f"a {event} hook {how}")
-    if not stdout.startswith("{"):
-        return _HookResult(context=stdout if event == "UserPromptSubmit" else "")
-    try:
-        output = json.loads(stdout)
-        specific, halt = output.get("hookSpecificOutput") or {}, output.get("continue") is False
-        decision = specific.get("permissionDecision") or {"approve": "allow"}.get(output.get("decision"))
-        reason = str(
-            specific.get("permissionDecisionReason") or output.get("reason") or output.get("stopReason") or ""
-        )
-        if decision not in (None, "allow", "ask", "deny"):
-            raise ValueError
-        block = (reason or "a hook blocked it") if halt or output.get("decision") == "block" else None
-        arguments = dict(specific["updatedInput"]) if specific.get("updatedInput") else None
-        return _HookResult(
-            block, None, decision, reason, arguments, str(specific.get("additionalContext") or ""), halt
-        )
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        return _HookResult(failure=f"a {event} hook printed JSON that cannot be understood")
+def _context(results: Sequence[HookResult]) -> str:
+    return "\n".join(dict.fromkeys(result.context for result in results if result.context))

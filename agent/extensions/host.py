@@ -5,6 +5,7 @@ from typing import Protocol
 
 from sandbox.policy.agent_tables import Mode
 
+from ..core.conversation import Conversation
 from ..core.events import TaskOutcome
 from ..core.interrupt import Interrupt
 
@@ -17,6 +18,9 @@ class HookHost(Protocol):
 
     @property
     def permission_mode(self) -> Mode: ...
+
+    @property
+    def conversation(self) -> Conversation | None: ...
 
 
 class ExtensionHost(HookHost, Protocol):

@@ -1,17 +1,28 @@
 """The config tables of the agent's extensions."""
 
 import re
-from typing import Annotated, Any
+import shlex
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from sandbox.policy.table import PathText, Seconds, Table, Text, Variable
+
+# The events about one tool call, and those at which a hook can refuse something.
+TOOL_EVENTS = ("PreToolUse", "PermissionRequest", "PostToolUse", "PostToolUseFailure")
+GUARD_EVENTS = ("PreToolUse", "PermissionRequest", "UserPromptSubmit", "Stop", "SubagentStop", "PreCompact")
+
+
+def matcher_pattern(matcher: str) -> re.Pattern[str]:
+    """Python's syntax, and also JavaScript's spelling of named groups and of any character."""
+    text = re.sub(r"\\k<(\w+)>", r"(?P=\1)", re.sub(r"\(\?<(?=\w)", "(?P<", matcher)).replace("[^]", ".")
+    return re.compile(".*" if text in ("", "*") else text)
 
 
 def _matcher(text: str) -> str:
     try:
-        re.compile("" if text.strip() == "*" else text)
-    except re.error as error:
+        matcher_pattern(text.strip())
+    except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"{text!r} is not a regular expression: {error}") from None
     return text.strip()
 
@@ -26,17 +37,43 @@ Name = Annotated[str, AfterValidator(_name)]
 
 
 class Hook(Table):
-    command: Text = Field(description="A shell command, which gets JSON on stdin.")
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    command: Text = Field(description="A shell command, or with `args` a program. It gets JSON on stdin.")
+    args: tuple[Text, ...] | None = Field(None, description="The program's arguments. No shell reads them.")
     matcher: Annotated[str, AfterValidator(_matcher)] = Field("", description="Tool names, as in Edit|Write.")
+    condition: Text | None = Field(None, alias="if", description="A rule for the call, as in Bash(git *).")
     timeout: Seconds = Field(60, description="How long it may take.")
+    on_failure: Literal["block", "continue"] | None = Field(None, description="What a crash or timeout does.")
+    background: bool = Field(False, alias="async", description="Do not wait for it. It cannot block.")
     host: bool = Field(False, description="Run it outside the sandbox. Only your own config may say so.")
+
+    @property
+    def line(self) -> str:
+        """The whole command, by which a hook is named and identified."""
+        return self.command if self.args is None else shlex.join((self.command, *self.args))
 
 
 class Hooks(Table):
     PreToolUse: tuple[Hook, ...] = ()
+    PermissionRequest: tuple[Hook, ...] = ()
     PostToolUse: tuple[Hook, ...] = ()
+    PostToolUseFailure: tuple[Hook, ...] = ()
     UserPromptSubmit: tuple[Hook, ...] = ()
     Stop: tuple[Hook, ...] = ()
+    SubagentStart: tuple[Hook, ...] = ()
+    SubagentStop: tuple[Hook, ...] = ()
+    PreCompact: tuple[Hook, ...] = ()
+    PostCompact: tuple[Hook, ...] = ()
+    SessionStart: tuple[Hook, ...] = ()
+    SessionEnd: tuple[Hook, ...] = ()
+
+    @model_validator(mode="after")
+    def _conditions_have_a_call(self) -> Self:
+        for event, hooks in self:
+            if event not in TOOL_EVENTS and any(hook.condition for hook in hooks):
+                raise ValueError(f"`if` is about a tool call, so a {event} hook that has it would never run")
+        return self
 
 
 class McpServer(Table):

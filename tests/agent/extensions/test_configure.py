@@ -8,6 +8,7 @@ from support.env import SECRET, ok, put
 from support.scripted import ScriptedModel, call
 
 from sandbox import Policy
+from sandbox.policy import trust
 from sandbox.runtime.run_config import RunConfig
 
 
@@ -203,3 +204,32 @@ def test_a_resumed_run_keeps_its_profile_and_reports_no_change(env, agent, again
     agent(flags=["-p", "own"])
     resumed = agent(call("Bash", command="echo $MARK"), flags=["--resume", "last", *again])
     assert "passed" in resumed.outputs[-1] and "config has changed" not in resumed.stderr
+
+
+def test_a_batch_runs_every_guard_and_the_users_host_hooks(env):
+    def group(**hook):
+        return [{"hooks": [hook]}]
+
+    allow = json.dumps({"hookSpecificOutput": {"decision": {"behavior": "allow"}}})
+    hooks = {
+        "UserPromptSubmit": group(command="! grep -q forbidden || exit 2"),
+        "PermissionRequest": group(command="echo", args=[allow]),
+        "PostToolUse": group(command="format"),
+    }
+    put(env.home / ".claude/settings.json", json.dumps({"hooks": hooks}))
+    config = (
+        f'permissions.mode = "ask"\n[[hooks.SessionEnd]]\ncommand = "touch {env.root}/ended"\nhost = true'
+    )
+    put(env.home / ".config/sandbox/config.toml", config)
+    model = batch(env, call("Bash", command="true"))
+    assert "needs approval" in model.outputs[0] and (env.root / "ended").exists()
+    assert "PostToolUse 'format' (only guards run here)" in model.stderr
+    assert "a hook refused the prompt" in batch(env, task="forbidden").result["stderr"]
+
+
+def test_an_edit_does_not_lift_the_guard_of_a_tasks_own_folder(env):
+    path = put(env.work / "sub/sandbox.toml", '[[hooks.UserPromptSubmit]]\ncommand = "exit 2"\n')
+    trust.trust(path, path.read_bytes())
+    assert "a hook refused" in batch(env, workspace="sub").result["stderr"]
+    put(path, path.read_text() + "\n")
+    assert "has changed since it was trusted" in batch(env, workspace="sub").result["error"]
