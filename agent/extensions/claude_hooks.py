@@ -61,10 +61,14 @@ class _Entry:
         return f"{self.event} {str(next(filter(None, values), self.hook))[:60]!r}"
 
     @property
+    def type(self) -> str:
+        return str(self._get(self.hook, "type") or "command").strip().lower()
+
+    @property
     def is_background(self) -> bool:
         """Front matter has only strings."""
         flags = (self._get(self.hook, key) for key in ("async", "asyncRewake"))
-        return self._get(self.hook, "type") in (None, "command") and "true" in (str(f).lower() for f in flags)
+        return self.type == "command" and "true" in (str(f).lower() for f in flags)
 
     def is_guard(self, events: Collection[str] | None) -> bool:
         """Whether it could block something that can happen in a run with these guard events, or in any."""
@@ -86,8 +90,8 @@ class _Entry:
             raise PolicyError("there is no such event here")
         if not (isinstance(group, dict) and isinstance(hook, dict)) or hook is group:
             raise PolicyError('it is not in the form [{"matcher": ..., "hooks": [{"command": ...}]}]')
-        if (kind := hook.get("type", "command")) != "command":
-            raise PolicyError(f"it is of type {kind}, and only commands are supported")
+        if self.type != "command":
+            raise PolicyError(f"it is of type {self.type}, and only commands are supported")
         if hook.get("shell", "bash") != "bash" and hook.get("args") is None:
             raise PolicyError(f"it is written for {hook['shell']}")
         keys = (hook.keys() - {*_KEYS, "type", "shell", "async", "asyncRewake"}) | (

@@ -65,7 +65,10 @@ def for_conversation(
         host_hooks += saved.hooks
         policy, provenance = _resume(saved, earlier, workspace, provenance, given, announce)
     elif resume:
-        policy = _from_audit_log(resume, workspace, policy, provenance.config, given, announce)
+        recorded = SavedPolicy.from_start_event(runs.start_event(resume))
+        policy = _from_audit_log(resume, recorded, workspace, policy, provenance.config, given, announce)
+        if recorded:
+            provenance = _with_earlier_hooks(provenance, Provenance(), recorded, policy)
     if resume:
         options.check_env_files(policy)
     if provenance.user_files:
@@ -176,31 +179,41 @@ def _resume(
     reads = [path for path in saved.settings.get(key, ()) if path not in earlier.skill_folders]
     saved = replace(saved, settings=saved.settings | {key: reads})
     policy = saved.resume(str(workspace), now.config, given, announce)
-    before = {
-        key[1]: [Hook(**h) for h in value] for key, value in saved.settings.items() if key[0] == "hooks"
-    }
-    gained = guard_hooks(policy, before)
     # The user may have revoked the project's trust since.
     servers = tuple(name for name in earlier.project_servers if name in now.project_servers)
-    known = _commands(saved.hooks)  # These keep the defaults that they had.
-    from_claude = (*earlier.claude_hooks, *(line for line in now.claude_hooks if line not in known))
-    kept = {
-        "project_servers": servers,
-        "guard_hooks": earlier.guard_hooks + gained,
-        "claude_hooks": from_claude,
-        "batch_root": earlier.batch_root,
-    }
-    return policy, now.model_copy(update=kept)
+    kept = {"project_servers": servers, "batch_root": earlier.batch_root}
+    return policy, _with_earlier_hooks(now.model_copy(update=kept), earlier, saved, policy)
+
+
+def _with_earlier_hooks(
+    now: Provenance, earlier: Provenance, saved: SavedPolicy, policy: Policy
+) -> Provenance:
+    """A hook of the earlier run may approve no more than it did, and one that is new may approve nothing."""
+    lists = {key[1]: value for key, value in saved.settings.items() if key[0] == "hooks"}
+    gained = guard_hooks(policy, {event: [Hook(**hook) for hook in lists[event]] for event in lists})
+    from_claude = tuple(line for line in now.claude_hooks if line not in _commands(saved.hooks))
+    return now.model_copy(
+        update={
+            "guard_hooks": earlier.guard_hooks + gained,
+            "claude_hooks": earlier.claude_hooks + from_claude,
+        }
+    )
 
 
 def _from_audit_log(
-    run: str, workspace: Path, fresh: Policy, config: Policy, given: Sequence[Layer], announce: Notify
+    run: str,
+    saved: SavedPolicy | None,
+    workspace: Path,
+    fresh: Policy,
+    config: Policy,
+    given: Sequence[Layer],
+    announce: Notify,
 ) -> Policy:
     """The policy for a conversation of format 1, which has none of its own."""
     system_policy = SystemPolicy.load()
     now = system_policy.apply(fresh, workspace).agent
     url = without_credentials(server_url(now, os.environ))
-    if not (saved := SavedPolicy.from_start_event(runs.start_event(run))):
+    if not saved:
         announce(
             f"the policy of run {run} is not on record, so only today's config and flags apply\n"
             f"the conversation goes to {url}"

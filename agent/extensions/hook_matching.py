@@ -22,7 +22,7 @@ _OTHER_NAMES = {
     "explorer": ("Explore",),
 }
 _EXTENSION_TOOLS = ("Agent", "Skill", "TaskCreate", "TaskUpdate", "TaskList", "TaskGet")
-_LIST = re.compile(r"[\w\s,|-]+", re.ASCII)
+_LIST = re.compile(r"[\w\s,|-]+")
 
 
 def matches(matcher: str, name: str) -> bool:

@@ -48,6 +48,14 @@ class Hook(Table):
     background: bool = Field(False, alias="async", description="Do not wait for it. It cannot block.")
     host: bool = Field(False, description="Run it outside the sandbox. Only your own config may say so.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_matcher(cls, given: object) -> object:
+        """Layers and saved policies are merged by the keys that they set, so a hook must have one spelling."""
+        if isinstance(given, dict) and given.get("matcher") == "":
+            return {key: value for key, value in given.items() if key != "matcher"}
+        return given
+
     @property
     def line(self) -> str:
         """The whole command, by which a hook is named and identified."""

@@ -28,7 +28,7 @@ def load(env, given=None, skipped=(), events=None):
 
 def test_each_key_of_a_hook_is_carried_over(env):
     fields = {"args": [], "if": "Bash(git *)", "timeout": 5, "async": True}
-    inert = {"statusMessage": "x", "once": True, "description": "x", "shell": "bash"}
+    inert = {"statusMessage": "x", "once": True, "description": "x", "shell": "bash", "type": "Command "}
     found, notices, _ = load(
         env, hooks(" pretooluse", ["Bash", "Edit"], onFailure="block", **fields, **inert)
     )

@@ -233,3 +233,15 @@ def test_an_edit_does_not_lift_the_guard_of_a_tasks_own_folder(env):
     assert "a hook refused" in batch(env, workspace="sub").result["stderr"]
     put(path, path.read_text() + "\n")
     assert "has changed since it was trusted" in batch(env, workspace="sub").result["error"]
+
+
+def test_a_conversation_of_the_first_format_gains_no_approving_hook(env, agent):
+    stop = {"Stop": [{"hooks": [{"command": "true"}]}]}
+    put(env.home / ".claude/settings.json", json.dumps({"hooks": stop}))
+    model = agent(flags=["--permission-mode", "ask"])
+    [path] = env.state.glob("conversations/*/conversation.jsonl")
+    path.write_text(path.read_text().replace('{"v":2,', '{"v":1,', 1))
+    allow = json.dumps({"hookSpecificOutput": {"permissionDecision": "allow"}})
+    put(env.home / ".claude/settings.json", json.dumps({"hooks": stop | claude_hook(f"echo '{allow}'")}))
+    agent(call("Bash", command="true"), flags=["--resume", "last", *model.flags], model=model)
+    assert "needs approval" in model.outputs[0] and "hooks.Stop" not in model.stderr

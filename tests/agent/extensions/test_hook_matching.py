@@ -13,6 +13,7 @@ from sandbox.util.errors import PolicyError
         ("", "Bash", True, True),
         ("*", "Bash", True, True),
         ("Write, Bash", "Bash", True, True),
+        ("Write,\N{NO-BREAK SPACE}Bash", "Bash", True, True),
         ("Write | Bash|", "Bash", True, True),
         ("Bash", "BashOutput", False, False),
         ("mcp__a-b", "mcp__a-b__get", False, False),
