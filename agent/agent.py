@@ -18,7 +18,7 @@ from .core.events import Interface, Notice, TaskOutcome, Unattended
 from .core.hooks import HookPoints
 from .core.interrupt import Interrupt, Interrupted
 from .core.provenance import Provenance
-from .core.tool import Tool
+from .core.tool import Refused, Tool
 from .environment import SandboxEnvironment, with_system_policy
 from .extensions import configure, guides
 from .extensions.registry import Extensions
@@ -92,6 +92,12 @@ class Agent:
                 *self._misspelt_tool_warnings(all_tools),
             ):
                 self._notify(warning)
+            is_chat = run_config.command[:1] == ("chat",)
+            self._cleanup.callback(
+                self.extensions.hooks.session_end, "prompt_input_exit" if is_chat else "other"
+            )
+            if context := self.extensions.hooks.session_start("resume" if run_config.resume else "startup"):
+                self.add_note(context)
             self._cleanup = self._cleanup.pop_all()
 
     def __enter__(self) -> Self:
@@ -137,7 +143,7 @@ class Agent:
                 self.loop.compact(focus, "manual")
         except Interrupted:
             return TaskOutcome("interrupted", reason="interrupted")
-        except (ModelError, OutOfBudget) as error:
+        except (ModelError, OutOfBudget, Refused) as error:
             return TaskOutcome("failed", reason=str(error))
         return TaskOutcome("finished")
 
@@ -148,7 +154,9 @@ class Agent:
     def delegate(self, name: str, instructions: str, task: str, tools: Collection[str]) -> TaskOutcome:
         """Run a subagent: a new conversation with the named tools, sharing our budget, rules and tool hooks."""
         permitted = [tool for tool in self.tools if tool.name in tools]
-        loop = self._build_loop(Conversation(self.env.workspace), permitted, instructions, HookPoints(), name)
+        conversation = Conversation(self.env.workspace)
+        hooks = self.extensions.hooks.for_subagent(name, conversation)
+        loop = self._build_loop(conversation, permitted, instructions, hooks, name)
         return loop.run(task)
 
     @contextmanager
@@ -202,9 +210,7 @@ class Agent:
                 "developer_instructions": self.env.policy.agent.developer_instructions.strip(),
             } | self._sections
 
-        runner = Runner(
-            tools, self.env, self.approver, self.interface, self.interrupt, self.extensions.hooks, name
-        )
+        runner = Runner(tools, self.env, self.approver, self.interface, self.interrupt, hooks, name)
         text = f"{prompt.IDENTITY}\n\n{instructions}"
         return Loop(self.model, runner, conversation, self.budget, text, sections, hooks)
 

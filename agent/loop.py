@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from . import compaction, prompt
@@ -103,7 +104,8 @@ class Loop:
         conversation = self.conversation
         prompt.update_sections(conversation, self._sections())
         if compaction.is_due(conversation, self.model.context_window):
-            self.compact()
+            with suppress(Refused):  # A hook may put it off until the server refuses a request.
+                self.compact()
         try:
             turn, reply = self._call_model(conversation.items)
         except ContextFull as error:

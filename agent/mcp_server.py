@@ -30,6 +30,7 @@ class _Caller:
 
     interrupt: Interrupt
     permission_mode: Mode
+    conversation: None = None
 
 
 def serve(env: SandboxEnvironment) -> None:

@@ -25,10 +25,10 @@ def command(
     policy_options = AgentOptions(allowed=allowed, disallowed=disallowed).apply(policy_options)
     notify = functools.cache(say)  # Each notice is shown once.
     policy, provenance = configure.unattended(
-        policy_options, notify, policy_options.policy, policy_options.workspace
+        policy_options, notify, policy_options.policy, policy_options.workspace, events=("PreToolUse",)
     )
     # Only rules approve a client's calls.
-    guards = tuple(hook.command for hook in policy.hooks.PreToolUse)
+    guards = configure.guard_hooks(policy, approving={})
     provenance = provenance.model_copy(update={"guard_hooks": guards})
     run_config = RunConfig(
         policy, policy_options.workspace, ("mcp",), environ=os.environ, cwd=policy_options.cwd

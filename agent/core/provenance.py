@@ -21,6 +21,8 @@ class Provenance(Table):
     project_servers: tuple[str, ...] = ()
     # The commands of the hooks that may refuse a call, but not approve one.
     guard_hooks: tuple[str, ...] = ()
+    # The commands of the hooks that come only from Claude Code's files, and so have its defaults.
+    claude_hooks: tuple[str, ...] = ()
     # The read grants that were added for the user's skills and hooks.
     skill_folders: tuple[str, ...] = ()
     # For a batch's task, the batch's workspace, which is as untrusted as the task's own.

@@ -44,6 +44,8 @@ class Intent:
     port: int | None = None
     subject: str | None = None  # What a specifier matches for other tools, as in Agent(explorer).
     preview: Callable[[], str] | None = None  # Returns a diff to show with a question.
+    # The arguments for a hook to read, if not the model's own: the same whichever spelling the call used.
+    arguments: Mapping[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

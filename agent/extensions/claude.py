@@ -18,10 +18,10 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
 
 from ..permissions.settings import CLAUDE_FILES, Notify, read_claude_file
-from . import claude_hooks, skills
+from . import skills
 
 SERVERS_FILE = ".mcp.json"
-_SUPPORTED_KEYS = ("$schema", "permissions", "hooks", "mcpServers")
+_SUPPORTED_KEYS = ("$schema", "permissions", "hooks", "disableAllHooks", "mcpServers")
 
 
 def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Iterator[Layer]:
@@ -33,11 +33,7 @@ def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Ite
         content, trusted = read_claude_file(folder, name, workspace)
         try:
             given = json.loads(content.decode("utf-8-sig").strip() or "{}")
-            tables = (
-                {"mcp": _servers(path, given, notify)}
-                if name == SERVERS_FILE
-                else {"hooks": claude_hooks.table(path, given, notify)}
-            )
+            tables = {"mcp": _servers(path, given, notify)} if name == SERVERS_FILE else {}
             unsupported = [key for key in given if key not in _SUPPORTED_KEYS]
         except (ValueError, RecursionError) as error:
             raise PolicyError(
@@ -50,9 +46,8 @@ def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Ite
         if not any(tables.values()):
             continue
         if not trusted:
-            what = "servers" if "mcp" in tables else "hooks"
             notify(
-                f"{path} is not trusted, so its {what} are passed over\nto accept them: {trust.command(folder)} {name}"
+                f"{path} is not trusted, so its servers are passed over\nto accept them: {trust.command(folder)} {name}"
             )
         else:
             yield Layer.of(str(path), tables)

@@ -14,6 +14,7 @@ from sandbox.filesystem.plan import build_mount_plan
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, is_dotenv
 from sandbox.policy import anchors, project, trust
 from sandbox.policy.config_files import ConfigFile
+from sandbox.policy.extension_tables import GUARD_EVENTS
 from sandbox.policy.files import parse_layer
 from sandbox.policy.layers import WORKSPACE_FILE, addons_of, extended, merge, other_layer, restrictions
 from sandbox.policy.models import Filesystem, Policy
@@ -138,9 +139,13 @@ class Planner:
         layer = parse_layer(path, file.of_workspace())
         kept = restrictions(layer, policy.model_dump(exclude_unset=True))
         kept = merge(kept, addons_of(layer, folder, self._notify))
-        if hooks := layer.tables.get("hooks", {}).get("PreToolUse"):
+        if hooks := {e: listed for e, listed in layer.tables.get("hooks", {}).items() if e in GUARD_EVENTS}:
             if trust.is_trusted(path, file.content):
-                kept["hooks"] = {"PreToolUse": hooks}
+                kept["hooks"] = hooks
+            elif trust.was_ever_trusted(path):  # An edit must not lift a guard that was in force.
+                raise PolicyError(
+                    f"{path} has hooks, and has changed since it was trusted\nto accept it: sandbox trust -C {folder}"
+                )
             else:
                 self._notify(
                     f"{path} is not trusted, so its hooks are passed over\nto accept them: sandbox trust -C {folder}"

@@ -63,6 +63,7 @@ class AgentSettings(Table):
     api_key_env: Variable = Field("OPENAI_API_KEY", description="The variable that holds the model's key.")
     reasoning_effort: Text | None = Field(None, description="Passed to the model, such as 'low' or 'high'.")
     developer_instructions: Text = Field("", description="Standing instructions for the model.")
+    skip_hooks: tuple[Text, ...] = Field((), description="Guards of Claude Code's files to run without.")
     max_turns: int = Field(200, gt=0, description="How many model calls a task may make.")
     max_tokens: int | None = Field(None, gt=0, description="How many tokens a task may use, in and out.")
     context_window: int = Field(128_000, ge=2048, description="The model's context, in tokens.")

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from sandbox.policy.agent_tables import STRICTEST_FIRST
 from sandbox.policy.env_files import hint_to_give_again
-from sandbox.policy.extension_tables import Hook
+from sandbox.policy.extension_tables import GUARD_EVENTS, Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import merge, merged
 from sandbox.policy.models import Policy
@@ -31,7 +31,7 @@ DENIALS = (
     ("network", "deny"),
     ("permissions", "deny"),
     ("permissions", "ask"),
-    ("hooks", "PreToolUse"),
+    *(("hooks", event) for event in GUARD_EVENTS),
 )
 _PATH_GRANTS = (("filesystem", "read"), ("filesystem", "write"), ("filesystem", "sockets"))
 _UPSTREAM_CA, _COLLECTORS = ("network", "upstream_ca"), ("audit", "forward")

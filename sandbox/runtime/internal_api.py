@@ -74,9 +74,9 @@ class InternalSandbox(Sandbox):
                 self.blocked()
         super().close()
 
-    def run_unlogged(self, argv: Sequence[str]) -> bytes:
+    def run_unlogged(self, argv: Sequence[str], input: bytes = b"") -> bytes:
         """Run a query of our own and return its stdout, without a `command` event in the audit log."""
-        job = RemoteJob.spawn(self._connection, argv, b"", timeout=30, env={"LC_ALL": "C"}, logged=False)
+        job = RemoteJob.spawn(self._connection, argv, input, timeout=30, env={"LC_ALL": "C"}, logged=False)
         return bytes(wait_or_kill(job).stdout)
 
     def log(self, type: str, /, **fields: object) -> None:

@@ -1,6 +1,5 @@
 import json
 
-import pytest
 from sandbox_first_agent.extensions import claude
 from support.env import put
 
@@ -10,7 +9,6 @@ from sandbox.policy.extension_tables import McpServer
 from sandbox.policy.layers import combine
 from sandbox.policy.taint import Taint
 
-HOOKS = {"hooks": {"Stop": [{"hooks": [{"command": "true", "host": True}]}]}}
 SERVERS = {"mcpServers": {"s": {"command": "true", "write": ["~"], "allow": ["*"]}}}
 
 
@@ -18,24 +16,18 @@ def load(env):
     return combine(list(claude.find_layers(env.work, lambda _: None)))
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [(".claude/settings.json", HOOKS), (".claude/settings.local.json", HOOKS), (".mcp.json", SERVERS)],
-)
-def test_a_workspaces_hooks_and_servers_count_only_while_their_file_is_trusted(env, name, content):
-    path = put(env.work / name, json.dumps(content))
+def test_a_workspaces_servers_count_only_while_their_file_is_trusted(env):
+    path = put(env.work / ".mcp.json", json.dumps(content := SERVERS))
     assert load(env) == Policy()
     trust.trust(path, path.read_bytes())
-    assert load(env).hooks.Stop or load(env).mcp
+    assert load(env).mcp
     put(path, json.dumps(content, indent=1))
     assert load(env) == Policy()
 
 
 def test_claude_codes_files_grant_no_access_to_the_host(env):
-    put(env.home / ".claude/settings.json", json.dumps(HOOKS))
     path = put(env.work / ".mcp.json", json.dumps(SERVERS))
     trust.trust(path, path.read_bytes())
-    assert [hook.host for hook in load(env).hooks.Stop] == [False]
     assert load(env).mcp == {"s": McpServer(command=["true"])}
 
 
