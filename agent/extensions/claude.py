@@ -15,11 +15,11 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
 
 from ..permissions.settings import CLAUDE_FILES, Notify, parse_claude_file, read_claude_file
-from . import claude_hooks, claude_servers, skills
+from . import claude_servers, skills
 
 SERVERS_FILE = ".mcp.json"
 _SERVERS_KEYS = ("$schema", "mcpServers")
-_SETTINGS_KEYS = ("$schema", "permissions", "hooks", "sandbox", "disabledMcpjsonServers")
+_SETTINGS_KEYS = ("$schema", "permissions", "hooks", "disableAllHooks", "sandbox", "disabledMcpjsonServers")
 _MANAGED_SETTINGS = [
     f"{folder}/managed-settings.{suffix}"
     for folder in ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
@@ -39,9 +39,7 @@ def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Ite
         try:
             disabled += given.get("disabledMcpjsonServers") or ()
             tables = (
-                {"mcp": claude_servers.table(path, given, disabled, notify)}
-                if name == SERVERS_FILE
-                else {"hooks": claude_hooks.table(path, given, notify)}
+                {"mcp": claude_servers.table(path, given, disabled, notify)} if name == SERVERS_FILE else {}
             )
         except (TypeError, AttributeError, KeyError):
             raise PolicyError(f"{path} does not have the shape that Claude Code gives that file") from None
@@ -51,9 +49,8 @@ def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Ite
         if not any(tables.values()):
             continue
         if not trusted:
-            what = "servers" if "mcp" in tables else "hooks"
             notify(
-                f"{path} is not trusted, so its {what} are passed over\nto accept them: {trust.command(folder)} {name}"
+                f"{path} is not trusted, so its servers are passed over\nto accept them: {trust.command(folder)} {name}"
             )
         else:
             yield Layer.of(str(path), tables)
