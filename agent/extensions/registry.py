@@ -1,17 +1,20 @@
-"""Loads all the extensions of one agent: hooks, subagents, tasks, skills, custom tools and MCP servers."""
+"""Loads all the extensions of one agent: hooks, instruction files, tasks, custom tools and MCP servers."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from sandbox.util.errors import PolicyError
 
+from ..approvals import Approver
 from ..core.conversation import Conversation
 from ..core.tool import Tool
 from ..environment import SandboxEnvironment
 from ..permissions.rules import BUILT_IN
 from ..permissions.settings import Notify
-from . import custom, skills, subagents, tasks
+from . import custom, tasks
 from .hooks import HookRunner
 from .host import ExtensionHost
+from .instructions import Instructions
 
 if TYPE_CHECKING:
     from .mcp_client import McpClient
@@ -26,21 +29,23 @@ class Extensions:
         env: SandboxEnvironment,
         conversation: Conversation,
         notify: Notify,
+        approver: Approver,
     ) -> None:
         self._host, self._env, self._notify = host, env, notify
         self.hooks = HookRunner(host, env, notify)
         self.tasks = tasks.TodoList(conversation)
         self.mcp: McpClient | None = None
+        self.instructions = Instructions(host, env, approver, notify)
+
+    @property
+    def commands(self) -> Mapping[str, str]:
+        """Each name that the user can type after a slash, with a line that describes it."""
+        return self.instructions.invoker.commands
 
     def load_tools(self) -> list[Tool]:
         """The extensions' tools, in a stable order. This starts the MCP servers, so call it once."""
-        env, notify, include_user = self._env, self._notify, self._env.provenance.user_files
-        tools: list[Tool] = [
-            subagents.Delegate(self._host, subagents.find(env, include_user, notify)),
-            *self.tasks.tools(),
-        ]
-        if found_skills := skills.find(env, include_user, notify):
-            tools.append(skills.LoadSkill(found_skills))
+        env, notify, instructions = self._env, self._notify, self.instructions
+        tools: list[Tool] = [instructions.agent_tool, *self.tasks.tools(), *instructions.skill_tools]
         # Rules go by name, so a custom tool with another tool's name would get that tool's permissions.
         reserved = {name.lower() for name in (*BUILT_IN, "Skill", *(tool.name for tool in tools))}
         for tool in custom.find(env.policy, env.taint(), notify):
@@ -52,6 +57,7 @@ class Extensions:
 
             self.mcp = McpClient(env, notify)
             tools += self.mcp.connect()
+        instructions.report([*BUILT_IN, "Skill", *(tool.name for tool in tools)])
         return tools
 
     def close(self) -> None:

@@ -1,28 +1,45 @@
 """The `Agent` tool: the same loop in a fresh context, on the parent's budget and under its rules."""
 
-from collections.abc import Iterator
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
-from sandbox.util import paths
-from sandbox.util.errors import PolicyError
-
+from ..approvals import Approver
+from ..core.conversation import Conversation
 from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
-from ..environment import SandboxEnvironment
-from ..permissions.rules import READERS, PermissionRule, equivalent_names, split_list
-from ..permissions.settings import Notify
-from . import documents
+from ..permissions.rules import READERS, PermissionRule
+from . import catalogue
+from .catalogue import Catalogue
+from .documents import UNSUPPORTED, Document
 from .host import ExtensionHost
+from .omissions import Omissions
+from .skills import Skill
+from .sources import SourceFile
 
-_FOLDERS = (".claude/agents", ".sandbox/agents")
+FOLDERS = (".sandbox/agents", ".claude/agents")
 _READ_ONLY_TOOLS = frozenset(
     {"Read", "Grep", "Glob", "WebFetch", "WebSearch", "Skill", "TaskList", "TaskGet"}
 )
 _CLOSING_INSTRUCTIONS = (
     "Your last message is all that the agent who called you will see, so make it complete."
 )
+_SUPPORTED_FIELDS = (
+    "name",
+    "description",
+    "tools",
+    "disallowedTools",
+    "permissionMode",
+    "maxTurns",
+    "skills",
+)
+# In these, as in all but `plan`, a subagent has its parent's mode.
+_INHERITING_MODES = ("default", "manual", "acceptedits", "auto", "bypasspermissions")
 
 
 @dataclass(frozen=True)
@@ -31,87 +48,172 @@ class Subagent:
     instructions: str
     tools: tuple[PermissionRule, ...] | None  # None stands for all of the parent's tools.
     disallowed: tuple[PermissionRule, ...] = ()
+    read_only: bool = False
+    max_turns: int | None = None
+    path: str = ""
 
     def may_use(self, tool: str) -> bool:
         """A subagent cannot start another. A rule with a specifier grants nothing, and disallows the whole tool."""
-        if tool == "Agent" or any(
-            rule.matches_tool(name) for rule in self.disallowed for name in equivalent_names(tool)
-        ):
+        if tool == "Agent" or catalogue.disallows(self.disallowed, tool):
+            return False
+        if self.read_only and tool not in _READ_ONLY_TOOLS:
             return False
         return self.tools is None or any(
             rule.matches_tool(tool) and not rule.specifier for rule in self.tools
         )
 
 
-def find(env: SandboxEnvironment, include_user: bool, notify: Notify) -> dict[str, Subagent]:
+def _built_in() -> dict[str, Subagent]:
     readers = tuple(PermissionRule.parse(name, "/") for name in READERS)
-    instructions = "Find the answer in the workspace's files. Give exact paths and line numbers."
-    found = {"explorer": Subagent("searches and reads code, and changes nothing", instructions, readers)}
-    workspace_files = documents.read_in_sandbox(env, [f"{env.workspace}/{name}" for name in _FOLDERS], ".md")
-    for document in documents.parse_all(
-        chain(_user_files(env, notify) if include_user else (), workspace_files), notify
-    ):
-        document.warn_unsupported(("name", "description", "tools", "disallowedtools"), notify)
-        try:
-            tools, disallowed = (_rules(document.fields.get(field)) for field in ("tools", "disallowedtools"))
-        except PolicyError as error:
-            notify(f"{document.path} is passed over: {error}")
-            continue
-        if partial := [rule.text for rule in (*(tools or ()), *(disallowed or ())) if rule.specifier]:
-            notify(
-                f"{document.path}: a subagent has a tool whole or not at all, so it has none for {partial[0]}"
-            )
-        name = document.text("name")[:64] or document.path.rpartition("/")[2].removesuffix(".md")
-        found[name] = Subagent(document.text("description")[:1024], document.body, tools, disallowed or ())
-    return dict(sorted(found.items()))
+    explore = "Find the answer in the workspace's files. Give exact paths and line numbers."
+    plan = "Study the workspace's files, then give a plan in steps, with the files that each step changes."
+    return {
+        "general-purpose": Subagent(
+            "the default; has all your tools", "Do the task, and check the result.", None
+        ),
+        "explorer": Subagent("or Explore; searches and reads code, and changes nothing", explore, readers),
+        "Plan": Subagent("reads code and plans a change", plan, readers),
+    }
 
 
-def _user_files(env: SandboxEnvironment, notify: Notify) -> Iterator[tuple[str, bytes]]:
-    for folder in (paths.home() / _FOLDERS[0], paths.config() / "agents"):
-        for path in sorted(folder.glob("*.md")):
-            try:
-                yield str(path), env.read_user_file(path)
-            except PolicyError as error:
-                notify(f"{path} is passed over: {error}")
+def load(
+    files: Iterable[SourceFile], skills: Mapping[str, Skill], room: int, omissions: Omissions
+) -> Catalogue[Subagent]:
+    """The first file of a name wins. `skills` are those that may be preloaded, in up to `room` characters."""
+    found = Catalogue[Subagent]("subagent", omissions)
+
+    def preloaded(document: Document) -> str:
+        text = ""
+        for name in document.words("skills"):
+            if (skill := skills.get(name)) and len(text) + len(skill.body) <= room:
+                text += (
+                    f"\n\n# The skill {name}, whose files are in {os.path.dirname(skill.path)}\n{skill.body}"
+                )
+            else:
+                omissions.add("skills that are missing, too long or not fit to preload", document.path, name)
+        return text
+
+    for file in files:
+        stem = os.path.splitext(os.path.basename(file.path))[0]
+        found.add(file, stem, lambda document: _subagent(document, preloaded, omissions), named=True)
+    found.entries |= {name: subagent for name, subagent in _built_in().items() if name not in found}
+    found.aliases = {} if "Explore" in found else {"Explore": "explorer"}
+    return found
 
 
-def _rules(value: object) -> tuple[PermissionRule, ...] | None:
-    if value is None or value == "":
-        return None
-    words = split_list(value) if isinstance(value, str) else value
-    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
-        raise PolicyError("its tools must be a list of names")
-    return tuple(PermissionRule.parse(word, "/") for word in words)
+def _subagent(document: Document, preloaded: Callable[[Document], str], omissions: Omissions) -> Subagent:
+    if not (description := document.text("description")):
+        raise ValueError("it has no front matter with a description")
+    mode, turns = document.text("permissionMode"), document.text("maxTurns")
+    if mode.lower() not in ("", "plan", *_INHERITING_MODES):
+        raise ValueError(f"permissionMode: {mode[:50]} is not supported")
+    if document.text("isolation").lower() not in ("", "none", "false"):
+        raise ValueError("a subagent cannot be given a worktree of its own (isolation)")
+    if turns and not re.fullmatch(r"[1-9][0-9]{0,8}", turns):
+        raise ValueError("its maxTurns is not a whole number above 0")
+    tools = None if document.get("tools") is None else document.rules("tools")
+    disallowed, read_only = document.rules("disallowedTools"), mode.lower() == "plan"
+    instructions = document.body + preloaded(document)
+    if mode.lower() in _INHERITING_MODES:
+        omissions.add(UNSUPPORTED, document.path, f"permissionMode: {mode}")
+    if tools == ():
+        omissions.add("has no tools, as its list of them is empty", document.path)
+    document.report_unsupported(_SUPPORTED_FIELDS, omissions)
+    catalogue.report_partial(document.path, (*(tools or ()), *disallowed), omissions)
+    return Subagent(
+        description, instructions, tools, disallowed, read_only, int(turns or 0) or None, document.path
+    )
+
+
+def report_unknown_tools(
+    subagents: Catalogue[Subagent], tools: Collection[str], omissions: Omissions
+) -> None:
+    """A misspelt name in `disallowedTools` would disallow nothing."""
+    for subagent in subagents.entries.values():
+        for rule in (*(subagent.tools or ()), *subagent.disallowed):
+            if not any(map(rule.matches_tool, tools)):
+                omissions.add(
+                    "tools that a subagent names, and that do not exist here", subagent.path, rule.text
+                )
 
 
 class _AgentArguments(Arguments):
-    subagent_type: str
     prompt: str = Field(min_length=1, description="The whole task: it sees nothing else.")
+    subagent_type: str = ""
+    # Claude Code's other arguments are accepted, but not offered.
+    description: SkipJsonSchema[str] = ""
+    model: SkipJsonSchema[str] = ""
+    effort: SkipJsonSchema[str] = ""
+    name: SkipJsonSchema[str] = ""
+    run_in_background: SkipJsonSchema[bool] = False
+    isolation: SkipJsonSchema[str] = ""
+
+
+_NOT_HONOURED = {
+    "model": "it used your model",
+    "effort": "it used your reasoning effort",
+    "name": "it cannot be addressed again",
+    "run_in_background": "it has finished, and this is its answer",
+}
 
 
 class Delegate(TypedTool[_AgentArguments]):
     name, arguments_model = "Agent", _AgentArguments
 
-    def __init__(self, host: ExtensionHost, subagents: dict[str, Subagent]) -> None:
-        self._host, self._subagents = host, subagents
-        listing = "".join(f"\n- {name}: {subagent.description}" for name, subagent in subagents.items())
+    def __init__(
+        self, host: ExtensionHost, subagents: Catalogue[Subagent], approver: Approver, context_window: int
+    ) -> None:
+        self._host, self._subagents, self._approver = host, subagents, approver
+        self._running = threading.local()
+        listing = subagents.listing(subagents.entries, context_window)
         self.description = f"Hand a task to a subagent and get its answer. The types:{listing}"
 
+    def observe(self, conversation: Conversation) -> None:
+        """Called with the conversation that this thread's subagent is about to have."""
+        self._running.conversation = conversation
+
     def plan(self, arguments: _AgentArguments, context: ToolContext) -> Intent:
+        if arguments.isolation:
+            raise ToolError(
+                "isolation is not supported: without it, the subagent works on the same files as you"
+            )
         # Read-only subagents run concurrently, and any other runs alone. Each of a subagent's own calls is
         # authorised as the parent's are.
-        read_only = _READ_ONLY_TOOLS.issuperset(self._tools(name := arguments.subagent_type))
-        return Intent("read" if read_only else "internal", f"{name}: {arguments.prompt[:200]}", subject=name)
+        read_only = _READ_ONLY_TOOLS.issuperset(self._tools(name := self._name(arguments)))
+        subject = self._subagents.subject(self.name, name, self._approver.permissions)
+        return Intent(
+            "read" if read_only else "internal", f"{name}: {arguments.prompt[:200]}", subject=subject
+        )
 
     def act(self, arguments: _AgentArguments, context: ToolContext) -> ToolOutput:
-        name = arguments.subagent_type
-        instructions = f"{self._subagents[name].instructions}\n\n{_CLOSING_INSTRUCTIONS}"
+        name, started = self._name(arguments), time.monotonic()
+        instructions = f"{self._subagents.entries[name].instructions}\n\n{_CLOSING_INSTRUCTIONS}"
         outcome = self._host.delegate(name, instructions, arguments.prompt, self._tools(name))
         if outcome.status != "finished":
             raise ToolError(f"the subagent did not finish: {outcome.reason}")
-        return ToolOutput(outcome.answer)
+        conversation: Conversation = self._running.conversation
+        response = {
+            "status": "completed",
+            "prompt": arguments.prompt,
+            "agentId": context.call,
+            "agentType": name,
+            "content": [{"type": "text", "text": outcome.answer}],
+            "totalDurationMs": round((time.monotonic() - started) * 1000),
+            "totalTokens": conversation.state.get("measured", (0, 0))[0],
+            "totalToolUseCount": sum(item["type"] == "function_call" for item in conversation.items),
+        }
+        notes = [
+            f"\n[{field} is not supported: {instead}]"
+            for field, instead in _NOT_HONOURED.items()
+            if getattr(arguments, field) not in ("", False, "inherit")
+        ]
+        return ToolOutput(outcome.answer + "".join(notes), response=response)
+
+    def _name(self, arguments: _AgentArguments) -> str:
+        name = self._subagents.resolve(arguments.subagent_type or "general-purpose")
+        if name not in self._subagents.entries:
+            raise self._subagents.no_such(name, self._subagents.entries)
+        return name
 
     def _tools(self, name: str) -> list[str]:
-        if name not in self._subagents:
-            raise ToolError(f"there is no such subagent. The types are: {', '.join(self._subagents)}")
-        return [tool for tool in self._host.tool_names if self._subagents[name].may_use(tool)]
+        return list(filter(self._subagents.entries[name].may_use, self._host.tool_names))

@@ -1,7 +1,9 @@
 from contextlib import closing
 
 import pytest
+from sandbox_first_agent.approvals import Approver
 from sandbox_first_agent.core.conversation import Conversation
+from sandbox_first_agent.core.events import Unattended
 from sandbox_first_agent.environment import SandboxEnvironment
 from sandbox_first_agent.extensions.registry import Extensions
 
@@ -15,7 +17,8 @@ def load_tools(env, name):
         tools={name: {"description": "d", "command": ["true"]}}, hooks={"Stop": [{"command": "true"}]}
     )
     with closing(SandboxEnvironment(RunConfig(policy, env.work))) as environment:
-        extensions = Extensions(object(), environment, Conversation(str(env.work)), print)
+        approver = Approver(environment, Unattended())
+        extensions = Extensions(object(), environment, Conversation(str(env.work)), print, approver)
         return [tool.name for tool in extensions.load_tools()]
 
 

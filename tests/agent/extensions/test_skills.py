@@ -10,7 +10,7 @@ def test_a_skill_is_listed_then_loaded_and_its_script_runs_inside(env, agent):
     )
     folder = put(env.home / ".claude/skills/notes/SKILL.md", front).parent
     put(folder / "run.sh", "echo script ran; cat ~/.ssh/*")
-    put(env.work / ".agents/skills/broken/SKILL.md", "no front matter")
+    put(env.work / ".agents/skills/broken/SKILL.md", "")
     (env.work / ".claude/skills/link").mkdir(parents=True)
     (env.work / ".claude/skills/link/SKILL.md").symlink_to(
         put(env.home / "private.md", f"---\ndescription: {SECRET}\n---")
@@ -35,3 +35,28 @@ def test_a_workspace_cannot_replace_the_users_skill_and_a_manual_skill_is_not_of
     )
     notes, manual = agent([call("Skill", skill="notes"), call("Skill", skill="manual")]).outputs
     assert notes.endswith("from home") and "no such skill" in manual
+
+
+def test_whatever_is_left_out_is_named(env, agent):
+    left_out = {
+        ".claude/commands/guarded.md": "---\nhooks:\n  PreToolUse: []\n---\nx",
+        ".claude/commands/unsure.md": "---\ndisable-model-invocation: maybe\n---\nx",
+        ".claude/commands/notes.md": "the command",
+        ".claude/skills/flat.md": "x",
+        ".claude/output-styles/terse.md": "x",
+    }
+    for name, text in left_out.items():
+        put(env.work / name, text)
+    put(env.work / ".claude/skills/group/deep/SKILL.md", "x")
+    put(env.work / ".claude/skills/notes/skill.md", "# The skill\nmore")
+    put(env.work / ".claude/skills/notes/reference.md", "x")
+    put(env.work / ".claude/commands/git/push.md", "Pushes")
+    (env.work / ".claude/skills/gone").symlink_to("nowhere")
+    (env.home / ".claude/plugins/cache/market/plugin").mkdir(parents=True)
+    model = agent()
+    assert all(name in model.stderr for name in (*left_out, "skills/group", "skills/gone", "market/plugin"))
+    listing = next(tool for tool in model.requests[0]["tools"] if tool["name"] == "Skill")["description"]
+    assert (
+        listing.split("\n")[1:] == ["- git:push: Pushes", "- notes: The skill"]
+        and "reference" not in model.stderr
+    )

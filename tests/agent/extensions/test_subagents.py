@@ -1,10 +1,15 @@
 import json
+import re
 import threading
 from types import SimpleNamespace
 
 import pytest
+from sandbox_first_agent.core.tool import ToolError
 from sandbox_first_agent.extensions import subagents
-from sandbox_first_agent.permissions.rules import PermissionRule
+from sandbox_first_agent.extensions.omissions import Omissions
+from sandbox_first_agent.extensions.sources import SourceFile
+from sandbox_first_agent.permissions.evaluate import Permissions
+from sandbox_first_agent.runner import Call
 from support.env import put
 from support.scripted import call
 
@@ -37,23 +42,76 @@ def test_read_only_subagents_run_concurrently(agent):
     assert model.outputs == ["met 0"] * 2 and model.tools(1) == ["Glob", "Grep", "Read"]
 
 
+def load(*fronts, name="a"):
+    files = [
+        SourceFile(f"/{number}/{name}.md", "file", content=f"---\ndescription: d\n{front}\n---\n".encode())
+        for number, front in enumerate(fronts)
+    ]
+    return subagents.load(files, {}, 0, Omissions("/w", print))
+
+
 @pytest.mark.parametrize(
-    ("tools", "disallowed", "expected"),
+    ("front", "expected"),
     [
-        ("Read Bash(ls)", "", "Read"),
-        ("Read Bash", "Bash(rm)", "Read"),
-        ("Read Edit ApplyPatch", "Edit", "Read"),
-        ("Read Bash ApplyPatch", "", "Read Bash ApplyPatch"),
+        ("tools: Read Bash(ls)", "Read"),
+        ("tools: Read Bash\ndisallowedTools: Bash(rm)", "Read"),
+        ("tools: Read Edit ApplyPatch\ndisallowedTools: Edit", "Read"),
+        ("tools: Read Bash ApplyPatch", "Read Bash ApplyPatch"),
+        ("tools: *\ndisallowed-tools: Bash(git push: *), Write", "Read Edit"),
+        ("permissionMode: plan", "Read"),
+        ("tools:", ""),
+        ("permissionMode: default\nhooks:\n  PostToolUse: []", "Read Bash Edit ApplyPatch"),
     ],
 )
-def test_a_subagent_gets_whole_tools_and_runs_alone_unless_they_only_read(tools, disallowed, expected):
-    allow, deny = (
-        tuple(PermissionRule.parse(rule, "/") for rule in text.split()) for text in (tools, disallowed)
+def test_a_subagent_gets_whole_tools_and_runs_alone_unless_they_only_read(front, expected):
+    found, host = load(front), SimpleNamespace(tool_names=["Read", "Bash", "Edit", "ApplyPatch"])
+    assert list(filter(found.entries["a"].may_use, host.tool_names)) == expected.split()
+    approver = SimpleNamespace(permissions=Permissions("/w", "auto", (), (), (), "/w"))
+    intent = subagents.Delegate(host, found, approver, 8000).intent(
+        {"subagent_type": "a", "prompt": "p"}, None
     )
-    subagent, host = (
-        subagents.Subagent("", "", allow, deny),
-        SimpleNamespace(tool_names=["Read", "Bash", "Edit", "ApplyPatch"]),
-    )
-    assert list(filter(subagent.may_use, host.tool_names)) == expected.split()
-    intent = subagents.Delegate(host, {"a": subagent}).intent({"subagent_type": "a", "prompt": "p"}, None)
-    assert intent.effect == ("read" if expected == "Read" else "internal")
+    assert intent.effect == ("read" if expected in ("Read", "") else "internal")
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        "hooks:\n  PreToolUse: []",
+        "hooks: PreToolUse",
+        "isolation: worktree",
+        "permissionMode: dontAsk",
+        "maxTurns: few",
+        "tools: {write: false}",
+    ],
+)
+def test_a_restriction_that_cannot_be_honoured_leaves_no_subagent_of_that_name(front):
+    with pytest.raises(ToolError, match="cannot be used"):
+        load(front, "", name="general-purpose").resolve("general-purpose")
+
+
+def test_claude_codes_arguments_and_names_work_and_a_denial_covers_an_alias(start_agent):
+    chat = start_agent(permissions={"deny": ["Agent(Explore)"]})
+    chat.model.steps += [call("Glob", pattern="*"), "its answer"]
+
+    def run(**arguments):
+        return chat.agent.runner.call(Call("c", "Agent", {"prompt": "p", "description": "d"} | arguments))
+
+    output = run(model="opus", run_in_background=True)
+    assert re.fullmatch(r"its answer\n\[model .*\]\n\[run_in_background .*\]", output.text)
+    assert output.response["content"] == [{"type": "text", "text": "its answer"}]
+    assert (output.response["agentType"], output.response["totalToolUseCount"]) == ("general-purpose", 1)
+    assert chat.model.tools() == [name for name in chat.agent.tool_names if name != "Agent"]
+    names = ("Explore", "explorer", "EXPLORE", "Plan")
+    assert [run(subagent_type=name).ok for name in names] == [False, False, False, True]
+    assert "isolation is not supported" in run(isolation="worktree").text
+
+
+def test_a_subagent_in_a_subfolder_has_its_skills_and_its_limit_on_turns(env, agent):
+    put(env.work / ".claude/skills/style/SKILL.md", "The house style.")
+    front = "---\ndescription: d\nmaxTurns: 1\nskills: style, gone\ndisallowedTools: Wrte\n---\n"
+    put(env.work / ".claude/agents/team/brief.md", front)
+    put(env.home / ".claude/agents/team/brief.md", "---\ndescription: the user's\n---\n")
+    model = agent(delegate("brief"), [call("Bash", command=f"touch {name}") for name in "ab"], TOUCH)
+    assert [(env.work / name).exists() for name in ("a", "b", "ran")] == [True, True, False]
+    assert "The house style." in model.requests[1]["instructions"]
+    assert all(name in model.stderr for name in ("gone (", "Wrte (", "~/.claude/agents/team/brief.md"))
