@@ -1,5 +1,6 @@
 """What skills and subagents have in common: a set of named files, which a tool lists to the model."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import accumulate
@@ -32,18 +33,22 @@ class Catalogue[T: Described]:
         self._noun, self._omissions = noun, omissions
         self._files: dict[str, SourceFile] = {}
 
-    def add(self, file: SourceFile, default_name: str, build: Callable[[Document], T], *, named: bool) -> str:
-        """Returns its name. The first file of a name wins. With `named`, the front matter may give the name."""
+    def add(
+        self, file: SourceFile, default_name: str, build: Callable[[Document], T], *, named: bool
+    ) -> str | None:
+        """Returns its name, or None if an earlier file has that. With `named`, front matter may give the name."""
         name, document, problem = default_name, None, ""
         try:
             document = documents.parse(file.path, file.content)
             name = (named and document.text("name")[:64]) or name
         except ValueError as error:
             problem = str(error)
+            if named and (line := re.search(rb"(?m)^name: *[\"']?([\w.-]{1,64})", file.content)):
+                name = line[1].decode()
         if (first := self._files.setdefault(name, file)) is not file:
             if first.content != file.content:
                 self._omissions.skip(file.path, f"another {self._noun} has its name")
-            return name
+            return None
         try:
             if not name or not name.isprintable() or len(name) > MAX_NAME_LENGTH:
                 raise ValueError("its name is empty, too long or not printable")
@@ -61,10 +66,7 @@ class Catalogue[T: Described]:
         return name in self.entries or name in self.unusable or name in self.aliases
 
     def resolve(self, name: str) -> str:
-        """The entry's own name, given that or an alias in any letter case. Raises ToolError if it is unusable."""
-        if name not in self:
-            known = (*self.entries, *self.unusable, *self.aliases)
-            name = next((other for other in known if other.lower() == name.lower()), name)
+        """The entry's own name, given that or an alias. Raises ToolError if it is unusable."""
         if (name := self.aliases.get(name, name)) in self.unusable:
             raise ToolError(self.unusable[name])
         return name

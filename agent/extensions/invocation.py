@@ -82,7 +82,8 @@ class Invoker:
     def _typed_name(self, word: str) -> str | None:
         if (name := self.skills.resolve(word)) not in self.skills.entries:
             hint = "".join(
-                f"; did you mean /{near}?" for near in get_close_matches(word[:200], self.commands, n=1)
+                f"; did you mean /{near}?"
+                for near in get_close_matches(word[:200].lower(), self.commands, n=1)
             )
             self._notify(f"there is no command /{word[:100]}, so it is sent as ordinary text{hint}")
             return None

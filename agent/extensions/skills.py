@@ -68,14 +68,15 @@ def load(files: Mapping[str, list[SourceFile]], omissions: Omissions) -> Catalog
         for file in found:
             relative = file.path[len(folder) + 1 :]
             if folder.endswith(COMMANDS_FOLDER):
-                name = os.path.splitext(relative)[0].replace("/", ":")
-                skills.add(file, name, lambda document: _skill(document, True, omissions), named=False)
+                stem = os.path.splitext(relative)[0].replace("/", ":")
+                skills.add(file, stem, lambda document: _skill(document, True, omissions), named=False)
             else:
                 alias = os.path.dirname(relative)
                 name = skills.add(
                     file, alias, lambda document: _skill(document, False, omissions), named=True
                 )
-                aliases.setdefault(alias, name)
+                if name:
+                    aliases.setdefault(alias, name)
     skills.aliases = {alias: name for alias, name in aliases.items() if alias not in skills}
     return skills
 

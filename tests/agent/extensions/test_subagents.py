@@ -89,6 +89,11 @@ def test_a_restriction_that_cannot_be_honoured_leaves_no_subagent_of_that_name(f
         load(front, "", name="general-purpose").resolve("general-purpose")
 
 
+def test_a_file_that_cannot_be_parsed_still_keeps_the_name_that_it_gives():
+    with pytest.raises(ToolError, match="twice"):
+        load("name: b\ntools: Read\ntools: Grep", "name: b").resolve("b")
+
+
 def test_claude_codes_arguments_and_names_work_and_a_denial_covers_an_alias(start_agent):
     chat = start_agent(permissions={"deny": ["Agent(Explore)"]})
     chat.model.steps += [call("Glob", pattern="*"), "its answer"]
@@ -101,8 +106,8 @@ def test_claude_codes_arguments_and_names_work_and_a_denial_covers_an_alias(star
     assert output.response["content"] == [{"type": "text", "text": "its answer"}]
     assert (output.response["agentType"], output.response["totalToolUseCount"]) == ("general-purpose", 1)
     assert chat.model.tools() == [name for name in chat.agent.tool_names if name != "Agent"]
-    names = ("Explore", "explorer", "EXPLORE", "Plan")
-    assert [run(subagent_type=name).ok for name in names] == [False, False, False, True]
+    names = ("Explore", "explorer", "Plan")
+    assert [run(subagent_type=name).ok for name in names] == [False, False, True]
     assert "isolation is not supported" in run(isolation="worktree").text
 
 
