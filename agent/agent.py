@@ -20,7 +20,7 @@ from .core.interrupt import Interrupt, Interrupted
 from .core.provenance import Provenance
 from .core.tool import Tool
 from .environment import SandboxEnvironment, with_system_policy
-from .extensions import configure, guides
+from .extensions import configure
 from .extensions.registry import Extensions
 from .loop import Loop
 from .model import ModelClient, ModelError, endpoint, without_credentials
@@ -78,7 +78,7 @@ class Agent:
             # Several agents may join one sandbox.
             self.conversation_id = self.run_id + f"-{os.urandom(2).hex()}" * bool(self.env.name)
             self.conversation.save_as(self.conversation_id)
-            self.extensions = Extensions(self, self.env, self.conversation, self._notify)
+            self.extensions = Extensions(self, self.env, self.conversation, self._notify, self.approver)
             self._cleanup.callback(self.extensions.close)
             all_tools = [*built_in_tools(self.env), *self.extensions.load_tools()]
             self.tools = enabled_tools(all_tools, self.env, self.approver.permissions)
@@ -122,11 +122,12 @@ class Agent:
     def send(self, task: str) -> TaskOutcome:
         """Carry out one task, or one turn of a chat, on a full budget."""
         self._sections = {
-            "project_instructions": guides.section(self.env, self._notify),
+            "project_instructions": self.extensions.instructions.guides.section(),
             "environment": prompt.environment_section(self.env),
         }
         with self._task():
-            return self.loop.run(task)
+            invoker = self.extensions.instructions.invoker
+            return self.loop.run(task, invoker.expand(task, self.runner, self.conversation))
 
     def compact(self, focus: str = "") -> TaskOutcome:
         """Replace the history by a summary now."""
@@ -200,11 +201,13 @@ class Agent:
             return {
                 "permissions": prompt.permissions_section(self.env, self.approver.permissions),
                 "developer_instructions": self.env.policy.agent.developer_instructions.strip(),
-            } | self._sections
+                **self._sections,
+            } | self.extensions.instructions.guides.for_files(runner.file_hashes)
 
         runner = Runner(
             tools, self.env, self.approver, self.interface, self.interrupt, self.extensions.hooks, name
         )
+        self.extensions.instructions.bind(runner, conversation)
         text = f"{prompt.IDENTITY}\n\n{instructions}"
         return Loop(self.model, runner, conversation, self.budget, text, sections, hooks)
 

@@ -54,7 +54,9 @@ def compact(
         f"Earlier work was cut to save room. Go on from this summary of it:\n{truncate(summary, window // 2)}"
     )
     opening = prompt.messages(conversation.state.get("told", {}), opening=True)
-    conversation.replace_history([*opening, message("user", prompts), message("user", note)], measured=(0, 0))
+    skills = [truncate(text, window) for text in conversation.state.get("skills", {}).values()]
+    kept = [message("user", text) for text in (prompts, *skills, note)]
+    conversation.replace_history([*opening, *kept], measured=(0, 0))
 
 
 def _shortened(history: list[Item]) -> list[Item]:

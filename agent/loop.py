@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from . import compaction, prompt
@@ -39,7 +39,7 @@ class Loop:
         self._request_base |= {"tools": tools} if tools else {}
         self._call_ids = {item["call_id"] for item in conversation.items if item["type"] == "function_call"}
 
-    def run(self, task: str, attachments: Sequence[Item] = ()) -> TaskOutcome:
+    def run(self, task: str, attachments: Iterable[Item] = ()) -> TaskOutcome:
         """`task` is what the user typed. `attachments` follow it, such as the text that a /command stands for."""
         try:
             self._add_task(task, attachments)
@@ -55,9 +55,10 @@ class Loop:
         except (ModelError, Refused) as error:
             return TaskOutcome("failed", reason=str(error))
 
-    def _add_task(self, task: str, attachments: Sequence[Item]) -> None:
+    def _add_task(self, task: str, attachments: Iterable[Item]) -> None:
         conversation = self.conversation
         added = self._hooks.user_prompt_submit(task)
+        attachments = list(attachments)  # Only now, as making them may run commands.
         self._close_unanswered_calls()
         prompt.update_sections(conversation, self._sections())
         prompts = [*conversation.state.get("prompts", ())[-19:], task]

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from sandbox.util.text import printable
@@ -48,15 +48,15 @@ def update_sections(conversation: Conversation, sections: Mapping[str, str]) -> 
     """Append each section whose text differs from what the model was last sent."""
     sent: dict[str, str] = conversation.state.get("told", {})
     if changed := {tag: text for tag, text in sections.items() if text != sent.get(tag, "")}:
-        conversation.add(messages(changed, opening=not conversation.items), told=sent | changed)
+        conversation.add(messages(changed, opening=not conversation.items, sent=sent), told=sent | changed)
 
 
-def messages(sections: Mapping[str, str], *, opening: bool) -> list[Item]:
+def messages(sections: Mapping[str, str], *, opening: bool, sent: Container[str] = ()) -> list[Item]:
     """The sections as messages. Many local chat templates accept a developer message only at the start."""
     by_role: dict[str, list[str]] = {"developer": [], "user": []}
     for tag, text in sections.items():
         role = "developer" if opening and tag in _FROM_DEVELOPER else "user"
-        note = "" if opening else "This replaces what you were told before.\n"
+        note = "This replaces what you were told before.\n" if tag in sent and not opening else ""
         by_role[role] += [f"<{tag}>\n{note}{text or 'None.'}\n</{tag}>"] if text or not opening else []
     return [message(role, "\n".join(parts)) for role, parts in by_role.items() if parts]
 

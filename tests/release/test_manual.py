@@ -59,7 +59,9 @@ def test_the_code_that_a_reviewer_is_sent_to_exists(page):
 def test_the_extensions_work_as_written(env):
     page = ROOT / "docs/extensions.md"
     (_, hook), _, (_, tool) = blocks(page, "toml")
-    (_, subagent), (_, skill) = blocks(page, "markdown")
+    (_, rule), (_, command), (_, skill), (_, subagent) = blocks(ROOT / "docs/instructions.md", "markdown")
+    put(env.work / ".claude/rules/api.md", rule)
+    put(env.work / ".claude/commands/fix.md", command)
     put(env.work / ".claude/agents/reviewer.md", subagent)
     put(env.work / ".agents/skills/release/SKILL.md", skill)
     steps = [
