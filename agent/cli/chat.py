@@ -1,17 +1,22 @@
 """`sandbox chat`."""
 
 import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from sandbox.cli.names import with_name
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.egress.approvals import threaded_ask
 from sandbox.util import progress
 from sandbox.util.errors import SandboxError
-from sandbox.util.text import say
+from sandbox.util.text import pluralize, say
 
 from ..agent import Agent
 from ..core.events import Notice
 from .options import JOINING_OPTIONS, AgentOptions, finish, keeping_no_config, with_agent_options
+
+_GRACE_SECONDS = 10
 
 
 @with_name(JOINING_OPTIONS, reads_config=True)
@@ -39,12 +44,39 @@ def command(policy_options: PolicyOptions, flags: AgentOptions) -> int:
     run_config, provenance = flags.run_config(policy_options, ("chat",), ask, notify, announce)
     with progress.showing(not policy_options.quiet):
         agent = Agent(run_config, app, provenance)
-    with agent as app.agent:
+    with agent as app.agent, _leaving_on_signals(app.leave) as signals:
         try:
             app.run()
         finally:
             app.stop_worker()
-    if app.agent.conversation.items:
+    state = agent.conversation.state
+    if unsent := state.get("unsent"):
+        say(f"kept {pluralize(len(unsent), 'queued message')} with the conversation")
+    if agent.conversation.items or unsent:
         say(f"to go on: sandbox chat {app.agent.resume_flags}")
-    finish(app.agent, policy_options.quiet)
-    return app.return_code or 0
+    finish(app.agent, policy_options.quiet, may_ask=not signals)
+    return 128 + signals[0] if signals else app.return_code or 0
+
+
+@contextmanager
+def _leaving_on_signals(leave: Callable[[], None]) -> Iterator[list[int]]:
+    """End the chat in good order when its terminal closes or it is told to stop. Yields the signals that came."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        for descriptor in (0, 1, 2) if number == signal.SIGHUP else ():
+            os.dup2(null.fileno(), descriptor)
+        # Textual can wait for ever on a terminal that has gone, and the sandbox would live on with us.
+        signal.alarm(_GRACE_SECONDS)
+        leave()
+
+    with open(os.devnull, "r+b") as null:
+        numbers = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
+        old_handlers = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield received
+        finally:
+            signal.alarm(0)
+            for number, handler in old_handlers.items():
+                signal.signal(number, handler)

@@ -1,48 +1,51 @@
-"""The chat's screen. The agent runs in a worker thread, which updates the screen only by posting messages."""
+"""The chat's screen and keys. Each line that the user sends runs in a worker thread, one at a time."""
 
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cached_property
 from typing import ClassVar
 
-from rich.text import Text
+from textual import events
+from textual.actions import SkipAction
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, VerticalScroll
-from textual.message import Message
-from textual.widget import Widget
-from textual.widgets import Markdown, Static
+from textual.containers import Container, VerticalScroll
+from textual.widgets import OptionList, Static
+from textual.widgets.text_area import Selection
 
 from sandbox.audit import runs
 from sandbox.policy.hostnames import join_authority
 from sandbox.util.errors import SandboxError
-from sandbox.util.text import printable
 
+from ... import compaction
 from ...agent import Agent
-from ...core import events
-from ...core.conversation import text_of
-from ...core.events import Answer, Event, Question
-from ..console import format_tokens, progress_line
-from . import commands
-from .widgets import ApprovalScreen, HostsPanel, PromptInput, ToolCallView, coloured_diff, plain_text
+from ...core.events import Answer, Event, Notice, Question
+from ..console import format_tokens
+from . import completion
+from .commands import IMMEDIATE, ChatCommands
+from .message_queue import MessageQueue
+from .prompt_input import PromptInput
+from .rendering import coloured_diff, plain_text
+from .transcript import Transcript, UserLine
+from .widgets import ApprovalScreen, HostsPanel
 
-_MAX_WIDGETS, _MAX_REPLY_LENGTH = 500, 200_000
-
-
-class _AgentUpdate(Message):
-    def __init__(self, content: Event | Text | None) -> None:
-        """None means that the worker thread has finished."""
-        super().__init__()
-        self.content = content
+TYPING_PAUSE_SECONDS, _HINT_SECONDS = 1.0, 3.0
+_MAX_REPLY_LENGTH = 200_000
 
 
 class ChatApp(App[None]):
     CSS_PATH = "chat.tcss"
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "PromptInput"
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (110, "wide")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "interrupt"),
+        Binding("escape", "escape"),
+        Binding("ctrl+c", "cancel", priority=True),
+        Binding("ctrl+d", "end_of_input", priority=True),
+        Binding("ctrl+o", "toggle_folds"),
         Binding("pageup", "page(-1)", priority=True),
         Binding("pagedown", "page(1)", priority=True),
     ]
@@ -51,21 +54,24 @@ class ChatApp(App[None]):
     def __init__(self) -> None:
         super().__init__()
         self.worker: threading.Thread | None = None
-        self._events_before_mount: list[Event] | None = []
         self._prompt_lock, self._stopping = threading.Lock(), threading.Event()
-        self._reply: Markdown | None = None
-        self._calls: dict[str, ToolCallView] = {}
-        self._transcript = VerticalScroll(id="transcript")
-        self._status, self._hosts = Static(id="status"), HostsPanel()
+        self._transcript, self._queue, self._hosts = Transcript(), MessageQueue(), HostsPanel()
+        self._input, self._status = PromptInput(self._complete, self._queue.enter), Static(id="status")
+        self._interrupted, self._work_began, self._last_typed = False, 0.0, 0.0
+        self._hint, self._hint_ends = "", 0.0
+        self._paths: list[str] = []
+        self._paths_are_fresh = self._leaving = False
+
+    @cached_property
+    def _commands(self) -> ChatCommands:
+        return ChatCommands(self.agent, lambda: self._transcript.add("cleared"))
 
     def show(self, event: Event) -> None:
-        if self._events_before_mount is None:
-            self.post_message(_AgentUpdate(event))
-        else:
-            self._events_before_mount.append(event)
+        self._transcript.add(event)
 
     def ask(self, question: Question) -> Answer | None:
-        text = f"{question.tool}: {question.summary}\n{question.reason}"
+        asker = f"{question.agent}: " * bool(question.agent)
+        text = f"{asker}{question.tool}: {question.summary}\n{question.reason}"
         return self._prompt(text, question.preview, question.choices)
 
     def ask_about_host(self, host: str, port: int) -> Answer:
@@ -73,124 +79,208 @@ class ChatApp(App[None]):
             f"A command wants to reach {join_authority(host, port)}", "", ("once", "run", "always", "no")
         )
 
+    def leave(self) -> None:
+        """The app exits at its next tick, so a signal handler may call this."""
+        self._leaving = True
+
     def stop_worker(self) -> None:
+        """Call this when the screen has closed. It saves the queue, for a resumed chat."""
         self._stopping.set()
-        self.agent.interrupt.set()
-        if self.worker:
-            self.worker.join()
-
-    def compose(self) -> ComposeResult:
-        with Horizontal():
-            yield self._transcript
-            yield self._hosts
-        yield PromptInput(self.agent.conversation.state.get("prompts", ()))
-        yield self._status
-
-    async def on_mount(self) -> None:
-        prompts = self.agent.conversation.state.get("prompts", ())
-        for item in self.agent.conversation.items[-100:]:
-            if item.get("role") == "assistant":
-                await self._add(Markdown(printable(text_of(item), keep="\n\t"), open_links=False))
-            elif item.get("role") == "user" and text_of(item) in prompts:
-                await self._add(Static(plain_text(f"> {text_of(item)}"), classes="user"))
-        early, self._events_before_mount = self._events_before_mount, None
-        for event in early or ():
-            self.show(event)
-        self._transcript.anchor()
-        self.set_interval(0.3, self._refresh_panels)
-        self._refresh_panels()
-
-    async def on_prompt_input_submitted(self, message: PromptInput.Submitted) -> None:
-        text = message.text
-        if text.lower() in ("/quit", "/exit"):
-            self.exit()
-        elif self.worker:
-            self.notify("The agent is working. Esc interrupts it.")
-        else:
-            self.query_one(PromptInput).accept()
-            await self._add(Static(plain_text(f"> {text}"), classes="user"))
-            self._transcript.anchor()
-            is_command = text.startswith("/") and text.split()[0][1:].isalpha()
-            self._start(
-                lambda: commands.run_command(self.agent, text) if is_command else self.agent.send(text).reason
-            )
-
-    def action_interrupt(self) -> None:
         if self.worker:
             self.agent.interrupt.set()
+            self.worker.join()
+            self.agent.interrupt.clear()
+        unsent = [message.text for message in self._queue.messages]
+        if unsent != self.agent.conversation.state.get("unsent", []):
+            self.agent.conversation.set_state("unsent", unsent)
+
+    def compose(self) -> ComposeResult:
+        yield Container(self._transcript, self._hosts, id="main")
+        yield from (self._queue, self._input, self._input.completions, self._status)
+
+    def on_mount(self) -> None:
+        conversation = self.agent.conversation
+        self._transcript.replay(conversation)
+        self._input.remember(*conversation.state.get("prompts", ()))
+        for text in conversation.state.get("unsent", ()):
+            self._queue.put(text, paused=True)
+        self.set_interval(0.25, self._tick)
+        self._tick()
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.Paste) and not isinstance(self.screen, ApprovalScreen):
+            self._last_typed = time.monotonic()
+            is_text = isinstance(event, events.Paste) or event.is_printable
+            if is_text and not event.is_forwarded:
+                self.screen.set_focus(self._input)
+                self._hint = ""
+        await super().on_event(event)
+
+    def on_prompt_input_submitted(self, message: PromptInput.Submitted) -> None:
+        text = message.text
+        self._transcript.anchor()
+        try:
+            command = self._commands.check(text) if text else None
+        except SandboxError as error:
+            self.show(Notice(str(error)))
+            self._input.restore(text)
+            return
+        if command == "quit":
+            self.leave()
+        elif self._queue.editing:
+            self._queue.end_edit(text)
+        elif not text:
+            self._queue.set_paused(False)
+        elif command in IMMEDIATE:
+            self._run(text)
+        else:
+            self._queue.put(text)
+        self._tick()
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        if event.option_list is self._queue:
+            self._input.accept()
+            self._input.fill(self._queue.begin_edit(event.option_index))
+            self._input.focus()
+        elif event.option_list is self._input.completions:
+            self._input.take_completion(event.option_index)
+
+    def action_focus_input(self) -> None:
+        self._input.focus()
+
+    def action_escape(self) -> None:
+        if self._queue.editing:
+            self._input.accept()
+            self._queue.end_edit(None)
+        elif self._input.has_focus:
+            self._interrupt()
+        self._input.focus()
+
+    def action_cancel(self) -> None:
+        """Copy a selection, or else stop what is going on, or else empty the box."""
+        if selected := self.screen.get_selected_text() or self._input.selected_text:
+            self.copy_to_clipboard(selected)
+            self.screen.clear_selection()
+            self._input.selection = Selection.cursor(self._input.cursor_location)
+            self._show_hint("copied")
+        elif isinstance(self.screen, ApprovalScreen):
+            self._interrupt()
+            self.screen.dismiss("no")
+        elif self.worker:
+            self._interrupt()
+        elif self._queue.editing:
+            self.action_escape()
+        else:
+            if self._input.text:
+                self._input.accept()
+                self._hint = ""
+            self._quit_if_repeated("Ctrl+C")
+
+    def action_end_of_input(self) -> None:
+        if self._input.text or isinstance(self.screen, ApprovalScreen):
+            raise SkipAction
+        self._quit_if_repeated("Ctrl+D") if self.worker else self.leave()
+
+    def action_toggle_folds(self) -> None:
+        self._transcript.toggle_all()
 
     def action_page(self, pages: int) -> None:
         shown = self.screen.query_one(VerticalScroll)
-        shown.scroll_page_up() if pages < 0 else shown.scroll_page_down()
+        shown.scroll_page_up(animate=False) if pages < 0 else shown.scroll_page_down(animate=False)
 
-    async def on__agent_update(self, message: _AgentUpdate) -> None:
-        match event := message.content:
-            case None:
-                self.worker, self._reply = None, None
-            case Text():
-                await self._add(Static(event))
-            case events.TextDelta(agent=None):
-                if not self._reply:
-                    self._reply = Markdown(open_links=False)
-                    await self._add(self._reply)
-                await self._reply.append(printable(event.text, keep="\n\t"))
-            case events.ModelReplied(agent=None):
-                if not self._reply and event.text:  # A server that does not stream its text.
-                    await self._add(Markdown(printable(event.text, keep="\n\t"), open_links=False))
-                self._reply = None
-            case events.ToolStarted():
-                self._calls[event.call] = ToolCallView(event)
-                await self._add(self._calls[event.call])
-            case events.ToolFinished() if event.call in self._calls:
-                self._calls.pop(event.call).finish(event)
-            case events.Notice():
-                await self._add(Static(plain_text(event.text), classes="notice"))
-            case events.Retrying() | events.Compacted():
-                if self._reply and not event.agent:
-                    await self._reply.remove()
-                    self._reply = None
-                await self._add(Static(plain_text(progress_line(event) or ""), classes="notice"))
+    def _interrupt(self) -> None:
+        if self.worker:
+            self._interrupted = True
+            self._queue.set_paused(True)
+            self.agent.interrupt.set()
 
-    def _start(self, work: Callable[[], str]) -> None:
-        def run() -> None:
-            try:
-                if output := work():
-                    shown = output[:_MAX_REPLY_LENGTH] + "\n[cut]" * (len(output) > _MAX_REPLY_LENGTH)
-                    self.post_message(
-                        _AgentUpdate(coloured_diff(shown) if "\n@@ " in output else plain_text(shown))
-                    )
-            except SandboxError as error:
-                self.show(events.Notice(str(error)))
-            except Exception as error:
-                self.show(events.Notice(f"internal error; please report it: {error!r}"))
-            finally:
-                self.post_message(_AgentUpdate(None))
+    def _quit_if_repeated(self, key: str) -> None:
+        hint = f"press {key} again to leave"
+        if self._hint == hint and time.monotonic() < self._hint_ends:
+            self.leave()
+        self._show_hint(hint)
 
-        self.agent.interrupt.clear()
-        self.worker = threading.Thread(target=run, daemon=True)
-        self.worker.start()
+    def _show_hint(self, hint: str) -> None:
+        self._hint, self._hint_ends = hint, time.monotonic() + _HINT_SECONDS
+        self._tick()
+
+    def _tick(self) -> None:
+        if self._leaving:
+            self.exit()
+        elif not self.worker and (line := self._queue.take()):
+            self.agent.interrupt.clear()
+            self._interrupted, self._work_began = False, time.monotonic()
+            self.worker = threading.Thread(
+                target=lambda: self.call_later(self._work_ended, self._run(line)), daemon=True
+            )
+            self.worker.start()
+        self._hosts.follow(runs.log_path(self.agent.run_id))
+        if (status := plain_text(self._status_line())) != self._status.content:
+            self._status.update(status, layout=False)
+
+    def _run(self, line: str) -> bool:
+        """Returns whether the line was carried out."""
+        self._transcript.add(UserLine(line))
+        try:
+            if output := self._commands.run(line):
+                shown = output[:_MAX_REPLY_LENGTH] + "\n[cut]" * (len(output) > _MAX_REPLY_LENGTH)
+                self._transcript.add(coloured_diff(shown) if "\n@@ " in output else plain_text(shown))
+            return True
+        except SandboxError as error:
+            self.show(Notice(str(error)))
+        except Exception as error:
+            self.show(Notice(f"internal error; please report it: {error!r}"))
+        return False
+
+    def _work_ended(self, succeeded: bool) -> None:
+        self.worker, self._paths_are_fresh = None, False
+        self._transcript.add("turn ended")
+        if (
+            not succeeded and not self._interrupted
+        ):  # What was typed since an interrupt is meant to follow it.
+            self._queue.set_paused(True)
+        self._tick()
+
+    def _status_line(self) -> str:
+        agent, usage, now = self.agent, self.agent.budget.usage, time.monotonic()
+        if self._hint and now < self._hint_ends:
+            return self._hint
+        working = (
+            "stopping" if self._interrupted else f"working {now - self._work_began:.0f} s (Ctrl+C stops)"
+        )
+        used = compaction.estimate_tokens(agent.conversation) / agent.model.context_window
+        parts = [agent.permission_mode, agent.model.name, f"context {used:.0%}"]
+        return " · ".join(
+            [working] * bool(self.worker)
+            + parts
+            + [format_tokens(usage.input_tokens, usage.cached_tokens, usage.output_tokens)]
+        )
+
+    def _complete(self, word: str) -> list[completion.Candidate]:
+        if word.startswith("@") and not self._paths_are_fresh:
+            self._paths_are_fresh = True
+            threading.Thread(target=self._list_paths, daemon=True).start()
+        return completion.candidates(word, self._commands.descriptions, self._paths)
+
+    def _list_paths(self) -> None:
+        with suppress(SandboxError):  # The sandbox may be restarting.
+            self._paths = completion.workspace_paths(self.agent)
+            self.call_later(self._input.refresh_completions)
 
     def _prompt(self, text: str, preview: str, choices: Sequence[Answer]) -> Answer:
         answer: Future[Answer | None] = Future()
+        screen: list[ApprovalScreen] = []
+
+        def open_dialog() -> None:
+            # Keys that were meant for the input box, such as Up and Enter, must not answer the question.
+            if not screen and time.monotonic() - self._last_typed >= TYPING_PAUSE_SECONDS:
+                screen.append(ApprovalScreen(text, preview, choices))
+                self.push_screen(screen[0], answer.set_result)
+
         with self._prompt_lock:
-            self.call_later(
-                lambda: self.push_screen(ApprovalScreen(text, preview, choices), answer.set_result)
-            )
             while not (self._stopping.is_set() or self.agent.interrupt.is_set()):
+                self.call_later(open_dialog)
                 with suppress(TimeoutError):
                     return answer.result(0.1) or "no"
-            self.call_later(lambda: isinstance(self.screen, ApprovalScreen) and self.pop_screen())
+            self.call_later(lambda: self.screen in screen and self.pop_screen())
         return "no"
-
-    async def _add(self, widget: Widget) -> None:
-        await self._transcript.mount(widget)
-        if len(self._transcript.children) > _MAX_WIDGETS:
-            await self._transcript.children[0].remove()
-
-    def _refresh_panels(self) -> None:
-        agent = self.agent
-        self._hosts.follow(runs.log_path(agent.run_id))
-        state = "working (Esc stops)" if self.worker else agent.approver.settings.mode
-        self._status.update(
-            plain_text(f"{state} · {format_tokens(*vars(agent.budget.usage).values())} · {agent.model.name}")
-        )
