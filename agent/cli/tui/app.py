@@ -25,7 +25,7 @@ from ...agent import Agent
 from ...core.events import Answer, Event, Notice, Question
 from ..console import format_tokens
 from . import completion
-from .commands import IMMEDIATE, ChatCommands
+from .commands import IMMEDIATE, ChatCommands, ShellLineFailed
 from .message_queue import MessageQueue
 from .prompt_input import PromptInput
 from .rendering import coloured_diff, plain_text
@@ -186,7 +186,7 @@ class ChatApp(App[None]):
 
     def action_page(self, pages: int) -> None:
         shown = self.screen.query_one(VerticalScroll)
-        shown.scroll_page_up(animate=False) if pages < 0 else shown.scroll_page_down(animate=False)
+        shown.scroll_relative(y=pages * max(1, shown.size.height - 2), animate=False, immediate=True)
 
     def _interrupt(self) -> None:
         if self.worker:
@@ -226,6 +226,8 @@ class ChatApp(App[None]):
                 shown = output[:_MAX_REPLY_LENGTH] + "\n[cut]" * (len(output) > _MAX_REPLY_LENGTH)
                 self._transcript.add(coloured_diff(shown) if "\n@@ " in output else plain_text(shown))
             return True
+        except ShellLineFailed:
+            pass
         except SandboxError as error:
             self.show(Notice(str(error)))
         except Exception as error:

@@ -46,6 +46,10 @@ _PERMISSIONS_USAGE = (
 _KINDS: tuple[Decision, ...] = ("deny", "ask", "allow")
 
 
+class ShellLineFailed(Exception):
+    """A `!command` was refused or did not exit with 0. Its call in the transcript says why."""
+
+
 class ChatCommands:
     def __init__(self, agent: Agent, on_clear: Callable[[], None]) -> None:
         self._agent, self._on_clear = agent, on_clear
@@ -113,7 +117,8 @@ class ChatCommands:
             case "help":
                 return self._help()
             case None if line.startswith("!"):
-                agent.run_for_user(line[1:].strip())
+                if not agent.run_for_user(line[1:].strip()):
+                    raise ShellLineFailed
             case None:
                 self._send(line)
         return ""

@@ -10,11 +10,13 @@ from ...agent import Agent
 
 _MAX_FILES, _MAX_CANDIDATES = 100_000, 50
 _WORD = re.compile(r'\A/[^\s/]*\Z|(?<!\S)@(?:"[^"\n]*|[^\s"]*)\Z')
-# A hidden file's name can still be listed, but the file cannot be read.
+# A hidden file's name can still be listed. The file is unreadable, or else empty and read-only.
 _LIST_FILES = """cd "$1" || exit
 if command -v rg >/dev/null; then rg --no-config --files --hidden --no-require-git --glob='!.git' --null
 else find . -name .git -prune -o -type f -print0; fi 2>/dev/null |
-xargs -0 sh -c 'for f; do if [ -f "$f" ] && [ -r "$f" ]; then printf "%s\\0" "${f#./}"; fi; done' sh"""
+xargs -0 sh -c 'for f; do
+  if [ -r "$f" ] && { [ -s "$f" ] || [ -w "$f" ]; } && [ -f "$f" ]; then printf "%s\\0" "${f#./}"; fi
+done' sh"""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ..console import progress_line
 from .folds import MAX_TAIL_LENGTH, Fold, ReasoningView, ToolCallView
 from .rendering import plain_text
 
-MAX_WIDGETS = 800  # Layout takes time for each one, on every change.
+MAX_WIDGETS = 1500  # Layout takes time for each one, on every change.
 _MAX_REPLAYED_ITEMS, _MAX_PROMPT_LINES = 60, 10
 _REDRAW_SECONDS = 0.08
 _FAILED_OUTPUT = re.compile(r"Error: |Refused: |Interrupted |exit code [^0]")

@@ -1,3 +1,5 @@
+import json
+
 from sandbox_first_agent.cli.console import Console
 from sandbox_first_agent.core import events
 from support.env import ok
@@ -42,3 +44,15 @@ def test_piped_input_does_not_answer_a_question(env):
     model = ScriptedModel(env, call("Bash", command="touch a"))
     ok(model.run("--permission-mode", "ask", input="yes\n"))
     assert "no terminal to ask on" in model.outputs[0]
+
+
+def test_reasoning_and_live_output_are_events_of_their_own_and_no_progress_lines(capsys):
+    for as_json in (False, True):
+        console = Console(as_json=as_json, quiet=False)
+        console.show(events.ReasoningDelta("why"))
+        console.show(events.ToolOutputDelta("call", "\x1b[2J"))
+    stdout, stderr = capsys.readouterr()
+    assert stderr == "" and list(map(json.loads, stdout.splitlines())) == [
+        {"v": 1, "type": "reasoning_delta", "text": "why", "agent": None},
+        {"v": 1, "type": "tool_output_delta", "call": "call", "text": "\x1b[2J", "agent": None},
+    ]

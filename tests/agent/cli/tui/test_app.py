@@ -1,55 +1,29 @@
 import asyncio
-import time
-from contextlib import asynccontextmanager
+import shlex
+import subprocess
+import threading
 
-from sandbox_first_agent.agent import Agent
-from sandbox_first_agent.cli.tui.app import ChatApp
-from sandbox_first_agent.cli.tui.widgets import ApprovalScreen, PromptInput, ToolCallView
+import pytest
+from sandbox_first_agent.cli.tui import app
+from sandbox_first_agent.cli.tui.folds import ToolCallView
+from sandbox_first_agent.cli.tui.widgets import ApprovalScreen
 from sandbox_first_agent.core import events
-from support.env import put
+from sandbox_first_agent.core.conversation import Conversation, text_of
+from support.chat import chatting
+from support.env import COMMAND, put, wait_for
 from support.origins import Origin
-from support.scripted import ScriptedModel, call
+from support.scripted import ScriptedModel, call, failure
+from textual.events import Paste
 from textual.widgets import Markdown
 
-from sandbox import Policy
-from sandbox.egress.approvals import threaded_ask
-from sandbox.runtime.run_config import RunConfig
+
+@pytest.fixture(autouse=True)
+def no_typing_pause(monkeypatch):
+    monkeypatch.setattr(app, "TYPING_PAUSE_SECONDS", 0)
 
 
-class ChatUser:
-    def __init__(self, pilot):
-        self.pilot, self.app = pilot, pilot.app
-
-    @property
-    def screen(self):
-        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
-
-    async def until(self, condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline, self.screen
-            await self.pilot.pause(0.02)
-
-    async def sees(self, *texts):
-        await self.until(lambda: all(text in self.screen for text in texts))
-
-    async def sends(self, text, wait=True):
-        self.app.query_one(PromptInput).text = text
-        await self.pilot.press("enter")
-        await self.until(lambda: not wait or not self.app.worker)
-
-
-@asynccontextmanager
-async def chatting(env, model, history=(), **tables):
-    app = ChatApp()
-    policy = Policy(agent={"base_url": model.url}, filesystem={"review": True}, **tables)
-    with Agent(RunConfig(policy, env.work, ask=threaded_ask(app.ask_about_host)), app) as app.agent:
-        app.agent.conversation.add(history)
-        try:
-            async with app.run_test(size=(80, 24)) as pilot:
-                yield ChatUser(pilot)
-        finally:
-            app.stop_worker()
+def prompts(model):
+    return [text_of(request["input"][-1]) for request in model.requests if "role" in request["input"][-1]]
 
 
 def test_a_turn_shows_markdown_folded_calls_diffs_and_counts_and_is_applied(env):
@@ -64,11 +38,11 @@ def test_a_turn_shows_markdown_folded_calls_diffs_and_counts_and_is_applied(env)
         async with chatting(env, model) as user:
             await user.sends("do it")
             await user.sees("It is done.", "+new", "[/]folded[link=x]", "128 cached")
-            assert "out42" not in user.screen and user.app.query_one(Markdown).source == "It is **done**."
+            assert "exit code" not in user.screen and user.app.query_one(Markdown).source == "It is **done**."
             await user.pilot.click(user.app.query(ToolCallView).first().query_one("CollapsibleTitle"))
-            await user.sees("out42")
+            await user.sees("exit code 0", "out42")
             assert "\x1b" not in user.screen
-            user.app.query_one(PromptInput).focus()
+            user.box.focus()
             await user.sends("/diff")
             await user.sees("+++ b/a")
             assert not (env.work / "a").exists()
@@ -115,7 +89,7 @@ def test_escape_interrupts_and_input_has_lines_and_history(env):
             await user.sees("interrupted")
             await user.until(lambda: not user.app.worker)
             await user.pilot.press("up")
-            assert user.app.query_one(PromptInput).text == "a\nb"
+            assert user.box.text == "a\nb"
             await user.pilot.press("enter")
             await user.sees("done")
 
@@ -152,15 +126,30 @@ def test_the_slash_commands_work_and_a_new_denial_reaches_scripts(env):
     assert "Permission denied" in model.outputs[1]
 
 
-def test_the_command_works_on_a_real_terminal(env):
-    model = ScriptedModel(env, "the reply")
-    terminal = env.terminal("chat", *model.flags)
-    terminal.expect("Enter sends")
-    terminal.type("hello\r")
-    terminal.expect("reply")
-    terminal.type("/quit\r")
-    terminal.expect("sandbox chat --resume")
-    assert terminal.wait() == 0
+def test_on_a_real_terminal_ctrl_c_interrupts_and_closing_it_keeps_the_queue(env):
+    def tmux(*words):
+        argv = ["tmux", "-u", "-f", "/dev/null", "-S", env.root / "tmux", *words]
+        return subprocess.run(argv, env=env.environ, capture_output=True, text=True, check=False).stdout
+
+    def sees(text):
+        wait_for(lambda: text in tmux("capture-pane", "-p"), 60)
+
+    model = ScriptedModel(env, call("Bash", command="echo live$((6*7)); sleep 300"))
+    command = shlex.join(map(str, [COMMAND, "chat", *model.flags]))
+    tmux("new-session", "-d", "-x", "80", "-y", "24", "-c", env.work, command)
+    try:
+        sees("Enter sends")
+        tmux("set-buffer", "one\ntwo")
+        tmux("paste-buffer", "-p")
+        tmux("send-keys", "Enter", "later", "Enter")
+        sees("live42")
+        tmux("send-keys", "C-c")
+        sees("interrupted")
+    finally:
+        tmux("kill-server")
+    (saved,) = env.home.rglob("conversation.jsonl")
+    wait_for(lambda: Conversation.load(saved.parent.name).state.get("unsent") == ["later"], 30)
+    assert prompts(model) == ["one\ntwo"]
 
 
 def test_untrusted_text_is_escaped_is_not_markup_and_opens_no_link(env):
@@ -174,12 +163,15 @@ def test_untrusted_text_is_escaped_is_not_markup_and_opens_no_link(env):
                 events.TextDelta(hostile("streamed") + " &#27;"),
                 events.ModelReplied(1, "", 0, 0, 0, 0, 0),
                 events.ModelReplied(2, hostile("whole"), 0, 0, 0, 0, 0),
+                events.ReasoningDelta(hostile("reasoning")),
                 events.Notice(hostile("notice")),
+                events.ToolStarted("running", "Bash", "", {}),
+                events.ToolOutputDelta("running", "\x1b]0;title\a\x1b[31mlive\x9b [b]"),
                 events.ToolStarted("call", "Bash", hostile("title"), {}),
                 events.ToolFinished("call", "Bash", False, hostile("output"), "", 0, refused=True),
             ):
                 user.app.show(event)
-            await user.sees("output")
+            await user.sees("output", "live")
             shown, user.app.open_url = user.screen, opened.append
             for reply in user.app.query(Markdown):
                 reply.post_message(Markdown.LinkClicked(reply, "https://a.test"))
@@ -189,8 +181,8 @@ def test_untrusted_text_is_escaped_is_not_markup_and_opens_no_link(env):
 
     opened = []
     shown = asyncio.run(run())
-    assert opened == []
-    names = ("history", "streamed", "whole", "notice", "title", "output", "question", "preview")
+    assert opened == [] and "live\\x9b [b]" in shown
+    names = ("history", "streamed", "whole", "reasoning", "notice", "title", "output", "question", "preview")
     assert [name for name in names if f"{name}\\x1b[2J [b] [A]" not in shown] == [] and "\x1b" not in shown
 
 
@@ -203,3 +195,87 @@ def test_an_interrupted_question_is_answered_no(env):
             return await answer
 
     assert asyncio.run(run()) == "no"
+
+
+def test_queued_messages_are_edited_in_place_removed_and_sent_in_order(env):
+    release = threading.Event()
+    model = ScriptedModel(env, lambda *_: release.wait(30) and "done")
+
+    async def run():
+        async with chatting(env, model) as user:
+            for text in ("first", "second", "third", "fourth", "/tasks"):
+                await user.sends(text, wait=False)
+            await user.sees("queued", "› second", "› fourth", "no tasks")
+            await user.pilot.press("up", "up", "delete", "up", "enter")
+            release.set()
+            await user.until(lambda: not user.app.worker)
+            assert prompts(model) == ["first"] and user.box.text == "second"
+            await user.pilot.press("!", "enter")
+            await user.until(lambda: len(model.requests) == 3)
+
+    asyncio.run(run())
+    assert prompts(model) == ["first", "second!", "fourth"]
+
+
+def test_after_a_failure_an_interrupt_or_a_resume_the_queue_waits_for_enter(env):
+    model = ScriptedModel(env, failure(400, "broken"), call("Bash", command="touch a"))
+    state = {"unsent": ["fails", "!false", "asks", "last"]}
+
+    async def run():
+        async with chatting(env, model, state=state, permissions={"mode": "ask"}) as user:
+            for paused, sent in (("fails", 0), ("!false", 1), ("asks", 1)):
+                await user.sees(f"‖ {paused}")
+                assert len(model.requests) == sent and not user.app.worker
+                await user.pilot.press("enter")
+            await user.sees("Allow once")
+            await user.pilot.press("ctrl+c")
+            await user.sees("interrupted", "‖ last")
+            await user.sends("instead")
+            await user.sees("done", "‖ last")
+
+    asyncio.run(run())
+    assert prompts(model) == ["fails", "asks", "instead"] and "Refused" in model.outputs[0]
+
+
+def test_a_question_waits_until_the_user_stops_typing(env, monkeypatch):
+    async def run():
+        async with chatting(env, ScriptedModel(env)) as user:
+            await user.pilot.press("a")
+            monkeypatch.setattr(app, "TYPING_PAUSE_SECONDS", 1000)
+            answer = asyncio.create_task(asyncio.to_thread(user.app.ask_about_host, "a.test", 443))
+            await user.pilot.pause(0.2)
+            await user.pilot.press("up", "b")
+            assert user.box.text == "ba"
+            monkeypatch.setattr(app, "TYPING_PAUSE_SECONDS", 0)
+            await user.sees("wants to reach a.test")
+            await user.pilot.press("ctrl+c")
+            return await answer
+
+    assert asyncio.run(run()) == "no"
+
+
+def test_the_box_completes_keeps_a_mistake_and_takes_a_paste_and_ctrl_c_copies_clears_then_quits(env):
+    put(env.work / "src/main.py", "x")
+    model = ScriptedModel(env)
+
+    async def run():
+        async with chatting(env, model) as user:
+            await user.sends("/un-do 2")
+            await user.sees("no command /un-do; did you mean /undo?")
+            assert user.box.text == "/un-do 2"
+            user.box.select_all()
+            await user.pilot.press("ctrl+c")
+            assert user.app.clipboard == user.box.text == "/un-do 2"
+            await user.pilot.press("ctrl+c", "/", "c", "down", "enter", "@", "m")
+            await user.sees("@src/main.py")
+            await user.pilot.press("tab")
+            user.app.post_message(Paste("a\r\x1b[2J\r\nb"))
+            await user.until(lambda: user.box.text == "/compact @src/main.py a\n\\x1b[2J\nb")
+            await user.pilot.press("ctrl+d", "ctrl+c")
+            await user.sees("press Ctrl+C again")
+            assert user.box.text == "" and user.app.return_code is None
+            await user.pilot.press("ctrl+c")
+            await user.until(lambda: user.app.return_code == 0)
+
+    asyncio.run(run())
+    assert model.requests == []
