@@ -23,6 +23,7 @@ from sandbox.util.errors import SandboxError
 from ... import compaction
 from ...agent import Agent
 from ...core.events import Answer, Event, Notice, Question
+from ...core.interrupt import Interrupted
 from ..console import format_tokens
 from . import completion
 from .commands import IMMEDIATE, ChatCommands, ShellLineFailed
@@ -208,7 +209,6 @@ class ChatApp(App[None]):
         if self._leaving:
             self.exit()
         elif not self.worker and (line := self._queue.take()):
-            self.agent.interrupt.clear()
             self._interrupted, self._work_began = False, time.monotonic()
             self.worker = threading.Thread(
                 target=lambda: self.call_later(self._work_ended, self._run(line)), daemon=True
@@ -228,6 +228,8 @@ class ChatApp(App[None]):
             return True
         except ShellLineFailed:
             pass
+        except Interrupted:
+            self.show(Notice("interrupted"))
         except SandboxError as error:
             self.show(Notice(str(error)))
         except Exception as error:
@@ -236,10 +238,10 @@ class ChatApp(App[None]):
 
     def _work_ended(self, succeeded: bool) -> None:
         self.worker, self._paths_are_fresh = None, False
+        self.agent.interrupt.clear()
         self._transcript.add("turn ended")
-        if (
-            not succeeded and not self._interrupted
-        ):  # What was typed since an interrupt is meant to follow it.
+        # What was typed since an interrupt is meant to follow it.
+        if not succeeded and not self._interrupted:
             self._queue.set_paused(True)
         self._tick()
 
