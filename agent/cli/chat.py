@@ -44,10 +44,11 @@ def command(policy_options: PolicyOptions, flags: AgentOptions) -> int:
     run_config, provenance = flags.run_config(policy_options, ("chat",), ask, notify, announce)
     with progress.showing(not policy_options.quiet):
         agent = Agent(run_config, app, provenance)
-    with agent as app.agent, _leaving_on_signals(app.leave) as signals:
+    with _leaving_on_signals(app.leave) as signals, agent as app.agent:
         try:
             app.run()
         finally:
+            signal.alarm(0)  # An /apply may need longer.
             app.stop_worker()
     state = agent.conversation.state
     if unsent := state.get("unsent"):

@@ -149,7 +149,7 @@ class ChatCommands:
     def _help(self) -> str:
         own = [f"{f'/{name}':<19} {one_line(text)[:56]}" for name, text in self._users_own.items()]
         built_in = [f"{f'/{name} {arguments}':<19} {text}" for name, (arguments, text) in BUILT_IN.items()]
-        return "\n\n".join(filter(None, ("\n".join(own), "\n".join(built_in), _KEYS)))
+        return "\n\n".join(filter(None, (_KEYS, "\n".join(built_in), "\n".join(own))))
 
 
 def _require_finished(outcome: TaskOutcome) -> None:

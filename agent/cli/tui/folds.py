@@ -96,7 +96,7 @@ class ToolCallView(Fold):
         notes = status.removeprefix("exit code 0").strip() if ran_command or not finished.ok else ""
         self.set_preview(
             self._last_lines(_FINISHED_LINES),
-            plain_text("\n".join(textwrap.shorten(line, 500) for line in notes.split("\n")[:6]), "italic"),
+            plain_text("\n".join(line[:500] for line in notes.split("\n")[:6]), "italic"),
         )
         self._tail = ""
 
