@@ -253,12 +253,14 @@ class ChatApp(App[None]):
             "stopping" if self._interrupted else f"working {now - self._work_began:.0f} s (Ctrl+C stops)"
         )
         used = compaction.estimate_tokens(agent.conversation) / agent.model.context_window
-        parts = [agent.permission_mode, agent.model.name, f"context {used:.0%}"]
-        return " · ".join(
-            [working] * bool(self.worker)
-            + parts
-            + [format_tokens(usage.input_tokens, usage.cached_tokens, usage.output_tokens)]
-        )
+        parts = [working] * bool(self.worker) + [
+            agent.permission_mode,
+            agent.model.name,
+            f"context {used:.0%}",
+        ]
+        tokens = format_tokens(usage.input_tokens, usage.cached_tokens, usage.output_tokens)
+        whole = " · ".join([*parts, tokens])
+        return whole if len(whole) <= self.size.width - 2 else " · ".join(parts)
 
     def _complete(self, word: str) -> list[completion.Candidate]:
         if word.startswith("@") and not self._paths_are_fresh:

@@ -93,10 +93,11 @@ class MessageQueue(OptionList):
             self.screen.focus_next()
         self.display = bool(self.messages)
         if self.editing:
-            self.border_title = "editing · Enter saves · Esc cancels"
+            title = "editing · Enter saves · Esc cancels"
         elif self.has_focus:
-            self.border_title = "Enter edits · Delete removes · Esc goes back"
+            title = "Enter edits · Delete removes · Esc goes back"
         elif any(message.paused for message in self.messages):
-            self.border_title = "paused · Enter in the empty box sends · Up edits"
+            title = "paused · Enter in the empty box sends · Up edits"
         else:
-            self.border_title = "queued · Up edits"
+            title = "queued · Up edits"
+        self.border_title = f" {title} "
