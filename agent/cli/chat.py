@@ -53,7 +53,7 @@ def command(policy_options: PolicyOptions, flags: AgentOptions) -> int:
     state = agent.conversation.state
     if unsent := state.get("unsent"):
         say(f"kept {pluralize(len(unsent), 'queued message')} with the conversation")
-    if agent.conversation.items or unsent:
+    if state.keys() & {"prompts", "notes", "unsent"}:
         say(f"to go on: sandbox chat {app.agent.resume_flags}")
     finish(app.agent, policy_options.quiet, may_ask=not signals)
     return 128 + signals[0] if signals else app.return_code or 0

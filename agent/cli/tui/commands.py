@@ -3,8 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from difflib import get_close_matches
 
 from sandbox.policy.models import Policy
@@ -90,11 +89,9 @@ class ChatCommands:
         agent, rest = self._agent, "".join(line.split(maxsplit=1)[1:])
         match self.check(line):
             case "permissions":
-                with self._forgetting_after_restart():
-                    return _permissions(agent, rest)
+                return _permissions(agent, rest)
             case "apply":
-                with self._forgetting_after_restart():
-                    return _apply(agent, _paths(rest))
+                return _apply(agent, _paths(rest))
             case "diff":
                 return Changes(agent.run_id).diff(*_paths(rest))
             case "undo":
@@ -136,15 +133,6 @@ class ChatCommands:
         except SandboxError as error:
             self._checkpoints.forget()  # Or /undo would take back an earlier turn in this one's place.
             self._agent.interface.show(Notice(f"/undo cannot take this turn back: {error}"))
-
-    @contextmanager
-    def _forgetting_after_restart(self) -> Iterator[None]:
-        run = self._agent.run_id
-        try:
-            yield
-        finally:
-            if self._agent.run_id != run:
-                self._checkpoints.forget()
 
     def _help(self) -> str:
         own = [f"{f'/{name}':<19} {one_line(text)[:56]}" for name, text in self._users_own.items()]

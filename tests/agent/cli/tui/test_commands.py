@@ -108,7 +108,11 @@ def test_clear_keeps_the_files_and_a_resumed_run_has_the_new_context_and_model(e
     edit = call("Write", file_path="a", content="new\n")
     first = [call("TaskCreate", subject="a task"), call("Read", file_path="a")]
     model = ScriptedModel(env, first, "done", edit)
-    with chat(env, model) as run:
+    hooks = {
+        "SessionEnd": [{"matcher": "clear", "command": "echo ended > /tmp/hook"}],
+        "SessionStart": [{"matcher": "clear", "command": "sed s/ended/from-hooks/ /tmp/hook"}],
+    }
+    with chat(env, model, hooks=hooks) as run:
         run("forgotten")
         run("!echo forgotten > /tmp/scratch; echo held > b")
         run("/clear")
@@ -121,6 +125,7 @@ def test_clear_keeps_the_files_and_a_resumed_run_has_the_new_context_and_model(e
     agent(model=model, flags=["--resume", run.agent.run_id])
     sent = json.dumps(model.requests[-1]["input"])
     assert "remembered" in sent and "forgotten" not in sent and "<permissions>" in sent
+    assert "from-hooks" in sent
     assert [request["model"] for request in model.requests[2:]] == ["other"] * 3
     assert "forgotten" in conversation_path(run.agent.run_id).read_text()
 
