@@ -159,7 +159,7 @@ class ChatApp(App[None]):
 
     def action_cancel(self) -> None:
         """Copy a selection, or else stop what is going on, or else empty the box."""
-        if selected := self.screen.get_selected_text() or self._input.selected_text:
+        if selected := self.screen.get_selected_text() or self._input.text_to_copy:
             self.copy_to_clipboard(selected)
             self.screen.clear_selection()
             self._input.selection = Selection.cursor(self._input.cursor_location)

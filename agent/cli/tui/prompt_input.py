@@ -48,7 +48,7 @@ class PromptInput(TextArea):
         self.completions = CompletionList()
         self._complete, self._leave_upwards = complete, leave_upwards
         self._history: list[str] = []
-        self._history_index, self._draft = 0, ""
+        self._history_index, self._draft, self._refused = 0, "", ""
         self._uncompleted: str | None = None  # A text for which no completions are wanted.
         self._has_chosen = False
 
@@ -66,9 +66,16 @@ class PromptInput(TextArea):
         self.move_cursor(self.document.end)
 
     def restore(self, text: str) -> None:
-        """Put back a line that was refused, unless the user has begun another."""
+        """Put back a line that was refused. It is selected, so that a new message replaces it."""
         if not self.text:
             self.fill(text)
+            self.select_all()
+            self._refused = self.text
+
+    @property
+    def text_to_copy(self) -> str:
+        """What the user has selected, as opposed to `restore`."""
+        return "" if self.selected_text == self._refused else self.selected_text
 
     def refresh_completions(self) -> None:
         self.completions.offer(self._complete("" if self.text == self._uncompleted else self._word))

@@ -263,9 +263,9 @@ def test_the_box_completes_keeps_a_mistake_and_takes_a_paste_and_ctrl_c_copies_c
             await user.sends("/un-do 2")
             await user.sees("no command /un-do; did you mean /undo?")
             assert user.box.text == "/un-do 2"
-            user.box.select_all()
-            await user.pilot.press("ctrl+c")
-            assert user.app.clipboard == user.box.text == "/un-do 2"
+            await user.pilot.press("g", "o", "shift+left", "ctrl+c")
+            assert (user.app.clipboard, user.box.text) == ("o", "go")
+            await user.sends("/nope")
             await user.pilot.press("ctrl+c", "/", "c", "down", "enter", "@", "m")
             await user.sees("@src/main.py")
             await user.pilot.press("tab")
