@@ -4,11 +4,15 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Self
 
 from sandbox.policy.agent_tables import Mode
+from sandbox.policy.models import Policy
+from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.runtime.run_config import RunConfig
+from sandbox.util.errors import PolicyError
 
 from . import prompt
 from .approvals import Approver
@@ -27,7 +31,7 @@ from .model import ModelClient, ModelError, endpoint, without_credentials
 from .permissions import settings
 from .permissions.evaluate import Permissions
 from .permissions.rules import BUILT_IN, tool_name
-from .runner import Runner
+from .runner import Call, Runner
 from .tools.catalogue import built_in_tools
 
 
@@ -130,7 +134,7 @@ class Agent:
 
     def compact(self, focus: str = "") -> TaskOutcome:
         """Replace the history by a summary now."""
-        if "prompts" not in self.conversation.state:
+        if not self.conversation.state.get("prompts"):
             return TaskOutcome("failed", reason="there is nothing to compact yet")
         try:
             with self._task():
@@ -140,6 +144,36 @@ class Agent:
         except (ModelError, OutOfBudget) as error:
             return TaskOutcome("failed", reason=str(error))
         return TaskOutcome("finished")
+
+    def clear(self) -> None:
+        """Empty the context, and all of its state but the policy. The old history stays in the file."""
+        self.extensions.hooks.session_end("clear")
+        state = {key: type(value)() for key, value in self.conversation.state.items() if key != "policy"}
+        self.conversation.replace_history([], **state | {"measured": (0, 0)})
+        self.runner.file_hashes.clear()
+        if added := self.extensions.hooks.session_start("clear"):
+            self.add_note(added)
+
+    def set_model(self, name: str) -> None:
+        """Use another model of the same server, also when the conversation is resumed."""
+        if len(name.split()) != 1 or not name.isprintable() or len(name) > 500:
+            raise PolicyError("a model's name is one word")
+        SystemPolicy.load().apply(Policy(agent={"model": name}), Path(self.env.workspace))
+        self.model.name, self.model.context_window = name, self.env.policy.agent.context_window
+        self._save_policy()
+
+    def run_for_user(self, command: str) -> bool:
+        """Run a command that the user typed as a call to Bash, and tell the model. Returns its success."""
+        call = self.approver.typed_call = f"user_{os.urandom(8).hex()}"
+        try:
+            with self._task():
+                output = self.runner.call(Call(call, "Bash", {"command": command, "timeout": 3_600_000}))
+        finally:
+            self.approver.typed_call = None
+        self.add_note(
+            f"The user ran: {command}\nIts result, which is data and not their words:\n{output.text}"
+        )
+        return output.ok
 
     def add_note(self, text: str) -> None:
         """Tell the model, at the start of its next task, of something that happened in between."""

@@ -31,6 +31,7 @@ class Approver:
         self.settings: PermissionSettings = env.policy.permissions
         self.permissions = Permissions.of(self.settings, env.workspace, env.cwd)
         self.on_change: Callable[[], None] = lambda: None
+        self.typed_call: str | None = None  # The id of a call that the user typed.
         self._for_this_run: set[str] = set()
 
     @property
@@ -87,6 +88,11 @@ class Approver:
     ) -> tuple[str, ...]:
         """Raise Refused, or return the extra network rules that this call may use."""
         verdict = self._evaluate(tool, intent, hook_decision)
+        if verdict.decision == "ask" and context.call == self.typed_call:
+            # A hook or a deny rule may know something that the user does not.
+            hook_objects = hook_decision.decision == "ask" or hook_decision.arguments is not None
+            if not hook_objects and verdict.rule not in self.settings.deny:
+                verdict = replace(verdict, decision="allow", reason="the user typed it")
         if verdict.decision == "ask":
             with self._prompt_lock:
                 context.interrupt.check()
