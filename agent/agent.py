@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +14,7 @@ from sandbox.policy.system_policy import SystemPolicy
 from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.runtime.run_config import RunConfig
 from sandbox.util.errors import PolicyError
+from sandbox.util.text import say
 
 from . import prompt
 from .approvals import Approver
@@ -269,12 +271,13 @@ def unattended(
     on_cancel: Callable[[Callable[[], object]], AbstractContextManager[None]],
 ) -> tuple[InternalSandbox, dict[str, object]]:
     """Carry out one task of a batch. Returns its sandbox, which has been closed, and the result's fields."""
-    with Agent(run_config, Unattended(), provenance) as agent, on_cancel(agent.interrupt.set):
+    with Agent(run_config, Unattended(_say_once), provenance) as agent, on_cancel(agent.interrupt.set):
         outcome = agent.send(task)
         agent.env.sandbox.set_outcome(**outcome.exit_fields)
     return agent.env.sandbox, {**outcome.exit_fields, "stdout": outcome.answer, "stderr": outcome.reason}
 
 
+_say_once = cache(say)  # A batch's tasks have much the same notices.
 RESTARTED = "The sandbox was restarted: /tmp is empty and background jobs have ended."
 
 

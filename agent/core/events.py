@@ -3,7 +3,7 @@
 The events' class names and fields are also the output of `sandbox run --json`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -157,10 +157,14 @@ class Interface(Protocol):
 
 
 class Unattended:
-    """An interface with no user: it shows nothing and cannot ask."""
+    """An interface with no user: it passes on only notices, and cannot ask."""
+
+    def __init__(self, notify: Callable[[str], None] = lambda _: None) -> None:
+        self._notify = notify
 
     def show(self, event: Event) -> None:
-        pass
+        if isinstance(event, Notice):
+            self._notify(event.text)
 
     def ask(self, question: Question) -> Answer | None:
         return None

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,6 @@ _EVENTS = {
     for name in (*Hooks.model_fields, *_MISSING_LOOP_EVENTS, *_MISSING_TYPED_EVENTS, *_MISSING_OTHER_EVENTS)
 }
 _KEYS = {"command": "command", "args": "args", "if": "if", "timeout": "timeout", "onFailure": "on_failure"}
-_MAX_TOKENS = 10_000
 _SWITCH = "disableAllHooks"
 # These do not change what a hook decides. `once` counts only in a skill.
 _INERT_KEY = re.compile(r"statusMessage|once|rewake\w+|description|name|id|[_$]?comment\w*|[_/#].*")
@@ -66,7 +64,6 @@ class _Entry:
 
     @property
     def is_background(self) -> bool:
-        """Front matter has only strings."""
         flags = (self._get(self.hook, key) for key in ("async", "asyncRewake"))
         return self.type == "command" and "true" in (str(f).lower() for f in flags)
 
@@ -202,19 +199,8 @@ def _pass_over_untrusted(
     say(f"{omissions.source} is not trusted, so its hooks are passed over{named}\nto accept them: {command}")
 
 
-def check_front_matter(path: str, hooks: object, skipped: Collection[str]) -> list[str]:
-    """For the `hooks` of a skill, command or subagent, none of which run. `skipped` is `agent.skip_hooks`.
-
-    Raises PolicyError if one is a guard. Returns the names of the others, for a notice.
-    """
-    # YAML's aliases let a short text stand for a vast value.
-    if next(islice(json.JSONEncoder(default=str).iterencode(hooks), _MAX_TOKENS, None), None):
-        raise PolicyError(f"{path}: its hooks are too large to check")
-    omissions = _Omissions(path, skipped, None)
-    for entry in _entries(hooks):
-        omissions.add(entry, "hooks in front matter are not supported")
-    omissions.check("to go on, move them to .claude/settings.json")
-    return omissions.others
+def can_block(event: str) -> bool:
+    return _Entry(_event_name(event), {}, {}).is_guard(None)
 
 
 def names_user_hooks(command: str) -> bool:
@@ -228,12 +214,16 @@ def _read(folder: Path, name: str, workspace: Path) -> tuple[Mapping[str, Any], 
     return parse_claude_file(folder / name, content), trusted
 
 
+def _event_name(written: str) -> str:
+    return _EVENTS.get(re.sub(r"[\s_-]", "", written).lower(), written)
+
+
 def _entries(hooks: object) -> Iterator[_Entry]:
     """What has the wrong shape is an entry too, so that it is not overlooked."""
     for key, groups in (hooks if isinstance(hooks, dict) else {"hooks": hooks}).items():
         if not groups or (isinstance(groups, str) and _INERT_KEY.fullmatch(str(key))):
             continue
-        event = _EVENTS.get(re.sub(r"[\s_-]", "", str(key)).lower(), str(key))
+        event = _event_name(str(key))
         for group in groups if isinstance(groups, list) else [groups]:
             listed = group.get("hooks", [group]) if isinstance(group, dict) else [group]
             for hook in listed if isinstance(listed, list) else [listed] * bool(listed):

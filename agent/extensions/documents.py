@@ -14,6 +14,7 @@ import yaml
 from sandbox.util.errors import PolicyError
 
 from ..permissions.rules import PermissionRule, split_list
+from . import claude_hooks
 from .omissions import Omissions
 
 MAX_BYTES = 256 << 10
@@ -32,7 +33,6 @@ _ENDS_PROSE = (*_PROSE, "name", "model", "color", "allowedtools", "arguments", "
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
-_BLOCKING_HOOKS = ("pretooluse", "permissionrequest", "userpromptsubmit", "stop", "subagentstop")
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Document:
     def check_hooks(self) -> None:
         """Hooks in front matter are not run, so a file must not be used without one that guards it."""
         hooks = self.get("hooks") or {}
-        if not isinstance(hooks, dict) or any(_key(event) in _BLOCKING_HOOKS for event in hooks):
+        if not isinstance(hooks, dict) or any(map(claude_hooks.can_block, hooks)):
             raise ValueError("hooks in front matter are not run, and one of its hooks can block")
 
     def report_unsupported(self, supported: Collection[str], omissions: Omissions) -> None:

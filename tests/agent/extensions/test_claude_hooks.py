@@ -1,4 +1,3 @@
-import functools
 import json
 import re
 
@@ -112,15 +111,9 @@ def test_a_project_cannot_disable_the_users_hooks(env, user, project, trusted, r
     assert [hook.command for hook in load(env)[0].PreToolUse] == running
 
 
-def test_a_guard_in_front_matter_stops_the_run(env):
-    with pytest.raises(PolicyError, match=r"SKILL\.md has guard hooks"):
-        claude_hooks.check_front_matter("SKILL.md", hooks(), ())
-    others = hooks("PostToolUse") | hooks(**{"async": "true"})
-    assert len(claude_hooks.check_front_matter("SKILL.md", others, ())) == 2
-    assert claude_hooks.check_front_matter("SKILL.md", None, ()) == []
-    vast = functools.reduce(lambda inner, _: [inner] * 10, range(12), "x")
-    with pytest.raises(PolicyError, match="too large"):
-        claude_hooks.check_front_matter("SKILL.md", {"Notification": vast}, ())
+def test_an_unknown_event_counts_as_one_that_can_block():
+    events = ("pre_tool_use", "TaskCompleted", "PreTolUse", "PostToolUse", "Notification")
+    assert list(map(claude_hooks.can_block, events)) == [True, True, True, False, False]
 
 
 def test_a_script_among_a_hooks_args_is_recognised(env):
