@@ -6,7 +6,7 @@ from collections.abc import Callable
 from . import prompt
 from .core.conversation import Conversation, Item, message, text_of
 from .core.tool import truncate
-from .model import ContextFull, ModelError, Reply
+from .model import ContextFull, Model, ModelError, Reply
 
 THRESHOLD = 0.8  # Of the context window. The rest is room for the summary.
 _BYTES_PER_TOKEN = 3  # A low estimate, which suits code and JSON.
@@ -32,7 +32,7 @@ def is_due(conversation: Conversation, window: int) -> bool:
 
 
 def compact(
-    conversation: Conversation, window: int, call_model: Callable[[list[Item]], Reply], focus: str = ""
+    conversation: Conversation, model: Model, call_model: Callable[[list[Item]], Reply], focus: str = ""
 ) -> None:
     history = conversation.items
     while True:
@@ -44,11 +44,12 @@ def compact(
             if len(json.dumps(shorter)) > 0.95 * len(json.dumps(history)):
                 raise
             history = shorter
-    summary = "\n".join(text_of(item) for item in reply.items if item["type"] == "message").strip()
+    summary = reply.text()
     # A small model may call a tool instead of summarising. The end of the history is then the fallback.
     summary = summary or "\n".join(filter(None, map(_as_text, history[-8:])))
     if not summary:
         raise ModelError("the model gave no summary, so the conversation is left as it was")
+    window = model.context_window
     prompts = truncate("\n\n".join(conversation.state.get("prompts", ())), window // 2)
     note = (
         f"Earlier work was cut to save room. Go on from this summary of it:\n{truncate(summary, window // 2)}"
@@ -67,5 +68,5 @@ def _as_text(item: Item) -> str:
     if item["type"] == "function_call":
         return f"called {item['name']} with {item['arguments']}"
     if item["type"] == "function_call_output":
-        return f"result: {item['output']}"
+        return f"result: {text_of(item)}"
     return f"{item.get('role')}: {text_of(item)}" if item["type"] == "message" else ""

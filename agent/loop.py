@@ -2,28 +2,29 @@
 
 import json
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from . import compaction, prompt
 from .core.budget import Budget, OutOfBudget
-from .core.conversation import Conversation, Item, call_output, message, text_of
-from .core.events import Compacted, ModelReplied, Retrying, TaskOutcome, TextDelta
+from .core.conversation import Conversation, Item, call_output, message
+from .core.events import Compacted, TaskOutcome
 from .core.hooks import HookPoints
 from .core.interrupt import Interrupted
 from .core.tool import Refused, ToolError
-from .model import ContextFull, ModelClient, ModelError, Reply
+from .model import ContextFull, Model, ModelError, Reply, history
+from .model_call import ModelCaller
 from .runner import INTERRUPTED, Call, Runner, parse_arguments
 
 WARN_AFTER, STOP_AFTER = 2, 5  # Consecutive steps that only repeat earlier calls and results.
 REPEATED = "\n[You have made this very call before, with this same result. Do something else, or answer.]"
+NO_ANSWER = "Your reply had no final answer. Call a tool, or answer in text."
 
 
 class Loop:
     def __init__(
         self,
-        model: ModelClient,
+        model: Model,
         runner: Runner,
         conversation: Conversation,
         budget: Budget,
@@ -34,9 +35,7 @@ class Loop:
         """`sections` returns the prompt's changeable sections. It runs before every model call, so keep it quick."""
         self.model, self.runner, self.conversation, self.budget = model, runner, conversation, budget
         self._sections, self._hooks, self._show = sections, hooks, runner.interface.show
-        tools = prompt.definitions(runner.tools.values())
-        self._request_base: dict[str, Any] = {"instructions": instructions}
-        self._request_base |= {"tools": tools} if tools else {}
+        self._call_model = ModelCaller(model, runner, conversation, budget, instructions)
         self._call_ids = {item["call_id"] for item in conversation.items if item["type"] == "function_call"}
 
     def run(self, task: str, attachments: Sequence[Item] = ()) -> TaskOutcome:
@@ -83,15 +82,13 @@ class Loop:
                         "failed", reason=f"the model keeps repeating its call to {calls[-1].name[:100]}"
                     )
                 continue
-            answer = _reply_text(reply)
+            answer = reply.text()
             if reply.cut_short:
                 return TaskOutcome("failed", answer, f"the model's answer was cut short ({reply.cut_short})")
             if not answer:
                 if (stalled := stalled + 1) > WARN_AFTER:
                     return TaskOutcome("failed", reason="the model's replies are empty")
-                self.conversation.add(
-                    [message("user", "Your reply was empty. Call a tool, or answer in text.")]
-                )
+                self.conversation.add([message("user", NO_ANSWER)])
             elif objection := self._hooks.stop(answer, continued):
                 continued = True
                 self.conversation.add([message("user", objection)])
@@ -102,18 +99,16 @@ class Loop:
         """Call the model, and save its reply before any tool runs."""
         conversation = self.conversation
         prompt.update_sections(conversation, self._sections())
+        history.hand_over(conversation, self.model)
         if compaction.is_due(conversation, self.model.context_window):
             self.compact()
         try:
-            turn, reply = self._call_model(conversation.items)
-        except ContextFull as error:
-            self.model.context_window = min(
-                self.model.context_window, error.window or self.model.context_window
-            )
-            if not any(item.get("role") not in ("user", "developer") for item in conversation.items):
+            turn, reply = self._call_model()
+        except ContextFull:
+            if not any(map(history.is_from_model, conversation.items)):
                 raise
             self.compact()
-            turn, reply = self._call_model(conversation.items)
+            turn, reply = self._call_model()
         calls = [self._repair_call(item) for item in reply.items if item["type"] == "function_call"]
         conversation.add(reply.items)
         conversation.set_state(
@@ -124,37 +119,12 @@ class Loop:
     def compact(self, focus: str = "", trigger: Literal["auto", "manual"] = "auto") -> None:
         self._hooks.pre_compact(trigger, focus)
         self._close_unanswered_calls()
+        history.hand_over(self.conversation, self.model)
         before = compaction.estimate_tokens(self.conversation)
-        compaction.compact(
-            self.conversation,
-            self.model.context_window,
-            lambda items: self._call_model(items, for_summary=True)[1],
-            focus,
-        )
+        compaction.compact(self.conversation, self.model, lambda items: self._call_model(items)[1], focus)
         if added := self._hooks.after_compact():
             self.conversation.add([message("user", added)])
         self._show(Compacted(before, compaction.estimate_tokens(self.conversation), self.runner.agent))
-
-    def _call_model(self, items: list[Item], *, for_summary: bool = False) -> tuple[int, Reply]:
-        """With `for_summary`, tools are off and the text is not shown to the user."""
-        self.runner.interrupt.check()
-        turn, started, agent = self.budget.next_turn(), time.monotonic(), self.runner.agent
-        reply = self.model.respond(
-            self._request_base
-            | {"input": list(items)}
-            | ({"tool_choice": "none"} if for_summary and self.runner.tools else {}),
-            self.runner.interrupt,
-            on_text=lambda text: None if for_summary else self._show(TextDelta(text, agent)),
-            on_retry=lambda reason, attempt, delay: self._show(Retrying(reason, attempt, delay, agent)),
-        )
-        self.budget.spend(reply.usage)
-        counts: dict[str, Any] = vars(reply.usage) | {"duration": round(time.monotonic() - started, 6)}
-        self.runner.env.log("model", turn=turn, model=self.model.name, **counts, agent=agent)
-        calls = 0 if for_summary else sum(item["type"] == "function_call" for item in reply.items)
-        self._show(
-            ModelReplied(turn, "" if for_summary else _reply_text(reply), calls, **counts, agent=agent)
-        )
-        return turn, reply
 
     def _repair_call(self, item: Item) -> Call:
         """Return the item's call, and repair what a server would reject in the history: a reused id, or bad JSON."""
@@ -178,10 +148,6 @@ class Loop:
         """A killed run may leave calls with no output, and servers reject such a history."""
         if unanswered := self.conversation.unanswered_calls():
             self.conversation.add(call_output(call, INTERRUPTED) for call in unanswered)
-
-
-def _reply_text(reply: Reply) -> str:
-    return "\n\n".join(text_of(item) for item in reply.items if item["type"] == "message").strip()
 
 
 def _new_id() -> str:

@@ -32,15 +32,7 @@ _MODES = {
 
 def definitions(tools: Iterable[Tool]) -> list[dict[str, Any]]:
     return [
-        # Left out, `strict` defaults to true at OpenAI, which makes every optional argument required.
-        {
-            "type": "function",
-            "name": tool.name,
-            "description": tool.description,
-            "parameters": tool.parameters,
-            "strict": False,
-        }
-        for tool in tools
+        {"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools
     ]
 
 

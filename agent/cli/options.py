@@ -48,7 +48,8 @@ DisallowedTools = Annotated[
 @dataclass(frozen=True)
 class AgentOptions:
     model: Annotated[str | None, Option(metavar="NAME", help="The model.")] = None
-    base_url: Annotated[str | None, Option(metavar="URL", help="A server of the Responses API.")] = None
+    base_url: Annotated[str | None, Option(metavar="URL", help="The model's server.")] = None
+    api: Annotated[str | None, Option(metavar="NAME", help="responses, chat or anthropic.")] = None
     resume: Annotated[
         str | None,
         Option(
@@ -73,7 +74,9 @@ class AgentOptions:
             for values in (self.allowed, self.disallowed)
         )
         tables: dict[str, Mapping[str, object]] = {
-            "agent": {key: getattr(self, key) for key in ("model", "base_url", "max_turns", "max_tokens")},
+            "agent": {
+                key: getattr(self, key) for key in ("api", "model", "base_url", "max_turns", "max_tokens")
+            },
             "permissions": {"mode": self.mode, "allow": allow, "deny": deny},
         }
         given = {

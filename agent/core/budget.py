@@ -20,6 +20,11 @@ class Usage:
     cached_tokens: int = 0  # The input tokens that were in the provider's prompt cache.
     output_tokens: int = 0
 
+    @classmethod
+    def of(cls, *counts: int | None) -> "Usage":
+        """From a server's counts, any of which may be missing."""
+        return cls(*(int(count or 0) for count in counts))
+
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
             self.input_tokens + other.input_tokens,
@@ -39,12 +44,14 @@ class Budget:
         self.max_turns, self.max_tokens, self.max_seconds = turns, tokens, seconds
         self.turns, self.usage, self.timed_out = 0, Usage(), False
         self._turns_before = self._tokens_before = 0
+        self.ended_by: Exception | None = None  # Set by any agent, it ends the task for all.
         self._lock = threading.Lock()
 
     @contextmanager
     def task(self, interrupt: Interrupt) -> Iterator[None]:
         """Start counting for a new task, and interrupt it when its time is up."""
         self._turns_before, self._tokens_before, self.timed_out = self.turns, self.usage.total, False
+        self.ended_by = None
 
         def expire() -> None:
             self.timed_out = True
@@ -60,8 +67,10 @@ class Budget:
             timer.cancel()
 
     def next_turn(self) -> int:
-        """Count a model call and return its number, or raise OutOfBudget."""
+        """Count a model call and return its number, or raise OutOfBudget or `ended_by`."""
         with self._lock:
+            if self.ended_by:
+                raise self.ended_by
             if self.turns - self._turns_before >= self.max_turns:
                 raise OutOfBudget(
                     f"the limit of {pluralize(self.max_turns, 'turn')} is reached (--max-turns)"

@@ -13,6 +13,7 @@ from sandbox.util.errors import SandboxError
 from .images import Image
 
 VERSION = 2  # Since 2, the state has the run's policy.
+_IMAGE_SIZE = 6000  # An image costs about as many tokens as this much text, however large its file.
 Item = dict[str, Any]  # An input item of the Responses API.
 
 
@@ -30,12 +31,18 @@ def _image_parts(images: Sequence[Image]) -> list[dict[str, str]]:
     return [{"type": "input_image", "image_url": image.data_url, "detail": "auto"} for image in images]
 
 
+def parts_of(item: Item) -> list[Item]:
+    """The texts and images of a message or of a call's output."""
+    content = item.get("content") or item.get("output") or []
+    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+
+
+def is_image(part: Item) -> bool:
+    return part.get("type") == "input_image"
+
+
 def text_of(item: Item) -> str:
-    """The text of a message."""
-    content = item.get("content") or ""
-    if isinstance(content, str):
-        return content
-    return "".join(part.get("text") or part.get("refusal") or "" for part in content)
+    return "".join(part.get("text") or part.get("refusal") or "" for part in parts_of(item))
 
 
 def conversation_path(run: str) -> Path:
@@ -49,7 +56,7 @@ class Conversation:
         self.workspace, self.version = workspace, VERSION
         self.items: list[Item] = []
         self.state: dict[str, Any] = {}
-        self.size = 0  # Of the items, in bytes.
+        self.size = 0  # Of the items, in bytes of text.
         self._path: Path | None = None
         self._lock = threading.Lock()
 
@@ -65,6 +72,10 @@ class Conversation:
             conversation.version = header["v"]
             for entry in entries:
                 conversation._append(entry)
+            # Before the state said whose reasoning the items hold, only the policy did.
+            if agent := conversation.state.get("policy", {}).get("policy", {}).get("agent"):
+                origin = ["responses", agent.get("base_url"), agent.get("model")]
+                conversation.state.setdefault("model", origin)
         except FileNotFoundError:
             raise SandboxError(f"run {run} has no conversation; `sandbox runs` lists the others") from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -78,7 +89,7 @@ class Conversation:
             self._path = conversation_path(run)
             try:
                 paths.replace_file(
-                    self._path, _json_line(header) + _json_line({"add": self.items, "state": self.state})
+                    self._path, json_line(header) + json_line({"add": self.items, "state": self.state})
                 )
             except OSError as error:
                 raise self._save_error(error) from None
@@ -100,7 +111,7 @@ class Conversation:
         return [call for call in calls if call not in answered]
 
     def _append(self, entry: dict[str, Any]) -> None:
-        line = _json_line(entry)
+        line = json_line(entry)
         # A round trip, so that we hold exactly what a resumed run will read, and share no object with the
         # caller.
         entry = json.loads(line)
@@ -109,7 +120,9 @@ class Conversation:
                 self.items, self.size = [], 0
             if added := entry.get("add"):
                 self.items += added
-                self.size += len(_json_line(added) if "state" in entry else line)
+                self.size += len(json_line(added) if "state" in entry else line)
+                images = (part for item in added for part in parts_of(item) if is_image(part))
+                self.size += sum(_IMAGE_SIZE - len(image["image_url"]) for image in images)
             self.state.update(entry.get("state", {}))
             if self._path:
                 try:
@@ -124,5 +137,5 @@ class Conversation:
         return SandboxError(f"cannot save the conversation in {self._path}: {error.strerror}")
 
 
-def _json_line(value: object) -> bytes:
+def json_line(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace") + b"\n"

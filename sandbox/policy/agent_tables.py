@@ -1,12 +1,13 @@
 """The config tables that only the agent reads."""
 
 import re
-from typing import Annotated, Literal, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from sandbox.policy.extension_tables import ExtensionTables
-from sandbox.policy.table import Size, Table, Text, Variable
+from sandbox.policy.table import Size, Table, Text, Variable, lower_case
 
 # Keys that a workspace's own file may set without `sandbox trust`, because they only restrict.
 NARROWING = frozenset({"permissions.deny", "permissions.ask"})
@@ -17,6 +18,42 @@ PATH_TOOLS = frozenset({"read", "glob", "grep", "edit", "multiedit", "write", "a
 Mode = Literal["auto", "ask", "acceptEdits", "plan"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 STRICTEST_FIRST = ("plan", "ask", "acceptEdits", "auto")
+
+
+class ModelProvider(NamedTuple):
+    """The defaults of an API, as in its provider's SDK."""
+
+    name: str  # Also that of the SDK's module.
+    url: str
+    url_variable: str
+    key_variables: tuple[str, ...]  # The first that is set is used.
+    model: str
+
+
+OPENAI = ModelProvider(
+    "openai", "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), "gpt-6.2-sol"
+)
+ANTHROPIC = ModelProvider(
+    "anthropic",
+    "https://api.anthropic.com",
+    "ANTHROPIC_BASE_URL",
+    ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+    "claude-opus-5-6",
+)
+Api = Literal["responses", "chat", "anthropic"]
+_PROVIDERS = {"responses": OPENAI, "chat": OPENAI, "anthropic": ANTHROPIC}
+
+
+def without_other_provider(earlier: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """The `earlier` tables, less the server, key and model that they name for another provider's API than `later`.
+
+    Otherwise one provider's key would go to the other's server.
+    """
+    old, new = (_PROVIDERS.get(tables.get("agent", {}).get("api")) for tables in (earlier, later))
+    if not old or not new or old is new:
+        return earlier
+    dropped = ("base_url", "api_key_env", "model")
+    return earlier | {"agent": {key: value for key, value in earlier["agent"].items() if key not in dropped}}
 
 
 def split_rule(text: str) -> tuple[str, str | None]:
@@ -58,8 +95,9 @@ _Url = Annotated[str, AfterValidator(_url)]
 
 
 class AgentSettings(Table):
+    api: Annotated[Api, BeforeValidator(lower_case)] = Field("responses", description="The model's API.")
     model: Text | None = Field(None, description="The model's name.")
-    base_url: _Url | None = Field(None, description="A server of the Responses API.")
+    base_url: _Url | None = Field(None, description="The model's server, as that API's own SDK takes it.")
     api_key_env: Variable = Field("OPENAI_API_KEY", description="The variable that holds the model's key.")
     reasoning_effort: Text | None = Field(None, description="Passed to the model, such as 'low' or 'high'.")
     developer_instructions: Text = Field("", description="Standing instructions for the model.")
@@ -71,6 +109,19 @@ class AgentSettings(Table):
     tools: dict[str, bool] = Field({}, description="Switch tools off by name, as in WebFetch = false.")
     fetch: Literal["direct", "tavily"] = Field("direct", description="How WebFetch gets a page.")
     tavily_url: _Url = Field("https://api.tavily.com", description="Where Tavily's API is.")
+
+    def model_post_init(self, _: object) -> None:
+        if "api_key_env" not in self.model_fields_set:  # It stays unset, so a later layer's API changes it.
+            vars(self)["api_key_env"] = self.provider.key_variables[0]
+
+    @property
+    def provider(self) -> ModelProvider:
+        return _PROVIDERS[self.api]
+
+    @property
+    def key_variables(self) -> tuple[str, ...]:
+        """The variables that may hold the model's key."""
+        return (self.api_key_env,) if "api_key_env" in self.model_fields_set else self.provider.key_variables
 
 
 class PermissionSettings(Table):
