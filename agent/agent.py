@@ -23,7 +23,7 @@ from .environment import SandboxEnvironment, with_system_policy
 from .extensions import configure, guides
 from .extensions.registry import Extensions
 from .loop import Loop
-from .model import ModelClient, ModelError, endpoint, without_credentials
+from .model import ModelClient, ModelError, without_credentials
 from .permissions import settings
 from .permissions.evaluate import Permissions
 from .permissions.rules import BUILT_IN, tool_name
@@ -53,14 +53,8 @@ class Agent:
         self, run_config: RunConfig, interface: Interface, provenance: Provenance | None = None
     ) -> None:
         policy = with_system_policy(run_config)
-        url, key = (
-            endpoint(policy.agent, run_config.environ),
-            run_config.environ.get(policy.agent.api_key_env, ""),
-        )
         self.model = ModelClient(
             policy.agent,
-            url,
-            key.strip(),
             run_config.environ,
             lambda fields, size: self.env.sandbox.log_model_call(fields, size),
         )
@@ -171,7 +165,8 @@ class Agent:
         """The server and the model are saved even if a variable or a default chose them."""
         policy = self.env.run_config.policy
         url = without_credentials(self.model.url)
-        agent = policy.agent.model_copy(update={"base_url": url, "model": self.model.name})
+        chosen = {"base_url": url, "model": self.model.name, "api": self.model.api}
+        agent = policy.agent.model_copy(update=chosen)
         policy = policy.model_copy(update={"agent": agent, "permissions": self.approver.lasting_settings})
         self.conversation.set_state("policy", configure.to_json(policy, self.env.provenance))
 

@@ -56,7 +56,7 @@ def confine(run_config: RunConfig, permissions: PermissionSettings | None = None
     since the sandbox gets only a placeholder for them.
     """
     policy, keys = with_system_policy(run_config), api_keys(run_config)
-    key_variables = (policy.agent.api_key_env, TAVILY_KEY)
+    key_variables = (*policy.agent.key_variables, TAVILY_KEY)
     if taken := next((name for name in key_variables if name in policy.secrets), None):
         raise PolicyError(f"{taken} is the agent's own key: give the sandbox its secret under another name")
 
@@ -85,7 +85,7 @@ def api_keys(run_config: RunConfig) -> list[str]:
     """The values of the model's key and Tavily's, if they are long enough to be real."""
     values = (
         run_config.environ.get(name, "").strip()
-        for name in (with_system_policy(run_config).agent.api_key_env, TAVILY_KEY)
+        for name in (*with_system_policy(run_config).agent.key_variables, TAVILY_KEY)
     )
     return [value for value in values if len(value) >= _MIN_KEY_LENGTH]
 
@@ -101,7 +101,7 @@ def joined_policy(wanted: Policy, sandbox: InternalSandbox, keys: Sequence[str])
                 f"the agent's rules {key} paths that {name} does not\n"
                 f"add {key} = {json.dumps(missing)} under [filesystem] in the config, then: {restart}"
             )
-    key_variables = (wanted.agent.api_key_env, TAVILY_KEY)
+    key_variables = (*wanted.agent.key_variables, TAVILY_KEY)
     if sandbox.has_variable(key_variables, keys) or any(each in actual.secrets for each in key_variables):
         raise PolicyError(f"{name} was given the agent's own API key; use a sandbox that was not")
     own = wanted.model_dump(include={*AgentTables.model_fields}, exclude_unset=True)

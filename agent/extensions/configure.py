@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sandbox.audit import run_state, runs
 from sandbox.policy import profiles, trust
+from sandbox.policy.agent_tables import AgentSettings
 from sandbox.policy.extension_tables import Hook
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import FLAGS, WORKSPACE_FILE, combine, extended, named_layer, user_file
@@ -20,7 +21,7 @@ from sandbox.util.errors import PolicyError, SandboxError
 from ..core.conversation import Conversation
 from ..core.provenance import Provenance
 from ..environment import current_taint
-from ..model import server_url, without_credentials
+from ..model import check_key_stays_out, server_url, without_credentials
 from ..permissions import settings
 from ..permissions.evaluate import Permissions
 from ..permissions.rules import EDITORS, READERS
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
 
 _DEFAULT = Layer("the agent's default", {"filesystem": {"review": True}})
+_FIRST_API: dict[tuple[str, ...], Any] = {("agent", "api"): "responses"}  # Of a run that saved none.
 
 
 def for_conversation(
@@ -155,8 +157,9 @@ def _resume(
     # The skills' grants are worked out again, as one may have become a symlink.
     key = ("filesystem", "read")
     reads = [path for path in saved.settings.get(key, ()) if path not in earlier.skill_folders]
-    saved = replace(saved, settings=saved.settings | {key: reads})
+    saved = replace(saved, settings=_FIRST_API | saved.settings | {key: reads})
     policy = saved.resume(str(workspace), now.config, given, announce)
+    check_key_stays_out(AgentSettings(api=saved.settings["agent", "api"]), policy, os.environ)
     gained = _commands(hook for hook in policy.hooks.PreToolUse if hook not in saved.hooks)
     # The user may have revoked the project's trust since.
     servers = tuple(name for name in earlier.project_servers if name in now.project_servers)
@@ -174,11 +177,11 @@ def _from_audit_log(
     """The policy for a conversation of format 1, which has none of its own."""
     system_policy = SystemPolicy.load()
     now = system_policy.apply(fresh, workspace).agent
-    url = without_credentials(server_url(now, os.environ))
+    url = without_credentials(server_url(AgentSettings() if now.api == "anthropic" else now, os.environ))
     if not (saved := SavedPolicy.from_start_event(runs.start_event(run))):
         announce(
             f"the policy of run {run} is not on record, so only today's config and flags apply\n"
-            f"the conversation goes to {url}"
+            f"the conversation goes to {without_credentials(server_url(now, os.environ))}"
         )
         return fresh
     urls = {}
@@ -187,10 +190,12 @@ def _from_audit_log(
         origin = saved.settings.get(("agent", name))
         if origin:
             urls["agent", name] = current if f"{current}/".startswith(f"{origin}/") else origin + usual_path
+    saved = replace(saved, settings=_FIRST_API | saved.settings)
     policy = replace(saved, settings={("agent", "base_url"): url} | saved.settings | urls).resume(
         str(workspace), config, given, announce
     )
-    if not any("base_url" in layer.tables.get("agent", {}) for layer in given):
+    check_key_stays_out(AgentSettings(), policy, os.environ)
+    if policy.agent.base_url and not any("base_url" in layer.tables.get("agent", {}) for layer in given):
         announce(
             f"the record of run {run} does not have its server's whole URL, so this goes to {policy.agent.base_url}\n"
             "to name another: --base-url URL"

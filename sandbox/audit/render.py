@@ -132,7 +132,7 @@ def _parts(event: Event) -> list[str]:
             tokens = (
                 f"{as_int(event.get('input_tokens')):,} tokens in, {as_int(event.get('output_tokens')):,} out"
             )
-            return [field("turn", "turn "), field("model"), tokens, elapsed]
+            return [field("turn", "turn "), field("model"), tokens, elapsed, field("error")]
         case "tool":
             return [f"{field('tool')} {field('summary')}".strip(), field("agent", "agent "), call]
         case "permission":

@@ -40,14 +40,15 @@ def command(
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     again: Annotated[bool, Option("--again", help="Also run the tasks that have finished before.")] = False,
     model: Annotated[str | None, Option(metavar="NAME", help="The model, for the agent's tasks.")] = None,
-    base_url: Annotated[str | None, Option(metavar="URL", help="A server of the Responses API.")] = None,
+    base_url: Annotated[str | None, Option(metavar="URL", help="The model's server.")] = None,
+    api: Annotated[str | None, Option(metavar="NAME", help="responses, chat or anthropic.")] = None,
 ) -> int:
     """Run many tasks, each in its own sandbox, and print one JSON result a line.
 
     Changes are held for review unless you pass --in-place. Run it again to do only what is unfinished.
     The exit status is 0 if every task's is, 125 if a sandbox failed, and otherwise 1.
     """
-    agent = {key: value for key, value in {"model": model, "base_url": base_url}.items() if value}
+    agent = {key: value for key, value in {"model": model, "base_url": base_url, "api": api}.items() if value}
     defaults = Layer("the batch's default", {"filesystem": {"review": True}})
     policy = combine([defaults, *options.layers, Layer.of(FLAGS, {"agent": agent})])
     if options.ask or options.status_file or policy.network.publish:

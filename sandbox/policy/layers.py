@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.policy import anchors, profiles, project, trust
-from sandbox.policy.agent_tables import STRICTEST_FIRST
+from sandbox.policy.agent_tables import STRICTEST_FIRST, without_other_provider
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.files import WORKSPACE_FILE as WORKSPACE_FILE
 from sandbox.policy.files import Layer, is_present, parse_layer, read_small
@@ -212,6 +212,7 @@ def summary(policy: Policy) -> str:
     """The line that `--dry-run` prints. The other settings may hold tokens."""
     shown: dict[str, Any] = dict.fromkeys(("profiles", "filesystem", "network", "secrets", "limits"), True)
     shown |= {"audit": {"labels", "trace"}} if policy.audit.labels or policy.audit.trace else {}
+    shown |= {"agent": {"api"}} if "api" in policy.agent.model_fields_set else {}
     return f"policy: {printable(policy.model_dump_json(include=shown, exclude_defaults=True))}"
 
 
@@ -226,7 +227,7 @@ def merged(layers: Iterable[Layer]) -> dict[str, Any]:
         if "optional" in tables:  # What a later layer asks for is required again, unless it says otherwise.
             required = {*layer.tables.get("secrets", ()), *_granted_paths(layer)}
             tables["optional"] = tuple(item for item in tables["optional"] if item not in required)
-        tables = merge(tables, layer.tables)
+        tables = merge(without_other_provider(tables, layer.tables), layer.tables)
     return tables
 
 

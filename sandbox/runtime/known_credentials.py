@@ -16,8 +16,9 @@ def of_variables(variables: Iterable[tuple[str, str]]) -> list[str]:
 
 def of_policy(policy: Policy, environ: Mapping[str, str]) -> list[str]:
     variables = list(environment.requested_variables(policy.env, environ).items())
-    variables += [("API_KEY", environ.get(name, "")) for name in (policy.agent.api_key_env, *policy.secrets)]
-    urls = [policy.agent.base_url or "", environ.get("OPENAI_BASE_URL", "")]
+    keys = (*policy.agent.key_variables, *policy.secrets)
+    variables += [("API_KEY", environ.get(name, "")) for name in keys]
+    urls = [policy.agent.base_url or "", environ.get(policy.agent.provider.url_variable, "")]
 
     def expanded(text: str) -> str:
         variables.extend((name, environ.get(name, "")) for name, _ in re.findall(_VARIABLE, text))
