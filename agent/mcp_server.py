@@ -18,7 +18,7 @@ from .approvals import Approver
 from .core.events import Unattended
 from .core.interrupt import Interrupt
 from .environment import SandboxEnvironment
-from .extensions.hooks import HookRunner
+from .extensions.hooks.dispatch import HookRunner
 from .permissions.rules import EDITORS, READERS
 from .runner import Call, Runner
 from .tools.catalogue import local_tools

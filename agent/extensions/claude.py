@@ -15,7 +15,8 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
 
 from ..permissions.settings import CLAUDE_FILES, Notify, parse_claude_file, read_claude_file
-from . import claude_servers, skills
+from . import claude_servers
+from .instructions import skills
 
 SERVERS_FILE = ".mcp.json"
 _SERVERS_KEYS = ("$schema", "mcpServers")

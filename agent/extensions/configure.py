@@ -26,7 +26,8 @@ from ..permissions import settings
 from ..permissions.evaluate import Permissions
 from ..permissions.rules import EDITORS, READERS
 from ..permissions.settings import Notify
-from . import claude, claude_hooks, claude_servers, hook_matching, hook_process
+from . import claude, claude_servers
+from .hooks import claude_hooks, matching, on_host
 
 if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
@@ -249,12 +250,12 @@ def _finish(
     bounded = SystemPolicy.load().apply(policy, workspace)
     taint, scripts = current_taint(policy, workspace, provenance.batch_root), []
     has_hooks_folder = any(".claude" in path for path in policy.filesystem.read)
-    hook_matching.check(bounded, notify)
+    matching.check(bounded, notify)
     for hook in _all_hooks(bounded):
         if hook.host and hook not in host_hooks:
             raise PolicyError(f"the hook {hook.line!r} asks to run on the host, which only {user_file()} may")
         if hook.host:
-            scripts += hook_process.trusted_scripts(
+            scripts += on_host.trusted_scripts(
                 hook, taint, {**os.environ, "CLAUDE_PROJECT_DIR": str(workspace)}
             )
         elif not has_hooks_folder and claude_hooks.names_user_hooks(hook.line):

@@ -12,9 +12,9 @@ from ..environment import SandboxEnvironment
 from ..permissions.rules import BUILT_IN
 from ..permissions.settings import Notify
 from . import custom, tasks
-from .hooks import HookRunner
+from .hooks.dispatch import HookRunner
 from .host import ExtensionHost
-from .instructions import Instructions
+from .instructions.loader import Instructions
 
 if TYPE_CHECKING:
     from .mcp_client import McpClient

@@ -57,8 +57,8 @@ def test_the_code_that_a_reviewer_is_sent_to_exists(page):
 
 
 def test_the_extensions_work_as_written(env):
-    page = ROOT / "docs/extensions.md"
-    (_, hook), _, (_, tool) = blocks(page, "toml")
+    (_, hook), _ = blocks(ROOT / "docs/hooks.md", "toml")
+    _, (_, tool) = blocks(ROOT / "docs/extensions.md", "toml")
     (_, rule), (_, command), (_, skill), (_, subagent) = blocks(ROOT / "docs/instructions.md", "markdown")
     put(env.work / ".claude/rules/api.md", rule)
     put(env.work / ".claude/commands/fix.md", command)

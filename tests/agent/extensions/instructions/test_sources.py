@@ -4,8 +4,8 @@ import pytest
 from sandbox_first_agent.approvals import Approver
 from sandbox_first_agent.core.events import Unattended
 from sandbox_first_agent.environment import SandboxEnvironment
-from sandbox_first_agent.extensions import sources as module
-from sandbox_first_agent.extensions.omissions import Omissions
+from sandbox_first_agent.extensions.instructions import sources as module
+from sandbox_first_agent.extensions.instructions.omissions import Omissions
 from support.env import SECRET, put
 
 from sandbox import Policy

@@ -1,6 +1,6 @@
 import pytest
 from sandbox_first_agent.core.tool import Intent
-from sandbox_first_agent.extensions import hook_matching
+from sandbox_first_agent.extensions.hooks import matching
 
 from sandbox import Policy
 from sandbox.policy.extension_tables import Hook
@@ -28,8 +28,8 @@ from sandbox.util.errors import PolicyError
     ],
 )
 def test_a_matcher_refuses_broadly_and_approves_narrowly(matcher, name, runs, approves):
-    assert hook_matching.matches(matcher, name) == runs
-    assert hook_matching.matches_exactly(matcher, name, anchored=True) == approves
+    assert matching.matches(matcher, name) == runs
+    assert matching.matches_exactly(matcher, name, anchored=True) == approves
 
 
 @pytest.mark.parametrize(
@@ -51,13 +51,13 @@ def test_a_matcher_refuses_broadly_and_approves_narrowly(matcher, name, runs, ap
 def test_so_does_a_condition(condition, tool, subject, runs, approves):
     intent = Intent("execute", "", command=subject) if tool == "Bash" else Intent("edit", "", (subject,))
     arguments = Hook(command="true", **{"if": condition}), tool, intent, "/work", "/work"
-    assert (hook_matching.may_meet(*arguments), hook_matching.meets_wholly(*arguments)) == (runs, approves)
+    assert (matching.may_meet(*arguments), matching.meets_wholly(*arguments)) == (runs, approves)
 
 
 def test_a_hook_that_can_never_run_is_named():
     def check(event="PreToolUse", **fields):
         notices = []
-        hook_matching.check(Policy(hooks={event: [{"command": "true", **fields}]}), notices.append)
+        matching.check(Policy(hooks={event: [{"command": "true", **fields}]}), notices.append)
         return "".join(notices)
 
     assert "put a rule" in check(matcher="Bash(git *)") and "Bsh" in check(**{"if": "Bsh(git *)"})

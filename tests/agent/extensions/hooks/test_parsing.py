@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from sandbox_first_agent.extensions import hook_output
+from sandbox_first_agent.extensions.hooks import parsing
 
 from sandbox.policy.extension_tables import Hook
 
@@ -28,7 +28,7 @@ MISSING = "python3: can't open file '/a.py': [Errno 2] No such file or directory
     ],
 )
 def test_what_blocks_and_that_none_of_it_approves(event, on_failure, code, stdout, stderr, blocks):
-    result = hook_output.parse(event, Hook(command="x", on_failure=on_failure), code, stdout, stderr)
+    result = parsing.parse(event, Hook(command="x", on_failure=on_failure), code, stdout, stderr)
     assert (bool(result.block), result.decision) == (blocks, None)
 
 
@@ -44,4 +44,4 @@ def test_what_blocks_and_that_none_of_it_approves(event, on_failure, code, stdou
     ],
 )
 def test_a_replaced_output_has_nothing_of_the_original(response, text):
-    assert hook_output.text_of_response(response, "private") == text
+    assert parsing.text_of_response(response, "private") == text

@@ -8,11 +8,11 @@ from difflib import get_close_matches
 
 from sandbox.util.text import printable
 
-from ..core.conversation import Conversation, Item, message
-from ..core.tool import Arguments, Intent, Refused, ToolContext, ToolError, ToolOutput, TypedTool
-from ..permissions.rules import PermissionRule
-from ..permissions.settings import Notify
-from ..runner import Runner
+from ...core.conversation import Conversation, Item, message
+from ...core.tool import Arguments, Intent, Refused, ToolContext, ToolError, ToolOutput, TypedTool
+from ...permissions.rules import PermissionRule
+from ...permissions.settings import Notify
+from ...runner import Runner
 from . import mentions
 from .catalogue import Catalogue
 from .skills import Skill

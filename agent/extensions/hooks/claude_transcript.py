@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
-from ..core.conversation import Item, text_of
+from ...core.conversation import Item, text_of
 
 
 def render(items: Iterable[Item], session: str, cwd: str, agent_id: str | None = None) -> str:

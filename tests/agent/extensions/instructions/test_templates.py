@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 from sandbox_first_agent.core.tool import ToolError
-from sandbox_first_agent.extensions.templates import Template
+from sandbox_first_agent.extensions.instructions.templates import Template
 
 
 def render(text, arguments, run=lambda command: f"<{command}>"):

@@ -8,9 +8,9 @@ from dataclasses import replace
 from sandbox.util import paths
 from sandbox.util.text import listing
 
-from ..core.tool import ToolOutput
-from ..permissions.settings import Notify
-from ..runner import Call, Runner
+from ...core.tool import ToolOutput
+from ...permissions.settings import Notify
+from ...runner import Call, Runner
 from . import markup
 from .sources import Sources
 

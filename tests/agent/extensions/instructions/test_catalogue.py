@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 
 import pytest
-from sandbox_first_agent.extensions.catalogue import Catalogue
-from sandbox_first_agent.extensions.omissions import Omissions
+from sandbox_first_agent.extensions.instructions.catalogue import Catalogue
+from sandbox_first_agent.extensions.instructions.omissions import Omissions
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from sandbox_first_agent.extensions import claude_hooks
+from sandbox_first_agent.extensions.hooks import claude_hooks
 from support.env import put
 
 from sandbox.policy import trust

@@ -1,5 +1,5 @@
 import pytest
-from sandbox_first_agent.extensions import documents
+from sandbox_first_agent.extensions.instructions import documents
 
 EXAMPLE = '\n\n<example>\nContext: a change\nuser: "check it"\n{}</example>\n\n'
 

@@ -5,7 +5,7 @@ import threading
 from sandbox.util import paths
 from sandbox.util.text import listing, printable
 
-from ..permissions.settings import Notify
+from ...permissions.settings import Notify
 
 _MAX_NAMES, _MAX_NAMES_PER_DETAIL, _MAX_DETAILS = 50, 3, 50
 

@@ -7,15 +7,15 @@ from typing import Any, cast
 
 from sandbox.util import paths
 
-from ..approvals import Approver
-from ..core.conversation import Conversation
-from ..core.tool import Intent, Refused, Tool, ToolContext
-from ..environment import SandboxEnvironment
-from ..permissions.settings import Notify
-from ..runner import Runner
+from ...approvals import Approver
+from ...core.conversation import Conversation
+from ...core.tool import Intent, Refused, Tool, ToolContext
+from ...environment import SandboxEnvironment
+from ...permissions.settings import Notify
+from ...runner import Runner
+from ..host import ExtensionHost
 from . import catalogue, skills, subagents
 from .guides import Guides
-from .host import ExtensionHost
 from .invocation import Invoker, LoadSkill
 from .omissions import Omissions
 from .sources import SourceFile, Sources

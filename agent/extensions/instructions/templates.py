@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from ..core.tool import ToolError
+from ...core.tool import ToolError
 
 INLINE_COMMAND = re.compile(
     r"^[ \t]*```![ \t]*\n((?:(?!```).)*)```|(?<!\S)!`([^`\n]+)`", re.DOTALL | re.MULTILINE

@@ -15,10 +15,10 @@ from sandbox.policy.taint import Taint
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
-from ..core.interrupt import Interrupt
-from ..environment import SandboxEnvironment
-from ..tools import shell
-from . import planted_code
+from ...core.interrupt import Interrupt
+from ...environment import SandboxEnvironment
+from ...tools import shell
+from .. import planted_code
 
 Exit = tuple[int | None, bytes, bytes]  # The status, which is None after a timeout, then stdout and stderr.
 

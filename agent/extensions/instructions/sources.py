@@ -12,9 +12,9 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, trace, within
 from sandbox.util.paths import holds_home
 
-from ..approvals import Approver
-from ..environment import SandboxEnvironment
-from ..permissions.rules import READERS
+from ...approvals import Approver
+from ...environment import SandboxEnvironment
+from ...permissions.rules import READERS
 from .documents import MAX_BYTES
 from .omissions import Omissions
 

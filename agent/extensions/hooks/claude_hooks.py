@@ -17,8 +17,8 @@ from sandbox.policy.models import Policy
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
-from ..permissions.settings import CLAUDE_FILES, Notify, parse_claude_file, read_claude_file
-from . import hook_matching
+from ...permissions.settings import CLAUDE_FILES, Notify, parse_claude_file, read_claude_file
+from . import matching
 
 # Events that we lack. At these a hook can block something that also happens here.
 _MISSING_LOOP_EVENTS = ("PostToolBatch", "TaskCreated", "TaskCompleted")
@@ -101,7 +101,7 @@ class _Entry:
         table["matcher"] = "|".join(map(str, matcher)) if isinstance(matcher, list) else matcher
         table |= {"async": True} if self.is_background else {}
         Policy(hooks={self.event: [table]})
-        hook_matching.condition_rule(table.get("if", "*"))
+        matching.condition_rule(table.get("if", "*"))
         return table
 
     @staticmethod

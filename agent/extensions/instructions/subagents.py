@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
-from ..approvals import Approver
-from ..core.conversation import Conversation
-from ..core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
-from ..permissions.rules import READERS, PermissionRule
+from ...approvals import Approver
+from ...core.conversation import Conversation
+from ...core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
+from ...permissions.rules import READERS, PermissionRule
+from ..host import ExtensionHost
 from . import catalogue
 from .catalogue import Catalogue
 from .documents import UNSUPPORTED, Document
-from .host import ExtensionHost
 from .omissions import Omissions
 from .skills import Skill
 from .sources import SourceFile

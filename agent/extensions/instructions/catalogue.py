@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from itertools import accumulate
 from typing import Protocol
 
-from ..core.tool import ToolError
-from ..permissions.evaluate import Permissions
-from ..permissions.rules import PermissionRule, equivalent_names
+from ...core.tool import ToolError
+from ...permissions.evaluate import Permissions
+from ...permissions.rules import PermissionRule, equivalent_names
 from . import documents
 from .documents import Document
 from .omissions import Omissions

@@ -11,17 +11,17 @@ from typing import Any, Literal, Self
 from sandbox.policy.extension_tables import Hook
 from sandbox.util.errors import SandboxError
 
-from ..core.conversation import Conversation, text_of
-from ..core.hooks import HookDecision, HookPoints, with_notes
-from ..core.interrupt import Interrupt
-from ..core.tool import Refused, Tool, ToolContext, ToolOutput
-from ..environment import SandboxEnvironment
-from ..permissions.settings import Notify
-from . import hook_matching, hook_transcript, hook_views
-from .hook_output import HookResult, text_of_response
-from .hook_session import HookSession
-from .hook_views import CallView, Forms
-from .host import HookHost
+from ...core.conversation import Conversation, text_of
+from ...core.hooks import HookDecision, HookPoints, with_notes
+from ...core.interrupt import Interrupt
+from ...core.tool import Refused, Tool, ToolContext, ToolOutput
+from ...environment import SandboxEnvironment
+from ...permissions.settings import Notify
+from ..host import HookHost
+from . import call_views, claude_transcript, matching
+from .call_views import CallView, Forms
+from .parsing import HookResult, text_of_response
+from .session import HookSession
 
 Handler = tuple[Hook, ...]  # Hooks that differ only in when they run. Their command runs once.
 
@@ -122,9 +122,9 @@ class HookRunner(HookPoints):
         self, event: str, tool: Tool, arguments: Mapping[str, Any], context: ToolContext
     ) -> HookDecision:
         """Each hook may change the input once. All the others then judge the new input."""
-        if not (handlers := self._handlers(event, hook_views.names(tool.name))):
+        if not (handlers := self._handlers(event, call_views.names(tool.name))):
             return HookDecision()
-        changes, updated, results = hook_views.before(tool, arguments, context), None, []
+        changes, updated, results = call_views.before(tool, arguments, context), None, []
         may_change = set(handlers if event == "PreToolUse" else ())
         # For each hook that has seen the current input, the paths that it approves. A call with none has None.
         approved: dict[Handler, set[str | None]] = {}
@@ -135,13 +135,13 @@ class HookRunner(HookPoints):
                 self._halt_if_asked([result])
                 if result.block:
                     return HookDecision("deny", result.block)
-                changed = changed or hook_views.changed_input(view, result.arguments)
+                changed = changed or call_views.changed_input(view, result.arguments)
                 approves = result.decision == "allow" and self._may_approve(handler, view)
                 (paths if approves else withheld).add(view.path)
             approved[handler] = set() if changed else paths - withheld
             if changed and handler in may_change:
                 may_change.remove(handler)
-                changes, updated = hook_views.before(tool, changed, context), changed
+                changes, updated = call_views.before(tool, changed, context), changed
                 # A hook has judged its own new input, unless that has several views.
                 own = set() if withheld else _paths(changes)
                 approved = {handler: own} if len(changes) == 1 else {}
@@ -156,12 +156,12 @@ class HookRunner(HookPoints):
     def _report(
         self, event: str, tool: Tool, arguments: Mapping[str, Any], output: ToolOutput, context: ToolContext
     ) -> ToolOutput:
-        handlers = self._handlers(event, hook_views.names(tool.name))
-        changes, results = hook_views.after(tool, arguments, context) if handlers else [], []
+        handlers = self._handlers(event, call_views.names(tool.name))
+        changes, results = call_views.after(tool, arguments, context) if handlers else [], []
         for handler in handlers:
             for view in self._views(handler, changes):
                 fields = _call_fields(view, context) | (
-                    {"tool_response": hook_views.response(view, output)}
+                    {"tool_response": call_views.response(view, output)}
                     if event == "PostToolUse"
                     else {"error": output.text, "is_interrupt": False}
                 )
@@ -177,7 +177,7 @@ class HookRunner(HookPoints):
         """Those whose matcher meets one of `subjects`. An event that has none ignores matchers."""
         handlers: dict[object, Handler] = {}
         for hook in getattr(self._hooks, event):
-            if subjects is None or any(hook_matching.matches(hook.matcher, name) for name in subjects):
+            if subjects is None or any(matching.matches(hook.matcher, name) for name in subjects):
                 key = (hook.line, hook.host, hook.background, hook.on_failure)
                 handlers[key] = (*handlers.get(key, ()), hook)
         return list(handlers.values())
@@ -185,8 +185,8 @@ class HookRunner(HookPoints):
     def _views(self, handler: Handler, changes: list[Forms]) -> Iterator[CallView]:
         def is_met(view: CallView) -> bool:
             return any(
-                hook_matching.matches(hook.matcher, view.name)
-                and hook_matching.may_meet(hook, view.name, view.intent, self._env.workspace, self._env.cwd)
+                matching.matches(hook.matcher, view.name)
+                and matching.may_meet(hook, view.name, view.intent, self._env.workspace, self._env.cwd)
                 for hook in handler
             )
 
@@ -199,8 +199,8 @@ class HookRunner(HookPoints):
             return False
         anchored = line not in env.provenance.claude_hooks
         if any(
-            hook_matching.matches_exactly(hook.matcher, view.name, anchored=anchored)
-            and hook_matching.meets_wholly(hook, view.name, view.intent, env.workspace, env.cwd)
+            matching.matches_exactly(hook.matcher, view.name, anchored=anchored)
+            and matching.meets_wholly(hook, view.name, view.intent, env.workspace, env.cwd)
             for hook in handler
         ):
             return True
@@ -232,12 +232,12 @@ class HookRunner(HookPoints):
         if conversation := self._agent.conversation:
             transcripts["transcript_path"] = (
                 f"{run}.jsonl",
-                hook_transcript.render(conversation.items, run, cwd),
+                claude_transcript.render(conversation.items, run, cwd),
             )
         if subagent := self._subagent:
             fields = {"agent_id": subagent.id, "agent_type": subagent.type, **fields}
             if event == "SubagentStop":
-                text = hook_transcript.render(subagent.conversation.items, run, cwd, subagent.id)
+                text = claude_transcript.render(subagent.conversation.items, run, cwd, subagent.id)
                 transcripts["agent_transcript_path"] = f"agent-{subagent.id}.jsonl", text
         return self._session.run(event, hook, fields, transcripts, interrupt or self._agent.interrupt)
 

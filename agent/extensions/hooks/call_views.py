@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
-from ..core.tool import Intent, Refused, Tool, ToolContext, ToolError, ToolOutput
-from ..tools import patchformats, textfiles
-from ..tools.patchformats import FilePatch, Hunk
+from ...core.tool import Intent, Refused, Tool, ToolContext, ToolError, ToolOutput
+from ...tools import patchformats, textfiles
+from ...tools.patchformats import FilePatch, Hunk
 
 _RESPONSE_KEYS = {
     "file_path": "filePath",

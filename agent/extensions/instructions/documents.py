@@ -13,8 +13,8 @@ import yaml
 
 from sandbox.util.errors import PolicyError
 
-from ..permissions.rules import PermissionRule, split_list
-from . import claude_hooks
+from ...permissions.rules import PermissionRule, split_list
+from ..hooks import claude_hooks
 from .omissions import Omissions
 
 MAX_BYTES = 256 << 10

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 from sandbox_first_agent.core.tool import ToolError
-from sandbox_first_agent.extensions import subagents
-from sandbox_first_agent.extensions.omissions import Omissions
-from sandbox_first_agent.extensions.sources import SourceFile
+from sandbox_first_agent.extensions.instructions import subagents
+from sandbox_first_agent.extensions.instructions.omissions import Omissions
+from sandbox_first_agent.extensions.instructions.sources import SourceFile
 from sandbox_first_agent.permissions.evaluate import Permissions
 from sandbox_first_agent.runner import Call
 from support.env import put

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..permissions.rules import PermissionRule
+from ...permissions.rules import PermissionRule
 from . import catalogue
 from .catalogue import Catalogue
 from .documents import Document

@@ -1,5 +1,5 @@
 import pytest
-from sandbox_first_agent.extensions import markup
+from sandbox_first_agent.extensions.instructions import markup
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-from sandbox_first_agent.extensions.omissions import Omissions
+from sandbox_first_agent.extensions.instructions.omissions import Omissions
 
 
 def test_notices_of_one_kind_share_a_line_and_come_once():

@@ -12,12 +12,12 @@ from pathlib import Path
 from sandbox.policy.extension_tables import Hook
 from sandbox.util.errors import SandboxError
 
-from ..core.interrupt import Interrupt, Interrupted
-from ..environment import SandboxEnvironment
-from ..permissions.settings import Notify
-from . import hook_output, hook_process
-from .hook_output import HookResult
-from .host import HookHost
+from ...core.interrupt import Interrupt, Interrupted
+from ...environment import SandboxEnvironment
+from ...permissions.settings import Notify
+from ..host import HookHost
+from . import on_host, parsing
+from .parsing import HookResult
 
 # For each field of the input that names a transcript, the file's name and text.
 Transcripts = Mapping[str, tuple[str, str]]
@@ -119,22 +119,20 @@ class HookSession:
         texts = {field: (name, self._redact(text).encode()) for field, (name, text) in transcripts.items()}
         if hook.host:
             # It gets its own copy, since a sandbox could forge the other.
-            with hook_process.host_scratch() as folder:
+            with on_host.host_scratch() as folder:
                 for field, (name, text) in texts.items():
                     message[field] = f"{folder}/{name}"
                     Path(message[field]).write_bytes(text)
-                done = hook_process.run_on_host(
-                    hook, json.dumps({**message, **fields}).encode(), env, interrupt
-                )
+                done = on_host.run_on_host(hook, json.dumps({**message, **fields}).encode(), env, interrupt)
         else:
             message |= {field: self._write(name, text) for field, (name, text) in texts.items()}
             variables = (
                 {"CLAUDE_ENV_FILE": f"{self._folder}/{self._env_file}"} if event == "SessionStart" else {}
             )
             stdin = self._redact(json.dumps({**message, **fields})).encode()
-            done = hook_process.run_in_sandbox(hook, stdin, env, interrupt, variables)
+            done = on_host.run_in_sandbox(hook, stdin, env, interrupt, variables)
         stdout, stderr = (data.decode("utf-8-sig", "replace").strip() for data in done[1:])
-        result = hook_output.parse(event, hook, done[0], stdout, stderr)
+        result = parsing.parse(event, hook, done[0], stdout, stderr)
         if result.failure:
             self._notify(f"{result.failure} ({hook.line[:200]})")
         if result.message:

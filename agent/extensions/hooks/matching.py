@@ -9,10 +9,10 @@ from sandbox.policy.extension_tables import TOOL_EVENTS, Hook, matcher_pattern
 from sandbox.policy.models import Policy
 from sandbox.util.errors import PolicyError
 
-from ..core.tool import Intent
-from ..permissions.evaluate import Permissions
-from ..permissions.rules import BUILT_IN, PermissionRule, tool_name
-from ..permissions.settings import Notify
+from ...core.tool import Intent
+from ...permissions.evaluate import Permissions
+from ...permissions.rules import BUILT_IN, PermissionRule, tool_name
+from ...permissions.settings import Notify
 
 # Claude Code's other names for a tool or a subagent.
 _OTHER_NAMES = {

@@ -1,0 +1,1 @@
+"""Hooks, by Claude Code's protocol."""
