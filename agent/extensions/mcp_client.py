@@ -224,7 +224,7 @@ class McpTool:
         if len(images) > _MAX_IMAGES:
             texts.append(f"[{len(images) - _MAX_IMAGES} more images are left out]")
         if refusals := self._server.report_refusals():
-            texts.insert(0, f"sandbox: {refusals}")
+            texts.append(f"sandbox: {refusals}")
         return ToolOutput(
             "\n".join(texts) or "(an image)" * bool(images),
             ok=not result.is_error,

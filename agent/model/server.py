@@ -9,7 +9,6 @@ import threading
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -143,7 +142,13 @@ class ModelConnection:
     @cached_property
     def _sdk(self) -> Any:
         """Only the one in use is imported, and only at the first call. Both have the same interface."""
-        return import_module(self._provider.name)
+        if self._provider is ANTHROPIC:
+            import anthropic
+
+            return anthropic
+        import openai
+
+        return openai
 
     @cached_property
     def _client(self) -> Any:

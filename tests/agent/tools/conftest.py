@@ -6,6 +6,7 @@ from sandbox_first_agent.core.events import Unattended
 from sandbox_first_agent.core.hooks import HookDecision, HookPoints
 from sandbox_first_agent.core.interrupt import Interrupt
 from sandbox_first_agent.environment import SandboxEnvironment
+from sandbox_first_agent.extensions.hooks import call_views
 from sandbox_first_agent.runner import Call, Runner
 from sandbox_first_agent.tools.catalogue import local_tools
 
@@ -26,7 +27,8 @@ class Tools(HookPoints, Unattended):
         return output
 
     def pre_tool_use(self, tool, arguments, context):
-        self.inputs.append(arguments)
+        [[[view, *_], *_], *_] = call_views._changes(tool, arguments, context, done=False)
+        self.inputs.append(view.input)
         return HookDecision()
 
     def show(self, event):
