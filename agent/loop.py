@@ -74,7 +74,7 @@ class Loop:
             if calls:
                 stalled += 1
                 for call, output in self.runner.run(calls, turn):
-                    signature = hash((call.name, _canonical(call.arguments), output.text))
+                    signature = hash((call.name, _canonical(call.arguments), output.text, output.images))
                     stalled = stalled if signature in signatures and not output.waited else 0
                     signatures.add(signature)
                     text = output.text + REPEATED * (stalled >= WARN_AFTER)
