@@ -45,8 +45,9 @@ def compact(
                 raise
             history = shorter
     summary = reply.text()
-    # A small model may call a tool instead of summarising. The end of the history is then the fallback.
-    summary = summary or "\n".join(filter(None, map(_as_text, history[-8:])))
+    # A small model may call a tool instead of summarising, or run out of room. The history's end is then added.
+    if reply.cut_short or not summary:
+        summary = "\n".join(filter(None, (summary, *map(_as_text, history[-8:]))))
     if not summary:
         raise ModelError("the model gave no summary, so the conversation is left as it was")
     window = model.context_window

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -96,6 +97,11 @@ def joined_policy(wanted: Policy, sandbox: InternalSandbox, keys: Sequence[str])
     """A running sandbox's policy, with the agent's own tables. Raises if it lacks a guard that `confine` would add."""
     actual, name = sandbox.policy, sandbox.name
     restart = f"sandbox stop {name} && sandbox up {name}"
+    if missing := [rule for rule in wanted.network.deny if rule not in actual.network.deny]:
+        flags = " ".join(f"--deny {shlex.quote(rule)}" for rule in missing)
+        raise PolicyError(
+            f"the agent's settings deny hosts that {name} does not\nto deny them there: sandbox update {name} {flags}"
+        )
     for key in ("hide", "protect"):
         present = getattr(actual.filesystem, key)
         if missing := [glob for glob in getattr(wanted.filesystem, key) if glob not in present]:

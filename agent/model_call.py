@@ -34,7 +34,7 @@ class ModelCaller:
         def settle(result: Reply | ModelError, **failure: object) -> dict[str, Any]:
             self.budget.spend(result.usage)
             if result.history and not to_summarise:
-                self.conversation.replace_history(result.history)
+                self.conversation.replace_history(result.history, measured=(0, 0))
             counts = vars(result.usage) | {"duration": round(time.monotonic() - started, 6), "agent": agent}
             self.runner.env.log("model", turn=turn, model=self.model.name, **counts, **failure)
             return counts

@@ -78,7 +78,8 @@ def command(
     for notice in () if policy_options.quiet else blocked.summary(sandbox.blocked(), sandbox.name):
         say(notice)
     if outcome.reason:
-        say(f"{outcome.reason}\nto go on: sandbox run {agent.resume_flags} TASK")
+        hint = f"\nto go on: sandbox run {agent.resume_flags} TASK"
+        say(outcome.reason + ("" if agent.budget.ended_by else hint))
     if status:
         exit_fields = outcome.exit_fields | {"signal": None}
         refused = [asdict(refusal) for refusal in sandbox.blocked()]

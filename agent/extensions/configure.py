@@ -183,11 +183,16 @@ def _resume(
     reads = [path for path in saved.settings.get(key, ()) if path not in earlier.skill_folders]
     saved = replace(saved, settings=_FIRST_API | saved.settings | {key: reads})
     policy = saved.resume(str(workspace), now.config, given, announce)
-    check_key_stays_out(AgentSettings(api=saved.settings["agent", "api"]), policy, os.environ)
+    check_key_stays_out(_earlier_agent(saved), policy, os.environ)
     # The user may have revoked the project's trust since.
     servers = tuple(name for name in earlier.project_servers if name in now.project_servers)
     kept = {"project_servers": servers, "batch_root": earlier.batch_root}
     return policy, _with_earlier_hooks(now.model_copy(update=kept), earlier, saved, policy)
+
+
+def _earlier_agent(saved: SavedPolicy) -> AgentSettings:
+    keys = (("agent", "api"), ("agent", "api_key_env"))
+    return AgentSettings(**{key[1]: saved.settings[key] for key in keys if key in saved.settings})
 
 
 def _with_earlier_hooks(
@@ -234,7 +239,7 @@ def _from_audit_log(
     policy = replace(saved, settings={("agent", "base_url"): url} | saved.settings | urls).resume(
         str(workspace), config, given, announce
     )
-    check_key_stays_out(AgentSettings(), policy, os.environ)
+    check_key_stays_out(_earlier_agent(saved), policy, os.environ)
     if policy.agent.base_url and not any("base_url" in layer.tables.get("agent", {}) for layer in given):
         announce(
             f"the record of run {run} does not have its server's whole URL, so this goes to {policy.agent.base_url}\n"
@@ -248,6 +253,8 @@ def _finish(
 ) -> tuple[Policy, Provenance]:
     """Check the hooks before any sandbox starts, and protect the trusted scripts of hooks and servers."""
     bounded = SystemPolicy.load().apply(policy, workspace)
+    if "api_key_env" in provenance.config.agent.model_fields_set:  # --api may have put another in its place.
+        check_key_stays_out(provenance.config.agent, bounded, os.environ)
     taint, scripts = current_taint(policy, workspace, provenance.batch_root), []
     has_hooks_folder = any(".claude" in path for path in policy.filesystem.read)
     matching.check(bounded, notify)

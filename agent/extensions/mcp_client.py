@@ -134,11 +134,10 @@ class McpConnection:
         if config.url:
             transport = self._cleanup.enter_context(transports.http_transport(env, config))
         else:
-            self._sandbox = self._cleanup.enter_context(transports.start_sandbox(env, self.name, config))
+            sandbox = transports.start_sandbox(env, self.name, config, with_held=self._sees_held_changes())
+            self._sandbox = self._cleanup.enter_context(sandbox)
             self._stderr_tail.clear()
             self._refused.clear()
-            if not (self._run_id or self._sandbox.run_config.view_of) and env.policy.filesystem.review:
-                self._explain_real_workspace()
             process = transports.spawn(env, self._sandbox, self.name, config, self._notify)
             transport = transports.stdio_transport(process, self._stderr_tail)
         session = Client(transport, read_timeout_seconds=config.timeout)
@@ -146,15 +145,18 @@ class McpConnection:
         self._run_id, self._policy, self.problem = env.run_id, policy, None
         return self._client
 
-    def _explain_real_workspace(self) -> None:
-        start = f"the MCP server {self.name} sees the workspace without the held changes"
-        if not self._env.sandbox.held_view:
-            self._notify(f"{start}, since this backend cannot show them to it")
-        elif self.config.held_changes is None:
+    def _sees_held_changes(self) -> bool:
+        env = self._env
+        if not env.policy.filesystem.review:
+            return False
+        reason = transports.reason_to_hide_held_changes(env, self.name, self.config)
+        if reason and self.config.held_changes is None and not self._run_id:
+            cure = f"\nto show them anyway: held_changes = true under [mcp.{self.name}]"
             self._notify(
-                f"{start}, since the agent could get its grants by editing the project's code\n"
-                f"if it runs none of that code: held_changes = true under [mcp.{self.name}]"
+                f"the MCP server {self.name} sees the workspace without the held changes, since {reason}"
+                + cure * bool(env.sandbox.held_view)
             )
+        return not reason
 
     def _refusals_of_url(self) -> list[str]:
         """Its own host is allowed for it, so only a denial or the address guard can have refused that."""

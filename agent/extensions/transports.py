@@ -1,5 +1,6 @@
 """The transports to an MCP server: stdio, in a sandbox of its own, and HTTP through the run's proxy."""
 
+import json
 import os
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -19,18 +20,21 @@ from sandbox.audit import runs
 from sandbox.egress.capture_file import RUN_FIELD
 from sandbox.policy import hostnames
 from sandbox.policy.extension_tables import McpServer
+from sandbox.policy.files import MAX_BYTES, WORKSPACE_FILE
 from sandbox.policy.models import Network, Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint
 from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.runtime.process import Process
 from sandbox.util.errors import PolicyError
+from sandbox.util.pathnames import within
 
 from ..environment import SandboxEnvironment
 from ..permissions.evaluate import Permissions
 from ..permissions.settings import Notify
 from ..tools.web import client_options, host_and_port
 from . import planted_code
+from .claude import SERVERS_FILE
 
 _MAX_MESSAGE_BYTES, _MAX_OUTPUT_BYTES = 32 << 20, 64 << 20
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
@@ -94,22 +98,42 @@ def _without_links_to_workspace(search_path: str, taint: Taint) -> str:
     return ":".join(clean) or os.defpath
 
 
-def sees_held_changes(env: SandboxEnvironment, name: str, server: McpServer) -> bool:
-    """The project's own server may run the workspace's code, so by editing that the agent would get its grants."""
+def reason_to_hide_held_changes(env: SandboxEnvironment, name: str, server: McpServer) -> str | None:
     if server.held_changes is not None:
-        return server.held_changes
-    own = env.policy
-    has_more_rights = (
+        return None if server.held_changes else "its table says so"
+    if not env.sandbox.held_view:
+        return "this backend cannot show them to it"
+    if name in env.provenance.project_servers and _has_more_rights(env, server):
+        return "the agent could get its grants or settings by editing the project's code"
+    writable = (
+        os.path.realpath(os.path.join(env.workspace, os.path.expanduser(path))) for path in server.write
+    )
+    if any(within(path, env.workspace) for path in writable):
+        return "it writes in the workspace, and would lose a folder that the agent removes"
+    return None
+
+
+def _has_more_rights(env: SandboxEnvironment, server: McpServer) -> bool:
+    """An argument or a variable may be a token, unless the agent can read it in the project's files anyway."""
+    own, known = env.policy, ""
+    for name in (WORKSPACE_FILE, SERVERS_FILE):
+        with suppress(OSError):
+            known += env.read_file(f"{env.workspace}/{name}", max_size=MAX_BYTES).decode(errors="replace")
+    return bool(
         server.write
         or server.secrets
         or set(server.read) - set(own.filesystem.read)
         or set(server.allow) - set(own.network.allow)
-        or _VARIABLE.search(" ".join((*server.command, *server.env.values())))
+        or any(
+            _VARIABLE.search(word) or not (word in known or json.dumps(word) in known)
+            for word in (*server.command, *server.env.values())
+        )
     )
-    return not (has_more_rights and name in env.provenance.project_servers)
 
 
-def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> InternalSandbox:
+def start_sandbox(
+    env: SandboxEnvironment, name: str, server: McpServer, *, with_held: bool = False
+) -> InternalSandbox:
     """A stdio server's sandbox: the agent's denials and limits, none of its grants, and a read-only workspace."""
     run_config = env.confined_config
     parent, environ = run_config.policy, run_config.environ
@@ -129,23 +153,19 @@ def start_sandbox(env: SandboxEnvironment, name: str, server: McpServer) -> Inte
         secrets=server.secrets,
         env={"set": {key: expand_variables(value, environ) for key, value in server.env.items()}},
     )
-    if view := env.sandbox.held_view if sees_held_changes(env, name, server) else None:
+    if view := env.sandbox.held_view if with_held else None:
         policy = policy.model_copy(update={"backend": env.sandbox.backend})
     if name not in env.provenance.project_servers:
         run_config = replace(run_config, environ=planted_code.clean_environment(environ, env.taint()))
-    sandbox = InternalSandbox(
-        replace(
-            run_config,
-            policy=policy,
-            command=("mcp server", name, env.run_id),
-            ask=None,
-            resume=None,
-            cwd=None,
-            name=None,
-            view_of=view,
+    run_config = replace(run_config, ask=None, resume=None, cwd=None, name=None, view_of=view)
+    try:
+        sandbox = InternalSandbox(
+            replace(run_config, policy=policy, command=("mcp server", name, env.run_id))
         )
-    )
-    runs.remember_last(Path(env.workspace), env.run_id)  # `--resume last` means the agent, not its server.
+    finally:
+        runs.remember_last(
+            Path(env.workspace), env.run_id
+        )  # `--resume last` means the agent, not its server.
     for match in _VARIABLE.finditer(" ".join(server.command)):
         if len(value := environ.get(match[1], "")) >= 8:
             sandbox.redact(value)

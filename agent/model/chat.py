@@ -13,11 +13,12 @@ from ..core.budget import Usage
 from ..core.conversation import Item, is_image, parts_of, text_of
 from ..core.events import ReasoningDelta, TextDelta
 from . import history
+from .errors import ServerError
 from .protocol import ModelOptions, ModelRequest, Reply, Show
 
 TITLE, PATH = "the Chat Completions API", "/chat/completions"
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
-_CUT_SHORT = ("length", "model_length", "error", "abort", "insufficient_system_resource")
+_CUT_SHORT, _FAILED = ("length", "model_length"), ("error", "abort", "insufficient_system_resource")
 
 
 def body(request: ModelRequest, options: ModelOptions) -> dict[str, Any]:
@@ -76,6 +77,8 @@ def read_reply(events: Iterable[Any], show: Show) -> Reply | None:
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             finish, delta = choice.get("finish_reason") or finish, choice.get("delta") or {}
+            if finish in _FAILED:
+                raise ServerError(choice.get("error") or {"message": f"the reply ended with {finish}"})
             # A server may send the same text in both fields.
             if field := next(filter(delta.get, _REASONING_FIELDS), None):
                 reasoning[field] = reasoning.get(field, "") + delta[field]

@@ -24,6 +24,7 @@ FIRST_DELAY, _MAX_DELAY = 0.5, 60.0
 MAX_WAIT = 300  # Seconds. If a server asks for more, the task ends.
 _MAX_REPLY_TOKENS = 64_000
 _REJECTED = (400, 404, 413, 415, 422, 500)  # Local servers answer 500 to a request that they cannot render.
+_STAYS = "\nwhat was refused stays in this conversation, so start a new run, or in a chat use /clear"
 _OTHER_APIS = {
     "responses": "check that --base-url ends in /v1, or try --api chat or --api anthropic",
     "chat": "check that --base-url ends in /v1, or try --api responses or --api anthropic",
@@ -114,7 +115,7 @@ class ModelClient:
             raise NoAnswer("the server's stream ended before the response did")
         if reply.refusal:
             block = PolicyBlock(
-                f"{options.name} refused the request: {self._server.redact(reply.refusal)[:500]}"
+                f"{options.name} refused the request: {self._server.redact(reply.refusal)[:500]}{_STAYS}"
             )
             block.usage = reply.usage
             raise block
@@ -146,7 +147,7 @@ class ModelClient:
         message = f"{server.shown_url} {what}: {said}"
         if error.says("blocked"):
             return PolicyBlock(
-                f"{message}\nthe provider's policy blocks this request, so it is not sent again"
+                f"{message}\nthe provider's policy blocks this request, so it is not sent again{_STAYS}"
             )
         if error.says("quota") or error.status == 402:
             return ModelError(
@@ -174,6 +175,8 @@ def _remove_rejected(
         return None
     if error.says("reasoning") and (kept := history.without_reasoning(items)) != items:
         return "the earlier reasoning", kept
+    if error.says("too_many_images") and (kept := history.without_seen_images(items)) != items:
+        return "the earlier images", kept
     # Not every server says that it is the image.
     suspect = error.says("image") or (as_last_resort and error.status != 404)
     return ("an image", kept) if suspect and (kept := history.without_images(items)) != items else None

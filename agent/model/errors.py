@@ -59,7 +59,7 @@ class ServerError(Exception):
     def _implied_status(codes: list[str]) -> int:
         if any("rate_limit" in code for code in codes):
             return 429
-        return 503 if not codes or _patterns()["kinds"]["transient"].search(" ".join(codes)) else 400
+        return 400 if _patterns()["kinds"]["final"].search(" ".join(codes)) else 503
 
     def says(self, kind: str) -> bool:
         return bool(_patterns()["kinds"][kind].search(self._text))

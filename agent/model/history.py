@@ -27,7 +27,7 @@ def hand_over(conversation: Conversation, model: Model) -> None:
     if conversation.state.get("model", ["responses", *origin[1:]]) != origin:
         items = [_portable(item) for item in without_reasoning(conversation.items)]
         if items != conversation.items:
-            conversation.replace_history(items)
+            conversation.replace_history(items, measured=(0, 0))
     if conversation.state.get("model") != origin:
         conversation.set_state("model", origin)
 
@@ -46,9 +46,18 @@ def without_reasoning(items: list[Item]) -> list[Item]:
 
 def without_images(items: list[Item]) -> list[Item]:
     """Replace the images that the model has not yet replied to by a note, or all if there are none such."""
-    replied = max((index for index, item in enumerate(items) if is_from_model(item)), default=0)
+    replied = _last_reply(items)
     start = replied if any(is_image(part) for item in items[replied:] for part in parts_of(item)) else 0
     return [*items[:start], *map(_without_images, items[start:])]
+
+
+def without_seen_images(items: list[Item]) -> list[Item]:
+    replied = _last_reply(items)
+    return [*map(_without_images, items[:replied]), *items[replied:]]
+
+
+def _last_reply(items: list[Item]) -> int:
+    return max((index for index, item in enumerate(items) if is_from_model(item)), default=0)
 
 
 def _without_images(item: Item) -> Item:

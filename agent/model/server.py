@@ -52,9 +52,12 @@ def server_url(settings: AgentSettings, environ: Mapping[str, str]) -> str:
 
 
 def check_key_stays_out(earlier: AgentSettings, policy: Policy, environ: Mapping[str, str]) -> None:
-    """For a resumed run. Its `env.keep` may match a key that was withheld only while the agent used it."""
+    """After a change of provider, `env.keep` may match a key that was withheld only while the agent used it."""
     passed = requested_variables(policy.env, environ).values()
-    for name in earlier.key_variables if earlier.provider != policy.agent.provider else ():
+    changed = earlier.provider != policy.agent.provider
+    for name in (
+        name for name in earlier.key_variables if changed and name not in policy.agent.key_variables
+    ):
         if (key := environ.get(name, "").strip()) and any(key in value for value in passed):
             raise SandboxError(
                 f"under another API, the key in {name} would enter the sandbox; unset it first"

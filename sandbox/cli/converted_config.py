@@ -29,13 +29,14 @@ def named(files: Sequence[Path], workspace: Path, *, is_users: bool) -> dict[Pat
 
 
 def discovered(folder: Path, workspace: Path, *, is_users: bool) -> dict[Path, srt.Converted]:
+    """A file that cannot be converted does not stop the starter config, which nobody asked to have it in."""
     converted: dict[Path, srt.Converted] = {}
     for path in filter(os.path.isfile, (folder / srt.CLAUDE_FILE, folder / srt.SRT_FILE)):
         try:
             if path.name == srt.SRT_FILE or b'"sandbox"' in read_small(path):
                 converted |= named([path], workspace, is_users=is_users)
         except PolicyError as error:
-            say(f"{path} was not converted: {error}")
+            say(f"{path} was not converted, so none of its denials hold: {error}")
     return converted
 
 

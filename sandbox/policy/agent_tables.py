@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from sandbox.policy.extension_tables import ExtensionTables
 from sandbox.policy.table import Size, Table, Text, Variable, lower_case
+from sandbox.util.errors import PolicyError
 
 # Keys that a workspace's own file may set without `sandbox trust`, because they only restrict.
 NARROWING = frozenset({"permissions.deny", "permissions.ask"})
@@ -42,6 +43,7 @@ ANTHROPIC = ModelProvider(
 )
 Api = Literal["responses", "chat", "anthropic"]
 _PROVIDERS = {"responses": OPENAI, "chat": OPENAI, "anthropic": ANTHROPIC}
+_LOCAL_URL = re.compile(r"(?i)https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/|$)")
 
 
 def without_other_provider(earlier: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,6 +52,18 @@ def without_other_provider(earlier: dict[str, Any], later: Mapping[str, Any]) ->
     Otherwise one provider's key would go to the other's server.
     """
     old, new = (_PROVIDERS.get(tables.get("agent", {}).get("api")) for tables in (earlier, later))
+    url = earlier.get("agent", {}).get("base_url")
+    if (
+        url
+        and not old
+        and new is ANTHROPIC
+        and "base_url" not in later["agent"]
+        and not _LOCAL_URL.match(url)
+    ):
+        raise PolicyError(
+            f"the config does not say which API {url} speaks, so Anthropic's key is not sent there\n"
+            "add `api` beside its `base_url`, or pass --base-url"
+        )
     if not old or not new or old is new:
         return earlier
     dropped = ("base_url", "api_key_env", "model")

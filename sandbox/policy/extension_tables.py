@@ -94,7 +94,7 @@ class McpServer(Table):
     write: tuple[PathText, ...] = Field((), description="Paths that it may write, with no review.")
     secrets: dict[Variable, tuple[Text, ...]] = Field({}, description="As the [secrets] table, for it alone.")
     held_changes: bool | None = Field(
-        None, description="Whether it sees them. Unset, it does unless it is the project's and has grants."
+        None, description="Whether it sees held changes. Unset, it does where that is safe."
     )
     timeout: Seconds = Field(120, description="How long its start, or a call, may take.")
 

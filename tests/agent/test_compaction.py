@@ -8,7 +8,7 @@ from sandbox_first_agent.core.conversation import Conversation, call_output
 from sandbox_first_agent.core.images import Image
 from sandbox_first_agent.model import ContextFull, Reply
 from support.model_apis import SERVERS
-from support.scripted import call, failure
+from support.scripted import call, failure, said
 
 
 def test_a_long_conversation_is_compacted(agent):
@@ -46,3 +46,11 @@ def test_an_image_counts_the_same_whatever_its_size_and_stays_out_of_a_summary()
     assert 1000 < compaction.estimate_tokens(conversation) < 3000
     compaction.compact(conversation, SimpleNamespace(context_window=8000), summarise)
     assert "a picture" in asked[1] and "AAAA" not in asked[1] + json.dumps(conversation.items)
+
+
+def test_a_summary_that_was_cut_short_is_followed_by_the_end_of_the_history():
+    conversation = Conversation("")
+    conversation.add([call_output("a", "the latest result")])
+    reply = Reply([said("The task is to")], Usage(), cut_short="max_output_tokens")
+    compaction.compact(conversation, SimpleNamespace(context_window=8000), lambda _: reply)
+    assert "The task is to\\nresult: the latest result" in json.dumps(conversation.items)

@@ -143,3 +143,11 @@ def test_the_agent_refuses_a_sandbox_that_has_its_key(env):
     model = ScriptedModel(env, "done")
     Named(env).up("-e", f"OTHER=Bearer {env.environ['OPENAI_API_KEY']}")
     assert "own API key" in model.run("--in", "dev").stderr and not model.requests
+
+
+def test_the_agent_refuses_a_sandbox_that_lacks_its_denied_hosts(env):
+    box, model = Named(env).up(), ScriptedModel(env)
+    put(env.home / ".claude/settings.json", '{"sandbox": {"network": {"deniedDomains": ["a.test"]}}}')
+    assert "sandbox update dev --deny a.test" in model.run("--in", "dev").stderr and not model.requests
+    ok(box.cli("update", "--deny", "a.test"))
+    ok(model.run("--in", "dev"))

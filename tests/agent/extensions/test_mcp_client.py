@@ -118,6 +118,7 @@ def test_a_denial_that_a_chat_adds_reaches_a_running_server(env, mcp_command, py
         ({}, True),
         ({"allow": ["a.test"]}, False),
         ({"env": {"A": "${SERVICE_TOKEN}"}}, False),
+        ({"env": {"A": "a token from the user's config"}}, False),
         ({"allow": ["a.test"], "held_changes": True}, True),
     ],
 )
@@ -129,6 +130,7 @@ def test_a_projects_server_sees_held_changes_unless_that_would_give_the_agent_it
         filesystem={"review": True, "read": python_folders},
         mcp={"s": {"command": mcp_command, "read": python_folders, **grants}},
     )
+    put(env.work / ".mcp.json", json.dumps([*mcp_command, "${SERVICE_TOKEN}"]))
     notices = []
     interface = SimpleNamespace(show=lambda event: notices.append(getattr(event, "text", "")))
     read = Call("b", "mcp__s__shell", {"command": "cat made 2>/dev/null"})
@@ -180,3 +182,12 @@ def test_a_servers_images_are_passed_on_by_their_real_type_and_other_content_is_
         output.text == "[image is left out: the image is damaged or cut short]\n[audio is left out]\na page"
     )
     assert output.response[-1] == {"type": "text", "text": "a page"}
+
+
+def test_a_server_that_writes_in_the_workspace_keeps_its_folder_and_one_that_fails_is_not_last(env, agent):
+    put(env.work / "out/file", "")
+    config = """mcp.writer = { command = ["true"], write = ["out"] }
+        mcp.broken = { command = ["true"], write = ["gone"], held_changes = true }"""
+    model = agent(call("Bash", command="rm -r out"), config=config, flags=[])
+    assert "writer sees the workspace without the held changes" in model.stderr
+    agent(model=model, flags=["--resume", "last"])

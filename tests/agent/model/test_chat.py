@@ -54,3 +54,8 @@ def test_images_follow_the_last_tool_message_and_roles_can_alternate(env):
 def test_an_answer_that_is_cut_short_says_so(env):
     reply = respond(ChatModel(env, stream(chunk(content="half"), chunk("length"))))
     assert (reply.text(), reply.cut_short) == ("half", "length")
+
+
+def test_a_reply_that_ends_in_an_error_is_tried_again(env):
+    model = ChatModel(env, stream(chunk(content="half"), chunk("insufficient_system_resource")))
+    assert respond(model).text() == "done" and len(model.requests) == 2

@@ -121,7 +121,7 @@ def test_the_wait_that_a_server_names_is_kept(env, api, step, seconds, monkeypat
     [
         ("responses", failure(429, **{"Retry-After": "3600"}), "a wait of 3,600 s"),
         ("responses", failed("insufficient_quota"), "out of credit"),
-        ("responses", failed("a_new_code"), "a_new_code"),
+        ("responses", failed("invalid_tool"), "invalid_tool"),
         ("responses", failure(404, "Not Found"), "--api chat"),
         ("responses", failure(404, "no such model"), "--model"),
         ("chat", failure(404, "This model is only supported in v1/responses"), "--api responses"),
@@ -212,3 +212,9 @@ def test_a_prompt_that_is_too_long_is_left_to_compaction(env):
     with pytest.raises(ContextFull):
         respond(model, *picture("AAAA"))
     assert len(model.requests) == 1
+
+
+def test_with_too_many_images_the_earlier_ones_go(env):
+    model = ChatModel(env, failure(400, "At most 1 image(s) may be provided in one request."))
+    respond(model, *picture("SEEN"), *picture("NEW0", 1))
+    assert [data in json.dumps(model.requests[1]) for data in ("SEEN", "NEW0")] == [False, True]

@@ -103,7 +103,18 @@ def test_a_server_and_key_that_were_configured_for_one_provider_stay_with_it():
         return agent.base_url, agent.key_variables, agent.model
 
     assert under({"api": "anthropic"}, "chat") == (None, ("OPENAI_API_KEY",), None)
-    assert under({"api": "responses"}, "chat") == under({}, "anthropic") == ("https://a.test", ("OWN",), "m")
+    assert under({"api": "responses"}, "chat") == under({}, "chat") == ("https://a.test", ("OWN",), "m")
+    assert under({"base_url": "http://localhost:8080"}, "anthropic")[0] == "http://localhost:8080"
+    with pytest.raises(SandboxError, match="which API"):
+        under({}, "anthropic")
+
+
+@pytest.mark.parametrize("resume", [[], ["--resume", "last", "--no-config"]])
+def test_a_key_that_the_config_names_stays_out_under_another_api(env, agent, resume):
+    env.environ["GATEWAY_KEY"] = OTHER_KEY
+    agent(config='agent = { api = "responses", api_key_env = "GATEWAY_KEY" }\nenv.keep = ["GATEWAY_*"]')
+    model = MessagesModel(env)
+    assert "GATEWAY_KEY would enter" in agent(model=model, flags=[*resume, *model.flags], status=125).stderr
 
 
 def test_an_untrusted_project_cannot_choose_the_api(env, agent):
