@@ -222,7 +222,6 @@ class SandboxEnvironment:
         return self.sandbox.run(argv, timeout=30)
 
     def spawn(self, argv: Sequence[str], *, max_output: int, timeout: float | None = None) -> Process[bytes]:
-        self._start_activity()  # A job counts until the end of the turn.
         return self.sandbox.spawn(argv, max_output=max_output, timeout=timeout)
 
     def read_file(self, path: str, *, max_size: int) -> bytes:

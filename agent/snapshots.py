@@ -1,19 +1,24 @@
 """Lists, saves and restores the workspace's files for /undo.
 
 All of it happens in the sandbox, with its rights, so it is the same for an overlay, a copy and the real workspace.
-The copies are tar archives in the sandbox's temporary folder, which the host never opens.
+The copies are tar archives in the sandbox's temporary folder, which the host never opens. What /undo is about to
+remove or overwrite goes to the host as an archive too, which is stored and never unpacked.
 """
 
 import os
 import re
 import stat
+import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import batched, count
 from typing import NamedTuple
 
-from sandbox.runtime.process import Result
+from sandbox.filesystem.leftovers import rescue_folder
+from sandbox.runtime.process import Process, Result
 from sandbox.util.errors import SandboxError
+from sandbox.util.paths import make_private
 
 from .environment import SandboxEnvironment
 
@@ -22,6 +27,7 @@ _MAX_TOTAL_BYTES, _MIN_TURN_BYTES = 1 << 30, 20 << 20  # A turn may save some ev
 _MAX_LISTING_BYTES = 64 << 20
 _MAX_IGNORED_FOLDERS = 300  # find tests each folder against each of these.
 _FILES_PER_ARCHIVE = 2000  # To extract, tar tests each member against each name.
+_MAX_RESCUE_BYTES = 1 << 30
 _TIMEOUT_SECONDS = 60
 
 _PRELUDE = """PATH=/usr/bin:/bin:$PATH; export LC_ALL=C COPYFILE_DISABLE=1; unset TAR_OPTIONS
@@ -54,6 +60,7 @@ tar -cf "$store/$1.tar" --no-recursion --null -T "$store/names" && exit
 xargs -0 sh -c 'for f; do [ -L "$f" ] || [ -r "$f" ] || printf "%s\\0" "$f"; done' sh < "$store/names"
 tar -tf "$store/$1.tar" >/dev/null
 """
+_RESCUE = "tar -cf - --no-recursion --null -T -"
 _CHECK = 'tar -tf "$store/$1.tar" --null -T - >/dev/null'
 # Files get the present time, or a build tool would take the undone turn's output for up to date.
 _EXTRACT = 'tar -xpmof "$store/$1.tar" --null -T -'
@@ -85,9 +92,8 @@ Listing = dict[str, FileState]  # Paths are `.` and `./NAME`.
 class Snapshots:
     def __init__(self, env: SandboxEnvironment) -> None:
         self._env, self._id, self._numbers = env, os.urandom(8).hex(), count()
-        self._saved: dict[
-            str, tuple[FileState, int]
-        ] = {}  # Each file's latest copy, and its archive's number.
+        # Each file's latest copy, and its archive's number.
+        self._saved: dict[str, tuple[FileState, int]] = {}
         self._total_bytes = 0
 
     def ask_git(self) -> tuple[dict[str, str], list[str]]:
@@ -124,13 +130,14 @@ class Snapshots:
         """Copy each file and symlink that has no copy yet, the smallest first, as far as the limits allow."""
         if self._saved and self._run('test -e "$store/names"').exit_code:
             self._saved.clear()  # A command has emptied the temporary folder.
+        names = Counter(entry.inode for entry in listing.values() if entry.links > 1 and not entry.is_folder)
         wanted = [
             (entry.size, path)
             for path, entry in listing.items()
             if (stat.S_ISREG(entry.mode) or stat.S_ISLNK(entry.mode))
             and self.archive_of(path, entry) is None
             and entry.size <= MAX_FILE_BYTES
-            and entry.links == 1  # tar would store only the name of another link.
+            and names[entry.inode] < 2  # tar would store only the name of another link.
             and not path.endswith("/.git")
         ]
         limit, paths = max(_MAX_TOTAL_BYTES, self._total_bytes + _MIN_TURN_BYTES), []
@@ -148,6 +155,37 @@ class Snapshots:
     def archive_of(self, path: str, entry: FileState) -> int | None:
         saved, number = self._saved.get(path, (None, None))
         return number if saved == entry else None
+
+    def rescue(self, files: Listing) -> str:
+        """Store the files on the host, where `prune` removes them with the run. Returns the archive's path."""
+        if sum(entry.size for entry in files.values()) > _MAX_RESCUE_BYTES:
+            largest = max(files, key=lambda path: files[path].size)
+            raise SandboxError(
+                f"nothing was undone: it would remove or overwrite over {_MAX_RESCUE_BYTES >> 20} MiB, which is too "
+                f"much to keep a copy of\nfirst remove what you do not need; the largest file is {largest[2:]!r}"
+            )
+        run, room = rescue_folder(self._env.run_id), 2 * _MAX_RESCUE_BYTES  # Each file has a header too.
+        try:
+            with ExitStack() as on_failure:
+                descriptor, archive = tempfile.mkstemp(".tar", f"{run.name}-undo-", make_private(run.parent))
+                on_failure.callback(os.unlink, archive)
+                with open(descriptor, "wb") as file:
+                    tar = self._spawn(_RESCUE, paths=files, max_output=room)
+                    on_failure.callback(tar.kill)
+                    errors = b""
+                    while any(output := tar.read(None)) and file.tell() < room:
+                        file.write(output[0])
+                        errors = errors or output[1]
+                    if any(output) or (result := tar.wait()).exit_code or result.truncated:
+                        raise OSError(
+                            0, errors.decode(errors="replace").strip()[:300] or "tar did not finish"
+                        )
+                on_failure.pop_all()
+        except OSError as error:
+            raise SandboxError(
+                f"nothing was undone: cannot keep a copy in {run.parent}: {error.strerror}"
+            ) from None
+        return archive
 
     def restore(
         self, now: Listing, wanted: Mapping[str, FileState | None], archives: Mapping[str, int]
@@ -183,17 +221,26 @@ class Snapshots:
             self._run('xargs -0 "$@"', *command, paths=paths)
 
     def _run(self, script: str, *words: str, paths: Iterable[str] = ()) -> Result[bytes]:
-        result = self._env.sandbox.run(
+        result = self._spawn(script, *words, paths=paths).wait()
+        if result.timed_out:
+            raise TooLarge(f"the workspace is too large: a step took over {_TIMEOUT_SECONDS} s")
+        return result
+
+    def _spawn(
+        self,
+        script: str,
+        *words: str,
+        paths: Iterable[str] = (),
+        max_output: int | None = None,
+    ) -> Process[bytes]:
+        return self._env.sandbox.spawn(
             ["/bin/sh", "-c", _PRELUDE + script, "undo", *words],
             input=b"".join(os.fsencode(path) + b"\0" for path in paths),
             cwd=self._env.workspace,
             env={"UNDO_ID": self._id},
             timeout=_TIMEOUT_SECONDS,
-            max_output=_MAX_LISTING_BYTES,
+            max_output=max_output or _MAX_LISTING_BYTES,
         )
-        if result.timed_out:
-            raise TooLarge(f"the workspace is too large: a step took over {_TIMEOUT_SECONDS} s")
-        return result
 
 
 def _failure(action: str, result: Result[bytes]) -> SandboxError:

@@ -21,7 +21,7 @@ _OTHERS = "changed during the turn, but not only by its tools"
 _NO_COPY = (
     f"no copy was kept (over {MAX_FILE_BYTES >> 20} MiB or the total limit, hard-linked, or no readable file)"
 )
-_ONLY_COPY = "may be all that is left of a file that is not restored"
+_ONLY_COPY = "may be all that is left of something that is not restored"
 _NO_FOLDER = "its folder is gone"
 _GIT = "git's own data"
 _IGNORED = "an ignored folder"
@@ -92,34 +92,38 @@ class Checkpoints:
             p: n for p in paths if p in before and (n := snapshots.archive_of(p, before[p])) is not None
         }
         left = {p: _NO_COPY for p in paths if p in before and p not in archives and not before[p].is_folder}
-        if any(path not in after and before[path].links == 1 for path in left):  # As after `gzip BIG`.
-            left |= {path: _ONLY_COPY for path in paths if path not in before and not after[path].is_folder}
         left |= dict.fromkeys({*paths} & {*start.ignored}, _IGNORED)
         left |= {path: _GIT for path in paths if path.endswith("/.git")}
-        others = set(self._changed_by_others(paths, start, after, activity))
+        if left.keys() - after.keys():  # Something with no copy is gone, as after `gzip BIG`.
+            left |= {path: _ONLY_COPY for path in paths if path not in before and path not in left}
+        left |= dict.fromkeys(
+            (*self._changed_by_others(paths, start, after, activity), *start.overwritten), _OTHERS
+        )
         commits = [
             f"HEAD{f' in {top[2:]}' * (top != '.')} moved from {old or 'no commit'} to {head or 'no commit'}"
             for top, head in snapshots.ask_git()[0].items()
             if (old := start.heads.get(top, head)) != head
         ]
-        if commits or {*paths} - others or start.overwritten or _ignored_changed(start, after):
-            left |= dict.fromkeys(others | start.overwritten, _OTHERS)
-            before, after = ({p: side[p] for p in paths if p in side} for side in (before, after))
-            self._turns.append(
-                _Turn(self._count, start.time, start.ignored, before, after, archives, left, commits)
-            )
+        before, after = ({p: side[p] for p in paths if p in side} for side in (before, after))
+        # Even with no change to be seen: a turn may have done what no listing shows, so /undo never skips one.
+        self._turns.append(
+            _Turn(self._count, start.time, start.ignored, before, after, archives, left, commits)
+        )
 
     def undo(self) -> str:
-        """Take back the latest turn that changed anything. Returns what to tell the user and the model."""
+        """Take back the latest turn that is left. Returns what to tell the user and the model."""
         if self._too_large:
             raise SandboxError(f"/undo is off: {self._too_large}")
         if not (self._turns and (snapshots := self._snapshots)):
-            raise SandboxError(
-                "there is nothing to undo: no turn since the sandbox started has a change left"
-            )
+            raise SandboxError("there is nothing to undo: no turn since the sandbox started is left")
         turn = self._turns[-1]
         now = snapshots.scan(turn.ignored)
         wanted, left = _plan(turn, now)
+        replaced = {path: now[path] for path in wanted if path in now and not now[path].is_folder}
+        archive = snapshots.rescue(replaced) if replaced else None
+        if archive and not replaced.items() <= snapshots.scan(turn.ignored).items():
+            os.unlink(archive)
+            raise SandboxError("nothing was undone: a file changed while it was being copied; try again")
         snapshots.restore(now, wanted, turn.archives)
         self._turns.pop()
         now = snapshots.scan(turn.ignored)
@@ -133,9 +137,14 @@ class Checkpoints:
             earlier.after |= {
                 p: now[p] for p, entry in done.items() if entry and earlier.after.get(p) == entry
             }
-        return _report(
+        lines = _report(
             turn, self._count - turn.number, done, left | dict.fromkeys(wanted.keys() - done, _FAILED)
         )
+        if archive:
+            lines.append(f"What was removed or overwritten is kept in {printable(archive)}")
+        if self._turns and not done:
+            lines.append("Another /undo takes back the turn before it.")
+        return "\n".join(lines)
 
     def forget(self) -> None:
         if self._snapshots:
@@ -196,11 +205,6 @@ def _same(first: FileState | None, second: FileState | None) -> bool:
     return first == second
 
 
-def _ignored_changed(start: _Start, after: Listing) -> bool:
-    """Only a change at the top of an ignored folder can be seen."""
-    return any(start.files.get(path) != after.get(path) for path in start.ignored)
-
-
 def _parents(path: str) -> Iterator[str]:
     while path := path.rpartition("/")[0]:
         yield path
@@ -245,7 +249,7 @@ def _is_restored(wanted: FileState | None, found: FileState | None, left_by_turn
     )
 
 
-def _report(turn: _Turn, age: int, done: dict[str, FileState | None], left: dict[str, str]) -> str:
+def _report(turn: _Turn, age: int, done: dict[str, FileState | None], left: dict[str, str]) -> list[str]:
     def names(paths: Iterable[str]) -> str:
         return printable(listing(sorted(paths), ".").encode(errors="replace").decode())
 
@@ -263,4 +267,4 @@ def _report(turn: _Turn, age: int, done: dict[str, FileState | None], left: dict
     lines += [f"Commits, branches and the index are not restored: {printable(each)}" for each in turn.commits]
     if turn.ignored:
         lines.append(f"Any changes in ignored folders remain: {names(turn.ignored)}")
-    return "\n".join(lines)
+    return lines

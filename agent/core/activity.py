@@ -8,7 +8,10 @@ _CLOCK_LAG_SECONDS = 0.02  # A file's times come from a coarse clock.
 
 
 class Activity:
-    """The spans of time, in one turn, in which a tool call, a hook in the sandbox or a job was running."""
+    """The spans of time, in one turn, in which a tool call or a hook in the sandbox was running.
+
+    A background job has none: it may run for the whole turn, while the user works.
+    """
 
     def __init__(self, before_write: Callable[[str], None]) -> None:
         self.before_write = before_write  # Called with the path that a file tool is about to write.

@@ -21,9 +21,11 @@ rm c; mkdir -p c new/deep; echo 8 > c/in; ln -s /tmp gone; echo 9 > new/deep/n; 
 
 
 class Chat:
-    def __init__(self, env, name=None, **filesystem):
+    def __init__(self, env, name=None, resume=None, **filesystem):
         policy = Policy(filesystem=filesystem, **env.settings)
-        self.env = SandboxEnvironment(RunConfig(policy, env.work, ("chat",), environ=env.environ, name=name))
+        self.env = SandboxEnvironment(
+            RunConfig(policy, env.work, ("chat",), environ=env.environ, name=name, resume=resume)
+        )
         env.cleanup.callback(self.env.close)
         self.checkpoints = Checkpoints(self.env)
         self.undo = self.checkpoints.undo
@@ -60,6 +62,8 @@ def test_turns_are_taken_back_one_by_one_whatever_they_did(backend_env, changes,
         states.append(chat.sh(TREE))
         chat.turn(script)
     chat.turn("true")
+    latest = chat.sh(TREE)
+    assert chat.undo().endswith("Another /undo takes back the turn before it.") and chat.sh(TREE) == latest
     for state in reversed(states):
         assert "Not restored" not in (report := chat.undo()) and chat.sh(TREE) == state, report
     with pytest.raises(SandboxError, match="nothing to undo"):
@@ -83,7 +87,7 @@ def test_what_the_user_changed_during_or_since_the_turn_stays(env):
         lambda: chat.env.write_file(f"{env.work}/both", b"user and agent\n"),
     )
     env.host("echo user | tee since new/mine; mkdir elsewhere; ln -s elsewhere d")
-    assert chat.undo().split("\n") == [
+    assert chat.undo().split("\n")[:-1] == [
         "Took back the changes of the last turn, in part.",
         "Restored: plain",
         "Not restored, changed during the turn, but not only by its tools: both, created, during",
@@ -96,8 +100,45 @@ def test_what_the_user_changed_during_or_since_the_turn_stays(env):
         == "old\nuser and agent\n" + "user\n" * 4
     )
     chat.turn(lambda: env.host("rm deleted"), "true")
-    with pytest.raises(SandboxError, match="nothing to undo"):
+    assert "No file of the last turn" in chat.undo() and not (env.work / "deleted").exists()
+
+
+def test_what_is_removed_or_overwritten_is_kept_until_the_run_is_pruned(env):
+    env.host("mkdir data; echo only | tee data/x data/y; echo old > a; echo data > .gitignore")
+    chat = Chat(env)
+    chat.turn("cp data/x copy; rm data/x; echo new > a")
+    archive = chat.undo().rpartition(" is kept in ")[2]
+    chat.env.close()
+    assert (
+        env.host(f"cat a; test ! -e copy; tar -xOf {archive} ./copy; tar -xOf {archive} ./a")
+        == "old\nonly\nnew\n"
+    )
+    ok(env.cli("prune", "--older-than", "0s"))
+    assert not os.path.exists(archive)
+
+
+def test_nothing_is_undone_if_no_copy_can_be_kept(env, monkeypatch):
+    monkeypatch.setattr(snapshots, "_MAX_RESCUE_BYTES", 20_000)
+    chat = Chat(env)
+    chat.turn("seq 9999 > large; touch small")
+    with pytest.raises(SandboxError, match=r"(?s)nothing was undone.*'large'"):
         chat.undo()
+    assert env.host("ls; rm large") == "large\nsmall\n" and "Removed: small" in chat.undo()
+
+
+def test_a_background_job_does_not_make_the_users_edits_the_turns(env):
+    chat = Chat(env)
+    chat.turn(lambda: chat.env.spawn(["sleep", "60"], max_output=1), lambda: env.host("echo user > mine"))
+    assert "its tools: mine" in chat.undo() and env.host("cat mine") == "user\n"
+
+
+def test_a_file_that_was_held_before_a_resume_is_restored(env):
+    first = Chat(env, review=True)
+    first.sh("echo held > a")
+    first.env.close()
+    chat = Chat(env, resume=first.env.run_id, review=True)
+    chat.turn("echo again >> a")
+    assert "Restored: a" in chat.undo() and chat.sh("cat a") == "held\n"
 
 
 def test_the_users_edits_that_show_through_an_overlay_do_not_become_held_changes(env):
@@ -116,13 +157,15 @@ def test_what_has_no_copy_is_named_and_never_removed(env, monkeypatch):
     )
     put(env.work / ".gitignore", "build\ncache\n.local\n")
     chat = Chat(env)
-    chat.turn("mv cache/y y; rm .gitignore .local h2; echo new > build/x")
+    chat.turn("mv cache/y y; rm .gitignore .local; echo 5 >> h2; echo new > build/x")
     report = chat.undo()
     assert "Restored: .gitignore, .local\n" in report and "file): h, h2\n" in report
-    assert "not restored: y\n" in report and report.endswith("ignored folders remain: build, cache")
+    assert "not restored: y\n" in report and "ignored folders remain: build, cache" in report
     assert env.host("cat build/x y .local") == "new\n2\n3\n"
     chat.turn("gzip big")
     assert "file): big\n" in chat.undo() and env.host("zcat big.gz | tail -1") == "99\n"
+    chat.turn("tar -cf cache.tar cache; rm -r cache")
+    assert "not restored: cache.tar" in chat.undo() and (env.work / "cache.tar").exists()
 
 
 def test_a_commit_stays_and_is_named_and_a_nested_repository_is_covered(env):
