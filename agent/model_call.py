@@ -8,7 +8,8 @@ from . import prompt
 from .core.budget import Budget
 from .core.conversation import Conversation, Item
 from .core.events import ModelReplied, Notice, ReasoningDelta, Retrying, TextDelta
-from .model import Model, ModelError, ModelRequest, PolicyBlock, Reply
+from .core.interrupt import Interrupted
+from .model import Model, ModelError, ModelRequest, PolicyBlock, Reply, history
 from .runner import Runner
 
 
@@ -27,7 +28,13 @@ class ModelCaller:
         items = to_summarise or list(self.conversation.items)
         request = ModelRequest(self._instructions, items, self._tools, may_call_tools=not to_summarise)
 
+        shown: list[str] = []
+
         def show(event: TextDelta | ReasoningDelta | Retrying | Notice) -> None:
+            if isinstance(event, Retrying):
+                shown.clear()
+            elif isinstance(event, TextDelta) and not to_summarise:
+                shown.append(event.text)
             if not to_summarise or isinstance(event, Retrying | Notice):
                 self._show(event if isinstance(event, Notice) else replace(event, agent=agent))
 
@@ -41,6 +48,10 @@ class ModelCaller:
 
         try:
             reply = self.model.respond(request, self.runner.interrupt, show)
+        except Interrupted:
+            if text := "".join(shown).strip():  # The user has read it, and may refer to it.
+                self.conversation.add([history.assistant_message(f"{text}\n[interrupted]")])
+            raise
         except ModelError as error:
             if blocked := isinstance(error, PolicyBlock):
                 self.budget.ended_by = error  # Or a subagent's parent could ask again.

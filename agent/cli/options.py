@@ -4,7 +4,8 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +29,7 @@ from sandbox.util.text import say
 from ..core.conversation import conversation_path
 from ..core.provenance import Provenance
 from ..extensions import configure
-from ..permissions.rules import split_list
+from ..permissions.rules import BUILT_IN, split_list
 from ..permissions.settings import Notify
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 # The shared options that are about the agent and not its sandbox, and so go with --in.
 JOINING_OPTIONS = ("config", "no_config", "timeout", "ask", "quiet", "status_file")
 _JOINED_ID = re.compile(r"[0-9a-f]{12}-[0-9a-f]{4}")
+_RULE = re.compile(rf"(?:{'|'.join(BUILT_IN)}|Agent|Task|Skill|MultiEdit|NotebookEdit|mcp__\S+)(?:\(.*\))?,?")
 AllowedTools = Annotated[
     list[str] | None, Option("--allowedTools", metavar="RULES", help="Calls that need no question.")
 ]
@@ -66,6 +68,15 @@ class AgentOptions:
     disallowed: DisallowedTools = None
     max_turns: Annotated[str | None, Option(metavar="N", help="Model calls for one task.")] = None
     max_tokens: Annotated[str | None, Option(metavar="N", help="Tokens for one task, in and out.")] = None
+
+    def check_task(self, words: Sequence[str]) -> None:
+        """Claude Code's flags take several words. Here the second would join the task, and deny nothing."""
+        rules = [word for word in words if _RULE.fullmatch(word)]
+        if (self.allowed or self.disallowed) and rules and len(words) - len(rules) == 1:
+            raise PolicyError(
+                f"is {shlex.join(rules)} a rule or a part of the task?\n"
+                'give a flag its rules as one word, as in --disallowedTools "Edit,Write", and put the task in quotes'
+            )
 
     def apply(self, options: PolicyOptions) -> PolicyOptions:
         """`options` with these flags as its top config layer."""

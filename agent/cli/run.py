@@ -1,9 +1,12 @@
 """`sandbox run`."""
 
+import fcntl
 import os
 import signal
 import sys
+import termios
 import threading
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
@@ -42,6 +45,7 @@ def command(
 
     The exit status is 0 if it finished, 1 if it failed, 3 out of turns or tokens, and 124 out of time.
     """
+    flags.check_task(task)
     raw_task = sys.stdin.buffer.read(_MAX_TASK_BYTES + 1) if task == ["-"] else os.fsencode(" ".join(task))
     if len(raw_task) > _MAX_TASK_BYTES:
         raise PolicyError(f"the task is over the limit of {_MAX_TASK_BYTES >> 20} MiB")
@@ -57,6 +61,10 @@ def command(
         return 0
     status = StatusFile(policy_options.status_file) if policy_options.status_file else None
     with progress.showing(not policy_options.quiet), Agent(run_config, console, provenance) as agent:
+        if task != ["-"] and _has_unread_input():
+            say(
+                "the input on stdin is not part of the task\nto send it: { echo TASK; COMMAND; } | sandbox run -"
+            )
         console.stopped = agent.interrupt.is_set
         stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         # Set it from a new thread: a handler may run while this one holds a lock that an interrupt takes.
@@ -86,3 +94,10 @@ def command(
         status.write(run=run, backend=sandbox.backend, **exit_fields, error=sandbox.failure, blocked=refused)
     finish(agent, policy_options.quiet, may_ask=not as_json)
     return outcome.exit_code
+
+
+def _has_unread_input() -> bool:
+    """It is left unread, since it may be meant for a loop around this command."""
+    with suppress(OSError):
+        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False

@@ -160,7 +160,7 @@ class ModelClient:
         if error.status in (401, 403):
             return ModelError(f"{message}\ncheck the key in {server.key_variable}")
         if error.status == 404 and error.says("unknown_model") and not error.says("other_api"):
-            return ModelError(f"{message}\nname one of its models with --model")
+            return ModelError(f"{message}\nname one of its models with --model, or in a chat with /model")
         if error.status in (404, 405, 501) or error.says("other_api"):
             title, url = self._adapter.TITLE.removeprefix("the "), server.shown_url + self._adapter.PATH
             return ModelError(f"{message}\nit has no {title} at {url}: {_OTHER_APIS[self.api]}")

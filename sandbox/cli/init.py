@@ -65,7 +65,10 @@ def command(
         with open(path, "xb") as file:
             file.write(content)
     except FileExistsError:
-        raise SandboxError(f"{path} already exists, and was left as it is") from None
+        if sources:
+            print(content.decode(), end="")
+        hint = "\nthe converted settings are on stdout: merge them into it" * bool(sources)
+        raise SandboxError(f"{path} already exists, and was left as it is{hint}") from None
     converted_config.report(converted, with_grants=bool(sources))
     # The converted file may be a stranger's, so the user must see its grants before they count.
     if grants := trust.widenings(without_switch(parse_layer(path, content)), {}):

@@ -48,3 +48,10 @@ def test_your_own_config_takes_nothing_from_a_file_that_a_sandbox_wrote(env):
     put(env.home / ".srt-settings.json", json.dumps(SETTINGS))
     ok(cli("init", "--user", "--from", env.home / ".srt-settings.json"))
     assert written(env.home / ".config/sandbox/config.toml")["filesystem"]["write"] == ["~/out"]
+
+
+def test_beside_a_config_that_exists_the_settings_are_printed(env):
+    config, _ = put(env.work / "sandbox.toml", "# mine"), put(env.work / "srt.json", json.dumps(SETTINGS))
+    result = cli("init", "--from", "srt.json")
+    assert result.returncode == 125 and config.read_text() == "# mine"
+    assert tomllib.loads(result.stdout)["network"]["deny"] == ["admin.example.com"]

@@ -26,3 +26,12 @@ def test_the_answer_is_escaped_on_a_terminal_and_exact_in_a_pipe(env, agent):
     assert agent(answer).stdout == f"{answer}\n"
     terminal = env.terminal("run", *ScriptedModel(env, answer).flags, "--in-place", "task")
     assert terminal.wait() == 0 and "before\\x1b[2Jafter" in terminal.screen
+
+
+def test_a_rule_that_would_join_the_task_is_refused(agent):
+    assert "is Edit a rule" in agent(flags=["--disallowedTools", "Bash", "Edit"], status=125).stderr
+    assert "Edit" not in agent(flags=["--disallowedTools", "Bash,Edit"]).tools()
+
+
+def test_input_that_is_not_read_is_pointed_out(env):
+    assert "not part of the task" in ScriptedModel(env).run(input="a diff").stderr
