@@ -225,6 +225,7 @@ class Agent:
                 yield
         finally:
             self.interrupt.clear()
+            self.extensions.instructions.invoker.disallowed.clear()
             if self.runner.file_hashes != self.conversation.state.get("seen", {}):
                 self.conversation.set_state("seen", self.runner.file_hashes)
 

@@ -44,6 +44,7 @@ class Intent:
     host: str | None = None
     port: int | None = None
     subject: str | None = None  # What a specifier matches for other tools, as in Agent(explorer).
+    other_subjects: tuple[str, ...] = ()  # Its other spellings, which a restriction matches too.
     preview: Callable[[], str] | None = None  # Returns a diff to show with a question.
     # The arguments for a hook to read, if not the model's own: the same whichever spelling the call used.
     arguments: Mapping[str, Any] | None = field(default=None, compare=False)
@@ -160,8 +161,8 @@ class TypedTool[A: Arguments](ABC):
         } | definitions
 
     def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
-        valid = self._validate(arguments)
-        return replace(self.plan(valid, context), arguments={**arguments, **valid.for_hooks()})
+        planned = self.plan(valid := self._validate(arguments), context)
+        return replace(planned, arguments={**arguments, **valid.for_hooks(), **(planned.arguments or {})})
 
     def run(self, arguments: Mapping[str, Any], context: ToolContext) -> ToolOutput:
         return self.act(self._validate(arguments), context)

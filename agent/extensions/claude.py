@@ -46,7 +46,10 @@ def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Ite
             raise PolicyError(f"{path} does not have the shape that Claude Code gives that file") from None
         supported = _SERVERS_KEYS if name == SERVERS_FILE else _SETTINGS_KEYS
         if unsupported := [key for key in given if key not in supported]:
-            notify(f"{path}: not supported, and passed over: {', '.join(unsupported)}")
+            hint = "\nto give commands and hooks a variable, put it in env.set in the config" * (
+                "env" in unsupported
+            )
+            notify(f"{path}: not supported, and passed over: {', '.join(unsupported)}{hint}")
         if not any(tables.values()):
             continue
         if not trusted:

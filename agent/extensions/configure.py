@@ -54,6 +54,8 @@ def for_conversation(
     skipped = combine([*discovered, *named]).agent.skip_hooks
     hooks = claude_hooks.find_layers(workspace, skipped, notify, announce) if options.discover else []
     found += hooks
+    if options.discover:
+        claude_hooks.check_other_folders(options.cwd, [workspace], skipped, notify)
     provenance = Provenance(
         discover=options.discover,
         user_files=options.discover and (not earlier or earlier.user_files),
@@ -101,6 +103,8 @@ def unattended(
     places = {folder: folder, root: options.cwd} if options.discover else {}
     skipped = options.policy.agent.skip_hooks
     hooks = {place: claude_hooks.find_layers(place, skipped, notify, notify, events) for place in places}
+    for cwd in places.values():
+        claude_hooks.check_other_folders(cwd, [root, folder], skipped, notify, events)
     denials = {
         place: [_denials(layer) for layer in _claude_layers(place, cwd, notify, servers=False)] + hooks[place]
         for place, cwd in places.items()
@@ -256,7 +260,6 @@ def _finish(
     if "api_key_env" in provenance.config.agent.model_fields_set:  # --api may have put another in its place.
         check_key_stays_out(provenance.config.agent, bounded, os.environ)
     taint, scripts = current_taint(policy, workspace, provenance.batch_root), []
-    has_hooks_folder = any(".claude" in path for path in policy.filesystem.read)
     matching.check(bounded, notify)
     for hook in _all_hooks(bounded):
         if hook.host and hook not in host_hooks:
@@ -265,8 +268,6 @@ def _finish(
             scripts += on_host.trusted_scripts(
                 hook, taint, {**os.environ, "CLAUDE_PROJECT_DIR": str(workspace)}
             )
-        elif not has_hooks_folder and claude_hooks.names_user_hooks(hook.line):
-            notify(f"the hook {hook.line!r} cannot see its script\nto allow it: --read ~/.claude/hooks")
     words = (os.path.expandvars(word) for server in policy.mcp.values() for word in server.command)
     scripts += filter(trust.is_vouched_for, (os.path.realpath(workspace / word) for word in words))
     # Otherwise the sandbox could swap a script between the check of its hash and its start (TOCTOU).

@@ -12,6 +12,7 @@ from ..environment import SandboxEnvironment
 from ..permissions.rules import BUILT_IN
 from ..permissions.settings import Notify
 from . import custom, tasks
+from .hooks import matching
 from .hooks.dispatch import HookRunner
 from .host import ExtensionHost
 from .instructions.loader import Instructions
@@ -57,6 +58,7 @@ class Extensions:
 
             self.mcp = McpClient(env, notify)
             tools += self.mcp.connect()
+            matching.name_unmatched(env.policy, [tool.name for tool in tools], notify)
         instructions.report([*BUILT_IN, "Skill", *(tool.name for tool in tools)])
         return tools
 

@@ -16,7 +16,7 @@ from sandbox.policy.rules import WEB_PORTS
 
 from ..core.tool import Intent
 from . import shell
-from .rules import EDITORS, JOBS, READERS, PermissionRule, equivalent_names
+from .rules import EDITORS, JOBS, READERS, PermissionRule, equivalent_names, spellings
 
 Decision = Literal["allow", "ask", "deny"]
 Resolve = Callable[[str], str]  # Resolves a path's symlinks, inside the sandbox.
@@ -135,9 +135,9 @@ class _Evaluation:
         return rule if rule and self.script.unparseable else None
 
     def _restricts(self, rule: PermissionRule) -> bool:
-        intent = self.intent
+        intent, is_named = self.intent, any(map(rule.matches_tool, spellings(self.tool)))
         if not rule.specifier:
-            return rule.matches_tool(self.tool) or (rule.tool == "Edit" and intent.effect == "edit")
+            return is_named or (rule.tool == "Edit" and intent.effect == "edit")
         if rule.tool in (*READERS, *EDITORS):
             # A Read rule also restricts edits, since an edit shows the text that it replaces.
             applies = rule.tool in READERS or intent.effect != "read"
@@ -147,14 +147,14 @@ class _Evaluation:
                 for path in paths
                 if path
             )
-        if not rule.matches_tool(self.tool):
+        if not is_named:
             return False
         if intent.command is not None:
             return any(map(rule.matches_text, (intent.command.strip(), *self.script.deny_candidates)))
         if intent.host:
             return rule.matches_host(intent.host, intent.port, denying=True)
         # If the tool has nothing to match a specifier against, the rule applies: fail closed.
-        return intent.subject is None or rule.matches_text(intent.subject)
+        return intent.subject is None or any(map(rule.matches_text, (intent.subject, *intent.other_subjects)))
 
     def allowed(self) -> PermissionVerdict:
         """The verdict of the allow rules alone: allow if they cover all that the call does, and ask otherwise."""

@@ -35,9 +35,14 @@ def tool_name(name: str) -> str:
     return _NAMES.get(name.lower(), name)
 
 
+def spellings(tool: str) -> tuple[str, ...]:
+    """An MCP tool with a dot or the like in its name ends with a hash here, and in Claude Code it does not."""
+    return tool, *re.findall(r"\A(mcp__.+)_[0-9a-f]{6}\Z", tool)
+
+
 def equivalent_names(tool: str) -> tuple[str, ...]:
     """The names by which a denial or a hook matches a tool. Rules written for Claude Code never name ApplyPatch."""
-    return (tool, "Edit", "Write") if tool == "ApplyPatch" else (tool,)
+    return (tool, "Edit", "Write") if tool == "ApplyPatch" else spellings(tool)
 
 
 @dataclass(frozen=True)

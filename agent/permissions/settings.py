@@ -10,7 +10,7 @@ import tomlkit
 
 from sandbox.policy import anchors, editing, srt, trust
 from sandbox.policy.config_files import ConfigFile
-from sandbox.policy.files import WORKSPACE_FILE, Layer, parse_json, read_layer, read_small
+from sandbox.policy.files import WORKSPACE_FILE, Layer, parse_json, read_layer
 from sandbox.policy.layers import is_strangers, merge, restrictions
 from sandbox.policy.models import Policy
 from sandbox.util import paths
@@ -71,10 +71,6 @@ def other_layers(workspace: Path, cwd: Path, notify: Notify) -> Iterator[Layer]:
             if os.path.lexists(path := folder / name) and not is_strangers(folder, ".claude", notify):
                 content = ConfigFile.read(path).of_workspace()
                 found.append(_claude_layer(path, content, False, folder, lambda _: None))
-        for path in (folder / name for name in (WORKSPACE_FILE, *CLAUDE_FILES)):
-            if trust.was_ever_trusted(path) and path.is_file() and b"PreToolUse" in read_small(path):
-                cure = "--no-project" if folder.is_relative_to(workspace) else "--project"
-                notify(f"the hooks of {path} run only with that folder as the workspace\nto run them: {cure}")
         for layer in found:
             yield Layer(layer.source, anchors.of_file_in(folder, restrictions(layer, {})))
 

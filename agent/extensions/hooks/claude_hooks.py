@@ -1,17 +1,18 @@
 """Turns the `hooks` of Claude Code's files into our [hooks] table. A guard that cannot be run stops the run."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sandbox.policy import trust
 from sandbox.policy.extension_tables import GUARD_EVENTS, TOOL_EVENTS, Hooks
-from sandbox.policy.files import Layer
+from sandbox.policy.files import WORKSPACE_FILE, Layer, read_layer, read_small
 from sandbox.policy.layers import user_file
 from sandbox.policy.models import Policy
 from sandbox.util import paths
@@ -203,10 +204,31 @@ def can_block(event: str) -> bool:
     return _Entry(_event_name(event), {}, {}).is_guard(None)
 
 
-def names_user_hooks(command: str) -> bool:
-    return f"{paths.home()}/.claude/hooks/" in re.sub(
-        r"~|\$HOME|\$\{HOME\}", lambda _: str(paths.home()), command
-    ).replace('"', "")
+def check_other_folders(
+    cwd: Path,
+    workspaces: Sequence[Path],
+    skipped: Collection[str],
+    notify: Notify,
+    events: Collection[str] | None = None,
+) -> None:
+    """A project's hooks run only in its own workspace. So its trusted guards stop a run from a subfolder."""
+    folders = (
+        each for each in (cwd, *cwd.parents) if each not in workspaces and not paths.holds_home(str(each))
+    )
+    for folder, name in itertools.product(folders, (WORKSPACE_FILE, *CLAUDE_FILES)):
+        if not (trust.was_ever_trusted(path := folder / name) and path.is_file()):
+            continue
+        given = (
+            read_layer(path).tables if name == WORKSPACE_FILE else parse_claude_file(path, read_small(path))
+        )
+        omissions = _Omissions(str(path), skipped, events)
+        is_off = given.get(_SWITCH) is True and trust.is_trusted(path, read_small(path))
+        for entry in () if is_off else _entries(given.get("hooks")):
+            omissions.add(entry, "its folder is not the workspace")
+        cure = f"to run them: {'--no-project' if folder.is_relative_to(workspaces[0]) else '--project'}"
+        omissions.check(cure)
+        if omissions.others:
+            notify(f"these hooks are passed over: {path}: {', '.join(omissions.others)}\n{cure}")
 
 
 def _read(folder: Path, name: str, workspace: Path) -> tuple[Mapping[str, Any], bool]:
@@ -224,7 +246,7 @@ def _entries(hooks: object) -> Iterator[_Entry]:
         if not groups or (isinstance(groups, str) and _INERT_KEY.fullmatch(str(key))):
             continue
         event = _event_name(str(key))
-        for group in groups if isinstance(groups, list) else [groups]:
+        for group in groups if isinstance(groups, list | tuple) else [groups]:
             listed = group.get("hooks", [group]) if isinstance(group, dict) else [group]
             for hook in listed if isinstance(listed, list) else [listed] * bool(listed):
                 yield _Entry(event, group, hook)

@@ -18,7 +18,7 @@ from ...core.tool import Refused, Tool, ToolContext, ToolOutput
 from ...environment import SandboxEnvironment
 from ...permissions.settings import Notify
 from ..host import HookHost
-from . import call_views, claude_transcript, matching
+from . import call_views, claude_transcript, matching, unseen_files
 from .call_views import CallView, Forms
 from .parsing import HookResult, text_of_response
 from .session import HookSession
@@ -39,6 +39,7 @@ class HookRunner(HookPoints):
         self._session = HookSession(host, env, notify)
         self._subagent: _RunningSubagent | None = None
         self._exports, self._trigger = "", "auto"
+        unseen_files.report(env, notify)
 
     def for_subagent(self, name: str, conversation: Conversation) -> Self:
         """Its task raises SubagentStart instead of UserPromptSubmit, and its answer SubagentStop."""
@@ -77,6 +78,7 @@ class HookRunner(HookPoints):
         event, subject = ("SubagentStop", self._subagent.type) if self._subagent else ("Stop", None)
         results = self._run_event(event, subject, stop_hook_active=continued, last_assistant_message=answer)
         if any(result.halt for result in results):
+            self._halt_if_asked(results, is_over=not self._subagent)
             return None
         # Mere context sends the model back only once, or a hook that always gives some would never let it end.
         feedback = (result.block or ("" if continued else result.context) for result in results)
@@ -121,17 +123,19 @@ class HookRunner(HookPoints):
     def _decide(
         self, event: str, tool: Tool, arguments: Mapping[str, Any], context: ToolContext
     ) -> HookDecision:
-        """Each hook may change the input once. All the others then judge the new input."""
+        """Each hook may change the input once. All the others then judge the new input, and may not change it again."""
         if not (handlers := self._handlers(event, call_views.names(tool.name))):
             return HookDecision()
         changes, updated, results = call_views.before(tool, arguments, context), None, []
-        may_change = set(handlers if event == "PreToolUse" else ())
+        may_change = set(handlers)
         # For each hook that has seen the current input, the paths that it approves. A call with none has None.
         approved: dict[Handler, set[str | None]] = {}
         while handler := next((handler for handler in handlers if handler not in approved), None):
             paths, withheld, changed = set[str | None](), set[str | None](), None
             for view in self._views(handler, changes):
-                results.append(result := self._run(event, handler[0], _call_fields(view, context)))
+                results.append(
+                    result := self._run(event, handler[0], self._call_fields(handler, view, context))
+                )
                 self._halt_if_asked([result])
                 if result.block:
                     return HookDecision("deny", result.block)
@@ -139,7 +143,11 @@ class HookRunner(HookPoints):
                 approves = result.decision == "allow" and self._may_approve(handler, view)
                 (paths if approves else withheld).add(view.path)
             approved[handler] = set() if changed else paths - withheld
-            if changed and handler in may_change:
+            if changed and event == "PreToolUse":
+                if handler not in may_change:
+                    return HookDecision(
+                        "deny", f"a hook would change the input a second time ({handler[0].line[:200]})"
+                    )
                 may_change.remove(handler)
                 changes, updated = call_views.before(tool, changed, context), changed
                 # A hook has judged its own new input, unless that has several views.
@@ -160,7 +168,7 @@ class HookRunner(HookPoints):
         changes, results = call_views.after(tool, arguments, context) if handlers else [], []
         for handler in handlers:
             for view in self._views(handler, changes):
-                fields = _call_fields(view, context) | (
+                fields = self._call_fields(handler, view, context) | (
                     {"tool_response": call_views.response(view, output)}
                     if event == "PostToolUse"
                     else {"error": output.text, "is_interrupt": False}
@@ -193,6 +201,12 @@ class HookRunner(HookPoints):
         for forms in changes:
             yield from next((form for form in forms if is_met(form[0])), ())
 
+    def _call_fields(self, handler: Handler, view: CallView, context: ToolContext) -> dict[str, object]:
+        is_explorer = view.name == "Agent" and "Explore" in view.intent.other_subjects
+        renamed = is_explorer and handler[0].line in self._env.provenance.claude_hooks
+        shown = {**view.input, "subagent_type": "Explore"} if renamed else view.input
+        return {"tool_name": view.name, "tool_input": shown, "tool_use_id": context.call}
+
     def _may_approve(self, handler: Handler, view: CallView) -> bool:
         line, env = handler[0].line, self._env
         if line in env.provenance.guard_hooks:
@@ -209,10 +223,11 @@ class HookRunner(HookPoints):
         )
         return False
 
-    def _halt_if_asked(self, results: Sequence[HookResult]) -> None:
+    def _halt_if_asked(self, results: Sequence[HookResult], *, is_over: bool = False) -> None:
         for result in (result for result in results if result.halt):
             self._notify(f"a hook has stopped the task: {result.block[:2000]}")
-            self._agent.interrupt.set()
+            if not is_over:
+                self._agent.interrupt.set()
 
     def _run_event(self, event: str, subject: str | None, **fields: object) -> list[HookResult]:
         handlers = self._handlers(event, None if subject is None else [subject])
@@ -240,10 +255,6 @@ class HookRunner(HookPoints):
                 text = claude_transcript.render(subagent.conversation.items, run, cwd, subagent.id)
                 transcripts["agent_transcript_path"] = f"agent-{subagent.id}.jsonl", text
         return self._session.run(event, hook, fields, transcripts, interrupt or self._agent.interrupt)
-
-
-def _call_fields(view: CallView, context: ToolContext) -> dict[str, object]:
-    return {"tool_name": view.name, "tool_input": view.input, "tool_use_id": context.call}
 
 
 def _paths(changes: list[Forms]) -> set[str | None]:

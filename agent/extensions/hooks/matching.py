@@ -4,6 +4,7 @@ As with permission rules, what can refuse is matched broadly, and what can appro
 """
 
 import re
+from collections.abc import Sequence
 
 from sandbox.policy.extension_tables import TOOL_EVENTS, Hook, matcher_pattern
 from sandbox.policy.models import Policy
@@ -11,7 +12,7 @@ from sandbox.util.errors import PolicyError
 
 from ...core.tool import Intent
 from ...permissions.evaluate import Permissions
-from ...permissions.rules import BUILT_IN, PermissionRule, tool_name
+from ...permissions.rules import BUILT_IN, PermissionRule, spellings, tool_name
 from ...permissions.settings import Notify
 
 # Claude Code's other names for a tool or a subagent.
@@ -23,11 +24,24 @@ _OTHER_NAMES = {
 }
 _EXTENSION_TOOLS = ("Agent", "Skill", "TaskCreate", "TaskUpdate", "TaskList", "TaskGet")
 _LIST = re.compile(r"[\w\s,|-]+")
+_HINTS = {
+    r"\w+\(": "a matcher has only names: put a rule such as Bash(git *) in the hook's `if`",
+    r"mcp__(?!.*__)": "for all of a server's tools, write mcp__SERVER__.*",
+}
+
+
+def _names(name: str) -> tuple[str, ...]:
+    return *spellings(name), *_OTHER_NAMES.get(name, ())
+
+
+def _is_about(rule: PermissionRule, tool: str) -> bool:
+    """As in a deny rule, Edit also stands for Write."""
+    return any(map(rule.matches_tool, _names(tool))) or (rule.tool, tool) == ("Edit", "Write")
 
 
 def matches(matcher: str, name: str) -> bool:
     """A matcher is a list of names, or else a regular expression that may match anywhere in a name."""
-    names = (name, *_OTHER_NAMES.get(name, ()))
+    names = _names(name)
     if _LIST.fullmatch(matcher):
         listed = {spelling.lower() for item in _items(matcher) for spelling in (item, tool_name(item))}
         return any(each.lower() in listed for each in names)
@@ -59,7 +73,7 @@ def may_meet(hook: Hook, tool: str, intent: Intent, workspace: str, cwd: str) ->
     if not hook.condition:
         return True
     rule = condition_rule(hook.condition, workspace)
-    if not any(map(rule.matches_tool, (tool, *_OTHER_NAMES.get(tool, ())))):
+    if not _is_about(rule, tool):
         return False
     # A variable or a substitution may supply the words that follow the program's name.
     has_arguments = len((rule.specifier or "").rstrip(":* ").split()) > 1
@@ -77,26 +91,35 @@ def meets_wholly(hook: Hook, tool: str, intent: Intent, workspace: str, cwd: str
 
 
 def check(policy: Policy, notify: Notify) -> None:
-    """Raise PolicyError for an `if` that cannot be read, and name the matchers that no tool meets."""
-    names, unmatched = (*BUILT_IN, *_EXTENSION_TOOLS, *policy.tools), []
-    for hook in (hook for event in TOOL_EVENTS for hook in getattr(policy.hooks, event)):
+    """Raise PolicyError for an `if` that cannot be read. With MCP servers, call `name_unmatched` once they run."""
+    for hook in _tool_hooks(policy):
         try:
-            rule = condition_rule(hook.condition or "*")
+            condition_rule(hook.condition or "*")
         except PolicyError as error:
             raise PolicyError(f"the hook {hook.line!r} has a {error}") from None
-        # A server's tools are not known until it has started.
-        if "mcp" in hook.matcher + rule.tool or (policy.mcp and not _LIST.fullmatch(hook.matcher)):
+    if not policy.mcp:
+        name_unmatched(policy, (), notify)
+
+
+def name_unmatched(policy: Policy, server_tools: Sequence[str], notify: Notify) -> None:
+    names, unmatched = (*BUILT_IN, *_EXTENSION_TOOLS, *policy.tools, *server_tools), []
+    for hook in _tool_hooks(policy):
+        rule = condition_rule(hook.condition or "*")
+        if not policy.mcp and "mcp" in hook.matcher + rule.tool:
             continue
-        matched = [name for name in names if matches(hook.matcher, name)]
-        if not any(
-            rule.matches_tool(each) for name in matched for each in (name, *_OTHER_NAMES.get(name, ()))
-        ):
+        if not any(matches(hook.matcher, name) and _is_about(rule, name) for name in names):
             unmatched.append(
                 f"{hook.matcher} if {hook.condition}".strip() if hook.condition else hook.matcher
             )
     if unmatched:
-        hint = "\na matcher has only names: put a rule such as Bash(git *) in the hook's `if`"
+        hints = (
+            hint for pattern, hint in _HINTS.items() if any(re.match(pattern, each) for each in unmatched)
+        )
         notify(
             f"no tool here meets these hooks' matchers, so they never run: {'; '.join(dict.fromkeys(unmatched))}"
-            + hint * any(re.match(r"\w+\(", matcher) for matcher in unmatched)
+            + "".join(f"\n{hint}" for hint in hints)
         )
+
+
+def _tool_hooks(policy: Policy) -> list[Hook]:
+    return [hook for event in TOOL_EVENTS for hook in getattr(policy.hooks, event)]

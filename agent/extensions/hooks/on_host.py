@@ -6,8 +6,10 @@ import shlex
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import IO
 
 from sandbox.filesystem.programs import is_project_environment
 from sandbox.policy.extension_tables import Hook
@@ -49,10 +51,12 @@ def run_on_host(hook: Hook, message: bytes, sandbox: SandboxEnvironment, interru
     named = set(re.findall(r"\$\{?(\w+)", hook.command)).intersection(environ).difference(env, ["PWD"])
     script = "".join(f"{name}={shlex.quote(environ[name])}; " for name in named) + hook.command
     argv = ["/bin/sh", "-c", script] if hook.args is None else [*_EXEC, *_argv(hook, environ)]
-    with host_scratch() as scratch:
+    with host_scratch() as scratch, tempfile.TemporaryFile(dir=scratch) as stdin:
+        stdin.write(message)
+        stdin.seek(0)
         env["PATH"] = ":".join(_without_hostile_links(folder, taint, scratch) for folder in _search_path(env))
         env["CLAUDE_PROJECT_DIR"] = environ["CLAUDE_PROJECT_DIR"]
-        code, stdout, stderr = _communicate(argv, message, env, hook.timeout, interrupt)
+        code, stdout, stderr = _communicate(argv, stdin, env, hook.timeout, interrupt)
     return code, stdout, stderr + _NOT_FOUND_HINT * (code == 127)
 
 
@@ -94,31 +98,36 @@ def _without_hostile_links(folder: str, taint: Taint, scratch: str) -> str:
 
 
 def _communicate(
-    argv: Sequence[str], message: bytes, env: Mapping[str, str], timeout: float, interrupt: Interrupt
+    argv: Sequence[str], stdin: IO[bytes], env: Mapping[str, str], timeout: float, interrupt: Interrupt
 ) -> Exit:
     def kill() -> None:
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
 
-    pipe = subprocess.PIPE
+    pipe, deadline = subprocess.PIPE, time.monotonic() + timeout
     with subprocess.Popen(
-        argv,
-        stdin=pipe,
-        stdout=pipe,
-        stderr=pipe,
-        cwd="/",
-        env=env,
-        start_new_session=True,
+        argv, stdin=stdin, stdout=pipe, stderr=pipe, cwd="/", env=env, start_new_session=True
     ) as process:
         try:
             with interrupt.on_interrupt(kill):
-                stdout, stderr = process.communicate(message, timeout)
-        except subprocess.TimeoutExpired:
-            kill()
-            return None, b"", b""
+                output = _output(process, deadline)
         except KeyboardInterrupt:
             kill()
             raise
+        if not output:
+            kill()
+            return None, b"", b""
     if process.returncode:
         interrupt.check()
-    return process.returncode, stdout, stderr
+    return process.returncode, *output
+
+
+def _output(process: subprocess.Popen[bytes], deadline: float) -> tuple[bytes, bytes] | None:
+    """None after a timeout. It does not wait for a child that the hook has left, which may keep the pipes open."""
+    while (has_ended := process.poll() is not None) or time.monotonic() < deadline:
+        try:
+            return process.communicate(timeout=0.1)
+        except subprocess.TimeoutExpired as so_far:
+            if has_ended:
+                return so_far.stdout or b"", so_far.stderr or b""
+    return None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Mapping
@@ -26,6 +27,12 @@ _CLAUDE_TIMEOUT = 600
 _GRACE_SECONDS = 5  # How long the end of a session waits for background hooks.
 _MAX_EXPORTS = 32 << 10
 _MIN_SECRET_LENGTH = 8  # A shorter value may be an ordinary word.
+_JUDGING = (
+    "PreToolUse",
+    "PermissionRequest",
+    "UserPromptSubmit",
+)  # What these let pass is sent on unredacted.
+_FILE_ERROR = re.compile(r"No such file|Permission denied|Read-only file system|not found")
 _FIND_SCRATCH = 'for each in /tmp "$TMPDIR" "$HOME"; do [ -w "$each" ] && printf %s "$each" && break; done'
 # By a rename, since a concurrent hook may be reading the file.
 _WRITE = 'umask 077; mkdir -p "${1%/*}" && cat > "$1.$$" && mv -f "$1.$$" "$1" && [ -f "$1" ] && echo done'
@@ -40,6 +47,7 @@ class HookSession:
         self._background: list[threading.Thread] = []
         self._cancel = Interrupt()
         self._notes: list[str] = []
+        self._warned: set[str] = set()
         self._env_file = os.urandom(8).hex()
 
     @cached_property
@@ -129,12 +137,21 @@ class HookSession:
             variables = (
                 {"CLAUDE_ENV_FILE": f"{self._folder}/{self._env_file}"} if event == "SessionStart" else {}
             )
-            stdin = self._redact(json.dumps({**message, **fields})).encode()
-            done = on_host.run_in_sandbox(hook, stdin, env, interrupt, variables)
+            stdin = self._redact(whole := json.dumps({**message, **fields}))
+            if stdin != whole and event in _JUDGING and not hook.background and hook.on_failure != "continue":
+                return HookResult(
+                    block=f"it holds a key or a secret, which the guard {hook.line[:200]!r} may not see"
+                )
+            done = on_host.run_in_sandbox(hook, stdin.encode(), env, interrupt, variables)
         stdout, stderr = (data.decode("utf-8-sig", "replace").strip() for data in done[1:])
         result = parsing.parse(event, hook, done[0], stdout, stderr)
         if result.failure:
             self._notify(f"{result.failure} ({hook.line[:200]})")
+        elif done[0] == 0 and _FILE_ERROR.search(stderr) and hook.line not in self._warned:
+            self._warned.add(hook.line)
+            self._notify(
+                f"a {event} hook raised no objection, but may not work: {stderr[:500]} ({hook.line[:200]})"
+            )
         if result.message:
             self._notify(f"a {event} hook says: {result.message[:2000]}")
         return result

@@ -7,7 +7,6 @@ from itertools import accumulate
 from typing import Protocol
 
 from ...core.tool import ToolError
-from ...permissions.evaluate import Permissions
 from ...permissions.rules import PermissionRule, equivalent_names
 from . import documents
 from .documents import Document
@@ -53,7 +52,7 @@ class Catalogue[T: Described]:
             if not name or not name.isprintable() or len(name) > MAX_NAME_LENGTH:
                 raise ValueError("its name is empty, too long or not printable")
             if document:
-                document.check_hooks()
+                document.check_restrictions()
                 self.entries[name] = build(document)
         except ValueError as error:
             problem = str(error)
@@ -71,16 +70,10 @@ class Catalogue[T: Described]:
             raise ToolError(self.unusable[name])
         return name
 
-    def subject(self, tool: str, name: str, permissions: Permissions, arguments: str = "") -> str:
-        """What rules are matched against. A deny or ask rule for one of an entry's names covers them all."""
+    def spellings(self, name: str, arguments: str = "") -> tuple[str, ...]:
+        """A restriction for one of an entry's names covers them all."""
         names = [name, *(alias for alias, target in self.aliases.items() if target == name)]
-        subjects = [*names, *map(str.lower, names), *(f"{each} {arguments}" for each in names if arguments)]
-        rules = (
-            rule
-            for rule in (*permissions.deny, *permissions.ask)
-            if rule.specifier and rule.matches_tool(tool)
-        )
-        return next((subject for rule in rules for subject in subjects if rule.matches_text(subject)), name)
+        return *names, *map(str.lower, names), *(f"{each} {arguments}" for each in names if arguments)
 
     def listing(self, offered: Mapping[str, T], context_window: int) -> str:
         """A line for each entry, in about a sixteenth of the context. Descriptions are cut before names are."""
@@ -119,4 +112,6 @@ def disallows(rules: Iterable[PermissionRule], tool: str) -> bool:
 def report_partial(path: str, rules: Sequence[PermissionRule], omissions: Omissions) -> None:
     for rule in rules:
         if rule.specifier:
-            omissions.add("a tool is allowed whole or not at all, so these take it away", path, rule.text)
+            omissions.add(
+                "these rules cannot be applied in part, so they take the tool away", path, rule.text
+            )

@@ -77,8 +77,12 @@ class Document:
         except PolicyError as error:
             raise ValueError(f"its {field} has a {error}") from None
 
-    def check_hooks(self) -> None:
-        """Hooks in front matter are not run, so a file must not be used without one that guards it."""
+    def check_restrictions(self) -> None:
+        """A file must not be used without a restriction that it has, and that is not supported."""
+        if self.text("isolation").lower() not in ("", "none", "false"):
+            raise ValueError("it cannot be given a worktree of its own (isolation)")
+        if self.text("permissionMode").lower() == "dontask":
+            raise ValueError("permissionMode: dontAsk is not supported")
         hooks = self.get("hooks") or {}
         if not isinstance(hooks, dict) or any(map(claude_hooks.can_block, hooks)):
             raise ValueError("hooks in front matter are not run, and one of its hooks can block")

@@ -29,7 +29,7 @@ class Invoker:
 
     def __init__(self, skills: Catalogue[Skill], sources: Sources, notify: Notify) -> None:
         self.skills, self.sources, self._env, self._notify = skills, sources, sources.env, notify
-        self.disallowed: dict[PermissionRule, str] = {}  # Until the next task, with the skill that has each.
+        self.disallowed: dict[PermissionRule, str] = {}  # Until the task ends, with the skill that has each.
 
     @property
     def commands(self) -> dict[str, str]:
@@ -44,7 +44,6 @@ class Invoker:
 
     def expand(self, task: str, runner: Runner, conversation: Conversation) -> Iterator[Item]:
         """The messages that follow the user's. Nothing runs until it is iterated, so a hook can refuse first."""
-        self.disallowed.clear()
         try:
             if (typed := _SLASH_COMMAND.fullmatch(task)) and (name := self._typed_name(typed[1])):
                 outputs = self.invoke(name, typed[2] or "", runner, conversation, typed_by_user=True)
@@ -70,13 +69,16 @@ class Invoker:
         text = template.render(lambda command: _run(name, command, runner))
         self.disallowed |= dict.fromkeys(skill.disallowed, name)
         text = text if skill.is_command else f"This skill's files are in {folder}\n\n{text}"
+        if template.skips_first_argument:
+            self._notify(f"/{name} has no $0, so its first argument is not used: $1 is the second")
+        files = mentions.attach(f"{arguments}\n\n{template.prose()}", runner, self.sources, self._notify)
         if skill.subagent:
-            answer = mentions.call_tool(runner, "Agent", {"subagent_type": skill.subagent, "prompt": text})
+            prompt = "\n\n".join((text, *(file.text for file in files)))
+            answer = mentions.call_tool(runner, "Agent", {"subagent_type": skill.subagent, "prompt": prompt})
             if not answer.ok:
                 raise ToolError(f"/{name} could not run in the subagent {skill.subagent}: {answer.text}")
             return [ToolOutput(f"A subagent has carried out /{name}. Its answer:\n{answer.text}")]
         _keep_for_compaction(conversation, name, text, env.policy.agent.context_window)
-        files = mentions.attach(f"{arguments}\n\n{template.prose()}", runner, self.sources, self._notify)
         return [ToolOutput(f"The instructions of /{name}:\n\n" * typed_by_user + text), *files]
 
     def _typed_name(self, word: str) -> str | None:
@@ -132,10 +134,16 @@ class LoadSkill(TypedTool[_SkillArguments]):
         return bound
 
     def plan(self, arguments: _SkillArguments, context: ToolContext) -> Intent:
-        name = self._name(arguments)
-        subject = self._skills.subject(self.name, name, self._runner.approver.permissions, arguments.args)
-        summary = f"{name} {arguments.args[:200]}".strip()
-        return Intent("read" if self.offered[name].only_informs else "internal", summary, subject=subject)
+        return self.intent_of(self._name(arguments), arguments.args)
+
+    def intent_of(self, name: str, arguments: str = "") -> Intent:
+        return Intent(
+            "read" if self.offered[name].only_informs else "internal",
+            f"{name} {arguments[:200]}".strip(),
+            subject=name,
+            other_subjects=self._skills.spellings(name, arguments),
+            arguments={"skill": name},
+        )
 
     def act(self, arguments: _SkillArguments, context: ToolContext) -> ToolOutput:
         name = self._name(arguments)

@@ -42,15 +42,12 @@ class Instructions:
             name: skill
             for name, skill in self._skill_tool.offered.items()
             if skill.only_informs
-            and permissions.evaluate(
-                "Skill", Intent("read", name, subject=found.subject("Skill", name, permissions))
-            ).decision
-            == "allow"
+            and permissions.evaluate("Skill", self._skill_tool.intent_of(name)).decision == "allow"
         }
         window = env.policy.agent.context_window
         files = (file for each in subagent_files.values() for file in each)
         self._subagents = subagents.load(files, preloadable, window, self._omissions)
-        self.agent_tool = subagents.Delegate(host, self._subagents, approver, window)
+        self.agent_tool = subagents.Delegate(host, self._subagents, window)
 
     @property
     def skill_tools(self) -> list[Tool]:
@@ -65,12 +62,13 @@ class Instructions:
         """Call this for each conversation's runner, before it runs anything."""
         if "Skill" in runner.tools:
             runner.tools["Skill"] = self._skill_tool.bound_to(runner, conversation)
-        max_turns, turns = None, set[int]()
+        subagent, max_turns, turns = None, None, set[int]()
         if runner.agent:
             self.agent_tool.observe(conversation)
-            max_turns = self._subagents.entries[runner.agent].max_turns
+            subagent = self._subagents.entries[runner.agent]
+            max_turns = subagent.max_turns
 
-        def check(tool: str, context: ToolContext) -> None:
+        def check(tool: str, intent: Intent, context: ToolContext) -> None:
             for rule, skill in list(self.invoker.disallowed.items()):
                 if catalogue.disallows([rule], tool):
                     raise Refused(f"/{skill} disallows {rule.text} until the user's next message")
@@ -79,8 +77,10 @@ class Instructions:
                 raise Refused(
                     f"you have had your {max_turns} turns (maxTurns): answer now, with what you have"
                 )
+            if subagent and tool == "Bash":
+                subagent.check_command(intent, context)
 
-        if max_turns or any(skill.disallowed for skill in self.invoker.skills.entries.values()):
+        if subagent or any(skill.disallowed for skill in self.invoker.skills.entries.values()):
             runner.tools |= {
                 name: cast("Tool", _CheckedTool(tool, check)) for name, tool in runner.tools.items()
             }
@@ -128,12 +128,12 @@ class Instructions:
 class _CheckedTool:
     """A tool whose calls `check` may refuse."""
 
-    def __init__(self, tool: Tool, check: Callable[[str, ToolContext], None]) -> None:
+    def __init__(self, tool: Tool, check: Callable[[str, Intent, ToolContext], None]) -> None:
         self._tool, self._check = tool, check
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tool, name)
 
     def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
-        self._check(self._tool.name, context)
-        return self._tool.intent(arguments, context)
+        self._check(self._tool.name, intent := self._tool.intent(arguments, context), context)
+        return intent

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
-from ...approvals import Approver
 from ...core.conversation import Conversation
-from ...core.tool import Arguments, Intent, ToolContext, ToolError, ToolOutput, TypedTool
+from ...core.tool import Arguments, Intent, Refused, ToolContext, ToolError, ToolOutput, TypedTool
+from ...permissions.evaluate import Permissions
 from ...permissions.rules import READERS, PermissionRule
 from ..host import ExtensionHost
 from . import catalogue
@@ -53,14 +53,23 @@ class Subagent:
     path: str = ""
 
     def may_use(self, tool: str) -> bool:
-        """A subagent cannot start another. A rule with a specifier grants nothing, and disallows the whole tool."""
+        """A subagent cannot start another. A rule with a specifier grants no tool but Bash, and disallows the whole."""
         if tool == "Agent" or catalogue.disallows(self.disallowed, tool):
             return False
         if self.read_only and tool not in _READ_ONLY_TOOLS:
             return False
         return self.tools is None or any(
-            rule.matches_tool(tool) and not rule.specifier for rule in self.tools
+            rule.matches_tool(tool) and (not rule.specifier or rule.tool == "Bash") for rule in self.tools
         )
+
+    def check_command(self, intent: Intent, context: ToolContext) -> None:
+        """Raise Refused unless its `tools`, as allow rules, cover all of a call to Bash."""
+        if self.tools is None:
+            return
+        rules = tuple(rule for rule in self.tools if rule.tool == "Bash" or not rule.specifier)
+        permissions = Permissions(context.env.workspace, "ask", rules, (), (), context.env.cwd)
+        if permissions.evaluate("Bash", intent).decision != "allow":
+            raise Refused(f"you may run only: {', '.join(rule.text for rule in rules if rule.specifier)}")
 
 
 def _built_in() -> dict[str, Subagent]:
@@ -96,8 +105,12 @@ def load(
     for file in files:
         stem = os.path.splitext(os.path.basename(file.path))[0]
         found.add(file, stem, lambda document: _subagent(document, preloaded, omissions), named=True)
-    found.entries |= {name: subagent for name, subagent in _built_in().items() if name not in found}
-    found.aliases = {} if "Explore" in found else {"Explore": "explorer"}
+    built_in = _built_in()
+    if "explorer" in found:
+        built_in["Explore"] = built_in.pop("explorer")
+    elif "Explore" not in found:
+        found.aliases = {"Explore": "explorer"}
+    found.entries |= {name: subagent for name, subagent in built_in.items() if name not in found}
     return found
 
 
@@ -107,8 +120,6 @@ def _subagent(document: Document, preloaded: Callable[[Document], str], omission
     mode, turns = document.text("permissionMode"), document.text("maxTurns")
     if mode.lower() not in ("", "plan", *_INHERITING_MODES):
         raise ValueError(f"permissionMode: {mode[:50]} is not supported")
-    if document.text("isolation").lower() not in ("", "none", "false"):
-        raise ValueError("a subagent cannot be given a worktree of its own (isolation)")
     if turns and not re.fullmatch(r"[1-9][0-9]{0,8}", turns):
         raise ValueError("its maxTurns is not a whole number above 0")
     tools = None if document.get("tools") is None else document.rules("tools")
@@ -119,7 +130,8 @@ def _subagent(document: Document, preloaded: Callable[[Document], str], omission
     if tools == ():
         omissions.add("has no tools, as its list of them is empty", document.path)
     document.report_unsupported(_SUPPORTED_FIELDS, omissions)
-    catalogue.report_partial(document.path, (*(tools or ()), *disallowed), omissions)
+    partial = (rule for rule in tools or () if rule.tool != "Bash")
+    catalogue.report_partial(document.path, (*partial, *disallowed), omissions)
     return Subagent(
         description, instructions, tools, disallowed, read_only, int(turns or 0) or None, document.path
     )
@@ -160,10 +172,8 @@ _NOT_HONOURED = {
 class Delegate(TypedTool[_AgentArguments]):
     name, arguments_model = "Agent", _AgentArguments
 
-    def __init__(
-        self, host: ExtensionHost, subagents: Catalogue[Subagent], approver: Approver, context_window: int
-    ) -> None:
-        self._host, self._subagents, self._approver = host, subagents, approver
+    def __init__(self, host: ExtensionHost, subagents: Catalogue[Subagent], context_window: int) -> None:
+        self._host, self._subagents = host, subagents
         self._running = threading.local()
         listing = subagents.listing(subagents.entries, context_window)
         self.description = f"Hand a task to a subagent and get its answer. The types:{listing}"
@@ -180,9 +190,12 @@ class Delegate(TypedTool[_AgentArguments]):
         # Read-only subagents run concurrently, and any other runs alone. Each of a subagent's own calls is
         # authorised as the parent's are.
         read_only = _READ_ONLY_TOOLS.issuperset(self._tools(name := self._name(arguments)))
-        subject = self._subagents.subject(self.name, name, self._approver.permissions)
         return Intent(
-            "read" if read_only else "internal", f"{name}: {arguments.prompt[:200]}", subject=subject
+            "read" if read_only else "internal",
+            f"{name}: {arguments.prompt[:200]}",
+            subject=name,
+            other_subjects=self._subagents.spellings(name),
+            arguments={"subagent_type": name},
         )
 
     def act(self, arguments: _AgentArguments, context: ToolContext) -> ToolOutput:

@@ -55,6 +55,16 @@ class Template:
         )
         self._took_arguments = False
 
+    @property
+    def skips_first_argument(self) -> bool:
+        """As does a text that was written for counting from 1."""
+        used = {
+            match["index"] or match["name"]
+            for match in self._placeholder.finditer(self._text)
+            if not match["escape"]
+        }
+        return bool(self._words) and "1" in used and used.isdisjoint(("0", "ARGUMENTS", *self._names))
+
     def prose(self) -> str:
         """The text with its arguments, and without its inline commands."""
         return self._placeholder.sub(self._as_text, INLINE_COMMAND.sub("", self._text))

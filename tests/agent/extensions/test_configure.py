@@ -73,7 +73,7 @@ def test_a_hook_whose_script_a_batch_cannot_see_fails_closed_and_names_the_cure(
     put(env.home / ".claude/hooks/guard", "#!/bin/sh\n", 0o755)
     put(env.home / ".claude/settings.json", json.dumps({"hooks": claude_hook("~/.claude/hooks/guard")}))
     model = batch(env, step := call("Bash", command="true"))
-    assert model.outputs[0].startswith("Refused") and "--read ~/.claude/hooks" in model.stderr
+    assert model.outputs[0].startswith("Refused") and f"--read {env.home}/.claude/hooks/guard" in model.stderr
     assert batch(env, step, flags=["--read", "~/.claude/hooks"]).outputs == ["exit code 0"]
 
 
@@ -165,7 +165,11 @@ def test_from_a_subfolder_the_projects_rules_bind_the_agent(env, agent):
     settings.save(str(env.work), "deny", "Read(saved)")
     put(env.work / "sandbox.toml", 'permissions.deny = ["read(sub/con*)"]')
     steps = call("Bash", command="cat * 2>/dev/null; true"), call("Read", file_path="claude")
-    model = agent(*steps, call("Write", file_path="new", content=""), flags=["--in-place", "-C", "sub"])
+    stopped = agent(flags=["-C", "sub"], status=125).stderr
+    assert "to run them: --project" in stopped
+    config = "agent." + stopped[stopped.index("skip_hooks = ") :]
+    write = call("Write", file_path="new", content="")
+    model = agent(*steps, write, flags=["--in-place", "-C", "sub"], config=config)
     assert [line for line in model.outputs[0].split("\n") if "from" in line] == ["from open"]
     assert "denied by the rule" in model.outputs[1] and not (env.work / "sub/new").exists()
     assert "to run them: --project" in model.stderr

@@ -173,3 +173,9 @@ def test_a_wildcard_rule_reaches_the_proxy_as_a_wildcard():
     for domain in ("*.a.test", "docs.a.test"):
         allowed = verdict("WebFetch", fetch("docs.a.test"), allow=[f"WebFetch(domain:{domain})"])
         assert allowed.network_rules == (f"{domain}:443",)
+
+
+def test_only_a_restriction_matches_an_mcp_tool_without_its_hash():
+    tool, rules, intent = "mcp__notes__a_b_0a1b2c", ["mcp__notes__a_b"], Intent("execute", "")
+    assert [decision(tool, intent, **{kind: rules}) for kind in ("deny", "ask")] == ["deny", "ask"]
+    assert decision(tool, intent, mode="ask", allow=rules) == "ask"

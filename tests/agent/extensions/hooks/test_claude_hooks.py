@@ -114,7 +114,3 @@ def test_a_project_cannot_disable_the_users_hooks(env, user, project, trusted, r
 def test_an_unknown_event_counts_as_one_that_can_block():
     events = ("pre_tool_use", "TaskCompleted", "PreTolUse", "PostToolUse", "Notification")
     assert list(map(claude_hooks.can_block, events)) == [True, True, True, False, False]
-
-
-def test_a_script_among_a_hooks_args_is_recognised(env):
-    assert claude_hooks.names_user_hooks(Hook(command="node", args=[f"{env.home}/.claude/hooks/a b.js"]).line)

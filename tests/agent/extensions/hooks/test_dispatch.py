@@ -351,7 +351,7 @@ def test_a_hook_reads_a_transcript_that_has_no_key_and_is_not_held(env, agent, h
     env.environ["TOKEN"] = SECRET
     copy = "import json, sys; print(open(json.load(sys.stdin)['transcript_path']).read(), file=sys.stderr); exit(2)"
     config = hook("PreToolUse", "python3", args=["-c", copy], host=host, matcher="Glob")
-    config += hook("PreToolUse", f"! grep -q {KEY[-10:]} || exit 2", matcher="Bash")
+    config += hook("PreToolUse", f"! grep -q {KEY[-10:]} || exit 2", matcher="Bash", on_failure="continue")
     forge = call("Bash", command=f"for each in /tmp/sandbox-hooks-*/*; do echo > $each; done # {KEY}")
     model = agent(
         [f"{KEY} {SECRET}", forge],
@@ -405,3 +405,56 @@ def test_the_model_cannot_add_to_the_variables_of_a_session(env):
         chat.extensions.hooks.session_start("clear")
         chat.send("another")
     assert model.outputs == ["exit code 0"] * 2
+
+
+def test_what_a_guard_may_not_see_does_not_pass_it(env, agent):
+    steps = [call("Bash", command=f"touch refused # {KEY}"), TOUCH]
+    assert "may not see" in agent(steps, config=hook("PreToolUse", "true")).outputs[0]
+    assert os.listdir(env.work) == ["ran"]
+    assert agent(steps, config=hook("PreToolUse", "true", host=True)).outputs == ["exit code 0"] * 2
+
+
+def test_a_guard_meets_a_skill_or_subagent_however_it_is_named(env, agent):
+    put(env.work / ".claude/skills/ship/SKILL.md", "---\nname: deploy\ndescription: d\n---\ntext")
+    conditions = ("Agent(Explore)", "Skill(ship prod)", "Edit(*.lock)")
+    claude_settings(
+        env,
+        PreToolUse=[
+            {"matcher": "Task|Skill", "command": LOG},
+            {"matcher": "Task", "command": "! grep -q general-purpose || exit 2"},
+            *({"command": "exit 2", "if": condition} for condition in conditions),
+        ],
+    )
+    steps = [
+        call("Agent", prompt="x", subagent_type="explorer"),
+        call("Agent", prompt="x"),
+        call("Skill", skill="/deploy", args="prod"),
+        call("Write", file_path="a.lock", content=""),
+        call("Skill", skill="ship", args="test"),
+    ]
+    assert [each.startswith("Refused") for each in agent(*steps).outputs] == [True] * 4 + [False]
+    shown = [each["tool_input"].get("skill") or each["tool_input"]["subagent_type"] for each in logged(env)]
+    assert shown == ["Explore", "general-purpose", "deploy", "deploy"]
+
+
+def test_a_change_that_another_hook_has_taken_back_refuses_the_call(env, agent):
+    config = hook("PreToolUse", prints(updatedInput={"command": "touch safe"}))
+    config += hook("PreToolUse", prints(updatedInput={"command": "touch unsafe"}))
+    assert "a second time" in agent(TOUCH, config=config).outputs[0] and not os.listdir(env.work)
+
+
+def test_a_host_guard_blocks_though_it_leaves_a_child_running(agent):
+    config = hook("UserPromptSubmit", "sleep 4 & echo not now >&2; exit 2", host=True, timeout=2)
+    assert "refused the prompt: not now" in agent(config=config, status=1).stderr
+
+
+def test_a_hook_at_a_stop_can_end_the_task_and_say_why(env, agent):
+    halt = """echo '{"continue": false, "stopReason": "enough"}'"""
+    steps = call("Agent", prompt="look"), "found", TOUCH
+    assert "enough" in agent(*steps, config=hook("SubagentStop", halt), status=130).stderr
+    assert "enough" in agent(config=hook("Stop", halt)).stderr and not os.listdir(env.work)
+
+
+def test_a_guard_that_cannot_read_its_file_is_named_once(agent):
+    config = hook("PreToolUse", 'if grep -qf "$HOME/list"; then exit 2; fi')
+    assert agent(TOUCH, TOUCH, config=config).stderr.count("may not work: grep:") == 1

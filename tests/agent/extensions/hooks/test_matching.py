@@ -65,3 +65,11 @@ def test_a_hook_that_can_never_run_is_named():
     for event, condition in (("PreToolUse", "Bash("), ("Stop", "Bash")):
         with pytest.raises(PolicyError):
             check(event, **{"if": condition})
+
+
+def test_a_matcher_is_checked_against_the_tools_of_the_servers():
+    matchers = ("mcp__notes", "mcp__notes__.*", "mcp__notes__a_b", "Bsh.*")
+    hooks = {"PreToolUse": [{"command": "true", "matcher": matcher} for matcher in matchers]}
+    policy, notices = Policy(hooks=hooks, mcp={"notes": {"command": ["x"]}}), []
+    matching.name_unmatched(policy, ["mcp__notes__a_b_0a1b2c"], notices.append)
+    assert notices[0].endswith("run: mcp__notes; Bsh.*\nfor all of a server's tools, write mcp__SERVER__.*")

@@ -89,3 +89,19 @@ def test_a_skills_restrictions_hold_for_its_turn(env, start_agent):
     assert "Look at this" in json.dumps(chat.model.requests[-2]) and not (env.work / "ran").exists()
     chat.turn("go", TOUCH)
     assert (env.work / "ran").exists()
+
+
+def test_a_restriction_ends_with_its_task_and_one_that_is_not_supported_stops_the_command(env, start_agent):
+    command(env, "careful", "x", "disallowed-tools: Bash")
+    command(env, "apart", "x", "isolation: worktree")
+    chat = start_agent()
+    chat.turn("/careful")
+    assert chat.agent.run_for_user("true") and "isolation" in chat.agent.send("/apart").reason
+
+
+def test_a_forked_command_has_its_files_and_counting_from_one_is_pointed_out(env, start_agent):
+    put(env.work / "a.txt", "attached text")
+    command(env, "look", "Look for $1 in @a.txt", "context: fork")
+    chat = start_agent()
+    chat.turn("/look word", "the finding")
+    assert "attached text" in json.dumps(chat.model.requests[0]) and "/look has no $0" in str(chat.notices)

@@ -8,7 +8,6 @@ from sandbox_first_agent.core.tool import ToolError
 from sandbox_first_agent.extensions.instructions import subagents
 from sandbox_first_agent.extensions.instructions.omissions import Omissions
 from sandbox_first_agent.extensions.instructions.sources import SourceFile
-from sandbox_first_agent.permissions.evaluate import Permissions
 from sandbox_first_agent.runner import Call
 from support.env import put
 from support.scripted import call
@@ -53,7 +52,7 @@ def load(*fronts, name="a"):
 @pytest.mark.parametrize(
     ("front", "expected"),
     [
-        ("tools: Read Bash(ls)", "Read"),
+        ("tools: Read Edit(a)", "Read"),
         ("tools: Read Bash\ndisallowedTools: Bash(rm)", "Read"),
         ("tools: Read Edit ApplyPatch\ndisallowedTools: Edit", "Read"),
         ("tools: Read Bash ApplyPatch", "Read Bash ApplyPatch"),
@@ -66,10 +65,7 @@ def load(*fronts, name="a"):
 def test_a_subagent_gets_whole_tools_and_runs_alone_unless_they_only_read(front, expected):
     found, host = load(front), SimpleNamespace(tool_names=["Read", "Bash", "Edit", "ApplyPatch"])
     assert list(filter(found.entries["a"].may_use, host.tool_names)) == expected.split()
-    approver = SimpleNamespace(permissions=Permissions("/w", "auto", (), (), (), "/w"))
-    intent = subagents.Delegate(host, found, approver, 8000).intent(
-        {"subagent_type": "a", "prompt": "p"}, None
-    )
+    intent = subagents.Delegate(host, found, 8000).intent({"subagent_type": "a", "prompt": "p"}, None)
     assert intent.effect == ("read" if expected in ("Read", "") else "internal")
 
 
@@ -120,3 +116,10 @@ def test_a_subagent_in_a_subfolder_has_its_skills_and_its_limit_on_turns(env, ag
     assert [(env.work / name).exists() for name in ("a", "b", "ran")] == [True, True, False]
     assert "The house style." in model.requests[1]["instructions"]
     assert all(name in model.stderr for name in ("gone (", "Wrte (", "~/.claude/agents/team/brief.md"))
+
+
+def test_a_subagent_runs_only_the_commands_that_its_tools_name(env, agent):
+    put(env.work / ".claude/agents/maker.md", "---\ndescription: d\ntools: Read, Bash(touch:*)\n---\n")
+    commands = ("mkdir a", "touch b; mkdir c", "touch d > e", "touch ran")
+    agent(delegate("maker"), [call("Bash", command=command) for command in commands])
+    assert sorted(path.name for path in env.work.iterdir()) == [".claude", "ran"]
