@@ -83,7 +83,7 @@ class Checkpoints:
     def finish(self) -> None:
         start, snapshots, activity = self._start, self._snapshots, self._env.activity
         self._start = self._env.activity = None
-        if not (start and snapshots and activity):
+        if not (start and snapshots and activity and activity.precedes(time.time())):
             return
         # The ignored folders are those of the start. One that is no longer ignored would look like new files.
         before, after = start.files, snapshots.scan(start.ignored)
@@ -105,7 +105,7 @@ class Checkpoints:
             if (old := start.heads.get(top, head)) != head
         ]
         before, after = ({p: side[p] for p in paths if p in side} for side in (before, after))
-        # Even with no change to be seen: a turn may have done what no listing shows, so /undo never skips one.
+        # A turn that ran anything may have done what no listing shows, so /undo must not skip it.
         self._turns.append(
             _Turn(self._count, start.time, start.ignored, before, after, archives, left, commits)
         )

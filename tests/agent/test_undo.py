@@ -62,6 +62,7 @@ def test_turns_are_taken_back_one_by_one_whatever_they_did(backend_env, changes,
         states.append(chat.sh(TREE))
         chat.turn(script)
     chat.turn("true")
+    chat.turn()
     latest = chat.sh(TREE)
     assert chat.undo().endswith("Another /undo takes back the turn before it.") and chat.sh(TREE) == latest
     for state in reversed(states):
@@ -128,7 +129,9 @@ def test_nothing_is_undone_if_no_copy_can_be_kept(env, monkeypatch):
 
 def test_a_background_job_does_not_make_the_users_edits_the_turns(env):
     chat = Chat(env)
-    chat.turn(lambda: chat.env.spawn(["sleep", "60"], max_output=1), lambda: env.host("echo user > mine"))
+    chat.turn(
+        "true", lambda: chat.env.spawn(["sleep", "60"], max_output=1), lambda: env.host("echo user > mine")
+    )
     assert "its tools: mine" in chat.undo() and env.host("cat mine") == "user\n"
 
 
