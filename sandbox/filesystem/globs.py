@@ -64,11 +64,14 @@ class PathGlob:
 
         return glob.compile(self.rest, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE).match
 
+    def matches(self, path: str) -> bool:
+        """Whether the wildcards match `path` itself."""
+        is_below = self.rest and path.startswith(self._prefix) and path != "/"
+        return bool(is_below and self._match(path.removeprefix(self._prefix)))
+
     def topmost_match(self, path: str) -> str | None:
         """The topmost of `path` and the folders above it that the wildcards match."""
-        below = [each for each in (path, *ancestors(path)) if each.startswith(self._prefix) and each != "/"]
-        found = (each for each in reversed(below) if self._match(each.removeprefix(self._prefix)))
-        return next(found, None) if self.rest else None
+        return next(filter(self.matches, reversed((path, *ancestors(path)))), None)
 
     def search(self, root: str, listings: Callable[[str], Listings], stops: Collection[str]) -> Iterator[str]:
         """The matches at, above and below `root`, without entering `stops`.

@@ -64,6 +64,8 @@ class MountPlan:
     inventory: Inventory
     # Each built-in protected path with its reason, including paths that do not exist yet.
     protected_reasons: Mapping[str, str]
+    # The user's `protect` globs. A mount covers only the matches that exist.
+    protect_globs: tuple[str, ...]
     # Resolves a path as it was when the plan was made.
     trace: Callable[[str], Trace]
     # The paths that the user named with --write, which overrides their built-in protection.
@@ -214,6 +216,7 @@ class _PlanBuilder:
             scanners=scanners,
             inventory=inventory,
             protected_reasons=protected_reasons,
+            protect_globs=self.policy.protect,
             trace=self.trace,
             unprotected=tuple(grant.real for grant in self.grants["write"]),
             guard_links=self.guard_links,

@@ -36,6 +36,7 @@ class _ArchiveHeader(_Versioned):
     changes: list[tuple[Literal[0, 1], Change]]
     # Each blob's size. The name becomes a file name in the store, so the pattern blocks path traversal.
     blobs: dict[Annotated[str, Field(pattern=r"^[0-9a-f]{20}$")], Annotated[int, Field(ge=0)]]
+    protect: list[Annotated[str, Field(pattern=r"^[^\x00]+$")]] = []
 
 
 def pack(run: str, file: str | Path) -> None:
@@ -61,7 +62,8 @@ def _pack(store: ChangeStore, file: Path) -> None:
             changes.append((manifest.roots.index(root), change._replace(path=change.path[len(root) + 1 :])))
         entries = {e.blob: e for _, change in changes for e in (change.before, change.after) if e and e.blob}
         sizes = {name: os.stat(store.blobs.path(entry)).st_size for name, entry in entries.items()}
-        archive.write(json.dumps({"v": VERSION, "changes": changes, "blobs": sizes}).encode() + b"\n")
+        header = {"v": VERSION, "changes": changes, "blobs": sizes, "protect": manifest.protect}
+        archive.write(json.dumps(header).encode() + b"\n")
         for entry in entries.values():
             with store.blobs.open(entry) as content:
                 shutil.copyfileobj(content, archive)
@@ -90,7 +92,9 @@ def _unpack(file: Path, store: ChangeStore, workspace: str) -> None:
             with store.locked():
                 _extract(archive, header, store)
                 changes = [_with_digests(change, store) for change in changes]
-                store.save_and_prune(Manifest(roots, changes, search_path=os.get_exec_path()))
+                store.save_and_prune(
+                    Manifest(roots, changes, search_path=os.get_exec_path(), protect=header.protect)
+                )
         except BaseException:
             store.delete()
             raise

@@ -28,7 +28,11 @@ class _Flagger:
         self._host, self._blobs = classified.host, classified.blobs
         self._git, self._roles = classified.git, classified.roles
         self._risky_paths = RiskyPaths(
-            self._host, classified.roots, self._changes, classified.manifest.search_path
+            self._host,
+            classified.roots,
+            self._changes,
+            classified.manifest.search_path,
+            classified.manifest.protect,
         )
 
     def flag_all(self, repositories: list[RepositoryChanges]) -> None:

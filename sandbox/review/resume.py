@@ -33,7 +33,13 @@ def inherit(store: ChangeStore, earlier_run: str | None, roots: list[str]) -> Ma
                 f"run {earlier_run} is half applied; finish with `sandbox apply {earlier_run}`"
             )
         heads = checkouts.still_pending(old.heads, {change.path for change in old.pending})
-        manifest = Manifest(roots, _rebased(old, earlier, heads), search_path=old.search_path, heads=heads)
+        manifest = Manifest(
+            roots,
+            _rebased(old, earlier, heads),
+            search_path=old.search_path,
+            heads=heads,
+            protect=old.protect,
+        )
         if old.pending:
             paths.make_private(store.blobs.folder)
             entries = {

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from sandbox.filesystem.globs import PathGlob
 from sandbox.filesystem.protected import protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.sensitive import AUTORUN_NAMES, AUTORUN_REASON
@@ -70,6 +71,7 @@ class RiskyPaths:
         roots: list[str],
         changes: Mapping[str, Change],
         search_path: Iterable[str] = (),
+        protect: Iterable[str] = (),
     ) -> None:
         self._host, self._roots, self._changes = host, roots, changes
         inventory = take_inventory(roots, [Scanner(root).scan() for root in roots])
@@ -79,6 +81,10 @@ class RiskyPaths:
             self._protected |= {
                 fold(step): reason for step in trace(path).steps if step not in roots and host.contains(step)
             }
+        self._globs = {f"it is protected by {pattern}": PathGlob(pattern, roots[0]) for pattern in protect}
+        self._protected |= {
+            fold(os.path.realpath(glob.literal)): reason for reason, glob in self._globs.items()
+        }
         self._above_protected = folders_above(self._protected)
         self._search_path = SearchPath([*search_path, *os.get_exec_path()], roots[0], changes)
         self._committed_links = defaultdict[str, set[str]](set)
@@ -111,6 +117,7 @@ class RiskyPaths:
             return _Walk()
         name = fold(spelling := path.rpartition("/")[2])
         reason = _AUTORUN_REASONS.get(name) or self._protected.get(fold(path))
+        reason = reason or next((why for why, glob in self._globs.items() if glob.matches(path)), None)
         if not above.in_package:
             reason = reason or _PROJECT_REASONS.get(name) or _PROJECT_REASONS.get(f"{above.name}/{name}")
         if name == ".git" and spelling != name:

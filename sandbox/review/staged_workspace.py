@@ -137,7 +137,8 @@ class StagedWorkspace:
         if self.overlays:
             self._seeded = overlay_seed.seed(layers, store.blobs, self._in_upper)
         search_path = list(dict.fromkeys([*manifest.search_path, *os.get_exec_path()]))
-        manifest = replace(manifest, layers=layers, search_path=search_path)
+        protect = list(dict.fromkeys([*manifest.protect, *self.mount_plan.protect_globs]))
+        manifest = replace(manifest, layers=layers, search_path=search_path, protect=protect)
         if manifest.changes:
             from sandbox.review.resume import replay
 

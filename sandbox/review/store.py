@@ -45,6 +45,8 @@ class Manifest:
     conflicted: list[Change] = field(default_factory=list)
     # What was checked out when the run began. See `git.checkouts`.
     heads: dict[str, list[str]] = field(default_factory=dict)
+    # The run's `protect` globs, by which new paths are flagged.
+    protect: list[str] = field(default_factory=list)
 
     @property
     def pending(self) -> list[Change]:
@@ -129,7 +131,8 @@ class ChangeStore:
             changes, conflicted = (
                 [_change(*each) for each in data[key]] for key in ("changes", "conflicted")
             )
-            return Manifest(data["roots"], changes, layers, data["search_path"], conflicted, data["heads"])
+            search_path, protect = data["search_path"], data.get("protect", [])
+            return Manifest(data["roots"], changes, layers, search_path, conflicted, data["heads"], protect)
         except (ValueError, KeyError, TypeError):
             raise SandboxError(
                 f"{self._manifest} is damaged; `sandbox discard {self.run}` removes what is left"

@@ -21,9 +21,9 @@ BLOB = "0" * 20
 FILE = Entry("file", 0o644, 3, blob=BLOB)
 
 
-def under_review(workspace, script, *, check=True):
+def under_review(workspace, script, *, check=True, **filesystem):
     """The changes that a shell script makes in a real sandbox."""
-    with Sandbox(Policy(filesystem={"review": True}), workspace) as box:
+    with Sandbox(Policy(filesystem={"review": True, **filesystem}), workspace) as box:
         result = box.run(["sh", "-ec" if check else "-c", script])
     assert not check or result.exit_code == 0, result.stderr
     return box.changes

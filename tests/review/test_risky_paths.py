@@ -3,6 +3,8 @@ import shlex
 from review.helpers import flags, under_review
 from support.env import put
 
+from sandbox.review.archive import pack, unpack
+from sandbox.review.changes import Changes
 from sandbox.review.risky_paths import RiskyPaths
 from sandbox.review.safe_fs import NoFollowTree
 
@@ -69,3 +71,16 @@ def test_a_symlink_is_flagged_unless_it_stays_among_ordinary_files(env):
     }
     changes = under_review(env.work, "\n".join(f"ln -s {to} {name}" for name, (to, _) in links.items()))
     assert flags(changes) == {name: reason for name, (_, reason) in links.items() if reason}
+
+
+def test_a_new_path_that_the_user_protects_is_flagged_also_on_another_machine(env):
+    protected, ordinary = ["prod.cfg", "deep/a.pem", "infra/main.tf"], ["deep/prod.cfg", "a.pem.txt"]
+    changes = under_review(
+        env.work, writing(protected + ordinary), protect=["./prod.cfg", "*.pem", "infra/**"]
+    )
+    pack(changes.run, env.root / "archive")
+    unpack(env.root / "archive", "abc", env.work)
+    assert (
+        flags(changes) == flags(Changes("abc")) and flags(changes)["deep/a.pem"] == "it is protected by *.pem"
+    )
+    assert sorted(changes.apply().paths) == sorted(ordinary)

@@ -36,6 +36,7 @@ def test_the_manifest_keeps_its_stored_format(env):
         "changes": [["/w/a", None, stored, True, "applied"]],
         "layers": [4, ["/w"], ["/w/.env"], {"/w/index": stored}],
         "heads": {"/w": ["a", "b"]},
+        "protect": [],
         "search_path": ["/bin"],
         "conflicted": [["/w/a", None, stored, True, "applied"]],
     }
