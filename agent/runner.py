@@ -38,6 +38,7 @@ class _PreparedCall:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     intent: Intent | None = None
     error_text: str = ""
+    error_summary: str = ""
 
 
 class Runner:
@@ -103,11 +104,15 @@ class Runner:
             prepared = replace(prepared, arguments=parse_arguments(call.arguments))
             return replace(prepared, intent=self.tools[call.name].intent(prepared.arguments, context))
         except Exception as error:
-            return replace(prepared, error_text=_error_text(error))
+            summary = error.summary if isinstance(error, ToolError) else ""
+            return replace(prepared, error_text=_error_text(error), error_summary=summary)
 
     def _run_and_log(self, prepared: _PreparedCall) -> ToolOutput:
         started, call = time.monotonic(), prepared.context.call
-        name, summary = prepared.name[:200], prepared.intent.summary if prepared.intent else ""
+        name, summary = (
+            prepared.name[:200],
+            prepared.intent.summary if prepared.intent else prepared.error_summary,
+        )
         self.env.log(
             "tool", call=call, turn=prepared.context.turn, tool=name, summary=summary, agent=self.agent
         )

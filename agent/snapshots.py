@@ -164,6 +164,8 @@ class Snapshots:
                 f"nothing was undone: it would remove or overwrite over {_MAX_RESCUE_BYTES >> 20} MiB, which is too "
                 f"much to keep a copy of\nfirst remove what you do not need; the largest file is {largest[2:]!r}"
             )
+        unreadable = [path for path, entry in files.items() if not entry.mode & stat.S_IRUSR]
+        self._each(["chmod", "u+r"], [path for path in unreadable if stat.S_ISREG(files[path].mode)])
         run, room = rescue_folder(self._env.run_id), 2 * _MAX_RESCUE_BYTES  # Each file has a header too.
         try:
             with ExitStack() as on_failure:
@@ -175,7 +177,7 @@ class Snapshots:
                     errors = b""
                     while any(output := tar.read(None)) and file.tell() < room:
                         file.write(output[0])
-                        errors = errors or output[1]
+                        errors = (errors + output[1])[:1000]
                     if any(output) or (result := tar.wait()).exit_code or result.truncated:
                         raise OSError(
                             0, errors.decode(errors="replace").strip()[:300] or "tar did not finish"

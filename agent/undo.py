@@ -121,7 +121,7 @@ class Checkpoints:
         wanted, left = _plan(turn, now)
         replaced = {path: now[path] for path in wanted if path in now and not now[path].is_folder}
         archive = snapshots.rescue(replaced) if replaced else None
-        if archive and not replaced.items() <= snapshots.scan(turn.ignored).items():
+        if archive and not _versions(replaced) <= _versions(snapshots.scan(turn.ignored)):
             os.unlink(archive)
             raise SandboxError("nothing was undone: a file changed while it was being copied; try again")
         snapshots.restore(now, wanted, turn.archives)
@@ -203,6 +203,11 @@ def _same(first: FileState | None, second: FileState | None) -> bool:
     if first and second and first.is_folder:
         return first.mode == second.mode
     return first == second
+
+
+def _versions(files: Listing) -> set[tuple[str, int, int, float]]:
+    """What changes with a file's content, but not with its mode."""
+    return {(path, entry.inode, entry.size, entry.mtime) for path, entry in files.items()}
 
 
 def _parents(path: str) -> Iterator[str]:

@@ -72,11 +72,12 @@ class AgentOptions:
     def check_task(self, words: Sequence[str]) -> None:
         """Claude Code's flags take several words. Here the second would join the task, and deny nothing."""
         rules = [word for word in words if _RULE.fullmatch(word)]
-        if (self.allowed or self.disallowed) and rules and len(words) - len(rules) == 1:
-            raise PolicyError(
-                f"is {shlex.join(rules)} a rule or a part of the task?\n"
-                'give a flag its rules as one word, as in --disallowedTools "Edit,Write", and put the task in quotes'
-            )
+        rest = [word for word in words if word not in rules]
+        advice = 'give a flag its rules as one word, as in --disallowedTools "Edit,Write", and put the task in quotes'
+        if self.disallowed and rules and len(rest) == 1 and re.search(r"\s|^-$", rest[0]):
+            raise PolicyError(f"is {shlex.join(rules)} a rule or a part of the task?\n{advice}")
+        if (self.allowed or self.disallowed) and rest and {words[0], words[-1]} & {*rules}:
+            say(f"{shlex.join(rules)} is taken as a part of the task, and not as a rule\n{advice}")
 
     def apply(self, options: PolicyOptions) -> PolicyOptions:
         """`options` with these flags as its top config layer."""

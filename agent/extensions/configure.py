@@ -54,8 +54,6 @@ def for_conversation(
     skipped = combine([*discovered, *named]).agent.skip_hooks
     hooks = claude_hooks.find_layers(workspace, skipped, notify, announce) if options.discover else []
     found += hooks
-    if options.discover:
-        claude_hooks.check_other_folders(options.cwd, [workspace], skipped, notify)
     provenance = Provenance(
         discover=options.discover,
         user_files=options.discover and (not earlier or earlier.user_files),
@@ -76,6 +74,8 @@ def for_conversation(
             provenance = _with_earlier_hooks(provenance, Provenance(), recorded, policy)
     if resume:
         options.check_env_files(policy)
+    if options.discover:
+        claude_hooks.check_other_folders(options.cwd, [workspace], policy, notify)
     if provenance.user_files:
         claude_servers.name_own_servers(workspace, policy.mcp, notify)
         folders = claude.skill_folders(workspace, current_taint(policy, workspace), notify)
@@ -103,8 +103,6 @@ def unattended(
     places = {folder: folder, root: options.cwd} if options.discover else {}
     skipped = options.policy.agent.skip_hooks
     hooks = {place: claude_hooks.find_layers(place, skipped, notify, notify, events) for place in places}
-    for cwd in places.values():
-        claude_hooks.check_other_folders(cwd, [root, folder], skipped, notify, events)
     denials = {
         place: [_denials(layer) for layer in _claude_layers(place, cwd, notify, servers=False)] + hooks[place]
         for place, cwd in places.items()
@@ -121,6 +119,8 @@ def unattended(
     outer_hooks = combine(outer).hooks.model_dump(exclude_unset=True)
     for tables in ({"permissions": rebased, "hooks": outer_hooks}, *(layer.tables for layer in own)):
         policy = extended(policy, tables)
+    for cwd in places.values():
+        claude_hooks.check_other_folders(cwd, [root, folder], policy, notify, events)
     named = _config_layers(given)
     provenance = Provenance(
         discover=options.discover,

@@ -107,7 +107,7 @@ def test_what_the_user_changed_during_or_since_the_turn_stays(env):
 def test_what_is_removed_or_overwritten_is_kept_until_the_run_is_pruned(env):
     env.host("mkdir data; echo only | tee data/x data/y; echo old > a; echo data > .gitignore")
     chat = Chat(env)
-    chat.turn("cp data/x copy; rm data/x; echo new > a")
+    chat.turn("cp data/x copy; rm data/x; echo new > a; chmod 000 a")
     archive = chat.undo().rpartition(" is kept in ")[2]
     chat.env.close()
     assert (

@@ -5,11 +5,13 @@ import itertools
 import json
 import os
 import re
+import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sandbox.filesystem import git
 from sandbox.policy import trust
 from sandbox.policy.extension_tables import GUARD_EVENTS, TOOL_EVENTS, Hooks
 from sandbox.policy.files import WORKSPACE_FILE, Layer, read_layer, read_small
@@ -53,6 +55,12 @@ class _Entry:
         """For `agent.skip_hooks`. Any edit of the hook changes it."""
         text = json.dumps([self._get(self.group, "matcher"), self.hook], sort_keys=True, default=str)
         return f"{self.event}:{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        args = self._get(self.hook, "args")
+        args = list(args) if isinstance(args, list | tuple) else []
+        return self.event, self._get(self.hook, "command"), args, self._get(self.group, "matcher") or ""
 
     @property
     def label(self) -> str:
@@ -207,26 +215,33 @@ def can_block(event: str) -> bool:
 def check_other_folders(
     cwd: Path,
     workspaces: Sequence[Path],
-    skipped: Collection[str],
+    policy: Policy,
     notify: Notify,
     events: Collection[str] | None = None,
 ) -> None:
     """A project's hooks run only in its own workspace. So its trusted guards stop a run from a subfolder."""
-    folders = (
-        each for each in (cwd, *cwd.parents) if each not in workspaces and not paths.holds_home(str(each))
-    )
+    running = [
+        (event, hook.command, list(hook.args or ()), hook.matcher)
+        for event, hooks in policy.hooks
+        for hook in hooks
+    ]
+    top = git.enclosing_checkout(str(workspaces[0])) or "/"
+    folders = (each for each in (cwd, *cwd.parents) if each not in workspaces)
     for folder, name in itertools.product(folders, (WORKSPACE_FILE, *CLAUDE_FILES)):
-        if not (trust.was_ever_trusted(path := folder / name) and path.is_file()):
+        path = folder / name
+        if paths.holds_home(str(folder)) or not (trust.was_ever_trusted(path) and path.is_file()):
             continue
-        given = (
-            read_layer(path).tables if name == WORKSPACE_FILE else parse_claude_file(path, read_small(path))
-        )
-        omissions = _Omissions(str(path), skipped, events)
-        is_off = given.get(_SWITCH) is True and trust.is_trusted(path, read_small(path))
-        for entry in () if is_off else _entries(given.get("hooks")):
-            omissions.add(entry, "its folder is not the workspace")
-        cure = f"to run them: {'--no-project' if folder.is_relative_to(workspaces[0]) else '--project'}"
-        omissions.check(cure)
+        content = read_small(path)
+        given = read_layer(path).tables if name == WORKSPACE_FILE else parse_claude_file(path, content)
+        is_off = given.get(_SWITCH) is True and trust.is_trusted(path, content)
+        omissions = _Omissions(str(path), policy.agent.skip_hooks, events)
+        for entry in (entry for entry in _entries(given.get("hooks")) if entry.key not in running):
+            if is_off or not folder.is_relative_to(top):  # As for a worktree inside its project.
+                omissions.others.append(entry.label)
+            else:
+                omissions.add(entry, "its folder is not the workspace")
+        flag = "--no-project" if folder.is_relative_to(workspaces[0]) else f"-C {shlex.quote(str(folder))}"
+        omissions.check(cure := f"to run them, make that folder the workspace: {flag}")
         if omissions.others:
             notify(f"these hooks are passed over: {path}: {', '.join(omissions.others)}\n{cure}")
 

@@ -26,6 +26,14 @@ Exit = tuple[int | None, bytes, bytes]  # The status, which is None after a time
 
 # A program that is missing gets status 127 and a message, as in a shell command.
 _EXEC = ("/bin/sh", "-c", 'exec "$@"', "sh")
+# A command's output ends when it exits, but a guard's answer may still be in a child, as after `exec > >(tee LOG)`.
+# This waits up to two seconds more for stdout to close. Descriptor 5 carries the status, and closes when `cat` ends.
+_AWAIT_OUTPUT = """exec 3>&1 4<&0
+{ { "$@" <&4 3>&- 4<&- 5>&-; echo $? >&5; } | cat >&3 & } 5>&1 | {
+  read -r status; exec 4<&0 2>/dev/null
+  sleep 2 & timer=$!
+  { read -r _ <&4; kill -9 $timer; } &
+  wait $timer; exit "${status:-126}"; }"""
 _NOT_FOUND_HINT = b"a host hook's PATH has no project's folders; name the program by its whole path"
 
 
@@ -34,6 +42,7 @@ def run_in_sandbox(
 ) -> Exit:
     variables = {**variables, "CLAUDE_PROJECT_DIR": env.to_guest_path(env.workspace)}
     argv = shell.shell_argv(hook.command) if hook.args is None else [*_EXEC, *_argv(hook, variables)]
+    argv = ["/bin/sh", "-c", _AWAIT_OUTPUT, "sh", *argv]
     done = env.run(argv, interrupt, timeout=hook.timeout, input=message, env=variables, cwd=env.workspace)
     return None if done.timed_out else done.exit_code, done.stdout, done.stderr
 
@@ -123,11 +132,13 @@ def _communicate(
 
 
 def _output(process: subprocess.Popen[bytes], deadline: float) -> tuple[bytes, bytes] | None:
-    """None after a timeout. It does not wait for a child that the hook has left, which may keep the pipes open."""
-    while (has_ended := process.poll() is not None) or time.monotonic() < deadline:
+    """None after a timeout. A child of the hook may keep the pipes open, and may or may not have its answer."""
+    while time.monotonic() < deadline:
+        status = process.poll()
         try:
             return process.communicate(timeout=0.1)
         except subprocess.TimeoutExpired as so_far:
-            if has_ended:
-                return so_far.stdout or b"", so_far.stderr or b""
+            stdout = so_far.stdout or b""
+            if status == 2 or (status is not None and stdout.rstrip().endswith(b"}")):
+                return stdout, so_far.stderr or b""
     return None

@@ -32,6 +32,11 @@ _JUDGING = (
     "PermissionRequest",
     "UserPromptSubmit",
 )  # What these let pass is sent on unredacted.
+_MIN_KEY_LENGTH = 20  # No guard could tell a shorter value, such as a password, by its shape.
+_UNSEEN_KEY = (
+    "it holds a key or a secret, which the guard {!r} may not see\n"
+    'leave that out, or give the hook on_failure = "continue"'
+)
 _FILE_ERROR = re.compile(r"No such file|Permission denied|Read-only file system|not found")
 _FIND_SCRATCH = 'for each in /tmp "$TMPDIR" "$HOME"; do [ -w "$each" ] && printf %s "$each" && break; done'
 # By a rename, since a concurrent hook may be reading the file.
@@ -137,12 +142,11 @@ class HookSession:
             variables = (
                 {"CLAUDE_ENV_FILE": f"{self._folder}/{self._env_file}"} if event == "SessionStart" else {}
             )
-            stdin = self._redact(whole := json.dumps({**message, **fields}))
-            if stdin != whole and event in _JUDGING and not hook.background and hook.on_failure != "continue":
-                return HookResult(
-                    block=f"it holds a key or a secret, which the guard {hook.line[:200]!r} may not see"
-                )
-            done = on_host.run_in_sandbox(hook, stdin.encode(), env, interrupt, variables)
+            judges = event in _JUDGING and not hook.background and hook.on_failure != "continue"
+            if judges and self._hides_a_key(fields):
+                return HookResult(block=_UNSEEN_KEY.format(hook.line[:200]))
+            stdin = self._redact(json.dumps({**message, **fields})).encode()
+            done = on_host.run_in_sandbox(hook, stdin, env, interrupt, variables)
         stdout, stderr = (data.decode("utf-8-sig", "replace").strip() for data in done[1:])
         result = parsing.parse(event, hook, done[0], stdout, stderr)
         if result.failure:
@@ -156,13 +160,23 @@ class HookSession:
             self._notify(f"a {event} hook says: {result.message[:2000]}")
         return result
 
+    @property
+    def _secrets(self) -> list[str]:
+        """As JSON spells them."""
+        values = (self._env.run_config.environ.get(name, "").strip() for name in self._env.policy.secrets)
+        return [json.dumps(value)[1:-1] for value in values if len(value) >= _MIN_SECRET_LENGTH]
+
     def _redact(self, text: str) -> str:
         """A prompt may hold a key or a secret, which the sandbox must never have."""
-        environ = self._env.run_config.environ
-        for secret in (environ.get(name, "").strip() for name in self._env.policy.secrets):
-            if len(secret) >= _MIN_SECRET_LENGTH:
-                text = text.replace(json.dumps(secret)[1:-1], "[secret]")
+        for secret in self._secrets:
+            text = text.replace(secret, "[secret]")
         return self._env.redact(text)
+
+    def _hides_a_key(self, fields: Mapping[str, object]) -> bool:
+        text = json.dumps(fields)
+        return any(
+            len(each) >= _MIN_KEY_LENGTH and each in text for each in (*self._secrets, *self._env.keys)
+        )
 
     def _write(self, name: str, content: bytes) -> str:
         """Each hook gets a fresh copy, since a command could have changed the last. Returns its path."""

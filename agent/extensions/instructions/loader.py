@@ -135,5 +135,10 @@ class _CheckedTool:
         return getattr(self._tool, name)
 
     def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
-        self._check(self._tool.name, intent := self._tool.intent(arguments, context), context)
+        intent = self._tool.intent(arguments, context)
+        try:
+            self._check(self._tool.name, intent, context)
+        except Refused as error:
+            error.summary = intent.summary
+            raise
         return intent

@@ -30,6 +30,7 @@ def test_the_answer_is_escaped_on_a_terminal_and_exact_in_a_pipe(env, agent):
 
 def test_a_rule_that_would_join_the_task_is_refused(agent):
     assert "is Edit a rule" in agent(flags=["--disallowedTools", "Bash", "Edit"], status=125).stderr
+    assert "Edit is taken as" in agent(flags=["--disallowedTools", "Bash", "Edit", "in"]).stderr
     assert "Edit" not in agent(flags=["--disallowedTools", "Bash,Edit"]).tools()
 
 

@@ -166,13 +166,13 @@ def test_from_a_subfolder_the_projects_rules_bind_the_agent(env, agent):
     put(env.work / "sandbox.toml", 'permissions.deny = ["read(sub/con*)"]')
     steps = call("Bash", command="cat * 2>/dev/null; true"), call("Read", file_path="claude")
     stopped = agent(flags=["-C", "sub"], status=125).stderr
-    assert "to run them: --project" in stopped
+    assert f"the workspace: -C {env.work}" in stopped
     config = "agent." + stopped[stopped.index("skip_hooks = ") :]
     write = call("Write", file_path="new", content="")
     model = agent(*steps, write, flags=["--in-place", "-C", "sub"], config=config)
     assert [line for line in model.outputs[0].split("\n") if "from" in line] == ["from open"]
     assert "denied by the rule" in model.outputs[1] and not (env.work / "sub/new").exists()
-    assert "to run them: --project" in model.stderr
+    assert f"the workspace: -C {env.work}" in model.stderr
     assert batch(env, steps[0], flags=["-C", "sub"]).outputs[0].count("from") == 1
 
 
@@ -249,3 +249,13 @@ def test_a_conversation_of_the_first_format_gains_no_approving_hook(env, agent):
     put(env.home / ".claude/settings.json", json.dumps({"hooks": stop | claude_hook(f"echo '{allow}'")}))
     agent(call("Bash", command="true"), flags=["--resume", "last", *model.flags], model=model)
     assert "needs approval" in model.outputs[0] and "hooks.Stop" not in model.stderr
+
+
+def test_a_projects_guard_stops_no_run_that_has_it_or_that_is_in_another_checkout(env, agent):
+    env.repo()
+    config = put(env.work / "sandbox.toml", '[[hooks.PreToolUse]]\ncommand = "exit 2"')
+    ok(env.cli("trust"))
+    env.host("mkdir sub; git worktree add -q .worktrees/w")
+    agent(flags=["-C", "sub"], status=125)
+    assert "blocked" in agent(call("Glob", pattern="*"), flags=["-C", "sub", "--config", config]).outputs[0]
+    assert "passed over" in agent(flags=["-C", ".worktrees/w"]).stderr

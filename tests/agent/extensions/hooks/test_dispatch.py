@@ -408,8 +408,12 @@ def test_the_model_cannot_add_to_the_variables_of_a_session(env):
 
 
 def test_what_a_guard_may_not_see_does_not_pass_it(env, agent):
-    steps = [call("Bash", command=f"touch refused # {KEY}"), TOUCH]
-    assert "may not see" in agent(steps, config=hook("PreToolUse", "true")).outputs[0]
+    env.environ["PASSWORD"] = "postgres"
+    steps = [
+        call("Bash", command=f"touch {name} # {word}") for name, word in (("no", KEY), ("ran", "postgres"))
+    ]
+    flags = ["--in-place", "--secret", "PASSWORD@a.test"]
+    assert "may not see" in agent(steps, config=hook("PreToolUse", "true"), flags=flags).outputs[0]
     assert os.listdir(env.work) == ["ran"]
     assert agent(steps, config=hook("PreToolUse", "true", host=True)).outputs == ["exit code 0"] * 2
 
@@ -446,6 +450,15 @@ def test_a_change_that_another_hook_has_taken_back_refuses_the_call(env, agent):
 def test_a_host_guard_blocks_though_it_leaves_a_child_running(agent):
     config = hook("UserPromptSubmit", "sleep 4 & echo not now >&2; exit 2", host=True, timeout=2)
     assert "refused the prompt: not now" in agent(config=config, status=1).stderr
+
+
+@pytest.mark.parametrize("host", [False, True])
+def test_a_guards_answer_counts_when_a_child_passes_it_on(agent, host):
+    script = f"exec > >(sleep 0.5; cat); {prints(permissionDecision='deny')}"
+    assert (
+        "blocked"
+        in agent(TOUCH, config=hook("PreToolUse", "bash", args=["-c", script], host=host)).outputs[0]
+    )
 
 
 def test_a_hook_at_a_stop_can_end_the_task_and_say_why(env, agent):

@@ -123,3 +123,4 @@ def test_a_subagent_runs_only_the_commands_that_its_tools_name(env, agent):
     commands = ("mkdir a", "touch b; mkdir c", "touch d > e", "touch ran")
     agent(delegate("maker"), [call("Bash", command=command) for command in commands])
     assert sorted(path.name for path in env.work.iterdir()) == [".claude", "ran"]
+    assert [event["summary"] for event in env.events() if event["type"] == "tool"][1:] == list(commands)
