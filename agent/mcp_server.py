@@ -18,6 +18,7 @@ from .approvals import Approver
 from .core.events import Unattended
 from .core.interrupt import Interrupt
 from .environment import SandboxEnvironment
+from .extensions.hooks import unseen_files
 from .extensions.hooks.dispatch import HookRunner
 from .permissions.rules import EDITORS, READERS
 from .runner import Call, Runner
@@ -34,6 +35,7 @@ class _Caller:
 
 
 def serve(env: SandboxEnvironment) -> None:
+    unseen_files.report(env, say)
     approver = Approver(env, Unattended())
     tools = enabled_tools(local_tools(for_client=True), env, approver.permissions)
     file_hashes: dict[str, str] = {}

@@ -12,7 +12,7 @@ from ..environment import SandboxEnvironment
 from ..permissions.rules import BUILT_IN
 from ..permissions.settings import Notify
 from . import custom, tasks
-from .hooks import matching
+from .hooks import matching, unseen_files
 from .hooks.dispatch import HookRunner
 from .host import ExtensionHost
 from .instructions.loader import Instructions
@@ -33,6 +33,7 @@ class Extensions:
         approver: Approver,
     ) -> None:
         self._host, self._env, self._notify = host, env, notify
+        unseen_files.report(env, notify)
         self.hooks = HookRunner(host, env, notify)
         self.tasks = tasks.TodoList(conversation)
         self.mcp: McpClient | None = None

@@ -18,7 +18,7 @@ from ...core.tool import Refused, Tool, ToolContext, ToolOutput
 from ...environment import SandboxEnvironment
 from ...permissions.settings import Notify
 from ..host import HookHost
-from . import call_views, claude_transcript, matching, unseen_files
+from . import call_views, claude_transcript, matching
 from .call_views import CallView, Forms
 from .parsing import HookResult, text_of_response
 from .session import HookSession
@@ -39,7 +39,6 @@ class HookRunner(HookPoints):
         self._session = HookSession(host, env, notify)
         self._subagent: _RunningSubagent | None = None
         self._exports, self._trigger = "", "auto"
-        unseen_files.report(env, notify)
 
     def for_subagent(self, name: str, conversation: Conversation) -> Self:
         """Its task raises SubagentStart instead of UserPromptSubmit, and its answer SubagentStop."""
