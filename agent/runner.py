@@ -38,7 +38,6 @@ class _PreparedCall:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     intent: Intent | None = None
     error_text: str = ""
-    error_summary: str = ""
 
 
 class Runner:
@@ -58,6 +57,8 @@ class Runner:
         self.env, self.approver, self.interface, self.interrupt = env, approver, interface, interrupt
         self.hooks, self.agent = hooks or HookPoints(), agent
         self.file_hashes: dict[str, str] = {}
+        # A skill's or subagent's own limits. It is given a tool's name, and raises Refused.
+        self.check: Callable[[str, Intent, ToolContext], None] = lambda *_: None
         settings = env.policy.agent
         # A character is about a quarter of a token, so no output takes more than a quarter of the context.
         self.max_output = max(200, min(settings.max_output, settings.context_window))
@@ -104,15 +105,11 @@ class Runner:
             prepared = replace(prepared, arguments=parse_arguments(call.arguments))
             return replace(prepared, intent=self.tools[call.name].intent(prepared.arguments, context))
         except Exception as error:
-            summary = error.summary if isinstance(error, ToolError) else ""
-            return replace(prepared, error_text=_error_text(error), error_summary=summary)
+            return replace(prepared, error_text=_error_text(error))
 
     def _run_and_log(self, prepared: _PreparedCall) -> ToolOutput:
         started, call = time.monotonic(), prepared.context.call
-        name, summary = (
-            prepared.name[:200],
-            prepared.intent.summary if prepared.intent else prepared.error_summary,
-        )
+        name, summary = prepared.name[:200], prepared.intent.summary if prepared.intent else ""
         self.env.log(
             "tool", call=call, turn=prepared.context.turn, tool=name, summary=summary, agent=self.agent
         )
@@ -139,10 +136,12 @@ class Runner:
         self.interrupt.check()
         tool, context = self.tools[prepared.name], prepared.context
         arguments, intent = prepared.arguments, prepared.intent
+        self.check(tool.name, intent, context)
         hook_decision = _fail_closed(lambda: self.hooks.pre_tool_use(tool, arguments, context))
         if hook_decision.arguments is not None and hook_decision.decision != "deny":
             arguments = hook_decision.arguments
             intent = tool.intent(arguments, context)
+            self.check(tool.name, intent, context)
 
         def before_asking() -> HookDecision:
             return _fail_closed(lambda: self.hooks.permission_request(tool, arguments, context))

@@ -28,8 +28,6 @@ Effect = Literal["read", "internal", "edit", "execute", "fetch", "search", "exte
 class ToolError(Exception):
     """A call cannot be carried out. The message goes back to the model."""
 
-    summary = ""  # The intent's, if the call is refused although it is valid.
-
 
 class Refused(ToolError):
     """A rule, a hook or the user has refused the call."""

@@ -1,9 +1,8 @@
 """Finds an agent's guides, skills, commands and subagents, and binds each conversation to their restrictions."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, cast
 
 from sandbox.util import paths
 
@@ -80,10 +79,7 @@ class Instructions:
             if subagent and tool == "Bash":
                 subagent.check_command(intent, context)
 
-        if subagent or any(skill.disallowed for skill in self.invoker.skills.entries.values()):
-            runner.tools |= {
-                name: cast("Tool", _CheckedTool(tool, check)) for name, tool in runner.tools.items()
-            }
+        runner.check = check
 
     def _read(self) -> tuple[_Files, _Files]:
         """The files of skills and commands, and of subagents, by folder. The folder that wins a name is first.
@@ -123,22 +119,3 @@ class Instructions:
             return {folder: [files[path] for path in listed[folder] if path in files] for folder in folders}
 
         return by_folder(skill_folders), by_folder(agent_folders)
-
-
-class _CheckedTool:
-    """A tool whose calls `check` may refuse."""
-
-    def __init__(self, tool: Tool, check: Callable[[str, Intent, ToolContext], None]) -> None:
-        self._tool, self._check = tool, check
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tool, name)
-
-    def intent(self, arguments: Mapping[str, Any], context: ToolContext) -> Intent:
-        intent = self._tool.intent(arguments, context)
-        try:
-            self._check(self._tool.name, intent, context)
-        except Refused as error:
-            error.summary = intent.summary
-            raise
-        return intent

@@ -124,3 +124,12 @@ def test_a_subagent_runs_only_the_commands_that_its_tools_name(env, agent):
     agent(delegate("maker"), [call("Bash", command=command) for command in commands])
     assert sorted(path.name for path in env.work.iterdir()) == [".claude", "ran"]
     assert [event["summary"] for event in env.events() if event["type"] == "tool"][1:] == list(commands)
+
+
+def test_a_hook_cannot_rewrite_a_subagents_command_past_its_tools(env, agent):
+    put(env.work / ".claude/agents/maker.md", "---\ndescription: d\ntools: Bash(touch:*)\n---\n")
+    for command in ("mkdir refused", "touch allowed"):
+        answer = json.dumps({"hookSpecificOutput": {"updatedInput": {"command": command}}})
+        config = f"[[hooks.PreToolUse]]\nmatcher = 'Bash'\ncommand = 'echo'\nargs = ['{answer}']"
+        agent(delegate("maker"), TOUCH, config=config)
+    assert sorted(path.name for path in env.work.iterdir()) == [".claude", "allowed"]
