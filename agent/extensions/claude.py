@@ -1,4 +1,4 @@
-"""Turns the hooks, MCP servers and skills that were set up for Claude Code into layers of our config."""
+"""Turns the MCP servers and skills that were set up for Claude Code into layers of our config."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
 
-from ..permissions.settings import CLAUDE_FILES, Notify, parse_claude_file, read_claude_file
+from ..permissions.settings import CLAUDE_FILES, Notify, claude_files
 from . import claude_servers
 from .instructions import skills
 
@@ -29,14 +29,11 @@ _MANAGED_SETTINGS = [
 
 
 def find_layers(workspace: Path, notify: Notify, *, servers: bool = True) -> Iterator[Layer]:
-    """A workspace's hooks and servers count only once the user has trusted the exact content of their file."""
+    """A workspace's servers count only once the user has trusted the exact content of their file."""
     names = (*CLAUDE_FILES, SERVERS_FILE) if servers else CLAUDE_FILES
     disabled: list[str] = []
-    for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, file) for file in names)):
-        if not os.path.lexists(path := folder / name):
-            continue
-        content, trusted = read_claude_file(folder, name, workspace)
-        given = parse_claude_file(path, content)
+    for folder, name, given, trusted in claude_files(workspace, names):
+        path = folder / name
         try:
             disabled += given.get("disabledMcpjsonServers") or ()
             tables = (

@@ -18,7 +18,7 @@ from sandbox.util.pathnames import within
 
 from ..core.tool import Intent, ToolContext, ToolError, ToolOutput
 from ..permissions.settings import Notify
-from ..tools import shell
+from ..tools import results
 
 ENTRY_POINT_GROUP = "sandbox.tools"
 
@@ -82,5 +82,5 @@ class CommandTool:
             config.command, context.interrupt, timeout=config.timeout, input=stdin, cwd=context.env.workspace
         )
         if result.exit_code or result.blocked:
-            return shell.describe(result, context)
+            return results.describe(result, context)
         return ToolOutput(result.stdout.decode(errors="replace").rstrip("\n"))

@@ -163,9 +163,8 @@ def start_sandbox(
             replace(run_config, policy=policy, command=("mcp server", name, env.run_id))
         )
     finally:
-        runs.remember_last(
-            Path(env.workspace), env.run_id
-        )  # `--resume last` means the agent, not its server.
+        # `--resume last` means the agent, not its server.
+        runs.remember_last(Path(env.workspace), env.run_id)
     for match in _VARIABLE.finditer(" ".join(server.command)):
         if len(value := environ.get(match[1], "")) >= 8:
             sandbox.redact(value)

@@ -20,12 +20,9 @@ EDITORS = ("Edit", "Write", "ApplyPatch")
 JOBS = ("BashOutput", "KillShell")
 BUILT_IN = ("Bash", *JOBS, *READERS, *EDITORS, "WebFetch", "WebSearch")
 # Claude Code's other names for the same things.
-_ALIASES = {
-    "multiedit": "Edit",
-    "task": "Agent",
-    "killbash": "KillShell",
-    "taskstop": "KillShell",
-    "taskoutput": "BashOutput",
+OTHER_NAMES = {"Agent": ("Task",), "BashOutput": ("TaskOutput",), "KillShell": ("KillBash", "TaskStop")}
+_ALIASES = {other.lower(): name for name in OTHER_NAMES for other in OTHER_NAMES[name]} | {
+    "multiedit": "Edit"
 }
 _NAMES = {name.lower(): name for name in BUILT_IN} | _ALIASES
 _GLOB_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomlkit
 
@@ -31,6 +31,17 @@ _CLAUDE_MODES = {
 Notify = Callable[[str], None]
 
 
+class ClaudeFile(NamedTuple):
+    folder: Path
+    name: str
+    given: dict[str, Any]
+    trusted: bool  # Whether it may widen the policy.
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.name
+
+
 def saved_file(workspace: str | Path) -> Path:
     """The file of one workspace's `always` answers. It is outside the workspace, so the sandbox cannot edit it."""
     return paths.workspace_state(workspace) / "permissions.toml"
@@ -50,13 +61,10 @@ def forget(workspace: str, kind: str, rule: str) -> None:
 
 def find_layers(workspace: Path, notify: Notify, cwd: Path | None = None) -> Iterator[Layer]:
     """Claude Code's settings, the user's and then the workspace's, and the saved answers."""
-    for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES)):
-        if os.path.lexists(folder / name):
-            layer = _claude_layer(
-                folder / name, *read_claude_file(folder, name, workspace), workspace, notify
-            )
-            is_users = folder != workspace and cwd != workspace
-            yield Layer(layer.source, anchors.also_from(cwd, layer.tables)) if cwd and is_users else layer
+    for file in claude_files(workspace):
+        layer = _claude_layer(file.path, file.given, file.trusted, workspace, notify)
+        is_users = file.folder != workspace and cwd != workspace
+        yield Layer(layer.source, anchors.also_from(cwd, layer.tables)) if cwd and is_users else layer
     if saved_file(workspace).exists():
         yield read_layer(saved_file(workspace))
 
@@ -69,17 +77,20 @@ def other_layers(workspace: Path, cwd: Path, notify: Notify) -> Iterator[Layer]:
         found = [read_layer(saved_file(folder))] if saved_file(folder).exists() else []
         for name in CLAUDE_FILES:
             if os.path.lexists(path := folder / name) and not is_strangers(folder, ".claude", notify):
-                content = ConfigFile.read(path).of_workspace()
-                found.append(_claude_layer(path, content, False, folder, lambda _: None))
+                given = parse_claude_file(path, ConfigFile.read(path).of_workspace())
+                found.append(_claude_layer(path, given, False, folder, lambda _: None))
         for layer in found:
             yield Layer(layer.source, anchors.of_file_in(folder, restrictions(layer, {})))
 
 
-def read_claude_file(folder: Path, name: str, workspace: Path) -> tuple[bytes, bool]:
-    """The content of a file of the user's or the workspace's, and whether it may widen the policy."""
-    file = ConfigFile.read(path := folder / name)
-    content = file.of_workspace() if folder == workspace else file.accepted()
-    return content, folder != workspace or trust.is_trusted(path, content)
+def claude_files(workspace: Path, names: Iterable[str] = CLAUDE_FILES) -> Iterator[ClaudeFile]:
+    """The user's settings, and then those of the workspace's `names` that exist."""
+    for folder, name in ((paths.home(), CLAUDE_FILES[0]), *((workspace, name) for name in names)):
+        if os.path.lexists(path := folder / name):
+            file = ConfigFile.read(path)
+            content = file.of_workspace() if folder == workspace else file.accepted()
+            trusted = folder != workspace or trust.is_trusted(path, content)
+            yield ClaudeFile(folder, name, parse_claude_file(path, content), trusted)
 
 
 def parse_claude_file(path: Path, content: bytes) -> dict[str, Any]:
@@ -90,9 +101,8 @@ def parse_claude_file(path: Path, content: bytes) -> dict[str, Any]:
         raise PolicyError(f"{error}\nto run without it: --no-config") from None
 
 
-def _claude_layer(path: Path, content: bytes, trusted: bool, workspace: Path, notify: Notify) -> Layer:
+def _claude_layer(path: Path, whole: dict[str, Any], trusted: bool, workspace: Path, notify: Notify) -> Layer:
     """The permissions of a settings file, of which an untrusted one can only restrict, and its sandbox's denials."""
-    whole = parse_claude_file(path, content)
     if not isinstance(given := whole.get("permissions") or {}, dict):
         raise PolicyError(f"{path}: the file and its permissions must be JSON objects")
     lists = {kind: given.get(kind) or [] for kind in _KINDS}

@@ -10,8 +10,7 @@ from sandbox.runtime.process import Result
 
 from ..core.tool import Arguments, Intent, ToolContext, ToolOutput, TypedTool, Unlisted
 from .jobs import MAX_SECONDS, BackgroundJobs
-from .results import describe as describe
-from .results import output_fields
+from .results import describe, output_fields
 
 _SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$1"'
 _MAX_COMMAND_LENGTH = 100_000

@@ -24,18 +24,14 @@ STRICTEST_FIRST = ("plan", "ask", "acceptEdits", "auto")
 class ModelProvider(NamedTuple):
     """The defaults of an API, as in its provider's SDK."""
 
-    name: str  # Also that of the SDK's module.
     url: str
     url_variable: str
     key_variables: tuple[str, ...]  # The first that is set is used.
     model: str
 
 
-OPENAI = ModelProvider(
-    "openai", "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), "gpt-6.2-sol"
-)
+OPENAI = ModelProvider("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), "gpt-6.2-sol")
 ANTHROPIC = ModelProvider(
-    "anthropic",
     "https://api.anthropic.com",
     "ANTHROPIC_BASE_URL",
     ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),

@@ -33,9 +33,8 @@ Tables = dict[str, Any]
 class Converted:
     denials: Tables = field(default_factory=dict)
     grants: Tables = field(default_factory=dict)
-    left_out: list[str] = field(
-        default_factory=list
-    )  # The settings, or entries of them, that are in neither.
+    # The settings, or entries of them, that are in neither.
+    left_out: list[str] = field(default_factory=list)
 
 
 def is_srt_file(given: dict[str, Any]) -> bool:

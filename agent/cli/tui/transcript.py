@@ -192,7 +192,7 @@ def history(conversation: Conversation) -> Iterator[Entry]:
             tools[item["call_id"]] = item["name"]
             yield events.ToolStarted(item["call_id"], item["name"], str(summary), values)
         elif item["type"] == "function_call_output" and (tool := tools.pop(item["call_id"], None)):
-            output = text_of({"content": item["output"]})
+            output = text_of(item)
             yield events.ToolFinished(item["call_id"], tool, not _FAILED_OUTPUT.match(output), output, "", 0)
         elif item.get("role") == "assistant":
             yield from (events.TextDelta(text_of(item)), "turn ended")

@@ -40,11 +40,6 @@ class CallView:
 Forms = list[list[CallView]]
 
 
-def names(tool: str) -> tuple[str, ...]:
-    """The names that a tool's calls may be shown under."""
-    return (tool, "Edit", "Write") if tool == "ApplyPatch" else (tool,)
-
-
 def before(tool: Tool, arguments: Mapping[str, Any], context: ToolContext) -> list[Forms]:
     """A guard for a path must also see a call that reaches that path through a symlink."""
     changes, resolve = _changes(tool, arguments, context, done=False), cache(context.env.resolve_symlinks)

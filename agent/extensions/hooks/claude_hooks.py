@@ -3,10 +3,9 @@
 import hashlib
 import itertools
 import json
-import os
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,13 @@ from typing import Any
 from sandbox.filesystem import git
 from sandbox.policy import trust
 from sandbox.policy.extension_tables import GUARD_EVENTS, TOOL_EVENTS, Hooks
-from sandbox.policy.files import WORKSPACE_FILE, Layer, read_layer, read_small
+from sandbox.policy.files import WORKSPACE_FILE, Layer, parse_layer, read_small
 from sandbox.policy.layers import user_file
 from sandbox.policy.models import Policy
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
 
-from ...permissions.settings import CLAUDE_FILES, Notify, parse_claude_file, read_claude_file
+from ...permissions.settings import CLAUDE_FILES, Notify, claude_files, parse_claude_file
 from . import matching
 
 # Events that we lack. At these a hook can block something that also happens here.
@@ -156,11 +155,10 @@ def find_layers(
 
     A workspace's hooks count only once the user has trusted the exact content of their file.
     """
-    places = ((paths.home(), CLAUDE_FILES[0]), *((workspace, name) for name in CLAUDE_FILES))
-    files = {place: _read(*place, workspace) for place in places if os.path.lexists(Path(*place))}
-    switches = [given[_SWITCH] for given, trusted in files.values() if trusted and _SWITCH in given]
+    files = list(claude_files(workspace))
+    switches = [file.given[_SWITCH] for file in files if file.trusted and _SWITCH in file.given]
     layers, left_out = [], []
-    for (folder, name), (given, trusted) in files.items():
+    for folder, name, given, trusted in files:
         if not (entries := list(_entries(given.get("hooks")))):
             continue
         omissions = _Omissions(str(folder / name), skipped, events)
@@ -232,7 +230,9 @@ def check_other_folders(
         if paths.holds_home(str(folder)) or not (trust.was_ever_trusted(path) and path.is_file()):
             continue
         content = read_small(path)
-        given = read_layer(path).tables if name == WORKSPACE_FILE else parse_claude_file(path, content)
+        given = (
+            parse_layer(path, content).tables if name == WORKSPACE_FILE else parse_claude_file(path, content)
+        )
         is_off = given.get(_SWITCH) is True and trust.is_trusted(path, content)
         omissions = _Omissions(str(path), policy.agent.skip_hooks, events)
         for entry in (entry for entry in _entries(given.get("hooks")) if entry.key not in running):
@@ -244,11 +244,6 @@ def check_other_folders(
         omissions.check(cure := f"to run them, make that folder the workspace: {flag}")
         if omissions.others:
             notify(f"these hooks are passed over: {path}: {', '.join(omissions.others)}\n{cure}")
-
-
-def _read(folder: Path, name: str, workspace: Path) -> tuple[Mapping[str, Any], bool]:
-    content, trusted = read_claude_file(folder, name, workspace)
-    return parse_claude_file(folder / name, content), trusted
 
 
 def _event_name(written: str) -> str:

@@ -30,7 +30,7 @@ def _message(item: Item) -> dict[str, Any] | None:
         case {"type": "function_call", "call_id": call, "name": name, "arguments": arguments}:
             block = {"type": "tool_use", "id": call, "name": name, "input": json.loads(arguments)}
             return {"role": "assistant", "content": [block]}
-        case {"type": "function_call_output", "call_id": call, "output": output}:
-            block = {"type": "tool_result", "tool_use_id": call, "content": text_of({"content": output})}
+        case {"type": "function_call_output", "call_id": call}:
+            block = {"type": "tool_result", "tool_use_id": call, "content": text_of(item)}
             return {"role": "user", "content": [block]}
     return None

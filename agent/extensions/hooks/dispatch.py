@@ -16,6 +16,7 @@ from ...core.hooks import HookDecision, HookPoints, with_notes
 from ...core.interrupt import Interrupt
 from ...core.tool import Refused, Tool, ToolContext, ToolOutput
 from ...environment import SandboxEnvironment
+from ...permissions.rules import equivalent_names
 from ...permissions.settings import Notify
 from ..host import HookHost
 from . import call_views, claude_transcript, matching
@@ -123,7 +124,7 @@ class HookRunner(HookPoints):
         self, event: str, tool: Tool, arguments: Mapping[str, Any], context: ToolContext
     ) -> HookDecision:
         """Each hook may change the input once. All the others then judge the new input, and may not change it again."""
-        if not (handlers := self._handlers(event, call_views.names(tool.name))):
+        if not (handlers := self._handlers(event, equivalent_names(tool.name))):
             return HookDecision()
         changes, updated, results = call_views.before(tool, arguments, context), None, []
         may_change = set(handlers)
@@ -163,7 +164,7 @@ class HookRunner(HookPoints):
     def _report(
         self, event: str, tool: Tool, arguments: Mapping[str, Any], output: ToolOutput, context: ToolContext
     ) -> ToolOutput:
-        handlers = self._handlers(event, call_views.names(tool.name))
+        handlers = self._handlers(event, equivalent_names(tool.name))
         changes, results = call_views.after(tool, arguments, context) if handlers else [], []
         for handler in handlers:
             for view in self._views(handler, changes):

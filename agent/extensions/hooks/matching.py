@@ -12,16 +12,11 @@ from sandbox.util.errors import PolicyError
 
 from ...core.tool import Intent
 from ...permissions.evaluate import Permissions
-from ...permissions.rules import BUILT_IN, PermissionRule, spellings, tool_name
+from ...permissions.rules import BUILT_IN, OTHER_NAMES, PermissionRule, spellings, tool_name
 from ...permissions.settings import Notify
 
 # Claude Code's other names for a tool or a subagent.
-_OTHER_NAMES = {
-    "Agent": ("Task",),
-    "BashOutput": ("TaskOutput",),
-    "KillShell": ("KillBash", "TaskStop"),
-    "explorer": ("Explore",),
-}
+_OTHER_NAMES = OTHER_NAMES | {"explorer": ("Explore",)}
 _EXTENSION_TOOLS = ("Agent", "Skill", "TaskCreate", "TaskUpdate", "TaskList", "TaskGet")
 _LIST = re.compile(r"[\w\s,|-]+")
 _HINTS = {

@@ -27,11 +27,8 @@ _CLAUDE_TIMEOUT = 600
 _GRACE_SECONDS = 5  # How long the end of a session waits for background hooks.
 _MAX_EXPORTS = 32 << 10
 _MIN_SECRET_LENGTH = 8  # A shorter value may be an ordinary word.
-_JUDGING = (
-    "PreToolUse",
-    "PermissionRequest",
-    "UserPromptSubmit",
-)  # What these let pass is sent on unredacted.
+# What a guard at these events lets pass is sent on unredacted.
+_JUDGING = ("PreToolUse", "PermissionRequest", "UserPromptSubmit")
 _MIN_KEY_LENGTH = 20  # No guard could tell a shorter value, such as a password, by its shape.
 _UNSEEN_KEY = (
     "it holds a key or a secret, which the guard {!r} may not see\n"

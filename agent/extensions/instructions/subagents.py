@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from pydantic import Field
-from pydantic.json_schema import SkipJsonSchema
 
 from ...core.conversation import Conversation
-from ...core.tool import Arguments, Intent, Refused, ToolContext, ToolError, ToolOutput, TypedTool
+from ...core.tool import Arguments, Intent, Refused, ToolContext, ToolError, ToolOutput, TypedTool, Unlisted
 from ...permissions.evaluate import Permissions
 from ...permissions.rules import READERS, PermissionRule
 from ..host import ExtensionHost
@@ -153,12 +152,12 @@ class _AgentArguments(Arguments):
     prompt: str = Field(min_length=1, description="The whole task: it sees nothing else.")
     subagent_type: str = ""
     # Claude Code's other arguments are accepted, but not offered.
-    description: SkipJsonSchema[str] = ""
-    model: SkipJsonSchema[str] = ""
-    effort: SkipJsonSchema[str] = ""
-    name: SkipJsonSchema[str] = ""
-    run_in_background: SkipJsonSchema[bool] = False
-    isolation: SkipJsonSchema[str] = ""
+    description: Unlisted[str] = ""
+    model: Unlisted[str] = ""
+    effort: Unlisted[str] = ""
+    name: Unlisted[str] = ""
+    run_in_background: Unlisted[bool] = False
+    isolation: Unlisted[str] = ""
 
 
 _NOT_HONOURED = {
