@@ -27,7 +27,7 @@ from ..permissions.evaluate import Permissions
 from ..permissions.rules import EDITORS, READERS
 from ..permissions.settings import Notify
 from . import claude, claude_servers
-from .hooks import claude_hooks, matching, on_host
+from .hooks import claude_hooks, matching, processes
 
 if TYPE_CHECKING:
     from sandbox.cli.options import PolicyOptions
@@ -265,7 +265,7 @@ def _finish(
         if hook.host and hook not in host_hooks:
             raise PolicyError(f"the hook {hook.line!r} asks to run on the host, which only {user_file()} may")
         if hook.host:
-            scripts += on_host.trusted_scripts(
+            scripts += processes.trusted_scripts(
                 hook, taint, {**os.environ, "CLAUDE_PROJECT_DIR": str(workspace)}
             )
     words = (os.path.expandvars(word) for server in policy.mcp.values() for word in server.command)

@@ -17,7 +17,7 @@ from ...core.interrupt import Interrupt, Interrupted
 from ...environment import SandboxEnvironment
 from ...permissions.settings import Notify
 from ..host import HookHost
-from . import on_host, parsing
+from . import parsing, processes
 from .parsing import HookResult
 
 # For each field of the input that names a transcript, the file's name and text.
@@ -129,11 +129,11 @@ class HookSession:
         texts = {field: (name, self._redact(text).encode()) for field, (name, text) in transcripts.items()}
         if hook.host:
             # It gets its own copy, since a sandbox could forge the other.
-            with on_host.host_scratch() as folder:
+            with processes.host_scratch() as folder:
                 for field, (name, text) in texts.items():
                     message[field] = f"{folder}/{name}"
                     Path(message[field]).write_bytes(text)
-                done = on_host.run_on_host(hook, json.dumps({**message, **fields}).encode(), env, interrupt)
+                done = processes.run_on_host(hook, json.dumps({**message, **fields}).encode(), env, interrupt)
         else:
             message |= {field: self._write(name, text) for field, (name, text) in texts.items()}
             variables = (
@@ -143,7 +143,7 @@ class HookSession:
             if judges and self._hides_a_key(fields):
                 return HookResult(block=_UNSEEN_KEY.format(hook.line[:200]))
             stdin = self._redact(json.dumps({**message, **fields})).encode()
-            done = on_host.run_in_sandbox(hook, stdin, env, interrupt, variables)
+            done = processes.run_in_sandbox(hook, stdin, env, interrupt, variables)
         stdout, stderr = (data.decode("utf-8-sig", "replace").strip() for data in done[1:])
         result = parsing.parse(event, hook, done[0], stdout, stderr)
         if result.failure:
