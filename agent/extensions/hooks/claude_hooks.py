@@ -57,9 +57,11 @@ class _Entry:
 
     @property
     def key(self) -> tuple[object, ...]:
+        """What it runs and when, to compare it with a hook of the config."""
         args = self._get(self.hook, "args")
         args = list(args) if isinstance(args, list | tuple) else []
-        return self.event, self._get(self.hook, "command"), args, self._get(self.group, "matcher") or ""
+        matcher, condition = self._get(self.group, "matcher") or "", self._get(self.hook, "if") or None
+        return self.event, self._get(self.hook, "command"), args, matcher, condition, self.is_background
 
     @property
     def label(self) -> str:
@@ -219,7 +221,7 @@ def check_other_folders(
 ) -> None:
     """A project's hooks run only in its own workspace. So its trusted guards stop a run from a subfolder."""
     running = [
-        (event, hook.command, list(hook.args or ()), hook.matcher)
+        (event, hook.command, list(hook.args or ()), hook.matcher, hook.condition, hook.background)
         for event, hooks in policy.hooks
         for hook in hooks
     ]

@@ -259,3 +259,5 @@ def test_a_projects_guard_stops_no_run_that_has_it_or_that_is_in_another_checkou
     agent(flags=["-C", "sub"], status=125)
     assert "blocked" in agent(call("Glob", pattern="*"), flags=["-C", "sub", "--config", config]).outputs[0]
     assert "passed over" in agent(flags=["-C", ".worktrees/w"]).stderr
+    for weaker in ('if = "Bash(git *)"', "async = true"):
+        agent(flags=["-C", "sub"], config=f"{config.read_text()}\n{weaker}", status=125)
