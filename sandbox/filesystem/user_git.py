@@ -101,8 +101,9 @@ class GuestGit:
         ]
         if self.trace_folder:
             self._configs[_SYSTEM] += [
-                _Line("trace2.normaltarget", f"{self.trace_folder}/{TRACE_NAME}"),
-                _Line("trace2.normalbrief", "true"),
+                _Line("trace2.eventtarget", f"{self.trace_folder}/{TRACE_NAME}"),
+                _Line("trace2.eventbrief", "true"),
+                _Line("trace2.eventnesting", "1"),
             ]
         if overrides := [*self._mend_repositories(), *self._carry_all(self.sources.command)]:
             self._configs[_OVERRIDES] = overrides

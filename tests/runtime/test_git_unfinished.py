@@ -90,3 +90,19 @@ def test_changing_only_the_index_is_not_half_done(branches):
     script = "git commit -qam mine; git reset -q HEAD~; git rm -q --cached .envrc; git switch -q side"
     result = branches.sh(script)
     assert (ok(result), result.stderr) == ("", "")
+
+
+def test_other_git_commands_that_run_at_the_same_time_do_not_hide_it(branches):
+    """One starts while the merge writes its files, and ends well after the merge has failed."""
+    branches.host(
+        "echo 'kept filter=wait' > .git/info/attributes;"
+        "git config filter.wait.smudge 'echo > /tmp/writing; read -r _ < /tmp/started; cat'"
+    )
+    script = """
+        mkfifo /tmp/writing /tmp/started /tmp/failed
+        { read -r _ < /tmp/writing; echo HEAD; read -r _ < /tmp/failed; } |
+            { read -r name; { echo $name; cat; } | git cat-file --batch-check; } |
+            { read -r _; echo > /tmp/started; } &
+        git merge -q other 2> /dev/null; echo > /tmp/failed; wait
+    """
+    assert "`git merge` was left half done" in branches.sh(script, ["-q"]).stderr
