@@ -59,7 +59,7 @@ class RunContext:
     watchdog: CleanupWatchdog
     log_guard: Callable[[str, str], None]  # Logs a `guard` event: a path or flag, and the action taken.
     warn: Callable[[str], None]  # Tells the user at the end of the run.
-    abort: Callable[[str], None]  # Ends the run as a failure, because a guard no longer holds.
+    abort: Callable[[str], None]  # From any thread: fails the run, because a guard no longer holds.
     attach_egress: Callable[[Attachment], None]  # Every instance calls it once, before any command.
     log_event: Callable[..., None]  # `AuditLog.write`, from any thread, once a command has been spawned.
 

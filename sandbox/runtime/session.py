@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -143,6 +144,7 @@ class Session:
     ) -> None:
         """Open the audit log and start the sandbox. See `Plan.launch` and `CleanupWatchdog` for the arguments."""
         self._start_time = time.monotonic()
+        self._loop, self._loop_thread = loop, threading.get_ident()
         known = [*self.proxy.secrets, *known_credentials.of_policy(self.policy, self.run_config.environ)]
         self.run_log = RunLog(self.run, self.policy, self.workspace, known, self.cwd)
         self._watchdog = CleanupWatchdog(lock)
@@ -408,6 +410,10 @@ class Session:
             self.run_log.audit_log.write("guard", path=path, action=action)
 
     def abort(self, reason: str) -> None:
+        """From any thread. `failure` is set at once, so that what breaks next is reported with its cause."""
         if self.failure is None:
             self.failure = f"the run was stopped: {reason}"
-            self.on_failure()
+            if threading.get_ident() == self._loop_thread:
+                self.on_failure()
+            else:
+                self._loop.soon(lambda: self.on_failure())

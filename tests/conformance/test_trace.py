@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import subprocess
 from pathlib import Path
@@ -14,6 +15,7 @@ from support.named import Named
 from support.records import ROOT
 
 from sandbox import Policy, Sandbox, SandboxError
+from sandbox.backends.bubblewrap.instance import BubblewrapInstance
 
 TRACE = ["--trace"]
 OUTSIDE = "outside the workspace and every grant"
@@ -192,6 +194,23 @@ def test_a_library_sandbox_under_review_is_traced_and_stops_with_its_tracer(back
     with pytest.raises(SandboxError, match="the tracer died"), Sandbox(policy, env.work) as box:
         tracer_of(psutil.Process()).kill()
         box.run(["true"])
+        box.run(["true"])
+
+
+@traces
+def test_a_command_that_starts_as_the_tracer_dies_is_told_the_cause(backend_env, monkeypatch):
+    spawn = BubblewrapInstance.spawn
+
+    def spawn_too_late(instance, command):
+        tracer_of(psutil.Process()).kill()
+        assert select.select([instance.end_fd], [], [], 15)[0], "the sandbox outlived its tracer"
+        return spawn(instance, command)
+
+    monkeypatch.setattr(BubblewrapInstance, "spawn", spawn_too_late)
+    with (
+        Sandbox(Policy(audit={"trace": True}), backend_env.work) as box,
+        pytest.raises(SandboxError, match="the tracer died"),
+    ):
         box.run(["true"])
 
 

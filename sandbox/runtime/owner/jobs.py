@@ -135,7 +135,8 @@ class JobTable:
 
     def _not_started(self, starter: Reader, error: Exception) -> None:
         self.starting -= 1
-        starter[0].send(protocol.error_message(starter[1], error))
+        cause = SandboxError(failure) if (failure := self._session.failure) else error
+        starter[0].send(protocol.error_message(starter[1], cause))
         self._after_command()
 
     def _started(self, job: Job, timeout: float | None) -> None:

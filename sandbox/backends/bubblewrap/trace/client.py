@@ -53,7 +53,6 @@ class TraceClient:
         self.refused = 0
         self._mount_plan = replace(mount_plan, mounts=mount_plan.mounts.copy())
         self._context, self._init = context, init
-        self._failure: str | None = None
         copies = set(mount_plan.user_settings(host_tools=True).copies)
         judge = refusals.Refusals(f"/proc/{init.pid}/root", self._mount_plan.mounts, mount_plan.home, copies)
         self._channel, tracer_end = socket.socketpair()
@@ -91,8 +90,6 @@ class TraceClient:
             self._channel.shutdown(socket.SHUT_RD)
             self._reader.join()
         self._release()
-        if self._failure:
-            self._context.abort(self._failure)
 
     def _release(self) -> None:
         self._end_tracer()
@@ -115,8 +112,7 @@ class TraceClient:
                 self._record(event)
         except Exception as error:
             failure = str(error)
-        self._failure = reason = f"--trace could not go on: {failure}"
-        self._context.loop.soon(lambda: self._context.abort(reason))
+        self._context.abort(f"--trace could not go on: {failure}")
         self._init.signal(signal.SIGKILL)
 
     def _record(self, event: dict[str, Any]) -> None:
