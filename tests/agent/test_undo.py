@@ -49,6 +49,7 @@ class Chat:
 
 
 @pytest.mark.parametrize("changes", ["in place", "held", "held in a copy"])
+@pytest.mark.slow_on("docker")
 def test_turns_are_taken_back_one_by_one_whatever_they_did(backend_env, changes, monkeypatch):
     env = backend_env
     if changes == "held in a copy":

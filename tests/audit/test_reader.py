@@ -72,6 +72,7 @@ VALUES = st.sampled_from(
 EVENTS = st.tuples(st.sampled_from(query.TYPES), st.dictionaries(st.sampled_from(NAMES), VALUES, min_size=12))
 
 
+@pytest.mark.slow
 @settings(max_examples=8, suppress_health_check=list(HealthCheck))
 @given(
     st.lists(EVENTS, min_size=8, max_size=12),

@@ -139,6 +139,7 @@ def test_forks_are_independent_whether_the_original_runs_or_not(backend_env):
     assert (env.work / "a.txt").read_text() == "base\nshared\ntwo\n" and not (env.work / "gone").exists()
 
 
+@pytest.mark.slow_on("docker")
 def test_cp_copies_folders_both_ways_and_follows_no_link_out(backend_env):
     env, key = backend_env, backend_env.home / ".ssh/id_ed25519"
     put(env.root / "data/sub/run.sh", "x", 0o755)

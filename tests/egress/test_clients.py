@@ -35,7 +35,7 @@ asyncio.run(main())"""
 FETCH = "fetch(process.argv[1]).then(r => r.text()).then(t => process.stdout.write(t))"
 
 
-@pytest.mark.parametrize("client", ["node", "java", "go", "aiohttp"])
+@pytest.mark.parametrize("client", ["node", "java", pytest.param("go", marks=pytest.mark.slow), "aiohttp"])
 def test_a_client_that_ignores_proxy_variables_works_and_obeys_the_rules(env, client):
     origin, other, flags = Origin(env), Origin(env, "other.test"), []
     if client == "aiohttp":

@@ -66,7 +66,7 @@ def uv(*arguments):
     ok(subprocess.run(argv, env=environ, capture_output=True, text=True))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_installs_outside_the_checkout_and_does_the_main_job(env, source):
     """The libraries are borrowed from this environment, which saves fetching them again."""
     copy, venv = env.root / "copy", env.root / "venv"

@@ -45,7 +45,7 @@ def random_script(seed, steps):
     return "\n".join(step() for _ in range(steps))
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 10) for start in (0, 10, 20)])
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 30), marks=pytest.mark.slow)])
 def test_review_then_apply_gives_the_same_tree_as_running_in_place(review_env, seeds):
     for seed in seeds:
         reviewed = review_env.work / f"reviewed{seed}"

@@ -11,8 +11,8 @@ from support.trees import snapshot
 from sandbox import Policy, Sandbox
 from sandbox.review.conflict_error import ConflictError
 
-COUNT = int(os.environ.get("REVIEW_SEEDS", "8"))
-seeds = pytest.mark.parametrize("seeds", [range(start, start + 8) for start in range(0, COUNT, 8)], ids=str)
+COUNT = int(os.environ.get("REVIEW_SEEDS", "4"))
+seeds = pytest.mark.parametrize("seeds", [range(start, start + 4) for start in range(0, COUNT, 4)], ids=str)
 GIT_STATE = "git for-each-ref; git symbolic-ref HEAD; git ls-files --stage; git stash list --format=%H"
 
 

@@ -57,7 +57,13 @@ def move_to_another_project(env):
     env.repo()
 
 
-@pytest.mark.parametrize("profile", HEADLESS)
+@pytest.mark.parametrize(
+    "profile",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("aider", "mini-swe-agent")))
+        for name in HEADLESS
+    ],
+)
 def test_an_agent_works_under_review_through_a_gateway_and_never_has_the_key(env, profile):
     model = gateway(env, profile)
     run(env, profile, flags=["--review"])
