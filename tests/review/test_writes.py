@@ -12,7 +12,9 @@ from sandbox import Policy, Sandbox
 from sandbox.review.conflict_error import ConflictError
 
 COUNT = int(os.environ.get("REVIEW_SEEDS", "4"))
-seeds = pytest.mark.parametrize("seeds", [range(start, start + 4) for start in range(0, COUNT, 4)], ids=str)
+seeds = pytest.mark.parametrize(
+    "seeds", [range(start, min(start + 8, COUNT)) for start in range(0, COUNT, 8)], ids=str
+)
 GIT_STATE = "git for-each-ref; git symbolic-ref HEAD; git ls-files --stage; git stash list --format=%H"
 
 
