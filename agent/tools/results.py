@@ -11,7 +11,7 @@ from ..core.tool import ToolContext, ToolOutput, truncate
 def describe(result: Result[bytes], context: ToolContext, more_notes: Sequence[str] = ()) -> ToolOutput:
     """Format a command's result. The exit status and blocked hosts come first, where truncation spares them."""
     stdout, stderr = _texts(result)
-    notes = [*more_notes, *blocked.summary(result.blocked, context.env.name)]
+    notes = [*more_notes, *result.limits_met, *blocked.summary(result.blocked, context.env.name)]
     if result.exit_code and not result.timed_out:
         notes += context.env.failure_hints(stderr[-8192:])
     lines = [

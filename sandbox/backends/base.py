@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from sandbox.backends.cleanup import CleanupWatchdog
+from sandbox.backends.limits.report import LimitReport
 from sandbox.egress.attachment import Attachment
 from sandbox.egress.proxy_manager import ProxyManager
 from sandbox.filesystem.mounts import Mount
@@ -123,6 +124,8 @@ class Instance(ABC):
     """A running sandbox. It runs none of the user's code until `spawn`, which any thread may call."""
 
     monitor: Monitor | None = None
+    limits: LimitReport | None = None  # Ask it before `close`.
+    scratch_folders: tuple[str, ...] = ()  # Private folders that the backend has made itself, for --disk.
     pid: int | None = None  # A process in its namespaces, if the launcher may inspect one.
     end_fd: int | None = None  # A descriptor that becomes readable if something else ends the whole sandbox.
     refused_accesses = 0  # How many the trace has recorded. It is complete after `close`.

@@ -46,7 +46,7 @@ class CleanupWatchdog:
             null = os.open(os.devnull, os.O_WRONLY)
             env = {name: os.environ[name] for name in os.environ if name.startswith(_KEPT_VARIABLE_PREFIXES)}
             argv = ["/bin/sh", "-c", _WAIT_SCRIPT, "sandbox-watchdog", *module_command(__name__)]
-            self._pid = spawn(argv, [read_end, null, null, task_file.fileno(), *self._lock], env)
+            self.pid = spawn(argv, [read_end, null, null, task_file.fileno(), *self._lock], env)
             self._task_file = task_file
             os.close(read_end)
             os.close(null)
@@ -61,7 +61,7 @@ class CleanupWatchdog:
             os.close(self._write_end)
             self._task_file.close()
             self._task_file = None
-            reap(self._pid)
+            reap(self.pid)
 
 
 if __name__ == "__main__":

@@ -11,12 +11,12 @@ from typer import Option
 from sandbox.audit import run_state
 from sandbox.backends import registry
 from sandbox.backends.selftest import SelfTest
-from sandbox.cli import delivery
+from sandbox.cli import delivery, readiness
 from sandbox.cli.forkserver import control
 from sandbox.policy import taint_store
-from sandbox.policy.models import Policy
+from sandbox.policy.models import Limits, Policy
 from sandbox.runtime.api import Sandbox
-from sandbox.util.errors import FAILED, PolicyError, SandboxError
+from sandbox.util.errors import FAILED, PolicyError, SandboxError, UnavailableError
 from sandbox.util.text import pluralize, printable, say
 
 _LIMITS = {"memory": "256M", "pids": 64, "cpus": 1}
@@ -28,6 +28,7 @@ class BackendReport:
     """One backend's results. The field names are keys of `--json`."""
 
     backend: str
+    available: bool = True  # Otherwise a run tries the next backend.
     works: bool = False
     problem: str | None = None
     guards: dict[str, bool] = field(default_factory=dict)
@@ -45,11 +46,11 @@ def command(
     drop: Annotated[
         str | None, Option("--drop-backlog", metavar="ID", help="Forget what waits for this collector.")
     ] = None,
-    config: Annotated[str | None, Option(metavar="FILE", help="Take collectors from this file too.")] = None,
+    config: Annotated[str | None, Option(metavar="FILE", help="Read this config file too.")] = None,
 ) -> int:
     """Try the guards for real on each backend, and explain any failure.
 
-    The exit status is 0 if some backend works. Docker's images are built only with --backend docker.
+    The exit status is 0 if `exec` would work here. Docker's images are built only with --backend docker.
     With --deliver, it is 1 if a record still waits for a collector, or was given up.
     """
     if stop + deliver + (drop is not None) > 1:
@@ -62,6 +63,15 @@ def command(
     if stop:
         print(f"stopped {pluralize(control.stop(), 'fork server')}")
         return 0
+    flags = {name: value for name, value in (("backend", backend), ("image", image)) if value}
+    policy, problem = Policy(**flags), None
+    can_test = False
+    try:
+        readiness.check_state()
+        can_test = True
+        policy = readiness.checked_policy(flags, config)
+    except SandboxError as error:
+        problem = str(error)
     try:
         configured = delivery.configured(config)
     except PolicyError as error:
@@ -69,17 +79,19 @@ def command(
             raise
         say(f"some collectors may be left out: {error}")
         configured = {}
-    names = registry.candidates(Policy(backend=backend or "auto").backend, None)
+    names = registry.candidates(policy.backend, None if image else policy.image)
     reports: list[BackendReport] = []
-    for name in names:
+    for name in names if can_test else ():
         may_build = not any(report.works for report in reports)
-        reports.append(_check_backend(name, image, may_build))
-    selected = next((report.backend for report in reports if report.works), None)
+        reports.append(_check_backend(name, policy.image, policy.limits, may_build))
+    first = next((report for report in reports if report.available), None)
+    selected = first.backend if first and first.works and not problem else None
     servers, collectors = control.servers(), delivery.reports(configured)
     if as_json:
         document = {
             "v": 1,
             "chosen": selected,
+            "problem": problem,
             "backends": list(map(asdict, reports)),
             "warm": list(map(asdict, servers)),
             "collectors": collectors,
@@ -93,9 +105,16 @@ def command(
         ]
         lines.append("to stop fork servers: --stop-warm" if servers else "fork server: none is running")
         lines += [line for collector in collectors for line in delivery.describe(collector)]
-        lines.append(
-            f"commands will run on {selected}" if selected else "no backend works, so nothing will run"
-        )
+        if problem:
+            lines += ["nothing will run here:", *(f"  {line}" for line in problem.splitlines())]
+        elif selected:
+            lines.append(f"commands will run on {selected}")
+        elif first and (other := next((report.backend for report in reports if report.works), None)):
+            lines.append(
+                f"{first.backend} would be chosen, and is not usable; until it is, add --backend {other}"
+            )
+        else:
+            lines.append("no backend works, so nothing will run")
         print("\n".join(map(printable, lines)))
     return 0 if selected else FAILED
 
@@ -112,7 +131,8 @@ def _deliver(config: str | None, as_json: bool) -> int:
     return int(has_new_loss or any(collector["waiting"]["runs"] for collector in collectors))
 
 
-def _check_backend(name: str, image: str | None, may_build: bool) -> BackendReport:
+def _check_backend(name: str, image: str | None, limits: Limits, may_build: bool) -> BackendReport:
+    """`limits` are the user's own. A backend that cannot enforce them does not work for this user."""
     report, settings = BackendReport(name), {"backend": name, "image": image if name == "docker" else None}
     # Self-tests stay out of the user's audit logs. A collector could not verify them, as their key is thrown away.
     with (
@@ -133,7 +153,11 @@ def _check_backend(name: str, image: str | None, may_build: bool) -> BackendRepo
                         blocked.host == "doctor.invalid"
                         for blocked in box.run(["sh", "-c", _FETCH_UNLISTED_HOST]).blocked
                     )
+            if own := limits.model_dump(include=set(_LIMITS), exclude_none=True):
+                own["allow_weaker"] = limits.allow_weaker
+                Sandbox(Policy(**settings, limits=own), self_test.workspace).close()
         except SandboxError as error:
+            report.available = not isinstance(error, UnavailableError)
             report.problem = str(error).removeprefix(f"{name} cannot work here: ")
             return report
         report.works = all(report.guards.values())

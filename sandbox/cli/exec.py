@@ -108,10 +108,12 @@ def execute(
     if status:
         requests = [asdict(request) for request in session.blocked]
         status.write(run=session.run, backend=session.backend, **vars(outcome), blocked=requests)
-    if session.staged and outcome.status != FAILED:
+    if session.staged:
         from sandbox.cli.held import finish_review
 
-        finish_review(session.run, options.quiet, may_ask=job_control.in_foreground(0))
+        finish_review(
+            session.run, options.quiet, may_ask=outcome.status != FAILED and job_control.in_foreground(0)
+        )
     return outcome.status
 
 

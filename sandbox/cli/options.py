@@ -134,6 +134,9 @@ def _parse_options(
     memory: Annotated[str | None, Option(metavar="SIZE", help="Memory for all processes: 2G.")] = None,
     pids: Annotated[str | None, Option(metavar="N", help="Processes and threads at once.")] = None,
     cpus: Annotated[str | None, Option(metavar="N", help="CPU limit, in cores.")] = None,
+    disk: Annotated[
+        str | None, Option(metavar="SIZE", help="Space for /tmp, home and held changes: 5G.")
+    ] = None,
     backend: Annotated[
         str | None,
         Option(
@@ -186,7 +189,7 @@ def _parse_options(
             "keep": passed or None,
             "set": from_files | dict(item.split("=", 1) for item in env or () if "=" in item),
         },
-        "limits": {"timeout": timeout, "memory": memory, "pids": pids, "cpus": cpus},
+        "limits": {"timeout": timeout, "memory": memory, "pids": pids, "cpus": cpus, "disk": disk},
         "audit": {"labels": dict(_pairs("label", "KEY=VALUE", "=", label)), "trace": trace or None},
     }
     cwd, notify = real_workspace(workspace), ignore if quiet else say

@@ -94,7 +94,7 @@ class Provider(SandboxEnvironment):
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, result.stdout)
         if result.exit_code == 126 and result.stderr.strip().endswith(f"{cmd[0]}: Permission denied"):
             raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
-        notes = "".join(f"sandbox: {request}\n" for request in result.blocked)
+        notes = "".join(f"sandbox: {note}\n" for note in (*result.limits_met, *result.blocked))
         return ExecResult(result.exit_code == 0, result.exit_code, result.stdout, result.stderr + notes)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:

@@ -57,6 +57,12 @@ def _memory(size: int) -> int:
     return size
 
 
+def _disk(size: int) -> int:
+    if size < 1 << 20:
+        raise ValueError(f"{size} bytes is less than the least, which is 1M: add a unit, as in 2G")
+    return size
+
+
 def _capture_body(size: int) -> int:
     if size > 32 << 20:
         raise ValueError("a capture keeps at most 32M of a body")
@@ -171,6 +177,9 @@ class Limits(Table):
     )
     pids: int | None = Field(None, gt=0, le=4_000_000, description="How many processes and threads at once.")
     cpus: float | None = Field(None, ge=0.01, le=100_000, description="How many processors' worth of time.")
+    disk: Annotated[Size, AfterValidator(_disk)] | None = Field(
+        None, description="Space for /tmp, home and held changes together."
+    )
     upload: Size | None = Field(None, description="How much the run may send, such as '10M'.")
     allow_weaker: bool = Field(
         False, description="With no cgroup, accept per-process limits instead of refusing."

@@ -42,7 +42,7 @@ _SAFE_VALUES = {
 # Here the user chooses the keys, so even an empty entry names a variable of the host, a server or a tool.
 _NAMED_TABLES = ("secrets", "servers", "programs", "mcp", "tools")
 # Numeric limits, for which a lower value is stricter.
-LIMIT_KEYS = ("limits.timeout", "limits.memory", "limits.pids", "limits.cpus", "limits.upload")
+LIMIT_KEYS = ("limits.timeout", "limits.memory", "limits.pids", "limits.cpus", "limits.disk", "limits.upload")
 
 
 def widenings(layer: Layer, below: Mapping[str, Any]) -> list[str]:

@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import Inventory
+from sandbox.policy.taint import ctime
 from sandbox.review import overlay as overlays
 from sandbox.review.baseline import BaselineWriter, Fingerprint, fingerprint
 from sandbox.review.git import originals, overlay_seed
@@ -144,6 +145,18 @@ class StagedWorkspace:
 
             replay(store, manifest, layers)
         store.save(manifest, durable=bool(manifest.changes))
+
+    @property
+    def held_roots(self) -> list[str]:
+        return [*self.overlays, *self._copied]
+
+    def layer_folders(self) -> dict[str, int]:
+        """After `prepare`: each layer, with the ctime from which a file in it is a change and not our copy."""
+        layer = self._store.layer
+        return {
+            layer(number): ctime(layer(number, "listing.json")) if root in self._copied else 0
+            for number, root in enumerate(self._roots)
+        }
 
     def _in_upper(self, path: str) -> str | None:
         root = self._root_of(os.path.dirname(path)) or ""

@@ -19,7 +19,7 @@ from sandbox.runtime.process import exit_status
 from sandbox.runtime.prompt import HostPrompt
 from sandbox.runtime.stdio import InputPipe, OutputPipe, is_null
 from sandbox.runtime.terminal import TerminalRelay
-from sandbox.util.errors import FAILED
+from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.eventloop import EventLoop
 
 _GRACE_SECONDS = 1.0  # Between SIGTERM and SIGKILL at the timeout.
@@ -99,7 +99,10 @@ class Foreground:
                     stdin_pipe.start()
                 self._wait(signal_fd)
             except BaseException as error:
-                session.close(error=str(error) or type(error).__name__)
+                cause = session.failure
+                session.close(error=cause or str(error) or type(error).__name__)
+                if cause and isinstance(error, SandboxError):
+                    raise SandboxError(cause) from None
                 raise
             code = self._exit_code or 0
             timed_out = self._timed_out or self._process.timed_out
@@ -155,6 +158,8 @@ class Foreground:
 
     def _wait(self, signal_fd: int) -> None:
         self.session.on_failure = self._process.kill
+        if self.session.failure:
+            self._process.kill()
         if self._prompt:
             self._prompt.pause_command_io = self._pause_terminal
         if timeout := self.session.timeout:

@@ -12,10 +12,11 @@ from sandbox.filesystem import caches, leftovers, scratch
 from sandbox.filesystem.leftovers import PrivateFolders
 from sandbox.filesystem.program_home import HomeFile, ProgramHome, shares_login
 from sandbox.policy.taint import ctime
+from sandbox.runtime.disk import DiskWatch
 from sandbox.runtime.shell_history import ShellHistory
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
-from sandbox.util.pathnames import within
+from sandbox.util.pathnames import within, within_any
 from sandbox.util.text import listing
 
 _SYNC_SECONDS = 2
@@ -38,7 +39,7 @@ class RunFolders:
         is_interactive: bool,
     ) -> None:
         """`files` go in the home. `commands` may grow during the run. See `remove_tree` for `before_exit`."""
-        self._run, self._context, self._notify = spec.run, context, notify
+        self._spec, self._run, self._context, self._notify = spec, spec.run, context, notify
         self._workspace = spec.mount_plan.workspace
         mounts, home = spec.mount_plan.mounts, spec.mount_plan.home
 
@@ -90,6 +91,22 @@ class RunFolders:
         home.prepare()
         cleanup.callback(finish)
         self._context.loop.later(_SYNC_SECONDS, poll)
+
+    def disk_watch(self, others: Mapping[str, int], staged: Sequence[str]) -> DiskWatch:
+        """For these folders and `others`. `staged` has the paths inside whose changes are held."""
+        plan, private = self._spec.mount_plan, dict(self._private.folders)
+        layers = list(self._private.layers.values())
+        if kept := plan.kept_home:
+            private[plan.home] = kept.files
+            layers += (f"{kept.layers}/{scratch.layer_name(path)}" for path in self._private.layers)
+
+        def is_counted(path: str) -> bool:
+            mount = plan.mounts.covering(path)
+            return bool(mount and (mount.role == "private" or mount.layered)) or within_any(path, staged)
+
+        folders = dict.fromkeys((*private.values(), *layers), 0) | dict(others)
+        limit, context = self._spec.policy.limits.disk, self._context
+        return DiskWatch(limit, folders, private, is_counted, context.loop, context.abort)
 
     def queue_rescue_after_kill(self) -> None:
         self._context.watchdog.queue(after_kill, vars(self._private))

@@ -37,6 +37,7 @@ class Result[Output: (bytes, str)]:
     blocked: tuple[Blocked, ...] = ()  # The sandbox's network requests that were blocked while this ran.
     timed_out: bool = False
     truncated: bool = False  # Whether the middle of some output was cut.
+    limits_met: tuple[str, ...] = ()  # A message for each limit on memory or processes that the sandbox met.
 
 
 class Process[Output: (bytes, str)]:
@@ -191,8 +192,14 @@ class RemoteJob:
             if not self._result:
                 blocked = tuple(Blocked(**fields) for fields in self._last["blocked"])
                 truncated = any(capture.truncated for capture in self._captures)
+                limits_met = tuple(self._last.get("limits_met", ()))  # An older owner sends none.
                 self._result = Result(
-                    self.status or 0, *self.take_output(), blocked, self._last["timed_out"], truncated
+                    self.status or 0,
+                    *self.take_output(),
+                    blocked,
+                    self._last["timed_out"],
+                    truncated,
+                    limits_met,
                 )
             return self._result
 

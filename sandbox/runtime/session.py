@@ -38,6 +38,7 @@ from sandbox.filesystem.plan import MountPlan, build_mount_plan
 from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy import layers, taint_store
 from sandbox.runtime import known_credentials, post_run_scan, project_hints
+from sandbox.runtime.disk import DiskWatch
 from sandbox.runtime.git_notices import GitWatcher
 from sandbox.runtime.private_folders import RunFolders
 from sandbox.runtime.run_config import RunConfig
@@ -60,6 +61,7 @@ class Session:
     """
 
     baseline: quarantine.Baseline
+    disk: DiskWatch
     instance: Instance
     run_log: RunLog
     settings: UserSettings
@@ -176,6 +178,10 @@ class Session:
             pending, self._pending_guard_events = self._pending_guard_events, None
             for path, action in pending or ():
                 self.run_log.audit_log.write("guard", path=path, action=action)
+            self.disk.check(exactly=True)  # A kept home or resumed changes may be too large already.
+            if self.failure:
+                raise SandboxError(self.failure)
+            self.disk.resume()
             self.proxy.begin(self.warn, self._capture)
             if not self.run_config.name:  # That has `Upkeep`, which needs no timer while it is idle.
                 self._sign_at_intervals(loop)
@@ -214,6 +220,15 @@ class Session:
     def warn(self, *messages: str) -> None:
         self.warnings += (message for message in dict.fromkeys(messages) if message not in self.warnings)
 
+    def check_limits(self, *, is_last: bool = False) -> list[str]:
+        """After a command. Returns the warnings of limits that were met since the last call."""
+        self.disk.check(exactly=is_last)
+        met = dict(self.instance.limits.newly_met() if self.instance.limits else ())
+        for flag in met:
+            self._log_guard(flag, "reached")
+        self.warn(*met.values())
+        return list(met.values())
+
     def hints(self, stderr: str, cwd: str, argv: Sequence[str], status: int) -> list[str]:
         """About the errors in a command's last output that the sandbox may have caused.
 
@@ -223,6 +238,7 @@ class Session:
         if argv and status and self.capabilities.layers and not self.policy.filesystem.host_caches:
             hints += explain.cache_hints(self.mount_plan, stderr)
         hints += self.settings.hints_for(stderr)
+        hints += self.instance.limits.hints(stderr, status) if self.instance.limits else ()
         if argv and not self.capabilities.own_network:  # Elsewhere the proxy sees such a connection.
             hints += explain.host_ports(f"{' '.join(argv)}\n{stderr}", self.policy.network.ports)
         if status in (126, 127) and self.mount_plan.left_out:
@@ -347,6 +363,12 @@ class Session:
                     cleanup.callback(lambda: self._changed.update(changed.fields()))
                 cleanup.callback(self.instance.close)
                 cleanup.callback(self._collect_blocked)
+                staged, outside = self.staged, dict.fromkeys(self.instance.scratch_folders, 0)
+                self.disk = folders.disk_watch(
+                    outside | (staged.layer_folders() if staged else {}), staged.held_roots if staged else ()
+                )
+                cleanup.callback(self.disk.pause)
+                cleanup.callback(self.check_limits, is_last=True)
                 # By default a user has only 128 inotify instances, which many sandboxes would use up.
                 if self.ends_with_process:
                     self._name_blank_files_if_read(cleanup)

@@ -2,15 +2,12 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 
 import psutil
 import pytest
 from support.env import COMMAND, Terminal, alive, ok, put, wait_for
-
-from sandbox.backends import cgroups
 
 
 @pytest.fixture
@@ -117,68 +114,6 @@ server = socket.create_server(("127.0.0.1", 0))
 socket.create_connection(("localhost", server.getsockname()[1]))
 """
     ok(backend_env.python(source))
-
-
-def is_refused(backend_env, flags):
-    """Only root is sure to have a cgroup. Anybody else may be refused a limit, but never runs without it."""
-    if os.getuid() == 0 or (result := backend_env.run("true", flags=flags)).returncode == 0:
-        return False
-    assert result.returncode == 125 and flags[0] in result.stderr and "allow_weaker" in result.stderr
-    return True
-
-
-@pytest.mark.not_on("seatbelt")
-def test_the_memory_limit_is_for_the_whole_tree(backend_env):
-    """Each child fits the limit alone, and keeps its memory until all of them have allocated or been killed."""
-    source = """
-import os, sys
-count, (released, release) = int(sys.argv[1]), os.pipe()
-for _ in range(count):
-    allocated, allocating = os.pipe()
-    if not os.fork():
-        block = b"x" * (60 << 20); os.close(release); os.close(allocating); os.read(released, 1); os._exit(0)
-    os.close(allocating); os.read(allocated, 1)
-os.close(release)
-print(*sorted({os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(count)}))
-"""
-    if not is_refused(backend_env, flags := ["--memory", "150M"]):
-        assert ok(backend_env.run("python3", "-c", source, 1, flags=flags)) == "0\n"
-        assert ok(backend_env.run("python3", "-c", source, 4, flags=flags)) == "-9 0\n"
-
-
-@pytest.mark.not_on("seatbelt")
-def test_the_process_limit_holds(backend_env):
-    source = """
-import os
-released, release = os.pipe()
-try:
-    for processes in range(1, 41):
-        if not os.fork():
-            os.close(release); os.read(released, 1); os._exit(0)
-except BlockingIOError:
-    pass
-print(processes)
-"""
-    if not is_refused(backend_env, flags := ["--pids", "20"]):
-        assert ok(backend_env.python(source, flags)) == "20\n"
-
-
-@pytest.mark.not_on("seatbelt")
-def test_the_processor_limit_holds(backend_env, marker):
-    """This reads the kernel's own quota and throttle counter, since a slow machine would pass a timing test."""
-    if is_refused(backend_env, flags := ["--cpus", "0.25"]):
-        return
-    backend_env.start(f"exec sh -c 'echo up; while :; do :; done' {marker}", flags)
-    [command] = alive(marker)
-    hierarchy = cgroups.hierarchies(command.pid)["cpu"]
-    files = ["cpu.max"] if hierarchy.version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-    assert [word for name in files for word in (hierarchy.own / name).read_text().split()] == [
-        "25000",
-        "100000",
-    ]
-    wait_for(lambda: re.search(r"nr_throttled [1-9]", (hierarchy.own / "cpu.stat").read_text()))
-    if backend_env.backend == "bubblewrap":  # Its pid 1 is limited too, or the command could ptrace it.
-        assert cgroups.hierarchies(command.ppid())["cpu"] == hierarchy
 
 
 def test_a_shell_has_job_control(backend_env):

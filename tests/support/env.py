@@ -23,7 +23,8 @@ from sandbox.policy import taint_store
 
 COMMAND = str(Path(sys.executable).with_name("sandbox"))
 SECRET = "fake-secret-5d1c08"
-TIMEOUT_SECONDS = 60
+SLOWDOWN = int(os.environ.get("TEST_SLOWDOWN", "1"))  # Multiplies every wait, for an emulated machine.
+TIMEOUT_SECONDS = 60 * SLOWDOWN
 # The flags that let a sandbox run this Python with its packages.
 READ_PYTHON = ["--read", sys.prefix, "--read", sys.base_prefix, "--read", Path(psutil.__file__).parents[1]]
 
@@ -41,10 +42,10 @@ def ok(result):
 
 
 def wait_for(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * SLOWDOWN
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(0.02 * SLOWDOWN)
     return value
 
 
@@ -231,7 +232,7 @@ class Terminal:
 
     def expect(self, text, seconds=30):
         """Wait for text that comes after what was last expected."""
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds * SLOWDOWN
         while (at := self.screen.find(text, self._seen)) < 0:
             assert time.monotonic() < deadline, f"no {text!r} in {self.screen[-1500:]!r}"
             self._read()

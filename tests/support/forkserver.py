@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from support.env import SLOWDOWN
 
 from sandbox.cli.forkserver import protocol
 
@@ -23,7 +24,7 @@ def serves(env):
     return served
 
 
-def start(env, seconds=30):
+def start(env, seconds=30 * SLOWDOWN):
     """The first command starts the server and runs cold. One conformance test fails if the server never came up."""
     deadline = time.monotonic() + seconds
     while not serves(env) and time.monotonic() < deadline:

@@ -19,6 +19,7 @@ from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.backends.limits.defaults import OOM_SCORE
 from sandbox.backends.mount_monitor import MountMonitor
 from sandbox.backends.spawn import reap, spawn
 from sandbox.egress.attachment import InNamespace
@@ -58,11 +59,11 @@ class BubblewrapInstance(Instance):
             layer_changes = layers.prepare(set(late), context, self._cleanup)
             copies = ConfigCopies(spec)
             links = copies.prepare(late, context, self._cleanup)
-            self._start(program, steps, entrypoint)
+            with limiter.starting():
+                self._start(program, steps, entrypoint)
             spec.proxy.start_netns_helper()  # These overlap with bubblewrap's start-up.
             context.watchdog.start()
-            if late or layer_changes:
-                remounter.start()
+            remounter.start()
             ready_pid = self._wait_until_ready(program, is_traced=spec.policy.audit.trace)
             try:
                 # The supervisor is pid 1 of the sandbox. The shell is a child of bubblewrap's own pid 1.
@@ -80,13 +81,11 @@ class BubblewrapInstance(Instance):
             mountpoints.verify(spec.mount_plan, {*spec.overlays, *late}, pid)
             unlinked = [mount for mount in late.values() if mount.path not in links]
             borrowed = late_mounts.borrowed_overlays(spec.borrowed, spec.mount_plan.mounts, late)
-            if changes := [*borrowed, *layer_changes, *late_mounts.changes(unlinked, pid), *links.values()]:
-                failures = remounter.apply(pid, changes)
-                if "" in failures:
-                    raise SandboxError(
-                        f"cannot guard the sandbox's files, so nothing was run: {failures['']}"
-                    )
-                layers.after_failures(failures, context)
+            guards = late_mounts.changes(unlinked, pid, limiter.report.shared_memory)
+            failures = remounter.apply(pid, [*borrowed, *layer_changes, *guards, *links.values()])
+            if "" in failures:
+                raise SandboxError(f"cannot guard the sandbox's files, so nothing was run: {failures['']}")
+            layers.after_failures(failures, context)
             remounter.close()
             context.attach_egress(InNamespace(pid))
             limiter.apply(
@@ -105,11 +104,14 @@ class BubblewrapInstance(Instance):
                 pid, spec.mount_plan.mounts, context, remount, late_mounts.PINNED_VIEW
             )
             self._cleanup.callback(monitor.close)
+            self.limits = limiter.report
             self.monitor, self.pid, self.end_fd = monitor, pid, self._init.descriptor
             if spec.policy.audit.trace:
                 self._start_tracer(spec, context, monitor, tracing)
+            # A command is killed before the supervisor, whose end would be the end of all the others.
+            score = limiter.raise_oom_score(ready_pid, OOM_SCORE // 2 if entrypoint.supervised else OOM_SCORE)
             if entrypoint.supervised:
-                self._supervisor = SupervisorClient(self._control, variables)
+                self._supervisor = SupervisorClient(self._control, variables, score)
                 self._cleanup.callback(self._supervisor.close)
             else:
                 self._single_process = _UnsupervisedProcess(self._bwrap, PidFd(ready_pid), pid)

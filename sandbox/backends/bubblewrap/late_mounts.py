@@ -49,7 +49,8 @@ def borrowed_overlays(owners: Mapping[str, int], mounts: Mounts, late: Collectio
         yield "borrow", folder, str(owners[folder]), *children
 
 
-def changes(late: Collection[Mount], pid: int) -> Iterator[Change]:
+def changes(late: Collection[Mount], pid: int, shared_memory: int) -> Iterator[Change]:
+    yield "resize", "/dev", str(shared_memory)  # It has /dev/shm, and is the only writable mount in memory.
     if os.getuid() == 0:  # The device nodes are the host's own, and root could chmod them as their owner.
         yield from (("freeze", f"/dev/{name}") for name in _DEVICES)
     pinned = [mount.path for mount in late if mount.role == "anti-rename"]

@@ -8,7 +8,9 @@ from sandbox.backends.base import ExecSpec, Instance, Plan, RunContext, SandboxS
 from sandbox.backends.bubblewrap.args import DATA_FD, Step
 from sandbox.backends.bubblewrap.entrypoint import choose_entrypoint, traced_entrypoint
 from sandbox.backends.bubblewrap.instance import BubblewrapInstance
+from sandbox.backends.limits import cgroups, defaults
 from sandbox.filesystem.mounts import Mount
+from sandbox.policy.units import show_size
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class BubblewrapPlan(Plan):
         lines.append(f"seccomp denies: {', '.join(seccomp.GROUPS)}, foreign ABIs")
         if self.spec.policy.audit.trace:
             lines.append("seccomp reports, for the record: programs that start, refused file accesses")
+        limits = self.spec.policy.limits
+        lines.append(
+            f"limits: {limits.pids or defaults.processes(cgroups.hierarchies())} processes, "
+            f"{show_size(defaults.shared_memory(limits))} in /dev/shm, killed first when memory runs out"
+        )
         lines.append(f"variables: {' '.join(sorted(self.variables))}")
         return "\n".join(lines)
 

@@ -6,6 +6,7 @@ A change is a kind, a path and perhaps arguments:
 
     read, write, hide, blank   mount over the path, with that access
     freeze                     make the mount at the path read-only
+    resize BYTES               set the size of the tmpfs at the path
     link SYMLINK               show a symlink in place of a file
     view FOLDER...             make a second view of these folders; the path is a spare folder
     read VIEW                  as above, and much quicker among thousands, with the file as the view has it
@@ -91,6 +92,11 @@ def _freeze(path: str) -> None:
     with _Opened(path) as target:
         locked_flags = os.statvfs(target).f_flag & (_NOSUID | _NODEV | _NOEXEC)
         _mount("none", target, _REMOUNT | _BIND | _RDONLY | locked_flags)
+
+
+def _resize(path: str, size: str) -> None:
+    with _Opened(path) as target:  # An empty file takes the kernel's memory too.
+        _mount("none", target, _REMOUNT | _NOSUID | _NODEV, "", f"size={size},nr_inodes={int(size) >> 12}")
 
 
 def _protect(path: str, view: str = "") -> None:
@@ -204,6 +210,7 @@ _CHANGES: "dict[str, Callable[..., None]]" = {
     "hide": lambda path: _mask(path, "hide"),
     "blank": lambda path: _mask(path, "blank"),
     "freeze": _freeze,
+    "resize": _resize,
     "link": _link,
     "view": _view,
     "pins": _pin,

@@ -25,6 +25,7 @@ else:
 
 MESSAGE = _struct.Struct("=cii")  # In both directions: a message type and two integers.
 NEW_WORKER, KILL = b"N", b"K"  # To the supervisor, with a worker's id.
+BEGIN = b"B"  # To the supervisor, first: the OOM score for commands, and a descriptor to set its own by.
 EXEC = b"J"  # To a worker, with the length of the marshalled command that follows.
 SIGNAL = b"S"  # To a worker, with the signal and whether it is for the process group.
 EXITED, STOPPED = b"X", b"Z"  # From a worker. EXITED has the status, and one of these states of the worker:
@@ -91,6 +92,16 @@ def _kill(pid: int, number: int = 9) -> None:
         pass
 
 
+def _swap_oom_score(descriptors: list[int], score: bytes) -> bytes:
+    """Returns the earlier score."""
+    try:
+        earlier = os.pread(descriptors[0], 16, 0)
+        os.pwrite(descriptors[0], score, 0)
+    except (OSError, IndexError):
+        return score
+    return earlier
+
+
 def _find_orphans(workers: "dict[int, Any]") -> list[int]:
     """The supervisor's children that are not workers, and their descendants."""
     children: dict[int, list[int]] = {}
@@ -125,7 +136,6 @@ def _report_ready_with_listener(control: _socket.socket, filter_path: str, secco
 
 
 def supervise() -> None:
-    _libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # Blocks ptrace, and access to our fds through /proc.
     signal.pthread_sigmask(signal.SIG_SETMASK, _BLOCKED_SIGNALS)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     os.set_inheritable(CONTROL_FD, False)
@@ -138,6 +148,8 @@ def supervise() -> None:
         _report_ready_with_listener(control, sys.argv[1], int(sys.argv[2]))
     else:
         control.send(b"\n")
+    _, command_score, _, score_files = _receive(control)
+    _libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # Blocks ptrace, and access to our fds through /proc.
     while True:
         for descriptor, _ in poller.poll(1 if dead_channels else None):
             if descriptor == wakeup_read:
@@ -148,10 +160,12 @@ def supervise() -> None:
                 for pid in [pid for pid, worker in workers.items() if worker[0] == worker_id]:
                     _kill(pid)
             elif channels:
+                own_score = _swap_oom_score(score_files, b"%d" % command_score)  # For the worker to inherit.
                 try:
                     workers[os.fork() or _run_worker(channels[0], control)] = worker_id, channels[0]
                 except OSError:
                     os.close(channels[0])
+                _swap_oom_score(score_files, own_score)
         for pid, status in _reap_children()[0]:
             if pid in workers and os.WIFSTOPPED(status):
                 _kill(pid, signal.SIGCONT)

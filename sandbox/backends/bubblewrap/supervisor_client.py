@@ -11,6 +11,7 @@ from itertools import count
 
 from sandbox.backends.base import JOB_VARIABLE, ExecSpec, ProcessHandle
 from sandbox.backends.bubblewrap.supervisor import (
+    BEGIN,
     EXEC,
     EXITED,
     HAS_CHILDREN,
@@ -22,6 +23,7 @@ from sandbox.backends.bubblewrap.supervisor import (
     SPENT,
     STOPPED,
 )
+from sandbox.backends.limits.defaults import OOM_SCORE
 from sandbox.util.errors import SandboxError
 
 _MAX_IDLE_WORKERS = 2
@@ -30,7 +32,11 @@ _MAX_IDLE_WORKERS = 2
 class SupervisorClient:
     """Starts commands through the supervisor's workers, and keeps a few idle workers for reuse."""
 
-    def __init__(self, control: socket.socket, variables: Mapping[str, str]) -> None:
+    def __init__(self, control: socket.socket, variables: Mapping[str, str], score_file: int | None) -> None:
+        with suppress(OSError):  # If the supervisor has died, `spawn` says so.
+            socket.send_fds(
+                control, [MESSAGE.pack(BEGIN, OOM_SCORE, 0)], [] if score_file is None else [score_file]
+            )
         self._control, self._variables = control, _encoded(variables)
         self._idle: list[tuple[int, socket.socket]] = []
         # The channels of workers that may have processes left. Each reaches end-of-file when those are gone.

@@ -163,10 +163,17 @@ class JobTable:
             refused = list(map(asdict, session.proxy.blocked(job.blocked_mark)))
         del self.running[job.number]
         self._draining = [each for each in (*self._draining, job) if not each.is_released]
+        limits_met = [] if self.is_stopping else session.check_limits()
         self._after_command()
         is_shown = job.request.for_user and job.has_readers and not self.is_stopping
         warnings = self._take_warnings() if is_shown else []
-        job.report(blocked=refused, warnings=warnings, failure=session.failure, stopped=self.is_stopping)
+        job.report(
+            blocked=refused,
+            warnings=warnings,
+            limits_met=limits_met,
+            failure=session.failure,
+            stopped=self.is_stopping,
+        )
         if job.request.lasting:
             self._ended[job.number] = job
             if len(self._ended) > _MAX_ENDED:

@@ -60,6 +60,7 @@ class Upkeep:
             self._cancel_timer()
             if monitor := self._session.instance.monitor:
                 monitor.resume()
+            self._session.disk.resume()
             self._cancel_timer = self._loop.later(_TICK_SECONDS, self._tick)
         self._has_commands = True
 
@@ -91,6 +92,7 @@ class Upkeep:
         self._cancel_timer()
         if session.instance.monitor:
             session.instance.monitor.pause()
+        session.disk.pause()
         self._warn_of_dotenv_files(matches)
         self._known &= matches
         self._unguarded = {path: _last_change(path) for path in (*(matches - self._known), *new_git_dirs)}

@@ -8,8 +8,8 @@ from unittest.mock import Mock
 import pytest
 
 from sandbox import Policy, SandboxError
-from sandbox.backends import cgroups
 from sandbox.backends.bubblewrap.limits import Limiter
+from sandbox.backends.limits import cgroups
 
 
 @pytest.fixture

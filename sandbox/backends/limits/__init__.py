@@ -1,0 +1,1 @@
+"""Resource limits: the defaults, cgroups, and telling the user of a limit that was met."""
