@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from sandbox.egress import ca_bundle, netns_helper
-from sandbox.util import imports, libseccomp
+from sandbox.util import imports, libseccomp, seatbelt
 from sandbox.util.pathnames import within_any
 
 from . import limits
@@ -53,7 +53,7 @@ def leave_file_system(namespace: int | None, for_addon: bool) -> int | None:
     folders = [*imports.installed_folders(), *(_LIBRARY_FOLDERS if for_addon else _CA_FOLDERS)]
     folders = sorted(set(filter(os.path.isdir, folders)))
     if sys.platform != "linux":
-        _enter_seatbelt(folders, for_addon)
+        seatbelt.enter(*seatbelt_profile(folders, for_addon))
         return None
     _unshare_mounts(namespace)
     _mount("none", "/", _REC | _SLAVE)  # What the host unmounts must not stay busy here.
@@ -133,30 +133,17 @@ def _unshare_mounts(namespace: int | None) -> None:
                 Path("/proc/self", name).write_text(text)
 
 
-def seatbelt_profile(folder_count: int, for_addon: bool) -> str:
-    """The folders go in as the parameters 0, 1 and so on."""
-    readable = " ".join(f'(subpath (param "{number}"))' for number in range(folder_count))
-    return (
-        "(version 1) (deny default) (allow sysctl-read) (allow file-read-metadata)\n"
-        f'(allow file-read* {readable} (subpath "/usr/lib") (subpath "/System") (subpath "/dev"))\n'
-        + (
-            ""
-            if for_addon
-            else '(allow network-outbound (remote tcp "*:*")) (allow network-bind network-inbound (local ip "*:*"))\n'
-        )
-    )
-
-
-def _enter_seatbelt(folders: list[str], for_addon: bool) -> None:
-    words = [
-        word
-        for number, folder in enumerate(folders)
-        for word in (b"%d" % number, os.fsencode(os.path.realpath(folder)))
-    ]
-    parameters, message = (ctypes.c_char_p * (len(words) + 1))(*words, None), ctypes.c_char_p()
-    profile = seatbelt_profile(len(folders), for_addon).encode()
-    if _libc.sandbox_init_with_parameters(profile, ctypes.c_uint64(0), parameters, ctypes.byref(message)):
-        raise OSError((message.value or b"").decode(errors="replace"))
+def seatbelt_profile(folders: list[str], for_addon: bool) -> tuple[str, dict[str, str]]:
+    """The profile, and its parameters."""
+    parameters = {f"P{number}": os.path.realpath(folder) for number, folder in enumerate(folders)}
+    rules = [Path(__file__).with_name("seatbelt.sbpl").read_text()]
+    rules += (f'(allow file-read* (subpath (param "{name}")))' for name in parameters)
+    if for_addon:  # The supervisor forks a worker for each addon, and kills one that is stuck.
+        rules.append("(allow process-fork) (allow signal (target same-sandbox))")
+    else:
+        rules.append('(allow network-outbound (remote tcp "*:*"))')
+        rules.append('(allow network-bind network-inbound (local ip "*:*"))')
+    return "\n".join(rules), parameters
 
 
 def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:

@@ -122,6 +122,6 @@ def test_a_secret_whose_hosts_are_not_allowed_is_withheld_from_the_proxy(env, or
 
 @pytest.mark.parametrize("for_addon", [False, True])
 def test_the_profile_for_macos_is_well_formed_and_denies_by_default(for_addon):
-    forms = sbpl.parse(confinement.seatbelt_profile(2, for_addon))
+    forms = sbpl.parse(confinement.seatbelt_profile(["/a", "/b"], for_addon)[0])
     assert forms[1] == ["deny", "default"]
     assert ("network-outbound" in str(forms)) != for_addon and "file-write" not in str(forms)
