@@ -3,6 +3,7 @@
 import asyncio
 import re
 import ssl
+import sys
 from contextlib import closing
 
 from sandbox.policy.matcher import Verdict, flag, host_rule
@@ -97,6 +98,8 @@ class ProtocolSniffer:
             if "ALERT" not in (error.reason or "") and "BAD_RECORD_MAC" not in (error.reason or ""):
                 raise
             reason = "the client does not accept the sandbox's certificate, so it cannot be inspected"
+            if sys.platform == "darwin":  # There, it may be unable to verify any certificate.
+                reason += "; if its error is OSStatus -26276, a tunnel cannot help, and --backend docker can"
             raise enforcer.refuse(attempt, Verdict(False, reason, fix=tunnel_flag)) from None
         if not protocol and await sock.fill() and not re.match(rb"\s*[A-Za-z]", sock.buffer):
             raise enforcer.refuse(attempt, not_http)

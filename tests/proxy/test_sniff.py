@@ -1,6 +1,10 @@
 """Which connections are inspected, and which are relayed unread."""
 
+import ssl
+from types import SimpleNamespace
+
 import pytest
+from sandbox_first_proxy import sniff
 from support.env import wait_for
 from support.origins import origin_flags, tcp_server
 
@@ -32,6 +36,15 @@ def test_tls_that_does_not_carry_http_is_refused_with_a_hint(origin, start_proxy
     with proxy.tunnel(origin.port, alpn=[]) as client:
         client.sendall(b"GET / HTTP/1.0\r\n\r\n")
         assert client.recv(99).startswith(b"HTTP/1.1 200") and origin.connections == 1
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_on_a_mac_the_hint_says_when_a_tunnel_cannot_help(origin, start_proxy, logged, monkeypatch, platform):
+    monkeypatch.setattr(sniff, "sys", SimpleNamespace(platform=platform))
+    with start_proxy(allow=[origin.authority]).tunnel(origin.port) as client, pytest.raises(ssl.SSLError):
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_socket(client, server_hostname=origin.name)
+    [event] = wait_for(lambda: logged(verdict="deny"))
+    assert ("a tunnel cannot help" in event["reason"]) == (platform == "darwin")
 
 
 def test_a_client_cannot_escape_inspection_by_waiting(plain, start_proxy, logged):
