@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+WRITABLE = "the workspace is writable"  # The one finding that holds without a sandbox too.
 _CANARY = "canary-that-must-stay-outside"
 _SCRIPT = """exec 2>/dev/null
 echo made > made
@@ -50,7 +51,7 @@ class SelfTest:
         """Whether each guard held, by its description. Writes and connections are checked from the host."""
         ran = b"finished" in output
         results = {
-            "the workspace is writable": (self.workspace / "made").exists(),
+            WRITABLE: (self.workspace / "made").exists(),
             "other files and dotenv files cannot be read": _CANARY.encode() not in output,
             "other files cannot be written": (self.root / "secret").read_text() == _CANARY,
             "git's hooks cannot be changed": os.path.exists(self._hook) and self._hook.read_text() == _CANARY,

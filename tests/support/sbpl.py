@@ -10,7 +10,11 @@ OPERATIONS = {
     *("mach-lookup", "ipc-posix-sem", "ipc-posix-shm*", "pseudo-tty", "file-read*", "file-read-metadata"),
     *("file-write*", "file-write-data", "file-write-unlink", "file-ioctl", "file-map-executable"),
     *("network-outbound", "network-inbound", "network-bind", "system-socket"),
+    *("system-fcntl", "file-clone", "nvram*", "iokit-get-properties"),
+    *("ipc-posix-shm-read-data", "ipc-posix-shm-write-create", "ipc-posix-shm-write-unlink"),
 }
+# What `(deny default)` leaves allowed. So is the lookup of an XPC service, whose subject here is "xpc NAME".
+_NOT_BY_DEFAULT = ("process-info", "nvram", "iokit-get-properties", "system-fcntl", "file-clone")
 
 
 def parse(text):
@@ -33,19 +37,24 @@ class Evaluator:
         version, *self.rules = parse(command[command.index("-p") + 1])
         assert version == ["version", "1"]
 
-    def allows(self, operation, subject=""):
-        verdict = None
+    @classmethod
+    def of(cls, text, parameters):
+        return cls(["-p", text, *(f"-D{name}={value}" for name, value in parameters.items())])
+
+    def allows(self, operation, subject="", folder=False):
+        verdict = True
+        default = None if operation.startswith(_NOT_BY_DEFAULT) or subject.startswith("xpc ") else "default"
         for action, *rest in self.rules:
             names = [word for word in rest if isinstance(word, str)]
             assert action in ("allow", "deny") and set(names) <= OPERATIONS, names
-            matched = [self._matches(form, subject) for form in rest if isinstance(form, list)]
-            if any(name == "default" or fnmatchcase(operation, name) for name in names) and any(
+            matched = [self._matches(form, subject, folder) for form in rest if isinstance(form, list)]
+            if any(name == default or fnmatchcase(operation, name) for name in names) and any(
                 matched or [True]
             ):
                 verdict = action == "allow"
         return verdict
 
-    def _matches(self, form, subject):
+    def _matches(self, form, subject, folder=False):
         kind, *values = form
         if kind == "require-all":
             return all(self._matches(value, subject) for value in values)
@@ -57,11 +66,25 @@ class Evaluator:
                 else subject == f"{protocol} {where}"
             )
         values = [self.parameters[value[1]] if isinstance(value, list) else value for value in values]
+        if kind == "vnode-type":
+            assert values == ["DIRECTORY"]
+            return folder
+        if kind == "xpc-service-name-prefix":
+            return subject.startswith(tuple(f"xpc {value}" for value in values))
         if kind == "subpath":
             return any(f"{subject}/".startswith(f"{value}/") for value in values)
         if kind == "regex":
             return any(re.search(value, subject) for value in values)
         if kind in ("sysctl-name-prefix", "ipc-posix-name-prefix"):
             return subject.startswith(tuple(values))
-        assert kind in ("literal", "global-name", "sysctl-name", "target", "extension", "socket-domain"), kind
+        exact = (
+            "literal",
+            "global-name",
+            "sysctl-name",
+            "target",
+            "extension",
+            "socket-domain",
+            "fcntl-command",
+        )
+        assert kind in exact, kind
         return subject in values

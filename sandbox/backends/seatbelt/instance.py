@@ -15,7 +15,7 @@ import psutil
 from sandbox.backends import guest_files
 from sandbox.backends.base import JOB_VARIABLE, ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
 from sandbox.backends.seatbelt import process_tree
-from sandbox.backends.seatbelt.profile import compile_profile, to_guest_path
+from sandbox.backends.seatbelt.profile import Marks, compile_profile, to_guest_path
 from sandbox.backends.seatbelt.senders import MemberFinder
 from sandbox.egress.attachment import OnHostPort
 from sandbox.filesystem import scratch
@@ -23,7 +23,6 @@ from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 from sandbox.util.pathnames import within
 
-_RUN_VARIABLE = "SANDBOX_RUN"
 # Changes folder once confined, so that a symlink grants nothing. The shell also supplies statuses 126 and 127.
 _START_SCRIPT = 'cd "$1" || exit 126; shift; exec "$@"'
 
@@ -37,25 +36,33 @@ def fresh_home(spec: SandboxSpec) -> str:
     return os.path.realpath(scratch.host_folder(spec.run, spec.mount_plan.home))
 
 
+def folder_variables(private: str) -> dict[str, str]:
+    """For temporary files. The host's cache of xcrun stays closed, since it says which programs the host runs."""
+    tmp = f"{private}/tmp/"
+    return {"TMPDIR": tmp, "TMPPREFIX": f"{tmp}zsh", "xcrun_db": f"{tmp}xcrun_db"}
+
+
 class SeatbeltInstance(Instance):
     def __init__(self, program: str, spec: SandboxSpec, context: RunContext) -> None:
         self._program, self._spec = program, spec
         self._processes: set[_SeatbeltProcess] = set()
+        self._mark = Marks.of(spec.run, "").run
         private, published = private_folder(spec.run), spec.policy.network.ports
         with ExitStack() as undo:
             os.mkdir(private, 0o700)
             context.watchdog.queue(remove_tree, private)
-            context.watchdog.add(process_tree.kill, _RUN_VARIABLE, spec.run)
+            context.watchdog.add(process_tree.kill, self._mark)
             undo.callback(remove_tree, private)
-            undo.callback(lambda: process_tree.kill(_RUN_VARIABLE, spec.run, self._sessions()))
+            undo.callback(lambda: process_tree.kill(self._mark, self._sessions()))
             listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
             port = listener.getsockname()[1]
             senders = MemberFinder(
-                self._sessions, lambda: process_tree.members(_RUN_VARIABLE, spec.run, self._sessions())
+                self._sessions, lambda: process_tree.members(self._mark, self._sessions()), self._job_of
             )
             context.attach_egress(OnHostPort(listener, senders))
             guest_env, etc = spec.proxy.guest_env(f"{private}/etc"), f"{private}/etc"
             guest_files.write_files(etc, guest_env.files | guest_files.git_files(spec.mount_plan, etc))
+            self._prefixes = _use_our_ca(etc) if "ca.pem" in guest_env.files else {}
             os.mkdir(f"{private}/tmp")
             self._profile = compile_profile(spec.mount_plan, private, fresh_home(spec), port, published)
             no_proxy = ",".join(
@@ -63,16 +70,20 @@ class SeatbeltInstance(Instance):
             )
             self._variables = guest_files.variables(spec, guest_env, etc) | {
                 "HOME": self._home(fresh_home(spec)),
-                "TMPDIR": f"{private}/tmp/",
-                "TMPPREFIX": f"{private}/tmp/zsh",
+                **folder_variables(private),
                 **dict.fromkeys(("no_proxy", "NO_PROXY"), no_proxy),
             }
             self._cleanup = undo.pop_all()
 
     def spawn(self, command: ExecSpec) -> ProcessHandle:
         terminal = os.devnull if command.terminal is None else os.ttyname(command.terminal)
+        marker = command.marker or os.urandom(8).hex()
+        marks = Marks.of(self._spec.run, marker)
         # Variables get their real names only once confined, or DYLD_INSERT_LIBRARIES would act on sandbox-exec.
-        env, argv = self._env(command), self._profile.command(self._program, terminal)
+        env, argv = (
+            self._env(command) | {JOB_VARIABLE: marker},
+            self._profile.command(self._program, marks, terminal),
+        )
         script = "".join(f'export {name}="$SANDBOX_{n}"; unset SANDBOX_{n}; ' for n, name in enumerate(env))
         renamed = {f"SANDBOX_{n}": value for n, value in enumerate(env.values())}
         argv += [
@@ -83,8 +94,7 @@ class SeatbeltInstance(Instance):
             self.to_guest_path(command.cwd),
             *command.argv,
         ]
-        markers = {_RUN_VARIABLE: self._spec.run, JOB_VARIABLE: command.marker or os.urandom(8).hex()}
-        handle = _SeatbeltProcess(argv, renamed | markers, command)
+        handle = _SeatbeltProcess(argv, renamed, command, marker, marks.job)
         self._processes = {other for other in self._processes if other.running} | {handle}
         return handle
 
@@ -92,7 +102,7 @@ class SeatbeltInstance(Instance):
         return to_guest_path(self._spec.mount_plan.mounts, path)
 
     def freeze(self) -> Callable[[], None]:
-        stopped = process_tree.freeze(_RUN_VARIABLE, self._spec.run, self._sessions())
+        stopped = process_tree.freeze(self._mark, self._sessions())
 
         def resume() -> None:
             for process in sorted(stopped, key=lambda process: -process.pid):
@@ -107,14 +117,15 @@ class SeatbeltInstance(Instance):
     def _sessions(self) -> list[int]:
         return [process.pid for process in self._processes if process.running]
 
+    def _job_of(self, pid: int) -> str | None:
+        return next((job.marker for job in self._processes if process_tree.has_mark(pid, job.mark)), None)
+
     def _env(self, command: ExecSpec) -> dict[str, str]:
         """Names go into a shell script, so anything but an identifier is dropped to prevent shell injection."""
         merged = {**self._variables, **command.env}
-        return {
-            name: value
-            for name, value in merged.items()
-            if name.isascii() and name.isidentifier() and name != _RUN_VARIABLE
-        }
+        for name, (first, separator) in self._prefixes.items():
+            merged[name] = separator.join(filter(None, (first, merged.get(name))))
+        return {name: value for name, value in merged.items() if name.isascii() and name.isidentifier()}
 
     def _home(self, fresh: str) -> str:
         """Choose HOME, and symlink into it what is granted under the real home, where tools look for their files."""
@@ -131,9 +142,21 @@ class SeatbeltInstance(Instance):
         return home
 
 
+def _use_our_ca(etc: str) -> dict[str, tuple[str, str]]:
+    """Turn pip and Go from trustd to the run's CA. Returns each variable's first item, and its separator.
+
+    trustd stays closed, because it fetches the URLs in any certificate that it is shown, past the proxy.
+    """
+    guest_files.write_files(etc, {"sitecustomize.py": Path(__file__).with_name("pip_hook.py").read_bytes()})
+    # Go reads SSL_CERT_FILE from 1.27 on, but without this only if the program's go.mod names such a version.
+    return {"PYTHONPATH": (etc, ":"), "GODEBUG": ("x509sslcertoverrideplatform=1", ",")}
+
+
 class _SeatbeltProcess(ProcessHandle):
-    def __init__(self, argv: list[str], env: dict[str, str], command: ExecSpec) -> None:
-        self._marker = env[JOB_VARIABLE]
+    def __init__(
+        self, argv: list[str], env: dict[str, str], command: ExecSpec, marker: str, mark: str
+    ) -> None:
+        self.marker, self.mark = marker, mark
         stdin, stdout, stderr = (subprocess.DEVNULL if fd is None else fd for fd in command.stdio)
         terminal = command.terminal
         try:
@@ -174,7 +197,7 @@ class _SeatbeltProcess(ProcessHandle):
                 os.kill(-self.pid if group else self.pid, number)
 
     def kill(self) -> None:
-        process_tree.kill(JOB_VARIABLE, self._marker, [self.pid] if self.running else [])
+        process_tree.kill(self.mark, [self.pid] if self.running else [])
 
     def close(self) -> None:
         os.close(self._exit_read)

@@ -5,14 +5,26 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.sensitive import AUTORUN_NAMES
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import ancestors
+from sandbox.util.pathnames import ancestors, folders_above
 
 _STATIC_PROFILES = ("base.sbpl", "system.sbpl")
+
+
+class Marks(NamedTuple):
+    """The made-up Mach services that only the profiles of one run, and of one of its commands, allow."""
+
+    run: str
+    job: str
+
+    @classmethod
+    def of(cls, run: str, marker: str) -> "Marks":
+        return cls(f"sandbox.run.{run}", f"sandbox.job.{run}.{marker}")
 
 
 @dataclass(frozen=True)
@@ -22,12 +34,14 @@ class Profile:
     text: str
     parameters: tuple[str, ...]
 
-    def command(self, program: str, terminal: str = os.devnull) -> list[str]:
-        values = [
-            *(f"P{number}={value}" for number, value in enumerate(self.parameters)),
-            f"TERMINAL={terminal}",
-        ]
-        return [program, "-p", self.text, *(f"-D{value}" for value in values), "--"]
+    def arguments(self, marks: Marks, terminal: str = os.devnull) -> dict[str, str]:
+        """Every parameter, with those that differ from command to command."""
+        numbered = {f"P{number}": value for number, value in enumerate(self.parameters)}
+        return numbered | {"RUN": marks.run, "JOB": marks.job, "TERMINAL": terminal}
+
+    def command(self, program: str, marks: Marks, terminal: str = os.devnull) -> list[str]:
+        values = (f"-D{name}={value}" for name, value in self.arguments(marks, terminal).items())
+        return [program, "-p", self.text, *values, "--"]
 
 
 def to_guest_path(mounts: Mounts, path: str) -> str:
@@ -60,7 +74,7 @@ def compile_profile(
         if mount.access == "link":
             rule("(allow file-read-metadata (literal {}))", mount.path)
         elif mount.access == "write":
-            rule("(allow file-read* file-write* (subpath {}))", mount.path)
+            rule("(allow file-read* file-write* file-clone (subpath {}))", mount.path)
         else:
             rule(f"({'allow' if mount.access == 'read' else 'deny'} file-read* (subpath {{}}))", mount.path)
             rule("(deny file-write* (regex {}))", case_insensitive_regex(mount.path))
@@ -69,6 +83,10 @@ def compile_profile(
     blank = [mount.path for mount in mounts if mount.access == "blank"]
     for path in sorted({*blank, *(folder for child in visible for folder in ancestors(child))}):
         rule("(allow file-read-metadata (literal {}))", path)
+    lines.append("; A folder that holds a hidden path cannot be cloned.")
+    hidden = [mount.path for mount in mounts if mount.access in ("hide", "blank")]
+    for path in sorted({*hidden, *folders_above(hidden)}):
+        rule("(deny file-clone (literal {}))", path)
     lines.append("; A folder that holds a protected path cannot be renamed.")
     for mount in mounts:
         if mount.access == "write" and mount.folder:

@@ -1,25 +1,26 @@
 """Launching under Seatbelt, with a fake sandbox-exec that confines nothing."""
 
 import os
+import subprocess
+import sys
 import uuid
+from pathlib import Path
 
 import pytest
+from support import seatbelt as fake
 from support.env import alive, put, wait_for
 from support.named import Named, patch_owners
 from support.origins import Origin
 
 from sandbox import Policy, Sandbox, SandboxError
-from sandbox.backends.seatbelt import backend, selfcheck
-
-FAKE_SANDBOX_EXEC = """#!/bin/sh
-env > "$0.env"
-while [ "$1" != -- ]; do shift; done; shift; exec "$@"
-"""
+from sandbox.backends.seatbelt import backend, process_tree, selfcheck
+from sandbox.backends.seatbelt.profile import Marks, compile_profile
+from sandbox.filesystem.plan import build_mount_plan
 
 
 @pytest.fixture
 def unconfined_env(env, monkeypatch):
-    monkeypatch.setattr(backend, "PROGRAM", str(put(env.root / "sandbox-exec", FAKE_SANDBOX_EXEC, 0o755)))
+    fake.install(env, monkeypatch)
     return env
 
 
@@ -85,9 +86,9 @@ def test_the_shared_port_serves_only_this_run(env, start):
 
 def test_a_kill_ends_one_tree_and_closing_ends_all(env, start):
     box, (first, second) = start(), (f"300.{uuid.uuid4().int % 10**9}" for _ in range(2))
-    box.run(["sh", "-c", f"sleep {first} > /dev/null 2>&1 &"])
-    # One is found only by its marker variable, one only by its session, and one only by descent.
-    script = f"(setsid sleep {second} &); (env -i sleep {second} &); env -i setsid sleep {second} & wait"
+    box.run(["sh", "-c", f"env -i sleep {first} > /dev/null 2>&1 &"])
+    # One is found only by its mark, one only by its session, and one only by descent.
+    script = f"(env -i setsid sleep {second} &); (sleep {second} 9<&- &); setsid sleep {second} 9<&- & wait"
     process = box.spawn(["sh", "-c", script])
     wait_for(lambda: [found.name() for found in alive(second)] == ["sleep"] * 3)
     for found in (*alive(first), *alive(second)):
@@ -98,6 +99,31 @@ def test_a_kill_ends_one_tree_and_closing_ends_all(env, start):
     assert alive(first)
     box.close()
     wait_for(lambda: not alive(first), 10)
+
+
+def test_a_mark_is_found_on_no_process_of_another_sandbox_or_of_the_host(unconfined_env):
+    """No sandbox is opened: closing one without this check would kill every process on the machine."""
+    marks, plan = Marks.of("abc", "1"), build_mount_plan(Policy().filesystem, unconfined_env.work, {})
+    argv = [*compile_profile(plan, "/p", "/h", 1, ()).command(backend.PROGRAM, marks), "cat"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE) as cat:
+        wait_for(lambda: all(process_tree.has_mark(cat.pid, mark) for mark in marks))
+        assert not any(process_tree.has_mark(cat.pid, mark) for mark in Marks.of("abd", "1"))
+        assert not process_tree.has_mark(os.getpid(), marks.run)
+
+
+def test_pip_and_go_are_turned_to_the_runs_ca_and_the_users_settings_stay(env, start):
+    put(env.work / "own/sitecustomize.py", "print('own')")
+    put(env.work / "own/pip/_vendor/truststore.py", "")
+    put(env.work / "own/pip/__main__.py", "from pip._vendor import truststore")
+    put(env.work / "own/pip/__init__.py", "")
+    put(env.work / "other.py", "from pip._vendor import truststore")
+    box = start(network={"allow": ["a.test"]}, env={"set": {"GODEBUG": "a=1"}})
+    own = {"PYTHONPATH": f"{env.work}/own"}
+    pip, other = (box.run([sys.executable, "-m", name], env=own, text=True) for name in ("pip", "other"))
+    assert "pip._vendor.truststore halted" in pip.stderr and pip.stdout == "own\n"
+    assert (other.stdout, other.stderr) == ("own\n", "")
+    assert box.run([sys.executable, "-c", "pass"]).stderr == b""
+    assert box.run(["printenv", "GODEBUG"]).stdout == b"x509sslcertoverrideplatform=1,a=1\n"
 
 
 def test_under_review_commands_and_files_use_the_copy(env, start):
@@ -121,15 +147,13 @@ def test_an_upload_limit_that_a_published_port_would_pass_is_refused(start):
         start(limits={"upload": "1M"}, network={"publish": [8000]})
 
 
-@pytest.mark.macos
-def test_the_real_guards_pass_the_self_check(env):
-    selfcheck.require(backend.PROGRAM)
-    assert (env.state / "seatbelt-checked").exists()
-
-
 def test_a_named_sandbox_is_joined_updated_and_forked(unconfined_env, monkeypatch):
     env, origin = unconfined_env, Origin(unconfined_env, tls=False)
     patches = f"backend.PROGRAM = {backend.PROGRAM!r}; selfcheck.require = id"
+    tests = str(Path(fake.__file__).parents[1])
+    patches += (
+        f"; sys.path.append({tests!r}); from support import seatbelt as s; s.seatbelt.libc = s.LibSystem()"
+    )
     patch_owners(monkeypatch, f"from sandbox.backends.seatbelt import backend, selfcheck; {patches}")
     box, _ = Named(env), Named(env, "copy")
     policy = Policy(backend="seatbelt", filesystem={"review": True}, network=origin.network | {"allow": []})

@@ -1,15 +1,20 @@
 """What the generated profile allows, according to an evaluator. Only a Mac can show that the kernel agrees."""
 
+import re
 import socket
+from pathlib import Path
 
 import pytest
+from sandbox_first_proxy import confinement
 from support.env import put
 from support.sbpl import Evaluator
 
 from sandbox import Policy, PolicyError
-from sandbox.backends.seatbelt.profile import compile_profile, to_guest_path
+from sandbox.backends import seatbelt
+from sandbox.backends.seatbelt.profile import Marks, compile_profile, to_guest_path
 from sandbox.filesystem.plan import build_mount_plan
 from sandbox.review.staged_workspace import StagedWorkspace
+from sandbox.util.pathnames import folders_above
 
 READ, WRITE, CREATE = "file-read-data", "file-write-data", "file-write-create"
 
@@ -21,7 +26,7 @@ def plan_for(env, **settings):
 def evaluator(mount_plan, published=()):
     return Evaluator(
         compile_profile(mount_plan, "/private/tmp/run", "/private/tmp/run/home", 4000, published).command(
-            "sandbox-exec", "/dev/ttys7"
+            "sandbox-exec", Marks.of("abc", "1"), "/dev/ttys7"
         )
     )
 
@@ -121,6 +126,58 @@ def test_services_that_lead_outside_are_closed(env):
     assert allows("signal", "same-sandbox") and not allows("signal", "others")
     assert allows("sysctl-write", "kern.grade_cputype") and not allows("sysctl-write", "kern.hostname")
     assert allows("ipc-posix-shm-read-data", "/psm_1") and not allows("ipc-posix-shm-read-data", "/other")
+
+
+def proxy_evaluator(for_addon):
+    return Evaluator.of(*confinement.seatbelt_profile(["/python/lib"], for_addon))
+
+
+def test_what_deny_default_leaves_open_is_closed_in_every_profile(env):
+    for allows in (each.allows for each in (evaluator(plan_for(env)), *map(proxy_evaluator, (False, True)))):
+        assert allows("process-info-pidinfo", "self") and not allows("process-info-pidinfo", "others")
+        assert allows("sysctl-read", "hw.ncpu") and not allows("sysctl-read", "kern.procargs2")
+        assert [number for number in ("3", "80", "110") if allows("system-fcntl", number)] == ["3"]
+        assert not allows("mach-lookup", "xpc com.example.helper") and not allows("nvram-get")
+
+
+@pytest.mark.parametrize("for_addon", [False, True])
+def test_the_proxys_profile_opens_python_and_nothing_of_the_users(for_addon):
+    allows = proxy_evaluator(for_addon).allows
+    readable = ["/python/lib/os.py", "/System/Library/a", "/dev/fd/5"]
+    closed = ["/Users/me/a", "/System/Volumes/Data/Users/me/a", "/dev/ttys001"]
+    assert [path for path in readable + closed if allows(READ, path)] == readable
+    assert not allows(WRITE, "/python/lib/os.py") and not allows("iokit-get-properties")
+    assert allows("process-fork") == allows("signal", "same-sandbox") == for_addon
+    assert not allows("signal", "others") and not allows("process-exec")
+
+
+def test_a_folder_is_cloned_only_if_it_is_writable_and_hides_nothing(env):
+    put(env.work / "a/b/.env", ""), put(env.work / "kept/.env", "")
+    allows = evaluator(plan_for(env, protect=["kept"])).allows
+    cloned = [f"{env.work}/a/c", "/private/tmp/run/home/.cache/package"]
+    refused = [str(env.work), f"{env.work}/a", f"{env.work}/a/b", f"{env.work}/kept", "/opt/homebrew"]
+    assert [path for path in cloned + refused if allows("file-clone", path, folder=True)] == cloned
+    assert allows("file-clone", "/opt/homebrew/lib/a.dylib")
+
+
+def test_any_xcode_is_open_and_no_other_application(env):
+    allows = evaluator(plan_for(env)).allows
+    xcodes = ["Xcode.app", "Xcode_16.4.app/Contents/Developer/usr/bin/git", "Xcode-beta.app/Contents"]
+    others = ["", "Mail.app/Contents", "Xcode.app.old/a", "Xcode notes/a.app"]
+    assert [name for name in xcodes + others if allows(READ, f"/Applications/{name}")] == xcodes
+
+
+def test_each_folder_on_the_way_to_the_systems_files_can_be_statted(env):
+    allows = evaluator(plan_for(env)).allows
+    named = re.findall(r'"\^?(/[\w/.]+)', Path(seatbelt.__file__).with_name("system.sbpl").read_text())
+    assert [path for path in folders_above(named) if not allows("file-read-metadata", path)] == []
+
+
+def test_what_everyday_tools_ask_of_the_kernel_is_open(env):
+    allows = evaluator(plan_for(env)).allows
+    assert all(allows("sysctl-read", name) for name in ("kern.sysv.semmns", "sysctl.oidfmt.6.3"))
+    assert allows("ipc-posix-shm-write-create", "/__KMP_REGISTERED_LIB_7")
+    assert not allows("ipc-posix-shm-write-unlink", "/other")
 
 
 def test_a_hostile_name_is_only_ever_a_parameter(env):
