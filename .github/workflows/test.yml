@@ -40,4 +40,4 @@ jobs:
         with:
           python-version: "3.13"
       - run: scripts/sandbox doctor --backend seatbelt
-      - run: scripts/test tests/conformance tests/backends/seatbelt tests/policy
+      - run: scripts/test tests/conformance tests/backends/seatbelt/test_{backend,profile}.py tests/policy

@@ -6,7 +6,7 @@ import pytest
 from support.env import COMMAND, ok, put
 from support.named import Named
 
-from sandbox import Policy, PolicyError
+from sandbox import Policy, PolicyError, Sandbox, SandboxError
 from sandbox.runtime.disk import DiskWatch
 from sandbox.util.eventloop import EventLoop
 
@@ -61,6 +61,15 @@ def test_a_named_sandbox_is_watched_again_after_a_rest_and_can_start_with_more(e
     ok(box.up("--disk", "16M").sh("rm ~/.b"))
 
 
+def test_a_run_that_is_quicker_than_the_timer_fails_too(env, monkeypatch):
+    monkeypatch.setattr(DiskWatch, "resume", lambda _: None)
+    with (
+        pytest.raises(SandboxError, match="disk limit"),
+        Sandbox(Policy(limits={"disk": "8M"}), env.work) as box,
+    ):
+        box.run(["sh", "-c", fill("/tmp/.a", 12)])
+
+
 def test_a_folder_that_cannot_be_read_hides_nothing(env, monkeypatch):
     """Root can read any folder, but not one whose path is too long."""
     env.state.mkdir(parents=True)
@@ -84,7 +93,7 @@ def test_with_no_flags_a_run_is_stopped_before_it_fills_the_disk(env, megabytes,
     assert (result.returncode, "about to fill the disk" in result.stderr) == (125 * stopped, stopped)
 
 
-def test_it_is_a_setting_like_the_other_limits(env, system_policy):
+def test_it_is_a_setting_like_the_other_limits(env):
     with pytest.raises(PolicyError, match="add a unit"):
         Policy(limits={"disk": 500})
     assert '"disk":8388608' in ok(env.run("true", flags=[*LIMIT, "--dry-run"]))

@@ -64,6 +64,7 @@ class SeatbeltInstance(Instance):
             guest_files.write_files(etc, guest_env.files | guest_files.git_files(spec.mount_plan, etc))
             self._prefixes = _use_our_ca(etc) if "ca.pem" in guest_env.files else {}
             os.mkdir(f"{private}/tmp")
+            self.scratch_folders = (f"{private}/tmp",)
             self._profile = compile_profile(spec.mount_plan, private, fresh_home(spec), port, published)
             no_proxy = ",".join(
                 f"{host}:{number}" for number in published for host in ("localhost", "127.0.0.1")

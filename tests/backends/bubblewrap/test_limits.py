@@ -9,7 +9,7 @@ import pytest
 
 from sandbox import Policy, SandboxError
 from sandbox.backends.bubblewrap.limits import Limiter
-from sandbox.backends.limits import cgroups
+from sandbox.backends.limits import cgroups, defaults
 
 
 @pytest.fixture
@@ -52,6 +52,12 @@ def test_weaker_limits_are_applied_logged_and_announced(limit):
         ("--memory", "weakened"),
     ]
     assert context.warn.call_count == 2
+
+
+def test_with_no_flags_the_processes_are_capped_by_an_rlimit(limit):
+    pid, context = limit()
+    assert resource.prlimit(pid, resource.RLIMIT_NPROC)[1] == defaults.processes({}) + 1
+    assert not context.warn.called
 
 
 def test_the_process_limit_needs_no_cgroup_on_a_recent_kernel(limit):
