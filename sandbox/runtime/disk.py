@@ -20,6 +20,7 @@ from sandbox.util.eventloop import EventLoop
 _FASTEST_WRITER = 2 << 30  # Bytes in a second.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.01, 2.0
 _WAIT_PER_WALK = 20  # With room to spare, walking takes a twentieth of the time.
+_QUICK_WALK = 0.2  # A walk of fewer seconds is made after every command.
 _RESERVE = 1 << 30  # What is kept free, or a tenth of the free space at the start if that is less.
 _SMALLEST_ENTRY = 4096  # Empty files count too, since they use up inodes.
 _ENTRIES_PER_STEP = 1000
@@ -51,7 +52,7 @@ class DiskWatch:
         self._is_counted, self._loop, self._stop = is_counted, loop, stop
         self._began, self._free_at_walk = time.time_ns(), _free_space()
         self._reserve = min(_RESERVE, self._free_at_walk // 10)
-        self._usage, self._next_walk = Usage(), 0.0
+        self._usage, self._next_walk, self._walk_seconds = Usage(), 0.0, 0.0
         self._cancel_timer: Callable[[], object] = lambda: None
 
     def resume(self) -> None:
@@ -64,7 +65,7 @@ class DiskWatch:
 
     def check(self, *, exactly: bool = False) -> None:
         """For a command that may have been quicker than the timer. It blocks."""
-        if self._limit and (exactly or self._is_due()):
+        if self._limit and (exactly or self._walk_seconds < _QUICK_WALK or self._is_due()):
             for _ in self._measure():
                 pass
 
@@ -97,7 +98,8 @@ class DiskWatch:
             usage.size = max(usage.size, self._usage.size + self._free_at_walk - free)
             usage.written = max(usage.written, self._usage.written + self._free_at_walk - free)
         self._usage, self._free_at_walk = usage, free
-        self._next_walk = time.monotonic() + (time.monotonic() - started) * _WAIT_PER_WALK
+        self._walk_seconds = time.monotonic() - started
+        self._next_walk = time.monotonic() + self._walk_seconds * _WAIT_PER_WALK
         if self._limit and usage.size > self._limit:
             self._stop(
                 f"its /tmp, home and held changes passed the disk limit of {show_size(self._limit)}"

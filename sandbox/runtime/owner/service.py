@@ -102,10 +102,13 @@ class Owner:
             session.failure = f"the run was stopped by an internal error: {error!r}"
             jobs.is_stopping = True
         self._model_calls.abandon("the run ended")
+        had_failed = bool(session.failure)
         try:
             session.close(**self._outcome)
         except Exception as error:
             session.warn(protocol.error_message(None, error)["text"])
+        if session.failure and not had_failed:  # No command is left to raise it.
+            session.warn(session.failure)
         jobs.abandon()
         return {
             "op": "closed",
