@@ -8,6 +8,7 @@ tracer, fails the call with ENOSYS before it runs. The arguments are invalid too
 import ctypes
 import json
 import platform
+import struct
 from errno import EAFNOSUPPORT, EBADF, EINVAL, ENOSYS, EPERM
 from typing import NamedTuple
 
@@ -152,3 +153,16 @@ if platform.machine() == "x86_64":
         put(backend_env.work / "a.c", source)
         output = backend_env.attempt("gcc -w a.c -o a && ./a && echo native; ./a x32; echo $?").split()
         assert (output[0], output[-1]) == ("native", "159")
+
+elif platform.machine() == "aarch64":
+
+    def test_a_call_by_a_foreign_abi_kills(backend_env):
+        """A 32-bit Arm program that only calls exit(7). A machine that cannot run one has nothing to guard."""
+        code, start = struct.pack("<3I", 0xE3A00007, 0xE3A07001, 0xEF000000), 0x10000
+        header = struct.pack(
+            "<16s2H5I6H", b"\x7fELF\1\1\1", 2, 40, 1, start + 84, 52, 0, 0x5000000, 52, 32, 1, 0, 0, 0
+        )
+        segment = struct.pack("<8I", 1, 0, start, start, 96, 96, 5, 0x10000)
+        put(backend_env.work / "a", "", 0o755).write_bytes(header + segment + code)
+        outside = backend_env.host("./a || echo $?").strip()
+        assert (outside, backend_env.attempt("./a; echo $?").split()[-1]) in {("7", "159"), ("126", "126")}
