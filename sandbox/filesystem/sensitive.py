@@ -36,6 +36,8 @@ _CREDENTIAL_STORES = (
         ".azure",
         ".kube",
         ".docker",
+        ".config/containers",
+        ".local/share/containers",
         ".config/gcloud",
         ".config/gh",
         ".password-store",

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _ESCAPE = re.compile(rb"\\([0-7]{3})")
@@ -18,7 +19,11 @@ class MountEntry:
 
 def read(pid: int | str) -> list[MountEntry]:
     with open(f"/proc/{pid}/mountinfo", "rb") as table:
-        return [_parse(line.rstrip(b"\n").split(b" ")) for line in table]
+        return parse(table)
+
+
+def parse(lines: Iterable[bytes]) -> list[MountEntry]:
+    return [_parse(line.rstrip(b"\n").split(b" ")) for line in lines]
 
 
 def _parse(fields: list[bytes]) -> MountEntry:

@@ -19,7 +19,8 @@ def is_refused(backend_env, flags):
     """Without a cgroup a limit is refused, and never dropped. Root has one, as has each way in with TEST_CGROUPS=1."""
     if HAS_CGROUPS or (result := backend_env.run("true", flags=flags)).returncode == 0:
         return False
-    assert result.returncode == 125 and flags[0] in result.stderr and "allow_weaker" in result.stderr
+    cure = "cgroup v2" if backend_env.backend == "docker" else "allow_weaker"
+    assert result.returncode == 125 and flags[0] in result.stderr and cure in result.stderr
     return True
 
 
@@ -41,7 +42,7 @@ print(*sorted({os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(count)}))
         assert ok(backend_env.run("python3", "-c", source, 1, flags=flags)) == "0\n"
         result = backend_env.run("python3", "-c", source, 4, flags=flags)
         assert ok(result) == "-9 0\n"
-        assert "memory limit of 150 MiB" in result.stderr or backend_env.backend == "docker"
+        assert "memory limit of 150 MiB" in result.stderr
 
 
 @pytest.mark.not_on("seatbelt")

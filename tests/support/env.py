@@ -180,13 +180,13 @@ class ScratchEnv:
         return proxy
 
     def kill_proxy(self):
-        if self.backend != "docker":
-            self.proxy().kill()
-            return
-        label = f"label={LABEL}={self.events()[0]['run']}"
-        listed = self.host(f"docker ps --no-trunc --filter {label} --format '{{{{.ID}}}} {{{{.Command}}}}'")
-        [container] = [line.split()[0] for line in listed.splitlines() if "_proxy" in line]
-        self.host(f"docker kill {container}")
+        if self.backend == "docker":
+            label = f"label={LABEL}={self.events()[0]['run']}"
+            for container in json.loads(self.host(f"docker inspect $(docker ps -q --filter {label})")):
+                if "_proxy" in str(container["Config"]["Entrypoint"]):
+                    self.host(f"docker kill {container['Id']}")
+                    return
+        self.proxy().kill()  # With rootless Docker too, it is on the host.
 
     def _log_writers(self):
         folder = f"{self.state}/runs/"

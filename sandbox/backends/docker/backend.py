@@ -6,15 +6,16 @@ from typing import Any
 
 from sandbox.backends import guest_files, masks
 from sandbox.backends.base import Backend, Capabilities, SandboxSpec
-from sandbox.backends.docker.engine import Engine, find_socket
+from sandbox.backends.docker.engine import Engine
 from sandbox.backends.docker.instance import OWN_PROCESSES, PINNED_VIEW
 from sandbox.backends.docker.plan import DockerPlan, container_mounts
+from sandbox.backends.docker.sockets import find_socket
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mount, Mounts, check_count
 from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Limits
-from sandbox.util.errors import UnavailableError
+from sandbox.util.errors import PolicyError, UnavailableError
 from sandbox.util.pathnames import within, within_any
 
 _MAX_MOUNTS = 2000  # The engine takes several milliseconds for each.
@@ -25,14 +26,15 @@ class Docker(Backend):
     capabilities = Capabilities(mounts=True, own_network=True, limits=True)
 
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
-        path = find_socket(environ)
+        path = find_socket(environ, mount_plan.taint)
         if mount_plan.taint.is_hostile(path):
-            raise UnavailableError(f"Docker's socket {path} lies where a sandbox could have made it")
+            raise UnavailableError(f"the engine's socket {path} lies where a sandbox could have made it")
         self.engine = Engine(path, mount_plan.taint)
 
     def plan(self, spec: SandboxSpec) -> DockerPlan:
         guest_env, run_folder = spec.proxy.guest_env(GUEST_FOLDER), str(guest_files.run_folder(spec.run))
         check_count(len(spec.mount_plan.mounts), _MAX_MOUNTS)
+        _check_names(spec.mount_plan.mounts)
         # A rootless engine maps its root to the user.
         uid, gid = (0, 0) if self.engine.rootless else (os.getuid(), os.getgid())
         etc = guest_files.etc_files(spec.mount_plan, guest_env, uid, gid)
@@ -58,13 +60,20 @@ class Docker(Backend):
             "IpcMode": "private",
             "ShmSize": 1 << 30,
             "Mounts": [*mounts, *_binds(spec.mount_plan.mounts, on_disk)],
-            "Tmpfs": dict(_tmpfs_mounts(spec.mount_plan.mounts, on_disk, uid, gid)),
+            "Tmpfs": dict(_tmpfs_mounts(spec.mount_plan.mounts, on_disk)),
             # Otherwise only root could listen on port 80, and the netns helper would need one more capability.
             "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
             **_limits(spec.policy.limits, self.engine.info.get("NCPU", 1)),
         }
         variables = guest_files.variables(spec, guest_env, GUEST_FOLDER, host_tools=False)
         return DockerPlan(self.engine, spec, f"{uid}:{gid}", host_config, files, variables)
+
+
+def _check_names(mounts: Mounts) -> None:
+    """The engine would replace a byte that is not UTF-8, and so hide or protect a file of another name."""
+    for mount in container_mounts(mounts):
+        if mount.path != mount.path.encode(errors="replace").decode():
+            raise PolicyError(f"the engine cannot mount {mount.path!a}, whose name is not UTF-8; rename it")
 
 
 def _etc_copies(mount_plan: MountPlan) -> dict[str, bytes]:
@@ -104,15 +113,13 @@ def _pin(mount: Mount, mounts: Mounts, views: set[str]) -> Iterator[dict[str, An
             yield _bind(shown.source or shown.path, PINNED_VIEW + shown.path)
 
 
-def _tmpfs_mounts(
-    mounts: Mounts, on_disk: Mapping[str, str], uid: int, gid: int
-) -> Iterator[tuple[str, str]]:
+def _tmpfs_mounts(mounts: Mounts, on_disk: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     yield os.path.dirname(PINNED_VIEW), "ro,mode=0"  # That view has none of the masks.
     if not mounts.at("/tmp"):  # On a Mac, the mount plan has it under /private.
         yield "/tmp", "exec,mode=1777"
     for mount in container_mounts(mounts):
         if mount.access == "scratch" and mount.path not in on_disk:
-            yield mount.path, f"exec,uid={uid},gid={gid},mode={1777 if mount.path.endswith('/tmp') else 700}"
+            yield mount.path, "exec,mode=1777"
         elif mount.access == "parent":
             yield mount.path, "ro,mode=755"
         elif mount.access == "hide" and mount.folder:

@@ -1,11 +1,12 @@
-"""Finds the Docker engine, and wraps the few API calls that the backend makes."""
+"""Wraps the few API calls that the backend makes to Docker or Podman."""
 
 import os
+import re
 import socket
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,35 +15,16 @@ from docker import auth
 from docker.credentials import StoreError
 from docker.errors import APIError, DockerException, NotFound
 
+from sandbox.backends.docker import podman
+from sandbox.backends.docker.sockets import check_answers
+from sandbox.backends.docker.sockets import find_socket as find_socket
 from sandbox.filesystem.programs import find_program, is_project_environment, passed_over
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError, UnavailableError
 
 LABEL = "sandbox.run"
 _API_VERSION = "1.41"  # Docker 20.10.
-_SOCKET_FOLDERS_IN_HOME = (".docker/run", ".docker/desktop", ".colima/default", ".orbstack/run", ".rd")
-
-
-def find_socket(environ: Mapping[str, str]) -> str:
-    if docker_host := environ.get("DOCKER_HOST"):
-        if not docker_host.startswith("unix://"):
-            raise UnavailableError(
-                "DOCKER_HOST must be a unix:// socket, as the engine has to see your files"
-            )
-        return docker_host.removeprefix("unix://")
-    folders = [
-        "/var/run",
-        environ.get("XDG_RUNTIME_DIR", ""),
-        *(f"{environ.get('HOME')}/{p}" for p in _SOCKET_FOLDERS_IN_HOME),
-    ]
-    found = [
-        path
-        for folder in folders
-        if os.path.isabs(folder) and os.path.exists(path := f"{folder}/docker.sock")
-    ]
-    if not found:
-        raise UnavailableError("no Docker engine was found: install and start one, or set DOCKER_HOST")
-    return next((path for path in found if os.access(path, os.W_OK)), found[0])
+_MAX_ERROR_LENGTH = 200
 
 
 class Engine:
@@ -50,30 +32,26 @@ class Engine:
 
     def __init__(self, path: str, taint: Taint | None = None) -> None:
         self.path, self._taint = path, taint or Taint()
-        try:
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.connect(path)
-        except PermissionError:
-            raise UnavailableError(
-                f"you have no permission on Docker's socket {path}\n"
-                "join its group (sudo usermod -aG docker $USER, then log in again), or use a rootless engine"
-            ) from None
-        except OSError as error:
-            raise UnavailableError(f"the Docker engine at {path} is not running ({error.strerror})") from None
-        with docker_errors("ask the engine about itself"):
-            self.api = docker.APIClient(f"unix://{path}", version=_API_VERSION, timeout=120)
-            self.api.trust_env = False
+        check_answers(path)
+        with docker_errors("describe itself"):
             try:
+                self.api = _client(path, _API_VERSION)
                 self.info: dict[str, Any] = self.api.info()
             except APIError:  # A later engine may have dropped this version.
-                self.api = docker.APIClient(f"unix://{path}", version="auto", timeout=120)
+                self.api = _client(path, "auto")
                 self.info = self.api.info()
         options = " ".join(self.info.get("SecurityOptions") or ())
         if "name=seccomp" not in options:
-            raise UnavailableError("this Docker engine has no seccomp")
-        self.rootless = "name=rootless" in options
+            raise UnavailableError("this engine has no seccomp")
+        self.is_podman = "BuildahVersion" in self.info
+        version = self.info.get("ServerVersion", "")
+        if self.is_podman and tuple(map(int, re.findall(r"\d+", version))) < podman.OLDEST:
+            raise UnavailableError("Podman {} is too old; {}.{} is needed".format(version, *podman.OLDEST))
+        self.rootless = "name=rootless" in options or bool(self.info.get("Rootless"))
         # Whether containers are processes of our own kernel, and not of a virtual machine.
         self.native = sys.platform == "linux" and self.info.get("KernelVersion") == os.uname().release
+        # Whether the network mode `host` is our own network. Rootless Docker runs in a namespace of its own.
+        self.shares_network = self.native and (self.is_podman or not self.rootless)
 
     def load_credentials(self) -> None:
         """Call this before a build or a pull, for which the SDK would run a credential helper from anywhere on PATH."""
@@ -113,9 +91,13 @@ class Engine:
             | host_config
             | {"SecurityOpt": ["no-new-privileges", *host_config.get("SecurityOpt", ())]}
         )
-        response = self.api.create_container_from_config(base | config | {"HostConfig": host_config})
+        if self.is_podman:
+            spec = podman.container_spec(base | config | host_config, self.api.inspect_image(config["Image"]))
+            response = self._ask_podman("POST", "/containers/create", json=spec)
+        else:
+            response = self.api.create_container_from_config(base | config | {"HostConfig": host_config})
         if discarded := [text for text in response.get("Warnings") or () if "discard" in text.lower()]:
-            raise SandboxError(f"Docker cannot enforce a setting here: {discarded[0]}")
+            raise SandboxError(f"the engine cannot enforce a setting here: {one_line(discarded[0])}")
         return str(response["Id"])
 
     def attach(self, container: str) -> socket.socket:
@@ -126,13 +108,31 @@ class Engine:
         deadline = time.monotonic() + 60
         while time.monotonic() < deadline:
             try:
-                self.api.remove_container(container, v=True, force=True)
+                if self.is_podman:  # It keeps a container whose namespace another one shares, unless both go.
+                    flags = dict.fromkeys(("force", "depend", "v", "volumes"), "true")
+                    self._ask_podman("DELETE", f"/containers/{container}", params=flags)
+                else:
+                    self.api.remove_container(container, v=True, force=True)
                 return
             except NotFound:
                 return
             except APIError:  # The engine is removing it too.
                 time.sleep(0.01)
-        raise SandboxError(f"Docker did not remove the container {container[:12]}")
+        raise SandboxError(f"the engine did not remove the container {container[:12]}")
+
+    def _ask_podman(self, method: str, path: str, **options: Any) -> Any:
+        url = f"{self.api.base_url}{podman.API}{path}"
+        response = self.api.request(method, url, timeout=self.api.timeout, **options)
+        return self.api._result(response, json=bool(response.content))  # type: ignore[attr-defined]
+
+
+def _client(path: str, version: str) -> docker.APIClient:
+    try:
+        api = docker.APIClient(f"unix://{path}", version=version, timeout=120)
+    except (AttributeError, TypeError, ValueError):  # The SDK reads that file unchecked.
+        raise UnavailableError("Docker's config.json is not in Docker's format; repair it") from None
+    api.trust_env = False
+    return api
 
 
 def detach_socket(stream: Any) -> socket.socket:
@@ -156,9 +156,14 @@ def docker_errors(action: str) -> Iterator[None]:
     try:
         yield
     except (DockerException, StoreError, OSError) as error:
-        raise SandboxError(
-            f"Docker could not {action}: {getattr(error, 'explanation', None) or error}"
-        ) from None
+        reason = one_line(getattr(error, "explanation", None) or error)
+        raise SandboxError(f"the engine could not {action}: {reason}") from None
+
+
+def one_line(error: object) -> str:
+    """An engine's error can quote a whole request. Its start says what failed, and its end says why."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= _MAX_ERROR_LENGTH else f"{text[:60]} ... {text[65 - _MAX_ERROR_LENGTH :]}"
 
 
 def remove_run(path: str, run: str) -> None:

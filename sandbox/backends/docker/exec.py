@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import socket
+import stat
 import termios
 import threading
 import time
@@ -20,7 +21,7 @@ from sandbox.backends.docker.engine import Engine, demultiplex, detach_socket
 
 # The first line of output is the pid, written before anything of the command's runs.
 # An engine that was started in the background passes on an ignored SIGINT, which only `env` can undo.
-_START_SCRIPT = """echo $$; cd "$1" || exit 126; shift
+_START_SCRIPT = """echo $$; {wait}cd "$1" || exit 126; shift
 env --default-signal true 2>/dev/null && set -- env --default-signal /bin/sh -c 'exec "$@"' sandbox "$@"
 exec "$@" """
 # Kills a command's process tree: its session, and every process with its marker in the environment.
@@ -49,6 +50,7 @@ class Container:
     user: str
     variables: Mapping[str, str]
     context: RunContext
+    pid: int | None  # Of its init, if the launcher may inspect that.
 
     def start(self, script: str, args: Sequence[str], env: Mapping[str, str], terminal: bool) -> "ExecStream":
         api = self.engine.api
@@ -62,6 +64,12 @@ class Container:
             detach_socket(api.exec_start(response["Id"], tty=terminal, socket=True)),
             terminal,
         )
+
+    def output(self, script: str) -> bytes:
+        """Run a helper script in the container, and return its stdout."""
+        stream = self.start(script, (), {}, False)
+        with stream.socket:
+            return b"".join(data for kind, data in stream.frames if kind == 1)
 
     def succeeds(self, script: str, *args: object) -> bool:
         """Run a helper script in the container, and return whether it exited with 0 in time."""
@@ -127,7 +135,9 @@ class ExecProcess(ProcessHandle):
             on_terminal = (
                 command.terminal is not None and command.stdio[0] == command.stdio[1] == command.terminal
             )
-            self._terminal, script = stdio[0] if on_terminal else None, _START_SCRIPT
+            keeps_pipes = container.engine.is_podman and container.pid is not None and not on_terminal
+            self._terminal = stdio[0] if on_terminal else None
+            script = _START_SCRIPT.format(wait="read -r _; " * keeps_pipes)
             if on_terminal and command.stdio[2] != command.terminal:
                 script += f" 2>/proc/{self._open_side_stream(stdio[2], resources)}/fd/1"
             elif command.stdio[1] == command.stdio[2]:
@@ -139,6 +149,8 @@ class ExecProcess(ProcessHandle):
                 tty.setraw(stdio[0], termios.TCSANOW)
                 self.resized()
             self._pid = self._stream.pid()
+            if keeps_pipes:
+                self._keep_pipes(resources)
             self._exit_read, self._exit_write = os.pipe()
             threading.Thread(
                 target=self._relay_output, args=(stdio, resources.pop_all()), daemon=True
@@ -178,6 +190,19 @@ class ExecProcess(ProcessHandle):
             with suppress(DockerException, OSError):  # For example, no helper can start at the pids limit.
                 container.engine.api.kill(container.id)
                 container.context.warn("a command could not be ended by itself, so the whole sandbox was")
+
+    def _keep_pipes(self, resources: ExitStack) -> None:
+        """Podman closes a command's stdout and stderr when it ends, so SIGPIPE would kill its background processes."""
+        for number in (1, 2):
+            with suppress(OSError):
+                path = f"/proc/{self._container.pid}/root/proc/{self._pid}/fd/{number}"
+                # Another process of the sandbox could have swapped it, so only a pipe is opened.
+                with ExitStack() as stack:
+                    stack.callback(os.close, handle := os.open(path, getattr(os, "O_PATH", 0)))
+                    if stat.S_ISFIFO(os.fstat(handle).st_mode):
+                        pipe = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+                        resources.callback(threading.Thread(target=_drain, args=(pipe,), daemon=True).start)
+        self._stream.socket.sendall(b"\n")
 
     def _open_side_stream(self, sink: int, resources: ExitStack) -> int:
         """Start a process whose stdout is copied to `sink`. Returns its pid, for writing there through /proc."""
@@ -224,6 +249,13 @@ class ExecProcess(ProcessHandle):
             while stop_read not in dict(poller.poll()) and (data := os.read(source, 1 << 16)):
                 self._stream.socket.sendall(data)
             self._stream.socket.shutdown(socket.SHUT_WR)
+
+
+def _drain(pipe: int) -> None:
+    os.set_blocking(pipe, True)
+    while os.read(pipe, 1 << 16):
+        pass
+    os.close(pipe)
 
 
 def _write(sink: int, data: bytes) -> bool:

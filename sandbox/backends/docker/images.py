@@ -12,7 +12,7 @@ from typing import Any
 
 from docker.errors import NotFound
 
-from sandbox.backends.docker.engine import Engine, docker_errors
+from sandbox.backends.docker.engine import Engine, docker_errors, one_line
 from sandbox.util.errors import SandboxError
 from sandbox.util.paths import PROXY_PACKAGE
 from sandbox.util.text import printable, say
@@ -88,7 +88,7 @@ def ensure_built(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
     context.seek(0)
-    network = "host" if engine.native and not engine.rootless else None
+    network = "host" if engine.shares_network else None
     with docker_errors(f"build the {kind} image"):
         engine.load_credentials()
         steps = engine.api.build(
@@ -135,8 +135,8 @@ def _show_progress(steps: Iterable[dict[str, Any]], failure: str, hint: str) -> 
     recent: list[str] = []
     for step in steps:
         if "error" in step:
-            raise SandboxError("\n".join([f"{failure}: {step['error']}", *recent, hint]))
+            raise SandboxError("\n".join([f"{failure}: {one_line(step['error'])}", *recent, hint]))
         line = str(step.get("stream", "")).strip()
         recent = [*recent, line[:200]][-3:] if line else recent
-        if line.startswith("Step ") or step.get("status") == "Pull complete":
+        if line.startswith(("Step ", "STEP ")) or step.get("status") == "Pull complete":
             print(f"         {printable(line[:100] or 'got a layer')}", file=sys.stderr, flush=True)

@@ -4,16 +4,18 @@ import os
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from docker.errors import DockerException
 
 from sandbox.backends import guest_files, mountpoints
 from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
-from sandbox.backends.docker import images, proxy_container, seccomp_profile
-from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors, remove_run
+from sandbox.backends.docker import images, proxy_container, seccomp_profile, selfcheck
+from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors, one_line, remove_run
 from sandbox.backends.docker.exec import Container, ExecProcess
 from sandbox.backends.docker.mount_monitor import DockerMountMonitor
+from sandbox.backends.docker.proxy_container import is_in_sandbox
 from sandbox.egress.attachment import InNamespace
 from sandbox.util.errors import SandboxError
 
@@ -46,6 +48,9 @@ class DockerInstance(Instance):
             context.watchdog.queue(shutil.rmtree, folder)
             context.watchdog.add(remove_run, engine.path, spec.run)
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            seccomp = seccomp_profile.profile()
+            if engine.is_podman:  # It takes a path. No sandbox can write this folder.
+                files, seccomp = {**files, "seccomp.json": seccomp.encode()}, f"{folder}/seccomp.json"
             guest_files.write_files(folder, files)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)
             mountpoints.make_in_private_folders(spec.mount_plan.mounts, spec.run)
@@ -53,7 +58,7 @@ class DockerInstance(Instance):
             undo.callback(monitor.close)
             # With NetworkDisabled it still gets a network namespace, and the engine skips half of its start-up work.
             config = {"Image": image, "User": _INIT_USER, "WorkingDir": "/", "NetworkDisabled": True}
-            host_config = host_config | {"SecurityOpt": [f"seccomp={seccomp_profile.profile()}"]}
+            host_config = host_config | {"SecurityOpt": [f"seccomp={seccomp}"]}
             try:
                 container_id = engine.create(
                     spec.run, config | {"Entrypoint": ["/bin/sh", "-c", _IDLE_SCRIPT]}, host_config
@@ -67,16 +72,22 @@ class DockerInstance(Instance):
             stream, output = next(demultiplex(stdio), (2, b"it ended at once"))
             if stream != 1:
                 raise SandboxError(
-                    f"the image {image} needs a /bin/sh: {output.decode(errors='replace').strip()}"
+                    f"the image {image} needs a /bin/sh: {one_line(output.decode(errors='replace'))}"
                 )
             if output != b"\n":
-                raise SandboxError("Docker gave the sandbox a route to a network, so nothing was run")
-            self._container = Container(engine, container_id, user, variables, context)
+                raise SandboxError("the engine gave the sandbox a route to a network, so nothing was run")
             pid = engine.api.inspect_container(container_id)["State"]["Pid"]
-            visible = engine.native and _is_visible_from_host(pid, container_id)
-            if visible:
-                mountpoints.verify(spec.mount_plan, (), pid, PINNED_VIEW)
+            visible = engine.native and is_in_sandbox(pid, spec.run)
             self.monitor, self.pid, self.end_fd = monitor, pid if visible else None, stdio.fileno()
+            self._container = Container(engine, container_id, user, variables, context, self.pid)
+            if engine.is_podman or engine.rootless:
+                selfcheck.check(self._container, host_config, spec.policy.limits, OWN_PROCESSES)
+            if visible:
+                # Only root can enter the view that holds the pins.
+                pins = {
+                    m.path for m in spec.mount_plan.mounts if m.role == "anti-rename" and os.getuid() != 0
+                }
+                mountpoints.verify(spec.mount_plan, pins, pid, PINNED_VIEW)
             self._attach_proxy(spec, context, self.pid, undo)
             monitor.check()
             self._cleanup = undo.pop_all()
@@ -93,6 +104,8 @@ class DockerInstance(Instance):
     def is_empty(self) -> bool:
         """By the cgroup's own count, which a process cannot dodge by forking as it could a listing."""
         with suppress(DockerException, OSError, KeyError):
+            if self.pid and self._container.engine.rootless:  # It may have no cgroup.
+                return _has_only_own_processes(self.pid)
             counters = self._container.engine.api.stats(self._container.id, stream=False, one_shot=True)
             return bool(counters["pids_stats"]["current"] == OWN_PROCESSES)
         return False
@@ -116,7 +129,8 @@ class DockerInstance(Instance):
         """`pid` is the container's process, or None if the launcher cannot enter its namespaces."""
         engine, container_id = self._container.engine, self._container.id
         # If nothing is allowed, the proxy only logs refusals, which is not worth starting two more containers.
-        if pid is None or spec.proxy.allows_traffic:
+        # In a container of rootless Docker, it could not reach the host's loopback.
+        if pid is None or (spec.proxy.allows_traffic and engine.shares_network):
             try:
                 image = images.ensure_built(engine, "proxy", spec.environ)
             except SandboxError as error:
@@ -131,11 +145,15 @@ class DockerInstance(Instance):
         context.attach_egress(InNamespace(pid))
 
 
-def _is_visible_from_host(pid: int, container: str) -> bool:
-    """Whether `pid` is the container's process in our pid namespace too, and we may enter its namespaces."""
-    try:
-        os.stat(f"/proc/{pid}/ns/net")
-        with open(f"/proc/{pid}/cgroup") as cgroups:
-            return container in cgroups.read()
-    except OSError:
-        return False
+def _has_only_own_processes(pid: int) -> bool:
+    """A listing counts only if the kernel gave out no pid meanwhile. The second finds a fork that had begun before."""
+    for _ in range(20):
+        before = _last_pid()
+        counts = {sum(map(str.isdigit, os.listdir(f"/proc/{pid}/root/proc"))) for _ in range(2)}
+        if _last_pid() == before:
+            return counts == {OWN_PROCESSES}
+    return False
+
+
+def _last_pid() -> str:
+    return Path("/proc/loadavg").read_text().split()[-1]

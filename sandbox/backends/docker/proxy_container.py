@@ -11,6 +11,7 @@ import threading
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from sandbox.backends import guest_files
 from sandbox.backends.base import RunContext, SandboxSpec
 from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors
 from sandbox.egress.attachment import InContainer
@@ -34,7 +35,7 @@ def start(
 ) -> None:
     placement = (
         ProxyPlacement(_NETNS_HELPER_SOCKET)
-        if _shares_network(engine)
+        if engine.shares_network
         # An engine in a virtual machine passes the alias on to the host's loopback. A rootless one does not.
         else ProxyPlacement(
             _NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS, not engine.native
@@ -49,28 +50,34 @@ def start(
 
     undo.callback(spec.proxy.close)
     # An engine in a virtual machine has no process that we could look at.
-    senders = ProcFinder(lambda: _open_proc(sandbox_container)) if engine.native else None
+    senders = ProcFinder(lambda: _open_proc(spec.run)) if engine.native else None
     context.attach_egress(InContainer(start_process, placement, senders))
 
 
-def _open_proc(container: str) -> int:
+def is_in_sandbox(pid: int, run: str) -> bool:
+    """Whether `pid`, in our pid namespace, is a process of the run's container that we may inspect.
+
+    It goes by the run's own mount, since a rootless container may have no cgroup.
+    """
+    with suppress(OSError):
+        mounted = os.lstat(f"/proc/{pid}/root{guest_files.GUEST_FOLDER}")
+        return os.path.samestat(mounted, os.stat(guest_files.run_folder(run)))
+    return False
+
+
+def _open_proc(run: str) -> int:
     """The container's /proc, by way of one of its commands. Only root could go by its init, which is another user's."""
     for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc"))), reverse=True):
-        with suppress(OSError), open(f"/proc/{pid}/cgroup") as cgroups:
-            # The runtime's own process joins the cgroup while it still has the host's root.
-            if container in cgroups.read() and not os.path.samefile(f"/proc/{pid}/root/proc", "/proc"):
+        with suppress(OSError):
+            if is_in_sandbox(pid, run):
                 return open_proc_of(pid)
     raise ProcessLookupError
-
-
-def _shares_network(engine: Engine) -> bool:
-    return engine.native and not engine.rootless
 
 
 def _start_containers(
     engine: Engine, image: str, spec: SandboxSpec, sandbox_container: str, undo: ExitStack
 ) -> ProxyProcess:
-    shares_network = _shares_network(engine)
+    shares_network = engine.shares_network
     config: dict[str, Any] = {
         "Image": image,
         "User": "65534:65534",

@@ -9,7 +9,7 @@ from support.env import put
 
 from sandbox import Policy, SandboxError
 from sandbox.backends.docker.backend import Docker
-from sandbox.backends.docker.engine import Engine, find_socket
+from sandbox.backends.docker.engine import Engine, docker_errors
 from sandbox.filesystem.plan import build_mount_plan
 from sandbox.util.errors import UnavailableError
 
@@ -34,12 +34,27 @@ def test_a_docker_socket_that_a_sandbox_could_have_made_is_refused(env, api):
     Docker(mount_plan, {"DOCKER_HOST": f"unix://{listen(env, env.root)}"})
     with pytest.raises(UnavailableError, match="a sandbox could have made it"):
         Docker(mount_plan, {"DOCKER_HOST": f"unix://{listen(env, env.work)}"})
+    put(env.work / "config.json", '{"currentContext": "planted"}')
+    with pytest.raises(UnavailableError, match="a sandbox could have written it"):
+        Docker(mount_plan, {"DOCKER_CONFIG": str(env.work)})
 
 
-def test_a_remote_engine_is_refused():
-    assert find_socket({"DOCKER_HOST": "unix:///a.sock"}) == "/a.sock"
-    with pytest.raises(UnavailableError, match="must be a unix:// socket"):
-        find_socket({"DOCKER_HOST": "tcp://engine.test:2375"})
+def test_podman_is_recognised_and_an_old_one_is_refused(env, api):
+    path = listen(env, env.root)
+    assert not Engine(path).is_podman
+    api.info.return_value |= {"BuildahVersion": "1.28.2", "ServerVersion": "4.3.1", "Rootless": True}
+    assert Engine(path).is_podman and Engine(path).rootless
+    api.info.return_value["ServerVersion"] = "3.4.4"
+    with pytest.raises(UnavailableError, match="too old"):
+        Engine(path)
+
+
+def test_an_engines_error_is_one_short_line():
+    with pytest.raises(SandboxError) as raised, docker_errors("start"):
+        raise docker.errors.APIError("", explanation="opening " + "{a profile}\n" * 999 + "name too long\n")
+    message = str(raised.value)
+    assert len(message) < 240 and "\n" not in message
+    assert message.startswith("the engine could not start: opening") and message.endswith("name too long")
 
 
 def test_an_engine_without_seccomp_is_refused(env, api):

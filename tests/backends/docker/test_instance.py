@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import uuid
-from pathlib import Path
+from itertools import count, repeat
 from unittest.mock import Mock
 
 import docker
@@ -18,7 +18,7 @@ os.environ["TESTCONTAINERS_RYUK_DISABLED"] = "true"
 from testcontainers.core.container import DockerContainer
 
 from sandbox import Policy, Sandbox, SandboxError
-from sandbox.backends import mountpoints
+from sandbox.backends import guest_files, mountpoints
 from sandbox.backends.docker import instance
 from sandbox.backends.docker.engine import Engine
 from sandbox.backends.docker.exec import Container
@@ -83,6 +83,12 @@ def test_a_container_hides_files_and_folders(env):
     assert "plain" in output and SECRET not in output
 
 
+def test_a_file_that_the_engine_would_hide_under_another_name_is_refused(env):
+    put(env.work / os.fsdecode(b".env.\xff"), SECRET)
+    with pytest.raises(SandboxError, match="not UTF-8"):
+        Sandbox(Policy(backend="docker")).close()
+
+
 def test_a_container_is_stopped_when_the_host_replaces_a_protected_file(env):
     protected = put(env.work / ".envrc", "")
     process = env.start("echo up; read go")
@@ -105,16 +111,31 @@ def test_nothing_runs_in_a_container_that_was_given_a_route(env, monkeypatch):
 
 @pytest.mark.parametrize("check", ["check_mount_targets", "verify"])
 def test_a_containers_mount_points_are_checked(env, monkeypatch, check):
-    monkeypatch.setattr(instance, "_is_visible_from_host", lambda *_: True)
+    monkeypatch.setattr(instance, "is_in_sandbox", lambda *_: True)
     monkeypatch.setattr(mountpoints, check, Mock(side_effect=SandboxError("the check failed")))
     with pytest.raises(SandboxError, match="the check failed"):
         Sandbox(Policy(backend="docker")).close()
 
 
-def test_a_pid_from_another_pid_namespace_is_not_taken_for_the_container():
-    own_cgroup = Path("/proc/self/cgroup").read_text().split()[0]
-    assert instance._is_visible_from_host(os.getpid(), own_cgroup)
-    assert not instance._is_visible_from_host(os.getpid(), uuid.uuid4().hex)
+def test_a_pid_from_another_pid_namespace_is_not_taken_for_the_container(env):
+    with Sandbox(Policy(backend="docker")) as box:
+        box.spawn(["sleep", marker := f"300.{uuid.uuid4().int % 10**9}"])
+        pid, other = wait_for(lambda: alive(marker))[0].pid, guest_files.run_folder("other")
+        other.mkdir()
+        assert instance.is_in_sandbox(pid, box.id)
+        assert not instance.is_in_sandbox(pid, other.name) and not instance.is_in_sandbox(os.getpid(), box.id)
+
+
+def test_a_listing_of_processes_counts_only_if_nothing_forked_meanwhile(monkeypatch):
+    def is_empty(last_pids, listings):
+        monkeypatch.setattr(instance, "_last_pid", last_pids.__next__)
+        monkeypatch.setattr(instance, "os", Mock(listdir=lambda _: next(listings)))
+        return instance._has_only_own_processes(1)
+
+    own = ["1", "2", "self"]
+    assert is_empty(repeat(9), repeat(own))
+    assert not is_empty(count(), repeat(own))
+    assert not is_empty(repeat(9), iter([own, [*own, "9"]]))
 
 
 def test_a_kill_finds_processes_by_session_and_by_marker_or_else_ends_the_whole_container(env, monkeypatch):
@@ -166,7 +187,7 @@ def test_an_image_needs_no_python_and_its_entry_point_is_not_run(env):
 
 def test_refusals_are_recorded_where_the_namespace_is_out_of_reach(env, monkeypatch):
     """As for a user in the docker group, or with Docker in a virtual machine."""
-    monkeypatch.setattr(instance, "_is_visible_from_host", lambda *_: False)
+    monkeypatch.setattr(instance, "is_in_sandbox", lambda *_: False)
     origin = Origin(env)
     with Sandbox(Policy(backend="docker")) as box:
         assert len(containers(box.id)) == 3

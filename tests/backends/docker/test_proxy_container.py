@@ -1,4 +1,4 @@
-"""The proxy's container on a rootless engine or Docker Desktop, of which only a mock is at hand."""
+"""The proxy's container in a virtual machine, of which only a mock is at hand."""
 
 from contextlib import ExitStack
 from unittest.mock import Mock
@@ -10,7 +10,7 @@ from sandbox.backends.docker import proxy_container
 
 
 def test_a_proxy_on_a_bridge_publishes_its_ports_only_on_loopback():
-    engine, spec = Mock(native=False), Mock(policy=Policy(network={"publish": [8000]}))
+    engine, spec = Mock(native=False, shares_network=False), Mock(policy=Policy(network={"publish": [8000]}))
     engine.create.side_effect = InterruptedError
     context = Mock(attach_egress=lambda attachment: attachment.start())
     with pytest.raises(SandboxError):
