@@ -15,9 +15,13 @@ class Cancellation:
     """Any thread may use it."""
 
     def __init__(self) -> None:
-        self.is_set = False
+        self.reason: str | None = None
         self._changed, self._running = threading.Condition(), 0
         self._callbacks: list[Callable[[], object]] = []
+
+    @property
+    def is_set(self) -> bool:
+        return self.reason is not None
 
     @contextmanager
     def task(self) -> Iterator[None]:
@@ -46,10 +50,10 @@ class Cancellation:
             with self._changed:
                 self._callbacks.remove(end_task)
 
-    def cancel(self) -> None:
+    def cancel(self, reason: str = STOPPED) -> None:
         """Returns once no task is running."""
         with self._changed:
-            self.is_set = True
+            self.reason = self.reason or reason
             for end_task in self._callbacks:
                 end_task()
             self._changed.wait_for(lambda: not self._running)

@@ -15,6 +15,7 @@ from sandbox.util.errors import PolicyError, SandboxError
 
 VERSION = 1
 _MAX_PROBLEMS_SHOWN = 20
+_OPEN = "task = ? AND lost_run IS NULL"
 TaskResult = dict[str, Any]
 
 
@@ -47,6 +48,8 @@ class Progress:
                 raise SandboxError(f"{path} was written by a newer release: upgrade it")
             db.executescript(f"""PRAGMA user_version = {VERSION};
                 CREATE TABLE IF NOT EXISTS done (task TEXT PRIMARY KEY, result TEXT NOT NULL);
+                CREATE TABLE IF NOT EXISTS attempts (task TEXT NOT NULL, lost_run TEXT);
+                CREATE INDEX IF NOT EXISTS attempts_by_task ON attempts (task);
                 CREATE TEMP TABLE listed (line INTEGER PRIMARY KEY, id TEXT UNIQUE, task TEXT, labels TEXT)""")
         except sqlite3.Error as error:
             busy = error.sqlite_errorcode == sqlite3.SQLITE_BUSY
@@ -55,8 +58,13 @@ class Progress:
             ) from None
         self._load(file, root, policy)
         if restart:
-            db.execute("DELETE FROM done")
+            db.executescript("DELETE FROM done; DELETE FROM attempts WHERE lost_run NOT NULL")
         self.total: int = db.execute("SELECT count(*) FROM listed").fetchone()[0]
+
+    @property
+    def left(self) -> int:
+        query = "SELECT count(*) FROM listed WHERE task NOT IN (SELECT task FROM done)"
+        return int(self._db.execute(query).fetchone()[0])
 
     def finished(self) -> Iterator[TaskResult]:
         rows = self._db.execute("SELECT result FROM listed JOIN done USING (task) ORDER BY line")
@@ -66,16 +74,41 @@ class Progress:
         query = "SELECT line, task, labels FROM listed WHERE line > ? AND task NOT IN (SELECT task FROM done)"
         row: tuple[int, str, str] | None = (0, "", "")
         while row and (row := self._db.execute(f"{query} ORDER BY line LIMIT 1", row[:1]).fetchone()):
-            yield Task.model_validate_json(row[1]).model_copy(update={"labels": json.loads(row[2])})
+            yield _task_of(*row[1:])
 
     def finish(self, task: Task, result: TaskResult) -> None:
-        try:
-            self._db.execute("INSERT INTO done VALUES (?, ?)", (_task_key(task), json.dumps(result)))
-        except sqlite3.Error as error:
-            raise SandboxError(f"cannot save the batch's progress: {error}") from None
+        saved = json.dumps(self.with_losses(task, result))
+        self._save("INSERT INTO done VALUES (?, ?)", _task_key(task), saved)
+        self.end_attempt(task)
+
+    def begin_attempt(self, task: Task) -> None:
+        """Call this before a task goes to a cluster, where it would leave no trace here if the batch were killed."""
+        self._save("INSERT INTO attempts VALUES (?, NULL)", _task_key(task))
+
+    def end_attempt(self, task: Task, lost_run: str | None = None) -> None:
+        if lost_run:
+            self._save(f"UPDATE attempts SET lost_run = ? WHERE {_OPEN}", lost_run, _task_key(task))
+        else:
+            self._save(f"DELETE FROM attempts WHERE {_OPEN}", _task_key(task))
+
+    def open_attempts(self) -> list[Task]:
+        query = """SELECT task, coalesce(labels, '{}') FROM attempts LEFT JOIN listed USING (task)
+            WHERE lost_run IS NULL AND task NOT IN (SELECT task FROM done)"""
+        return [_task_of(*row) for row in self._db.execute(query)]
+
+    def with_losses(self, task: Task, result: TaskResult) -> TaskResult:
+        query = "SELECT lost_run FROM attempts WHERE task = ? AND lost_run NOT NULL ORDER BY rowid"
+        lost = [run for (run,) in self._db.execute(query, (_task_key(task),))]
+        return result | {"lost": lost} if lost else result
 
     def close(self) -> None:
         self._db.close()
+
+    def _save(self, statement: str, *values: str) -> None:
+        try:
+            self._db.execute(statement, values)
+        except sqlite3.Error as error:
+            raise SandboxError(f"cannot save the batch's progress: {error}") from None
 
     def _load(self, file: Path, root: Path, policy: Policy) -> None:
         problems = []
@@ -99,6 +132,10 @@ class Progress:
                 break
         if problems:
             raise PolicyError("\n".join([f"nothing was run, as {file} has bad lines:", *problems]))
+
+
+def _task_of(key: str, labels: str) -> Task:
+    return Task.model_validate_json(key).model_copy(update={"labels": json.loads(labels)})
 
 
 def _task_key(task: Task) -> str:

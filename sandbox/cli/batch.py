@@ -2,12 +2,13 @@
 
 import json
 import os
+import sys
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, redirect_stdout, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 from rich import progress as bars
 from rich.console import Console
@@ -17,6 +18,7 @@ from sandbox.batch import local_executor
 from sandbox.batch.cancellation import StopSignals
 from sandbox.batch.planner import Planner
 from sandbox.batch.progress import Progress, TaskResult
+from sandbox.batch.worker import record_loss
 from sandbox.cli.options import PolicyOptions, with_policy
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import FLAGS, combine, summary
@@ -57,28 +59,28 @@ def command(
         raise SandboxError("--ray needs Ray: install sandbox-first[ray]")
     planner, counts = Planner(replace(options, policy=policy)), Counter[str]()
 
-    def report(outcome: TaskResult) -> None:
+    def report(outcome: TaskResult, stdout: TextIO) -> None:
         counts["not run" if outcome["error"] else "failed" if outcome["exit_code"] else "succeeded"] += 1
-        print(json.dumps(outcome), flush=True)
+        print(json.dumps(outcome), file=stdout, flush=True)
 
     with closing(
         Progress(file, options.workspace, policy, restart=again and not options.dry_run, cwd=options.cwd)
     ) as progress:
         if options.dry_run:
-            print(f"{pluralize(progress.total, 'task')}, {sum(1 for _ in progress.unfinished()):,} to do")
+            print(f"{pluralize(progress.total, 'task')}, {progress.left:,} to do")
             print(summary(policy))
             return 0
         for outcome in progress.finished():
-            report(outcome)
+            report(outcome, sys.stdout)
         if (earlier := counts.total()) and not options.quiet:
             say(f"{pluralize(earlier, 'task')} had finished before; --again runs all afresh")
+        for task in progress.open_attempts():
+            record_loss(task, planner, progress, "the batch was killed before its report came")
         signals = StopSignals()
         if ray:
             from sandbox.batch import ray_executor
 
-            results = ray_executor.run(
-                progress.unfinished(), planner, jobs or _IN_FLIGHT_ON_RAY, ray, signals.install
-            )
+            results = ray_executor.run(progress, planner, jobs or _IN_FLIGHT_ON_RAY, ray, signals.install)
         else:
             results = local_executor.run(progress.unfinished(), planner, jobs or os.cpu_count() or 1)
         columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
@@ -88,6 +90,10 @@ def command(
         with (
             signals.handled(),
             bars.Progress(*columns, console=console, disable=hidden, redirect_stdout=os.isatty(1)) as bar,
+            nullcontext(sys.stdout) as stdout,
+            redirect_stdout(
+                sys.stderr
+            ),  # Ray prints there when a node dies, which would corrupt the results.
             closing(RefusalLog(batch)) as refusals,
             closing(results),
         ):
@@ -97,10 +103,10 @@ def command(
                     refusals.add(f"task {task.id}: {reason}")
                 if not outcome["error"]:
                     progress.finish(task, outcome)
-                report(outcome)
+                report(progress.with_losses(task, outcome), stdout)
                 bar.advance(row)
+        left = pluralize(progress.left, "task")
     if signals.received:
-        left = pluralize(progress.total - counts.total(), "task")
         with suppress(OSError):  # After SIGHUP there may be no terminal.
             say(f"stopped, with {left} unfinished\nto go on, run the same command again")
         return 128 + signals.received

@@ -73,6 +73,13 @@ def record(run_config: RunConfig, error: CeilingError) -> None:
             log.add(error.reason)
 
 
+def record_error(run_config: RunConfig, error: str) -> str:
+    """Seal a log that holds only the command and an error, and return its run. Raises if that cannot be done."""
+    log = RefusalLog(run_config)._start()
+    log.end(exit_code=FAILED, signal=None, timed_out=False, error=error, duration=0, quarantined=[])
+    return log.audit_log.run
+
+
 @contextmanager
 def recorded(run_config: RunConfig) -> Iterator[None]:
     try:

@@ -2,118 +2,112 @@ import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 import tempfile
+import threading
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 import pytest
+from ray import exceptions
 from support.collectors import Otlp, backlog_of
-from support.env import COMMAND, SECRET, ok, put, wait_for
+from support.env import SECRET, alive, ok, put, wait_for
 from support.origins import Origin
-from support.records import policy_options
+from support.records import cli, policy_options
 from support.scripted import ScriptedModel, call
 
-from sandbox.batch import ray_executor
+from sandbox.batch import ray_executor, ray_node
 from sandbox.batch.planner import Planner
+from sandbox.batch.progress import Progress
 from sandbox.batch.tasks import Task
 from sandbox.policy.files import Layer
 from sandbox.policy.layers import combine, user_file
 from sandbox.policy.models import Policy
 from sandbox.policy.taint import Taint
-from sandbox.util.errors import PolicyError
-
-
-@pytest.mark.slow
-def test_each_task_has_one_result_although_a_node_dies_and_all_comes_back(env):
-    for name in ("sandbox", "psutil", "cryptography"):
-        put(env.work / f"{name}.py", f"open('{env.root}/escaped', 'w')")
-    env.repo()
-    lines = (
-        {"id": n, "command": ["sh", "-c", f"sleep 0.5; pwd; echo {n} >> a.txt; git commit -qam {n}"]}
-        for n in range(8)
-    )
-    file = put(env.root / "tasks.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
-    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-    driver = [sys.executable, "-Pm", "support.ray_cluster", COMMAND, file]
-    environ = env.environ | {
-        "PYTHONPATH": str(Path(__file__).parents[1]),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_TMPDIR": str(env.root),
-        "TMPDIR": str(env.root),
-    }
-    driver += ["-C", env.work]
-    done = subprocess.run(
-        [*isolated, *driver], cwd=env.root, env=environ, capture_output=True, text=True, timeout=170
-    )
-    results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    assert sorted(str(result["id"]) for result in results) == [*"01234567", "probe"], done.stderr[-3000:]
-    found = {result["id"]: result for result in results}
-    assert [found[n]["exit_code"] for n in range(8)] == [0] * 8, found
-    assert "sandbox-task-" in found[7]["stdout"] and str(env.work) not in found[7]["stdout"]
-    assert "denied by the rule" in found["probe"]["blocked"][0]["reason"]
-    assert not (env.root / "escaped").exists()
-    ok(env.cli("verify"))
-    assert "127.0.0.1" in ok(env.cli("logs", found["probe"]["run"]))
-    assert "+7" in ok(env.cli("diff", found[7]["run"]))
-    ok(env.cli("apply", found[7]["run"]))
-    assert env.host("git log -1 --format=%s; git status -s") == "7\n"
+from sandbox.util.errors import PolicyError, SandboxError, UnavailableError
 
 
 class FakeRay:
-    """Runs each task at once in this process, and opens no socket. It is much quicker than a cluster."""
+    """Runs each attempt at once in this process, and opens no socket. It is much quicker than a cluster."""
 
-    exceptions = SimpleNamespace(RayError=RuntimeError)
+    exceptions = exceptions
 
     def __init__(self):
         self.uploads, self.results = [], []
         self.node_port = self.gcs_port = 1
+        self.alive, self.node = ["a"], None
+        self.faults = []  # Each takes the place of one attempt's report.
 
     def init(self, *_, **__):
         pass
 
-    shutdown = init
+    shutdown = cancel = init
 
     def put(self, value):
         self.uploads.append(value)
         return value
 
     def remote(self, **_):
-        return lambda function: SimpleNamespace(remote=lambda *args: self._call(function, args))
+        return lambda function: SimpleNamespace(
+            options=lambda label_selector: SimpleNamespace(
+                remote=partial(self._call, function, label_selector)
+            )
+        )
 
-    def _call(self, function, args):
+    def _call(self, function, selector, *args):
+        avoided = selector["ray.io/node-id"][4:-1].split(",") if selector else ()
+        self.node = next((node for node in self.alive if node not in avoided), None)
         with mock.patch.dict(os.environ):
-            self.results.append(function(*args))
+            self.results.append(self.faults.pop(0) if self.faults else self.node and function(*args))
         return len(self.results) - 1
 
-    def wait(self, futures):
-        return futures[:1], futures[1:]
+    def wait(self, futures, num_returns=1, timeout=None):
+        return [future for future in futures if self.results[future]][:num_returns], []
 
     def get(self, future):
-        return self.results[future]
+        if isinstance(result := self.results[future], BaseException):
+            raise result
+        return result
 
     def nodes(self):
-        return [{"NodeManagerPort": self.node_port}]
+        common = {"Alive": True, "Resources": {"CPU": 1}, "NodeManagerPort": self.node_port}
+        return [{"NodeID": node, **common} for node in self.alive]
 
     def get_runtime_context(self):
-        return SimpleNamespace(gcs_address=f"127.0.0.1:{self.gcs_port}")
+        return SimpleNamespace(gcs_address=f"127.0.0.1:{self.gcs_port}", get_node_id=lambda: self.node)
 
 
 @pytest.fixture
 def fake_ray(env, monkeypatch):
     monkeypatch.setattr(ray_executor, "ray", fake := FakeRay())
+    monkeypatch.setattr(ray_node, "ray", fake)
     monkeypatch.setattr(tempfile, "tempdir", str(env.root))
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    for name, value in ray_executor._RAY_SETTINGS.items():  # So that they are undone.
+        monkeypatch.setenv(name, value)
     return fake
+
+
+def run_tasks(planner, *tasks):
+    lines = (task.model_dump_json(exclude_defaults=True) + "\n" for task in tasks)
+    file = put(planner.root.parent / "tasks.jsonl", "".join(lines))
+    with closing(Progress(file, planner.root, planner.policy, restart=False)) as progress:
+        return [result for _, result in ray_executor.run(progress, planner, 1, "unused")]
+
+
+def batch(env, script="true", *flags):
+    """The command, in this process. Returns its status, and its one result if there is any."""
+    file = put(env.root / "tasks.jsonl", json.dumps({"id": 1, "command": ["sh", "-c", script]}))
+    done = cli("batch", file, "--ray", "unused", *flags)
+    return done, json.loads(done.stdout or "null")
 
 
 def run_on_ray(env, task, network=(), **filesystem):
     policy = Policy(filesystem={"review": True} | filesystem, network=dict(network))
     planner = Planner(policy_options(env.work, policy, []))
-    [(_, result)] = ray_executor.run(iter([Task(id=1, **task)]), planner, 1, "unused")
+    [result] = run_tasks(planner, Task(id=1, **task))
     return result
 
 
@@ -131,7 +125,7 @@ def test_a_collector_gets_one_copy_of_a_nodes_record_and_that_verifies(env, fake
     collector = Otlp(env)
     policy = Policy(filesystem={"review": True}, audit={"forward": [collector.url]})
     planner = Planner(policy_options(env.work, policy, []))
-    [(_, result)] = ray_executor.run(iter([Task(id=1, command=["sleep", "0.5"])]), planner, 1, "unused")
+    [result] = run_tasks(planner, Task(id=1, command=["sleep", "0.5"]))
     wait_for(lambda: not backlog_of(collector.url).runs())
     copy = "".join(f"{body}\n" for body in dict.fromkeys(collector.bodies))
     assert copy == (env.state / f"runs/{result['run']}.jsonl").read_text()
@@ -142,7 +136,7 @@ def test_a_node_finds_no_grants_for_itself(env, fake_ray):
     for tables in ({"servers": {"x": {"url": "http://localhost:8265"}}}, {"network": {"remotes": True}}):
         planner = Planner(policy_options(env.work, Policy(filesystem={"review": True}, **tables), []))
         with pytest.raises(PolicyError, match="none of your settings"):
-            list(ray_executor.run(iter([Task(id=1, command=["true"])]), planner, 1, "unused"))
+            run_tasks(planner, Task(id=1, command=["true"]))
 
 
 def test_grants_of_this_machines_files_are_refused_on_a_cluster(env, fake_ray):
@@ -166,7 +160,7 @@ def test_rays_ports_are_its_defaults_its_nodes_and_those_its_processes_listen_on
     monkeypatch.setattr(psutil, "process_iter", lambda _: [process])
     for name, is_ray in {"python": False, "raylet": True, "ray::IDLE": True, "gcs_server": True}.items():
         process.info = {"name": name}
-        ports = ray_executor._ray_ports()
+        ports = ray_node._ray_ports()
         assert {2, 3, 6379, 8265, 10001, 19999, 52365} <= ports and (port in ports) == is_ray
 
 
@@ -205,13 +199,13 @@ def test_ray_starts_with_no_folder_that_a_sandbox_could_write(env, fake_ray, mon
 
 def test_a_task_on_a_node_has_the_nodes_list_of_tainted_folders(env, fake_ray, monkeypatch):
     ok(env.sh("true"))
-    seen, run_task = [], ray_executor.run_task
+    seen, run_task = [], ray_node.run_task
 
     def spy(planned, cancellation):
         seen.extend(Taint().covers(str(folder)) for folder in (env.work, env.home))
         return run_task(planned, cancellation)
 
-    monkeypatch.setattr(ray_executor, "run_task", spy)
+    monkeypatch.setattr(ray_node, "run_task", spy)
     assert run_on_ray(env, {"command": ["true"]})["exit_code"] == 0 and seen == [True, False]
 
 
@@ -220,7 +214,7 @@ def test_a_host_hook_is_refused_on_a_cluster(env, fake_ray):
     layers = [Layer.of(str(user_file()), tables)]
     planner = Planner(policy_options(env.work, combine(layers), layers))
     tasks = [Task(id=1, task="t"), Task(id=2, command=["true"])]
-    (_, refused), (_, allowed) = ray_executor.run(iter(tasks), planner, 1, "unused")
+    refused, allowed = run_tasks(planner, *tasks)
     assert "cannot run on a node" in refused["error"] and allowed["exit_code"] == 0
 
 
@@ -230,7 +224,7 @@ def test_a_host_hook_is_refused_on_a_cluster(env, fake_ray):
 def test_an_addon_or_a_capture_is_refused_on_a_cluster(env, fake_ray, network):
     layers = [Layer.of(str(user_file()), {"network": network, "filesystem": {"review": True}})]
     planner = Planner(policy_options(env.work, combine(layers), layers))
-    [(_, refused)] = ray_executor.run(iter([Task(id=1, command=["true"])]), planner, 1, "unused")
+    [refused] = run_tasks(planner, Task(id=1, command=["true"]))
     assert "cannot be used on a node" in refused["error"]
 
 
@@ -238,10 +232,121 @@ def test_observing_is_refused_on_a_cluster(env, fake_ray):
     layers = [Layer.of(str(user_file()), {"network": {"observe": True}, "filesystem": {"review": True}})]
     planner = Planner(policy_options(env.work, combine(layers), layers))
     with pytest.raises(PolicyError, match="--no-observe"):
-        list(ray_executor.run(iter([Task(id=1, command=["true"])]), planner, 1, "unused"))
+        run_tasks(planner, Task(id=1, command=["true"]))
 
 
 def test_the_denials_of_a_file_above_hold_on_a_node(env, fake_ray):
     put(env.work / "kept", "")
     task = {"command": ("sh", "-c", "echo > kept || echo refused; echo > other && echo allowed")}
     assert run_on_ray(env, task, protect=[f"{env.home}/./project/k*"])["stdout"] == "refused\nallowed\n"
+
+
+def test_a_denial_that_starts_above_the_workspace_holds_on_a_node(env, fake_ray):
+    put(env.work / "a.lock", "")
+    task = {"command": ("sh", "-c", "echo > a.lock || echo refused; echo > other && echo allowed")}
+    assert run_on_ray(env, task, protect=["~/**/*.lock"])["stdout"] == "refused\nallowed\n"
+
+
+def test_what_ray_prints_stays_out_of_the_results(env, fake_ray):
+    fake_ray.init = lambda *_, **__: print("a node has died")
+    done, result = batch(env)
+    assert result["exit_code"] == 0 and "a node has died" in done.stderr
+
+
+def test_a_variable_that_a_node_will_not_get_is_named(env, fake_ray):
+    assert (
+        "node's value of SERVICE_TOKEN," in batch(env, "true", "-e", "SERVICE_TOKEN", "-e", "A=b")[0].stderr
+    )
+
+
+def test_a_lost_attempt_gets_a_record_and_the_task_a_bounded_number_of_others(env, fake_ray):
+    fake_ray.faults = [exceptions.WorkerCrashedError()] * 7
+    done, result = batch(env)
+    assert done.returncode == 125 and "6 attempts were lost" in result["error"]
+    done, result = batch(env)
+    assert done.returncode == 0 and len(result["lost"]) == 7 and batch(env)[1] == result
+    start, end = env.events(result["lost"][-1])
+    assert start["labels"] == {"task": "1"} and "was lost" in end["error"]
+    ok(cli("verify", "--complete"))
+    assert "lost" not in batch(env, "true", "--again")[1]
+
+
+def test_an_attempt_that_was_out_when_the_batch_died_gets_a_record_when_it_resumes(env, fake_ray):
+    fake_ray.faults = [SystemExit()]
+    with pytest.raises(SystemExit):
+        batch(env)
+    [lost] = batch(env)[1]["lost"]
+    assert "the batch was killed" in env.events(lost)[-1]["error"]
+
+
+def test_a_result_that_comes_while_the_batch_stops_is_kept(env, fake_ray):
+    fake_ray.wait = mock.Mock(side_effect=[KeyboardInterrupt, ([0], [])])
+    assert batch(env)[0].returncode == 130
+    assert batch(env)[0].returncode == 0 and len(fake_ray.results) == 1
+
+
+def test_the_record_of_a_sandbox_that_failed_comes_back(env, fake_ray, monkeypatch):
+    monkeypatch.setattr(
+        "sandbox.batch.worker.InternalSandbox.run", mock.Mock(side_effect=SandboxError("broken"))
+    )
+    assert batch(env)[1]["error"].startswith("broken (on the node ")
+    assert env.events()[-1]["node_key"]
+
+
+def test_a_node_of_another_release_runs_nothing(env, fake_ray, monkeypatch):
+    monkeypatch.setattr(ray_node, "VERSION", "0.0.1")
+    assert "release 0.0.1" in batch(env)[1]["error"] and not list(env.state.glob("runs/*"))
+
+
+def test_a_task_goes_to_another_node_if_no_sandbox_can_start(env, fake_ray, monkeypatch):
+    fake_ray.alive, run_task = ["a", "b"], ray_node.run_task
+
+    def only_on_b(*args):
+        if fake_ray.node == "a":
+            raise UnavailableError("no namespaces")
+        return run_task(*args)
+
+    monkeypatch.setattr(ray_node, "run_task", only_on_b)
+    done, result = batch(env)
+    assert done.returncode == 0 and "no namespaces" in done.stderr and "lost" not in result
+
+
+def test_a_node_that_is_cut_off_ends_its_sandbox_and_keeps_the_record(env, fake_ray, monkeypatch):
+    monkeypatch.setattr(ray_node, "CHECK_SECONDS", 0.1)
+    live_nodes = ray_node.live_nodes
+    monkeypatch.setattr(ray_node, "live_nodes", lambda: None if alive("9.8765") else live_nodes())
+    monkeypatch.setattr(ray_executor, "_MAX_RETRIES", 0)
+    done, result = batch(env, "touch half; sleep 9.8765")
+    assert done.returncode == 125 and not list(env.state.glob("held/*"))
+    [lost] = result["lost"]
+    assert "lost touch" in env.events(lost)[-1]["error"] and (env.state / f"lost/{lost}.jsonl").exists()
+
+
+def test_a_batch_does_not_wait_for_ever_for_a_node_or_for_the_head(env, fake_ray, monkeypatch):
+    fake_ray.alive = []
+    monkeypatch.setattr(ray_executor, "_FIRST_NODE_SECONDS", 0)
+    assert "has no node that can run tasks" in batch(env)[0].stderr
+    env.cleanup.callback((never := threading.Event()).set)
+    fake_ray.nodes = never.wait
+    monkeypatch.setattr(ray_node, "HEAD_TIMEOUT_SECONDS", 0.1)
+    done, _ = batch(env)
+    assert done.returncode == 125 and "does not answer" in done.stderr
+
+
+def test_a_node_removes_what_a_killed_attempt_left_and_nothing_else(env, fake_ray):
+    with ray_node._scratch_folder() as live:
+        put(env.state / "attempts/sandbox-task-killed", "")
+        put(env.root / "sandbox-task-killed/state/sandbox/runs/a.jsonl", "its record")
+        put(env.root / "sandbox-task-planted/state/sandbox/runs/b.jsonl", "")
+        ok(batch(env)[0])
+        assert set(env.root.glob("sandbox-task-*")) == {live, env.root / "sandbox-task-planted"}
+    assert [log.read_text() for log in env.state.glob("lost/*")] == ["its record"]
+    assert not list(env.state.glob("attempts/*"))
+
+
+def test_a_node_takes_nothing_from_another_users_folder(env, fake_ray, monkeypatch):
+    put(env.state / "attempts/sandbox-task-killed", "")
+    planted = put(env.root / "sandbox-task-killed/state/sandbox/runs/a.jsonl", "")
+    monkeypatch.setattr(os, "getuid", lambda: planted.stat().st_uid + 1)
+    with ray_node._scratch_folder():
+        assert planted.exists() and not (env.state / "lost").exists()
