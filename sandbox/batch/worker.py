@@ -31,6 +31,7 @@ def run_task(planned: PlannedTask, cancellation: Cancellation) -> TaskResult:
             if not cancellation.is_set:
                 box.set_outcome(exit_code=result.exit_code, timed_out=result.timed_out)
         fields = {name: getattr(result, name) for name in ("exit_code", "timed_out", "stdout", "stderr")}
+        fields |= {"limits_met": result.limits_met} if result.limits_met else {}
     else:
         # The agent is a higher layer, so it is loaded by name, as the CLI loads its commands.
         box, fields = import_module(f"{AGENT_PACKAGE}.agent").unattended(
@@ -44,7 +45,7 @@ def run_task(planned: PlannedTask, cancellation: Cancellation) -> TaskResult:
         **fields,
         "blocked": blocked,
         "held": ChangeStore(box.id).exists(),
-        "error": cancellation.reason,
+        "error": cancellation.reason or box.failure,
     }
 
 

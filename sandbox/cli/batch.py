@@ -91,9 +91,8 @@ def command(
             signals.handled(),
             bars.Progress(*columns, console=console, disable=hidden, redirect_stdout=os.isatty(1)) as bar,
             nullcontext(sys.stdout) as stdout,
-            redirect_stdout(
-                sys.stderr
-            ),  # Ray prints there when a node dies, which would corrupt the results.
+            # Ray prints to stdout when a node dies, which would corrupt the results.
+            redirect_stdout(sys.stderr),
             closing(RefusalLog(batch)) as refusals,
             closing(results),
         ):

@@ -171,9 +171,9 @@ def _check_backend(name: str, image: str | None, limits: Limits, may_build: bool
 
 
 def _has_images(image: str | None) -> bool:
-    from sandbox.backends.docker import engine, images
+    from sandbox.backends.docker import engine, images, sockets
 
-    client = engine.Engine(engine.find_socket(os.environ))
+    client = engine.Engine(sockets.find_socket(os.environ))
     kinds = ["proxy"] if image else ["proxy", "workspace"]
     return all(images.is_built(client, kind, os.environ) for kind in kinds)
 

@@ -12,8 +12,8 @@ BASES = {
 
 @cache
 def built(kind):
-    from sandbox.backends.docker import engine, images
+    from sandbox.backends.docker import engine, images, sockets
 
     with open(__file__) as turn:  # Tests run side by side, and one build is enough.
         fcntl.flock(turn, fcntl.LOCK_EX)
-        return images.ensure_built(engine.Engine(engine.find_socket(os.environ)), kind, BASES)
+        return images.ensure_built(engine.Engine(sockets.find_socket(os.environ)), kind, BASES)

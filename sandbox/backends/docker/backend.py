@@ -6,15 +6,15 @@ from typing import Any
 
 from sandbox.backends import guest_files, masks
 from sandbox.backends.base import Backend, Capabilities, SandboxSpec
+from sandbox.backends.docker import limits
 from sandbox.backends.docker.engine import Engine
-from sandbox.backends.docker.instance import OWN_PROCESSES, PINNED_VIEW
+from sandbox.backends.docker.instance import PINNED_VIEW
 from sandbox.backends.docker.plan import DockerPlan, container_mounts
 from sandbox.backends.docker.sockets import find_socket
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mount, Mounts, check_count
 from sandbox.filesystem.plan import MountPlan
-from sandbox.policy.models import Limits
 from sandbox.util.errors import PolicyError, UnavailableError
 from sandbox.util.pathnames import within, within_any
 
@@ -54,16 +54,16 @@ class Docker(Backend):
             for mount in spec.mount_plan.mounts
             if mount.access == "scratch" and (self.engine.native or mount.path == spec.mount_plan.home)
         }
+        size = limits.tmpfs_size(self.engine, spec.policy.limits)
         host_config = {
             "Init": True,
             "NetworkMode": "none",
             "IpcMode": "private",
-            "ShmSize": 1 << 30,
             "Mounts": [*mounts, *_binds(spec.mount_plan.mounts, on_disk)],
-            "Tmpfs": dict(_tmpfs_mounts(spec.mount_plan.mounts, on_disk)),
+            "Tmpfs": dict(_tmpfs_mounts(spec.mount_plan.mounts, on_disk, size)),
             # Otherwise only root could listen on port 80, and the netns helper would need one more capability.
             "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
-            **_limits(spec.policy.limits, self.engine.info.get("NCPU", 1)),
+            **limits.settings(self.engine, spec.policy.limits),
         }
         variables = guest_files.variables(spec, guest_env, GUEST_FOLDER, host_tools=False)
         return DockerPlan(self.engine, spec, f"{uid}:{gid}", host_config, files, variables)
@@ -113,24 +113,14 @@ def _pin(mount: Mount, mounts: Mounts, views: set[str]) -> Iterator[dict[str, An
             yield _bind(shown.source or shown.path, PINNED_VIEW + shown.path)
 
 
-def _tmpfs_mounts(mounts: Mounts, on_disk: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _tmpfs_mounts(mounts: Mounts, on_disk: Mapping[str, str], size: int) -> Iterator[tuple[str, str]]:
     yield os.path.dirname(PINNED_VIEW), "ro,mode=0"  # That view has none of the masks.
     if not mounts.at("/tmp"):  # On a Mac, the mount plan has it under /private.
-        yield "/tmp", "exec,mode=1777"
+        yield "/tmp", f"exec,mode=1777,size={size}"
     for mount in container_mounts(mounts):
         if mount.access == "scratch" and mount.path not in on_disk:
-            yield mount.path, "exec,mode=1777"
+            yield mount.path, f"exec,mode=1777,size={size}"
         elif mount.access == "parent":
             yield mount.path, "ro,mode=755"
         elif mount.access == "hide" and mount.folder:
             yield mount.path, f"ro,mode={111 if mounts.below(mount.path) else 0}"
-
-
-def _limits(limits: Limits, processors: int) -> dict[str, int]:
-    settings = {
-        "Memory": limits.memory,
-        "MemorySwap": limits.memory,
-        "PidsLimit": limits.pids and limits.pids + OWN_PROCESSES,
-        "NanoCpus": limits.cpus and int(min(limits.cpus, processors) * 1e9),
-    }
-    return {key: int(value) for key, value in settings.items() if value}

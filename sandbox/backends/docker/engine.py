@@ -17,7 +17,6 @@ from docker.errors import APIError, DockerException, NotFound
 
 from sandbox.backends.docker import podman
 from sandbox.backends.docker.sockets import check_answers
-from sandbox.backends.docker.sockets import find_socket as find_socket
 from sandbox.filesystem.programs import find_program, is_project_environment, passed_over
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError, UnavailableError

@@ -11,9 +11,10 @@ from docker.errors import DockerException
 
 from sandbox.backends import guest_files, mountpoints
 from sandbox.backends.base import ExecSpec, Instance, ProcessHandle, RunContext, SandboxSpec
-from sandbox.backends.docker import images, proxy_container, seccomp_profile, selfcheck
+from sandbox.backends.docker import images, limits, proxy_container, seccomp_profile, selfcheck
 from sandbox.backends.docker.engine import Engine, demultiplex, docker_errors, one_line, remove_run
 from sandbox.backends.docker.exec import Container, ExecProcess
+from sandbox.backends.docker.limits import OWN_PROCESSES
 from sandbox.backends.docker.mount_monitor import DockerMountMonitor
 from sandbox.backends.docker.proxy_container import is_in_sandbox
 from sandbox.egress.attachment import InNamespace
@@ -22,7 +23,6 @@ from sandbox.util.errors import SandboxError
 # Prints the container's first route, of which there must be none, and then waits on stdin.
 _IDLE_SCRIPT = '{ read -r _; read -r route; } < /proc/net/route; echo "$route"; read -r _'
 PINNED_VIEW = "/.sandbox-pins/view"
-OWN_PROCESSES = 2  # The init, and the shell that keeps the container alive.
 _INIT_USER = "65533:65533"  # Not the commands' user, so that none of them can signal or ptrace it.
 
 
@@ -81,7 +81,8 @@ class DockerInstance(Instance):
             self.monitor, self.pid, self.end_fd = monitor, pid if visible else None, stdio.fileno()
             self._container = Container(engine, container_id, user, variables, context, self.pid)
             if engine.is_podman or engine.rootless:
-                selfcheck.check(self._container, host_config, spec.policy.limits, OWN_PROCESSES)
+                selfcheck.check(self._container, host_config, spec.policy.limits)
+            self.limits = limits.report(engine, spec.policy.limits, container_id, pid)
             if visible:
                 # Only root can enter the view that holds the pins.
                 pins = {

@@ -7,6 +7,7 @@ add options or replace the source. It also drops its warnings about limits.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sandbox.backends.limits.cgroups import CPU_PERIOD
 from sandbox.util.errors import SandboxError
 from sandbox.util.pathnames import within_any
 
@@ -16,7 +17,6 @@ _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Podman leaves out a mount of its own whose place is taken. It would make the first three writable, and the default
 # mounts.conf of Fedora and RHEL puts the host's subscription keys into the last.
 _COVERED = ("/run", "/tmp", "/var/tmp", "/run/secrets")
-_CPU_PERIOD = 100_000
 # What Docker always does, and Podman would take from containers.conf or do otherwise.
 _FIXED = {
     "privileged": False,
@@ -52,6 +52,7 @@ _RENAMED = {
     "Init": "init",
     "ShmSize": "shm_size",
     "Sysctls": "sysctl",
+    "OomScoreAdj": "oom_score_adj",
 }
 # Podman needs none of these. It gives the host the name that `ExtraHosts` would.
 _IMPLIED = {"Image", "NetworkDisabled", "ExposedPorts", "ExtraHosts", "StdinOnce"}
@@ -83,13 +84,16 @@ def container_spec(settings: Mapping[str, Any], image: Mapping[str, Any]) -> dic
     options = dict(option.partition("=")[::2] for option in left.pop("SecurityOpt"))
     spec["no_new_privileges"] = options.pop("no-new-privileges", None) is not None
     spec["seccomp_profile_path"] = options.pop("seccomp", "")
+    spec["r_limits"] = [
+        {"type": each["Name"], "soft": each["Soft"], "hard": each["Hard"]} for each in left.pop("Ulimits", ())
+    ] or None
     limits: dict[str, Any] = {}
     if "Memory" in left:
         limits["memory"] = {"limit": left.pop("Memory"), "swap": left.pop("MemorySwap")}
     if "PidsLimit" in left:
         limits["pids"] = {"limit": left.pop("PidsLimit")}
     if "NanoCpus" in left:
-        limits["cpu"] = {"quota": left.pop("NanoCpus") * _CPU_PERIOD // 10**9, "period": _CPU_PERIOD}
+        limits["cpu"] = {"quota": left.pop("NanoCpus") * CPU_PERIOD // 10**9, "period": CPU_PERIOD}
     if left or options:  # Each may be a guard.
         raise SandboxError(f"Podman cannot be given these settings: {', '.join(left | options)}")
     return spec | {"resource_limits": limits or None}

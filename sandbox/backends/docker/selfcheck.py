@@ -11,6 +11,7 @@ from typing import Any
 
 from sandbox.backends.docker import podman
 from sandbox.backends.docker.exec import Container
+from sandbox.backends.docker.limits import OWN_PROCESSES
 from sandbox.policy.models import Limits
 from sandbox.util import mountinfo
 from sandbox.util.errors import SandboxError
@@ -23,16 +24,13 @@ memory/memory.limit_in_bytes pids/pids.max cpu/cpu.cfs_quota_us cpu/cpu.cfs_peri
 _STATUS = {"Seccomp": "2", "NoNewPrivs": "1", "CapBnd": "0" * 16}
 _DEVICES = "console core fd full init mqueue null ptmx pts random shm stderr stdin stdout tty urandom zero"
 _STANDARD_MOUNTS = {"/", "/dev", "/run/podman-init", *(f"/dev/{name}" for name in _DEVICES.split())}
-_PODMANS_FILES = (
-    "hostname",
-    ".containerenv",
-    "localtime",
-)  # It mounts them from its folder for the container.
+# Podman mounts these from its folder for the container.
+_PODMANS_FILES = ("hostname", ".containerenv", "localtime")
 
 Report = defaultdict[str, list[str]]
 
 
-def check(container: Container, host_config: Mapping[str, Any], limits: Limits, own_processes: int) -> None:
+def check(container: Container, host_config: Mapping[str, Any], limits: Limits) -> None:
     report: Report = defaultdict(list)
     for line in os.fsdecode(container.output(_SCRIPT)).split("\n"):
         name, _, text = line.partition(":")
@@ -42,7 +40,7 @@ def check(container: Container, host_config: Mapping[str, Any], limits: Limits, 
     status = dict(line.partition(":\t")[::2] for line in report["status"])
     if wrong := [name for name, value in _STATUS.items() if status.get(name) != value]:
         raise SandboxError(f"the engine did not confine the container ({wrong[0]}), so nothing was run")
-    _check_limits(report, limits, own_processes)
+    _check_limits(report, limits)
     if devices := sorted(set(report["dev"]) - set(_DEVICES.split())):
         raise SandboxError(
             f"the engine adds /dev/{devices[0]} to every container, so nothing was run\n"
@@ -88,7 +86,7 @@ def _is_the_runtimes(mount: mountinfo.MountEntry, container: str) -> bool:
     return within(mount.path, "/proc") or mount.root.partition(f"{container}/userdata/")[2] in _PODMANS_FILES
 
 
-def _check_limits(report: Report, limits: Limits, own_processes: int) -> None:
+def _check_limits(report: Report, limits: Limits) -> None:
     def numbers(*files: str) -> list[int]:
         return [
             int(word) for name in files for line in report[name] for word in line.split() if word.isdigit()
@@ -97,7 +95,7 @@ def _check_limits(report: Report, limits: Limits, own_processes: int) -> None:
     cpu = numbers("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     in_force: dict[str, Sequence[float]] = {
         "memory": numbers("memory.max", "memory.limit_in_bytes"),
-        "pids": [number - own_processes for number in numbers("pids.max")],
+        "pids": [number - OWN_PROCESSES for number in numbers("pids.max")],
         "cpus": [cpu[0] / cpu[1] - 0.01] if len(cpu) == 2 else [],  # systemd rounds up to a whole percent.
     }
     for name, found in in_force.items():

@@ -8,7 +8,7 @@ from sandbox.backends.limits.cgroups import Hierarchy, read_words
 from sandbox.policy.models import Limits
 
 OOM_SCORE = 1000  # The highest: out of memory, the kernel kills these processes before any other.
-_PROCESSES, _PROCESSES_PER_CORE, _FEWEST_PROCESSES = 8192, 256, 1024
+PROCESSES, _PROCESSES_PER_CORE, _FEWEST_PROCESSES = 8192, 256, 1024
 
 
 def processes(by_controller: Mapping[str, Hierarchy]) -> int:
@@ -19,7 +19,7 @@ def processes(by_controller: Mapping[str, Hierarchy]) -> int:
     bounds = [int(word) for file in files for word in read_words(file) if word != "max"]
     bounds.append(resource.getrlimit(resource.RLIMIT_NPROC)[0])
     halves = (max(bound // 2, _FEWEST_PROCESSES) for bound in bounds if bound > 0)
-    return min([max(_PROCESSES, _PROCESSES_PER_CORE * (os.cpu_count() or 1)), *halves])
+    return min([max(PROCESSES, _PROCESSES_PER_CORE * (os.cpu_count() or 1)), *halves])
 
 
 def shared_memory(limits: Limits, default: int | None = None) -> int:

@@ -1,9 +1,12 @@
 """What Podman is asked for. scripts/test-engines tries it on real ones."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from sandbox import SandboxError
-from sandbox.backends.docker.backend import _bind, _limits
+from sandbox.backends.docker.backend import _bind
+from sandbox.backends.docker.limits import settings
 from sandbox.backends.docker.podman import container_spec
 from sandbox.policy.models import Limits
 
@@ -48,7 +51,7 @@ def test_podmans_own_mounts_are_covered():
 
 
 def test_podman_gets_every_setting_or_nothing_runs():
-    limits = _limits(Limits(memory="1G", pids=10, cpus=0.25), 2)
+    limits = settings(Mock(info={"MemTotal": 8 << 30}), Limits(memory="1G", pids=10, cpus=0.25))
     given = spec(SecurityOpt=["no-new-privileges", "seccomp=/a=b.json"], **limits)
     assert (given["no_new_privileges"], given["seccomp_profile_path"]) == (True, "/a=b.json")
     assert given["resource_limits"] == {

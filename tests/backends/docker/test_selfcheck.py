@@ -25,7 +25,7 @@ def check(*lines, status=STATUS, **limits):
     container = Mock(id="id", output=lambda _: "\n".join([*status, "dev:null", *mounts, *lines]).encode())
     container.engine.api.inspect_container.return_value = {"Image": "image"}
     container.engine.api.inspect_image.return_value = {"Config": {"Volumes": {"/volume/": {}}}}
-    selfcheck.check(container, HOST_CONFIG, Limits(**limits), 2)
+    selfcheck.check(container, HOST_CONFIG, Limits(**limits))
 
 
 def test_a_container_that_the_kernel_does_not_confine_is_refused():
@@ -76,6 +76,6 @@ def test_a_rootless_engine_that_ignores_a_limit_runs_nothing(env, monkeypatch):
     monkeypatch.setattr(
         Engine, "__init__", lambda self, *args: connect(self, *args) or vars(self).update(rootless=True)
     )
-    monkeypatch.setattr(backend, "_limits", lambda *_: {"Memory": 1 << 30})
+    monkeypatch.setattr(backend.limits, "settings", lambda *_: {"Memory": 1 << 30})
     with pytest.raises(SandboxError, match="does not enforce --pids"):
         Sandbox(Policy(backend="docker", limits={"memory": "1G", "pids": 20})).close()

@@ -1,0 +1,54 @@
+"""The user's limits and the default ones, as a container's settings."""
+
+from typing import Any
+
+from sandbox.backends.docker.engine import Engine
+from sandbox.backends.limits import cgroups, defaults
+from sandbox.backends.limits.report import LimitReport
+from sandbox.policy.models import Limits
+
+OWN_PROCESSES = 2  # The init, and the shell that keeps the container alive.
+
+
+def settings(engine: Engine, limits: Limits) -> dict[str, Any]:
+    """Entries of Docker's HostConfig."""
+    processes = _processes(engine, limits) + OWN_PROCESSES
+    by_cgroup = bool(limits.pids) or _has_pids_cgroup(engine)
+    entries = {
+        "OomScoreAdj": defaults.OOM_SCORE,
+        "ShmSize": _shared_memory(engine, limits),
+        "Memory": limits.memory,
+        "MemorySwap": limits.memory,
+        "PidsLimit": by_cgroup and processes,
+        # All containers of a rootless engine count together against this one.
+        "Ulimits": not by_cgroup and [{"Name": "nproc", "Soft": processes, "Hard": processes}],
+        "NanoCpus": limits.cpus and int(min(limits.cpus, engine.info.get("NCPU", 1)) * 1e9),
+    }
+    return {key: value for key, value in entries.items() if value}
+
+
+def tmpfs_size(engine: Engine, limits: Limits) -> int:
+    """For a scratch folder in the memory of the engine's virtual machine, where the launcher cannot measure it."""
+    size = int(engine.info["MemTotal"]) // 4
+    return min(size, limits.disk or size)
+
+
+def report(engine: Engine, limits: Limits, container: str, pid: int) -> LimitReport:
+    """`pid` is the container's init. Its cgroups may be read by anyone, if they are on this machine."""
+    found = cgroups.hierarchies(pid) if engine.native else {}
+    own = {name: each.own for name, each in found.items() if container in str(each.own)}
+    return LimitReport(limits, _shared_memory(engine, limits), _processes(engine, limits), limits.memory, own)
+
+
+def _processes(engine: Engine, limits: Limits) -> int:
+    return limits.pids or (defaults.processes({}) if engine.native else defaults.PROCESSES)
+
+
+def _shared_memory(engine: Engine, limits: Limits) -> int:
+    return defaults.shared_memory(limits, min(1 << 30, int(engine.info["MemTotal"]) // 4))
+
+
+def _has_pids_cgroup(engine: Engine) -> bool:
+    info = engine.info
+    is_delegated = (info.get("CgroupVersion"), info.get("CgroupDriver")) == ("2", "systemd")
+    return bool(info.get("PidsLimit")) and (is_delegated or not engine.rootless)
