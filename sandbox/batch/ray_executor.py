@@ -32,7 +32,7 @@ from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint
 from sandbox.util import paths
-from sandbox.util.errors import PolicyError, SandboxError
+from sandbox.util.errors import FAILED, PolicyError, SandboxError
 from sandbox.util.text import say
 from sandbox.util.version import VERSION
 
@@ -171,7 +171,8 @@ class _Cluster:
             if self._has_head:
                 ray.shutdown()
             else:
-                atexit.unregister(ray.shutdown)  # It would wait for the head.
+                # Ray's own clean-up would wait for the head, and without that its threads crash Python's.
+                atexit.register(os._exit, FAILED)
 
     def _check_nodes(self) -> None:
         if (nodes := ray_node.live_nodes()) is None:
@@ -214,6 +215,8 @@ class _Cluster:
             return error_result(task, SandboxError(reason)), not job.unfit_nodes.issuperset(others)
         if not (outcome := report.outcome):
             reason = f"the node {report.machine} lost touch with the cluster"
+            if report.node not in (ray_node.live_nodes() or [report.node]):
+                job.unfit_nodes.add(report.node)  # Ray would reuse its worker, although that is about to end.
             own_run = report.records[-1][0] if report.records else None
             record_loss(task, self._planner, self._progress, reason, own_run)
             return self._after_loss(job, reason)

@@ -11,7 +11,7 @@ from sandbox.policy.system_policy import CeilingError
 from sandbox.review.store import ChangeStore
 from sandbox.runtime import refusals
 from sandbox.runtime.internal_api import InternalSandbox
-from sandbox.util.errors import FAILED
+from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.paths import AGENT_PACKAGE
 from sandbox.util.text import say
 
@@ -27,11 +27,7 @@ def run_task(planned: PlannedTask, cancellation: Cancellation) -> TaskResult:
             InternalSandbox(planned.run_config) as box,
             cancellation.calling(lambda: box.abort(str(cancellation.reason))),
         ):
-            result = box.run(task.command, text=True, max_output=_MAX_OUTPUT_BYTES)
-            if not cancellation.is_set:
-                box.set_outcome(exit_code=result.exit_code, timed_out=result.timed_out)
-        fields = {name: getattr(result, name) for name in ("exit_code", "timed_out", "stdout", "stderr")}
-        fields |= {"limits_met": result.limits_met} if result.limits_met else {}
+            fields = _run_command(box, task, cancellation)
     else:
         # The agent is a higher layer, so it is loaded by name, as the CLI loads its commands.
         box, fields = import_module(f"{AGENT_PACKAGE}.agent").unattended(
@@ -45,8 +41,20 @@ def run_task(planned: PlannedTask, cancellation: Cancellation) -> TaskResult:
         **fields,
         "blocked": blocked,
         "held": ChangeStore(box.id).exists(),
-        "error": cancellation.reason or box.failure,
+        "error": cancellation.reason or fields.get("error") or box.failure,
     }
+
+
+def _run_command(box: InternalSandbox, task: Task, cancellation: Cancellation) -> TaskResult:
+    """A run that is stopped, as at the disk limit, still has a record and may have held changes."""
+    try:
+        result = box.run(task.command or (), text=True, max_output=_MAX_OUTPUT_BYTES)
+        if not cancellation.is_set:
+            box.set_outcome(exit_code=result.exit_code, timed_out=result.timed_out)
+    except SandboxError as error:
+        return error_result(task, error) | {"run": box.id}
+    fields = {name: getattr(result, name) for name in ("exit_code", "timed_out", "stdout", "stderr")}
+    return fields | ({"limits_met": result.limits_met} if result.limits_met else {})
 
 
 def error_result(task: Task, error: Exception) -> TaskResult:

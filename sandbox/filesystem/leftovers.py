@@ -55,15 +55,22 @@ class Leftovers:
     rescued: dict[str, str] = field(default_factory=dict)
     # What a tool made for itself in the home.
     dropped: list[str] = field(default_factory=list)
+    # What would have been rescued, but for `most_bytes`.
+    too_large: list[str] = field(default_factory=list)
 
 
 def rescue_folder(run: str) -> Path:
     return paths.state() / "rescued" / run
 
 
-def rescue(private: PrivateFolders) -> Leftovers:
-    """Every process in the sandbox must be dead."""
+def rescue(private: PrivateFolders, most_bytes: int | None = None) -> Leftovers:
+    """Every process in the sandbox must be dead.
+
+    The largest files are dropped to keep within `most_bytes`, unless one could hold what has left the workspace.
+    """
     finder, leftovers = _WorkFinder(private), Leftovers()
+    if most_bytes is not None and finder.remaining is None:
+        leftovers.too_large = list(_drop_largest(finder, most_bytes))
     found = [(top, folder, list(finder.find(top, folder))) for top, folder in private.folders.items()]
     found += [
         (top, folder, list(finder.find_in_layer(top, folder))) for top, folder in private.layers.items()
@@ -82,6 +89,25 @@ def rescue(private: PrivateFolders) -> Leftovers:
             for inner in finder.moved_into.get(path) or [""]:
                 leftovers.rescued[path + inner] = f"{destination}{inner}"
     return leftovers
+
+
+def _drop_largest(finder: "_WorkFinder", most_bytes: int) -> Iterator[str]:
+    """An empty file counts for a block, since it takes an inode."""
+    files: list[tuple[int, str, str]] = []
+    for top, folder in finder.private.folders.items():
+        work = {f"{folder}/{name}" for name, is_work in finder.find(top, folder) if is_work}
+        for parent in set(map(os.path.dirname, work)):
+            for file in (file for entry in _entries(parent) if entry.path in work for file in _files(entry)):
+                if not file.is_dir(follow_symlinks=False):
+                    files.append(
+                        (max(_status(file).st_blocks * 512, 4096), file.path, top + file.path[len(folder) :])
+                    )
+    total = sum(size for size, _, _ in files)
+    for size, on_host, inside in sorted(files, reverse=True):
+        if total > most_bytes:
+            os.unlink(on_host)
+            total -= size
+            yield inside
 
 
 def folders_with_git_data(top: str) -> Iterator[str]:

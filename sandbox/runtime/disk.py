@@ -15,6 +15,7 @@ from itertools import count
 
 from sandbox.policy.units import show_size
 from sandbox.util import paths
+from sandbox.util.errors import SandboxError
 from sandbox.util.eventloop import EventLoop
 
 _FASTEST_WRITER = 2 << 30  # Bytes in a second.
@@ -54,6 +55,18 @@ class DiskWatch:
         self._reserve = min(_RESERVE, self._free_at_walk // 10)
         self._usage, self._next_walk, self._walk_seconds = Usage(), 0.0, 0.0
         self._cancel_timer: Callable[[], object] = lambda: None
+        self.size_at_stop: int | None = None
+
+    def check_start(self, kept_home: str | None) -> None:
+        """A kept home or resumed changes may be too large already."""
+        for _ in self._walk(self._usage) if self._limit else ():
+            pass
+        if self._limit and self._usage.size > self._limit:
+            raise SandboxError(
+                f"what earlier runs left is over the disk limit of {show_size(self._limit)}, so nothing was run\n"
+                "to allow more: --disk"
+                + (f"\nor remove files from the kept home: {kept_home}" if kept_home else "")
+            )
 
     def resume(self) -> None:
         seconds = min(max(self._room() / _FASTEST_WRITER, _SHORTEST_WAIT), _LONGEST_WAIT)
@@ -92,21 +105,22 @@ class DiskWatch:
         started, free = time.monotonic(), _free_space()
         usage = Usage(unlinked := self._unlinked(), unlinked)
         yield from self._walk(usage)
-        if (
-            usage.unreadable
-        ):  # It could hold anything, so all that was written to the file system since counts.
+        # It could hold anything, so all that was written to the file system since counts.
+        if usage.unreadable:
             usage.size = max(usage.size, self._usage.size + self._free_at_walk - free)
             usage.written = max(usage.written, self._usage.written + self._free_at_walk - free)
         self._usage, self._free_at_walk = usage, free
         self._walk_seconds = time.monotonic() - started
         self._next_walk = time.monotonic() + self._walk_seconds * _WAIT_PER_WALK
         if self._limit and usage.size > self._limit:
+            self.size_at_stop = usage.size
             self._stop(
                 f"its /tmp, home and held changes passed the disk limit of {show_size(self._limit)}"
                 + (f", as far as can be told while {usage.unreadable} is closed" if usage.unreadable else "")
                 + "\nto allow more: --disk"
             )
         elif free < self._reserve < usage.written:
+            self.size_at_stop = usage.size
             self._stop(
                 f"its /tmp, home and held changes were about to fill the disk of {paths.state()}\n"
                 "free some space, or name another place with XDG_STATE_HOME"

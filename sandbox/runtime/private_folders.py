@@ -55,6 +55,7 @@ class RunFolders:
         if not spec.mount_plan.kept_home:
             files |= {file.name: content for file in program_files if (content := file.content(None))}
         self._may_hold_work = False
+        self._disk: DiskWatch | None = None
         cleanup.callback(self._remove, before_exit)
         self._private = _create(spec, files, commands, is_interactive)
         if history and home in self._private.folders:
@@ -106,15 +107,18 @@ class RunFolders:
 
         folders = dict.fromkeys((*private.values(), *layers), 0) | dict(others)
         limit, context = self._spec.policy.limits.disk, self._context
-        return DiskWatch(limit, folders, private, is_counted, context.loop, context.abort)
+        self._disk = DiskWatch(limit, folders, private, is_counted, context.loop, context.abort)
+        return self._disk
 
     def queue_rescue_after_kill(self) -> None:
         self._context.watchdog.queue(after_kill, vars(self._private))
 
     def rescue(self) -> None:
         self._may_hold_work, context, home = True, self._context, self._private.home
+        # Otherwise stopping a runaway would free nothing, and a few of them would fill the disk.
+        size = self._disk.size_at_stop if self._disk else None
         try:
-            found = leftovers.rescue(self._private)
+            found = leftovers.rescue(self._private, most_bytes=size and size // 10)
         except OSError as error:
             self._warn_of_remains(error)
             return
@@ -126,6 +130,8 @@ class RunFolders:
                 f"the run's home and /tmp are not the host's, and it left there: {_names(found.rescued, home)}\n"
                 f"that was moved to {leftovers.rescue_folder(self._run)}"
             )
+        if found.too_large:
+            context.warn(f"dropped to free the disk: {_names(found.too_large, home)}")
         dropped = list(found.dropped)
         if on_host := self._private.folders.get(home):
             needed = caches.needed_by(self._workspace)

@@ -178,9 +178,7 @@ class Session:
             pending, self._pending_guard_events = self._pending_guard_events, None
             for path, action in pending or ():
                 self.run_log.audit_log.write("guard", path=path, action=action)
-            self.disk.check(exactly=True)  # A kept home or resumed changes may be too large already.
-            if self.failure:
-                raise SandboxError(self.failure)
+            self.disk.check_start(kept.files if (kept := self.mount_plan.kept_home) else None)
             self.disk.resume()
             self.proxy.begin(self.warn, self._capture)
             if not self.run_config.name:  # That has `Upkeep`, which needs no timer while it is idle.

@@ -93,7 +93,10 @@ def test_each_task_has_one_result_and_a_sound_record_although_one_node_dies_and_
 
     found = results(done := finish(process))
     expected = {each["id"]: 1 for each in tasks} | {"killed": 2, "cut": 2}
-    assert counts(cluster) == expected and {header for *_, header in cluster.requests()} == {SECRET}
+    # Only the workers have the secret. The origin gets its placeholder, since it has no TLS.
+    assert counts(cluster) == expected and {None, SECRET}.isdisjoint(
+        header for *_, header in cluster.requests()
+    )
     assert {name: int(result["stdout"].split()[1]) for name, result in found.items()} == expected
     assert "denied by the rule" in found["probe"]["blocked"][0]["reason"]
 

@@ -1,5 +1,7 @@
 from contextlib import suppress
 
+from support.env import ok
+
 from sandbox import SandboxError
 from sandbox.batch.cancellation import Cancellation
 from sandbox.batch.planner import PlannedTask
@@ -21,6 +23,14 @@ def test_a_result_names_a_limit_that_was_met(env):
         return run_task(PlannedTask(task, env.work, Policy(limits={"pids": 20})), Cancellation())
 
     assert "limits_met" not in run(2) and "limit of 20 processes" in run(40)["limits_met"][0]
+
+
+def test_a_task_that_is_stopped_keeps_its_run_and_its_held_changes(env):
+    task = Task(id=1, command=["sh", "-c", "echo work > made; head -c 3000000 /dev/zero > /tmp/large"])
+    policy = Policy(limits={"disk": "2M"}, filesystem={"review": True})
+    result = run_task(PlannedTask(task, env.work, policy), Cancellation())
+    assert "disk limit" in result["error"] and result["held"] and result["exit_code"] == 125
+    assert "+work" in ok(env.cli("diff", result["run"]))
 
 
 def test_a_task_whose_sandbox_fails_as_it_closes_has_an_error(env, monkeypatch):

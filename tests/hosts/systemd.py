@@ -113,6 +113,13 @@ def test_a_delegated_service_runs_several_at_once_and_does_not_nest_deeper_with_
     assert lines.count("ran\n") == 3 and lines.endswith(".service/launcher\n")
 
 
+def test_roots_runs_with_and_without_a_limit_can_overlap_and_leave_the_service_as_it_was(service):
+    script = f"""x sh -c 'touch up; until [ -e go ]; do sleep 1; done' & until [ -e up ]; do sleep 1; done
+        x --memory 48M sh -c '{FILL.format(90)}'; touch go; wait
+        cat {CGROUPS}$(cut -d: -f3 /proc/self/cgroup)/cgroup.type"""
+    assert ok(service("root", script, "Delegate=yes")) == "status 137\ndomain\n"
+
+
 @pytest.mark.parametrize("user", ["ci", "root"])
 def test_with_no_flags_a_fork_bomb_leaves_room_for_others(service, user):
     put(service.home / "project/fork.c", FORK_ALL)

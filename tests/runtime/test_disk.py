@@ -1,6 +1,7 @@
 """What counts against --disk, and the guard of a nearly full disk. tests/conformance has the plain cases."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 from support.env import COMMAND, ok, put
@@ -47,7 +48,7 @@ def test_resumed_changes_count_and_are_kept_but_the_workspace_itself_does_not(en
     assert not was_stopped(env.sh(fill("first", 5), ["--review", *LIMIT]))
     result = env.sh(fill("second", 5), ["--resume", "last"])
     assert was_stopped(result) and "sandbox diff" in result.stderr
-    assert was_stopped(env.sh("touch ran", ["--resume", "last"]))
+    assert "so nothing was run" in env.sh("touch ran", ["--resume", "last"]).stderr
     ok(env.sh("test -s first && ! test -e ran", ["--resume", "last", "--disk", "16M"]))
 
 
@@ -57,8 +58,26 @@ def test_a_named_sandbox_is_watched_again_after_a_rest_and_can_start_with_more(e
     assert was_stopped(box.sh(f"{fill('~/.b', 6)}; sleep 30; touch ended"))
     assert not (env.work / "ended").exists()
     ok(box.cli("stop"))
-    assert was_stopped(box.cli("up"))
+    refused = box.cli("up")
+    assert refused.returncode == 125 and "over the disk limit of 8 MiB" in refused.stderr
+    assert Path(refused.stderr.split("kept home: ")[1].split()[0], ".b").exists()
     ok(box.up("--disk", "16M").sh("rm ~/.b"))
+
+
+@pytest.mark.parametrize(
+    ("script", "kept"),
+    [
+        (fill("~/out/log", 4), ["log", "notes"]),
+        (fill("~/out/log", 12), ["notes"]),
+        (f"mv precious ~/out/log; {fill('>~/out/log', 12).replace('> >', '>>')}", ["log", "notes"]),
+    ],
+    ids=["within the limit", "a runaway", "it may hold the user's file"],
+)
+def test_a_runaways_output_is_dropped_and_not_rescued(env, script, kept):
+    put(env.work / "precious", "only copy")
+    result = env.sh(f"mkdir ~/out; echo small > ~/out/notes; {script}", LIMIT)
+    assert sorted(path.name for path in env.state.glob("rescued/*/home/out/*")) == kept
+    assert ("dropped to free the disk: ~/out/log" in result.stderr) == ("log" not in kept)
 
 
 def test_a_run_that_is_quicker_than_the_timer_fails_too(env, monkeypatch):

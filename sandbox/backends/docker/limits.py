@@ -1,5 +1,6 @@
 """The user's limits and the default ones, as a container's settings."""
 
+from contextlib import suppress
 from typing import Any
 
 from sandbox.backends.docker.engine import Engine
@@ -34,9 +35,12 @@ def tmpfs_size(engine: Engine, limits: Limits) -> int:
 
 
 def report(engine: Engine, limits: Limits, container: str, pid: int) -> LimitReport:
-    """`pid` is the container's init. Its cgroups may be read by anyone, if they are on this machine."""
-    found = cgroups.hierarchies(pid) if engine.native else {}
-    own = {name: each.own for name, each in found.items() if container in str(each.own)}
+    """`pid` is the container's init. Anyone may read its cgroups, but it may be in another pid namespace or machine."""
+    own = {}
+    with suppress(OSError):
+        own = {
+            name: each.own for name, each in cgroups.hierarchies(pid).items() if container in str(each.own)
+        }
     return LimitReport(limits, _shared_memory(engine, limits), _processes(engine, limits), limits.memory, own)
 
 

@@ -60,7 +60,8 @@ def _choice(environ: Mapping[str, str], taint: Taint) -> tuple[str, str] | None:
         return "DOCKER_HOST", address
     folder = os.path.abspath(environ.get("DOCKER_CONFIG") or f"{environ.get('HOME', '')}/.docker")
     name = environ.get("DOCKER_CONTEXT")
-    if not name and os.path.exists(config := f"{folder}/config.json"):
+    # Docker's client also goes on without a config that it may not read, such as `sudo docker login` leaves.
+    if not name and os.access(config := f"{folder}/config.json", os.R_OK):
         name = _setting(config, ("currentContext",), taint)
     if name and name != "default":
         meta = f"{folder}/contexts/meta/{hashlib.sha256(name.encode(errors='replace')).hexdigest()}/meta.json"

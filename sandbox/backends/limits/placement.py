@@ -95,6 +95,8 @@ def _enable(folder: Path, controllers: Collection[str]) -> None:
     """First its processes move to a leaf, as systemd expects of a service with Delegate=yes. Some may be forking."""
     if set(controllers) <= set(read_words(folder / "cgroup.subtree_control")):
         return
+    if read_words(folder / "cgroup.type") not in ([], ["domain"]):
+        raise OSError(errno.EOPNOTSUPP, "another run has a threaded cgroup there")
     for _ in range(20):
         # The root cgroup has no type, and may keep its processes.
         if not ((folder / "cgroup.type").exists() and (pids := read_words(folder / "cgroup.procs"))):
