@@ -84,6 +84,7 @@ class FakeRay:
 def fake_ray(env, monkeypatch):
     monkeypatch.setattr(ray_executor, "ray", fake := FakeRay())
     monkeypatch.setattr(ray_node, "ray", fake)
+    monkeypatch.setattr(ray_executor, "atexit", mock.Mock())  # It would end pytest.
     monkeypatch.setattr(tempfile, "tempdir", str(env.root))
     for name, value in ray_executor._RAY_SETTINGS.items():  # So that they are undone.
         monkeypatch.setenv(name, value)

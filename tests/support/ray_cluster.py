@@ -142,9 +142,8 @@ class Cluster:
         ]
         process = subprocess.Popen(argv, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         self.cleanup.enter_context(process)
-        self.cleanup.callback(
-            lambda: process.stdout.closed or print(*process.communicate())
-        )  # After a failure.
+        # After a failure, its output is still unread.
+        self.cleanup.callback(lambda: process.stdout.closed or print(*process.communicate()))
         self.cleanup.callback(process.kill)
         return process
 
