@@ -18,10 +18,12 @@ from docker.errors import DockerException
 
 from sandbox.backends.base import JOB_VARIABLE, ExecSpec, ProcessHandle, RunContext
 from sandbox.backends.docker.engine import Engine, demultiplex, detach_socket
+from sandbox.backends.limits.defaults import OOM_SCORE
 
 # The first line of output is the pid, written before anything of the command's runs.
 # An engine that was started in the background passes on an ignored SIGINT, which only `env` can undo.
-_START_SCRIPT = """echo $$; {wait}cd "$1" || exit 126; shift
+# The engine's own setting for the OOM score would reach the container's init, but under crun not a command.
+_START_SCRIPT = """echo $$; echo {score} >/proc/self/oom_score_adj; {wait}cd "$1" || exit 126; shift
 env --default-signal true 2>/dev/null && set -- env --default-signal /bin/sh -c 'exec "$@"' sandbox "$@"
 exec "$@" """
 # Kills a command's process tree: its session, and every process with its marker in the environment.
@@ -137,7 +139,7 @@ class ExecProcess(ProcessHandle):
             )
             keeps_pipes = container.engine.is_podman and container.pid is not None and not on_terminal
             self._terminal = stdio[0] if on_terminal else None
-            script = _START_SCRIPT.format(wait="read -r _; " * keeps_pipes)
+            script = _START_SCRIPT.format(score=OOM_SCORE, wait="read -r _; " * keeps_pipes)
             if on_terminal and command.stdio[2] != command.terminal:
                 script += f" 2>/proc/{self._open_side_stream(stdio[2], resources)}/fd/1"
             elif command.stdio[1] == command.stdio[2]:

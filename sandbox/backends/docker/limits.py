@@ -16,7 +16,6 @@ def settings(engine: Engine, limits: Limits) -> dict[str, Any]:
     processes = _processes(engine, limits) + OWN_PROCESSES
     by_cgroup = bool(limits.pids) or _has_pids_cgroup(engine)
     entries = {
-        "OomScoreAdj": defaults.OOM_SCORE,
         "ShmSize": _shared_memory(engine, limits),
         "Memory": limits.memory,
         "MemorySwap": limits.memory,

@@ -52,7 +52,6 @@ _RENAMED = {
     "Init": "init",
     "ShmSize": "shm_size",
     "Sysctls": "sysctl",
-    "OomScoreAdj": "oom_score_adj",
 }
 # Podman needs none of these. It gives the host the name that `ExtraHosts` would.
 _IMPLIED = {"Image", "NetworkDisabled", "ExposedPorts", "ExtraHosts", "StdinOnce"}
