@@ -100,7 +100,7 @@ def run(
 
 
 @dataclass
-class _Job:
+class _ClusterTask:
     task: Task
     folder: Path
     collectors: tuple[Collector, ...]
@@ -113,7 +113,7 @@ class _Cluster:
     """A task has at most one attempt in `running`, and no other is ever read, so a late one cannot count."""
 
     def __init__(self, progress: Progress, planner: Planner, address: str) -> None:
-        self.running: dict[Any, _Job] = {}  # By Ray's future.
+        self.running: dict[Any, _ClusterTask] = {}  # By Ray's future.
         self.cpus: dict[str, float] = {}  # By node, for those that have any.
         self._progress, self._planner, self._address = progress, planner, address
         self._remote = ray.remote(max_retries=0, scheduling_strategy="SPREAD")(ray_node.attempt)
@@ -121,7 +121,7 @@ class _Cluster:
         self._has_head, self._next_check = True, 0.0
         self._give_up_at = time.monotonic() + _FIRST_NODE_SECONDS
 
-    def prepare(self, task: Task) -> _Job:
+    def prepare(self, task: Task) -> _ClusterTask:
         planned = self._planner.plan(task)
         folder, policy = planned.folder, planned.policy
         if task.task and any(hook.host for _, hooks in policy.hooks for hook in hooks):
@@ -135,9 +135,9 @@ class _Cluster:
         portable = Policy(**anchors.rewrite_denials(policy.model_dump(exclude_unset=True), _also_anchored))
         resealed_for = frozenset(forwarder_process.by_id(bounded.audit.forward))
         assignment = ray_node.Assignment(replace(planned, policy=portable), ca_pem, resealed_for)
-        return _Job(task, folder, bounded.audit.forward, (VERSION, pickle.dumps(assignment), archive))
+        return _ClusterTask(task, folder, bounded.audit.forward, (VERSION, pickle.dumps(assignment), archive))
 
-    def send(self, job: _Job) -> None:
+    def send(self, job: _ClusterTask) -> None:
         selector = {"ray.io/node-id": f"!in({','.join(job.unfit_nodes)})"} if job.unfit_nodes else None
         self._progress.begin_attempt(job.task)
         self.running[self._remote.options(label_selector=selector).remote(*job.arguments)] = job
@@ -191,7 +191,7 @@ class _Cluster:
                 f"the Ray cluster at {self._address} has no node that can run tasks\n{_TO_RESUME}"
             )
 
-    def _receive(self, future: Any, job: _Job) -> tuple[TaskResult, bool]:
+    def _receive(self, future: Any, job: _ClusterTask) -> tuple[TaskResult, bool]:
         """Store what came of an attempt. Returns its result, and whether another attempt might do better."""
         task = job.task
         try:
@@ -225,7 +225,7 @@ class _Cluster:
             outcome["error"] += f" (on the node {report.machine})"
         return outcome, False
 
-    def _after_loss(self, job: _Job, reason: str) -> tuple[TaskResult, bool]:
+    def _after_loss(self, job: _ClusterTask, reason: str) -> tuple[TaskResult, bool]:
         job.losses += 1
         error = SandboxError(f"{job.losses} attempts were lost; the last: {reason}")
         return error_result(job.task, error), job.losses <= _MAX_RETRIES

@@ -28,7 +28,7 @@ _ENTRIES_PER_STEP = 1000
 
 
 @dataclass
-class Usage:
+class DiskUsage:
     size: int = 0
     written: int = 0  # The part of `size` that has changed since the run began.
     unreadable: str | None = None  # A folder whose content is left out.
@@ -53,7 +53,7 @@ class DiskWatch:
         self._is_counted, self._loop, self._stop = is_counted, loop, stop
         self._began, self._free_at_walk = time.time_ns(), _free_space()
         self._reserve = min(_RESERVE, self._free_at_walk // 10)
-        self._usage, self._next_walk, self._walk_seconds = Usage(), 0.0, 0.0
+        self._usage, self._next_walk, self._walk_seconds = DiskUsage(), 0.0, 0.0
         self._cancel_timer: Callable[[], object] = lambda: None
         self.size_at_stop: int | None = None
 
@@ -103,7 +103,7 @@ class DiskWatch:
 
     def _measure(self) -> Iterator[None]:
         started, free = time.monotonic(), _free_space()
-        usage = Usage(unlinked := self._unlinked(), unlinked)
+        usage = DiskUsage(unlinked := self._unlinked(), unlinked)
         yield from self._walk(usage)
         # It could hold anything, so all that was written to the file system since counts.
         if usage.unreadable:
@@ -126,7 +126,7 @@ class DiskWatch:
                 "free some space, or name another place with XDG_STATE_HOME"
             )
 
-    def _walk(self, usage: Usage) -> Iterator[None]:
+    def _walk(self, usage: DiskUsage) -> Iterator[None]:
         pending, linked, counted = list(self._folders.items()), set[int](), count(1)
         while pending:
             folder, since = pending.pop()
