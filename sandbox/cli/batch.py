@@ -60,7 +60,10 @@ def command(
     planner, counts = Planner(replace(options, policy=policy)), Counter[str]()
 
     def report(outcome: TaskResult, stdout: TextIO) -> None:
-        counts["not run" if outcome["error"] else "failed" if outcome["exit_code"] else "succeeded"] += 1
+        if outcome["error"]:
+            counts["stopped" if outcome["run"] else "not run"] += 1
+        else:
+            counts["failed" if outcome["exit_code"] else "succeeded"] += 1
         print(json.dumps(outcome), file=stdout, flush=True)
 
     with closing(
@@ -111,4 +114,4 @@ def command(
         return 128 + signals.received
     if not options.quiet:
         say(", ".join(f"{count:,} {word}" for word, count in counts.items()) or "the file has no tasks")
-    return FAILED if counts["not run"] else int(bool(counts["failed"]))
+    return FAILED if counts["not run"] or counts["stopped"] else int(bool(counts["failed"]))

@@ -113,6 +113,8 @@ def command(
             lines.append(
                 f"{first.backend} would be chosen, and is not usable; until it is, add --backend {other}"
             )
+        elif policy.backend != "auto":
+            lines.append(f"{policy.backend} was chosen, and is not usable")
         else:
             lines.append("no backend works, so nothing will run")
         print("\n".join(map(printable, lines)))

@@ -21,15 +21,18 @@ from sandbox.util.errors import PolicyError, SandboxError
 
 def check_state() -> None:
     """Raises unless a run could keep its record and its private folders."""
+    folder = paths.state()
     try:
         for folder in (paths.state(), runs.folder(), run_state.folder(), Path(scratch.run_folder(""))):
             with tempfile.TemporaryFile(buffering=0, dir=paths.make_private(folder)) as file:
                 file.write(b".")
+        folder = paths.state()
         Signer()
         taint_store.check(create=True)
     except OSError as error:
         raise SandboxError(
-            f"cannot keep a record in {paths.state()}: {error.strerror}\nXDG_STATE_HOME names another place"
+            f"cannot keep a record in {folder}: {error.strerror}\n"
+            "make it writable, or set XDG_STATE_HOME to a folder that is"
         ) from None
 
 

@@ -53,13 +53,15 @@ def published_port(value: object) -> int | str:
 
 def _memory(size: int) -> int:
     if size < 4 << 20:
-        raise ValueError(f"{size} bytes is too little to start anything: add a unit, as in 512M")
+        raise ValueError(
+            f"{size} bytes is too little to start anything: give at least 4M, with a unit, as in 512M"
+        )
     return size
 
 
 def _disk(size: int) -> int:
     if size < 1 << 20:
-        raise ValueError(f"{size} bytes is less than the least, which is 1M: add a unit, as in 2G")
+        raise ValueError(f"{size} bytes is too little: give at least 1M, with a unit, as in 2G")
     return size
 
 

@@ -113,7 +113,7 @@ def test_with_no_flags_a_run_is_stopped_before_it_fills_the_disk(env, megabytes,
 
 
 def test_it_is_a_setting_like_the_other_limits(env):
-    with pytest.raises(PolicyError, match="add a unit"):
+    with pytest.raises(PolicyError, match="with a unit"):
         Policy(limits={"disk": 500})
     assert '"disk":8388608' in ok(env.run("true", flags=[*LIMIT, "--dry-run"]))
     put(env.work / "sandbox.toml", "limits.disk = '8M'")

@@ -10,7 +10,7 @@ from sandbox.backends.docker import limits
 from sandbox.backends.docker.engine import Engine
 from sandbox.backends.docker.instance import PINNED_VIEW
 from sandbox.backends.docker.plan import DockerPlan, container_mounts
-from sandbox.backends.docker.sockets import find_socket
+from sandbox.backends.docker.sockets import chooser, find_socket
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mount, Mounts, check_count
@@ -29,7 +29,12 @@ class Docker(Backend):
         path = find_socket(environ, mount_plan.taint)
         if mount_plan.taint.is_hostile(path):
             raise UnavailableError(f"the engine's socket {path} lies where a sandbox could have made it")
-        self.engine = Engine(path, mount_plan.taint)
+        try:
+            self.engine = Engine(path, mount_plan.taint)
+        except UnavailableError as error:
+            if source := chooser(environ, mount_plan.taint):
+                raise UnavailableError(f"{error}\nthis engine was chosen by {source}") from None
+            raise
 
     def plan(self, spec: SandboxSpec) -> DockerPlan:
         guest_env, run_folder = spec.proxy.guest_env(GUEST_FOLDER), str(guest_files.run_folder(spec.run))

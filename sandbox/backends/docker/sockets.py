@@ -21,11 +21,11 @@ _SYSTEM_DOCKER, _SYSTEM_PODMAN = "/var/run/docker.sock", "/run/podman/podman.soc
 def find_socket(environ: Mapping[str, str], taint: Taint | None = None) -> str:
     """A choice that cannot be followed is an error, since another engine may have more rights than the chosen one."""
     if choice := _choice(environ, taint or Taint()):
-        chooser, address = choice
+        source, address = choice
         if not address.startswith("unix:///"):
             raise UnavailableError(
-                f"{chooser} must be a unix:// socket with a full path, as the engine has to see your files"
-                + "\nto use a local engine, set DOCKER_CONTEXT=default" * (chooser != "DOCKER_HOST")
+                f"{source} must be a unix:// socket with a full path, as the engine has to see your files"
+                + "\nto use a local engine, set DOCKER_CONTEXT=default" * (source != "DOCKER_HOST")
             )
         return address.removeprefix("unix://")
     found = list(filter(_is_ours_or_roots, _usual_sockets(environ)))
@@ -36,6 +36,12 @@ def find_socket(environ: Mapping[str, str], taint: Taint | None = None) -> str:
     if not found:
         raise UnavailableError("no Docker or Podman was found: install and start one, or set DOCKER_HOST")
     return found[0]
+
+
+def chooser(environ: Mapping[str, str], taint: Taint) -> str | None:
+    """What chose the engine, if anything did."""
+    choice = _choice(environ, taint)
+    return choice[0] if choice else None
 
 
 def check_answers(path: str) -> None:

@@ -144,3 +144,9 @@ def test_a_podman_that_does_not_answer_is_explained(env, environ):
     bind(env, "system/docker.sock", listening=False)
     with pytest.raises(UnavailableError, match=r"docker\.sock is not running \(.*\)$"):
         check_answers(find_socket(environ))
+
+
+def test_a_stopped_engine_is_named_with_what_chose_it(env):
+    env.environ["DOCKER_HOST"] = f"unix://{env.root}/stopped.sock"
+    assert "chosen by DOCKER_HOST" in env.run("true", flags=["--backend", "docker"]).stderr
+    assert env.cli("doctor", "--backend", "docker").stdout.endswith("docker was chosen, and is not usable\n")
