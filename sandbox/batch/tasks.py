@@ -20,7 +20,6 @@ from sandbox.policy.table import PathText, Table, Text
 from sandbox.policy.taint import Taint
 from sandbox.policy.validation_errors import describe
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import within
 from sandbox.util.text import printable
 
 MAX_LINE_BYTES = 1 << 20
@@ -151,11 +150,7 @@ def rebase(pattern: str, root: Path, folder: Path) -> list[str]:
     It is relative, so that it also holds on a node, where the workspace has another path.
     """
     anchor, pattern = anchors.split(pattern)
-    if os.path.isabs(expanded := os.path.expanduser(pattern)):
-        if not within(expanded, str(root)):
-            return []
-        pattern = expanded.removeprefix(str(root)).lstrip("/")
-    elif anchor or folder == root or pattern.startswith("**/"):
+    if anchor or os.path.isabs(os.path.expanduser(pattern)) or folder == root or pattern.startswith("**/"):
         return []
     return [f"{os.path.relpath(root, folder)}/{pattern.removeprefix('./')}"]
 

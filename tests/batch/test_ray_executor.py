@@ -288,7 +288,7 @@ def test_a_result_that_comes_while_the_batch_stops_is_kept(env, fake_ray):
 
 def test_the_record_of_a_sandbox_that_failed_comes_back(env, fake_ray, monkeypatch):
     monkeypatch.setattr(
-        "sandbox.batch.worker.InternalSandbox.run", mock.Mock(side_effect=SandboxError("broken"))
+        "sandbox.batch.worker.InternalSandbox.blocked", mock.Mock(side_effect=SandboxError("broken"))
     )
     assert batch(env)[1]["error"].startswith("broken (on the node ")
     assert env.events()[-1]["node_key"]
