@@ -40,6 +40,8 @@ def report(engine: Engine, limits: Limits, container: str, pid: int) -> LimitRep
         own = {
             name: each.own for name, each in cgroups.hierarchies(pid).items() if container in str(each.own)
         }
+    if folder := own.get("memory"):  # crun puts the processes one level below the limit that they meet.
+        own["memory"] = folder if container in folder.name else folder.parent
     return LimitReport(limits, _shared_memory(engine, limits), _processes(engine, limits), limits.memory, own)
 
 
