@@ -8,7 +8,7 @@ from sandbox.cli import doctor
 
 
 def test_doctor_shows_and_delivers_a_backlog_and_keeps_no_token(env, monkeypatch):
-    monkeypatch.setattr(doctor.registry, "candidates", lambda *_: [])
+    monkeypatch.setattr(doctor, "_check_backend", lambda name, *_: doctor.BackendReport(name))
     collector, before = Otlp(env), Run().end()
     collector.answer = lambda _, handler: 200 if handler.headers["Authorization"] == "fake-new" else 401
     configure(collector.url, headers='{ Authorization = "fake-old" }')

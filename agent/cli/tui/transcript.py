@@ -9,7 +9,7 @@ from typing import Literal
 
 from rich.text import Text
 from textual.containers import VerticalScroll
-from textual.widget import Widget
+from textual.widget import MountError, Widget
 from textual.widgets import Markdown, Static
 
 from sandbox.util.text import pluralize, printable
@@ -84,9 +84,13 @@ class Transcript(VerticalScroll, can_focus=False):
     async def _draw_pending(self) -> None:
         with self._pending_lock:
             entries, self._pending = self._pending, []
-        for entry in entries:
-            if self.is_attached:
-                await self._draw(entry)
+        try:
+            for entry in entries:
+                if self.is_attached:
+                    await self._draw(entry)
+        except MountError:
+            if self.is_attached:  # Otherwise the user has quit meanwhile.
+                raise
 
     async def _draw(self, entry: Entry) -> None:
         match entry:

@@ -24,7 +24,7 @@ def test_the_sandbox_can_report_nothing_but_an_exit_status(data):
     with host_end, guest_end:
         guest_end.sendall(data)
         guest_end.shutdown(socket.SHUT_WR)
-        process = _SupervisedProcess(SupervisorClient(host_end, {}), 0, host_end)
+        process = _SupervisedProcess(SupervisorClient(host_end, {}, None), 0, host_end)
         while (status := process.poll()) is None:
             pass
     assert -signal.NSIG <= status <= 255
@@ -34,7 +34,7 @@ def test_the_sandbox_can_report_nothing_but_an_exit_status(data):
 def test_a_killed_command_has_no_status_until_its_channel_closes(killed, status):
     host_end, guest_end = socket.socketpair()
     with host_end, guest_end:
-        process = _SupervisedProcess(SupervisorClient(host_end, {}), 0, host_end)
+        process = _SupervisedProcess(SupervisorClient(host_end, {}, None), 0, host_end)
         if killed:
             process.kill()
         guest_end.sendall(MESSAGE.pack(EXITED, 3, 0))

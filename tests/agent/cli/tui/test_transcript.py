@@ -61,3 +61,24 @@ def test_scrolling_up_holds_the_view_and_a_long_chat_drops_its_oldest_entries(en
             await user.until(lambda: len(view.walk_children()) <= 51)
 
     asyncio.run(run())
+
+
+def test_quitting_while_a_reply_is_drawn_is_no_error(env, monkeypatch):
+    append, drawn = transcript.Markdown.append, asyncio.Event()
+
+    async def quit_first(reply, text):
+        reply.app.exit()
+        try:
+            await append(reply, text)
+        finally:
+            drawn.set()
+
+    monkeypatch.setattr(transcript.Markdown, "append", quit_first)
+
+    async def run():
+        async with chatting(env, ScriptedModel(env)) as user:
+            user.app.show(events.TextDelta("a reply"))
+            await drawn.wait()
+        return user.app.return_code
+
+    assert asyncio.run(run()) == 0
