@@ -9,7 +9,7 @@ from typing import Literal
 
 from rich.text import Text
 from textual.containers import VerticalScroll
-from textual.widget import MountError, Widget
+from textual.widget import Widget
 from textual.widgets import Markdown, Static
 
 from sandbox.util.text import pluralize, printable
@@ -84,13 +84,9 @@ class Transcript(VerticalScroll, can_focus=False):
     async def _draw_pending(self) -> None:
         with self._pending_lock:
             entries, self._pending = self._pending, []
-        try:
-            for entry in entries:
-                if self.is_attached:
-                    await self._draw(entry)
-        except MountError:
-            if self.is_attached:  # Otherwise the user has quit meanwhile.
-                raise
+        for entry in entries:
+            if self.is_attached:
+                await self._draw(entry)
 
     async def _draw(self, entry: Entry) -> None:
         match entry:
@@ -140,7 +136,8 @@ class Transcript(VerticalScroll, can_focus=False):
                 reply.finish()
             self._streamed.append(reply := Markdown(open_links=False))
             await self.mount(reply)
-        await reply.append(printable(text.replace("\r", ""), keep="\n\t"))
+        if reply.is_attached:  # Nothing is mounted while the chat closes.
+            await reply.append(printable(text.replace("\r", ""), keep="\n\t"))
 
     async def _stream_reasoning(self, text: str) -> None:
         # There is one view for each model call, so that reasoning amid the text does not split a code block.

@@ -63,22 +63,13 @@ def test_scrolling_up_holds_the_view_and_a_long_chat_drops_its_oldest_entries(en
     asyncio.run(run())
 
 
-def test_quitting_while_a_reply_is_drawn_is_no_error(env, monkeypatch):
-    append, drawn = transcript.Markdown.append, asyncio.Event()
-
-    async def quit_first(reply, text):
-        reply.app.exit()
-        try:
-            await append(reply, text)
-        finally:
-            drawn.set()
-
-    monkeypatch.setattr(transcript.Markdown, "append", quit_first)
-
+def test_a_reply_that_comes_while_the_chat_closes_is_no_error(env):
     async def run():
         async with chatting(env, ScriptedModel(env)) as user:
-            user.app.show(events.TextDelta("a reply"))
-            await drawn.wait()
-        return user.app.return_code
+            view = user.app.query_one(Transcript)
+            view._pruning = True  # Textual then mounts nothing in it.
+            await view._draw(events.TextDelta("a reply"))
+            view._pruning = False
+            assert not view.query(transcript.Markdown)
 
-    assert asyncio.run(run()) == 0
+    asyncio.run(run())
