@@ -15,7 +15,7 @@ from sandbox.filesystem import caches
 from sandbox.policy.files import open_untrusted
 from sandbox.util import paths
 from sandbox.util.birth import birth_time
-from sandbox.util.files import make_below
+from sandbox.util.files import make_below, size_on_disk
 from sandbox.util.pathnames import folders_above, within, within_any
 
 # Deeper down, old files are those that installers copy with their times.
@@ -92,16 +92,11 @@ def rescue(private: PrivateFolders, most_bytes: int | None = None) -> Leftovers:
 
 
 def _drop_largest(finder: "_WorkFinder", most_bytes: int) -> Iterator[str]:
-    """An empty file counts for a block, since it takes an inode."""
-    files: list[tuple[int, str, str]] = []
-    for top, folder in finder.private.folders.items():
-        work = {f"{folder}/{name}" for name, is_work in finder.find(top, folder) if is_work}
-        for parent in set(map(os.path.dirname, work)):
-            for file in (file for entry in _entries(parent) if entry.path in work for file in _files(entry)):
-                if not file.is_dir(follow_symlinks=False):
-                    files.append(
-                        (max(_status(file).st_blocks * 512, 4096), file.path, top + file.path[len(folder) :])
-                    )
+    files = [
+        (size_on_disk(_status(file)), file.path, top + file.path[len(folder) :])
+        for top, folder in finder.private.folders.items()
+        for file in finder.work_files(top, folder)
+    ]
     total = sum(size for size, _, _ in files)
     for size, on_host, inside in sorted(files, reverse=True):
         if total > most_bytes:
@@ -166,6 +161,13 @@ class _WorkFinder:
                 yield name, True
             elif in_home and (is_folder or _status(entry).st_size):
                 yield name, False
+
+    def work_files(self, top: str, folder: str) -> Iterator[os.DirEntry[str]]:
+        """The files and symlinks in what `find` takes for the user's work."""
+        work = {f"{folder}/{name}" for name, is_work in self.find(top, folder) if is_work}
+        for parent in set(map(os.path.dirname, work)):
+            files = (file for entry in _entries(parent) if entry.path in work for file in _files(entry))
+            yield from (file for file in files if not file.is_dir(follow_symlinks=False))
 
     def find_in_layer(self, top: str, folder: str) -> Iterator[tuple[str, bool]]:
         """A layer also has copies of the host's folders and files, with their old times."""

@@ -17,13 +17,13 @@ from sandbox.policy.units import show_size
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.eventloop import EventLoop
+from sandbox.util.files import SMALLEST_ENTRY, size_on_disk
 
 _FASTEST_WRITER = 2 << 30  # Bytes in a second.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.01, 2.0
 _WAIT_PER_WALK = 20  # With room to spare, walking takes a twentieth of the time.
 _QUICK_WALK = 0.2  # A walk of fewer seconds is made after every command.
 _RESERVE = 1 << 30  # What is kept free, or a tenth of the free space at the start if that is less.
-_SMALLEST_ENTRY = 4096  # Empty files count too, since they use up inodes.
 _ENTRIES_PER_STEP = 1000
 
 
@@ -59,9 +59,11 @@ class DiskWatch:
 
     def check_start(self, kept_home: str | None) -> None:
         """A kept home or resumed changes may be too large already."""
-        for _ in self._walk(self._usage) if self._limit else ():
+        if not self._limit:
+            return
+        for _ in self._walk(self._usage):
             pass
-        if self._limit and self._usage.size > self._limit:
+        if self._usage.size > self._limit:
             raise SandboxError(
                 f"what earlier runs left is over the disk limit of {show_size(self._limit)}, so nothing was run\n"
                 "to allow more: --disk"
@@ -133,7 +135,7 @@ class DiskWatch:
             try:
                 for path, status in _entries(folder):
                     if status.st_ctime_ns >= since and status.st_ino not in linked:
-                        usage.size += (size := max(status.st_blocks * 512, _SMALLEST_ENTRY))
+                        usage.size += (size := size_on_disk(status))
                         usage.written += size * (status.st_ctime_ns >= self._began)
                     if stat.S_ISDIR(status.st_mode):
                         pending.append((path, since))
@@ -185,5 +187,5 @@ def _free_space() -> int:
         status = os.statvfs(paths.state())
     except OSError:
         return 0
-    by_inodes = status.f_favail * _SMALLEST_ENTRY if status.f_files else math.inf
+    by_inodes = status.f_favail * SMALLEST_ENTRY if status.f_files else math.inf
     return int(min(status.f_bavail * status.f_frsize, by_inodes))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 _MAX_LEFT_OPEN = 32
 
+SMALLEST_ENTRY = 4096  # Empty files count too, since they use up inodes.
+
 
 def remove_tree(top: str | Path, *, before_exit: bool = False) -> None:
     """Remove a folder that nothing writes to any more, however deep it is and whatever its modes.
@@ -101,3 +103,7 @@ def open_folder(real: str, root: str = "/") -> int:
             os.close(descriptor)
         descriptor = inner
     return descriptor
+
+
+def size_on_disk(status: os.stat_result) -> int:
+    return max(status.st_blocks * 512, SMALLEST_ENTRY)

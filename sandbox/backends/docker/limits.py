@@ -29,7 +29,7 @@ def settings(engine: Engine, limits: Limits) -> dict[str, Any]:
 
 def tmpfs_size(engine: Engine, limits: Limits) -> int:
     """For a scratch folder in the memory of the engine's virtual machine, where the launcher cannot measure it."""
-    size = int(engine.info["MemTotal"]) // 4
+    size = _quarter_of_memory(engine)
     return min(size, limits.disk or size)
 
 
@@ -50,7 +50,11 @@ def _processes(engine: Engine, limits: Limits) -> int:
 
 
 def _shared_memory(engine: Engine, limits: Limits) -> int:
-    return defaults.shared_memory(limits, min(1 << 30, int(engine.info["MemTotal"]) // 4))
+    return defaults.shared_memory(limits, min(1 << 30, _quarter_of_memory(engine)))
+
+
+def _quarter_of_memory(engine: Engine) -> int:
+    return int(engine.info["MemTotal"]) // 4
 
 
 def _has_pids_cgroup(engine: Engine) -> bool:
