@@ -13,6 +13,7 @@ if not (_sys.flags.isolated and _sys.flags.no_site):
 # The `sandbox` command imports this file on every start, so the public names are imported on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from sandbox.backends.base import ImageInfo as ImageInfo
     from sandbox.egress.blocked import Blocked as Blocked
     from sandbox.policy.layers import load_policy as load_policy
     from sandbox.policy.models import Policy as Policy
@@ -32,6 +33,7 @@ _MODULES = {
     "AsyncSandbox": "runtime.async_api",
     "Blocked": "egress.blocked",
     "Changes": "review.changes",
+    "ImageInfo": "backends.base",
     "Policy": "policy.models",
     "PolicyError": "util.errors",
     "Process": "runtime.process",

@@ -36,6 +36,18 @@ class Capabilities:
     limits: bool = False  # It enforces limits on memory, processes and CPU.
     quick_spawn: bool = False  # `Instance.spawn` does not block, so the event loop may call it.
     trace: bool = False  # It can record the programs that start, and the file accesses that are refused.
+    images: bool = (
+        False  # It can run an image, with a writable root, as another user, and move the workspace.
+    )
+
+
+@dataclass(frozen=True)
+class ImageInfo:
+    """The image that a sandbox runs. `user` and `workdir` are its defaults, which apply only if you pass them on."""
+
+    digest: str
+    user: str
+    workdir: str
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,8 @@ class SandboxSpec:
     proxy: ProxyManager
     # For each folder that shows another sandbox's overlay, read-only, a process of that sandbox.
     borrowed: Mapping[str, int] = field(default_factory=dict)
+    # The folder in which the backend keeps a named sandbox's writable root. It may not exist yet.
+    kept_root: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,7 @@ class ExecSpec:
     terminal: int | None = None  # The slave side of `Instance.open_terminal`, to be the controlling terminal.
     marker: str = ""  # A unique value for JOB_VARIABLE, by which its processes can be found.
     umask: int | None = None  # In place of the launcher's. A container keeps its own.
+    user: str | None = None  # In place of the policy's. If it cannot be had, the command exits with 126.
 
 
 class ProcessHandle(ABC):
@@ -124,6 +139,7 @@ class Instance(ABC):
     """A running sandbox. It runs none of the user's code until `spawn`, which any thread may call."""
 
     monitor: Monitor | None = None
+    image: ImageInfo | None = None
     limits: LimitReport | None = None  # Ask it before `close`.
     scratch_folders: tuple[str, ...] = ()  # Private folders that the backend has made itself, for --disk.
     pid: int | None = None  # A process in its namespaces, if the launcher may inspect one.
@@ -149,12 +165,15 @@ class Instance(ABC):
         """Whether it is certain that no process of any command is left. Ask only while no command runs."""
         return False
 
+    def reclaim_files(self) -> None:  # noqa: B027
+        """Make the caller the owner of what other users have made in the host's folders. `close` does so too."""
+
     def watch_blank_files(self) -> Callable[[], bool]:
         """Returns a function that tells whether one has been opened since, if the backend can know that."""
         return lambda: False
 
     def to_guest_path(self, path: str) -> str:
-        """The path at which commands find `path`. The two differ only on a backend without mounts."""
+        """The path at which commands find `path`. They differ with --workspace-at, and without mounts."""
         return path
 
     def open_terminal(self) -> tuple[int, int]:
@@ -199,6 +218,14 @@ class Backend(ABC):
             raise PolicyError(
                 f"{name} cannot trace, so nothing was run: --trace (`trace` under [audit]) needs bubblewrap, on Linux"
             )
+        files = policy.filesystem
+        asked = {
+            "--user": policy.user,
+            "--writable-root": files.writable_root,
+            "--workspace-at": files.workspace_at,
+        }
+        for flag in () if cls.capabilities.images else filter(asked.get, asked):
+            raise PolicyError(f"{name} has no {flag}: leave it out, or add --backend docker")
         if not cls.capabilities.own_network:
             if policy.limits.upload is not None and network.publish:
                 raise PolicyError(
@@ -210,3 +237,11 @@ class Backend(ABC):
     @abstractmethod
     def plan(self, spec: SandboxSpec) -> Plan:
         """Has no side effects. Raises PolicyError for a setting that the backend cannot enforce."""
+
+    @classmethod  # noqa: B027
+    def copy_root(cls, source: str, target: str, live_run: str | None) -> None:
+        """For a fork, from one `SandboxSpec.kept_root` to a new one. `live_run` is frozen, and uses the source."""
+
+    @classmethod  # noqa: B027
+    def remove_root(cls, folder: str) -> None:
+        """Release what a `SandboxSpec.kept_root` holds. The caller then removes what is left of the folder."""

@@ -16,7 +16,7 @@ def candidates(setting: str, image: str | None) -> list[str]:
 
 
 def load(name: str) -> type[Backend]:
-    if name == "bubblewrap" and name != NATIVE:
-        raise UnavailableError("bubblewrap needs Linux")
+    if name in ("bubblewrap", "gvisor") and sys.platform != "linux":
+        raise UnavailableError(f"{name} needs Linux")
     backend: type[Backend] = getattr(import_module(f"sandbox.backends.{name}.backend"), name.title())
     return backend

@@ -140,10 +140,21 @@ def _parse_options(
     backend: Annotated[
         str | None,
         Option(
-            metavar="NAME", autocompletion=_complete_backend, help="auto, bubblewrap, seatbelt or docker."
+            metavar="NAME",
+            autocompletion=_complete_backend,
+            help="auto, bubblewrap, gvisor, seatbelt or docker.",
         ),
     ] = None,
-    image: Annotated[str | None, Option("--image", metavar="IMAGE", help="The image for Docker.")] = None,
+    image: Annotated[
+        str | None, Option("--image", metavar="IMAGE", help="Run this image's programs.")
+    ] = None,
+    writable_root: Annotated[
+        bool, Option("--writable-root", help="Let root change the image's files, in a private layer.")
+    ] = False,
+    workspace_at: Annotated[
+        str | None, Option(metavar="PATH", help="Show the workspace at this path: /app.")
+    ] = None,
+    user: Annotated[str | None, Option(metavar="NAME", help="Run commands as this user.")] = None,
     config: Annotated[str | None, Option(metavar="FILE", help="Read this config file too.")] = None,
     no_config: Annotated[bool, Option("--no-config", help="Skip your and the project's config.")] = False,
     status_file: Annotated[str | None, Option(metavar="FILE", help="Write the outcome as JSON.")] = None,
@@ -160,6 +171,7 @@ def _parse_options(
         "profiles": profile,
         "backend": backend,
         "image": image,
+        "user": user,
         "filesystem": {
             "project": project,
             "read": read,
@@ -170,6 +182,8 @@ def _parse_options(
             "review": review,
             "keep_home": keep_home or None,
             "host_caches": host_caches or None,
+            "writable_root": writable_root or None,
+            "workspace_at": workspace_at,
         },
         "network": {
             "allow": allow,

@@ -29,7 +29,7 @@ Role = Literal[
     "hidden",
     "mandatory",
 ]
-
+HOST_TOOL_ROLES = ("system", "toolchain", "cache")
 
 # Each mount costs the kernel more than the one before it.
 MAX_MOUNTS = 12_000

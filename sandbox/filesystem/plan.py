@@ -30,6 +30,7 @@ from sandbox.filesystem.bounds import Bounds
 from sandbox.filesystem.kept_home import KeptHome
 from sandbox.filesystem.mounts import (
     CAPTURE_REASON,
+    HOST_TOOL_ROLES,
     WORKTREE_MARKER,
     Access,
     Mount,
@@ -87,6 +88,16 @@ class MountPlan:
     left_out: tuple[str, ...]
     # Whether an overlay holds the workspace's changes for review.
     has_overlay: bool = False
+    # Where commands find the workspace, if not at its own path. Every path in this plan is the host's.
+    workspace_at: str | None = None
+
+    def to_guest(self, path: str) -> str:
+        is_moved = self.workspace_at and within(path, self.workspace)
+        return f"{self.workspace_at}{path[len(self.workspace) :]}" if is_moved else path
+
+    def to_host(self, path: str) -> str:
+        at = self.workspace_at
+        return self.workspace + path[len(at) :] if at and within(path, at) else path
 
     def user_settings(self, *, host_tools: bool) -> UserSettings:
         return self.settings | self.tool_settings if host_tools else self.settings
@@ -162,8 +173,9 @@ class _PlanBuilder:
 
         self.add_defaults()
         self.add_grants()
-        self.add_toolchains()
-        if self.policy.host_caches:
+        if not run_policy.image:
+            self.add_toolchains()
+        if self.policy.host_caches and not run_policy.image:
             self.add_caches()
         left_out = self.bounds.drop_toolchains(self.mounts)
 
@@ -228,6 +240,7 @@ class _PlanBuilder:
             taint=self.taint,
             warnings=(*self.warnings, *git_copies.warnings(self.mounts, self.workspace)),
             left_out=tuple(left_out),
+            workspace_at=self.find_workspace_place(),
         )
 
     # Allowed paths.
@@ -282,6 +295,21 @@ class _PlanBuilder:
             if is_default and self.mounts.is_visible(os.path.dirname(inner.path)):
                 self.mounts.remove(inner.path)
         self.add_symlinks(grant, role)
+
+    def find_workspace_place(self) -> str | None:
+        """The mount point must neither be made in a folder of the host, nor cover another mount."""
+        if (at := self.policy.workspace_at) in (None, self.workspace) or not at:
+            return None
+        over = self.mounts.covering(at)
+        for mount in (*filter(None, [over]), *self.mounts.below(at)):
+            is_covered = within(mount.path, at)
+            if mount.role not in HOST_TOOL_ROLES and (
+                is_covered or mount.role != "private" or mount.access == "parent"
+            ):
+                raise PolicyError(
+                    f"--workspace-at {at} is in the way of {mount.path} ({mount.why}); choose another path"
+                )
+        return at
 
     def check_redirected_grants(self) -> None:
         """A grant through a planted symlink has added nothing. That is an error, unless there was nothing to add."""

@@ -210,7 +210,8 @@ def combine(layers: Iterable[Layer]) -> Policy:
 
 def summary(policy: Policy) -> str:
     """The line that `--dry-run` prints. The other settings may hold tokens."""
-    shown: dict[str, Any] = dict.fromkeys(("profiles", "filesystem", "network", "secrets", "limits"), True)
+    keys = ("profiles", "image", "user", "filesystem", "network", "secrets", "limits")
+    shown: dict[str, Any] = dict.fromkeys(keys, True)
     shown |= {"audit": {"labels", "trace"}} if policy.audit.labels or policy.audit.trace else {}
     shown |= {"agent": {"api"}} if "api" in policy.agent.model_fields_set else {}
     return f"policy: {printable(policy.model_dump_json(include=shown, exclude_defaults=True))}"

@@ -1,5 +1,6 @@
 """The policy: immutable pydantic models of the config's tables, validated once on input."""
 
+import os
 import re
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
@@ -79,6 +80,23 @@ def _profile_name(text: str) -> str:
     return name
 
 
+def user_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.$-]{0,63}(:\w[\w.$-]{0,63})?", name := text.strip(), re.ASCII):
+        raise ValueError(f"{text!r:.80} is not NAME, UID or either with :GROUP")
+    if any(part.isdigit() and int(part) > 0x7FFFFFFF for part in name.split(":")):
+        raise ValueError(f"{name} is too large for an id")
+    return name
+
+
+def _guest_folder(text: str) -> str:
+    path = "/" + os.path.normpath(text.strip()).lstrip("/")
+    if not text.strip().startswith("/"):
+        raise ValueError(f"{text!r:.80} is not an absolute path, such as /app")
+    if path == "/" or path.split("/")[1] in ("proc", "dev", "sys") or path.startswith("/.sandbox"):
+        raise ValueError(f"the sandbox needs {path} for itself")
+    return path
+
+
 def _one_or_many(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -90,7 +108,7 @@ def _as_text(value: object) -> object:
 RuleText = Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))]
 HostAndPort = Annotated[str, AfterValidator(_host_only)]
 HostName = Annotated[str, AfterValidator(lambda text: hostnames.normalise(text.strip()))]
-BackendName = Literal["auto", "bubblewrap", "seatbelt", "docker"]
+BackendName = Literal["auto", "bubblewrap", "seatbelt", "docker", "gvisor"]
 Backend = Annotated[BackendName, BeforeValidator(lower_case)]
 ProfileNames = Annotated[
     tuple[Annotated[str, AfterValidator(_profile_name)], ...], BeforeValidator(_one_or_many)
@@ -118,6 +136,12 @@ class Filesystem(Table):
         False, description="Show the host's package caches, under a private layer that takes the changes."
     )
     review: bool | None = Field(None, description="Hold changes for review. Unset, only the agent does.")
+    writable_root: bool = Field(
+        False, description="Let commands change the image's files, in a private layer, by default as root."
+    )
+    workspace_at: Annotated[PathText, AfterValidator(_guest_folder)] | None = Field(
+        None, description="Where commands find the workspace, such as '/app'."
+    )
 
 
 class Network(Table):
@@ -197,7 +221,10 @@ class Policy(AgentTables):
         (), description="Secrets and granted paths that are left out when they are missing."
     )
     backend: Backend = "auto"
-    image: Text | None = Field(None, description="The image for the Docker backend.")
+    image: Text | None = Field(None, description="The image whose programs run, in place of the host's.")
+    user: Annotated[str, BeforeValidator(_as_text), AfterValidator(user_name)] | None = Field(
+        None, description="Whom commands run as: NAME or UID, and perhaps :GROUP."
+    )
     # Before `network`, so that a misplaced `allow` suggests `network.allow`. See `validation_errors`.
     servers: dict[Name, ModelServer] = Field({}, description="Servers whose URL a variable can change.")
     programs: dict[Name, Program] = Field(
@@ -237,3 +264,8 @@ class Policy(AgentTables):
                 if not rule.all_traffic and not rule.wildcard and tunnel.overlaps(rule):
                     raise ValueError(f"the deny rule '{rule}' cannot be checked in a tunnel to {tunnel}")
         return self
+
+
+def account_of(policy: Policy) -> str | None:
+    """Whom commands run as. None is the caller, with the same ids as outside."""
+    return policy.user or ("root" if policy.filesystem.writable_root else None)

@@ -186,6 +186,7 @@ def _laxity(key: Key, value: Any) -> float:
     if key[0] == "limits" or key[:2] in (
         ("filesystem", "keep_home"),
         ("filesystem", "host_caches"),
+        ("filesystem", "writable_root"),
         ("network", "observe"),
         ("network", "registries"),
         ("network", "remotes"),

@@ -58,6 +58,7 @@ _PERMISSIVE_VALUES = {
     "filesystem.project": True,
     "filesystem.keep_home": True,
     "filesystem.host_caches": True,
+    "filesystem.writable_root": True,
     "limits.allow_weaker": True,
     "network.debug": True,
     "network.observe": True,

@@ -34,6 +34,7 @@ _SAFE_VALUES = {
     "filesystem.review": True,
     "filesystem.keep_home": False,
     "filesystem.host_caches": False,
+    "filesystem.writable_root": False,
     "network.observe": False,
     "network.registries": False,
     "network.remotes": False,

@@ -22,6 +22,7 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.text import say
 
 if TYPE_CHECKING:
+    from sandbox.backends.base import ImageInfo
     from sandbox.review.changes import Changes
     from sandbox.runtime.file_transfer import FileTransfer
 
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
     cwd: AnyPath | None
     env: Mapping[str, str] | None
     max_output: int  # Bytes kept of each stream: its start and its end.
+    user: str | int | None  # In place of the policy's. If the sandbox has no such user, the status is 126.
 
 
 class Sandbox:
@@ -95,6 +97,12 @@ class Sandbox:
     def name(self) -> str | None:
         name: str | None = self._connection.greeting["name"]
         return name
+
+    @property
+    def image(self) -> "ImageInfo | None":
+        from sandbox.backends.base import ImageInfo
+
+        return ImageInfo(**fields) if (fields := self._connection.greeting.get("image")) else None
 
     @property
     def changes(self) -> "Changes":
@@ -189,15 +197,15 @@ class Sandbox:
         attached.wait_for(attached.has_started)
         return Process(attached)
 
-    def read_file(self, path: AnyPath, *, max_size: int = MAX_FILE) -> bytes:
+    def read_file(self, path: AnyPath, *, max_size: int = MAX_FILE, user: str | None = None) -> bytes:
         """Read a file from inside the sandbox, so that no symlink leads out. Raises OSError as `open` does."""
         return guest_io.output_of(
-            wait_or_kill(guest_io.start_read(self._connection, path, max_size)), path, max_size
+            wait_or_kill(guest_io.start_read(self._connection, path, max_size, user)), path, max_size
         )
 
-    def write_file(self, path: AnyPath, data: bytes | str) -> None:
+    def write_file(self, path: AnyPath, data: bytes | str, *, user: str | None = None) -> None:
         """Write a file from inside the sandbox, creating its folders. Raises OSError as `open` does."""
-        guest_io.output_of(wait_or_kill(guest_io.start_write(self._connection, path, data)), path)
+        guest_io.output_of(wait_or_kill(guest_io.start_write(self._connection, path, data, user)), path)
 
     def upload(self, source: AnyPath, target: AnyPath) -> None:
         """Copy a file or a folder of the host into the sandbox, as `cp -R` would."""

@@ -23,6 +23,7 @@ from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
 if TYPE_CHECKING:
+    from sandbox.backends.base import ImageInfo
     from sandbox.review.changes import Changes
 
 AsyncAsk = Callable[[str, int], Answer | Awaitable[Answer]]
@@ -121,6 +122,10 @@ class AsyncSandbox:
         return self._sandbox.name
 
     @property
+    def image(self) -> "ImageInfo | None":
+        return self._sandbox.image
+
+    @property
     def changes(self) -> "Changes":
         return self._sandbox.changes
 
@@ -200,12 +205,12 @@ class AsyncSandbox:
         await _until(attached, attached.has_started)
         return AsyncProcess(attached)
 
-    async def read_file(self, path: AnyPath, *, max_size: int = MAX_FILE) -> bytes:
-        job = guest_io.start_read(self._sandbox._connection, path, max_size)
+    async def read_file(self, path: AnyPath, *, max_size: int = MAX_FILE, user: str | None = None) -> bytes:
+        job = guest_io.start_read(self._sandbox._connection, path, max_size, user)
         return guest_io.output_of(await _wait_or_kill(job), path, max_size)
 
-    async def write_file(self, path: AnyPath, data: bytes | str) -> None:
-        job = guest_io.start_write(self._sandbox._connection, path, data)
+    async def write_file(self, path: AnyPath, data: bytes | str, *, user: str | None = None) -> None:
+        job = guest_io.start_write(self._sandbox._connection, path, data, user)
         await _until(job, job.has_ended)  # If this is cancelled, the file is still written whole.
         guest_io.output_of(job.result(), path)
 

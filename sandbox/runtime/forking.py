@@ -14,6 +14,7 @@ from sandbox.review import store
 from sandbox.review.copy_layer import copy_tree
 from sandbox.review.snapshot import copy_changes
 from sandbox.review.store import ChangeStore
+from sandbox.runtime import kept_root
 from sandbox.runtime.client import Connection
 from sandbox.runtime.lifecycle import join, launch, recording_refusal, removed_on_failure, resumed, saved
 from sandbox.runtime.named import NamedSandbox, SandboxState
@@ -42,11 +43,13 @@ def fork(source: str | Connection, name: str, *, tied: bool) -> Connection:
                 + f"\nto put it under review: sandbox stop {state.name} && sandbox up {state.name} --review"
                 * bool(state.name)
             )
+        if bounded.filesystem.writable_root and not state.name:
+            raise PolicyError("a writable root can be forked only from a sandbox that has a name")
         seed = ChangeStore(runs.new_id())
         copy = resumed(replace(_for_fork(state), name=name, run=seed.run, forked_from=state.run))
         with removed_on_failure(named, seed):
             named.delete()
-            _copy_files(source, state, home, seed, named.home(copy))
+            _copy_files(source, state, home, seed, named.home(copy), name)
             stack.close()
             return launch(copy, command, tied)
 
@@ -89,11 +92,14 @@ def _copy_files(
     home: str | None,
     seed: ChangeStore,
     new_home: KeptHome | None,
+    name: str,
 ) -> None:
     is_live = isinstance(source, Connection)
     with source.holding("freeze") if isinstance(source, Connection) else ExitStack():
         changes = ChangeStore(state.run or "")
         copy_changes(changes if is_live else changes.holder(), seed, is_live=is_live)
+        if state.name:
+            kept_root.copy(state.name, name, state.run if is_live else None)
         if home and new_home and os.path.isdir(home):
             with store.explain_os_errors("copy the sandbox's home"):
                 copy_tree(home, new_home.files, "copying the home")

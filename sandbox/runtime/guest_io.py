@@ -37,13 +37,17 @@ def start_script(
     )
 
 
-def start_read(connection: Connection, path: AnyPath, max_size: int) -> RemoteJob:
-    options = {"timeout": _TIMEOUT_SECONDS, "max_output": max_size + 4096}
+def start_read(connection: Connection, path: AnyPath, max_size: int, user: str | None = None) -> RemoteJob:
+    options = {"timeout": _TIMEOUT_SECONDS, "max_output": max_size + 4096, "user": user}
     return start_script(connection, _READ_SCRIPT, path, b"", str(max_size + 1), **options)
 
 
-def start_write(connection: Connection, path: AnyPath, data: bytes | str) -> RemoteJob:
-    return start_script(connection, _WRITE_SCRIPT, path, data, timeout=_TIMEOUT_SECONDS, max_output=4096)
+def start_write(
+    connection: Connection, path: AnyPath, data: bytes | str, user: str | None = None
+) -> RemoteJob:
+    return start_script(
+        connection, _WRITE_SCRIPT, path, data, timeout=_TIMEOUT_SECONDS, max_output=4096, user=user
+    )
 
 
 def output_of(result: Result[bytes], path: AnyPath, max_size: int = MAX_FILE) -> bytes:

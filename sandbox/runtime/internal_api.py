@@ -122,7 +122,11 @@ class InternalSandbox(Sandbox):
 
     def to_guest_path(self, path: str) -> str:
         has_mounts = self._connection.greeting["mounts"]
-        return path if has_mounts else str(self._connection.call("guest_path", path=path).result())
+        return (
+            path
+            if has_mounts and not self._connection.greeting.get("workspace_at")
+            else str(self._connection.call("guest_path", path=path).result())
+        )
 
     def hints(self, stderr: str, cwd: str) -> list[str]:
         return list(self._connection.call("hints", stderr=stderr, cwd=cwd, argv=[], status=1).result())

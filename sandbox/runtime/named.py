@@ -2,6 +2,7 @@
 
 sandbox.json    its workspace, policy and latest run
 HASH/           its home, in the form of `kept_home.py`
+root/           the changes to its writable root; see `kept_root.py`
 socket          where its owner listens
 log             what its owner has printed since it started
 running.lock    held by its owner
@@ -114,6 +115,9 @@ class NamedSandbox:
         paths.replace_file(self._file, json.dumps(state.to_json()).encode(), durable=True)
 
     def delete(self) -> None:
+        from sandbox.runtime import kept_root
+
+        kept_root.remove(self.name)
         self._file.unlink(missing_ok=True)
         remove_tree(self.folder)
 

@@ -128,6 +128,7 @@ class RemoteJob:
         env: Mapping[str, str] | None = None,
         max_output: int = MAX_OUTPUT,
         pty: bool = False,
+        user: str | int | None = None,
         on_stdout: Callable[[bytes], object] | None = None,
         **more: object,
     ) -> Self:
@@ -148,6 +149,10 @@ class RemoteJob:
             raise PolicyError("a command and its variables cannot hold NUL, nor a variable's name `=`")
         if pty and stdin_data is not None:
             raise PolicyError("a command on a terminal takes no `input`; type it with `write`")
+        if user is not None:
+            from sandbox.policy.models import Policy  # `exec --in` starts sooner without it.
+
+            more["user"] = Policy(user=user).user
         if pty:
             more |= dict.fromkeys(("stdin", "stdout", "stderr"), "terminal")
         else:

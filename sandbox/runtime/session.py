@@ -37,12 +37,14 @@ from sandbox.filesystem.mounts import check_count
 from sandbox.filesystem.plan import MountPlan, build_mount_plan
 from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy import layers, taint_store
-from sandbox.runtime import known_credentials, post_run_scan, project_hints
+from sandbox.policy.models import Policy
+from sandbox.policy.system_policy import SystemPolicy
+from sandbox.runtime import kept_root, known_credentials, post_run_scan, project_hints
 from sandbox.runtime.disk import DiskWatch
 from sandbox.runtime.git_notices import GitWatcher
 from sandbox.runtime.private_folders import RunFolders
 from sandbox.runtime.run_config import RunConfig
-from sandbox.util.errors import AuditLogError, SandboxError, UnavailableError
+from sandbox.util.errors import AuditLogError, PolicyError, SandboxError, UnavailableError
 from sandbox.util.eventloop import EventLoop
 from sandbox.util.pathnames import link_target
 from sandbox.util.text import listing, say
@@ -165,6 +167,7 @@ class Session:
                 if self._capture:
                     self._capture.open()
                 self._with_backend(lambda backend: self._launch(backend, context, single_command))
+                names |= {"image_digest": image.digest} if (image := self.instance.image) else {}
             finally:
                 self.run_log.start(self.run_config.command, self.backend, self._grants(), **names)
             if (
@@ -204,9 +207,15 @@ class Session:
 
                 self.warn(*auto_prune.after_run(self.policy.audit))
 
-    def log_command(self, argv: Sequence[str]) -> None:
+    def check_user(self, user: str) -> None:
+        """For a command that is to run as another user than the policy's."""
+        if not self.capabilities.images:
+            raise PolicyError(f"{self.backend} has only the user who started it")
+        SystemPolicy.load().apply(Policy(user=user), self.workspace)
+
+    def log_command(self, argv: Sequence[str], user: str | None = None) -> None:
         """For each command of a sandbox that runs several."""
-        self.run_log.audit_log.write("command", argv=argv)
+        self.run_log.audit_log.write("command", argv=argv, **({"as_user": user} if user else {}))
         if leftovers.words_of_moves(argv):
             self._commands.append(argv)
 
@@ -246,6 +255,7 @@ class Session:
 
     def quarantine_scan(self, is_news: Callable[[str], bool] = bool) -> quarantine.QuarantineResult:
         """Every process in the sandbox must be dead. `is_news` chooses among the files that are only reported."""
+        self.instance.reclaim_files()
         if self.run_config.name and post_run_scan.is_idle(self.run):
             result = quarantine.quarantine_new_metadata(quarantine.Baseline.empty(), self.run)
         else:
@@ -303,8 +313,10 @@ class Session:
                     f"the changes of run {earlier} had moved to run {holder}, so this went on from those"
                 )
         check_count(len(self.mount_plan.mounts))
+        name, environ = self.run_config.name, self.run_config.environ
+        root = kept_root.folder(name, backend.name, self.policy) if name else None
         return SandboxSpec(
-            self.run, self.policy, self.mount_plan, overlays, self.run_config.environ, self.proxy, borrowed
+            self.run, self.policy, self.mount_plan, overlays, environ, self.proxy, borrowed, root
         )
 
     def _launch(

@@ -35,6 +35,7 @@ class JobRequest:
     env: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
     umask: int | None = None
+    user: str | None = None
     # `data` is a pipe that gets the message's data and is closed. `descriptor` is a pipe that came with the message.
     stdin: Literal["data", "pipe", "terminal", "descriptor"] = "data"
     stdout: Literal["null", "pipe", "terminal"] = "pipe"
@@ -124,6 +125,7 @@ class Job:
                     self._terminal,
                     self.marker,
                     request.umask,
+                    request.user,
                 )
             )
             host_ends.pop_all()

@@ -54,8 +54,10 @@ class JobTable:
                 self._upkeep.before_command()
             if self.is_stopping or session.failure:
                 raise SandboxError(session.failure or "this sandbox is closed")
+            if request.user:
+                session.check_user(request.user)
             if request.logged:
-                session.log_command(request.argv)
+                session.log_command(request.argv, request.user)
             marker = os.urandom(8).hex() if self._upkeep else ""
             job = Job(self._loop, next(self._numbers), request, starter, marker)
             job.blocked_mark = session.proxy.mark()

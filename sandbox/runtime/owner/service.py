@@ -79,7 +79,9 @@ class Owner:
             "backend": session.backend,
             "host_tools": session.capabilities.host_tools,
             "mounts": session.capabilities.mounts,
+            "image": vars(image) if (image := session.instance.image) else None,
             "workspace": str(session.workspace),
+            "workspace_at": plan.workspace_at,
             "cwd": str(session.cwd),
             "home": plan.home,
             "home_on_host": plan.kept_home.files
