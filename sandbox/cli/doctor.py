@@ -173,7 +173,8 @@ def _check_backend(name: str, image: str | None, limits: Limits, may_build: bool
 
 
 def _has_images(image: str | None) -> bool:
-    from sandbox.backends.docker import engine, images, sockets
+    from sandbox.backends import sockets
+    from sandbox.backends.docker import engine, images
 
     client = engine.Engine(sockets.find_socket(os.environ))
     kinds = ["proxy"] if image else ["proxy", "workspace"]

@@ -12,7 +12,8 @@ BASES = {
 
 @cache
 def built(kind):
-    from sandbox.backends.docker import engine, images, sockets
+    from sandbox.backends import sockets
+    from sandbox.backends.docker import engine, images
 
     with open(__file__) as turn:  # Tests run side by side, and one build is enough.
         fcntl.flock(turn, fcntl.LOCK_EX)

@@ -10,8 +10,8 @@ from sandbox.backends.docker import limits
 from sandbox.backends.docker.engine import Engine
 from sandbox.backends.docker.instance import PINNED_VIEW
 from sandbox.backends.docker.plan import DockerPlan, container_mounts
-from sandbox.backends.docker.sockets import chooser, find_socket
 from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.backends.sockets import chooser, find_socket
 from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mount, Mounts, check_count
 from sandbox.filesystem.plan import MountPlan

@@ -16,7 +16,7 @@ from docker.credentials import StoreError
 from docker.errors import APIError, DockerException, NotFound
 
 from sandbox.backends.docker import podman
-from sandbox.backends.docker.sockets import check_answers
+from sandbox.backends.sockets import check_answers
 from sandbox.filesystem.programs import find_program, is_project_environment, passed_over
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError, UnavailableError

@@ -10,7 +10,7 @@ from support import images
 from support.env import SECRET, ok, put, wait_for
 
 from sandbox import Policy, Sandbox
-from sandbox.backends.docker.sockets import _answers
+from sandbox.backends.sockets import _answers
 
 COMMAND, CONFIG = shlex.split(os.environ["TEST_PODMAN"]), Path(os.environ["CONTAINERS_CONF"]).read_text()
 ENVIRON = dict(os.environ)

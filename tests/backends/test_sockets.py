@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from support.env import ok, put, sandbox_writing
 
-from sandbox.backends.docker import sockets
-from sandbox.backends.docker.sockets import check_answers, find_socket
+from sandbox.backends import sockets
+from sandbox.backends.sockets import check_answers, find_socket
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import UnavailableError
 
