@@ -150,14 +150,14 @@ class SystemPolicy:
         bound = self.value("env", "keep")
         return bound is None or any(fnmatchcase(name, pattern) for pattern in bound)
 
-    def check_server(self, what: str, url: str) -> None:
-        """Raise unless the network rules permit a POST below `url`, which the launcher makes outside the proxy."""
+    def check_server(self, what: str, url: str, method: str = "POST") -> None:
+        """Raise unless the network rules permit a request below `url`, which the launcher makes outside the proxy."""
         if self.allow is None and not self.value("network", "deny"):
             return
         host, port = _host_and_port(what, url)
         authority, path = hostnames.join_authority(host, port), urlsplit(url).path.rstrip("/") + "/"
         allow = (authority,) if self.allow is None else self.allow
-        verdict = Rules(allow, self.value("network", "deny") or ()).request(host, port, "POST", path)
+        verdict = Rules(allow, self.value("network", "deny") or ()).request(host, port, method, path)
         if not verdict.allowed:
             raise self.exceeded(f"{what}: {authority} exceeds the system policy: {verdict.reason}")
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Self
@@ -32,6 +32,7 @@ class FileCounter:
 
     def __init__(self, action: str, total: int = 0, unit: str = "files") -> None:
         self._action, self._total, self._unit, self._done = action, total, unit, 0
+        self.measure: Callable[[], int] = lambda: self._done  # Replace it for work that is not in items.
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._report, daemon=True)
 
@@ -51,7 +52,8 @@ class FileCounter:
             self._done += 1
 
     def _text(self) -> str:
-        return f"{self._action}: {self._done:,}{f' of {self._total:,}' if self._total else ''} {self._unit}"
+        total = f" of {self._total:,}" if self._total else ""
+        return f"{self._action}: {self.measure():,}{total} {self._unit}"
 
     def _report(self) -> None:
         if not os.isatty(2) or os.environ.get("TERM") == "dumb":
