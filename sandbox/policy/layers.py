@@ -40,12 +40,18 @@ def user_file() -> Path:
 
 
 def load_policy(
-    workspace: str | os.PathLike[str] = ".", config: str | os.PathLike[str] | None = None
+    workspace: str | os.PathLike[str] = ".",
+    config: str | os.PathLike[str] | None = None,
+    *,
+    discover: bool = True,
 ) -> Policy:
-    """Read the config files as the command line does, from the baseline to the workspace's, and then `config`."""
+    """Read the config files as the command line does, from the baseline to the workspace's, and then `config`.
+
+    Without `discover`, only `config` and the profiles that it names are read.
+    """
     from sandbox.policy.system_policy import SystemPolicy  # It imports this module.
 
-    found = load(Path(Taint().resolve(workspace)), Path(config) if config else None)
+    found = load(Path(Taint().resolve(workspace)), Path(config) if config else None, discover=discover)
     tables = merged(found.layers)
     # With their names still in it, a `Sandbox` would apply the profiles again, over what the caller has changed.
     if names := tables.pop("profiles", ()):

@@ -95,3 +95,10 @@ def test_git_that_cannot_replace_a_config_gets_a_hint_and_the_guard_can_be_ended
     ok(env.cli("trust", "--revoke", "ci.toml"))
     ok(env.run("git", "checkout", "ci.toml"))
     assert (env.work / "ci.toml").read_text() == "# a\n"
+
+
+def test_without_discovery_only_the_named_file_is_read(env):
+    put(layers.user_file(), 'network.allow = ["user.test"]')
+    named = put(env.root / "named.toml", 'network.allow = ["named.test"]')
+    assert load_policy(config=named).network.allow == ("user.test", "named.test")
+    assert load_policy(config=named, discover=False).network.allow == ("named.test",)
