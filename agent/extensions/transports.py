@@ -143,7 +143,7 @@ def start_sandbox(
     policy = Policy(
         **parent.model_dump(include={"backend", "image", "audit"}, exclude_unset=True),
         limits=parent.limits.model_dump(exclude={"timeout"}, exclude_none=True),
-        filesystem=parent.filesystem.model_dump(include={"hide", "protect"})
+        filesystem=parent.filesystem.model_dump(include={"hide", "protect", "workspace_at"})
         | {"read": server.read, "write": server.write, "read_only": True},
         network=parent.network.model_dump(
             include={"resolve", "upstream_ca", "secrets_in_url", "addons", "debug"}, exclude_unset=True

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from sandbox.backends.cleanup import CleanupWatchdog
@@ -206,6 +206,11 @@ class Backend(ABC):
 
     @abstractmethod
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None: ...
+
+    @classmethod
+    def capabilities_for(cls, policy: Policy) -> Capabilities:
+        has_image = policy.image and cls.capabilities.images
+        return replace(cls.capabilities, host_tools=False, layers=False) if has_image else cls.capabilities
 
     @classmethod
     def check(cls, policy: Policy) -> None:

@@ -15,6 +15,12 @@ from sandbox.filesystem.plan import MountPlan
 from sandbox.util import paths
 
 GUEST_FOLDER = "/.sandbox"  # Holds the generated files, on a backend with its own root filesystem.
+# Where programs that ignore SSL_CERT_FILE look for CA certificates.
+CA_BUNDLE_PATHS = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/ssl/cert.pem",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+)
 
 
 def variables(
@@ -30,7 +36,7 @@ def variables(
     return {
         **(environment.tool_variables(spec.environ) if host_tools else {}),
         **spec.mount_plan.user_settings(host_tools=host_tools).variables,
-        **environment.default_variables(spec.environ, spec.mount_plan.home),
+        **environment.default_variables(spec.environ, spec.mount_plan.home, spec.policy),
         **spec.mount_plan.guest_git.variables(folder, host_tools=host_tools),
         "SANDBOX_RUN": spec.run,
         **{name: value for name, value in requested.items() if name not in guest_env.variables},

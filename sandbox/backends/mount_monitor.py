@@ -8,7 +8,8 @@ import select
 from collections.abc import Callable, Iterable, Sequence
 
 from sandbox.backends.base import RunContext
-from sandbox.filesystem.mounts import Mount, Mounts
+from sandbox.filesystem.mounts import Mount
+from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import forget_sockets, is_socket, recent_sockets
 from sandbox.util import mountinfo
 
@@ -19,18 +20,24 @@ _POLL_SECONDS = 1.0
 class MountMonitor:
     """Watches the mount table of `pid`. `remount` takes (access, path) pairs, and returns whether all succeeded.
 
-    The table lists anti-rename mounts under `pinned_view`.
+    The table lists anti-rename mounts under `pinned_view`. `anchors` are paths inside that must stay mount points.
     """
 
     def __init__(
         self,
         pid: int,
-        mounts: Mounts,
+        mount_plan: MountPlan,
         context: RunContext,
         remount: Callable[[Sequence[tuple[str, str]]], bool],
         pinned_view: str,
+        anchors: Iterable[str] = (),
     ) -> None:
-        self._pinned_view = pinned_view
+        self._pinned_view, self._plan, self._anchors, mounts = (
+            pinned_view,
+            mount_plan,
+            set(anchors),
+            mount_plan.mounts,
+        )
         self._pid, self._mounts, self._context, self._remount = pid, mounts, context, remount
         self._granted_sockets = {
             mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"
@@ -81,17 +88,23 @@ class MountMonitor:
 
     def _remount_detached(self) -> None:
         try:
-            mounted = {mount.path.removeprefix(self._pinned_view) for mount in mountinfo.read(self._pid)}
+            listed = {mount.path for mount in mountinfo.read(self._pid)}
         except OSError:  # The sandbox has ended.
             return
+        if listed and (moved := self._anchors - listed):
+            self._context.abort(
+                f"a folder above {min(moved)} was renamed, so its files could no longer be guarded"
+            )
+            return
+        mounted = {self._plan.to_host(path).removeprefix(self._pinned_view) for path in listed}
         detached = sorted(self._expected.keys() - mounted, key=lambda path: path.split("/"))
         self._any_detached = bool(detached)
         root = f"/proc/{self._pid}/root"
         for path in detached:
-            if os.path.lexists(root + path):
+            if os.path.lexists(inside := root + self._plan.to_guest(path)):
                 # Retry, since the host may replace the file again during the mount.
                 remounted = any(self._remount([(self._expected[path], path)]) for _ in range(3))
-                if not remounted and os.path.lexists(root + path):
+                if not remounted and os.path.lexists(inside):
                     self._context.abort(f"{path} was replaced on the host and could not be guarded again")
                     return
                 self._report(path)

@@ -65,7 +65,7 @@ GROUPS: dict[str, list[Denial]] = {
 
 
 @cache
-def program(architecture: str | None = None) -> bytes:
+def program(architecture: str | None = None, *, fakes_chown: bool = False) -> bytes:
     """The filter as BPF, for this machine or for `x86_64` or `aarch64`. A call by another ABI kills the process."""
     pyseccomp = libseccomp.load()
     rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
@@ -84,4 +84,7 @@ def program(architecture: str | None = None) -> bytes:
             [pyseccomp.Arg(denial.when[0], pyseccomp.MASKED_EQ, *denial.when[1:])] if denial.when else []
         )
         rules.add_rule(pyseccomp.ERRNO(denial.error), denial.syscall, *conditions)
+    # Where root is the only user, package managers could not otherwise install a file that belongs to another.
+    for name in ("chown", "lchown", "fchown", "fchownat") if fakes_chown else ():
+        rules.add_rule(pyseccomp.ERRNO(0), name)
     return libseccomp.export(rules)

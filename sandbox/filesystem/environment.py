@@ -8,11 +8,12 @@ from fnmatch import translate
 from pathlib import Path
 
 from sandbox.filesystem import toolchains
-from sandbox.policy.models import Env
+from sandbox.policy.models import Env, Policy, account_of
 from sandbox.util.pathnames import within
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 _USER_VARIABLES = frozenset((*_DATA["user"], *_DATA["terminal"]))
+_NAMES = ("USER", "LOGNAME")
 _TOOL_VARIABLES = toolchains.VARIABLES | frozenset(_DATA["tools"])
 _TOOL_PATTERN = re.compile("|".join(_DATA["tool_patterns"]))
 
@@ -29,10 +30,18 @@ def _is_tool_variable(name: str) -> bool:
     return name in _TOOL_VARIABLES or bool(_TOOL_PATTERN.fullmatch(name))
 
 
-def default_variables(environ: Mapping[str, str], home: str) -> dict[str, str]:
-    variables = {name: value for name, value in environ.items() if name in _USER_VARIABLES}
-    # As root, tar restores file owners, which needs a capability that the sandbox lacks.
-    if os.getuid() == 0:
+def preferences(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if name in _USER_VARIABLES}
+
+
+def default_variables(environ: Mapping[str, str], home: str, policy: Policy | None = None) -> dict[str, str]:
+    variables, account = preferences(environ), account_of(policy) if policy else None
+    if account:
+        name = account.partition(":")[0]
+        variables = {key: variables[key] for key in variables if key not in _NAMES}
+        variables |= {} if name.isdigit() else dict.fromkeys(_NAMES, name)
+    # As root, tar restores file owners, which needs a capability that only an image's root has.
+    if (name in ("root", "0") and not (policy and policy.image)) if account else os.getuid() == 0:
         variables["TAR_OPTIONS"] = "--no-same-owner"
     return variables | {"HOME": home}
 

@@ -79,7 +79,7 @@ class PathAccess:
 
 
 def path_access(mount_plan: MountPlan, path: str) -> PathAccess:
-    real = os.path.realpath(os.path.join(mount_plan.workspace, os.path.expanduser(path)))
+    real = os.path.realpath(mount_plan.to_host(os.path.join(mount_plan.workspace, os.path.expanduser(path))))
     return _access_at(mount_plan, real)
 
 

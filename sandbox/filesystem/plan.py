@@ -173,9 +173,10 @@ class _PlanBuilder:
 
         self.add_defaults()
         self.add_grants()
-        if not run_policy.image:
+        has_image = run_policy.image and run_policy.backend != "seatbelt"
+        if not has_image:
             self.add_toolchains()
-        if self.policy.host_caches and not run_policy.image:
+        if self.policy.host_caches and not has_image:
             self.add_caches()
         left_out = self.bounds.drop_toolchains(self.mounts)
 

@@ -42,9 +42,21 @@ def _data() -> dict[str, Any]:
 
 
 class Refusals:
-    """`root` is where the host finds the sandbox's files. `copies` are the paths of copied settings files."""
+    """`root` is where the host finds the sandbox's files. `copies` are the paths of copied settings files.
 
-    def __init__(self, root: str, mounts: Mounts, home: str, copies: Container[str]) -> None:
+    `moved` has the workspace's path on the host and inside, if those differ.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        mounts: Mounts,
+        home: str,
+        copies: Container[str],
+        moved: tuple[str, str] | None = None,
+        has_image: bool = False,
+    ) -> None:
+        self._moved, self._has_image = moved, has_image
         self.root, self._mounts, self._home, self._copies = root, mounts, home, copies
         self._host_kinds = {entry.path: entry.kind for entry in mountinfo.read("self")}
         self._routine = _data()["routine"]
@@ -64,7 +76,10 @@ class Refusals:
 
     def is_refused(self, operation: Operation, real: str) -> bool:
         """`real` is a path in the sandbox with no symlink on the way."""
-        if real.startswith("/proc/"):
+        if self._moved and within(real, self._moved[1]):
+            real = self._moved[0] + real[len(self._moved[1]) :]
+        # An image's own files are not the host's, so what would work outside says nothing about them.
+        if real.startswith("/proc/") or (self._has_image and not self._mounts.covering(real)):
             return False
         return self._fails_inside(operation, real) and self._works_outside(operation, real)
 
@@ -85,9 +100,9 @@ class Refusals:
         mount = self._mounts.covering(real)
         if operation == "read" and mount and mount.from_host and mount.role != "private":
             return False
-        mode, parent = _mode(self.root + real), os.path.dirname(real)
+        mode, parent = _mode(self._inside(real)), os.path.dirname(real)
         if mode is None:
-            if operation in _CREATING and os.access(self.root + parent, os.X_OK):
+            if operation in _CREATING and os.access(self._inside(parent), os.X_OK):
                 return self._is_read_only(parent)
             if mount and mount.role == "private":  # `mkdir -p` may start with the deepest folder.
                 return operation != "mkdir" or mount.access == "parent"
@@ -122,9 +137,14 @@ class Refusals:
             return os.access(real, os.X_OK) and os.path.isfile(real)
         return os.access(real, os.W_OK if ACCESS[operation] == "write" else os.R_OK)
 
+    def _inside(self, path: str) -> str:
+        if self._moved and within(path, self._moved[0]):
+            path = self._moved[1] + path[len(self._moved[0]) :]
+        return self.root + path
+
     def _is_read_only(self, real: str) -> bool:
         try:
-            return bool(os.statvfs(self.root + real).f_flag & os.ST_RDONLY)
+            return bool(os.statvfs(self._inside(real)).f_flag & os.ST_RDONLY)
         except OSError:
             return False
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sandbox.review.entries import Change, Entry
-from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import NoFollowTree, digest, open_regular
 from sandbox.util import paths
+from sandbox.util.reflink import clone
 
 MAX_ORIGINAL_BYTES = 64 << 20  # Up to this size, an edited file's old content is kept, for a diff or a merge.
 _MAX_SINGLE_FSYNCS = 100  # For more files than this, one sync() is quicker than an fsync() of each.

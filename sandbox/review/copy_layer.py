@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from sandbox.review import overlay
 from sandbox.review.baseline import Fingerprint, fingerprint
-from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
 from sandbox.util.progress import FileCounter
+from sandbox.util.reflink import clone
 
 
 class ListingEntry(NamedTuple):

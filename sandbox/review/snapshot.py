@@ -6,11 +6,11 @@ from dataclasses import replace
 from sandbox.review.blobs import BlobStore
 from sandbox.review.collect import collect_changes, read_layers
 from sandbox.review.entries import Entry
-from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import NoFollowTree
 from sandbox.review.store import ChangeStore, Manifest, explain_os_errors
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
+from sandbox.util.reflink import clone
 
 
 class _CopyingBlobStore(BlobStore):

@@ -9,9 +9,9 @@ from itertools import chain
 
 from sandbox.review.blobs import BlobStore, needs_full_sync
 from sandbox.review.entries import Change, Entry, is_a
-from sandbox.review.reflink import clone
 from sandbox.review.safe_fs import ABSENT, NoFollowTree
 from sandbox.util.progress import FileCounter
+from sandbox.util.reflink import clone
 
 _DRAFT = ".sandbox-{}.draft"
 

@@ -165,8 +165,9 @@ class DiskWatch:
 
     def _processes(self) -> Iterator[str]:
         """Those that have this run's own folder at its path inside, whichever backend started them."""
-        with suppress(OSError, StopIteration):
-            inside, on_host = next(iter(self._private.items()))
+        with suppress(OSError, ValueError):
+            # An image may have the home elsewhere.
+            inside, on_host = min(self._private.items(), key=lambda item: not item[0].endswith("/tmp"))
             own = os.stat(on_host)
             for name in filter(str.isdigit, os.listdir("/proc")):
                 with suppress(OSError):

@@ -102,7 +102,9 @@ def _copy_files(
             kept_root.copy(state.name, name, state.run if is_live else None)
         if home and new_home and os.path.isdir(home):
             with store.explain_os_errors("copy the sandbox's home"):
-                copy_tree(home, new_home.files, "copying the home")
+                copy_tree(
+                    home, new_home.files, "copying the home", is_upper=True
+                )  # It may lie over an image's.
                 if os.path.isdir(layers := f"{os.path.dirname(home)}/layers"):
                     copy_tree(layers, new_home.layers, "copying the home", is_upper=True)
                 with suppress(FileNotFoundError):

@@ -10,6 +10,7 @@ from sandbox.audit.writer import AuditLog
 from sandbox.backends.base import RunContext, SandboxSpec
 from sandbox.filesystem import caches, leftovers, scratch
 from sandbox.filesystem.leftovers import PrivateFolders
+from sandbox.filesystem.mounts import HOST_TOOL_ROLES
 from sandbox.filesystem.program_home import HomeFile, ProgramHome, shares_login
 from sandbox.policy.taint import ctime
 from sandbox.runtime.disk import DiskWatch
@@ -102,7 +103,9 @@ class RunFolders:
             layers += (f"{kept.layers}/{scratch.layer_name(path)}" for path in self._private.layers)
 
         def is_counted(path: str) -> bool:
-            mount = plan.mounts.covering(path)
+            mount = plan.mounts.covering(path := plan.to_host(path))
+            if self._spec.policy.filesystem.writable_root and (not mount or mount.role in HOST_TOOL_ROLES):
+                return True
             return bool(mount and (mount.role == "private" or mount.layered)) or within_any(path, staged)
 
         folders = dict.fromkeys((*private.values(), *layers), 0) | dict(others)

@@ -128,7 +128,9 @@ class Session:
             self.policy,
             self.run_config.command,
             capture.path if capture and not capture.is_linked else None,
-            self._own_home,
+            None
+            if self.policy.filesystem.writable_root
+            else self._own_home,  # There home is part of the root.
         )
         if capture and capture.is_linked and mount_plan.mounts.at(capture.path):
             mount_plan.mounts.remove(capture.path)  # It would hide the capture that the symlink replaces.
@@ -278,7 +280,7 @@ class Session:
         for name in registry.candidates(self.policy.backend, self.policy.image):
             try:
                 backend = registry.load(name)(self._in_place_plan, self.run_config.environ)
-                self.backend, self.capabilities = name, backend.capabilities
+                self.backend, self.capabilities = name, backend.capabilities_for(self.policy)
                 backend.check(self.policy)
                 result = use(backend)
             except UnavailableError as error:
@@ -331,7 +333,7 @@ class Session:
             self.settings |= UserSettings(files=nss.home_files(GUEST_FOLDER))
         if self.policy.filesystem.host_caches and not self.capabilities.layers:
             self.settings.warnings.append(
-                "the host's caches were not used, since only bubblewrap can show them"
+                "the host's caches were not used, since only bubblewrap can show them, and not to an image"
             )
         try:
             with ExitStack() as cleanup:

@@ -4,17 +4,22 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 
-from sandbox.backends import guest_files, masks
+from sandbox.backends import accounts, guest_files, masks
 from sandbox.backends.base import Backend, Capabilities, SandboxSpec
 from sandbox.backends.bubblewrap import late_mounts
 from sandbox.backends.bubblewrap.args import Step, copy_steps, file_step, read_only_steps, root_steps
 from sandbox.backends.bubblewrap.config_copies import ConfigCopies
+from sandbox.backends.bubblewrap.image_root import ImageRoot, without_host_programs
+from sandbox.backends.bubblewrap.kept_layers import KeptLayers
 from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
+from sandbox.backends.bubblewrap.root import HostRoot, check_workspace_place
 from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.programs import find_program, passed_over
-from sandbox.util.errors import UnavailableError
+from sandbox.policy.models import Policy
+from sandbox.util.errors import PolicyError, UnavailableError
 
 _ISOLATION = (
     Step(("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")),
@@ -23,18 +28,19 @@ _ISOLATION = (
     # Leaving the launcher's session gives up its controlling terminal, which prevents TIOCSTI injection.
     Step(("--new-session", "--die-with-parent")),
 )
-# Where programs that ignore SSL_CERT_FILE look for CA certificates.
-_CA_BUNDLE_PATHS = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/ssl/cert.pem",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-)
 
 
 class Bubblewrap(Backend):
     name = "bubblewrap"
     capabilities = Capabilities(
-        host_tools=True, layers=True, mounts=True, own_network=True, limits=True, quick_spawn=True, trace=True
+        host_tools=True,
+        layers=True,
+        mounts=True,
+        own_network=True,
+        limits=True,
+        quick_spawn=True,
+        trace=True,
+        images=True,
     )
 
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
@@ -47,6 +53,14 @@ class Bubblewrap(Backend):
             )
         self.program = program
 
+    @classmethod
+    def check(cls, policy: Policy) -> None:
+        super().check(policy)
+        if policy.filesystem.writable_root and not policy.image:
+            raise PolicyError(
+                "--writable-root needs an image, since the host's programs stay read-only: add --image"
+            )
+
     @cached_property
     def overlays(self) -> bool:  # type: ignore[override]
         # Searching the binary for the option is quicker than running it.
@@ -54,20 +68,23 @@ class Bubblewrap(Backend):
             return b"--overlay-src" in file.read()
 
     def plan(self, spec: SandboxSpec) -> BubblewrapPlan:
-        guest_env, mounts = spec.proxy.guest_env(GUEST_FOLDER), spec.mount_plan.mounts
-        own_files = {**guest_env.files, **guest_files.git_files(spec.mount_plan, GUEST_FOLDER)}
-        generated = {
-            f"/etc/{name}": data
-            for name, data in guest_files.etc_files(
-                spec.mount_plan, guest_env, os.getuid(), os.getgid(), host_tools=True
-            ).items()
-        }
+        host_mounts, host_tools, user = spec.mount_plan.mounts, not spec.policy.image, spec.policy.user
+        for_entrypoint: list[Mount] = []
+        if not host_tools:
+            spec, for_entrypoint = without_host_programs(spec)
+        check_workspace_place(spec)
+        mount_plan, mounts = spec.mount_plan, spec.mount_plan.mounts
+        guest_env = spec.proxy.guest_env(GUEST_FOLDER)
+        own_files = guest_env.files | guest_files.git_files(mount_plan, GUEST_FOLDER, host_tools=host_tools)
+        ids = accounts.on_host(user) if user and host_tools else (os.getuid(), os.getgid())
+        etc = guest_files.etc_files(mount_plan, guest_env, *ids, host_tools=host_tools)
+        generated = {f"/etc/{name}": data for name, data in etc.items()}
         generated["/etc/gitconfig"] = own_files["gitconfig"]
         if bundle := guest_env.files.get(os.path.basename(guest_env.variables.get("SSL_CERT_FILE", ""))):
-            generated |= dict.fromkeys(filter(os.path.exists, _CA_BUNDLE_PATHS), bundle)
-        copies = spec.mount_plan.user_settings(host_tools=True).copies
+            generated |= dict.fromkeys(filter(os.path.exists, guest_files.CA_BUNDLE_PATHS), bundle)
+        copies = mount_plan.user_settings(host_tools=host_tools).copies
         late = late_mounts.select(mounts, copies)
-        early = [mount for mount in mounts if mount.path not in late]
+        early = [*for_entrypoint, *(mount for mount in mounts if mount.path not in late)]
         steps = (
             *_ISOLATION,
             *root_steps(spec, early, generated),
@@ -81,5 +98,15 @@ class Bubblewrap(Backend):
                 for name, mode in masks.MODES.items()
             ),
         )
-        variables = guest_files.variables(spec, guest_env, GUEST_FOLDER)
-        return BubblewrapPlan(self.program, spec, steps, tuple(read_only_steps(early)), late, variables)
+        variables = guest_files.variables(spec, guest_env, GUEST_FOLDER, host_tools=host_tools)
+        root = HostRoot(spec) if host_tools else ImageRoot(spec, etc, bundle, copies)
+        last_steps = tuple(read_only_steps(early))
+        return BubblewrapPlan(self.program, spec, steps, last_steps, late, variables, root, host_mounts)
+
+    @classmethod
+    def copy_root(cls, source: str, target: str, live_run: str | None) -> None:
+        KeptLayers(source).copy_to(target, is_live=bool(live_run))
+
+    @classmethod
+    def remove_root(cls, folder: str) -> None:
+        KeptLayers(folder).remove()

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from sandbox.backends.base import ExecSpec
 from sandbox.backends.bubblewrap.args import Step, file_step
-from sandbox.backends.guest_files import GUEST_FOLDER
-from sandbox.filesystem.plan import MountPlan
+from sandbox.filesystem.mounts import Mounts
 
 # Variables that cannot go through the shell. Some would make it load untrusted code before "go" (LD_PRELOAD,
 # BASH_ENV), some it sets itself, and it drops those whose names are not identifiers.
@@ -35,19 +34,19 @@ class Entrypoint:
 
 
 def choose_entrypoint(
-    command: ExecSpec | None, variables: Mapping[str, str], mount_plan: MountPlan
+    command: ExecSpec | None, variables: Mapping[str, str], host_mounts: Mounts, folder: str
 ) -> Entrypoint:
-    """Use a shell where one will do, since it starts much faster than the supervisor."""
+    """Use a shell where one will do, since it starts much faster than the supervisor, whose files go in `folder`."""
     if (
         command is None
         or command.terminal is not None
         or len(command.argv) > _MAX_SHELL_ARGS
         or command.argv[0].startswith("-")
     ):
-        return _supervisor_entrypoint(mount_plan)
+        return _supervisor_entrypoint(host_mounts, folder)
     variables = {**variables, **command.env}
     if any(map(_UNFIT_FOR_SHELL.match, variables)):
-        return _supervisor_entrypoint(mount_plan)
+        return _supervisor_entrypoint(host_mounts, folder)
     descriptors = list(dict.fromkeys(fd for fd in command.stdio if fd is not None))
     sources = ["/dev/null" if fd is None else f"&{4 + descriptors.index(fd)}" for fd in command.stdio]
     # The shell enters its folder only after "go", or it would be beneath the mounts that are made until then.
@@ -60,22 +59,22 @@ def choose_entrypoint(
     return Entrypoint(steps, argv, descriptors, False)
 
 
-def traced_entrypoint(mount_plan: MountPlan) -> Entrypoint:
+def traced_entrypoint(host_mounts: Mounts, folder: str) -> Entrypoint:
     """Always the supervisor, since neither bubblewrap nor a shell can install a seccomp filter with a listener."""
     from sandbox.backends.bubblewrap.trace import calls
 
-    plain, path = _supervisor_entrypoint(mount_plan), f"{GUEST_FOLDER}/trace-filter"
+    plain, path = _supervisor_entrypoint(host_mounts, folder), f"{folder}/trace-filter"
     steps = [*plain.steps, file_step(path, calls.program())]
     return Entrypoint(steps, [*plain.argv, path, str(calls.number("seccomp"))], [], True)
 
 
-def _supervisor_entrypoint(mount_plan: MountPlan) -> Entrypoint:
+def _supervisor_entrypoint(host_mounts: Mounts, folder: str) -> Entrypoint:
     """The supervisor runs under the name `init`, so that `pkill -f python` in the sandbox does not match it."""
     python, prefix = os.path.realpath(sys.executable), os.path.realpath(sys.base_prefix)
     steps = [Step(("--as-pid-1", "--chdir", "/"))]
-    over = mount_plan.mounts.covering(prefix)
+    over = host_mounts.covering(prefix)
     if not (over and over.role == "system" and over.path != "/opt") and Path(python).is_relative_to(prefix):
-        guest_prefix = f"{GUEST_FOLDER}/runtime"
+        guest_prefix = f"{folder}/runtime"
         steps.append(
             Step(
                 (
@@ -94,8 +93,6 @@ def _supervisor_entrypoint(mount_plan: MountPlan) -> Entrypoint:
             )
         steps.append(Step(("--setenv", "LD_LIBRARY_PATH", f"{guest_prefix}/lib")))
         python = f"{guest_prefix}/bin/python"
-    steps.append(Step(("--symlink", python, f"{GUEST_FOLDER}/init")))
-    steps.append(file_step(f"{GUEST_FOLDER}/supervisor", str(Path(__file__).with_name("supervisor.py"))))
-    return Entrypoint(
-        steps, [f"{GUEST_FOLDER}/init", "-ISB", "-Xutf8", f"{GUEST_FOLDER}/supervisor"], [], True
-    )
+    steps.append(Step(("--symlink", python, f"{folder}/init")))
+    steps.append(file_step(f"{folder}/supervisor", str(Path(__file__).with_name("supervisor.py"))))
+    return Entrypoint(steps, [f"{folder}/init", "-ISB", "-Xutf8", f"{folder}/supervisor"], [], True)

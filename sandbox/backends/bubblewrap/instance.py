@@ -1,12 +1,14 @@
 """A running bubblewrap sandbox: starts it, puts the remaining guards in place before "go", and ends it."""
 
 import ctypes
+import json
 import os
 import signal
 import socket
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 
 from sandbox.backends import masks, mountpoints
 from sandbox.backends.base import ExecSpec, Instance, Monitor, ProcessHandle, RunContext, SandboxSpec
@@ -17,8 +19,10 @@ from sandbox.backends.bubblewrap.diagnosis import diagnose
 from sandbox.backends.bubblewrap.entrypoint import Entrypoint
 from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.limits import Limiter
+from sandbox.backends.bubblewrap.root import HostRoot
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.backends.idmap import IdMap
 from sandbox.backends.limits.defaults import OOM_SCORE
 from sandbox.backends.mount_monitor import MountMonitor
 from sandbox.backends.spawn import reap, spawn
@@ -40,27 +44,30 @@ class BubblewrapInstance(Instance):
     def __init__(
         self,
         program: str,
-        spec: SandboxSpec,
+        root: HostRoot,
         steps: Sequence[Step],
         late: Mapping[str, Mount],
         entrypoint: Entrypoint,
         variables: Mapping[str, str],
         context: RunContext,
+        cleanup: ExitStack,
     ) -> None:
         self._supervisor: SupervisorClient | None = None
-        with ExitStack() as undo:
+        self._root, self.image, spec = root, root.image, root.spec
+        self.scratch_folders = (root.upper,) if root.upper else ()
+        with cleanup as undo:
             self._cleanup = undo
             limiter = Limiter(spec.policy.limits, spec.run, context)
             self._cleanup.callback(limiter.close)
             masks.create(mount for mount in spec.mount_plan.mounts if mount.path not in late)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)
-            layers, remounter = PrivateLayers(spec), late_mounts.Remounter()
+            layers, remounter = PrivateLayers(spec), late_mounts.Remounter(has_image=bool(root.image))
             self._cleanup.callback(remounter.close)
             layer_changes = layers.prepare(set(late), context, self._cleanup)
             copies = ConfigCopies(spec)
             links = copies.prepare(late, context, self._cleanup)
             with limiter.starting():
-                self._start(program, steps, entrypoint)
+                self._start(program, steps, entrypoint, root.ids)
             spec.proxy.start_netns_helper()  # These overlap with bubblewrap's start-up.
             context.watchdog.start()
             remounter.start()
@@ -80,9 +87,11 @@ class BubblewrapInstance(Instance):
             context.watchdog.add(processes.kill_process, pid, processes.start_time(pid))
             mountpoints.verify(spec.mount_plan, {*spec.overlays, *late}, pid)
             unlinked = [mount for mount in late.values() if mount.path not in links]
-            borrowed = late_mounts.borrowed_overlays(spec.borrowed, spec.mount_plan.mounts, late)
+            borrowed = late_mounts.borrowed_overlays(spec.borrowed, spec.mount_plan, late)
             guards = late_mounts.changes(unlinked, pid, limiter.report.shared_memory)
-            failures = remounter.apply(pid, [*borrowed, *layer_changes, *guards, *links.values()])
+            failures = remounter.apply(
+                pid, [*borrowed, *layer_changes, *guards, *links.values(), *root.changes()]
+            )
             if "" in failures:
                 raise SandboxError(f"cannot guard the sandbox's files, so nothing was run: {failures['']}")
             layers.after_failures(failures, context)
@@ -98,10 +107,11 @@ class BubblewrapInstance(Instance):
                 changes = [
                     (monitor.is_paused and copies.renew(each[1], context)) or each for each in detached
                 ]
-                return late_mounts.remount_now(pid, changes)
+                moved = [(kind, self.to_guest_path(path), *more) for kind, path, *more in changes]
+                return late_mounts.remount_now(pid, moved, has_image=bool(root.image))
 
             monitor: MountMonitor = MountMonitor(
-                pid, spec.mount_plan.mounts, context, remount, late_mounts.PINNED_VIEW
+                pid, spec.mount_plan, context, remount, late_mounts.PINNED_VIEW, root.anchors
             )
             self._cleanup.callback(monitor.close)
             self.limits = limiter.report
@@ -111,7 +121,7 @@ class BubblewrapInstance(Instance):
             # A command is killed before the supervisor, whose end would be the end of all the others.
             score = limiter.raise_oom_score(ready_pid, OOM_SCORE // 2 if entrypoint.supervised else OOM_SCORE)
             if entrypoint.supervised:
-                self._supervisor = SupervisorClient(self._control, variables, score)
+                self._supervisor = SupervisorClient(self._control, variables, score, root.user)
                 self._cleanup.callback(self._supervisor.close)
             else:
                 self._single_process = _UnsupervisedProcess(self._bwrap, PidFd(ready_pid), pid)
@@ -120,7 +130,7 @@ class BubblewrapInstance(Instance):
 
     def spawn(self, command: ExecSpec) -> ProcessHandle:
         if self._supervisor:
-            return self._supervisor.spawn(command)
+            return self._supervisor.spawn(replace(command, cwd=self.to_guest_path(command.cwd)))
         with suppress(OSError):  # Send "go". If the shell has died meanwhile, its exit status says so.
             self._control.send(b"\n")
         return self._single_process
@@ -131,6 +141,12 @@ class BubblewrapInstance(Instance):
 
     def is_empty(self) -> bool:
         return self._supervisor is not None and self._supervisor.is_empty()
+
+    def reclaim_files(self) -> None:
+        self._root.reclaim()
+
+    def to_guest_path(self, path: str) -> str:
+        return self._root.mount_plan.to_guest(path)
 
     def open_terminal(self) -> tuple[int, int]:
         """Allocate it from the sandbox's own /dev/pts, so that ttyname() works there."""
@@ -161,7 +177,7 @@ class BubblewrapInstance(Instance):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _start(self, program: str, steps: Sequence[Step], entrypoint: Entrypoint) -> None:
+    def _start(self, program: str, steps: Sequence[Step], entrypoint: Entrypoint, ids: IdMap | None) -> None:
         self._control, guest_end = socket.socketpair()
         self._cleanup.enter_context(self._control)
         self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -181,6 +197,10 @@ class BubblewrapInstance(Instance):
                 return str(len(descriptors) - 1)
 
             args: list[str] = []
+            if ids:  # bubblewrap names its child, and waits until that has been given its ids.
+                mapper, bwrap_end = map(passed.enter_context, socket.socketpair())
+                args += ("--info-fd", str(len(descriptors)), "--userns-block-fd", str(len(descriptors) + 1))
+                descriptors += [bwrap_end.fileno()] * 2
             for step in steps:
                 args += step.args
                 if step.data is not None:
@@ -190,6 +210,9 @@ class BubblewrapInstance(Instance):
             argv = [program, "--args", pass_data(os.fsencode("\0".join(args) + "\0")), "--", *entrypoint.argv]
             self._bwrap = _BwrapProcess(spawn(argv, descriptors))
             self._cleanup.callback(self._bwrap.end)
+            if ids:
+                bwrap_end.close()
+                _map_users(mapper, ids)
 
     def _start_tracer(
         self, spec: SandboxSpec, context: RunContext, monitor: Monitor, cleanup: ExitStack
@@ -197,7 +220,7 @@ class BubblewrapInstance(Instance):
         from sandbox.backends.bubblewrap.trace.client import TraceClient, TracedMonitor
 
         init = cleanup.enter_context(closing(PidFd(self._init.pid)))  # For the client's own thread.
-        client = TraceClient(self._listener, init, spec.mount_plan, context)
+        client = TraceClient(self._listener, init, spec.mount_plan, context, has_image=bool(self.image))
         cleanup.callback(lambda: setattr(self, "refused_accesses", client.refused))
         cleanup.callback(client.close)
         self.monitor = TracedMonitor(monitor, client)
@@ -222,6 +245,21 @@ class BubblewrapInstance(Instance):
                 self._listener = listener_from(ready, passed.get(socket.SCM_RIGHTS))
                 self._cleanup.callback(os.close, self._listener)
             return int(_UCRED.unpack(passed[socket.SCM_CREDENTIALS])[0])
+
+
+def _map_users(bwrap: socket.socket, ids: IdMap) -> None:
+    report = b""
+    while b"}" not in report:
+        if not (more := bwrap.recv(4096)):
+            return  # It has failed, and says why.
+        report += more
+    child = json.loads(report)["child-pid"]
+    try:
+        ids.write(child)
+    except BaseException:
+        os.kill(child, signal.SIGKILL)
+        raise
+    bwrap.sendall(b"\n")
 
 
 class _BwrapProcess:

@@ -15,7 +15,9 @@ from sandbox.backends.bubblewrap import remount
 from sandbox.backends.bubblewrap.remount import Change, Failures
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.filesystem.mounts import Mount, Mounts
+from sandbox.filesystem.plan import MountPlan
 from sandbox.util import fork, mountinfo
+from sandbox.util.imports import python_arguments
 from sandbox.util.pathnames import ancestors, folders_above, topmost_of
 
 PINS = f"{GUEST_FOLDER}/pins"
@@ -42,11 +44,14 @@ def select(mounts: Mounts, copies: Collection[str]) -> dict[str, Mount]:
     }
 
 
-def borrowed_overlays(owners: Mapping[str, int], mounts: Mounts, late: Collection[str]) -> Iterator[Change]:
+def borrowed_overlays(
+    owners: Mapping[str, int], mount_plan: MountPlan, late: Collection[str]
+) -> Iterator[Change]:
+    mounts = mount_plan.mounts
     for folder in sorted(owners):
         early = (mount.path for mount in mounts.below(folder) if mount.path not in late)
         children = (path for path in early if mounts.above(path) is mounts.at(folder))
-        yield "borrow", folder, str(owners[folder]), *children
+        yield "borrow", folder, (owners[folder], mount_plan.to_guest(folder)), *children
 
 
 def changes(late: Collection[Mount], pid: int, shared_memory: int) -> Iterator[Change]:
@@ -76,12 +81,15 @@ def changes(late: Collection[Mount], pid: int, shared_memory: int) -> Iterator[C
 class Remounter:
     """Applies one list of changes. Joining a user namespace takes a process with a single thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_image: bool = False) -> None:
+        # Root can usually stay in its own user namespace, which saves a process. But a thread whose root is an
+        # image could load that image's code into the launcher.
+        self._may_use_thread = os.getuid() == 0 and not has_image
         self._helper: socket.socket | None = None
 
     def start(self) -> None:
         """Start the process in advance, if one is likely to be needed."""
-        if os.getuid() != 0:
+        if not self._may_use_thread:
             self._start_helper()
 
     def apply(self, pid: int, changes: Sequence[Change]) -> Failures:
@@ -93,8 +101,7 @@ class Remounter:
                 remount.enter(pid, join_userns=False)
                 done.append(remount.apply(list(changes)))
 
-        # Root can usually stay in its own user namespace, which saves a process.
-        if os.getuid() == 0 and not any(change[0] == "borrow" for change in changes):
+        if self._may_use_thread and not any(change[0] == "borrow" for change in changes):
             thread = threading.Thread(target=from_thread)
             thread.start()
             thread.join()
@@ -116,14 +123,14 @@ class Remounter:
         self._helper, helper_end = socket.socketpair()
         with helper_end:
             number = helper_end.fileno()
-            arguments = ["-S", remount.__file__, str(number)]
+            arguments = python_arguments(f"import {remount.__name__} as r; r.serve({number})")
             self._stop_helper = fork.start(lambda: remount.serve(number), arguments, (number,))
         return self._helper
 
 
-def remount_now(pid: int, changes: Sequence[Change]) -> bool:
+def remount_now(pid: int, changes: Sequence[Change], *, has_image: bool) -> bool:
     """For a sandbox that is running. Returns whether every change was made."""
-    remounter = Remounter()
+    remounter = Remounter(has_image=has_image)
     try:
         return not remounter.apply(pid, changes)
     finally:

@@ -15,11 +15,14 @@ import marshal
 import os
 import select
 import sys
+import warnings  # noqa: F401  # `os.execvpe` imports it, and by then the root may be an image.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     from typing import Any, NoReturn
+
+    Ids = tuple[int, int, list[int]]  # A user, a group and more groups.
 else:
     import _signal as signal
 
@@ -32,6 +35,7 @@ EXITED, STOPPED = b"X", b"Z"  # From a worker. EXITED has the status, and one of
 SPENT, REUSABLE, HAS_CHILDREN = range(3)
 CONTROL_FD = 3
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
+_PR_CAP_AMBIENT, _CLEAR_ALL = 47, 4
 _TIOCSCTTY = 0x540E
 _SET_MODE_FILTER, _LISTENER_FLAGS = 1, 8 | 32  # SECCOMP_FILTER_FLAG_NEW_LISTENER and _WAIT_KILLABLE_RECV.
 # HUP, INT, QUIT, USR1, USR2, TERM, TSTP, TTIN and TTOU. A broad `pkill` in the sandbox should not kill a
@@ -148,7 +152,9 @@ def supervise() -> None:
         _report_ready_with_listener(control, sys.argv[1], int(sys.argv[2]))
     else:
         control.send(b"\n")
+    sys.meta_path.clear()
     _, command_score, _, score_files = _receive(control)
+    _libc("prctl", _PR_CAP_AMBIENT, _CLEAR_ALL, 0, 0, 0)  # Of its commands, only root's get capabilities.
     _libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # Blocks ptrace, and access to our fds through /proc.
     while True:
         for descriptor, _ in poller.poll(1 if dead_channels else None):
@@ -203,11 +209,11 @@ def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: in
     body = b""
     while len(body) < length:
         body += channel.recv(length - len(body)) or os._exit(0)
-    argv, env, cwd, slots, umask = marshal.loads(body)
+    argv, env, cwd, slots, umask, user = marshal.loads(body)
     *stdio, terminal = [None if slot is None else descriptors[slot] for slot in slots]
     null = os.open("/dev/null", os.O_RDWR)
     own_umask = None if umask is None else os.umask(umask)
-    pid, code = _start(argv, env, cwd, [null if fd is None else fd for fd in stdio], terminal)
+    pid, code = _start(argv, env, cwd, [null if fd is None else fd for fd in stdio], terminal, user)
     if own_umask is not None:
         os.umask(own_umask)
     for descriptor in (null, *descriptors):
@@ -232,44 +238,106 @@ def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: in
 
 
 def _start(
-    argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, stdio: list[int], terminal: int | None
+    argv: list[bytes],
+    env: dict[bytes, bytes],
+    cwd: bytes,
+    stdio: list[int],
+    terminal: int | None,
+    user: tuple[bytes, list[bytes]] | None,
 ) -> tuple[int, int | None]:
     """Returns (pid, None), or (0, the status that a shell would give) if the command cannot start."""
-    subject = cwd
+    subject = b"user " + (user[0] if user else b"")
     try:
-        os.chdir(cwd)
+        ids = user and _find_user(*user, env)
+        os.chdir(subject := cwd)
         subject = argv[0]
         os.putenv(b"PATH", env.get(b"PATH", b""))
         try:
-            return _spawn(argv, env, stdio, terminal), None
+            return _spawn(argv, env, stdio, terminal, ids), None
         except OSError as error:
             if error.errno != 8:  # ENOEXEC: a script with no #! line, which a shell knows how to run.
                 raise
-            return _spawn([b"/bin/sh", b"-c", b'"$@"', b"sandbox", *argv], env, stdio, terminal), None
+            return _spawn([b"/bin/sh", b"-c", b'"$@"', b"sandbox", *argv], env, stdio, terminal, ids), None
     except (OSError, ValueError) as error:
-        missing = isinstance(error, FileNotFoundError) and subject is not cwd
+        missing = isinstance(error, FileNotFoundError) and subject is argv[0]
         cause = "not found" if missing else getattr(error, "strerror", None) or str(error)
         os.write(stdio[2], b"sandbox: %s: %s\n" % (subject[:1000], cause.encode()))
         return 0, 127 if missing else 126
 
 
-def _spawn(argv: list[bytes], env: dict[bytes, bytes], stdio: list[int], terminal: int | None) -> int:
-    if terminal is None:
+def _rows(path: str) -> list[list[bytes]]:
+    try:
+        with open(path, "rb") as file:
+            rows = [line.split(b":") for line in file.read(1 << 24).splitlines()]
+    except OSError:
+        return []
+    return [row for row in rows if len(row) > 3 and row[2].isdigit()]
+
+
+def _find_user(user: bytes, given: list[bytes], env: dict[bytes, bytes]) -> "Ids":
+    """In the sandbox's files as they are now. For another user, this sets the variables that were not `given`."""
+    name, _, group = user.partition(b":")
+    accounts, groups = [row for row in _rows("/etc/passwd") if len(row) > 5], _rows("/etc/group")
+    number = b"0" if name == b"root" else name
+    unlisted = [[name, b"", number, number, b"", b"/"]] * number.isdigit()
+    found = [row for row in (*accounts, *unlisted) if name in (row[0], row[2])]
+    gids = [group] if group.isdigit() else [row[2] for row in groups if row[0] == group]
+    if not found or (group and not gids):
+        raise ValueError("the sandbox has no such user" + " or group" * bool(group))
+    name, _, uid, gid, _, home = found[0][:6]
+    more = [] if group else [int(row[2]) for row in groups if name in row[3].split(b",")]
+    with open("/proc/self/uid_map", "rb") as file:
+        ranges = [list(map(int, line.split())) for line in file]
+    if not any(first <= int(uid) < first + count for first, _, count in ranges):
+        raise ValueError("this sandbox has only one user" if len(ranges) == 1 else "its id is too large")
+    if int(uid) != os.getuid():
+        env |= {
+            key: to
+            for key, to in {b"HOME": home, b"USER": name, b"LOGNAME": name}.items()
+            if key not in given
+        }
+    return int(uid), int(gids[0] if group else gid), more
+
+
+def _become(uid: int, gid: int, groups: list[int]) -> None:
+    for descriptor in (
+        range(3) if uid != os.getuid() else ()
+    ):  # So that it can open /dev/stdout and its terminal.
+        if os.isatty(descriptor):
+            os.fchown(descriptor, uid, -1)
+        elif os.fstat(descriptor).st_mode >> 12 == 1:
+            os.fchmod(descriptor, 0o666)
+    try:
+        os.setgroups([gid, *groups])
+    except PermissionError:  # As the sandbox's only user.
+        if uid != os.getuid():
+            raise
+    os.setgid(gid)
+    os.setuid(uid)
+
+
+def _spawn(
+    argv: list[bytes], env: dict[bytes, bytes], stdio: list[int], terminal: int | None, ids: "Ids | None"
+) -> int:
+    if terminal is None and not ids:
         actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)]
         return os.posix_spawnp(
             argv[0], argv, env, file_actions=actions, setpgroup=0, setsigmask=(), setsigdef=_RESET_SIGNALS
         )
     # The worker leads the session, since the kernel ignores Ctrl-Z for an orphaned process group.
-    if os.getsid(0) != os.getpid():
+    if terminal is not None and os.getsid(0) != os.getpid():
         os.setsid()
         _libc("ioctl", terminal, _TIOCSCTTY, 0)
     error_read, error_write = os.pipe()
     if not (pid := os.fork()):
         try:
             os.setpgid(0, 0)
-            os.tcsetpgrp(terminal, os.getpid())
+            if terminal is not None:
+                os.tcsetpgrp(terminal, os.getpid())
             for target, source in enumerate(stdio):
                 os.dup2(source, target)
+            if ids:
+                _become(*ids)
             for number in (signal.SIGINT, *_RESET_SIGNALS):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())

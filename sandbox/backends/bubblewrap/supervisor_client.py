@@ -32,7 +32,15 @@ _MAX_IDLE_WORKERS = 2
 class SupervisorClient:
     """Starts commands through the supervisor's workers, and keeps a few idle workers for reuse."""
 
-    def __init__(self, control: socket.socket, variables: Mapping[str, str], score_file: int | None) -> None:
+    def __init__(
+        self,
+        control: socket.socket,
+        variables: Mapping[str, str],
+        score_file: int | None,
+        user: str | None = None,
+    ) -> None:
+        """Commands that name no user run as `user`, or without one as the supervisor does."""
+        self._user = user
         with suppress(OSError):  # If the supervisor has died, `spawn` says so.
             socket.send_fds(
                 control, [MESSAGE.pack(BEGIN, OOM_SCORE, 0)], [] if score_file is None else [score_file]
@@ -51,8 +59,10 @@ class SupervisorClient:
         slots = [None if fd is None else descriptors.index(fd) for fd in streams]
         env = self._variables | _encoded({"PWD": command.cwd, **command.env})
         env |= _encoded({JOB_VARIABLE: command.marker} if command.marker else {})
+        name = command.user or self._user
+        user = name and (name.encode(), list(_encoded(command.env)))
         body = marshal.dumps(
-            (list(map(os.fsencode, command.argv)), env, os.fsencode(command.cwd), slots, command.umask)
+            (list(map(os.fsencode, command.argv)), env, os.fsencode(command.cwd), slots, command.umask, user)
         )
         try:
             worker_id, channel = self._acquire_worker()

@@ -49,12 +49,23 @@ class TraceClient:
     where they would otherwise fail with ENOSYS, and a process could install a listener of its own.
     """
 
-    def __init__(self, listener: int, init: PidFd, mount_plan: MountPlan, context: RunContext) -> None:
+    def __init__(
+        self,
+        listener: int,
+        init: PidFd,
+        mount_plan: MountPlan,
+        context: RunContext,
+        *,
+        has_image: bool = False,
+    ) -> None:
         self.refused = 0
         self._mount_plan = replace(mount_plan, mounts=mount_plan.mounts.copy())
         self._context, self._init = context, init
-        copies = set(mount_plan.user_settings(host_tools=True).copies)
-        judge = refusals.Refusals(f"/proc/{init.pid}/root", self._mount_plan.mounts, mount_plan.home, copies)
+        copies = set(mount_plan.user_settings(host_tools=not has_image).copies)
+        moved = (mount_plan.workspace, mount_plan.workspace_at) if mount_plan.workspace_at else None
+        judge = refusals.Refusals(
+            f"/proc/{init.pid}/root", self._mount_plan.mounts, mount_plan.home, copies, moved, has_image
+        )
         self._channel, tracer_end = socket.socketpair()
         with tracer_end:
             keep = tracer_end.fileno(), listener
@@ -117,7 +128,9 @@ class TraceClient:
 
     def _record(self, event: dict[str, Any]) -> None:
         if operation := event.pop("operation", None):
-            reason, fix = explain.refusal(self._mount_plan, event["path"], operation)
+            reason, fix = explain.refusal(
+                self._mount_plan, self._mount_plan.to_host(event["path"]), operation
+            )
             fix = fix if fix and valid_unicode(fix) == fix else None
             event |= {"access": refusals.ACCESS[operation], "reason": reason, "fix": fix}
         if event["type"] == "file":

@@ -3,7 +3,7 @@ import os
 import pytest
 from support.env import put
 
-from sandbox.review.reflink import clone
+from sandbox.util.reflink import clone
 
 
 def test_a_copy_is_never_written_through_a_symlink(tmp_path):
