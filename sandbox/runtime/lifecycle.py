@@ -32,6 +32,8 @@ from sandbox.util.text import listing, say
 
 _FORCE_SECONDS = 20
 _OWNER = "from sandbox.runtime.owner.process import main; main()"
+_WARM = "from sandbox.cli.forkserver.client import hand_over_owner; hand_over_owner()"
+_OFF = ("0", "false", "no", "off")
 
 
 def saved(policy: Policy, config: Policy | None = None) -> SavedPolicy:
@@ -151,7 +153,11 @@ def launch(state: SandboxState, command: Sequence[str], tied: bool) -> Connectio
     ours, theirs = socket.socketpair()
     with theirs, open(os.dup(2), "wb") as stderr:
         passed = [theirs.fileno(), stderr.fileno()]
-        reap = helpers.start(None, [*python_arguments(_OWNER), *map(str, passed)], passed)
+        # Forks come by the dozen, so they start through the fork server, and share the memory of its imports.
+        # An owner on its own takes less memory if it imports only what it needs.
+        is_warm = state.forked_from and os.environ.get("SANDBOX_WARM", "").strip().lower() not in _OFF
+        code = f"{_WARM}; {_OWNER}" if is_warm else _OWNER
+        reap = helpers.start(None, [*python_arguments(code), *map(str, passed)], passed)
     pids: list[int] = []
     try:
         with suppress(BrokenPipeError):

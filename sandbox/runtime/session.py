@@ -374,6 +374,10 @@ class Session:
                 if changed:
                     cleanup.callback(lambda: self._changed.update(changed.fields()))
                 cleanup.callback(self.instance.close)
+                if self.policy.filesystem.writable_root and not spec.kept_root and self.run_config.command:
+                    self.notices.append(
+                        "the changes to the root end with this run\nto keep them, work in a named sandbox: sandbox up"
+                    )
                 cleanup.callback(self._collect_blocked)
                 staged, outside = self.staged, dict.fromkeys(self.instance.scratch_folders, 0)
                 self.disk = folders.disk_watch(

@@ -67,6 +67,7 @@ class Named:
 
 def patch_owners(monkeypatch, code):
     """Have the owners that this process starts run `code` first."""
+    monkeypatch.setattr(lifecycle, "_WARM", "pass")
     monkeypatch.setattr(lifecycle, "_OWNER", f"{code}; {lifecycle._OWNER}")
 
 

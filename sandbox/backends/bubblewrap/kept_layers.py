@@ -37,7 +37,7 @@ class KeptLayers:
         """Layers fit only the image that they were written on, wherever its name points by now."""
         if (known := self._load()) and known["image"] != image:
             raise self._misfit(f"on the image {known['image']}")
-        return known and str(known["digest"])
+        return str(known["digest"]) if known else None
 
     def open(self, image: str, digest: str, ids: IdMap, account: str) -> list[str]:
         """Returns the frozen layers, with the latest first."""

@@ -47,6 +47,19 @@ def main() -> None:
     main()
 
 
+def hand_over_owner() -> None:
+    """In a process that is to become a sandbox's owner. It exits if a fork server's worker has taken that on."""
+    arguments = sys.argv[1:]
+    if sys.platform == "linux":
+        os.dup2(int(arguments[0]), 0)
+        os.dup2(int(arguments[1]), 2)
+        sys.argv[1:] = [protocol.OWNER]
+        if _run_warm() is not None:
+            os._exit(0)
+        os.dup2(1, 0)
+        sys.argv[1:] = arguments
+
+
 def _environ() -> "dict[bytes, bytes]":
     return os.environ  # type: ignore[return-value]
 

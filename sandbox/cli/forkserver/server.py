@@ -24,7 +24,7 @@ _FORK_DELAY_SECONDS = 0.1  # Forking at once would take CPU time from the run th
 _PRELOADED = (
     *("sandbox.backends.bubblewrap.backend", "sandbox.egress.ca", "sandbox.review.staged_workspace"),
     *("sandbox.backends.docker.backend", "sandbox.cli.held", "psutil", "wcmatch.glob"),
-    *("sandbox.cli.join", "sandbox.runtime.forking"),
+    *("sandbox.cli.join", "sandbox.runtime.forking", "sandbox.backends.oci.cache", "sandbox.review.resume"),
     *(f"sandbox.discovery.{step}" for step in ("programs", "registries", "remotes")),
 )
 

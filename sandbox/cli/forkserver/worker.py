@@ -15,9 +15,10 @@ from contextlib import contextmanager, suppress
 
 from sandbox.cli import main as cli
 from sandbox.cli.forkserver import protocol
-from sandbox.egress import netns_client
+from sandbox.egress import control_client, netns_client
 from sandbox.egress.channel import readable
 from sandbox.runtime.job_control import JobControl
+from sandbox.runtime.owner import process as owner_process
 from sandbox.util import fork, processes
 from sandbox.util.processes import PidFd
 
@@ -86,6 +87,8 @@ def _run(connection: socket.socket, client: PidFd) -> int:
     sys.stdout = open(1, "w", errors="surrogateescape", closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     connection.send(protocol.STARTED)
+    if arguments == [protocol.OWNER]:
+        return _become_owner()
     job_control = _ClientJobControl(connection, client.pid, descriptors[4] if descriptors[4:] else None)
     status = cli.run(arguments, job_control)
     job_control.handle_signals(False)
@@ -93,6 +96,17 @@ def _run(connection: socket.socket, client: PidFd) -> int:
         sys.stdout.flush()
     os.closerange(0, 3)  # Whoever reads the client's output waits for every copy of it to be closed.
     return status
+
+
+def _become_owner() -> int:
+    """It outlives the server, so it takes nothing of that along."""
+    while netns_client.spares:
+        netns_client.spares.pop().close()
+    fork.reap_killed()
+    control_client.fork_server = None
+    starter, stderr = os.dup(0), os.dup(2)
+    os.waitpid(fork.detached(lambda: owner_process.own(starter, stderr), (starter, stderr)), 0)
+    return 0
 
 
 def _receive(

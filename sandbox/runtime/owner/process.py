@@ -32,9 +32,13 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def main() -> NoReturn:
+    own(int(sys.argv[1]), int(sys.argv[2]))
+
+
+def own(connection: int, stderr: int) -> NoReturn:
     if os.fork():  # So that it is no child of its starter, which would have to reap it.
         os._exit(0)
-    starter, stderr = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    starter = socket.socket(fileno=connection)
     starter.set_inheritable(False)
     os.dup2(stderr, 2)
     os.close(stderr)
