@@ -16,8 +16,8 @@ ROOT, AT = ["--writable-root"], ["--workspace-at", "/app"]
 
 
 @pytest.fixture
-def image_env(backend_env):
-    return images.use_debian(backend_env)
+def image_env(backend_env, tmp_path_factory):
+    return images.use_debian(backend_env, tmp_path_factory)
 
 
 def foreign_files(top):
@@ -67,10 +67,11 @@ def test_root_has_the_network_rules_and_cannot_lift_a_guard(image_env):
 
 
 def test_a_user_can_write_the_workspace_and_its_home_but_not_the_files_of_root(image_env):
-    script = "id -un && echo $USER $HOME && touch made ~/.x && ! touch /etc/x && ! cat /etc/shadow && grep CapEff /proc/self/status"
+    script = "id -un && echo $USER $HOME && touch made && ! touch /etc/x && ! cat /etc/shadow && grep CapEff /proc/self/status"
     output = ok(image_env.sh(script, [*ROOT, "--user", "games"]))
     assert output.split() == ["games", "games", "/usr/games", "CapEff:", "0" * 16]
     assert (image_env.work / "made").exists() and not foreign_files(image_env.work)
+    assert ok(image_env.sh("touch ~/.x && ! cat /etc/shadow && id -un", ["--user", "games"])) == "games\n"
     assert (
         "no user" in (unknown := image_env.sh("true", ["--user", "no-such"])).stderr
         and unknown.returncode == 125

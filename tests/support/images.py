@@ -3,11 +3,24 @@
 import fcntl
 import os
 from functools import cache
+from pathlib import Path
 
 BASES = {
     "SANDBOX_WORKSPACE_BASE": os.environ.get("SANDBOX_WORKSPACE_BASE", "sandbox-test-base"),
     "SANDBOX_PROXY_BASE": os.environ.get("SANDBOX_PROXY_BASE", "sandbox-test-python"),
 }
+DEBIAN_ARCHIVE = Path(__file__).parents[2] / ".tools/images/debian.tar"  # For a user who has no engine.
+
+
+def use_debian(env, tmp_path_factory):
+    """Give a `backend_env` a plain Debian image. The tests share one cache, so that it is unpacked only once."""
+    image = BASES["SANDBOX_WORKSPACE_BASE"] if env.backend == "docker" else str(DEBIAN_ARCHIVE)
+    env.settings, env.flags = env.settings | {"image": image}, ["--backend", env.backend, "--image", image]
+    base = tmp_path_factory.getbasetemp()
+    (shared := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "images").mkdir(exist_ok=True)
+    env.state.mkdir(0o700, parents=True, exist_ok=True)
+    (env.state / "images").symlink_to(shared)
+    return env
 
 
 @cache

@@ -163,7 +163,8 @@ class ImageRoot(HostRoot):
             links=links,
             moves=moves,
             home=self._home,
-            private_home=(plan.home, "" if self._keeps_home else options) if has_private_home else None,
+            private_home=home.path if home else None,
+            home_options=("" if self._keeps_home else options) if has_private_home else None,
             layers=(lowers, f"{_OWN}/top/files", f"workdir={_OWN}/top/work{volatile}")
             if self._is_writable
             else None,

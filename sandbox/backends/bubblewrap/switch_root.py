@@ -14,6 +14,7 @@ from sandbox.backends.bubblewrap.mount_calls import (
     MOVE,
     NODEV,
     NOSUID,
+    REC,
     Opened,
     detach,
     mask,
@@ -24,7 +25,8 @@ from sandbox.backends.bubblewrap.mount_calls import (
 
 SETUP = "/.sandbox-setup"  # It goes with the old root.
 IMAGE, WORK = f"{SETUP}/image", f"{SETUP}/work"
-_NEW, _GENERATED = f"{WORK}/root", f"{WORK}/generated"
+_NEW, _GENERATED, _HOME = f"{WORK}/root", f"{WORK}/generated", f"{WORK}/home"
+_OWN_FILES = "/.sandbox"
 _MAX_PREPENDED_TO = 1 << 20
 
 
@@ -35,15 +37,16 @@ class NewRoot(TypedDict):
     links: dict[str, str]
     moves: list[tuple[str, str, bool]]  # Each mount's path, its new path, and whether it is a folder.
     home: str
-    # What to mount there: the private home's path, and the options for an overlay on the image's home, if any.
-    private_home: tuple[str, str] | None
+    private_home: str | None  # Where that is mounted now.
+    # None leaves the image's own home. Otherwise the private one covers it, or with options lies over it as a layer.
+    home_options: str | None
     # For a writable root: the layers that earlier runs wrote with the latest first, the upper folder, and more options.
     layers: tuple[list[str], str, str] | None
 
 
 def switch(_: str, new: NewRoot) -> None:
     mount("tmpfs", WORK, 0, "tmpfs", "mode=755")
-    for folder in (_NEW, _GENERATED, f"{WORK}/work"):
+    for folder in (_NEW, _GENERATED, _HOME, f"{WORK}/work"):
         os.mkdir(folder)
     _give_to_root(_GENERATED)
     _overlay(_NEW, f"lowerdir={IMAGE},upperdir={_GENERATED},workdir={WORK}/work")
@@ -53,14 +56,24 @@ def switch(_: str, new: NewRoot) -> None:
         detach(_NEW)
         _give_to_root(upper)
         _overlay(_NEW, f"lowerdir={':'.join([*lowers, _GENERATED, IMAGE])},upperdir={upper},{options}")
+    mount(_OWN_FILES, _OWN_FILES, BIND | REC)  # Only a mount can be moved.
     with ExitStack() as opened:
         sources = [opened.enter_context(Opened(path)) for path, _, _ in new["moves"]]
-        if new["private_home"]:  # First, so that an image cannot choose a place for it inside another mount.
-            _mount_home(new["home"], *new["private_home"])
+        if new["private_home"]:
+            with Opened(new["private_home"]) as source:
+                mount(source, _HOME, MOVE)
+        # The home comes first, so that an image cannot choose a place for it in a folder of the host. It must come
+        # after a folder that holds it on the host too, such as /tmp.
+        is_in_place = new["home"] == new["private_home"]
+        holders = [path for _, path, _ in new["moves"] if is_in_place and new["home"].startswith(f"{path}/")]
+        if not holders:
+            _mount_home(new)
         for source, (_, path, is_folder) in zip(sources, new["moves"], strict=True):
             _make_mount_point(_NEW, path, is_folder)
             with Opened(_NEW + path) as target:
                 mount(source, target, MOVE)
+            if [path] == holders[-1:]:
+                _mount_home(new)
     if not new["layers"]:
         set_read_only(_NEW)
     pivot_root(_NEW)
@@ -131,15 +144,17 @@ def _generate(new: NewRoot) -> None:
         os.close(old_root)
 
 
-def _mount_home(home: str, private: str, options: str) -> None:
-    _make_mount_point(_NEW, home, True)
-    with Opened(private) as source, Opened(_NEW + home) as target:
+def _mount_home(new: NewRoot) -> None:
+    if (options := new["home_options"]) is None:
+        return None
+    _make_mount_point(_NEW, home := new["home"], True)
+    with Opened(_NEW + home) as target:
         # An empty lower folder would only cost time.
-        if options and os.path.isdir(IMAGE + home):
+        if options:
             with suppress(OSError), Opened(IMAGE + home) as lower:
                 if os.listdir(lower):
                     return _overlay(target, f"lowerdir={lower},{options}")
-        return mount(source, target, BIND)
+        return mount(_HOME, target, BIND)
 
 
 def _make_folders(path: str, *, is_roots: bool) -> None:

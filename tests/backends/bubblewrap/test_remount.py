@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sandbox.backends.bubblewrap import remount
+from sandbox.backends.bubblewrap import mount_calls, remount
 
 
 @pytest.mark.parametrize("kind", ["read", "write", "hide", "blank", "freeze"])
@@ -13,7 +13,8 @@ def test_a_remount_follows_no_symlink(tmp_path, monkeypatch, kind):
     (root / "folder/real").mkdir(parents=True)
     (root / "link").symlink_to("folder")
     monkeypatch.chdir("/proc")
-    monkeypatch.setattr(remount, "_mount", lambda source, target, *_: mounted.add(os.readlink(target)))
+    for module in (remount, mount_calls):
+        monkeypatch.setattr(module, "mount", lambda source, target, *_: mounted.add(os.readlink(target)))
     for path in ("link", "link/real"):
         assert "symlink" in remount.apply([(kind, f"{root}/{path}"), (kind, f"{root}/folder")])[""]
     assert remount.apply([(kind, f"{root}/folder/real")]) == {}
