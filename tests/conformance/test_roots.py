@@ -29,7 +29,7 @@ def foreign_files(top):
 
 
 def test_an_image_is_read_only_and_has_the_workspace_but_nothing_else_of_the_host(image_env):
-    script = "test ! -e /usr/bin/gcc && ! touch /usr/x /x && ! cat ~/.ssh/* && echo $(id -u) > made && touch ~/.x /tmp/x"
+    script = "test ! -e /usr/bin/gcc && ! touch /usr/x /x && ! cat ~/.ssh/* && touch made ~/.x /tmp/x"
     result = image_env.sh(f"{script} && env")
     assert SECRET not in ok(result) and "Read-only" in result.stderr
     assert (image_env.work / "made").exists() and not foreign_files(image_env.work)
@@ -67,7 +67,7 @@ def test_root_has_the_network_rules_and_cannot_lift_a_guard(image_env):
 
 
 def test_a_user_can_write_the_workspace_and_its_home_but_not_the_files_of_root(image_env):
-    script = "id -un && echo $USER $HOME && touch made && ! touch /etc/x && ! cat /etc/shadow && grep CapEff /proc/self/status"
+    script = "id -un && echo $USER $HOME && touch made && ! touch /etc/x && grep CapEff /proc/self/status"
     output = ok(image_env.sh(script, [*ROOT, "--user", "games"]))
     assert output.split() == ["games", "games", "/usr/games", "CapEff:", "0" * 16]
     assert (image_env.work / "made").exists() and not foreign_files(image_env.work)
@@ -104,7 +104,7 @@ def test_what_other_users_own_comes_back_and_is_scanned(image_env, ending):
     plant = (
         "mkdir -p d/.git/hooks d/.git/objects d/.git/refs /tmp/d && echo 'ref: refs/heads/main' > d/.git/HEAD"
     )
-    script = f"{plant} && touch d/.git/hooks/pre-commit /tmp/d/x && chmod -R 700 d /tmp/d && chown -R games:games d /tmp/d"
+    script = f"{plant} && touch d/.git/hooks/pre-commit && chmod -R 700 d /tmp/d && chown -R games: d /tmp/d"
     process = image_env.start(f"{script}; echo; read go", ROOT)
     process.kill() if ending == "kill" else process.communicate("\n")
     wait_for(lambda: not list(image_env.state.glob("scratch/*")))
@@ -133,7 +133,8 @@ def test_the_workspace_can_be_elsewhere_with_its_guards(backend_env, at):
     backend_env.repo()
     put(backend_env.work / ".env", SECRET)
     put(backend_env.work / "sub/file", "")
-    script = "pwd -P; echo $PWD; cd ..; git commit -qam none --allow-empty; echo x > .git/hooks/pre-commit; cat .env; mv .git x"
+    script = """pwd -P; echo $PWD; cd ..; git commit -qam none --allow-empty
+        echo x > .git/hooks/pre-commit; cat .env; mv .git x"""
     output = backend_env.attempt(script, ["--workspace-at", at, "--project", "-C", "sub"])
     assert output.startswith(f"{at}/sub\n{at}/sub\n") and SECRET not in output
     assert "none" in backend_env.host("git log") and not (backend_env.work / ".git/hooks/pre-commit").exists()

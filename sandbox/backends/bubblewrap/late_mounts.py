@@ -128,7 +128,7 @@ class Remounter:
         return self._helper
 
 
-def remount_now(pid: int, changes: Sequence[Change], *, has_image: bool) -> bool:
+def remount_now(pid: int, changes: Sequence[Change], *, has_image: bool = False) -> bool:
     """For a sandbox that is running. Returns whether every change was made."""
     remounter = Remounter(has_image=has_image)
     try:

@@ -19,7 +19,7 @@ def choose(env):
 
     def choose(*argv, plan_env=None, command_env=None):
         command = ExecSpec(argv, (None, None, None), str(env.work), command_env or {})
-        return choose_entrypoint(command, plan_env or {}, mount_plan)
+        return choose_entrypoint(command, plan_env or {}, mount_plan.mounts, "/.sandbox")
 
     return choose
 
