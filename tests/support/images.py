@@ -16,6 +16,10 @@ def use_debian(env, tmp_path_factory):
     """Give a `backend_env` a plain Debian image. The tests share one cache, so that it is unpacked only once."""
     image = BASES["SANDBOX_WORKSPACE_BASE"] if env.backend == "docker" else str(DEBIAN_ARCHIVE)
     env.settings, env.flags = env.settings | {"image": image}, ["--backend", env.backend, "--image", image]
+    return share_cache(env, tmp_path_factory)
+
+
+def share_cache(env, tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     (shared := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "images").mkdir(exist_ok=True)
     env.state.mkdir(0o700, parents=True, exist_ok=True)
