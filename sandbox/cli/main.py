@@ -49,6 +49,7 @@ _GROUPS = {
         "learn": "Print or write the config that would allow what a run asked for.",
         "profiles": "List the profiles, or print one.",
         "homes": "List, reset or prune kept homes.",
+        "images": "List, pull, remove or prune unpacked images.",
         "doctor": "Test the isolation on this machine and explain any failure.",
         "help": "Show a command's options.",
     },

@@ -1,7 +1,7 @@
 """Builds small OCI images, and writes them in each format that `--image` takes.
 
 image = Image(programs("sh", "cat"), [file("etc/motd", "hello")], Env=["A=1"])
-env.run("exec", "--backend", "bubblewrap", "--image", image.oci_archive(env.root / "image.tar"), ...)
+env.sh("cat /etc/motd", ["--backend", "bubblewrap", "--image", image.oci_archive(env.root / "image.tar")])
 """
 
 import gzip
@@ -12,8 +12,12 @@ import re
 import shutil
 import subprocess
 import tarfile
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+
+from sandbox.backends.oci import cache as image_cache
+from sandbox.policy.taint import Taint
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
 MTIME = 1_600_000_000
@@ -100,6 +104,28 @@ def add_blob(files, content, media_type, **more):
 def layout(files, *descriptors):
     index = json.dumps({"schemaVersion": 2, "manifests": descriptors}).encode()
     return files | {"oci-layout": b'{"imageLayoutVersion": "1.0.0"}', "index.json": index}
+
+
+def prepare(env, name, account=None, cleanup=None, **variables):
+    """As a run would. The image stays locked only if `cleanup` is given."""
+    with ExitStack() as own:
+        taint, environ = Taint([str(env.work)]), env.environ | variables
+        return image_cache.prepare(str(name), account, taint, environ, str(env.work), cleanup or own)[0]
+
+
+def unpacked(env, *layers, **options):
+    """The root folder of an image with these layers."""
+    return Path(prepare(env, Image(*layers).oci_archive(env.root / "image.tar"), **options).root)
+
+
+def names_in(root):
+    return sorted(str(path.relative_to(root)) for path in Path(root).rglob("*"))
+
+
+def cached(env):
+    """The digests in the cache, after a check that no work in progress is left."""
+    assert list(env.state.glob("images/drafts/*")) == []
+    return {f"sha256:{path.name}" for path in env.state.glob("images/*") if len(path.name) == 64}
 
 
 class Image:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable
 from functools import cache
 
-from sandbox.backends.oci.streams import CHUNK, Budget, TarStream, copy_bytes
+from sandbox.backends.oci.streams import CHUNK, ImageBudget, TarStream, copy_bytes
 from sandbox.util import progress
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import open_folder
@@ -21,7 +21,7 @@ def from_tar(file: io.BufferedReader, folder: str, limit: int) -> Files:
     """The copies are numbered, so no name in the archive is ever used as a path."""
     copies: dict[str, str] = {}
     links: dict[str, str] = {}
-    stream = TarStream(file, Budget(limit))
+    stream = TarStream(file, ImageBudget(limit))
     with progress.FileCounter("reading the image", unit="MiB") as counter:
         counter.measure = lambda: stream.tell() // CHUNK
         for number, entry in enumerate(stream):
@@ -39,7 +39,7 @@ def from_tar(file: io.BufferedReader, folder: str, limit: int) -> Files:
 
 
 def from_folder(real: str, folder: str, limit: int) -> Files:
-    budget = Budget(limit)
+    budget = ImageBudget(limit)
 
     @cache
     def copied(name: str) -> str | None:

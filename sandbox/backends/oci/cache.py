@@ -52,16 +52,11 @@ def pull(name: str, taint: Taint, environ: Mapping[str, str], workspace: str) ->
 
 def keep(digest: str, holder: str) -> None:
     """Leave the image in the cache for as long as the path `holder` exists. Each holder keeps one image."""
-    store.set_link("holders", store.Link(os.path.abspath(holder), digest))
+    store.set_link("holders", store.ImageLink(os.path.abspath(holder), digest))
 
 
 def roots_map(taint: Taint, environ: Mapping[str, str]) -> IdMap:
     return IdMap.find(0, 0, lambda program: find_program(program, taint, environ))
-
-
-def file_key(real: str, choice: str) -> str:
-    """The name under which a file's image is stored. No path ends in a slash, so no two files can share one."""
-    return f"{real}//{choice}" if choice else real
 
 
 @dataclass(frozen=True)
@@ -74,11 +69,10 @@ class _Search:
     cleanup: ExitStack
     refresh: bool = False
 
-    def find(self) -> store.Stored:
+    def find(self) -> store.StoredImage:
         drafts.sweep(self.idmap)
-        if reference.is_digest(self.name) and (
-            image := store.use_tree(self.name, self.idmap.key, self.cleanup)
-        ):
+        digest = store.complete(self.name)
+        if digest and (image := store.use_tree(digest, self.idmap.key, self.cleanup)):
             return image
         parsed = reference.parse(self.name)
         if parsed.kind == "file":
@@ -87,7 +81,7 @@ class _Search:
             return self._from_registry(parsed.target)
         return self._by_plain_name()
 
-    def _from_file(self, path: str, choice: str) -> store.Stored:
+    def _from_file(self, path: str, choice: str) -> store.StoredImage:
         real = self.taint.resolve(os.path.join(self.workspace, os.path.expanduser(path)))
         system = SystemPolicy.load()
         if not self._is_pinned(system):
@@ -105,14 +99,14 @@ class _Search:
             raise SandboxError(f"cannot use the image {self.name}: {real}: {error.strerror}") from None
         if not stamp:
             raise SandboxError(f"cannot use the image {self.name}: {real} does not exist")
-        key = file_key(real, choice)
+        key = store.file_key(real, choice)
         return self._cached(key, stamp) or self._fetcher(key).from_file(real, choice, stamp)
 
-    def _by_plain_name(self) -> store.Stored:
+    def _by_plain_name(self) -> store.StoredImage:
         key = reference.with_tag(self.name)
         try:
             local = engine.find(self.environ, self.taint)
-        except engine.StoppedError:
+        except engine.EngineStoppedError:
             # A registry may have a stranger's image under the name of one that was built here.
             known = self._cached(key, None) or self._cached(reference.REGISTRY_PREFIX + key, None)
             if known and not self.refresh:
@@ -120,12 +114,12 @@ class _Search:
             raise
         if local and (image_id := local.image_id(self.name)):
             if image := store.use_tree(image_id, self.idmap.key, self.cleanup):
-                store.set_link("names", store.Link(key, image_id, image_id))
+                store.set_link("names", store.ImageLink(key, image_id, image_id))
                 return image
             return self._cached(key, image_id) or self._fetcher(key).from_engine(local, image_id)
         if not self.refresh and (image := self._cached(key, None)):
             return image
-        if self.name.startswith("sha256:"):
+        if self.name.startswith("sha256:") or reference.id_digits(self.name):
             raise SandboxError(
                 f"the image {self.name} is neither in the cache nor in an engine: give its name"
             )
@@ -133,19 +127,19 @@ class _Search:
         store.remove_link("names", key)
         return image
 
-    def _from_registry(self, name: str) -> store.Stored:
+    def _from_registry(self, name: str) -> store.StoredImage:
         key = reference.REGISTRY_PREFIX + reference.with_tag(name)
         if not self.refresh and (image := self._cached(key, None)):
             return image
-        from sandbox.backends.oci.registry import Registry
+        from sandbox.backends.oci.registry import Skopeo
 
-        registry = Registry(name, self.taint, self.environ, is_pinned=self._is_pinned(SystemPolicy.load()))
+        registry = Skopeo(name, self.taint, self.environ, is_pinned=self._is_pinned(SystemPolicy.load()))
         return self._fetcher(key).from_registry(registry, refresh=self.refresh)
 
     def _is_pinned(self, system: SystemPolicy) -> bool:
         return bool(system.layer.tables.get("image") == self.name)
 
-    def _cached(self, key: str, stamp: str | None) -> store.Stored | None:
+    def _cached(self, key: str, stamp: str | None) -> store.StoredImage | None:
         return store.use_name(key, stamp, self.idmap.key, self.cleanup)
 
     def _fetcher(self, key: str) -> "Fetcher":

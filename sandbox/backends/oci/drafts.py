@@ -39,12 +39,7 @@ def draft(key: str, idmap: IdMap, waiting: str) -> Iterator[str]:
                 say(waiting)
             _lock(folder, held)
         held.callback(Path(f"{folder}.lock").unlink, missing_ok=True)
-        # If we are killed, this process gets the lock and clears up.
-        with open(os.devnull, "r+b") as null:
-            argv = [*module_command(__name__), folder, json.dumps(astuple(idmap))]
-            cleaner = spawn(argv, [null.fileno()] * 3)
-        held.callback(reap, cleaner)
-        held.callback(os.kill, cleaner, signal.SIGKILL)
+        _clear_if_killed(folder, idmap, held)
         held.callback(_remove, folder, idmap)
         _remove(folder, idmap)
         os.mkdir(folder, 0o700)
@@ -57,6 +52,17 @@ def sweep(idmap: IdMap) -> None:
     for name in {name.removesuffix(".lock") for name in store.listing(parent)}:
         with suppress(OSError, SandboxError):
             _clear(f"{parent}/{name}", idmap, fcntl.LOCK_NB)
+
+
+def _clear_if_killed(folder: str, idmap: IdMap, held: ExitStack) -> None:
+    """A shell waits for the end of a pipe, which is much cheaper than to start Python each time."""
+    read_end, write_end = os.pipe()
+    held.callback(os.close, write_end)
+    argv = [*module_command(__name__), folder, json.dumps(astuple(idmap))]
+    with open(read_end, "rb"), open(os.devnull, "wb") as null:
+        pid = spawn(["/bin/sh", "-c", 'read _; exec "$@"', "sh", *argv], [read_end, *[null.fileno()] * 2])
+    held.callback(reap, pid)
+    held.callback(os.kill, pid, signal.SIGKILL)
 
 
 def _lock(folder: str, held: ExitStack, flags: int = 0) -> None:

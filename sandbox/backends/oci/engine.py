@@ -18,7 +18,7 @@ _ANSWER_SECONDS = 30
 _MAX_ANSWER_BYTES = 16 << 20
 
 
-class Engine(Protocol):
+class ImageEngine(Protocol):
     def image_id(self, name: str) -> str | None:
         """None if it has no such image. With containerd's store, the id is not the digest of the config."""
 
@@ -26,11 +26,11 @@ class Engine(Protocol):
         """What `docker save` writes."""
 
 
-class StoppedError(SandboxError):
+class EngineStoppedError(SandboxError):
     """The engine that the user has chosen does not run."""
 
 
-def find(environ: Mapping[str, str], taint: Taint) -> Engine | None:
+def find(environ: Mapping[str, str], taint: Taint) -> ImageEngine | None:
     """The engine that the Docker backend would use, or else Podman's program."""
     try:
         is_chosen = sockets.chooser(environ, taint)
@@ -44,7 +44,7 @@ def find(environ: Mapping[str, str], taint: Taint) -> Engine | None:
         return _Service(path)
     except UnavailableError as error:
         if is_chosen:
-            raise StoppedError(f"{error}\nto use no engine, name the image as docker://NAME") from None
+            raise EngineStoppedError(f"{error}\nto use no engine, name the image as docker://NAME") from None
     if program := find_program("podman", taint, environ):
         from sandbox.backends.oci.podman import Podman
 

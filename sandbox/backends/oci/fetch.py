@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from sandbox.backends.idmap import IdMap
 from sandbox.backends.oci import archives, drafts, manifests, store, trees
-from sandbox.backends.oci.engine import Engine
-from sandbox.backends.oci.registry import Registry
+from sandbox.backends.oci.engine import ImageEngine
+from sandbox.backends.oci.registry import Skopeo
 from sandbox.backends.oci.streams import size_limit
 from sandbox.util import progress
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.text import say
 
-type _Read = Callable[[str], tuple[archives.Files, manifests.Contents]]  # Puts the files in this folder.
+type _Read = Callable[[str], tuple[archives.Files, manifests.ImageContents]]  # Puts the files in this folder.
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Fetcher:
     environ: Mapping[str, str]
     cleanup: ExitStack
 
-    def from_file(self, real: str, choice: str, stamp: str) -> store.Stored:
-        def read(folder: str) -> tuple[archives.Files, manifests.Contents]:
+    def from_file(self, real: str, choice: str, stamp: str) -> store.StoredImage:
+        def read(folder: str) -> tuple[archives.Files, manifests.ImageContents]:
             _outwait_clock_tick(stamp)
             if os.path.isdir(real):
                 files = archives.from_folder(real, folder, size_limit(self.environ))
@@ -41,22 +41,22 @@ class Fetcher:
 
         return self._fetch(read, stamp, "")
 
-    def from_engine(self, engine: Engine, image_id: str) -> store.Stored:
-        def read(folder: str) -> tuple[archives.Files, manifests.Contents]:
+    def from_engine(self, engine: ImageEngine, image_id: str) -> store.StoredImage:
+        def read(folder: str) -> tuple[archives.Files, manifests.ImageContents]:
             with engine.export(image_id) as file:  # By id, since the tag may move meanwhile.
                 files = archives.from_tar(file, folder, size_limit(self.environ))
             return files, manifests.from_archive(files, "")
 
         return self._fetch(read, image_id, " from the engine")
 
-    def from_registry(self, registry: Registry, *, refresh: bool) -> store.Stored:
+    def from_registry(self, registry: Skopeo, *, refresh: bool) -> store.StoredImage:
         digest = registry.digest() if refresh and store.get_link("names", self.key) else None
         if digest and (image := store.use_tree(digest, self.idmap.key, self.cleanup)):
-            store.set_link("names", store.Link(self.key, digest))
+            store.set_link("names", store.ImageLink(self.key, digest))
             return image
         return self._fetch(registry.download, "", " from its registry", refresh=refresh)
 
-    def _fetch(self, read: _Read, stamp: str, origin: str, *, refresh: bool = False) -> store.Stored:
+    def _fetch(self, read: _Read, stamp: str, origin: str, *, refresh: bool = False) -> store.StoredImage:
         with _explained(self.name), drafts.draft(self.key, self.idmap, _waiting(self.name)) as folder:
             if not refresh and (image := store.use_name(self.key, stamp, self.idmap.key, self.cleanup)):
                 return image
@@ -64,10 +64,10 @@ class Fetcher:
                 say(f"fetching the image {self.name}{origin}, which happens once")
             files, contents = read(folder)
             image = self._unpack(files, contents)
-            store.set_link("names", store.Link(self.key, image.digest, stamp))
+            store.set_link("names", store.ImageLink(self.key, image.digest, stamp))
             return image
 
-    def _unpack(self, files: archives.Files, contents: manifests.Contents) -> store.Stored:
+    def _unpack(self, files: archives.Files, contents: manifests.ImageContents) -> store.StoredImage:
         digest, key = contents.digest, self.idmap.key
         with drafts.draft(f"unpack {digest}", self.idmap, _waiting(self.name)) as folder:
             if image := store.use_tree(digest, key, self.cleanup):

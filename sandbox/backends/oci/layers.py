@@ -13,7 +13,7 @@ from contextlib import suppress
 from tarfile import TarInfo
 
 from sandbox.backends.idmap import COUNT
-from sandbox.backends.oci.streams import Budget, TarStream
+from sandbox.backends.oci.streams import ImageBudget, TarStream
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
 from sandbox.util.pathnames import link_target, trace
@@ -21,6 +21,7 @@ from sandbox.util.pathnames import link_target, trace
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _MAX_PATH_BYTES = 3072
 _MAX_LINKS = 32  # Below the number at which `trace` stops following them.
+_PATH_PER_ENTRY = 256  # Paths are kept in memory, so a long one counts as several entries.
 _NOBODY = 65534
 
 
@@ -32,8 +33,8 @@ def resolve(path: str) -> str:
     return _checked(found.real.rstrip("/"))
 
 
-class Tree:
-    def __init__(self, budget: Budget, has_owners: bool) -> None:
+class LayeredTree:
+    def __init__(self, budget: ImageBudget, has_owners: bool) -> None:
         self.folder_times: dict[str, float] = {}  # To be set at the end, since each new entry changes them.
         self._budget, self._has_owners = budget, has_owners
         self._folders: dict[str, str] = {}  # The real paths of folders that this layer has named.
@@ -59,6 +60,7 @@ class Tree:
             return
         path = _checked(f"{self._folder(parent)}/{name}")
         here = f".{path}"
+        self._budget.count_entries(len(path) // _PATH_PER_ENTRY)
         self._fresh.add(path)
         if entry.islnk():
             self._link(entry, path)
@@ -111,8 +113,9 @@ class Tree:
                 above += f"/{part}"
                 self._fresh.add(above)
                 if not _is_folder(f".{above}"):
-                    self._budget.count_entry()
+                    self._budget.count_entries(1 + len(above) // _PATH_PER_ENTRY)
                     os.mkdir(f".{above}", 0o755)
+            self._budget.count_entries(len(name + real) // _PATH_PER_ENTRY)
             self._folders[name] = real
         return real
 

@@ -78,7 +78,7 @@ class _Config(_Platform):
 
 
 @dataclass(frozen=True)
-class Contents:
+class ImageContents:
     digest: str  # Computed from the config, which in turn has the digest of each layer.
     variables: dict[str, str]
     user: str
@@ -88,7 +88,7 @@ class Contents:
     ]  # Each one's name among the files, and the digest of its uncompressed bytes.
 
 
-def from_archive(files: Files, choice: str) -> Contents:
+def from_archive(files: Files, choice: str) -> ImageContents:
     """Since Docker 25, `docker save` writes both formats. Only its own says which platform it has saved."""
     if files("manifest.json"):
         saved = _parse(RootModel[list[_Saved]], _read(files, "manifest.json"), "manifest.json").root
@@ -114,7 +114,7 @@ def from_archive(files: Files, choice: str) -> Contents:
     return from_manifest(files, f"blobs/sha256/{found[0].digest[7:]}", "blobs/sha256/")
 
 
-def from_manifest(files: Files, name: str, prefix: str) -> Contents:
+def from_manifest(files: Files, name: str, prefix: str) -> ImageContents:
     """A blob's name is `prefix` and its digest's digits."""
     for _ in range(_MAX_NESTING):
         manifest = _parse(_Manifest, _read(files, name), "manifest")
@@ -127,7 +127,7 @@ def from_manifest(files: Files, name: str, prefix: str) -> Contents:
     raise SandboxError("its manifest leads to no config")
 
 
-def _contents(files: Files, config_name: str, layers: list[str]) -> Contents:
+def _contents(files: Files, config_name: str, layers: list[str]) -> ImageContents:
     content = _read(files, config_name)
     config = _parse(_Config, content, "config")
     if not config.is_ours():
@@ -138,7 +138,7 @@ def _contents(files: Files, config_name: str, layers: list[str]) -> Contents:
     if sum(len(line.encode()) + 9 for line in settings.Env or ()) > _MAX_ENV_BYTES:
         raise SandboxError(f"its variables are larger than the limit of {_MAX_ENV_BYTES >> 10} KiB")
     pairs = (line.partition("=") for line in settings.Env or ())
-    return Contents(
+    return ImageContents(
         f"sha256:{hashlib.sha256(content).hexdigest()}",
         {name: value for name, equals, value in pairs if name and equals},
         settings.User or "",

@@ -9,7 +9,7 @@ from contextlib import suppress
 from sandbox.backends.oci import manifests, tools
 from sandbox.backends.oci.archives import Files
 from sandbox.backends.oci.reference import REGISTRY_PREFIX
-from sandbox.backends.oci.streams import CHUNK, Budget, size_limit
+from sandbox.backends.oci.streams import CHUNK, ImageBudget, size_limit
 from sandbox.filesystem.programs import find_program, passed_over
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint
@@ -27,7 +27,7 @@ _HINTS = {
 }
 
 
-class Registry:
+class Skopeo:
     def __init__(self, name: str, taint: Taint, environ: Mapping[str, str], *, is_pinned: bool) -> None:
         """With `is_pinned`, the system policy itself names this image."""
         first, slash, _ = name.partition("/")
@@ -53,9 +53,9 @@ class Registry:
             return f"sha256:{hashlib.sha256(tools.output(argv, self._taint, self._environ)).hexdigest()}"
         return None
 
-    def download(self, folder: str) -> tuple[Files, manifests.Contents]:
+    def download(self, folder: str) -> tuple[Files, manifests.ImageContents]:
         """The `dir:` format converts nothing, so the image has the digest that an engine would show."""
-        budget = Budget(size_limit(self._environ))
+        budget = ImageBudget(size_limit(self._environ))
         argv = [self._program, "copy", "--quiet", "--remove-signatures", self._source, f"dir:{folder}"]
         try:
             with (

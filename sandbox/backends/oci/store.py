@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.backends.oci.accounts import Accounts
-from sandbox.backends.oci.reference import is_digest
+from sandbox.backends.oci.reference import id_digits, is_digest
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 
@@ -26,7 +26,7 @@ IMAGE_FILE = "image.json"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredImage:
     digest: str
     variables: dict[str, str]
     user: str
@@ -36,7 +36,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Link:
+class ImageLink:
     """From a name or a holder to an image."""
 
     name: str
@@ -52,12 +52,23 @@ def folder(digest: str) -> str:
     return f"{top()}/{digest.removeprefix('sha256:')}"
 
 
+def image_file(digest: str) -> str:
+    return f"{folder(digest)}/{IMAGE_FILE}"
+
+
 def root(digest: str, key: str) -> str:
     return f"{folder(digest)}/{key}/root"
 
 
 def digests() -> list[str]:
     return list(filter(is_digest, (f"sha256:{name}" for name in listing(top()))))
+
+
+def complete(name: str) -> str | None:
+    """The one cached digest that starts with these digits."""
+    digits = id_digits(name)
+    matches = [digest for digest in digests() if digest[7:].startswith(digits)] if digits else []
+    return matches[0] if len(matches) == 1 else None
 
 
 def listing(path: str) -> list[str]:
@@ -79,9 +90,9 @@ def lock(path: str, operation: int, cleanup: ExitStack, flags: int = 0) -> int |
     return None
 
 
-def use(digest: str, cleanup: ExitStack) -> Stored | None:
+def use(digest: str, cleanup: ExitStack) -> StoredImage | None:
     """The image, if it is cached. It then cannot be removed until `cleanup` ends."""
-    path = f"{folder(digest)}/{IMAGE_FILE}"
+    path = image_file(digest)
     if (descriptor := lock(path, fcntl.LOCK_SH, cleanup)) is None:
         return None
     os.utime(descriptor)
@@ -90,36 +101,36 @@ def use(digest: str, cleanup: ExitStack) -> Stored | None:
     return image
 
 
-def use_tree(digest: str, key: str, cleanup: ExitStack) -> Stored | None:
+def use_tree(digest: str, key: str, cleanup: ExitStack) -> StoredImage | None:
     """Likewise, if it has the tree for the `IdMap` with this key."""
     image = use(digest, cleanup)
     return image if image and os.path.isdir(root(digest, key)) else None
 
 
-def use_name(name: str, stamp: str | None, key: str, cleanup: ExitStack) -> Stored | None:
+def use_name(name: str, stamp: str | None, key: str, cleanup: ExitStack) -> StoredImage | None:
     """Likewise by its name, unless the source has changed. `stamp` is None if that cannot be known."""
     link = get_link("names", name)
     return use_tree(link.digest, key, cleanup) if link and stamp in (None, link.stamp) else None
 
 
-def load(digest: str) -> Stored | None:
+def load(digest: str) -> StoredImage | None:
     with suppress(TypeError, KeyError):
-        fields = read(f"{folder(digest)}/{IMAGE_FILE}")
+        fields = read(image_file(digest))
         fields["accounts"] = Accounts(**fields["accounts"])
-        return Stored(**fields)
+        return StoredImage(**fields)
     return None
 
 
-def get_link(kind: str, name: str) -> Link | None:
+def get_link(kind: str, name: str) -> ImageLink | None:
     return _link(_link_path(kind, name))
 
 
-def links(kind: str) -> Iterator[Link]:
+def links(kind: str) -> Iterator[ImageLink]:
     names = (name for name in listing(f"{top()}/{kind}") if not name.startswith("."))
     return filter(None, (_link(f"{top()}/{kind}/{name}") for name in names))
 
 
-def set_link(kind: str, link: Link) -> None:
+def set_link(kind: str, link: ImageLink) -> None:
     if get_link(kind, link.name) != link:
         write(_link_path(kind, link.name), asdict(link))
 
@@ -136,6 +147,11 @@ def stamp(path: str) -> str:
     except (FileNotFoundError, NotADirectoryError):
         return ""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def file_key(real: str, choice: str) -> str:
+    """The name under which a file's image is stored. A real path never has two slashes in a row."""
+    return f"{real}//{choice}" if choice else real
 
 
 def file_stamp(real: str) -> str:
@@ -163,8 +179,8 @@ def _link_path(kind: str, name: str) -> str:
     return f"{top()}/{kind}/{paths.hashed(name)}"
 
 
-def _link(path: str) -> Link | None:
+def _link(path: str) -> ImageLink | None:
     with suppress(TypeError):
-        link = Link(**read(path))
+        link = ImageLink(**read(path))
         return link if is_digest(link.digest) else None
     return None

@@ -22,7 +22,7 @@ _MAX_HEADER_BYTES = 1 << 20  # tarfile holds a long name or a sparse file's map 
 _ZEROS = bytes(CHUNK)
 
 
-class Budget:
+class ImageBudget:
     """What is left of the limit, against decompression bombs."""
 
     def __init__(self, limit: int) -> None:
@@ -37,8 +37,8 @@ class Budget:
         self.check(size)
         self._bytes -= size
 
-    def count_entry(self) -> None:
-        self._entries -= 1
+    def count_entries(self, number: int = 1) -> None:
+        self._entries -= number
         if self._entries < 0:
             raise self._exceeded(f"it has more than the limit of {self._max_entries:,} entries")
 
@@ -56,7 +56,7 @@ def size_limit(environ: Mapping[str, str]) -> int:
 class TarStream:
     """Yields the entries of a tar file, which may be compressed. It is also the file that tarfile reads."""
 
-    def __init__(self, file: io.BufferedReader, budget: Budget, *, hashed: bool = False) -> None:
+    def __init__(self, file: io.BufferedReader, budget: ImageBudget, *, hashed: bool = False) -> None:
         self._file, self._budget = _decompressed(file), budget
         self._hash = hashlib.sha256() if hashed else None
         self._position, self._last = 0, b""
@@ -71,7 +71,7 @@ class TarStream:
             if entry is None:
                 break
             self._header_end = None
-            self._budget.count_entry()
+            self._budget.count_entries()
             self._budget.check(entry.size)
             yield entry
             self._header_end = self._tar.offset + _MAX_HEADER_BYTES

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from glob import escape, glob
 
 from sandbox.filesystem.programs import SYSTEM_PATH, is_project_environment
@@ -15,6 +15,8 @@ from sandbox.util.errors import SandboxError
 
 # PR_SET_PDEATHSIG, so that a download does not go on after we are killed.
 _TIED = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
+# These often name a project's folders. The rest is passed on, since credential helpers need all sorts.
+_CODE_VARIABLES = ("LD_", "PYTHON", "NODE_", "GCONV_PATH", "BASH_ENV")
 _FILE_VARIABLES = (
     *(
         "REGISTRY_AUTH_FILE",
@@ -45,7 +47,9 @@ def running(argv: list[str], taint: Taint, environ: Mapping[str, str]) -> Iterat
             yield process
             process.communicate()
         except SandboxError:
-            if not process.poll():  # Otherwise its own message says more.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.3)
+            if not process.returncode:  # Otherwise its own message says more.
                 raise
         finally:
             process.kill()
@@ -71,8 +75,14 @@ def _environment(taint: Taint, environ: Mapping[str, str]) -> dict[str, str]:
                 f"read the file and accept it: sandbox trust {shlex.quote(path)}"
             )
     folders = filter(os.path.isabs, (*environ.get("PATH", "").split(":"), *SYSTEM_PATH))
-    clean = (path for path in folders if not (taint.is_hostile(path) or is_project_environment(path)))
-    return {**environ, "PATH": ":".join(dict.fromkeys(clean))}
+    clean = (path for path in folders if not _may_hold_planted_program(path, taint))
+    kept = {name: value for name, value in environ.items() if not name.startswith(_CODE_VARIABLES)}
+    return kept | {"PATH": ":".join(dict.fromkeys(clean))}
+
+
+def _may_hold_planted_program(folder: str, taint: Taint) -> bool:
+    helpers = glob(f"{escape(folder)}/docker-credential-*")
+    return is_project_environment(folder) or any(map(taint.is_hostile, (folder, *helpers)))
 
 
 def _settings(environ: Mapping[str, str]) -> Iterator[str]:

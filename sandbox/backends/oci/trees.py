@@ -12,7 +12,7 @@ from typing import Any
 
 from sandbox.backends.idmap import COUNT
 from sandbox.backends.oci import accounts, layers
-from sandbox.backends.oci.streams import Budget, TarStream, copy_bytes
+from sandbox.backends.oci.streams import ImageBudget, TarStream, copy_bytes
 from sandbox.util import progress
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import size_on_disk
@@ -22,9 +22,9 @@ def unpack(
     root: str, blobs: list[tuple[str, str]], limit: int, has_owners: bool, terminal: str | None
 ) -> dict[str, Any]:
     """`blobs` has each layer's file and digest; the files are removed. Returns the tree's size and its accounts."""
-    budget = Budget(limit)
+    budget = ImageBudget(limit)
     with _making(root, "unpacking the image", terminal) as counter:
-        tree = layers.Tree(budget, has_owners)
+        tree = layers.LayeredTree(budget, has_owners)
         for number, (path, digest) in enumerate(blobs, 1):
             with open(path, "rb") as file:
                 stream = TarStream(file, budget, hashed=True)
