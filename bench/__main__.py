@@ -16,6 +16,7 @@ AREAS = (
     "traffic",
     "scale",
     "docker",
+    "images",
     "review",
     "agent",
     "audit",
