@@ -87,7 +87,9 @@ def _list_line(label: str, items: Iterable[str], max_items: int = 20) -> str:
 def environment_section(env: SandboxEnvironment) -> str:
     system = os.uname().sysname if env.sandbox.has_host_tools else "Linux"
     copied = " (commands start in a copy, so give them relative paths)" * (
-        env.to_guest_path(env.workspace) != env.workspace
+        (inside := env.to_guest_path(env.workspace)) != env.workspace
     )
+    if copied and env.sandbox.policy.filesystem.workspace_at:
+        copied = f" (commands find it at {printable(inside)})"
     start = f"\nCommands and relative paths start in: {printable(env.cwd)}" * (env.cwd != env.workspace)
     return f"Workspace: {printable(env.workspace)}{copied}{start}\nSystem: {system}\nDate: {datetime.date.today()}"

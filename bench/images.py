@@ -1,4 +1,4 @@
-"""Images on bubblewrap: the start of a cached one, and forks of a writable root. SANDBOX_BENCH_IMAGE names the image."""
+"""Images on bubblewrap: a cached start, and forks of a writable root. SANDBOX_BENCH_IMAGE names the image."""
 
 import os
 from collections.abc import Iterator

@@ -94,7 +94,10 @@ class ToolContext:
             raise ToolError("the path is empty or holds a NUL character")
         if path == "~" or path.startswith("~/"):
             path = self.env.home + path[1:]
-        return "/" + os.path.normpath(os.path.join(self.env.cwd, path)).lstrip("/")
+        path = "/" + os.path.normpath(os.path.join(self.env.cwd, path)).lstrip("/")
+        # Permission rules name the host's paths, wherever commands find the workspace.
+        inside = self.env.to_guest_path(self.env.workspace)
+        return self.env.workspace + path[len(inside) :] if within(path, inside) else path
 
     def display_path(self, path: str) -> str:
         return os.path.relpath(path, self.env.cwd) if within(path, self.env.workspace) else path

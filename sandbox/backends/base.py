@@ -64,6 +64,7 @@ class SandboxSpec:
     borrowed: Mapping[str, int] = field(default_factory=dict)
     # The folder in which the backend keeps a named sandbox's writable root. It may not exist yet.
     kept_root: str | None = None
+    image_digest: str | None = None  # From `Backend.fetch`, if that was called.
 
 
 @dataclass(frozen=True)
@@ -238,6 +239,9 @@ class Backend(ABC):
                 )
             if any(host != guest for host, guest in network.ports.items()):
                 raise PolicyError(f"{name} cannot publish a port under another number: add --backend docker")
+
+    def fetch(self, policy: Policy, mount_plan: MountPlan, environ: Mapping[str, str]) -> str | None:  # noqa: B027
+        """Get the policy's image, which may take minutes. May return its digest, for `launch` to use."""
 
     @abstractmethod
     def plan(self, spec: SandboxSpec) -> Plan:

@@ -23,7 +23,7 @@ from sandbox.util.errors import FAILED, PolicyError
 from sandbox.util.text import printable, say
 
 SETTINGS = {"allow_interspersed_args": False}  # Options after the command's name are the command's.
-JOINING_OPTIONS = ("workspace", "env", "env_file", "timeout", "ask", "quiet", "status_file")
+JOINING_OPTIONS = ("workspace", "env", "env_file", "timeout", "user", "ask", "quiet", "status_file")
 
 
 @with_name(JOINING_OPTIONS, reads_config=False)
@@ -86,6 +86,7 @@ def execute(
         argv += shell_start.arguments(None, review=bool(files.review), read_only=files.read_only)
     status = StatusFile(options.status_file) if options.status_file else None
     with progress.showing(not options.quiet):
+        session.fetch_image()
         outcome = foreground.run(session, argv, exact_status=status is not None)
     if not options.quiet:
         hints = failure_notices(

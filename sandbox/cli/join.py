@@ -47,6 +47,8 @@ def execute(
             "env": _variables(options, greeting),
             "timeout": options.policy.limits.timeout,
         }
+        if is_typed(context, "user"):
+            request["user"] = options.policy.user
         os.umask(umask := os.umask(0o077))
         request["umask"], cwd = umask, _start_folder(context, greeting)
         job_control = context.obj or JobControl()
@@ -156,6 +158,7 @@ def _detach(
         env=env,
         timeout=timeout,
         umask=request["umask"],
+        user=request.get("user"),
         lasting=True,
     )
     job.wait_for(job.has_started)

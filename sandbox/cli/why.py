@@ -15,7 +15,7 @@ from sandbox.filesystem.plan import build_mount_plan
 from sandbox.policy import anchors, hostnames, project
 from sandbox.policy.files import Layer
 from sandbox.policy.matcher import Rules, is_host_loopback
-from sandbox.policy.models import Policy
+from sandbox.policy.models import Policy, account_of
 from sandbox.policy.rules import WEB_PORTS, parse_rule
 from sandbox.policy.run_rules import RunRules
 from sandbox.policy.system_policy import SystemPolicy
@@ -125,6 +125,8 @@ def _explain_path(
         path = target + path.removeprefix(link) if within(path, link) else path
     mount_plan = build_mount_plan(policy.filesystem, options.workspace, os.environ, policy)
     access = explain.path_access(mount_plan, path)
+    if access.is_in_image:
+        return True, [f"{mount_plan.image}: {path}", *_image_lines(policy, layers)]
     state = "writable" if access.writable else "read-only" if access.readable else "hidden"
     lines = [
         f"{state}: {access.path}",
@@ -158,9 +160,22 @@ def _explain_path(
         access.path, options
     ):
         lines.append("to work in the whole project: --project")
+    if (inside := mount_plan.to_guest(access.path)) != access.path:
+        lines.append(
+            f"commands find it at {inside}, by workspace_at from {_sources(layers, 'workspace_at')[-1]}"
+        )
     if not access.writable and (fix := access.fix(writing=access.readable)):
         lines.append(f"to {'write' if access.readable else 'reach'} it: {fix}")
     return access.readable, lines
+
+
+def _image_lines(policy: Policy, layers: list[Layer]) -> list[str]:
+    lines = [f"the image {policy.image} has its own files here, and not the host's"]
+    if policy.filesystem.writable_root:
+        lines.append(f"rule: writable_root, from {_sources(layers, 'writable_root')[-1]}")
+    else:
+        lines.append("to write it, in a private layer: --writable-root")
+    return lines + [f"commands run as {account}" for account in filter(None, [account_of(policy)])]
 
 
 def _is_in_project(path: str, options: PolicyOptions) -> bool:

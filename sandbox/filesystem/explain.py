@@ -36,6 +36,7 @@ _OVERLAY_HINTS = {
 _OFFLINE = re.compile(
     r"(?i)\boffline\b|ENOTCACHED|package missing from disk|GOPROXY=off|not found in the cache"
 )
+_IMAGE_FOLDERS = re.compile(r"/(usr|s?bin|lib\w*|etc|var|opt|run)(/|$)|/[^/]*$")
 _MAX_HINTS = 3
 _OUTSIDE = "outside the workspace and every grant"
 
@@ -50,6 +51,16 @@ class PathAccess:
     why: str
     mount: Mount | None
     mount_plan: MountPlan
+
+    @property
+    def is_in_image(self) -> bool:
+        """Whether it lies in one of the folders that each image has of its own."""
+        return (
+            bool(self.mount_plan.image)
+            and not self.mount
+            and not within(self.path, self.mount_plan.home)
+            and _IMAGE_FOLDERS.match(self.path) is not None
+        )
 
     def fix(self, writing: bool) -> str | None:
         """The flag that would allow reading or writing, if there is one that is safe to suggest."""
@@ -116,6 +127,8 @@ def _access_at(mount_plan: MountPlan, real: str) -> PathAccess:
         mount = Mount(real, "hide", "mandatory", "the sandbox's own config and records")
     elif is_socket(real) and not (mount and mount.role == "socket"):
         mount = Mount(real, "hide", "socket", "a socket of the host")
+    if mount_plan.image and mount and mount.role == "system":
+        mount = None
     if mount is None or mount.role == "private":
         return PathAccess(real, False, False, _OUTSIDE, mount, mount_plan)
     why = "part of a writable folder" if mount.role == "anti-rename" else mount.why
@@ -142,6 +155,13 @@ def hints(mount_plan: MountPlan, output: str, cwd: str = ".") -> list[str]:
 def _hint(access: PathAccess, kinds: set[str]) -> dict[str, str]:
     """Hints with the same cure have the same key."""
     mounts, parent = access.mount_plan.mounts, os.path.dirname(access.path)
+    if access.is_in_image:
+        is_refused = "write" in kinds and access.mount_plan.image == "read-only"
+        return (
+            {"image": "the image is read-only\nto change it, in a private layer: --writable-root"}
+            if is_refused
+            else {}
+        )
     guarded = [mount for mount in mounts.below(access.path) if mount.access != "write"]
     if "busy" in kinds and access.writable and guarded:
         return {access.path: _busy_hint(access, guarded)}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from sandbox.filesystem import (
     caches,
@@ -90,6 +91,8 @@ class MountPlan:
     has_overlay: bool = False
     # Where commands find the workspace, if not at its own path. Every path in this plan is the host's.
     workspace_at: str | None = None
+    # Whether an image replaces the system's mounts, and whether its files can be changed.
+    image: Literal["read-only", "writable"] | None = None
 
     def to_guest(self, path: str) -> str:
         is_moved = self.workspace_at and within(path, self.workspace)
@@ -241,6 +244,7 @@ class _PlanBuilder:
             taint=self.taint,
             warnings=(*self.warnings, *git_copies.warnings(self.mounts, self.workspace)),
             left_out=tuple(left_out),
+            image=("writable" if self.policy.writable_root else "read-only") if has_image else None,
             workspace_at=self.find_workspace_place(),
         )
 

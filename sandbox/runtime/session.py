@@ -109,6 +109,7 @@ class Session:
         self.on_failure: Callable[[], object] = lambda: None
         # `guard` events that must wait until the audit log has its `start` event.
         self._pending_guard_events: list[tuple[str, str]] | None = []
+        self._image_digest: str | None = None
         self._quarantined: list[str] = []
         self._changed: dict[str, object] = {}  # Fields of the `end` event.
         self._commands: list[Sequence[str]] = [run_config.command]
@@ -144,6 +145,13 @@ class Session:
         )
         plan += f"\nproject: {self.workspace}, starting in {self.cwd}" * (self.cwd != self.workspace)
         return f"{plan}\n{layers.summary(self.policy)}"
+
+    def fetch_image(self) -> None:
+        """`open` would do it too. Here, Ctrl-C or a failure leaves nothing to clean up."""
+        if self.policy.image:
+            where = self._in_place_plan, self.run_config.environ
+            with suppress(UnavailableError, PolicyError):  # `open` meets it again, and puts it on record.
+                self._image_digest = self._with_backend(lambda backend: backend.fetch(self.policy, *where))
 
     def open(
         self, loop: EventLoop, single_command: ExecSpec | None = None, *, lock: int | None = None
@@ -318,7 +326,15 @@ class Session:
         name, environ = self.run_config.name, self.run_config.environ
         root = kept_root.folder(name, backend.name, self.policy) if name else None
         return SandboxSpec(
-            self.run, self.policy, self.mount_plan, overlays, environ, self.proxy, borrowed, root
+            self.run,
+            self.policy,
+            self.mount_plan,
+            overlays,
+            environ,
+            self.proxy,
+            borrowed,
+            root,
+            self._image_digest,
         )
 
     def _launch(

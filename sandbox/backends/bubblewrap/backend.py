@@ -9,7 +9,7 @@ from sandbox.backends.base import Backend, Capabilities, SandboxSpec
 from sandbox.backends.bubblewrap import late_mounts
 from sandbox.backends.bubblewrap.args import Step, copy_steps, file_step, read_only_steps, root_steps
 from sandbox.backends.bubblewrap.config_copies import ConfigCopies
-from sandbox.backends.bubblewrap.image_root import ImageRoot, without_host_programs
+from sandbox.backends.bubblewrap.image_root import ImageRoot, fetch_image, without_host_programs
 from sandbox.backends.bubblewrap.kept_layers import KeptLayers
 from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
@@ -102,6 +102,9 @@ class Bubblewrap(Backend):
         root = HostRoot(spec) if host_tools else ImageRoot(spec, etc, bundle, copies)
         last_steps = tuple(read_only_steps(early))
         return BubblewrapPlan(self.program, spec, steps, last_steps, late, variables, root, host_mounts)
+
+    def fetch(self, policy: Policy, mount_plan: MountPlan, environ: Mapping[str, str]) -> str | None:
+        return fetch_image(policy, mount_plan, environ)
 
     @classmethod
     def copy_root(cls, source: str, target: str, live_run: str | None) -> None:

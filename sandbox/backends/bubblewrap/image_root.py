@@ -17,7 +17,8 @@ from sandbox.backends.bubblewrap.switch_root import IMAGE, SETUP, WORK, NewRoot
 from sandbox.backends.guest_files import CA_BUNDLE_PATHS, GUEST_FOLDER
 from sandbox.filesystem import environment, scratch
 from sandbox.filesystem.mounts import HOST_TOOL_ROLES, Mount, Mounts
-from sandbox.policy.models import account_of
+from sandbox.filesystem.plan import MountPlan
+from sandbox.policy.models import Policy, account_of
 from sandbox.policy.taint import ctime
 
 # Without SETFCAP, which would let it give a file in the workspace capabilities that hold on the host.
@@ -38,6 +39,14 @@ def without_host_programs(spec: SandboxSpec) -> tuple[SandboxSpec, list[Mount]]:
         elif not (above and above.role in HOST_TOOL_ROLES and mount.access in ("hide", "blank")):
             kept.add(mount)
     return replace(spec, mount_plan=replace(spec.mount_plan, mounts=kept)), needed
+
+
+def fetch_image(policy: Policy, mount_plan: MountPlan, environ: Mapping[str, str]) -> str:
+    from sandbox.backends.oci import cache
+
+    with ExitStack() as in_use:
+        where = mount_plan.taint, environ, mount_plan.workspace
+        return cache.prepare(policy.image or "", account_of(policy), *where, in_use)[0].digest
 
 
 class ImageRoot(HostRoot):
@@ -79,7 +88,7 @@ class ImageRoot(HostRoot):
 
         spec, plan, name = self.spec, self.mount_plan, self.spec.policy.image or ""
         kept = KeptLayers(spec.kept_root) if spec.kept_root else None
-        wanted = (kept and kept.digest_of(name)) or name
+        wanted = (kept and kept.digest_of(name)) or spec.image_digest or name
         image, ids = cache.prepare(wanted, self._account, plan.taint, spec.environ, plan.workspace, cleanup)
         self._image, self.image = image, ImageInfo(image.digest, image.user, image.workdir)
         self._home = self._choose_home()

@@ -106,6 +106,8 @@ class KeptLayers:
                 )
             Path(self._snapshot_file).unlink(missing_ok=True)
             os.rename(self._top, latest)
+        if known.pop("top", None):  # From now on, a layer that is missing has been lost.
+            self._save(known)
 
     @property
     def _snapshot_file(self) -> str:
