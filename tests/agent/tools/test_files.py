@@ -64,3 +64,23 @@ def test_no_file_tool_follows_a_symlink_out(env, agent):
     assert [output.startswith("Error") for output in outputs] == [True] * 6 + [False] * 6
     assert SECRET not in str(outputs)
     assert {path.name: path.read_text() for path in (env.home / ".ssh").iterdir()} == {"id_ed25519": SECRET}
+
+
+def test_the_tools_and_rules_know_a_moved_workspace(env, agent):
+    put(env.work / "a", "one\n")
+    steps = [
+        call("Read", file_path="/app/a"),
+        edit("a", "one", "two"),  # The same file, so it counts as read.
+        call("Write", file_path="/app/sub/new", content="made"),
+        call("Write", file_path="/app/locked/new", content="made"),
+        call("Bash", command="pwd"),
+        call("Grep", pattern="made", path="/app"),
+        call("Glob", pattern="**/new"),
+    ]
+    flags = ["--in-place", "--workspace-at", "/app"]
+    model = agent(*steps, flags=flags, config='permissions.deny = ["Edit(locked/**)"]')
+    assert "denied" in model.outputs[3] and model.outputs[4].strip() == "/app"
+    assert model.outputs[5:] == ["sub/new", "sub/new"] and (env.work / "a").read_text() == "two\n"
+    assert sorted(os.listdir(env.work)) == ["a", "sub"] and "commands find it at /app" in str(
+        model.requests[0]
+    )

@@ -3,8 +3,8 @@
 import os
 import shutil
 import signal
-import time
 import subprocess
+import time
 
 import pytest
 from support import images, oci
