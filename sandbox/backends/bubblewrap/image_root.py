@@ -184,7 +184,7 @@ class ImageRoot(HostRoot):
 
     def reclaim(self) -> None:
         if self.ids:
-            ownership.reclaim(vars(self.ids), self.mount_plan.roots, self._started)
+            ownership.reclaim(vars(self.ids), self._shared, self._started)
 
     def _choose_home(self) -> str:
         """A kept home is at the same path in every run, since tools store that path in it."""
@@ -212,8 +212,14 @@ class ImageRoot(HostRoot):
         self.ids, self._started = ids, ctime(scratch.run_folder(run))
         self.user = self._account if ids.uid else None
         sources = [mount.source for mount in plan.mounts if mount.source and mount.access == "write"]
-        uppers = [folder for pair in self.spec.overlays.values() for folder in pair]
-        folders = [*plan.writable_paths, *sources, *uppers, scratch.run_folder(run)]
+        uppers = [upper for upper, _ in self.spec.overlays.values()]
+        self._shared = [
+            *plan.writable_paths,
+            *sources,
+            *uppers,
+        ]  # The host reads these while the sandbox lasts.
+        folders = [*self._shared, scratch.run_folder(run)]
+        folders += (work for _, work in self.spec.overlays.values())
         if plan.kept_home:
             folders.append(f"{plan.kept_home.folder}/home-work")
         context.watchdog.queue(ownership.reclaim, vars(ids), folders, self._started)

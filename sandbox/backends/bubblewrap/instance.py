@@ -57,7 +57,9 @@ class BubblewrapInstance(Instance):
         self.scratch_folders = (root.upper,) if root.upper else ()
         with cleanup as undo:
             self._cleanup = undo
-            limiter = Limiter(spec.policy.limits, spec.run, context)
+            limiter = Limiter(
+                spec.policy.limits, spec.run, context, can_change_user=bool(root.ids) and not root.user
+            )
             self._cleanup.callback(limiter.close)
             masks.create(mount for mount in spec.mount_plan.mounts if mount.path not in late)
             mountpoints.check_mount_targets(spec.mount_plan.mounts)

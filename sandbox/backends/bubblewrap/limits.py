@@ -28,7 +28,10 @@ class Limiter:
     Without a cgroup it falls back on an rlimit or CPU affinity. A weaker fallback needs `allow_weaker`.
     """
 
-    def __init__(self, limits: Limits, run: str, context: RunContext) -> None:
+    def __init__(
+        self, limits: Limits, run: str, context: RunContext, *, can_change_user: bool = False
+    ) -> None:
+        self._can_change_user = can_change_user
         self._limits, self._name, self._context = limits, f"sandbox-{run}", context
         self._hierarchies = cgroups.hierarchies()
         asked = {
@@ -132,19 +135,20 @@ class Limiter:
 
     def _check_fallback(self, name: str) -> None:
         has_fallback = name != "pids" or os.getuid() != 0  # RLIMIT_NPROC does not bind root.
+        weakness = _FALLBACK_WEAKNESS[name]
         if name == "pids" and has_fallback and _counts_per_namespace():
-            return
+            if not self._can_change_user:
+                return
+            weakness = "holds for each user in the sandbox alone"
         if not (has_fallback and self._limits.allow_weaker):
-            weaker = (
-                f"\nor accept a limit that {_FALLBACK_WEAKNESS[name]}: allow_weaker = true under [limits]"
-            )
+            weaker = f"\nor accept a limit that {weakness}: allow_weaker = true under [limits]"
             raise SandboxError(
                 f"{_FLAGS[name]} needs a cgroup with the {name} controller, and this user may make none here\n"
                 "use a systemd login, a service with Delegate=yes, or --backend docker"
                 + (weaker if has_fallback else "")
             )
         self._context.log_guard(_FLAGS[name], "weakened")
-        self._context.warn(f"with no cgroup, {_FLAGS[name]} {_FALLBACK_WEAKNESS[name]}")
+        self._context.warn(f"with no cgroup, {_FLAGS[name]} {weakness}")
 
     def _apply_fallback(self, name: str, number: int, pids: list[int]) -> None:
         for pid in pids:

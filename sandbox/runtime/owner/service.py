@@ -360,6 +360,7 @@ class Owner:
             self._thaw = (lambda: None) if self.jobs.is_empty() else self.session.instance.freeze()
         self._freezes, self.jobs.is_frozen = self._freezes + 1, True
         try:
+            self.session.instance.reclaim_files()  # A fork's copy would leave out what it cannot read.
             yield
         finally:
             self._freezes -= 1
