@@ -32,7 +32,7 @@ with needs_extra("harbor"):
     from harbor.environments.base import BaseEnvironment, ExecResult
     from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
     from harbor.environments.options import EnvironmentOptions
-    from harbor.models.task.config import NetworkMode, NetworkPolicy
+    from harbor.models.task.config import NetworkMode, NetworkPolicy, TaskOS
     from harbor.models.trial.config import ResourceMode
     from harbor.models.trial.paths import EnvironmentPaths
 
@@ -201,9 +201,8 @@ class TaskEnvironment(BaseEnvironment):
     _validate_gpu_support = _validate_tpu_support = _validate_windows_support = _validate_definition
 
     def _check_task(self) -> None:
-        super()._validate_gpu_support()
-        super()._validate_tpu_support()
-        super()._validate_windows_support()
+        if self.task_env_config.gpus or self.task_env_config.tpu or self.os != TaskOS.LINUX:
+            raise PolicyError("the task needs a GPU, a TPU or Windows, which a sandbox does not have")
         folder, image = self.environment_dir, self.task_env_config.docker_image
         if (folder / definition.COMPOSE_FILE_NAME).exists():
             raise PolicyError(
