@@ -169,6 +169,10 @@ class Instance(ABC):
     def reclaim_files(self) -> None:  # noqa: B027
         """Make the caller the owner of what other users have made in the host's folders. `close` does so too."""
 
+    def root_size(self, exactly: bool) -> int:
+        """For --disk: the size of a writable root that is in none of `scratch_folders`. Only `exactly` may block."""
+        return 0
+
     def watch_blank_files(self) -> Callable[[], bool]:
         """Returns a function that tells whether one has been opened since, if the backend can know that."""
         return lambda: False

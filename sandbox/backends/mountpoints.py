@@ -3,7 +3,7 @@
 import os
 import shutil
 import stat
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from sandbox.backends import masks
 from sandbox.filesystem import scratch
@@ -62,11 +62,17 @@ def make_in_private_folders(mounts: Mounts, run: str) -> None:
             os.close(make_below(above.source or scratch.host_folder(run, above.path), name))
 
 
-def verify(mount_plan: MountPlan, skipped: Container[str], pid: int, pinned_view: str = "") -> None:
+def verify(
+    mount_plan: MountPlan,
+    skipped: Container[str],
+    pid: int,
+    pinned_view: str = "",
+    place: Callable[[str], str] = str,
+) -> None:
     """After mounting and before any command runs, check that the sandbox of `pid` has the planned files.
 
     This closes a TOCTOU race: another sandbox on the same folders could swap a path for a symlink
-    between planning and mounting.
+    between planning and mounting. `place` tells where the sandbox has a path of the host.
     """
     for mount in mount_plan.mounts:
         above = mount_plan.mounts.above(mount.path)
@@ -75,19 +81,19 @@ def verify(mount_plan: MountPlan, skipped: Container[str], pid: int, pinned_view
             swappable
             and not mount.source
             and mount.path not in skipped
-            and not _is_in_place(mount, pid, pinned_view)
+            and not _is_in_place(mount, place(mount.path), pid, pinned_view)
         ):
             raise SandboxError(f"{mount.path} was replaced while the sandbox was starting; try again")
 
 
-def _is_in_place(mount: Mount, pid: int, pinned_view: str) -> bool:
+def _is_in_place(mount: Mount, inside: str, pid: int, pinned_view: str) -> bool:
     view = pinned_view if mount.role == "anti-rename" else ""
     try:
-        guest_stat = os.lstat(f"/proc/{pid}/root{view}{mount.path}")
+        guest_stat = os.lstat(f"/proc/{pid}/root{view}{inside}")
         if mount.access in masks.MODES and not mount.folder:
             return os.path.samestat(guest_stat, os.stat(masks.path(mount.access)))
         if mount.access == "hide":
-            return guest_stat.st_dev != os.lstat(f"/proc/{pid}/root{os.path.dirname(mount.path)}").st_dev
+            return guest_stat.st_dev != os.lstat(f"/proc/{pid}/root{os.path.dirname(inside)}").st_dev
         return not mount.from_host or os.path.samestat(guest_stat, _stat_without_symlinks(mount.path))
     except OSError:
         return False

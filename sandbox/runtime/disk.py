@@ -56,6 +56,7 @@ class DiskWatch:
         self._usage, self._next_walk, self._walk_seconds = DiskUsage(), 0.0, 0.0
         self._cancel_timer: Callable[[], object] = lambda: None
         self.size_at_stop: int | None = None
+        self.root_size: Callable[[bool], int] = lambda _: 0  # See `Instance.root_size`.
 
     def check_start(self, kept_home: str | None) -> None:
         """A kept home or resumed changes may be too large already."""
@@ -63,7 +64,7 @@ class DiskWatch:
             return
         for _ in self._walk(self._usage):
             pass
-        if self._usage.size > self._limit:
+        if self._usage.size + self.root_size(False) > self._limit:
             raise SandboxError(
                 f"what earlier runs left is over the disk limit of {show_size(self._limit)}, so nothing was run\n"
                 "to allow more: --disk"
@@ -81,7 +82,7 @@ class DiskWatch:
     def check(self, *, exactly: bool = False) -> None:
         """For a command that may have been quicker than the timer. It blocks."""
         if self._limit and (exactly or self._walk_seconds < _QUICK_WALK or self._is_due()):
-            for _ in self._measure():
+            for _ in self._measure(exactly):
                 pass
 
     def _room(self) -> float:
@@ -103,9 +104,10 @@ class DiskWatch:
         else:
             self.resume()
 
-    def _measure(self) -> Iterator[None]:
+    def _measure(self, exactly: bool = False) -> Iterator[None]:
         started, free = time.monotonic(), _free_space()
         usage = DiskUsage(unlinked := self._unlinked(), unlinked)
+        usage.size += self.root_size(exactly)
         yield from self._walk(usage)
         # It could hold anything, so all that was written to the file system since counts.
         if usage.unreadable:

@@ -399,6 +399,7 @@ class Session:
                 self.disk = folders.disk_watch(
                     outside | (staged.layer_folders() if staged else {}), staged.held_roots if staged else ()
                 )
+                self.disk.root_size = self.instance.root_size
                 cleanup.callback(self.disk.pause)
                 cleanup.callback(self.check_limits, is_last=True)
                 # By default a user has only 128 inotify instances, which many sandboxes would use up.

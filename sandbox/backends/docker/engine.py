@@ -22,6 +22,7 @@ from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError, UnavailableError
 
 LABEL = "sandbox.run"
+KEPT_PREFIX = "sandbox-root-"  # Of the name of a container whose changes are to be kept.
 _API_VERSION = "1.41"  # Docker 20.10.
 _MAX_ERROR_LENGTH = 200
 
@@ -47,6 +48,8 @@ class Engine:
         if self.is_podman and tuple(map(int, re.findall(r"\d+", version))) < podman.OLDEST:
             raise UnavailableError("Podman {} is too old; {}.{} is needed".format(version, *podman.OLDEST))
         self.rootless = "name=rootless" in options or bool(self.info.get("Rootless"))
+        # The caller's ids in a container. A rootless engine maps its root to the user.
+        self.own_ids = (0, 0) if self.rootless else (os.getuid(), os.getgid())
         # Whether containers are processes of our own kernel, and not of a virtual machine.
         self.native = sys.platform == "linux" and self.info.get("KernelVersion") == os.uname().release
         # Whether the network mode `host` is our own network. Rootless Docker runs in a namespace of its own.
@@ -75,7 +78,7 @@ class Engine:
     def create(self, run: str, config: dict[str, Any], host_config: dict[str, Any]) -> str:
         """Create a container with no capabilities, no new privileges and a read-only root, and return its id.
 
-        `host_config` may add rights. The container keeps no log, and is removed when it exits.
+        `host_config` may add rights, and `config` a `Name`. The container keeps no log, and is removed when it exits.
         """
         base = {"Labels": {LABEL: run}, "Healthcheck": {"Test": ["NONE"]}, "Cmd": [], "OpenStdin": True}
         base |= dict.fromkeys(("StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True)
@@ -94,7 +97,8 @@ class Engine:
             spec = podman.container_spec(base | config | host_config, self.api.inspect_image(config["Image"]))
             response = self._ask_podman("POST", "/containers/create", json=spec)
         else:
-            response = self.api.create_container_from_config(base | config | {"HostConfig": host_config})
+            config = base | config | {"HostConfig": host_config}
+            response = self.api.create_container_from_config(config, config.pop("Name", None))
         if discarded := [text for text in response.get("Warnings") or () if "discard" in text.lower()]:
             raise SandboxError(f"the engine cannot enforce a setting here: {one_line(discarded[0])}")
         return str(response["Id"])
@@ -102,6 +106,21 @@ class Engine:
     def attach(self, container: str) -> socket.socket:
         streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
         return detach_socket(self.api.attach_socket(container, streams))
+
+    def layer_size(self, container: str) -> int:
+        url = f"{self.api.base_url}/v{self.api.api_version}/containers/{container}/json"
+        return int(self.api.get(url, params={"size": 1}, timeout=self.api.timeout).json().get("SizeRw") or 0)
+
+    def kill(self, container: str) -> None:
+        """End a container that is not removed when it exits, and wait for that."""
+        for step in (self.api.unpause, self.api.kill):
+            with suppress(APIError):  # It is not paused, or has ended.
+                step(container)
+        deadline = time.monotonic() + 60
+        while self.api.inspect_container(container)["State"]["Running"]:
+            if time.monotonic() > deadline:
+                raise SandboxError(f"the engine did not end the container {container}")
+            time.sleep(0.01)
 
     def remove(self, container: str) -> None:
         deadline = time.monotonic() + 60
@@ -132,6 +151,12 @@ def _client(path: str, version: str) -> docker.APIClient:
         raise UnavailableError("Docker's config.json is not in Docker's format; repair it") from None
     api.trust_env = False
     return api
+
+
+def bind(source: str, target: str, writable: bool = False) -> dict[str, Any]:
+    mount = {"Type": "bind", "Source": source, "Target": target, "ReadOnly": not writable}
+    # Docker would leave the submounts of a read-only bind writable, so they are left out.
+    return mount if writable else mount | {"BindOptions": {"NonRecursive": True}}
 
 
 def detach_socket(stream: Any) -> socket.socket:
@@ -170,5 +195,6 @@ def remove_run(path: str, run: str) -> None:
     engine = Engine(path)
     for pause in (0, 2):
         time.sleep(pause)
-        for container in engine.api.containers(all=True, quiet=True, filters={"label": f"{LABEL}={run}"}):
-            engine.remove(container["Id"])
+        for container in engine.api.containers(all=True, filters={"label": f"{LABEL}={run}"}):
+            if not any(name.startswith(f"/{KEPT_PREFIX}") for name in container["Names"] or ()):
+                engine.remove(container["Id"])

@@ -19,6 +19,7 @@ from docker.errors import DockerException
 from sandbox.backends.base import JOB_VARIABLE, ExecSpec, ProcessHandle, RunContext
 from sandbox.backends.docker.engine import Engine, demultiplex, detach_socket
 from sandbox.backends.limits.defaults import OOM_SCORE
+from sandbox.util.text import printable
 
 # The first line of output is the pid, written before anything of the command's runs.
 # An engine that was started in the background passes on an ignored SIGINT, which only `env` can undo.
@@ -40,7 +41,8 @@ for round in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20; do
     kill -s KILL $found 2>/dev/null
 done
 exit 1"""
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS, _START_SECONDS = 10, 60
+_MAX_HELPER_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,13 @@ class Container:
     variables: Mapping[str, str]
     context: RunContext
     pid: int | None  # Of its init, if the launcher may inspect that.
+    has_writable_root: bool = False
 
     def start(self, script: str, args: Sequence[str], env: Mapping[str, str], terminal: bool) -> "ExecStream":
+        return self.execute(["/bin/sh", "-c", script, "sandbox", *args], env, terminal)
+
+    def execute(self, argv: list[str], env: Mapping[str, str], terminal: bool) -> "ExecStream":
         api = self.engine.api
-        argv = ["/bin/sh", "-c", script, "sandbox", *args]
         response = api.exec_create(
             self.id, argv, stdin=True, tty=terminal, user=self.user, environment=dict(env)
         )
@@ -71,7 +76,8 @@ class Container:
         """Run a helper script in the container, and return its stdout."""
         stream = self.start(script, (), {}, False)
         with stream.socket:
-            return b"".join(data for kind, data in stream.frames if kind == 1)
+            stream.socket.settimeout(_START_SECONDS)
+            return b"".join(data for kind, data in stream.first_frames() if kind == 1)
 
     def succeeds(self, script: str, *args: object) -> bool:
         """Run a helper script in the container, and return whether it exited with 0 in time."""
@@ -79,7 +85,7 @@ class Container:
             stream = self.start(script, list(map(str, args)), {}, False)
             with stream.socket:
                 stream.socket.settimeout(_TIMEOUT_SECONDS)
-                for _ in stream.frames:
+                for _ in stream.first_frames():
                     pass
                 return stream.status(_TIMEOUT_SECONDS) == 0
         return False
@@ -92,18 +98,27 @@ class ExecStream:
         self._api, self.id, self.socket = container.engine.api, exec_id, connection
         self.frames = self._terminal_frames() if terminal else demultiplex(connection)
 
+    def first_frames(self) -> Iterator[tuple[int, bytes]]:
+        """With a writable root, the shell may be the sandbox's own, and go on for ever."""
+        left, deadline = _MAX_HELPER_BYTES, time.monotonic() + _START_SECONDS
+        while left > 0 and time.monotonic() < deadline and (frame := next(self.frames, None)):
+            left -= len(frame[1])
+            yield frame
+
     def pid(self) -> int:
         """Read the pid that the script prints as its first line."""
-        line, early = b"", []
+        line, early, frames = b"", [], self.first_frames()
         while b"\n" not in line:
-            kind, data = next(self.frames, (1, b"it ended at once\n"))
+            self.socket.settimeout(_START_SECONDS)
+            kind, data = next(frames, (1, b"the image's /bin/sh did not start it\n"))
+            self.socket.settimeout(None)
             if kind == 1:
                 line += data
             else:
                 early.append((kind, data))
         number, _, rest = line.partition(b"\n")
-        if not number.strip().isdigit():
-            raise OSError(line.decode(errors="replace").strip())
+        if not number.strip().isdigit() or len(number) > 20:
+            raise OSError(printable(line.decode(errors="replace").strip()))
         self.frames = chain(early, [(1, rest)], self.frames)
         return int(number)
 
@@ -188,10 +203,16 @@ class ExecProcess(ProcessHandle):
 
     def _kill_tree(self) -> None:
         container = self._container
-        if not container.succeeds(_KILL_TREE_SCRIPT, self._pid, self._marker):
+        if not (container.succeeds(_KILL_TREE_SCRIPT, self._pid, self._marker) and self._has_ended()):
             with suppress(DockerException, OSError):  # For example, no helper can start at the pids limit.
                 container.engine.api.kill(container.id)
                 container.context.warn("a command could not be ended by itself, so the whole sandbox was")
+
+    def _has_ended(self) -> bool:
+        """The engine is asked, since the sandbox may have replaced the shell that says so."""
+        with suppress(DockerException, OSError):
+            return not self._container.has_writable_root or self._stream.status(_TIMEOUT_SECONDS) is not None
+        return False
 
     def _keep_pipes(self, resources: ExitStack) -> None:
         """Podman closes a command's stdout and stderr when it ends, so SIGPIPE would kill its background processes."""

@@ -6,14 +6,19 @@ from typing import Any
 from sandbox.backends.docker.engine import Engine
 from sandbox.backends.limits import cgroups, defaults
 from sandbox.backends.limits.report import LimitReport
-from sandbox.policy.models import Limits
+from sandbox.policy.models import Limits, Policy, account_of
 
 OWN_PROCESSES = 2  # The init, and the shell that keeps the container alive.
 
 
-def settings(engine: Engine, limits: Limits) -> dict[str, Any]:
+def own_processes(policy: Policy) -> int:
+    """With a root user, one program of ours does the work of both."""
+    return 1 if account_of(policy) else OWN_PROCESSES
+
+
+def settings(engine: Engine, limits: Limits, own: int = OWN_PROCESSES) -> dict[str, Any]:
     """Entries of Docker's HostConfig."""
-    processes = _processes(engine, limits) + OWN_PROCESSES
+    processes = _processes(engine, limits) + own
     by_cgroup = bool(limits.pids) or _has_pids_cgroup(engine)
     entries = {
         "ShmSize": _shared_memory(engine, limits),

@@ -28,7 +28,6 @@ _FIXED = {
     "env_host": False,
     "httpproxy": False,
     "unsetenvall": True,
-    "read_write_tmpfs": True,  # Otherwise /dev/shm is read-only.
     "manage_password": False,
     "image_volume_mode": "anonymous",
     "systemd": "false",
@@ -38,6 +37,7 @@ _FIXED = {
     "selinux_opts": ["disable"],  # Otherwise the user's files would have to be relabelled.
 }
 _RENAMED = {
+    "Name": "name",
     "Labels": "labels",
     "User": "user",
     "Entrypoint": "entrypoint",
@@ -64,13 +64,15 @@ def container_spec(settings: Mapping[str, Any], image: Mapping[str, Any]) -> dic
     spec = _FIXED | {new: left.pop(old) for old, new in _RENAMED.items() if old in left}
     # Podman would fill in an image's variable that has no value from its own environment.
     variables = (item.split("=", 1) for item in image["Config"].get("Env") or () if "=" in item)
+    is_read_only = bool(settings.get("ReadonlyRootfs", True))
     spec |= {
+        "read_write_tmpfs": is_read_only,  # Otherwise /dev/shm would be read-only too.
         "image": image["Id"],
         "env": {"PATH": _DEFAULT_PATH} | dict(variables),
         "netns": _namespace(left.pop("NetworkMode")),
         "ipcns": _namespace(left.pop("IpcMode")),
         "log_configuration": {"driver": left.pop("LogConfig")["Type"]},
-        "mounts": list(mounts(left.pop("Mounts", []), left.pop("Tmpfs", {}))),
+        "mounts": list(mounts(left.pop("Mounts", []), left.pop("Tmpfs", {}), is_read_only)),
         "portmappings": [
             {
                 "container_port": int(port.removesuffix("/tcp")),
@@ -103,13 +105,16 @@ def _namespace(mode: str) -> dict[str, str]:
     return {"nsmode": kind, "value": container}
 
 
-def mounts(binds: list[dict[str, Any]], tmpfs: dict[str, str]) -> Iterator[dict[str, Any]]:
+def mounts(
+    binds: list[dict[str, Any]], tmpfs: dict[str, str], is_read_only: bool = True
+) -> Iterator[dict[str, Any]]:
     for bind in binds:
         kind = "bind" if bind.get("BindOptions", {}).get("NonRecursive") else "rbind"
         options = [kind, "ro" if bind["ReadOnly"] else "rw", "rprivate"]
         yield {"type": "bind", "source": bind["Source"], "destination": bind["Target"], "options": options}
     bound = [bind["Target"] for bind in binds]
-    covers = {path: "ro,mode=755" for path in _COVERED if not within_any(path, bound)}
+    covered = _COVERED if is_read_only else _COVERED[-1:]
+    covers = {path: "ro,mode=755" for path in covered if not within_any(path, bound)}
     for path, text in (covers | tmpfs).items():
         # By default Podman fills a tmpfs with the files that it covers, which are the ones to hide.
         options = [*text.split(","), "nosuid", "nodev", "notmpcopyup"]

@@ -46,17 +46,37 @@ _ALLOWED = {
 }
 _PERSONALITIES = (0, 0xFFFFFFFF)  # PER_LINUX, and the query for the current personality.
 
+# The calls that give a file its mode, and which argument that is. `open` has its flags in the one before.
+_MODE_ARGUMENTS = {
+    "chmod": 1,
+    "fchmod": 1,
+    "fchmodat": 2,
+    "creat": 1,
+    "mknod": 1,
+    "mknodat": 2,
+    "open": 2,
+    "openat": 3,
+}
+_SET_ID, _CREATING = 0o6000, 0o20000100  # S_ISUID and S_ISGID; O_TMPFILE's own bit and O_CREAT.
+
 
 @cache
-def profile() -> str:
+def profile(*, forbids_set_id: bool = False) -> str:
     denials = [denial for group in seccomp.GROUPS.values() for denial in group]
     names = {name for group in _ALLOWED.values() for name in group.split()}
     unimplemented = sorted({denial.syscall for denial in denials if denial.error == errno.ENOSYS})
+    if forbids_set_id:
+        names -= {*_MODE_ARGUMENTS, "openat2"}
+        unimplemented.append("openat2")  # Its mode is behind a pointer.
     rules: list[dict[str, object]] = [
         {"names": sorted(names - {denial.syscall for denial in denials}), "action": "SCMP_ACT_ALLOW"},
         {"names": unimplemented, "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS},
         *(_allow_if("personality", 0, 0xFFFFFFFF, value) for value in _PERSONALITIES),
     ]
+    for name, argument in _MODE_ARGUMENTS.items() if forbids_set_id else ():
+        rules.append(_allow_if(name, argument, _SET_ID, 0))
+        if name.startswith("open"):
+            rules.append(_allow_if(name, argument - 1, _CREATING, 0))
     for name in sorted(names & {denial.syscall for denial in denials}):
         conditions = [denial.when for denial in denials if denial.syscall == name and denial.when]
         if name == "clone":

@@ -12,6 +12,7 @@ from typing import Any
 from sandbox.backends.docker import podman
 from sandbox.backends.docker.exec import Container
 from sandbox.backends.docker.limits import OWN_PROCESSES
+from sandbox.backends.docker.users import CAPABILITIES
 from sandbox.policy.models import Limits
 from sandbox.util import mountinfo
 from sandbox.util.errors import SandboxError
@@ -21,7 +22,7 @@ from sandbox.util.pathnames import within
 _SCRIPT = """cd /dev && printf 'dev:%s\\n' *; cd /sys/fs/cgroup
 LC_ALL=C exec grep -s '' /proc/self/status /proc/self/mountinfo memory.max pids.max cpu.max \
 memory/memory.limit_in_bytes pids/pids.max cpu/cpu.cfs_quota_us cpu/cpu.cfs_period_us"""
-_STATUS = {"Seccomp": "2", "NoNewPrivs": "1", "CapBnd": "0" * 16}
+_STATUS = {"Seccomp": "2", "NoNewPrivs": "1"}
 _DEVICES = "console core fd full init mqueue null ptmx pts random shm stderr stdin stdout tty urandom zero"
 _STANDARD_MOUNTS = {"/", "/dev", "/run/podman-init", *(f"/dev/{name}" for name in _DEVICES.split())}
 # Podman mounts these from its folder for the container.
@@ -38,7 +39,9 @@ def check(container: Container, host_config: Mapping[str, Any], limits: Limits) 
     if not (report["status"] and report["mountinfo"]):
         raise SandboxError("cannot check the container's isolation, for which its image needs grep")
     status = dict(line.partition(":\t")[::2] for line in report["status"])
-    if wrong := [name for name, value in _STATUS.items() if status.get(name) != value]:
+    bounds = sum(1 << CAPABILITIES[name] for name in host_config.get("CapAdd", ()))
+    expected = _STATUS | {"CapBnd": f"{bounds:016x}"}
+    if wrong := [name for name, value in expected.items() if status.get(name) != value]:
         raise SandboxError(f"the engine did not confine the container ({wrong[0]}), so nothing was run")
     _check_limits(report, limits)
     if devices := sorted(set(report["dev"]) - set(_DEVICES.split())):
@@ -55,7 +58,8 @@ def check(container: Container, host_config: Mapping[str, Any], limits: Limits) 
 
 def _added_mount(report: Report, container: Container, host_config: Mapping[str, Any]) -> str | None:
     """Podman's API neither lists the mounts that its config adds, nor has a way to leave them out."""
-    mounts = list(podman.mounts(host_config["Mounts"], host_config["Tmpfs"]))
+    is_read_only = host_config.get("ReadonlyRootfs", True)
+    mounts = list(podman.mounts(host_config["Mounts"], host_config["Tmpfs"], is_read_only))
     api = container.engine.api
     volumes = api.inspect_image(api.inspect_container(container.id)["Image"])["Config"].get("Volumes") or ()
     planned = {*(mount["destination"] for mount in mounts), *map(os.path.normpath, volumes)}

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from sandbox import SandboxError
-from sandbox.backends.docker.backend import _bind
+from sandbox.backends.docker.engine import bind
 from sandbox.backends.docker.limits import settings
 from sandbox.backends.docker.podman import container_spec
 from sandbox.policy.models import Limits
@@ -35,7 +35,7 @@ def test_podman_passes_on_only_the_images_own_variables():
 
 def test_podman_gets_each_bind_as_it_was_planned():
     name = "/a,source=/etc,ro=false"
-    found = mounts(Mounts=[_bind("/from", name), _bind("/from", "/b", True)])
+    found = mounts(Mounts=[bind("/from", name), bind("/from", "/b", True)])
     assert (found[name]["source"], found[name]["options"][:2]) == ("/from", ["bind", "ro"])
     assert found["/b"]["options"][:2] == ["rbind", "rw"]
 
@@ -45,7 +45,7 @@ def test_podman_copies_nothing_into_a_hidden_folder():
 
 
 def test_podmans_own_mounts_are_covered():
-    found = mounts(Mounts=[_bind("/from", "/tmp", True)])
+    found = mounts(Mounts=[bind("/from", "/tmp", True)])
     read_only = {path for path, mount in found.items() if "ro" in mount["options"]}
     assert read_only == {"/run", "/run/secrets", "/var/tmp"}
 

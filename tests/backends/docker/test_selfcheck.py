@@ -7,12 +7,11 @@ from support import images
 
 from sandbox import Policy, Sandbox, SandboxError
 from sandbox.backends.docker import backend, podman, selfcheck
-from sandbox.backends.docker.backend import _bind
-from sandbox.backends.docker.engine import Engine
+from sandbox.backends.docker.engine import Engine, bind
 from sandbox.policy.models import Limits
 
 STATUS = "status:Seccomp:\t2", "status:NoNewPrivs:\t1", f"status:CapBnd:\t{0:016}"
-HOST_CONFIG = {"Mounts": [_bind("/dev", "/work", True), _bind("/from", "/var/run/granted")], "Tmpfs": {}}
+HOST_CONFIG = {"Mounts": [bind("/dev", "/work", True), bind("/from", "/var/run/granted")], "Tmpfs": {}}
 
 
 def mount(path, root="/", mode="rw"):

@@ -1,0 +1,84 @@
+"""A container's users: who a command runs as, and what an account needs in a writable root."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from sandbox.backends.base import ExecSpec
+from sandbox.backends.docker.exec import Container
+from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.backends.oci.accounts import Accounts
+from sandbox.util.pathnames import ancestors
+
+# With their numbers. SETFCAP would let root give a file in the workspace capabilities that hold on the host.
+CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "NET_BIND_SERVICE": 10,
+}
+CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+ROOT = "0:0"
+# The second place is where update-ca-certificates finds it.
+_ROOTS_SCRIPT = f"""[ -d "$1" ] || {{ mkdir -p "$1" && chown "$2" "$1"; }}; shift 2; chmod o+x "$@"
+for file in {CA_BUNDLE} /usr/local/share/ca-certificates/sandbox.crt; do
+    [ ! -f {GUEST_FOLDER}/ca.pem ] || {{ mkdir -p "${{file%/*}}" && tee "$file" <{GUEST_FOLDER}/ca.pem || exit; }}
+done >/dev/null"""
+_HOME_SCRIPT = f"""number=0
+for file; do
+    mkdir -p "${{file%/*}}" && tee "$file" <{GUEST_FOLDER}/home-$number >/dev/null || exit
+    number=$((number + 1))
+done"""
+
+
+@dataclass(frozen=True)
+class ImageUser:
+    spelling: str  # For the engine, which adds an account's other groups only if it is given none.
+    uid: int
+    gid: int
+    home: str | None
+
+    @classmethod
+    def find(cls, accounts: Accounts, user: str) -> Self:
+        """Raises PolicyError if there is none."""
+        uid, gid, home = accounts.resolve(user)
+        is_listed = any(user in (name, str(number)) for name, number, *_ in accounts.users)
+        return cls(user if is_listed else f"{uid}:{gid}", uid, gid, home if home.strip("/") else None)
+
+
+def current_accounts(container: Container) -> Accounts:
+    """A command may have added some. It may also lie, but can only pass one user of its own for another."""
+    found = container.output("cd /etc && exec grep -s '' passwd group").split(b"\n")
+    passwd, group = (
+        b"\n".join(line.removeprefix(name) for line in found if line.startswith(name))
+        for name in (b"passwd:", b"group:")
+    )
+    return Accounts.parse(passwd, group)
+
+
+def refused(command: ExecSpec, reason: str) -> ExecSpec:
+    argv = ("/bin/sh", "-c", 'printf "%s\\n" "$0" >&2; exit 126', f"sandbox: {reason}")
+    return replace(command, argv=argv, cwd="/", user=None)
+
+
+def home_files(folder: str) -> dict[str, bytes]:
+    """The settings that were put in a private home, which no sandbox has been given."""
+    return {
+        str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+    }
+
+
+def set_up_root(
+    container: Container, user: ImageUser, home: str, files: Mapping[str, bytes], workspace: str
+) -> Iterator[str]:
+    """Install the run's CA, and `files` in the home. The nth of those is `home-n` among ours. Yields warnings."""
+    ways = ["/", *ancestors(workspace)]  # An image's /root is closed to its other users.
+    if not replace(container, user=ROOT).succeeds(_ROOTS_SCRIPT, home, f"{user.uid}:{user.gid}", *ways):
+        yield f"the run's CA certificate could not be put in {CA_BUNDLE}"
+    if files and not container.succeeds(_HOME_SCRIPT, *(f"{home}/{name}" for name in files)):
+        yield f"the settings for package managers and other tools could not be put in {home}"
