@@ -103,10 +103,10 @@ class TaskEnvironment(BaseEnvironment):
             self.logger.debug(f"sandbox: run {self._box.id}, on {image}")
             self._rules = set(policy.network.allow)
             for name in filter(os.environ.get, policy.secrets):
-                self._placeholders[os.environ[name]] = await self._prepare(f'printf %s "${name}"')
+                self._placeholders[os.environ[name]] = await self._run_script(f'printf %s "${name}"')
             paths = EnvironmentPaths()
-            await self._prepare('mkdir -p "$1"', self._workdir)
-            await self._prepare(
+            await self._run_script('mkdir -p "$1"', self._workdir)
+            await self._run_script(
                 'mkdir -p "$@" && chmod 777 "$@"', paths.agent_dir, paths.verifier_dir, paths.artifacts_dir
             )
             await self._upload_environment_dir_after_start()
@@ -141,6 +141,10 @@ class TaskEnvironment(BaseEnvironment):
             timeout=timeout_sec or None,
             user=user,
         )
+        if (
+            result.exit_code == 126
+        ):  # If the user cannot be had, the trial must not count as the agent's failure.
+            await self._run_script(":", user=user)
         if added := notes(result):  # Harbor discards the output of a solution and of a verifier.
             self.logger.warning(added.strip())
         if callback := self._output_callback():
@@ -183,10 +187,12 @@ class TaskEnvironment(BaseEnvironment):
     def _inside(self, path: str) -> str:
         return os.path.join(self._workdir, path)
 
-    async def _prepare(self, script: str, *words: str | os.PathLike[str]) -> str:
-        result = await self._box.run(["/bin/sh", "-c", script, "sh", *words], text=True, cwd="/")
+    async def _run_script(
+        self, script: str, *words: str | os.PathLike[str], user: str | int | None = None
+    ) -> str:
+        result = await self._box.run(["/bin/sh", "-c", script, "sh", *words], text=True, cwd="/", user=user)
         if result.exit_code:
-            raise SandboxError(f"cannot prepare the task's image: {result.stderr.strip()!r:.500}")
+            raise SandboxError(f"cannot run the task: {result.stderr.strip()!r:.500}")
         return result.stdout
 
     def _without_secrets(self, text: str) -> str:

@@ -192,6 +192,9 @@ async def test_the_images_user_and_folder_hold_and_files_go_both_ways(env, monke
         ).stdout == "worker\nbuilt\nimage 1\n"
         assert (await box.exec("touch /etc/new")).return_code == 1
         assert (await box.exec("touch /etc/new; pwd", cwd="/etc", user=0)).stdout == "/etc\n"
+        assert (await box.exec("/etc/passwd")).return_code == 126
+        with pytest.raises(SandboxError, match="stranger"):
+            await box.exec("true", user="stranger")
         with box.with_default_user("nobody"):
             assert (await box.exec("id -un; touch /logs/agent/a && echo wrote")).stdout == "nobody\nwrote\n"
         assert (await box.exec(f"ls {env.work}", user="root")).return_code == 2
