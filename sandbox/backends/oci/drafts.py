@@ -68,9 +68,8 @@ def _clear_if_killed(folder: str, idmap: IdMap, held: ExitStack) -> None:
 def _lock(folder: str, held: ExitStack, flags: int = 0) -> None:
     while (descriptor := store.lock(f"{folder}.lock", fcntl.LOCK_EX | flags, held, os.O_CREAT)) is None:
         os.stat(os.path.dirname(folder))  # Raises if the whole cache has been removed.
-    held.callback(
-        fcntl.flock, descriptor, fcntl.LOCK_UN
-    )  # A fork in another thread may share the descriptor.
+    # Closing is not enough, since a fork in another thread may share the descriptor.
+    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
 
 
 def _clear(folder: str, idmap: IdMap, flags: int = 0) -> None:

@@ -88,9 +88,8 @@ class LayeredTree:
         """Never extended attributes, which hold file capabilities and overlayfs's redirects."""
         if self._has_owners:
             os.lchown(here, *(each if 0 <= each < COUNT else _NOBODY for each in (entry.uid, entry.gid)))
-        if (
-            not entry.issym()
-        ):  # A setuid file would give its owner's rights to whoever reached it on the host.
+        if not entry.issym():
+            # A setuid file would give its owner's rights to whoever reached it on the host.
             os.chmod(here, entry.mode & (0o3777 if entry.isdir() else 0o777))
         os.utime(here, (_time(entry),) * 2, follow_symlinks=False)
 

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 
-from sandbox.backends.oci import manifests, tools
+from sandbox.backends.oci import manifests, store, tools
 from sandbox.backends.oci.archives import Files
 from sandbox.backends.oci.reference import REGISTRY_PREFIX
 from sandbox.backends.oci.streams import CHUNK, ImageBudget, size_limit
@@ -38,6 +38,9 @@ class Skopeo:
         has_both = at and ":" in tagged.rpartition("/")[2]
         self._source = REGISTRY_PREFIX + (f"{tagged.rpartition(':')[0]}@{digest}" if has_both else name)
         self._taint, self._environ = taint, environ
+        # skopeo fails if it may not look for logins there, as after `su`, or in a job with no session.
+        if not os.access(environ.get("XDG_RUNTIME_DIR") or "/run/containers", os.X_OK):
+            self._environ = {**environ, "XDG_RUNTIME_DIR": store.top()}
         self._check_system_policy(is_pinned)
         if not (program := find_program("skopeo", taint, environ)):
             raise SandboxError(

@@ -12,9 +12,9 @@ from support.oci import Image, file
 IMAGE = Image([file("a")])
 
 
-def pull(env, name):
+def start(env, *arguments):
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-    process = subprocess.Popen([COMMAND, "images", "pull", name], env=env.environ, text=True, **pipes)
+    process = subprocess.Popen([COMMAND, *arguments], env=env.environ, text=True, **pipes)
     env.cleanup.enter_context(process)
     env.cleanup.callback(process.kill)
     return process
@@ -25,7 +25,7 @@ def test_concurrent_starts_fetch_once_and_the_others_say_that_they_wait(env):
     engine.tag("app", IMAGE)
     archive = engine.archives[IMAGE.digest]
     engine.archives[IMAGE.digest] = lambda: go.wait(60) and archive
-    pulls = [pull(env, "app") for _ in range(3)]
+    pulls = [start(env, "images", "pull", "app") for _ in range(3)]
     assert all(select.select([each.stderr], [], [], 60)[0] for each in pulls)
     go.set()
     results = [each.communicate() for each in pulls]
@@ -38,7 +38,8 @@ def test_concurrent_starts_fetch_once_and_the_others_say_that_they_wait(env):
 def test_an_interrupted_unpack_leaves_nothing(env, number):
     env.environ["SANDBOX_WARM"] = "0"  # So that the signal reaches the launcher itself.
     slow = oci.tar([file("a", uid=5)])[:512] * 5000
-    process = pull(env, Image([file("first")], *[slow] * 20).oci_archive(env.root / "slow.tar"))
+    name = Image([file("first")], *[slow] * 20).oci_archive(env.root / "slow.tar")
+    process = start(env, "exec", "--backend", "bubblewrap", "--image", name, "--", "true")
     wait_for(lambda: list(env.state.glob("images/drafts/*/image/*/root/first")))
     process.send_signal(number)
     assert process.wait() == (130 if number == signal.SIGINT else -number)

@@ -62,6 +62,11 @@ def test_plain_http_and_a_login_are_explained(env):
     assert oci.prepare(env, name).digest == ONE.digest
 
 
+def test_a_fetch_needs_no_runtime_folder(env, registry):
+    name = registry.push("app", ONE.oci_files())
+    assert oci.prepare(env, name, XDG_RUNTIME_DIR=str(env.root / "pushed/index.json")).digest == ONE.digest
+
+
 def test_a_download_stops_at_the_limit(env, registry):
     files = Image([file("a")]).oci_files(compress=lambda layer: b"\x1f\x8b\x08" + os.urandom(2 << 20))
     with pytest.raises(SandboxError, match="larger than the limit of 1 MiB"):
