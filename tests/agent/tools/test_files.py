@@ -79,7 +79,7 @@ def test_the_tools_and_rules_know_a_moved_workspace(env, agent):
     ]
     flags = ["--in-place", "--workspace-at", "/app"]
     model = agent(*steps, flags=flags, config='permissions.deny = ["Edit(locked/**)"]')
-    assert "denied" in model.outputs[3] and model.outputs[4].strip() == "/app"
+    assert "denied" in model.outputs[3] and model.outputs[4].endswith("\n/app")
     assert model.outputs[5:] == ["sub/new", "sub/new"] and (env.work / "a").read_text() == "two\n"
     assert sorted(os.listdir(env.work)) == ["a", "sub"] and "commands find it at /app" in str(
         model.requests[0]
