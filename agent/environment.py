@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from sandbox.discovery import known_credentials
 from sandbox.egress.settings import HostEndpoint
 from sandbox.policy.agent_tables import AgentTables, PermissionSettings
 from sandbox.policy.files import MAX_BYTES, read_small
@@ -15,7 +16,7 @@ from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint, planted_link_error
 from sandbox.review.safe_fs import NoFollowTree
-from sandbox.runtime import inner_sandboxes, known_credentials
+from sandbox.runtime import inner_sandboxes
 from sandbox.runtime.internal_api import InternalSandbox
 from sandbox.runtime.process import Process, Result
 from sandbox.runtime.run_config import RunConfig

@@ -13,6 +13,7 @@ from sandbox.backends.idmap import IdMap
 from sandbox.backends.oci import cache, drafts, inventory
 from sandbox.cli.options import Workspace
 from sandbox.filesystem.grants import real_workspace
+from sandbox.policy.layers import load_policy
 from sandbox.policy.taint import Taint
 from sandbox.policy.units import show_size
 from sandbox.util import paths, progress
@@ -45,7 +46,7 @@ def command(
     if action == "pull":
         for name in names or ():
             with progress.showing():
-                digest = cache.pull(name, taint, os.environ, folder)
+                digest = cache.pull(name, taint, os.environ, folder, load_policy(folder).audit)
             if as_json:
                 _print([entry for entry in inventory.entries() if entry.digest == digest], as_json)
             else:

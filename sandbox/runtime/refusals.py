@@ -7,11 +7,11 @@ from pathlib import Path
 
 from sandbox.audit import runs
 from sandbox.audit.run_log import RunLog
+from sandbox.discovery import known_credentials
 from sandbox.policy.audit_table import Audit
 from sandbox.policy.layers import merge
 from sandbox.policy.system_policy import CeilingError, SystemPolicy
 from sandbox.policy.taint_store import NO_BACKEND
-from sandbox.runtime import known_credentials
 from sandbox.runtime.run_config import RunConfig
 from sandbox.util.errors import FAILED, SandboxError
 from sandbox.util.text import say

@@ -23,6 +23,7 @@ from sandbox.backends.base import (
 )
 from sandbox.backends.cleanup import CleanupWatchdog
 from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.discovery import known_credentials
 from sandbox.discovery.effective import effective_policy
 from sandbox.egress import nss
 from sandbox.egress.blocked import Blocked
@@ -39,7 +40,7 @@ from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy import layers, taint_store
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
-from sandbox.runtime import kept_root, known_credentials, post_run_scan, project_hints
+from sandbox.runtime import kept_root, post_run_scan, project_hints
 from sandbox.runtime.disk import DiskWatch
 from sandbox.runtime.git_notices import GitWatcher
 from sandbox.runtime.private_folders import RunFolders

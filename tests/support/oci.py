@@ -17,6 +17,7 @@ from functools import cache
 from pathlib import Path
 
 from sandbox.backends.oci import cache as image_cache
+from sandbox.policy.audit_table import Audit
 from sandbox.policy.taint import Taint
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
@@ -110,7 +111,9 @@ def prepare(env, name, account=None, cleanup=None, **variables):
     """As a run would. The image stays locked only if `cleanup` is given."""
     with ExitStack() as own:
         taint, environ = Taint([str(env.work)]), env.environ | variables
-        return image_cache.prepare(str(name), account, taint, environ, str(env.work), cleanup or own)[0]
+        return image_cache.prepare(
+            str(name), account, taint, environ, str(env.work), cleanup or own, Audit()
+        )[0]
 
 
 def unpacked(env, *layers, **options):

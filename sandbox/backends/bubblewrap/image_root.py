@@ -46,7 +46,7 @@ def fetch_image(policy: Policy, mount_plan: MountPlan, environ: Mapping[str, str
 
     with ExitStack() as in_use:
         where = mount_plan.taint, environ, mount_plan.workspace
-        return cache.prepare(policy.image or "", account_of(policy), *where, in_use)[0].digest
+        return cache.prepare(policy.image or "", account_of(policy), *where, in_use, policy.audit)[0].digest
 
 
 class ImageRoot(HostRoot):
@@ -89,7 +89,9 @@ class ImageRoot(HostRoot):
         spec, plan, name = self.spec, self.mount_plan, self.spec.policy.image or ""
         kept = KeptLayers(spec.kept_root) if spec.kept_root else None
         wanted = (kept and kept.digest_of(name)) or spec.image_digest or name
-        image, ids = cache.prepare(wanted, self._account, plan.taint, spec.environ, plan.workspace, cleanup)
+        image, ids = cache.prepare(
+            wanted, self._account, plan.taint, spec.environ, plan.workspace, cleanup, spec.policy.audit
+        )
         self._image, self.image = image, ImageInfo(image.digest, image.user, image.workdir)
         self._home = self._choose_home()
         # The one folder that has an overlay's upper and work folders.

@@ -10,6 +10,7 @@ from sandbox.backends.idmap import IdMap
 from sandbox.backends.oci import drafts, engine, reference, store
 from sandbox.backends.oci.image import UnpackedImage
 from sandbox.filesystem.programs import find_program
+from sandbox.policy.audit_table import Audit
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError
@@ -26,10 +27,11 @@ def prepare(
     environ: Mapping[str, str],
     workspace: str,
     cleanup: ExitStack,
+    audit: Audit,
 ) -> tuple[UnpackedImage, IdMap]:
     """The image, with its files owned as `account` needs them. It cannot be removed until `cleanup` ends."""
     roots = roots_map(taint, environ)
-    image = _Search(name, roots, taint, environ, workspace, cleanup).find()
+    image = _Search(name, roots, taint, environ, workspace, cleanup, audit).find()
     uid, gid, home = image.accounts.resolve(account or "root")
     idmap = replace(roots, uid=uid, gid=gid)
     if not os.path.isdir(root := store.root(image.digest, idmap.key)):
@@ -42,11 +44,13 @@ def prepare(
     ), idmap
 
 
-def pull(name: str, taint: Taint, environ: Mapping[str, str], workspace: str) -> str:
+def pull(name: str, taint: Taint, environ: Mapping[str, str], workspace: str, audit: Audit) -> str:
     """Cache an image and return its digest. Unlike a start, this asks a registry again."""
     with ExitStack() as cleanup:
         return (
-            _Search(name, roots_map(taint, environ), taint, environ, workspace, cleanup, True).find().digest
+            _Search(name, roots_map(taint, environ), taint, environ, workspace, cleanup, audit, True)
+            .find()
+            .digest
         )
 
 
@@ -67,6 +71,7 @@ class _Search:
     environ: Mapping[str, str]
     workspace: str
     cleanup: ExitStack
+    audit: Audit  # For the record of a pull.
     refresh: bool = False
 
     def find(self) -> store.StoredImage:
@@ -131,10 +136,12 @@ class _Search:
         key = reference.REGISTRY_PREFIX + reference.with_tag(name)
         if not self.refresh and (image := self._cached(key, None)):
             return image
+        from sandbox.backends.oci import pull_log
         from sandbox.backends.oci.registry import Skopeo
 
         registry = Skopeo(name, self.taint, self.environ, is_pinned=self._is_pinned(SystemPolicy.load()))
-        return self._fetcher(key).from_registry(registry, refresh=self.refresh)
+        with pull_log.recorded(name, registry.server, self.audit, self.workspace, self.environ):
+            return self._fetcher(key).from_registry(registry, refresh=self.refresh)
 
     def _is_pinned(self, system: SystemPolicy) -> bool:
         return bool(system.layer.tables.get("image") == self.name)

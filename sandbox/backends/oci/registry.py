@@ -33,6 +33,7 @@ class Skopeo:
         first, slash, _ = name.partition("/")
         is_host = slash and (first == "localhost" or first != first.lower() or set(first) & set(".:"))
         self._host = first if is_host else _DEFAULT_NAMES[0]
+        self.server = _DEFAULT_SERVER if self._host in _DEFAULT_NAMES else self._host
         # skopeo takes no tag beside a digest, and Docker ignores it.
         tagged, at, digest = name.partition("@")
         has_both = at and ":" in tagged.rpartition("/")[2]
@@ -83,8 +84,7 @@ class Skopeo:
         """skopeo runs outside the proxy."""
         system = SystemPolicy.load()
         if not is_pinned:
-            server = _DEFAULT_SERVER if self._host in _DEFAULT_NAMES else self._host
-            system.check_server("the image's registry", f"https://{server}/v2", "GET")
+            system.check_server("the image's registry", f"https://{self.server}/v2", "GET")
         for scheme in ("http", "https"):
             if url := self._environ.get(f"{scheme.upper()}_PROXY") or self._environ.get(f"{scheme}_proxy"):
                 system.check_proxies({scheme: url if "://" in url else f"http://{url}"})

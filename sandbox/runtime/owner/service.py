@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 from sandbox.backends import registry
+from sandbox.discovery import known_credentials
 from sandbox.egress import blocked
 from sandbox.egress.approvals import Answer
 from sandbox.filesystem import environment, scratch
@@ -17,7 +18,7 @@ from sandbox.policy.layers import extended
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import CeilingError, SystemPolicy
 from sandbox.policy.updates import KEYS, Update
-from sandbox.runtime import known_credentials, protocol
+from sandbox.runtime import protocol
 from sandbox.runtime.owner.job import Job, JobRequest
 from sandbox.runtime.owner.jobs import JobTable
 from sandbox.runtime.owner.model_calls import ModelCalls

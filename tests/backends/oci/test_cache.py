@@ -73,7 +73,7 @@ def test_a_cached_start_loads_nothing_heavy(env):
 import contextlib, os, sys
 from sandbox.backends.oci import cache
 for name in {names}:
-    cache.prepare(name, None, cache.Taint(), os.environ, os.getcwd(), contextlib.ExitStack())
+    cache.prepare(name, None, cache.Taint(), os.environ, os.getcwd(), contextlib.ExitStack(), None)
 print(*sys.modules)"""
     loaded = ok(
         subprocess.run([sys.executable, "-c", source], env=env.environ, capture_output=True, text=True)

@@ -6,8 +6,8 @@ from support.origins import Origin, network_events
 from support.records import cli
 
 from sandbox import Policy, Sandbox
+from sandbox.discovery import known_credentials
 from sandbox.egress import build_settings
-from sandbox.runtime import known_credentials
 
 FIRST, LATER = "123456:fake/first", "fake-later-0123"
 
