@@ -16,6 +16,7 @@ AREAS = (
     "traffic",
     "scale",
     "docker",
+    "gvisor",
     "images",
     "review",
     "agent",

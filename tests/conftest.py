@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from hypothesis import settings
-from support import forkserver, images
+from support import forkserver, gvisor, images
 from support.env import ScratchEnv, put
 from support.named import patch_owners
 
@@ -27,6 +27,7 @@ def pytest_generate_tests(metafunc):
     if "backend_env" in metafunc.fixturenames:
         lacking = [name for mark in metafunc.definition.iter_markers("not_on") for name in mark.args]
         slow = [name for mark in metafunc.definition.iter_markers("slow_on") for name in mark.args]
+        slow += ["gvisor"] * (metafunc.definition.name not in gvisor.CORE)
         names = [
             pytest.param(name, marks=[pytest.mark.slow] * (name in slow))
             for name in BACKENDS
@@ -99,7 +100,7 @@ def env(fork_server, monkeypatch):
 
 
 @pytest.fixture
-def backend_env(request):
+def backend_env(request, monkeypatch):
     """An `env` for each backend in TEST_BACKENDS."""
     settings = {"backend": request.param}
     if request.param == "docker":
@@ -108,7 +109,7 @@ def backend_env(request):
     env = request.getfixturevalue("env")
     env.backend, env.settings = request.param, settings
     env.flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
-    return env
+    return gvisor.use(env, monkeypatch) if request.param == "gvisor" else env
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import sys
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Annotated
@@ -13,6 +15,7 @@ from sandbox.backends import registry
 from sandbox.backends.selftest import SelfTest
 from sandbox.cli import delivery, readiness
 from sandbox.cli.forkserver import control
+from sandbox.filesystem.programs import SYSTEM_PATH
 from sandbox.policy import taint_store
 from sandbox.policy.models import Limits, Policy
 from sandbox.runtime.api import Sandbox
@@ -37,7 +40,7 @@ class BackendReport:
 
 def command(
     backend: Annotated[str | None, Option(metavar="NAME", help="Try only this backend.")] = None,
-    image: Annotated[str | None, Option("--image", metavar="IMAGE", help="The image for Docker.")] = None,
+    image: Annotated[str | None, Option("--image", metavar="IMAGE", help="The image to try.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     stop: Annotated[bool, Option("--stop-warm", help="Stop your fork servers, and do nothing else.")] = False,
     deliver: Annotated[
@@ -80,11 +83,13 @@ def command(
         say(f"some collectors may be left out: {error}")
         configured = {}
     names = registry.candidates(policy.backend, None if image else policy.image)
+    extras = ["gvisor"] if policy.backend == "auto" and _has_runsc() else []  # `auto` never chooses it.
     reports: list[BackendReport] = []
-    for name in names if can_test else ():
+    for name in (*names, *extras) if can_test else ():
         may_build = not any(report.works for report in reports)
-        reports.append(_check_backend(name, policy.image, policy.limits, may_build))
-    first = next((report for report in reports if report.available), None)
+        its_image = policy.image if name in ("docker", policy.backend) else None
+        reports.append(_check_backend(name, its_image, policy.limits, may_build))
+    first = next((report for report in reports[: len(names)] if report.available), None)
     selected = first.backend if first and first.works and not problem else None
     servers, collectors = control.servers(), delivery.reports(configured)
     if as_json:
@@ -115,6 +120,8 @@ def command(
             )
         elif policy.backend != "auto":
             lines.append(f"{policy.backend} was chosen, and is not usable")
+        elif any(report.works for report in reports):
+            lines.append("only gvisor works, so nothing will run without --backend gvisor")
         else:
             lines.append("no backend works, so nothing will run")
         print("\n".join(map(printable, lines)))
@@ -135,7 +142,7 @@ def _deliver(config: str | None, as_json: bool) -> int:
 
 def _check_backend(name: str, image: str | None, limits: Limits, may_build: bool) -> BackendReport:
     """`limits` are the user's own. A backend that cannot enforce them does not work for this user."""
-    report, settings = BackendReport(name), {"backend": name, "image": image if name == "docker" else None}
+    report, settings = BackendReport(name), {"backend": name, "image": image}
     # Self-tests stay out of the user's audit logs. A collector could not verify them, as their key is thrown away.
     with (
         closing(SelfTest()) as self_test,
@@ -170,6 +177,11 @@ def _check_backend(name: str, image: str | None, limits: Limits, may_build: bool
             except SandboxError as error:
                 report.limits[limit] = str(error)
     return report
+
+
+def _has_runsc() -> bool:
+    path = os.pathsep.join((*SYSTEM_PATH, os.environ.get("PATH", "")))
+    return sys.platform == "linux" and bool(shutil.which("runsc", path=path))
 
 
 def _has_images(image: str | None) -> bool:

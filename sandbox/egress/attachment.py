@@ -1,7 +1,7 @@
 """The ways in which a backend can lead its sandbox's traffic to the proxy. See `ProxyManager.attach`."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from sandbox.egress.control_client import ProxyProcess
@@ -14,6 +14,9 @@ class InNamespace:
     """The proxy listens in the network namespace of this process, which must not have run a command yet."""
 
     pid: int
+    # For a sandbox with a network stack of its own, which must copy the listeners there after each change. It takes
+    # the published ports, and returns the addresses and ports that a server inside has. No sender can be named.
+    mirror: Callable[[Iterable[int]], list[tuple[str, int]]] | None = None
 
 
 @dataclass(frozen=True)

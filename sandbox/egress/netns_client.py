@@ -84,9 +84,7 @@ class NetnsClient:
             return [("direct", self.make_socket("listener", address, port))]
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
-                raise SandboxError(
-                    f"a server in the sandbox has port {port}, so that cannot lead to {address} outside it"
-                ) from None
+                raise port_taken(address, port) from None
             if ":" not in address:
                 raise
             return []  # Without IPv6, the address is still reached by way of the proxy.
@@ -112,6 +110,12 @@ class NetnsClient:
             failure = int(answer or errno.EPIPE)
             raise OSError(failure, f"{os.strerror(failure)} ({' '.join(map(str, words))})")
         return descriptors
+
+
+def port_taken(address: str, port: int) -> SandboxError:
+    return SandboxError(
+        f"a server in the sandbox has port {port}, so that cannot lead to {address} outside it"
+    )
 
 
 def publish(ports: Iterable[int], address: str = "127.0.0.1") -> Sockets:

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from sandbox.audit.writer import AuditLog
@@ -65,6 +65,7 @@ class ProxyManager:
         self._namespace: int | None = None
         self._netns: netns_client.NetnsClient | None = None
         self._is_netns_shared = False  # With a proxy.
+        self._mirror: Callable[[Iterable[int]], list[tuple[str, int]]] | None = None
         self._proxy: RestartingProxy | None = None
         self._ca_lock = threading.Lock()
 
@@ -92,9 +93,11 @@ class ProxyManager:
         """Give the sandbox its only way out. A proxy on the host starts on demand, and one in a container now."""
         self._loop, self._audit_log = loop, audit_log
         match attachment:
-            case InNamespace(pid):
+            case InNamespace(pid, mirror):
+                self._mirror = mirror
                 self._sockets = netns_client.publish(dict(self._settings.publish))
-                self._use(self._launch_on_host, senders.ProcFinder(lambda: senders.open_proc_of(pid)))
+                in_proc = senders.ProcFinder(lambda: senders.open_proc_of(pid))
+                self._use(self._launch_on_host, None if mirror else in_proc)
                 self._listen_in_namespace(pid)
             case OnHostPort(listener, finder):
                 self._settings = replace(self._settings, credential=os.urandom(16).hex())
@@ -185,10 +188,15 @@ class ProxyManager:
                     reply = proxy.call("listen", allow=wanted.allow, published=list(network.ports))
                     if error := reply.get("error") if reply else "the proxy is not running":
                         raise SandboxError(proxy.requests.redact(str(error)))
+                    self._mirror_listeners(before, wanted)
                 record()
                 after = wanted
             finally:
                 self._send(after)
+                with suppress(
+                    SandboxError
+                ):  # What is left leads to no listener, or to one that checks the rules.
+                    self._mirror_listeners(after, after)
 
     def update_redaction(self) -> None:
         """Call this when the audit log has more values to redact."""
@@ -216,6 +224,12 @@ class ProxyManager:
                 self._stop_netns_helper()
                 self._is_netns_shared = False
                 self._start_on_demand()
+
+    def _mirror_listeners(self, before: ProxySettings, wanted: ProxySettings) -> None:
+        if self._mirror:
+            taken = self._mirror({port for _, port in (*before.publish, *wanted.publish)})
+            for address, port in set(taken).intersection(netns_client.literal_targets(wanted.allow)):
+                raise netns_client.port_taken(address, port)
 
     def _send(self, settings: ProxySettings) -> None:
         """If the proxy dies meanwhile, its connections end with it, and the next one starts with these settings."""

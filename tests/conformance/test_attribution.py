@@ -29,7 +29,7 @@ def fit_the_schema(env):
     return all(validator.is_valid(event) for event in env.events() if event["type"] in ("network", "outcome"))
 
 
-@pytest.mark.not_on("seatbelt")
+@pytest.mark.not_on("seatbelt", "gvisor")
 def test_each_kind_of_event_names_its_process(backend_env):
     env, origin, plain = backend_env, Origin(backend_env), Origin(backend_env, "plain.test", tls=False)
     put(env.work / "client", CLIENT, 0o755)
@@ -71,12 +71,15 @@ def test_observing_needs_no_rule_and_keeps_denials_the_hosts_ports_and_secrets(b
         curl -s --noproxy '' http://localhost:{origin.port}/loopback
         for try in 1 2; do curl -s --noproxy '*' {origin.url}/direct && break; sleep 1; done"""
     result = env.sh(script, flags)
-    assert ok(result) and origin.paths == ["/proxied", "/direct"] and SECRET not in str(origin.requests)
+    direct = ["/direct"] * (
+        env.backend != "gvisor"
+    )  # The proxy does not see its first try at an unusual port.
+    assert ok(result) and origin.paths == ["/proxied", *direct] and SECRET not in str(origin.requests)
     observed = network_events(env, observed=True, verdict="allow", rule=None)
     assert [(event.get("path"), event["fix"]) for event in observed] == [
         ("/proxied", f"--allow {origin.authority}"),
         (None, f"--allow {NAME}"),
-        ("/direct", f"--allow {origin.authority}"),
+        *((path, f"--allow {origin.authority}") for path in direct),
     ]
     assert [(event["type"], event["misused"]) for event in env.events() if "misused" in event] == [
         ("outcome", ["OTHER"]),

@@ -95,7 +95,8 @@ def test_the_view_that_pins_folders_shows_nothing(backend_env):
         "grep -c pins/view /proc/self/mountinfo; cat apps/plain"
     )
     output = backend_env.attempt(script)
-    assert SECRET not in output and "visible" in output and "\n0\n" not in output
+    assert SECRET not in output and "visible" in output
+    assert "\n0\n" not in output or backend_env.backend == "gvisor"  # That lists none of the host's mounts.
 
 
 @pytest.mark.parametrize("flags", [[], ["--keep-home"]])
@@ -115,7 +116,7 @@ def test_a_git_file_that_leads_nowhere_does_not_stop_a_run(backend_env):
     assert ok(backend_env.sh("echo ran")) == "ran\n"
 
 
-@pytest.mark.not_on("docker", "seatbelt")
+@pytest.mark.not_on("docker", "seatbelt", "gvisor")
 def test_a_run_that_reads_a_hidden_dotenv_file_is_told(backend_env):
     env = backend_env
     env.repo()

@@ -18,7 +18,7 @@ def test_a_planted_helper_is_not_run_from_any_folder(backend_env):
     env.host("mkdir -p .venv/bin sub ../other")
     env.environ["PATH"] = f"{env.work}/.venv/bin:{env.environ['PATH']}"
     plant = f"printf '#!/bin/sh\\n: > {env.root}/ran' > .venv/bin/$p; chmod +x .venv/bin/$p"
-    ok(env.sh(f"for p in bwrap busctl git docker ldconfig; do {plant}; done"))
+    ok(env.sh(f"for p in bwrap runsc busctl git docker ldconfig; do {plant}; done"))
     limit = ["--pids", "100"] * (env.backend != "docker")  # For this, bubblewrap may run busctl.
     for folder in (".", "sub", "../other"):
         ok(env.sh("echo x > new", ["-C", folder, "--review", *limit]))

@@ -29,7 +29,7 @@ def test_a_runs_changes_to_a_cache_last_only_in_a_kept_home(cached):
     assert ok(cached.sh(LIST, kept)) == "host old\ncached\n"
 
 
-@pytest.mark.not_on("bubblewrap")
+@pytest.mark.not_on("bubblewrap", "gvisor")
 def test_another_backend_says_that_it_shows_no_cache(cached):
     result = cached.sh("cat ~/.cache/pip/host", ["--host-caches"])
     assert result.stdout == "" and "caches were not used" in result.stderr

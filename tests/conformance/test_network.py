@@ -95,7 +95,8 @@ def test_a_client_that_ignores_the_proxy_obeys_the_same_rules(backend_env):
     assert (result.stdout, other.connections) == ("hello", 0)
     assert network_events(backend_env, protocol="http", verdict="allow", method="GET")
     assert network_events(backend_env, protocol="dns", verdict="deny", host=other.name)
-    assert network_events(backend_env, protocol="tcp", verdict="deny", host=origin.name, port=other.port)
+    if backend_env.backend != "gvisor":  # Its own kernel refuses a port with no listener, unseen.
+        assert network_events(backend_env, protocol="tcp", verdict="deny", host=origin.name, port=other.port)
     assert f"--allow {other.name}" in result.stderr
 
 

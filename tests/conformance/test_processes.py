@@ -9,6 +9,8 @@ import psutil
 import pytest
 from support.env import COMMAND, Terminal, alive, ok, put, wait_for
 
+STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)  # gVisor traces some of its own processes.
+
 
 @pytest.fixture
 def marker():
@@ -54,7 +56,7 @@ def test_streams_carry_any_bytes_and_stay_apart(backend_env):
 def test_a_closed_pipe_ends_the_writer(backend_env):
     process = backend_env.start("yes")
     process.stdout.close()
-    assert process.wait(90) == 141
+    assert process.wait(90) == (1 if backend_env.backend == "gvisor" else 141)  # EPIPE, with no signal.
 
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
@@ -152,13 +154,14 @@ def test_ctrl_z_suspends_the_whole_sandbox_and_fg_resumes_it(backend_env, marker
     terminal = Terminal(backend_env, ["bash", "--norc", "-i"])
     terminal.type(subprocess.list2cmdline([COMMAND, *backend_env.exec_args("sh", "job")]) + "\n")
     terminal.expect("up2")
-    wait_for(lambda: [process.name() for process in alive(marker)] == ["sleep"])
+    name = "exe" if backend_env.backend == "gvisor" else "sleep"
+    wait_for(lambda: {process.name() for process in alive(marker)} == {name})
     terminal.type("\x1a")
     terminal.expect("Stopped")
-    wait_for(lambda: {process.status() for process in alive(marker)} == {psutil.STATUS_STOPPED})
+    wait_for(lambda: (found := alive(marker)) and all(process.status() in STOPPED for process in found))
     terminal.type("echo host$((2+2)); fg\n")
     terminal.expect("host4")
-    wait_for(lambda: [process for process in alive(marker) if process.status() != psutil.STATUS_STOPPED])
+    wait_for(lambda: [process for process in alive(marker) if process.status() not in STOPPED])
     terminal.type("it\n")
     terminal.expect("got it")
 

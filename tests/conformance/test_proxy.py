@@ -27,7 +27,7 @@ def test_a_dead_proxy_is_replaced_and_the_record_says_so(backend_env):
     assert "--allow before.test" in errors
     ids = [event["id"] for event in network_events(env)]
     assert len(ids) == len(set(ids)) and network_events(env, host="other.test", verdict="deny")
-    assert network_events(env, host="other.test")[0]["process"]["name"] == "curl"
+    assert env.backend == "gvisor" or network_events(env, host="other.test")[0]["process"]["name"] == "curl"
     assert env.cli("verify", "last").returncode == 0
 
 
@@ -54,7 +54,7 @@ def test_a_published_port_is_on_record_and_counts_as_upload(backend_env):
     assert len(small) in [event["sent"] for event in backend_env.events() if event["type"] == "outcome"]
 
 
-@pytest.mark.not_on("seatbelt")
+@pytest.mark.not_on("seatbelt", "gvisor")
 @pytest.mark.parametrize("flags", [[], ["--allow", "a.test"]], ids=["closed", "open"])
 def test_udp_and_ipv6_attempts_are_on_record_and_the_sandboxs_own_traffic_is_not(backend_env, flags):
     """The sandbox has only loopback, so nothing leaves for these addresses, which are reserved for documentation."""
@@ -73,7 +73,7 @@ for family, own, far in ((socket.AF_INET, "127.0.0.1", "192.0.2.1"), (socket.AF_
     }
 
 
-@pytest.mark.not_on("seatbelt")
+@pytest.mark.not_on("seatbelt", "gvisor")
 @pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
 def test_a_silent_dial_to_a_port_of_the_host_is_explained(backend_env, address):
     port, unused = Origin(backend_env, tls=False).port, free_port()

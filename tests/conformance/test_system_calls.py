@@ -141,7 +141,10 @@ def test_there_are_no_capabilities_and_no_way_to_gain_them(backend_env):
     lines = ok(backend_env.run("cat", "/proc/self/status")).splitlines()
     status = dict(line.split(":\t") for line in lines if ":\t" in line)
     assert int(status["CapEff"], 16) == int(status["CapBnd"], 16) == 0
-    assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
+    assert status["Seccomp"] == "2"
+    assert (
+        ok(backend_env.python("import ctypes; print(ctypes.CDLL(None).prctl(39, 0, 0, 0, 0))")) == "1\n"
+    )  # No new privileges.
     assert backend_env.attempt("touch /usr/x /x /tmp/x").count("Read-only") == 2
 
 

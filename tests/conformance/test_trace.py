@@ -19,7 +19,7 @@ from sandbox.backends.bubblewrap.instance import BubblewrapInstance
 
 TRACE = ["--trace"]
 OUTSIDE = "outside the workspace and every grant"
-traces = pytest.mark.not_on("docker", "seatbelt")
+traces = pytest.mark.not_on("docker", "seatbelt", "gvisor")
 
 
 def of_type(events, kind):

@@ -166,6 +166,7 @@ def test_a_first_run_gives_a_second_nothing_and_gets_nothing_run_on_the_host(bac
 
     control = ScratchEnv(env.root / "control")
     control.flags = env.flags
+    control.environ["PATH"] = env.environ["PATH"].replace(str(env.home), str(control.home))
     expected, result = second_run(control, build(control, linked), start, options)
     assert result.returncode == 0, result.stderr
 

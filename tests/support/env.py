@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 import psutil
-from support import images
+from support import gvisor, images
 
 from sandbox.backends.docker.engine import LABEL
 from sandbox.policy import taint_store
@@ -60,7 +60,11 @@ def sandbox_writing(*folders):
 
 def alive(marker):
     """The processes with `marker` among their arguments."""
-    return [each for each in psutil.process_iter(["cmdline"]) if marker in (each.info["cmdline"] or ())]
+    return [
+        each
+        for each in psutil.process_iter(["cmdline", "name"])
+        if marker in (each.info["cmdline"] or ()) or gvisor.stands_for(each, marker)
+    ]
 
 
 def is_chrooted(process):

@@ -68,31 +68,23 @@ def traced_entrypoint(host_mounts: Mounts, folder: str) -> Entrypoint:
     return Entrypoint(steps, [*plain.argv, path, str(calls.number("seccomp"))], [], True)
 
 
+def python_steps(host_mounts: Mounts, folder: str) -> tuple[list[Step], str, str | None]:
+    """Show our Python in `folder`, unless it is the system's. Also returns its path, and any LD_LIBRARY_PATH."""
+    python, prefix = os.path.realpath(sys.executable), os.path.realpath(sys.base_prefix)
+    over, guest = host_mounts.covering(prefix), f"{folder}/runtime"
+    if (over and over.role == "system" and over.path != "/opt") or not Path(python).is_relative_to(prefix):
+        return [], python, None
+    binds = {python: "bin/python", **{f"{prefix}/{name}": name for name in ("lib", sys.platlibdir)}}
+    steps = [Step(("--ro-bind", source, f"{guest}/{name}")) for source, name in binds.items()]
+    return steps, f"{guest}/bin/python", f"{guest}/lib"
+
+
 def _supervisor_entrypoint(host_mounts: Mounts, folder: str) -> Entrypoint:
     """The supervisor runs under the name `init`, so that `pkill -f python` in the sandbox does not match it."""
-    python, prefix = os.path.realpath(sys.executable), os.path.realpath(sys.base_prefix)
-    steps = [Step(("--as-pid-1", "--chdir", "/"))]
-    over = host_mounts.covering(prefix)
-    if not (over and over.role == "system" and over.path != "/opt") and Path(python).is_relative_to(prefix):
-        guest_prefix = f"{folder}/runtime"
-        steps.append(
-            Step(
-                (
-                    "--ro-bind",
-                    python,
-                    f"{guest_prefix}/bin/python",
-                    "--ro-bind",
-                    f"{prefix}/lib",
-                    f"{guest_prefix}/lib",
-                )
-            )
-        )
-        if sys.platlibdir != "lib":
-            steps.append(
-                Step(("--ro-bind", f"{prefix}/{sys.platlibdir}", f"{guest_prefix}/{sys.platlibdir}"))
-            )
-        steps.append(Step(("--setenv", "LD_LIBRARY_PATH", f"{guest_prefix}/lib")))
-        python = f"{guest_prefix}/bin/python"
+    runtime, python, libraries = python_steps(host_mounts, folder)
+    steps = [Step(("--as-pid-1", "--chdir", "/")), *runtime]
+    if libraries:
+        steps.append(Step(("--setenv", "LD_LIBRARY_PATH", libraries)))
     steps.append(Step(("--symlink", python, f"{folder}/init")))
     steps.append(file_step(f"{folder}/supervisor", str(Path(__file__).with_name("supervisor.py"))))
     return Entrypoint(steps, [f"{folder}/init", "-ISB", "-Xutf8", f"{folder}/supervisor"], [], True)

@@ -22,23 +22,35 @@ from sandbox.policy.models import Policy, account_of
 from sandbox.policy.taint import ctime
 
 # Without SETFCAP, which would let it give a file in the workspace capabilities that hold on the host.
-_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID NET_BIND_SERVICE".split()
+CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "NET_BIND_SERVICE": 10,
+}
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OWN, _FROZEN = f"{SETUP}/own", f"{SETUP}/l"  # Short, since an overlay's options must fit in a page.
 
 
 def without_host_programs(spec: SandboxSpec) -> tuple[SandboxSpec, list[Mount]]:
     """The spec with only the mounts that an image gets, and the host's folders that the entry point needs."""
-    mounts, kept, needed = spec.mount_plan.mounts, Mounts(), []
+    mounts, kept = spec.mount_plan.mounts, Mounts()
     for mount in mounts:
         above = mounts.above(mount.path)
         if mount.role in HOST_TOOL_ROLES and not mount.path.startswith("/sys/"):
-            needed += (
-                [mount] if mount.path.startswith(("/usr", "/bin", "/lib", "/nix", "/gnu", "/etc/ld")) else []
-            )
-        elif not (above and above.role in HOST_TOOL_ROLES and mount.access in ("hide", "blank")):
+            continue
+        if not (above and above.role in HOST_TOOL_ROLES and mount.access in ("hide", "blank")):
             kept.add(mount)
-    return replace(spec, mount_plan=replace(spec.mount_plan, mounts=kept)), needed
+    return replace(spec, mount_plan=replace(spec.mount_plan, mounts=kept)), needed_by_python(mounts)
+
+
+def needed_by_python(mounts: Mounts) -> list[Mount]:
+    tops = ("/usr", "/bin", "/lib", "/nix", "/gnu", "/etc/ld")
+    return [mount for mount in mounts if mount.role in HOST_TOOL_ROLES and mount.path.startswith(tops)]
 
 
 def fetch_image(policy: Policy, mount_plan: MountPlan, environ: Mapping[str, str]) -> str:
@@ -81,7 +93,7 @@ class ImageRoot(HostRoot):
         yield f"root    the image {self.spec.policy.image}, {how}, in place of the host's programs"
         yield from super().describe()
         if self._account:
-            yield f"root's capabilities: {' '.join(_CAPABILITIES)}"
+            yield f"root's capabilities: {' '.join(CAPABILITIES)}"
 
     def prepare(self, context: RunContext, cleanup: ExitStack) -> None:
         from sandbox.backends.oci import cache
@@ -119,6 +131,9 @@ class ImageRoot(HostRoot):
         elif not self._keeps_home:
             os.makedirs(f"{self._own}/home-work", exist_ok=True)
 
+    def own_ids(self) -> tuple[int, int]:
+        return (self._image.uid, self._image.gid) if self._account else super().own_ids()
+
     def steps(self) -> Iterator[Step]:
         yield Step(("--ro-bind", self._image.root, IMAGE, "--dir", WORK, "--bind", self._own, _OWN))
         yield Step(("--chmod", "1777", "/dev/shm"))
@@ -126,7 +141,7 @@ class ImageRoot(HostRoot):
             yield Step(("--ro-bind", store_folder(), _FROZEN))
         if self._account and not self.ids:
             yield Step(("--uid", str(self._image.uid), "--gid", str(self._image.gid)))
-        for name in _CAPABILITIES if self.has_capabilities else ():
+        for name in CAPABILITIES if self.has_capabilities else ():
             yield Step(("--cap-add", f"CAP_{name}"))
 
     def variables(self, ours: Mapping[str, str]) -> Mapping[str, str]:

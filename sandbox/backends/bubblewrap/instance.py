@@ -19,6 +19,7 @@ from sandbox.backends.bubblewrap.diagnosis import diagnose
 from sandbox.backends.bubblewrap.entrypoint import Entrypoint
 from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.limits import Limiter
+from sandbox.backends.bubblewrap.remount import Change
 from sandbox.backends.bubblewrap.root import HostRoot
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
 from sandbox.backends.guest_files import GUEST_FOLDER
@@ -37,7 +38,7 @@ _UCRED = struct.Struct("iII")
 _ANCILLARY_BYTES = 64  # For the credentials and one descriptor.
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 _IN_OPEN = 0x20
-_START_TIMEOUT_SECONDS = 120
+START_TIMEOUT_SECONDS = 120
 
 
 class BubblewrapInstance(Instance):
@@ -98,19 +99,15 @@ class BubblewrapInstance(Instance):
                 raise SandboxError(f"cannot guard the sandbox's files, so nothing was run: {failures['']}")
             layers.after_failures(failures, context)
             remounter.close()
-            context.attach_egress(InNamespace(pid))
-            limiter.apply(
-                list({pid, ready_pid}),
-                2 if entrypoint.supervised else 1,
-                lambda name: find_program(name, spec.mount_plan.taint, spec.environ),
-            )
+            self._attach(list({pid, ready_pid}), 2 if entrypoint.supervised else 1, limiter, context)
 
             def remount(detached: Sequence[tuple[str, str]]) -> bool:
                 changes = [
                     (monitor.is_paused and copies.renew(each[1], context)) or each for each in detached
                 ]
-                moved = [(kind, self.to_guest_path(path), *more) for kind, path, *more in changes]
-                return late_mounts.remount_now(pid, moved, has_image=bool(root.image))
+                return self._remount(
+                    [(kind, self.to_guest_path(path), *more) for kind, path, *more in changes]
+                )
 
             monitor: MountMonitor = MountMonitor(
                 pid, spec.mount_plan, context, remount, late_mounts.PINNED_VIEW, root.anchors
@@ -123,7 +120,7 @@ class BubblewrapInstance(Instance):
             # A command is killed before the supervisor, whose end would be the end of all the others.
             score = limiter.raise_oom_score(ready_pid, OOM_SCORE // 2 if entrypoint.supervised else OOM_SCORE)
             if entrypoint.supervised:
-                self._supervisor = SupervisorClient(self._control, variables, score, root.user)
+                self._supervisor = self._connect(variables, score)
                 self._cleanup.callback(self._supervisor.close)
             else:
                 self._single_process = _UnsupervisedProcess(self._bwrap, PidFd(ready_pid), pid)
@@ -179,6 +176,20 @@ class BubblewrapInstance(Instance):
     def close(self) -> None:
         self._cleanup.close()
 
+    def _attach(self, pids: list[int], overhead: int, limiter: Limiter, context: RunContext) -> None:
+        """Give the sandbox its proxy and its limits. Its files are guarded by now."""
+        context.attach_egress(InNamespace(self._init.pid))
+        limiter.apply(pids, overhead, self._find_program)
+
+    def _connect(self, variables: Mapping[str, str], score_file: int | None) -> SupervisorClient:
+        return SupervisorClient(self._control, variables, score_file, self._root.user)
+
+    def _remount(self, changes: Sequence[Change]) -> bool:
+        return late_mounts.remount_now(self._init.pid, changes, has_image=bool(self.image))
+
+    def _find_program(self, name: str) -> str | None:
+        return find_program(name, self._root.mount_plan.taint, self._root.spec.environ)
+
     def _start(self, program: str, steps: Sequence[Step], entrypoint: Entrypoint, ids: IdMap | None) -> None:
         self._control, guest_end = socket.socketpair()
         self._cleanup.enter_context(self._control)
@@ -230,12 +241,12 @@ class BubblewrapInstance(Instance):
     def _wait_until_ready(self, program: str, *, is_traced: bool) -> int:
         """Returns the host pid of the entry point, once that reports "ready"."""
         with self._stderr:
-            self._control.settimeout(_START_TIMEOUT_SECONDS)
+            self._control.settimeout(START_TIMEOUT_SECONDS)
             try:
                 ready, ancillary, _, _ = self._control.recvmsg(1, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC)
             except TimeoutError:
                 raise SandboxError(
-                    f"bubblewrap did not start within {_START_TIMEOUT_SECONDS} seconds"
+                    f"bubblewrap did not start within {START_TIMEOUT_SECONDS} seconds"
                 ) from None
             self._control.settimeout(None)
             if not ready:

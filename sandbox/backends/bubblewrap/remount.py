@@ -53,15 +53,18 @@ Failures = dict[str, str]
 
 
 def enter(pid: int, *, join_userns: bool) -> None:
-    proc = os.open("/proc", os.O_PATH)
+    proc, root = os.open("/proc", os.O_PATH), os.open(f"/proc/{pid}/root", os.O_PATH)
     try:
         with open(f"/proc/{pid}/ns/mnt", "rb", buffering=0) as namespace:
             if join_userns:
                 os.setns(fcntl.ioctl(namespace, _NS_GET_USERNS))
             os.setns(namespace)
+        os.fchdir(root)
+        os.chroot(".")  # With gVisor, it is not the namespace's own.
         os.fchdir(proc)  # The sandbox's own /proc has no entry for this process.
     finally:
         os.close(proc)
+        os.close(root)
 
 
 def apply(changes: list[Change]) -> Failures:

@@ -39,9 +39,14 @@ class HostRoot:
     def prepare(self, context: RunContext, cleanup: ExitStack) -> None:
         """Before the methods below. `cleanup` must end every process of the sandbox before it comes to this."""
 
+    def own_ids(self) -> tuple[int, int]:
+        """The user and group inside that stand for the caller."""
+        user = self.spec.policy.user
+        return accounts.on_host(user) if user else (os.getuid(), os.getgid())
+
     def steps(self) -> Iterator[Step]:
         if self.spec.policy.user:
-            uid, gid = accounts.on_host(self.spec.policy.user)
+            uid, gid = self.own_ids()
             yield Step(("--uid", str(uid), "--gid", str(gid)), f"you, as {self.spec.policy.user}")
 
     def variables(self, ours: Mapping[str, str]) -> Mapping[str, str]:

@@ -20,9 +20,11 @@ import warnings  # noqa: F401  # `os.execvpe` imports it, and by then the root m
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
+    from collections.abc import Callable
     from typing import Any, NoReturn
 
     Ids = tuple[int, int, list[int]]  # A user, a group and more groups.
+    OwnTerminal = Callable[[int, bytes, select.poll], Any] | None  # See `gvisor/terminal.py`.
 else:
     import _signal as signal
 
@@ -31,6 +33,7 @@ NEW_WORKER, KILL = b"N", b"K"  # To the supervisor, with a worker's id.
 BEGIN = b"B"  # To the supervisor, first: the OOM score for commands, and a descriptor to set its own by.
 EXEC = b"J"  # To a worker, with the length of the marshalled command that follows.
 SIGNAL = b"S"  # To a worker, with the signal and whether it is for the process group.
+RESIZE = b"W"  # To a worker that has a terminal of its own, with the rows and columns.
 EXITED, STOPPED = b"X", b"Z"  # From a worker. EXITED has the status, and one of these states of the worker:
 SPENT, REUSABLE, HAS_CHILDREN = range(3)
 CONTROL_FD = 3
@@ -139,8 +142,12 @@ def _report_ready_with_listener(control: _socket.socket, filter_path: str, secco
     os.close(listener)  # Whoever has it can answer for the tracer.
 
 
-def supervise() -> None:
+def block_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _BLOCKED_SIGNALS)
+
+
+def supervise(own_terminal: "OwnTerminal" = None) -> None:
+    """With `own_terminal`, a command gets a new terminal, and not the one that the launcher passes."""
     signal.signal(signal.SIGCHLD, lambda *_: None)
     os.set_inheritable(CONTROL_FD, False)
     control = _socket.socket(fileno=CONTROL_FD)
@@ -154,7 +161,6 @@ def supervise() -> None:
         control.send(b"\n")
     sys.meta_path.clear()
     _, command_score, _, score_files = _receive(control)
-    _libc("prctl", _PR_CAP_AMBIENT, _CLEAR_ALL, 0, 0, 0)  # Of its commands, only root's get capabilities.
     _libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # Blocks ptrace, and access to our fds through /proc.
     while True:
         for descriptor, _ in poller.poll(1 if dead_channels else None):
@@ -168,7 +174,10 @@ def supervise() -> None:
             elif channels:
                 own_score = _swap_oom_score(score_files, b"%d" % command_score)  # For the worker to inherit.
                 try:
-                    workers[os.fork() or _run_worker(channels[0], control)] = worker_id, channels[0]
+                    workers[os.fork() or _run_worker(channels[0], control, own_terminal)] = (
+                        worker_id,
+                        channels[0],
+                    )
                 except OSError:
                     os.close(channels[0])
                 _swap_oom_score(score_files, own_score)
@@ -185,7 +194,7 @@ def supervise() -> None:
                 os.close(dead_channels.pop())
 
 
-def _run_worker(descriptor: int, control: _socket.socket) -> "NoReturn":
+def _run_worker(descriptor: int, control: _socket.socket, own_terminal: "OwnTerminal") -> "NoReturn":
     try:
         os.dup2(descriptor, control.detach(), inheritable=False)
         signal.set_wakeup_fd(-1)
@@ -193,7 +202,7 @@ def _run_worker(descriptor: int, control: _socket.socket) -> "NoReturn":
         _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         channel = _socket.socket(fileno=CONTROL_FD)
         poller, wakeup_read = _make_poller(channel)
-        while _run_command(channel, poller, wakeup_read):
+        while _run_command(channel, poller, wakeup_read, own_terminal):
             pass
         while True:
             os.wait()
@@ -201,7 +210,9 @@ def _run_worker(descriptor: int, control: _socket.socket) -> "NoReturn":
         os._exit(0)
 
 
-def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: int) -> bool:
+def _run_command(
+    channel: _socket.socket, poller: "select.poll", wakeup_read: int, own_terminal: "OwnTerminal"
+) -> bool:
     """Run one command, and return whether this worker can take another."""
     kind, length, _, descriptors = _receive(channel)
     if kind != EXEC:
@@ -209,8 +220,12 @@ def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: in
     body = b""
     while len(body) < length:
         body += channel.recv(length - len(body)) or os._exit(0)
-    argv, env, cwd, slots, umask, user = marshal.loads(body)
+    argv, env, cwd, slots, umask, user, terminal_state = marshal.loads(body)
     *stdio, terminal = [None if slot is None else descriptors[slot] for slot in slots]
+    relay: Any = None
+    if own_terminal and terminal is not None:
+        relay = own_terminal(terminal, terminal_state, poller)
+        *stdio, terminal = [relay.slave if fd == terminal else fd for fd in (*stdio, terminal)]
     null = os.open("/dev/null", os.O_RDWR)
     own_umask = None if umask is None else os.umask(umask)
     pid, code = _start(argv, env, cwd, [null if fd is None else fd for fd in stdio], terminal, user)
@@ -221,9 +236,12 @@ def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: in
     has_children = False
     while code is None:
         for descriptor, _ in poller.poll():
+            if descriptor == CONTROL_FD:
+                kind, first, second, _ = _receive(channel)
+                relay.resize(first, second) if kind == RESIZE else _kill(-pid if second else pid, first)
+                continue
             if descriptor != wakeup_read:
-                _, number, group, _ = _receive(channel)
-                _kill(-pid if group else pid, number)
+                relay.step()
                 continue
             os.read(wakeup_read, 4096)
             changes, has_children = _reap_children()
@@ -232,6 +250,8 @@ def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: in
                     code = os.waitstatus_to_exitcode(status)
                 elif changed == pid and terminal is not None:
                     channel.send(MESSAGE.pack(STOPPED, 0, 0))
+    if relay:
+        relay.close()
     state = HAS_CHILDREN if has_children else REUSABLE if terminal is None else SPENT
     channel.send(MESSAGE.pack(EXITED, code, state))
     return state == REUSABLE
@@ -305,7 +325,7 @@ def _become(uid: int, gid: int, groups: list[int]) -> None:
     ):  # So that it can open /dev/stdout and its terminal.
         if os.isatty(descriptor):
             os.fchown(descriptor, uid, -1)
-        elif os.fstat(descriptor).st_mode >> 12 == 1:
+        elif os.fstat(descriptor).st_mode == 0o10600:  # A pipe that is only ours.
             os.fchmod(descriptor, 0o666)
     try:
         os.setgroups([gid, *groups])
@@ -355,4 +375,6 @@ def _spawn(
 
 
 if __name__ == "__main__":
+    _libc("prctl", _PR_CAP_AMBIENT, _CLEAR_ALL, 0, 0, 0)  # Of its commands, only root's get capabilities.
+    block_signals()
     supervise()

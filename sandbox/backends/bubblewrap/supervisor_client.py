@@ -18,6 +18,7 @@ from sandbox.backends.bubblewrap.supervisor import (
     KILL,
     MESSAGE,
     NEW_WORKER,
+    RESIZE,
     REUSABLE,
     SIGNAL,
     SPENT,
@@ -53,7 +54,8 @@ class SupervisorClient:
         self._lock = threading.Lock()
         self._closed = False
 
-    def spawn(self, command: ExecSpec) -> ProcessHandle:
+    def spawn(self, command: ExecSpec, terminal_state: bytes = b"") -> ProcessHandle:
+        """`terminal_state` is for a supervisor that gives commands a terminal of their own."""
         streams = [*command.stdio, command.terminal]
         descriptors = list({fd for fd in streams if fd is not None})
         slots = [None if fd is None else descriptors.index(fd) for fd in streams]
@@ -62,7 +64,15 @@ class SupervisorClient:
         name = command.user or self._user
         user = name and (name.encode(), list(_encoded(command.env)))
         body = marshal.dumps(
-            (list(map(os.fsencode, command.argv)), env, os.fsencode(command.cwd), slots, command.umask, user)
+            (
+                list(map(os.fsencode, command.argv)),
+                env,
+                os.fsencode(command.cwd),
+                slots,
+                command.umask,
+                user,
+                terminal_state,
+            )
         )
         try:
             worker_id, channel = self._acquire_worker()
@@ -74,7 +84,7 @@ class SupervisorClient:
                 raise
         except OSError as error:
             raise SandboxError(f"the sandbox cannot start a command: {error.strerror}") from None
-        return _SupervisedProcess(self, worker_id, channel)
+        return _SupervisedProcess(self, worker_id, channel, command.terminal if terminal_state else None)
 
     def kill(self, worker_id: int) -> None:
         with suppress(OSError):
@@ -132,7 +142,14 @@ def _encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
 
 
 class _SupervisedProcess(ProcessHandle):
-    def __init__(self, client: SupervisorClient, worker_id: int, channel: socket.socket) -> None:
+    def __init__(
+        self,
+        client: SupervisorClient,
+        worker_id: int,
+        channel: socket.socket,
+        relayed_terminal: int | None = None,
+    ) -> None:
+        self._relayed_terminal = relayed_terminal
         self._client, self._worker_id, self._channel = client, worker_id, channel
         self._killed, self._state = False, HAS_CHILDREN
 
@@ -160,6 +177,12 @@ class _SupervisedProcess(ProcessHandle):
     def signal(self, number: int, *, group: bool = False) -> None:
         with suppress(OSError):
             self._channel.send(MESSAGE.pack(SIGNAL, number, group), socket.MSG_DONTWAIT)
+
+    def resized(self) -> None:
+        if self._relayed_terminal is not None:
+            with suppress(OSError):
+                columns, rows = os.get_terminal_size(self._relayed_terminal)
+                self._channel.send(MESSAGE.pack(RESIZE, rows, columns), socket.MSG_DONTWAIT)
 
     def kill(self) -> None:
         self._killed = True
