@@ -3,11 +3,12 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from sandbox.batch import tasks
+from sandbox.batch.images import PermittedImages
 from sandbox.batch.tasks import Task
 from sandbox.policy.models import Policy
 from sandbox.util import paths
@@ -27,8 +28,17 @@ class Progress:
     """
 
     def __init__(
-        self, file: Path, root: Path, policy: Policy, *, restart: bool, cwd: Path | None = None
+        self,
+        file: Path,
+        root: Path,
+        policy: Policy,
+        *,
+        restart: bool,
+        cwd: Path | None = None,
+        images: Sequence[str] = (),
     ) -> None:
+        """`images` are globs for those that a line may name. They change no result, so they may differ on resuming."""
+        self._images = PermittedImages(policy.image, images, root)
         self._cwd = cwd or root
         # `optional` changes no result, and would rename a batch of an earlier release whose config has secrets.
         tables = policy.model_dump(mode="json", exclude_defaults=True, exclude={"optional"})
@@ -119,6 +129,8 @@ class Progress:
                 task = task.started_in(self._cwd, root)
                 # Called only for their checks, which raise PolicyError.
                 task.resolve_workspace(root, policy)
+                if task.image:
+                    self._images.check(task.image)
                 task.narrow_policy(root, policy)
                 self._db.execute(
                     "INSERT INTO listed VALUES (?, ?, ?, ?)",

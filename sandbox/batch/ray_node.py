@@ -103,6 +103,9 @@ def _attempt(report: Report, assignment: Assignment, archive: bytes, cancellatio
     """A Ray worker runs one task at a time, so changing os.environ is safe."""
     planned, unfit = assignment.planned, None
     with _scratch_folder() as scratch:
+        # The node's own cache, or each task would unpack its image again.
+        cache = paths.make_private(paths.state() / "images")
+        (paths.make_private(scratch / "state/sandbox") / cache.name).symlink_to(cache)
         with (
             taint_store.scratch_state(scratch / "state"),
             run_state.temporary_state(run_state.Temporary(True, assignment.resealed_for)),

@@ -9,6 +9,7 @@ from typing import Annotated, Self
 from pydantic import Field, StrictInt, ValidationError, model_validator
 from wcmatch import glob
 
+from sandbox.batch import images
 from sandbox.egress.capture_file import RUN_FIELD
 from sandbox.filesystem import globs
 from sandbox.policy import anchors
@@ -43,6 +44,7 @@ class Task(Table):
     command: tuple[Text, ...] = ()
     task: Text = ""
     workspace: PathText = "."
+    image: Annotated[Text, Field(min_length=1)] | None = None  # `PermittedImages` checks it.
     limits: Limits = Field(default_factory=Limits)
     network: _Network = Field(default_factory=_Network)
     filesystem: _Filesystem = Field(default_factory=_Filesystem)
@@ -120,6 +122,8 @@ class Task(Table):
         # The batch's relative paths must still refer to `root`, not to the task's workspace. Hidden and
         # protected paths keep their first form too, since a glob with no slash matches at any depth.
         folder = Path(os.path.realpath(root / os.path.expanduser(self.workspace)))
+        if image := self.image or batch.image:
+            tables["image"] = image if folder == root else images.from_root(image, root)
         if folder != root and batch.network.remotes:  # Another repository's would be more than the batch's.
             tables["network"]["remotes"] = False
         rebased = {

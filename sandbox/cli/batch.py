@@ -41,6 +41,9 @@ def command(
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     again: Annotated[bool, Option("--again", help="Also run the tasks that have finished before.")] = False,
+    allow_image: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Images that a line may name, besides --image.")
+    ] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="The model, for the agent's tasks.")] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="The model's server.")] = None,
     api: Annotated[str | None, Option(metavar="NAME", help="responses, chat or anthropic.")] = None,
@@ -66,8 +69,9 @@ def command(
             counts["failed" if outcome["exit_code"] else "succeeded"] += 1
         print(json.dumps(outcome), file=stdout, flush=True)
 
+    restart, images = again and not options.dry_run, allow_image or ()
     with closing(
-        Progress(file, options.workspace, policy, restart=again and not options.dry_run, cwd=options.cwd)
+        Progress(file, options.workspace, policy, restart=restart, cwd=options.cwd, images=images)
     ) as progress:
         if options.dry_run:
             print(f"{pluralize(progress.total, 'task')}, {progress.left:,} to do")

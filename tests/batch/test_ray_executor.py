@@ -13,6 +13,7 @@ from unittest import mock
 import psutil
 import pytest
 from ray import exceptions
+from support import oci
 from support.collectors import Otlp, backlog_of
 from support.env import SECRET, alive, ok, put, wait_for
 from support.origins import Origin
@@ -351,3 +352,13 @@ def test_a_node_takes_nothing_from_another_users_folder(env, fake_ray, monkeypat
     monkeypatch.setattr(os, "getuid", lambda: planted.stat().st_uid + 1)
     with ray_node._scratch_folder():
         assert planted.exists() and not (env.state / "lost").exists()
+
+
+def test_a_node_unpacks_a_lines_image_into_its_own_cache(env, fake_ray):
+    image = oci.Image(oci.programs("sh", "cat"), oci.accounts())
+    line = {"id": 1, "command": ["sh", "-c", "echo as root > /etc/x; cat /etc/x > held; pwd"]}
+    file = put(env.root / "tasks.jsonl", json.dumps(line | {"image": image.oci_archive(env.root / "a.tar")}))
+    flags = ["--backend", "bubblewrap", "--writable-root", "--workspace-at", "/app", "--allow-image"]
+    result = json.loads(ok(cli("batch", file, "--ray", "unused", *flags, f"{env.root}/*.tar")))
+    assert result["stdout"] == "/app\n" and "+as root" in ok(env.cli("diff", result["run"]))
+    assert oci.cached(env) == {image.digest} and not list(env.root.glob("sandbox-task-*"))
