@@ -3,10 +3,9 @@
 import errno
 import os
 import pwd
-import tempfile
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 from anyio import CancelScope, CapacityLimiter, to_thread
 from inspect_ai.util import (
@@ -18,34 +17,47 @@ from inspect_ai.util import (
     SandboxUserUnsupportedError,
     sandboxenv,
 )
+from pydantic import BaseModel
 
-from sandbox.policy.files import Layer
-from sandbox.policy.layers import combine, named_layer
-from sandbox.runtime.api import Sandbox
-from sandbox.util.errors import PolicyError
-from sandbox.util.files import remove_tree
+from sandbox import PolicyError, Sandbox
+from sandbox.integrations.adapter import empty_workspace, policy_from, replaced
+
+
+class SampleConfig(BaseModel, frozen=True, extra="forbid"):
+    """For samples that share a TOML policy and each bring an image."""
+
+    policy: str | None = None
+    image: str | None = None
 
 
 @sandboxenv(name="sandbox")
 class Provider(SandboxEnvironment):
-    """Each sample gets a running sandbox on an empty workspace. The config, if any, is the path of a TOML policy."""
+    """Each sample gets a running sandbox on an empty workspace. A config that is text is a TOML policy's path."""
 
     def __init__(self, config: SandboxEnvironmentConfigType | None = None) -> None:
         super().__init__()
-        if not isinstance(config, str | None):
-            raise PolicyError("the sandbox's config must be the path of a TOML file")
-        alone = Layer("a sample", {"filesystem": {"project": False}})  # $TMPDIR may lie in a project.
-        policy = combine([named_layer(Path(config)), alone] if config else [])
-        self._workspace = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-sample-"))
-        try:
-            self._box = Sandbox(policy, self._workspace)
-        except BaseException:
-            remove_tree(self._workspace)
-            raise
+        if isinstance(config, str | None):
+            config = SampleConfig(policy=config)
+        if not isinstance(config, SampleConfig):
+            raise PolicyError("the sandbox's config must be the path of a TOML file, or a SampleConfig")
+        policy = policy_from(config.policy or None)
+        if config.image is not None:
+            policy = replaced(policy, image=config.image)
+        with ExitStack() as cleanup:
+            policy, self._workspace = empty_workspace(policy, cleanup)
+            if policy.user:  # An engine cannot make that user the folder's owner. The one above is private.
+                os.chmod(self._workspace, 0o777)
+            self._box = cleanup.enter_context(Sandbox(policy, self._workspace))
+            self._cleanup = cleanup.pop_all()
+        self._account = policy.user
+        self._has_users = bool(self._box.image and (policy.user or policy.filesystem.writable_root))
 
     def close(self) -> None:
-        self._box.close()
-        remove_tree(self._workspace)
+        self._cleanup.close()
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return SampleConfig(**config)
 
     @classmethod
     async def sample_init(
@@ -76,10 +88,16 @@ class Provider(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        _require_current_user(user)
-        max_bytes = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        user, max_bytes = self._user(user), SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         process = self._box.spawn(
-            cmd, input=input or b"", text=True, timeout=timeout, cwd=cwd, env=env, max_output=max_bytes
+            cmd,
+            input=input or b"",
+            text=True,
+            timeout=timeout,
+            cwd=cwd,
+            env=env,
+            max_output=max_bytes,
+            user=user,
         )
         try:
             # A limiter of its own, so that long commands cannot exhaust AnyIO's shared thread pool.
@@ -98,18 +116,18 @@ class Provider(SandboxEnvironment):
         return ExecResult(result.exit_code == 0, result.exit_code, result.stdout, result.stderr + notes)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _require_current_user(user)
-        await to_thread.run_sync(self._box.write_file, file, contents)
+        await to_thread.run_sync(partial(self._box.write_file, file, contents, user=self._user(user)))
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
     @overload
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        _require_current_user(user)
-        max_bytes = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        user, max_bytes = self._user(user), SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            content = await to_thread.run_sync(partial(self._box.read_file, file, max_size=max_bytes))
+            content = await to_thread.run_sync(
+                partial(self._box.read_file, file, max_size=max_bytes, user=user)
+            )
         except OSError as error:
             if error.errno == errno.EFBIG:
                 raise OutputLimitExceededError(
@@ -118,7 +136,16 @@ class Provider(SandboxEnvironment):
             raise
         return content.decode() if text else content
 
+    def _user(self, user: str | None) -> str | None:
+        """Inspect falls back on the default user after this error."""
+        if user is None or self._has_users:
+            return user
+        if not (user == self._account if self._account else _is_caller(user)):
+            raise SandboxUserUnsupportedError(
+                f"this sandbox has one user, and not {user}; for more, give it an image and a writable root"
+            )
+        return None
 
-def _require_current_user(user: str | None) -> None:
-    if user not in (None, str(os.getuid())) and user != pwd.getpwuid(os.getuid()).pw_name:
-        raise SandboxUserUnsupportedError(f"a sandbox has only the user who started it, and not {user}")
+
+def _is_caller(user: str) -> bool:
+    return user == str(os.getuid()) or user == pwd.getpwuid(os.getuid()).pw_name
