@@ -173,6 +173,10 @@ class Instance(ABC):
         """For --disk: the size of a writable root that is in none of `scratch_folders`. Only `exactly` may block."""
         return 0
 
+    def hints(self, stderr: str) -> list[str]:
+        """About errors in a command's output that only this backend causes."""
+        return []
+
     def watch_blank_files(self) -> Callable[[], bool]:
         """Returns a function that tells whether one has been opened since, if the backend can know that."""
         return lambda: False

@@ -255,7 +255,7 @@ class Session:
         hints = [*explain.hints(self.mount_plan, stderr, cwd), *project_hints.hints(self, stderr, argv)]
         if argv and status and self.capabilities.layers and not self.policy.filesystem.host_caches:
             hints += explain.cache_hints(self.mount_plan, stderr)
-        hints += self.settings.hints_for(stderr)
+        hints += [*self.settings.hints_for(stderr), *self.instance.hints(stderr)]
         hints += self.instance.limits.hints(stderr, status) if self.instance.limits else ()
         if argv and not self.capabilities.own_network:  # Elsewhere the proxy sees such a connection.
             hints += explain.host_ports(f"{' '.join(argv)}\n{stderr}", self.policy.network.ports)
