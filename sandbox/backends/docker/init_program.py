@@ -13,9 +13,8 @@ Call = tuple[str, *tuple[int, ...]]
 
 _START, _BUFFER, _PAGE = 0x400000, 0x500000, 0x10000
 _HEADERS = 64 + 3 * 56
-_DATA = (
-    struct.pack("<4Q", 1, 0, 0, 0) + b"/proc/net/route\0"
-)  # A `struct sigaction` with SIG_IGN, and a path.
+# A `struct sigaction` with SIG_IGN, and a path.
+_DATA = struct.pack("<4Q", 1, 0, 0, 0) + b"/proc/net/route\0"
 _IGNORE, _PATH = _START + _HEADERS, _START + _HEADERS + 32
 REPORT_BYTES = 512
 
@@ -29,11 +28,8 @@ WAIT: tuple[Call, ...] = (
 )
 # As pid 1, it gets no signal from inside the container.
 INIT: tuple[Call, ...] = (
-    (
-        "prctl",
-        4,
-        0,
-    ),  # PR_SET_DUMPABLE: tracing it, or opening its memory or descriptors, takes CAP_SYS_PTRACE.
+    # PR_SET_DUMPABLE: tracing it, or opening its memory or descriptors, takes CAP_SYS_PTRACE.
+    ("prctl", 4, 0),
     ("rt_sigaction", 17, _IGNORE, 0, 8),  # With SIGCHLD ignored, the kernel reaps orphans.
     *WAIT,
 )

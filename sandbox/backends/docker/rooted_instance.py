@@ -4,6 +4,7 @@ None of the image's programs runs before the first command, since an earlier run
 """
 
 import os
+import re
 import stat
 import threading
 import time
@@ -38,6 +39,7 @@ from sandbox.util.text import listing
 if TYPE_CHECKING:
     from sandbox.backends.docker.plan import DockerPlan
 
+_REFUSED_MODE = r"(permissions|chmod).{0,300}Operation not permitted"
 _WAIT_PER_MEASUREMENT = 2  # The engine walks the whole layer for each.
 
 
@@ -96,6 +98,13 @@ class RootedInstance(DockerInstance):
         if self._is_in_use and not self._has_ended.is_set():
             self._is_in_use = False
             self._or_abort(lambda: self._host_files.give_back(is_last=False))
+
+    def hints(self, stderr: str) -> list[str]:
+        hint = (
+            "no file can be made setuid or setgid here, since on the host it could be root's\n"
+            "to allow it: --review, with no --write; or --backend bubblewrap"
+        )
+        return [hint] if self._forbids_set_id and re.search(_REFUSED_MODE, stderr) else []
 
     def root_size(self, exactly: bool) -> int:
         if exactly and self._is_writable:
@@ -156,7 +165,9 @@ class RootedInstance(DockerInstance):
         for mount in mounts:
             if (above := mounts.above(mount.path)) and above.role == "private" and above.access != "parent":
                 top = above.source or scratch.host_folder(spec.run, above.path)
-                _open_way(top, os.path.relpath(os.path.dirname(mount.path), above.path))
+                # The runtime gives a tmpfs the mode of its mount point.
+                last = mount.path if mount.access == "parent" else os.path.dirname(mount.path)
+                _open_way(top, os.path.relpath(last, above.path))
         settings = {f"home-{number}": content for number, content in enumerate(self._settings.values())}
         return settings, {"Name": self._kept.container} if self._kept else {}
 

@@ -42,8 +42,9 @@ def test_an_ordinary_user_gets_all_files_back_before_the_scan(env, monkeypatch, 
 def test_no_call_makes_a_setuid_file_where_others_could_run_it(env, monkeypatch):
     become_ordinary(env, monkeypatch)
     script = 'for mode in 4755 2755 755; do perl -e "$0" $mode; echo; done'
-    setuid, setgid, plain = map(int, ok(env.run("sh", "-c", script, SET_ID, flags=ROOT)).split())
-    assert (setuid, setgid) == (0, 0) and plain >= 5
+    result = env.run("sh", "-c", f"{script}; chmod u+s f", SET_ID, flags=ROOT)
+    setuid, setgid, plain = map(int, result.stdout.split())
+    assert (setuid, setgid) == (0, 0) and plain >= 5 and "--review" in result.stderr
 
 
 @pytest.mark.slow

@@ -43,11 +43,11 @@ def test_the_view_that_holds_the_pins_has_every_mask_and_renames_cross_no_mount(
 
 def test_a_private_home_that_hides_the_real_one_stays(env):
     put(env.root / "beside", "shown")
+    put(env.home / "notes", SECRET)
     output = env.attempt(
         f"cat {env.root}/beside {env.home}/notes", [*ROOT, "--read", env.root, "--hide", "~"]
     )
-    assert "shown" in output and "No such file" in output
-    assert SECRET not in env.attempt(f"cat {env.home}/.ssh/*", [*ROOT, "--read", env.root, "--hide", "~"])
+    assert "shown" in output and SECRET not in output
 
 
 def test_git_still_finds_the_worktrees_of_a_moved_workspace(env):
