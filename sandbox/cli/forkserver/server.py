@@ -23,7 +23,8 @@ _IDLE_SECONDS, _UNUSED_IDLE_SECONDS = 600, 120
 _FORK_DELAY_SECONDS = 0.1  # Forking at once would take CPU time from the run that has just begun.
 _PRELOADED = (
     *("sandbox.backends.bubblewrap.backend", "sandbox.egress.ca", "sandbox.review.staged_workspace"),
-    *("sandbox.backends.docker.backend", "sandbox.cli.held", "psutil", "wcmatch.glob"),
+    *("sandbox.backends.docker.backend", "sandbox.backends.gvisor.backend"),
+    *("sandbox.cli.held", "psutil", "wcmatch.glob"),
     *("sandbox.cli.join", "sandbox.runtime.forking", "sandbox.backends.oci.cache", "sandbox.review.resume"),
     *(f"sandbox.discovery.{step}" for step in ("programs", "registries", "remotes")),
 )
