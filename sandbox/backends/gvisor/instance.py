@@ -97,13 +97,13 @@ class GvisorInstance(BubblewrapInstance):
     def _remount(self, changes: Sequence[Change]) -> bool:
         """gVisor keeps a file open on the mount where it first found it, until another file is at its path.
 
-        A read-only mount shows the same file, so gVisor is first shown a mask there.
+        A bind mount shows the same file, and gVisor would miss it and the guards below it. So it first sees a mask.
         """
         if self._is_frozen:  # Nothing runs, and the monitor tries again.
             return True
         steps: list[Change] = []
         for change in changes:
-            if change[0] == "read":
+            if change[0] in ("read", "write"):
                 if not super()._remount([("hide", path := change[1])]):
                     return False
                 if not self._ask(relay.LOOK_UP, os.fsencode(path)):

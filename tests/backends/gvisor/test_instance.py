@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import images
-from support.env import COMMAND, ok, put, wait_for
+from support.env import COMMAND, SECRET, ok, put, wait_for
 from support.named import Named
 
 from sandbox import Policy, Sandbox
@@ -23,6 +23,15 @@ def test_a_guard_that_is_added_later_holds_for_files_that_gvisor_has_open(gvisor
     files = [gvisor_env.work / name for name in ("kept-file", "kept-dir/tasks.json", "plain")]
     assert [path.read_text() for path in files] == ["one\n", "one\n", "two\n"]
     assert not files[0].stat().st_mode & 0o111
+
+
+def test_a_guard_that_is_added_later_holds_below_a_folder_that_gvisor_has_open(gvisor_env):
+    box, work = Named(gvisor_env).up(), gvisor_env.work
+    ok(box.sh("mkdir -p a/b; mkfifo a/b/fifo"))
+    put(work / "a/b/.env", SECRET)
+    gvisor_env.host("git init -q a/b")
+    result = box.sh("cat a/b/.env; touch a/b/.git/hooks/x && echo wrote; mv a z && echo moved; touch a/b/plain")
+    assert ok(result) == "" and (work / "a/b/plain").exists()
 
 
 def test_each_side_sees_the_others_changes_at_once(gvisor_env):
