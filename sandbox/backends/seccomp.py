@@ -65,7 +65,9 @@ GROUPS: dict[str, list[Denial]] = {
 
 
 @cache
-def program(architecture: str | None = None, *, fakes_chown: bool = False) -> bytes:
+def program(
+    architecture: str | None = None, *, fakes_chown: bool = False, more: tuple[Denial, ...] = ()
+) -> bytes:
     """The filter as BPF, for this machine or for `x86_64` or `aarch64`. A call by another ABI kills the process."""
     pyseccomp = libseccomp.load()
     rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
@@ -74,7 +76,7 @@ def program(architecture: str | None = None, *, fakes_chown: bool = False) -> by
     if target != pyseccomp.system_arch():
         rules.add_arch(target)
         rules.remove_arch(pyseccomp.system_arch())
-    for denial in (denial for group in GROUPS.values() for denial in group):
+    for denial in (denial for group in (*GROUPS.values(), more) for denial in group):
         number = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, denial.syscall)
         if number == -1:
             raise UnavailableError(

@@ -11,12 +11,13 @@ from typing import Any, TypedDict
 
 from sandbox.backends.bubblewrap.args import Step, file_step
 from sandbox.backends.bubblewrap.entrypoint import python_steps
-from sandbox.backends.bubblewrap.image_root import CAPABILITIES, needed_by_python
+from sandbox.backends.bubblewrap.image_root import CAPABILITIES
 from sandbox.filesystem.mounts import Mounts
 
 FOLDER = "/dev/.gvisor"  # /dev moves into an image with all that it holds, and gVisor shows its own.
 TREE = "/tree"  # The sandbox's files, in the roots of runsc and of gVisor's first process.
 _GUEST = f"{FOLDER}/guest"
+_SYSTEM_PATHS = ("/usr", "/lib", "/lib64", "/nix/store", "/gnu/store", "/etc/ld.so.cache")
 _SHARED = ("gvisor.privileges", "gvisor.relay")
 _MODULES = {
     "bridge": (*_SHARED, "gvisor.bridge"),
@@ -75,7 +76,7 @@ def build(runsc: str, host_mounts: Mounts, settings: Settings, pids: int) -> tup
         Step(("--tmpfs", FOLDER, *(word for path in folders for word in ("--dir", FOLDER + path)))),
         Step(("--ro-bind", runsc, f"{FOLDER}/runsc", "--dev-bind", "/dev/null", f"{FOLDER}/dev/null")),
         file_step(f"{FOLDER}/config.json", json.dumps(config).encode()),
-        *_system_steps(host_mounts),
+        *_system_steps(),
         *runtime,
         Step(("--symlink", python.removeprefix(_GUEST), f"{_GUEST}/init")),
         *(
@@ -86,11 +87,13 @@ def build(runsc: str, host_mounts: Mounts, settings: Settings, pids: int) -> tup
     return steps, _python_command(python, f"{_GUEST}/bridge.code")
 
 
-def _system_steps(host_mounts: Mounts) -> Iterator[Step]:
-    for mount in needed_by_python(host_mounts):
-        if mount.access in ("link", "read") and not host_mounts.above(mount.path):
-            option = "--symlink" if mount.access == "link" else "--ro-bind"
-            yield Step((option, mount.source or mount.path, _GUEST + mount.path))
+def _system_steps() -> Iterator[Step]:
+    """What Python may load, whatever the policy shows. No command can reach this root."""
+    for path in filter(os.path.exists, _SYSTEM_PATHS):
+        is_link = os.path.islink(path) and os.path.isdir(path)
+        yield Step(
+            ("--symlink", os.readlink(path), _GUEST + path) if is_link else ("--ro-bind", path, _GUEST + path)
+        )
 
 
 @cache

@@ -5,6 +5,7 @@ gVisor's network stack has only loopback, so this is the only way out. It enforc
 
 import _socket
 import os
+import select
 
 from sandbox.backends.gvisor.relay import (
     CONNECT,
@@ -21,6 +22,7 @@ from sandbox.backends.gvisor.relay import (
     stream_socket,
 )
 
+_EADDRINUSE, _EINPROGRESS, _SIGTERM = 98, 115, 15
 _MAX_QUERIES = 256
 _MAX_QUERY_BYTES = 1232
 _MAX_UNANSWERED = 32  # With more on their way, each side could be waiting for the other to read.
@@ -57,7 +59,7 @@ class Forwarder:
             send(self._bridge, kind, number, b"found" * os.path.lexists(body))
         elif kind == TERMINATE:
             send(self._bridge, kind, number)
-            os.kill(-1, 15)
+            os.kill(-1, _SIGTERM)
 
     def _listen(self, wanted: list[str]) -> list[str]:
         """Returns those that a server in the sandbox has."""
@@ -65,11 +67,11 @@ class Forwarder:
             self.loop.close(self._listeners.pop(target))
         taken = []
         for target in wanted - self._listeners.keys():
-            address, port = target.split()
+            address, _, port = target.partition(" ")  # The last of very many may be cut short.
             try:
-                self._listeners[target] = listener(address, int(port))
+                self._listeners[target] = listener(address, int(port or 0))
             except OSError as error:
-                taken += [target] * (error.errno == 98)
+                taken += [target] * (error.errno == _EADDRINUSE)
         self._watch_listeners()
         return taken
 
@@ -102,11 +104,14 @@ class Forwarder:
             error = server.connect_ex((addresses[0].encode(), port))
 
             def on_result() -> None:
-                if error in (0, 115) and not server.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR):
+                if error in (0, _EINPROGRESS) and not server.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR):
                     return self.loop.join(server, outside)
                 self.loop.close(server)
                 return attempt(addresses[1:]) if addresses[1:] else outside.close()
 
-            self.loop.watch(server, on_result, 4) if error == 115 else on_result()  # EINPROGRESS, EPOLLOUT
+            if error == _EINPROGRESS:
+                self.loop.watch(server, on_result, select.EPOLLOUT)
+            else:
+                on_result()
 
         attempt(("127.0.0.1", "::1"))

@@ -111,7 +111,11 @@ class GvisorInstance(BubblewrapInstance):
                     return False
                 steps.append(("detach", path))
             steps.append(change)
-        return super()._remount(steps)
+        thaw = self.freeze()  # Or it could find the path again between the two.
+        try:
+            return super()._remount(steps)
+        finally:
+            thaw()
 
     def _mirror(self, published: Iterable[int]) -> list[tuple[str, int]]:
         if (reply := self._ask(relay.LISTEN, _words(published))) is None:

@@ -1,6 +1,9 @@
 """A planned gVisor sandbox, which can be printed or launched."""
 
+import errno
+import os
 import socket
+import stat
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -14,6 +17,9 @@ from sandbox.backends.gvisor import bundle, limits
 from sandbox.backends.gvisor.instance import GvisorInstance
 from sandbox.backends.limits import defaults
 from sandbox.egress.netns_helper import GUEST_ADDRESS
+
+# gVisor sets no extended attributes, and this call fails with EBADF for a symlink, which `ls -l` would report.
+_BROKEN_CALLS = (seccomp.Denial("lgetxattr", errno.EOPNOTSUPP),)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class GvisorPlan(BubblewrapPlan):
         with bridge_end, ExitStack() as cleanup:
             cleanup.enter_context(bridge)
             root.prepare(context, cleanup)
+            self._warn_of_foreign_group(context)
             capabilities = CAPABILITIES if root.has_capabilities else {}
             settings = bundle.Settings(
                 argv=bundle.command(self._flags()),
@@ -41,7 +48,7 @@ class GvisorPlan(BubblewrapPlan):
                 ids=root.own_ids(),
                 has_others=bool(root.ids),
                 capabilities=sum(1 << number for number in capabilities.values()),
-                filter=seccomp.program(fakes_chown=root.fakes_chown),
+                filter=seccomp.program(fakes_chown=root.fakes_chown, more=_BROKEN_CALLS),
                 shared_memory=defaults.shared_memory(bounds),
             )
             pids = limits.processes(bounds) + limits.SUPERVISORS_TASKS
@@ -59,6 +66,14 @@ class GvisorPlan(BubblewrapPlan):
                 root.variables(self.variables),
                 context,
                 cleanup.pop_all(),
+            )
+
+    def _warn_of_foreign_group(self, context: RunContext) -> None:
+        status = os.stat(workspace := self.spec.mount_plan.workspace)
+        if status.st_mode & stat.S_ISGID and status.st_gid != os.getgid():
+            context.warn(
+                f"{workspace} passes another group than yours on to new files, so gVisor cannot make any there\n"
+                "to make that group yours: newgrp"
             )
 
     def _flags(self) -> list[Step]:

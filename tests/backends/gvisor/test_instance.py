@@ -30,7 +30,9 @@ def test_a_guard_that_is_added_later_holds_below_a_folder_that_gvisor_has_open(g
     ok(box.sh("mkdir -p a/b; mkfifo a/b/fifo"))
     put(work / "a/b/.env", SECRET)
     gvisor_env.host("git init -q a/b")
-    result = box.sh("cat a/b/.env; touch a/b/.git/hooks/x && echo wrote; mv a z && echo moved; touch a/b/plain")
+    result = box.sh(
+        "cat a/b/.env; touch a/b/.git/hooks/x && echo wrote; mv a z && echo moved; touch a/b/plain"
+    )
     assert ok(result) == "" and (work / "a/b/plain").exists()
 
 
@@ -75,6 +77,11 @@ def test_a_pipe_that_others_share_stays_blocking_and_can_be_opened_by_name(gviso
         argv = [COMMAND, *gvisor_env.exec_args("sh", "-c", "echo named > /dev/stdout")]
         subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=shared, check=True)
         assert os.get_blocking(write_end) and output.readline() == "named\n"
+
+
+def test_a_symlink_is_listed_without_complaint_whatever_is_granted(gvisor_env):
+    result = gvisor_env.sh("ln -s target link; ls -l link", ["--read", "/"])
+    assert "link -> target" in ok(result) and "ls:" not in result.stderr
 
 
 def test_the_only_user_has_its_own_ids(gvisor_env):
