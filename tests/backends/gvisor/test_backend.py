@@ -1,13 +1,17 @@
 """Choosing gVisor: finding runsc, what is refused, the system policy and `doctor`."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from support import images
 from support.env import ok, put
 from support.records import cli
+from support.scripted import ScriptedModel
 
 from sandbox import Policy, PolicyError, Sandbox
+from sandbox.util import paths
 
 KERNEL = ["cat", "/proc/self/mounts"]
 IS_GVISOR = "none / 9p"
@@ -67,18 +71,22 @@ def test_the_system_policy_keeps_an_image_from_choosing_docker(required, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["exec", "up", "batch"])
+@pytest.mark.parametrize("way", ["exec", "shell", "up", "batch", "run", "mcp"])
 def test_the_system_policy_puts_each_command_on_gvisor(required, way):
-    script = "cat /proc/self/mounts > seen"
-    tasks = put(required.root / "tasks.jsonl", json.dumps({"id": "a", "command": ["sh", "-c", script]}))
-    arguments = {"exec": ["--", "sh", "-c", script], "up": ["dev"], "batch": [tasks]}[way]
-    assert cli(way, "--backend", "bubblewrap", *arguments).returncode
-    assert not (required.work / "seen").exists()
-    for record in required.state.glob("runs/*.jsonl"):
-        record.unlink()
+    def run(*flags):
+        start = f"from sandbox.util import paths as p; p.SYSTEM_POLICY = p.Path('{paths.SYSTEM_POLICY}'); "
+        start += "import sys; from sandbox.cli import main; sys.exit(main.run(sys.argv[1:]))"
+        argv = [sys.executable, "-c", start, way, *flags, *arguments]
+        return subprocess.run(argv, env=required.environ, input="", capture_output=True, text=True)
+
+    tasks = put(required.root / "tasks.jsonl", json.dumps({"id": "a", "command": ["true"]}))
+    task = [*ScriptedModel(required).flags, "the task"]
+    arguments = {"exec": ["true"], "up": ["dev"], "batch": [tasks], "run": task}.get(way, [])
     required.cleanup.callback(cli, "rm", "--force", "dev")
-    ok(cli(way, *arguments))
+    ok(run())
     assert backends_on_record(required) == {"gvisor"}
+    cli("rm", "--force", "dev")
+    assert "system policy" in (refused := run("--backend", "bubblewrap")).stderr and refused.returncode
 
 
 @pytest.mark.slow
