@@ -76,7 +76,7 @@ def program(
     if target != pyseccomp.system_arch():
         rules.add_arch(target)
         rules.remove_arch(pyseccomp.system_arch())
-    for denial in (denial for group in (*GROUPS.values(), more) for denial in group):
+    for denial in (*(denial for group in GROUPS.values() for denial in group), *more):
         number = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, denial.syscall)
         if number == -1:
             raise UnavailableError(

@@ -121,7 +121,7 @@ socket.create_connection(("localhost", server.getsockname()[1]))
 def test_a_shell_has_job_control(backend_env):
     terminal = backend_env.terminal("shell", *backend_env.flags)
     terminal.expect("(sandbox)")
-    terminal.type("sh -c 'echo go$((1+1)); exec sleep 300'\n")
+    terminal.type("sh -c 'echo go$((1+1)); read _'\n")
     terminal.expect("go2")
     terminal.type("\x1a")
     terminal.expect("Stopped")

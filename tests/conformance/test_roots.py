@@ -226,4 +226,4 @@ def test_root_cannot_pass_the_process_limit_as_several_users(image_env):
     each = "setpriv --reuid $user sh -c 'for n in 1 2 3 4 5 6; do sleep 5 & done'"
     script = f"for user in 1 2 3 4 5 6; do {each}; done; set -- /proc/[0-9]*; echo $#"
     result = image_env.sh(script, [*ROOT, "--pids", "15"])
-    assert "needs a cgroup" in result.stderr or "fork" in result.stderr
+    assert any(words in result.stderr for words in ("needs a cgroup", "for each user", "fork"))

@@ -2,8 +2,10 @@
 
 import os
 
+from sandbox.backends.base import RunContext
 from sandbox.backends.limits import cgroups, defaults
 from sandbox.policy.models import Limits
+from sandbox.util.errors import SandboxError
 
 SUPERVISORS_TASKS = 3  # Itself, the forwarder's thread and a worker.
 _THREADS_PER_PROCESS = 4
@@ -14,6 +16,16 @@ def processes(limits: Limits) -> int:
     """gVisor does not survive the host's limit, so its own must come first."""
     on_host = defaults.processes(cgroups.hierarchies())
     return limits.pids or max(on_host - _OWN_THREADS, on_host // 2) // _THREADS_PER_PROCESS
+
+
+def check_with_several_users(limits: Limits, context: RunContext) -> None:
+    """For a sandbox whose root can become other users."""
+    weakness = "on gVisor, --pids holds for each user in the sandbox alone"
+    if limits.pids and not limits.allow_weaker:
+        raise SandboxError(f"{weakness}\nto accept that: allow_weaker = true under [limits]")
+    if limits.pids:
+        context.log_guard("--pids", "weakened")
+        context.warn(weakness)
 
 
 def overhead(limits: Limits) -> int:

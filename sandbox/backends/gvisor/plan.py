@@ -38,6 +38,8 @@ class GvisorPlan(BubblewrapPlan):
         with bridge_end, ExitStack() as cleanup:
             cleanup.enter_context(bridge)
             root.prepare(context, cleanup)
+            if root.ids:
+                limits.check_with_several_users(bounds, context)
             self._warn_of_foreign_group(context)
             capabilities = CAPABILITIES if root.has_capabilities else {}
             settings = bundle.Settings(

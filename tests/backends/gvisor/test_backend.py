@@ -74,6 +74,10 @@ def test_the_system_policy_keeps_an_image_from_choosing_docker(required, tmp_pat
 @pytest.mark.parametrize("way", ["exec", "shell", "up", "batch", "run", "mcp"])
 def test_the_system_policy_puts_each_command_on_gvisor(required, way):
     def run(*flags):
+        if (
+            way == "up"
+        ):  # Its owner is a process of its own, which only the fixture can give the system policy.
+            return cli(way, *flags, *arguments)
         start = f"from sandbox.util import paths as p; p.SYSTEM_POLICY = p.Path('{paths.SYSTEM_POLICY}'); "
         start += "import sys; from sandbox.cli import main; sys.exit(main.run(sys.argv[1:]))"
         argv = [sys.executable, "-c", start, way, *flags, *arguments]
@@ -86,7 +90,8 @@ def test_the_system_policy_puts_each_command_on_gvisor(required, way):
     ok(run())
     assert backends_on_record(required) == {"gvisor"}
     cli("rm", "--force", "dev")
-    assert "system policy" in (refused := run("--backend", "bubblewrap")).stderr and refused.returncode
+    refused = run("--backend", "bubblewrap")
+    assert refused.returncode and "system policy" in refused.stdout + refused.stderr
 
 
 @pytest.mark.slow
