@@ -22,7 +22,7 @@ def imports_of(path):
 
 
 def test_the_adapters_use_only_the_public_library():
-    paths = [path for path in (ROOT / "sandbox/integrations").rglob("*.py") if path.name != "inspect.py"]
+    paths = (ROOT / "sandbox/integrations").rglob("*.py")
     ours = {name for path in paths for name in imports_of(path) if name.startswith("sandbox")}
     public = {f"sandbox.{name}" for name in sandbox.__all__}
     assert (
