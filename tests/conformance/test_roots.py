@@ -218,12 +218,14 @@ def test_a_kept_root_cannot_redirect_a_later_mount(image_env):
 def test_a_fork_has_the_private_files_of_other_users(image_env):
     box, copy = Named(image_env).up(*ROOT, "--review"), Named(image_env, "copy")
     box.start("mkdir -m 700 d && echo theirs > d/x && chown -R games: d && echo && sleep 60")
-    ok(box.cli("fork", "copy"))
-    assert ok(copy.sh("cat d/x")) == "theirs\n"
+    if (fork := box.cli("fork", "copy")).returncode:  # A rootless engine needs cgroup v2 for that.
+        assert image_env.backend == "docker" and os.getuid() != 0 and "could not pause" in fork.stderr
+    else:
+        assert ok(copy.sh("cat d/x")) == "theirs\n"
 
 
 def test_root_cannot_pass_the_process_limit_as_several_users(image_env):
     each = "setpriv --reuid $user sh -c 'for n in 1 2 3 4 5 6; do sleep 5 & done'"
     script = f"for user in 1 2 3 4 5 6; do {each}; done; set -- /proc/[0-9]*; echo $#"
     result = image_env.sh(script, [*ROOT, "--pids", "15"])
-    assert any(words in result.stderr for words in ("needs a cgroup", "for each user", "fork"))
+    assert any(words in result.stderr for words in ("needs a cgroup", "cgroup v2", "for each user", "fork"))

@@ -10,7 +10,7 @@ from support.env import SECRET, ok, put, wait_for
 from support.named import Named, patch_owners
 
 from sandbox import Policy, Sandbox, SandboxError
-from sandbox.backends.docker.kept_image import KeptImage
+from sandbox.backends.docker.kept_image import REPOSITORY, KeptImage
 
 SAMPLE = Path(__file__).parents[2] / "samples/docker-root-v1.json"
 
@@ -35,7 +35,7 @@ def image_ids():
 def test_the_stored_form_opens_and_a_damaged_or_newer_one_is_refused(tmp_path):
     assert KeptImage.load(tmp_path) is None
     shutil.copy(SAMPLE, tmp_path / "root.json")
-    assert KeptImage.load(tmp_path).image == "localhost/sandbox-root:3f9c1a7e5b20d84c6e1f0a92"
+    assert KeptImage.load(tmp_path).image == "sha256:" + "c9" * 32
     for text, word in (('{"v": 2}', "newer"), ('{"v": 1, "socket": 1}', "damaged"), ("[", "damaged")):
         put(tmp_path / "root.json", text)
         with pytest.raises(SandboxError, match=word):
@@ -64,7 +64,8 @@ def test_idle_forks_share_one_image_with_no_variable_and_rm_leaves_none(env):
     for each in everyone:
         ok(each.cli("rm"))
     assert not ids & image_ids() and api().inspect_image(BASE)
-    assert not any(key in str([api().images(), api().containers(all=True)]) for key in keys)
+    names = [image["RepoTags"] for image in api().images()] + [c["Names"] for c in api().containers(all=True)]
+    assert not any(key in str(names) for key in keys)
 
 
 @pytest.mark.slow
@@ -90,7 +91,10 @@ def test_a_root_is_not_swapped_for_another_image_or_silently_for_a_fresh_one(env
     ok(box.sh("touch /opt/a"))
     ok(box.cli("stop"))
     assert f"made on --image {BASE}" in box.cli("up", "--image", "sandbox-test-python").stderr
-    api().remove_image(kept(box).image)
+    api().tag(BASE, REPOSITORY, kept(box).key)
+    ok(box.up().sh("test -e /opt/a"))
+    ok(box.cli("stop"))
+    api().remove_image(f"{REPOSITORY}:{kept(box).key}")
     refusal = box.cli("up")
     assert refusal.returncode == 125 and "does not have the sandbox's root" in refusal.stderr
 
