@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
@@ -18,7 +19,7 @@ from mcp.shared.message import SessionMessage
 
 from sandbox.audit import runs
 from sandbox.egress.capture_file import RUN_FIELD
-from sandbox.policy import hostnames
+from sandbox.policy import hostnames, image_names
 from sandbox.policy.extension_tables import McpServer
 from sandbox.policy.files import MAX_BYTES, WORKSPACE_FILE
 from sandbox.policy.models import Network, Policy
@@ -66,6 +67,10 @@ def spawn(
         if word and not os.path.isabs(word) and os.path.lexists(os.path.join(env.workspace, word)):
             notify(f"the MCP server {name} starts in /; if {word} means the workspace's, write ./{word}")
     environ, taint = sandbox.run_config.environ, env.taint()
+    if (file := _image_file(sandbox.policy, env.workspace)) and taint.is_hostile(file):
+        raise PolicyError(
+            f"its image lies where a sandbox could have written it\nif you trust it: sandbox trust {shlex.quote(file)}"
+        )
     if sandbox.has_host_tools and "PATH" not in given:
         given["PATH"] = _without_links_to_workspace(environ["PATH"], taint)
         # A program that only the user's whole PATH has is checked below, and may be trusted.
@@ -78,6 +83,14 @@ def spawn(
         given["PYTHONSAFEPATH"] = "1"  # Python would import from beside the script.
     # Python, npx, uv and many others load code or settings from their working folder.
     return sandbox.spawn(argv, cwd="/", env=given, max_output=_MAX_OUTPUT_BYTES)
+
+
+def _image_file(policy: Policy, workspace: str) -> str | None:
+    """The archive, or the layout's index, that decides what the image has."""
+    if not policy.image or (image := image_names.parse(policy.image)).kind != "file":
+        return None
+    path = os.path.normpath(os.path.join(workspace, os.path.expanduser(image.target)))
+    return f"{path}/index.json" if os.path.isdir(path) else path
 
 
 def _from_workspace(word: str, workspace: str, *, is_program: bool = False) -> str:

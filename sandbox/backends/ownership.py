@@ -17,27 +17,38 @@ from sandbox.util.files import open_folder
 _NOBODY = 65534
 
 
-def reclaim(fields: dict[str, Any], tops: list[str], since: int) -> None:
-    """`fields` are an IdMap's. Files that have not changed `since` that ctime keep their owner, as a volume's must."""
+def foreign_folders(ids: IdMap, tops: list[str], skipped: list[str]) -> list[str]:
+    """Before a run: the topmost folders that belong to a subordinate id already, as a container's volume does."""
+    found, (low, high) = list[str](), _ranges(ids)[0]
+    left_out = set(skipped)
+    for path, status, _ in _walk(tops, left_out, PermissionError):
+        if stat.S_ISDIR(status.st_mode) and low <= status.st_uid < high and path not in tops:
+            found.append(path)
+            left_out.add(path)
+    return found
+
+
+def reclaim(fields: dict[str, Any], tops: list[str], skipped: list[str], since: int) -> None:
+    """`fields` are an IdMap's. What is `skipped`, or has not changed `since` that ctime, keeps its owner."""
     ids = IdMap(**fields)
-    assert ids.first_uid is not None and ids.first_gid is not None
-    others = [(first, first + COUNT) for first in (ids.first_uid, ids.first_gid)]
     try:
         if os.getuid() == 0:
-            give_back(tops, since, others, [os.getuid(), os.getgid()])
-        elif _may_have_others(tops, since, others):
-            ids.run(give_back, tops, since, [(0, COUNT)] * 2, [ids.uid, ids.gid])
+            give_back(tops, skipped, since, _ranges(ids), [os.getuid(), os.getgid()])
+        elif _may_have_others(tops, skipped, since, _ranges(ids)):
+            ids.run(give_back, tops, skipped, since, [(0, COUNT)] * 2, [ids.uid, ids.gid])
     except (OSError, SandboxError) as error:
         raise SandboxError(
             f"the files of the sandbox's other users could not be given back to you: {error}"
         ) from None
 
 
-def give_back(tops: list[str], since: int, others: list[tuple[int, int]], own: list[int]) -> None:
+def give_back(
+    tops: list[str], skipped: list[str], since: int, others: list[tuple[int, int]], own: list[int]
+) -> None:
     """`others` has the range of their uids and that of their gids."""
-    for name, status, folder in _walk(tops, PermissionError):
+    for path, status, folder in _walk(tops, set(skipped), PermissionError):
         if (new := _new_owner(status, since, others, own)) != [-1, -1]:
-            chown = partial(os.chown, name, dir_fd=folder, follow_symlinks=False)
+            chown = partial(os.chown, os.path.basename(path), dir_fd=folder, follow_symlinks=False)
             try:
                 chown(*new)
             except FileNotFoundError:
@@ -50,6 +61,10 @@ def give_back(tops: list[str], since: int, others: list[tuple[int, int]], own: l
                     chown(*new)
 
 
+def _ranges(ids: IdMap) -> list[tuple[int, int]]:
+    return [(first, first + COUNT) for first in (ids.first_uid, ids.first_gid) if first is not None]
+
+
 def _as_user(uid: int, action: Callable[[], object]) -> None:
     if not (child := os.fork()):
         try:
@@ -60,10 +75,13 @@ def _as_user(uid: int, action: Callable[[], object]) -> None:
     os.waitpid(child, 0)
 
 
-def _may_have_others(tops: list[str], since: int, others: list[tuple[int, int]]) -> bool:
+def _may_have_others(tops: list[str], skipped: list[str], since: int, others: list[tuple[int, int]]) -> bool:
     """Looking is much quicker than starting a process."""
     try:
-        return any(_new_owner(status, since, others, [-2, -2]) != [-1, -1] for _, status, _ in _walk(tops))
+        return any(
+            _new_owner(status, since, others, [-2, -2]) != [-1, -1]
+            for _, status, _ in _walk(tops, set(skipped))
+        )
     except PermissionError:
         return True
 
@@ -77,8 +95,10 @@ def _new_owner(
     ]
 
 
-def _walk(tops: list[str], *ignored: type[OSError]) -> Iterator[tuple[str, os.stat_result, int]]:
-    """Each name, with its status and its folder's descriptor. Another sandbox may swap in a symlink (TOCTOU)."""
+def _walk(
+    tops: list[str], skipped: set[str], *ignored: type[OSError]
+) -> Iterator[tuple[str, os.stat_result, int]]:
+    """Each path, with its status and its folder's descriptor. Another sandbox may swap in a symlink (TOCTOU)."""
     pending = [(os.path.dirname(top), [os.path.basename(top)]) for top in tops]
     while pending:
         path, names = pending.pop()
@@ -89,5 +109,7 @@ def _walk(tops: list[str], *ignored: type[OSError]) -> Iterator[tuple[str, os.st
                 names = os.listdir(listed)
             for name in names:
                 with suppress(FileNotFoundError):
-                    yield name, (status := os.lstat(name, dir_fd=folder)), folder
-                    pending += [(f"{path}/{name}", [])] if stat.S_ISDIR(status.st_mode) else []
+                    if (inner := os.path.join(path, name)) not in skipped:
+                        yield inner, (status := os.lstat(name, dir_fd=folder)), folder
+                    if inner not in skipped and stat.S_ISDIR(status.st_mode):  # The caller may have added it.
+                        pending.append((inner, []))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from wcmatch import glob
 
-from sandbox.backends.oci import reference
+from sandbox.policy import image_names
 from sandbox.util.errors import PolicyError
 
 _FLAGS = glob.GLOBSTAR | glob.CASE
@@ -22,7 +22,7 @@ class PermittedImages:
     def __init__(self, own: str | None, patterns: Sequence[str], root: Path) -> None:
         self._own, self._patterns, self._root = own, patterns, root
         try:
-            self._kinds = [reference.parse(_example(pattern)).kind for pattern in patterns]
+            self._kinds = [image_names.parse(_example(pattern)).kind for pattern in patterns]
         except PolicyError as error:
             raise PolicyError(f"--allow-image: with a letter for each wildcard, {error}") from None
 
@@ -30,7 +30,7 @@ class PermittedImages:
         """Raises PolicyError. A wildcard never changes the kind of source, and never stands for a registry."""
         if name == self._own or (name in self._patterns and not _WILDCARD.search(name)):
             return
-        image = reference.parse(name)
+        image = image_names.parse(name)
         patterns = (
             each for each, kind in zip(self._patterns, self._kinds, strict=True) if kind == image.kind
         )
@@ -41,8 +41,8 @@ class PermittedImages:
                 f"image: {name} is not among the batch's ({permitted}); to permit it: --allow-image"
             )
 
-    def _matches_file(self, image: reference.ImageReference, pattern: str) -> bool:
-        wanted = reference.parse(pattern)
+    def _matches_file(self, image: image_names.ImageReference, pattern: str) -> bool:
+        wanted = image_names.parse(pattern)
         path, permitted = (os.path.expanduser(each.target) for each in (image, wanted))
         # After a symlink, `..` leads elsewhere than it seems to.
         if ".." in dropwhile("..".__eq__, Path(path).parts):
@@ -54,7 +54,7 @@ class PermittedImages:
 def from_root(name: str, root: Path) -> str:
     """An image's name with any path in it as seen from `root`, for a task that has another workspace."""
     try:
-        image = reference.parse(name)
+        image = image_names.parse(name)
     except PolicyError:  # It is for the backend to judge.
         return name
     if image.kind != "file":
@@ -69,12 +69,12 @@ def _example(pattern: str) -> str:
     return re.sub(r"@(sha256:)?x$", "", _WILDCARD.sub("x", pattern))
 
 
-def _matches_name(image: reference.ImageReference, pattern: str) -> bool:
-    name, pattern = image.target, pattern.removeprefix(reference.REGISTRY_PREFIX)
+def _matches_name(image: image_names.ImageReference, pattern: str) -> bool:
+    name, pattern = image.target, pattern.removeprefix(image_names.REGISTRY_PREFIX)
     # An id could name any image of the engine's, such as another sandbox's root.
     if _ID.fullmatch(name) or _has_registry(name) != _has_registry(_example(pattern)):
         return False
-    return _matches(name, pattern) or _matches(reference.with_tag(name), reference.with_tag(pattern))
+    return _matches(name, pattern) or _matches(image_names.with_tag(name), image_names.with_tag(pattern))
 
 
 def _has_registry(name: str) -> bool:

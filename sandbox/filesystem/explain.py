@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sandbox.filesystem import caches
-from sandbox.filesystem.mounts import Mount
+from sandbox.filesystem.mounts import Mount, is_in_image
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import is_socket
 from sandbox.util import paths
@@ -36,7 +36,6 @@ _OVERLAY_HINTS = {
 _OFFLINE = re.compile(
     r"(?i)\boffline\b|ENOTCACHED|package missing from disk|GOPROXY=off|not found in the cache"
 )
-_IMAGE_FOLDERS = re.compile(r"/(usr|s?bin|lib\w*|etc|var|opt|run)(/|$)|/[^/]*$")
 _MAX_HINTS = 3
 _OUTSIDE = "outside the workspace and every grant"
 
@@ -54,13 +53,8 @@ class PathAccess:
 
     @property
     def is_in_image(self) -> bool:
-        """Whether it lies in one of the folders that each image has of its own."""
-        return (
-            bool(self.mount_plan.image)
-            and not self.mount
-            and not within(self.path, self.mount_plan.home)
-            and _IMAGE_FOLDERS.match(self.path) is not None
-        )
+        plan = self.mount_plan
+        return bool(plan.image) and is_in_image(self.path, plan.mounts) and not within(self.path, plan.home)
 
     def fix(self, writing: bool) -> str | None:
         """The flag that would allow reading or writing, if there is one that is safe to suggest."""
@@ -127,7 +121,7 @@ def _access_at(mount_plan: MountPlan, real: str) -> PathAccess:
         mount = Mount(real, "hide", "mandatory", "the sandbox's own config and records")
     elif is_socket(real) and not (mount and mount.role == "socket"):
         mount = Mount(real, "hide", "socket", "a socket of the host")
-    if mount_plan.image and mount and mount.role == "system":
+    if mount_plan.image and mount and mount.role != "mandatory" and is_in_image(real, mount_plan.mounts):
         mount = None
     if mount is None or mount.role == "private":
         return PathAccess(real, False, False, _OUTSIDE, mount, mount_plan)

@@ -1,5 +1,6 @@
 """Mounts as data: how each path appears in the sandbox. The deepest mount over a path decides."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
@@ -34,6 +35,7 @@ HOST_TOOL_ROLES = ("system", "toolchain", "cache")
 # Each mount costs the kernel more than the one before it.
 MAX_MOUNTS = 12_000
 CAPTURE_REASON = "it holds captured traffic, which is best kept outside the workspace"
+_IMAGE_FOLDERS = re.compile(r"/(usr|s?bin|lib\w*|etc|var|opt|run)(/|$)|/[^/]*$")
 WORKTREE_MARKER = "it tells git that this worktree still exists"
 
 
@@ -133,6 +135,14 @@ class Mounts:
         """Whether the host's own `path` can be changed from the sandbox."""
         mount = self.covering(path)
         return mount is not None and mount.access == "write" and mount.source is None
+
+
+def is_in_image(path: str, mounts: Mounts) -> bool:
+    """Whether an image would have its own file there. It gets no system mount, nor the masks in one."""
+    mount = mounts.covering(path)
+    if mount and mount.access in ("hide", "blank"):
+        mount = mounts.above(mount.path)
+    return (not mount or mount.role in HOST_TOOL_ROLES) and bool(_IMAGE_FOLDERS.match(path))
 
 
 def check_count(count: int, limit: int = MAX_MOUNTS) -> None:

@@ -38,13 +38,16 @@ from sandbox.filesystem.mounts import (
     Mounts,
     Role,
     check_count,
+    is_in_image,
 )
 from sandbox.filesystem.protected import Inventory, bound_sockets, protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
 from sandbox.filesystem.toolchains import toolchain_paths
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
+from sandbox.policy import anchors
 from sandbox.policy.models import Filesystem, Policy
+from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
@@ -132,8 +135,26 @@ def build_mount_plan(
     """
     run_policy = run_policy or Policy()
     kept_home = KeptHome.of(str(workspace), run_policy.programs) if policy.keep_home else own_home
+    if policy.workspace_at:
+        moved = {
+            key: _with_hosts_paths(getattr(policy, key), policy.workspace_at) for key in ("hide", "protect")
+        }
+        policy = policy.model_copy(update=moved)
     builder = _PlanBuilder(policy, str(workspace), environ, kept_home)
     return builder.build(run_policy, command, capture)
+
+
+def _with_hosts_paths(patterns: tuple[str, ...], workspace_at: str) -> tuple[str, ...]:
+    """A pattern that names the workspace as commands find it holds for the workspace too."""
+    typed = (
+        "/" + anchors.split(pattern)[1].lstrip("/")
+        for pattern in patterns
+        if anchors.split(pattern)[1][:1] == "/"
+    )
+    return (
+        *patterns,
+        *(f".{pattern[len(workspace_at) :]}" for pattern in typed if within(pattern, workspace_at)),
+    )
 
 
 class _PlanBuilder:
@@ -199,6 +220,8 @@ class _PlanBuilder:
         self.hide_unreadable_folders(inventory)
         self.add_sockets(inventory)
         self.add_user_restrictions()
+        if has_image:
+            self.warn_of_patterns_in_image()
         self.hide_captures(capture)
         self.guard_hard_links(hidden_dotenvs, [scanner.root for scanner in scanned])
 
@@ -420,6 +443,21 @@ class _PlanBuilder:
                 raise PolicyError(f"--hide {pattern} would hide the workspace itself")
             self.restrict(path, "hide", "hidden", why := f"hidden by --hide {pattern}")
             self.matched[path] = Mount(path, "hide", "hidden", why, folder=False)
+
+    def warn_of_patterns_in_image(self) -> None:
+        """Those of the system policy are not the user's to change, and are meant for the host's files."""
+        system, at = SystemPolicy.load(), self.policy.workspace_at
+        for key in ("hide", "protect") if self.policy.writable_root else ("hide",):
+            for pattern in sorted({*getattr(self.policy, key)} - {*system.imposed_paths(key)}):
+                start = os.path.normpath(globs.split(pattern, self.workspace)[0])
+                if (
+                    is_in_image(start, self.mounts)
+                    and not (at and within(start, at))
+                    and not within(start, self.home.real)
+                ):
+                    self.warnings.append(
+                        f"{key} guards only the host's files, and not the image's own {start}"
+                    )
 
     def hide_captures(self, new: str | None) -> None:
         """Captured traffic, this run's or an earlier one's, is hidden whatever is granted."""

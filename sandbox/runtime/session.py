@@ -326,6 +326,15 @@ class Session:
         check_count(len(self.mount_plan.mounts))
         name, environ = self.run_config.name, self.run_config.environ
         root = kept_root.folder(name, backend.name, self.policy) if name else None
+        if (
+            self.run_config.resume
+            and self.policy.filesystem.writable_root
+            and not (root and os.path.isdir(root))
+        ):
+            self.warn(
+                "the earlier run's changes to the root were not resumed\n"
+                "only a named sandbox keeps those, for `sandbox up NAME` and `sandbox fork`"
+            )
         return SandboxSpec(
             self.run,
             self.policy,

@@ -229,3 +229,12 @@ def test_root_cannot_pass_the_process_limit_as_several_users(image_env):
     script = f"for user in 1 2 3 4 5 6; do {each}; done; set -- /proc/[0-9]*; echo $#"
     result = image_env.sh(script, [*ROOT, "--pids", "15"])
     assert any(words in result.stderr for words in ("needs a cgroup", "cgroup v2", "for each user", "fork"))
+
+
+def test_a_pattern_may_name_the_workspace_as_commands_find_it(backend_env):
+    for name in ("key.txt", "sub/a.pem", "tests/one", "open"):
+        put(backend_env.work / name, "shown" if name == "open" else SECRET * (name != "tests/one"))
+    put(backend_env.work / "sandbox.toml", 'filesystem.protect = ["/app/tests"]')
+    flags = [*AT, "--hide", "/app/key.txt", "--hide", "/app/**/*.pem"]
+    output = backend_env.attempt("cat key.txt sub/a.pem open; echo changed > tests/one", flags)
+    assert SECRET not in output and "shown" in output and not (backend_env.work / "tests/one").read_text()

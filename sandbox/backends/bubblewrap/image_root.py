@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,6 +21,7 @@ from sandbox.filesystem.mounts import HOST_TOOL_ROLES, Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
 from sandbox.policy.models import Policy, account_of
 from sandbox.policy.taint import ctime
+from sandbox.util.pathnames import ancestors
 
 # Without SETFCAP, which would let it give a file in the workspace capabilities that hold on the host.
 CAPABILITIES = {
@@ -87,6 +89,7 @@ class ImageRoot(HostRoot):
             spec.policy.filesystem.keep_home,
         )
         self._frozen: list[str] = []
+        self._foreign: list[str] = []
 
     def describe(self) -> Iterator[str]:
         how = "under a private, writable layer" if self._is_writable else "read-only"
@@ -195,20 +198,26 @@ class ImageRoot(HostRoot):
             if self._is_writable
             else None,
         )
+        # These are not given back afterwards, so nothing may be planted in them.
+        yield from (("read", folder) for folder in self._foreign)
         yield "root", "/", new
         if not goes_straight:
             yield from super().changes()
 
     def reclaim(self) -> None:
         if self.ids:
-            ownership.reclaim(vars(self.ids), self._shared, self._started)
+            ownership.reclaim(vars(self.ids), self._shared, self._skipped, self._started)
 
     def _choose_home(self) -> str:
         """A kept home is at the same path in every run, since tools store that path in it."""
         home, plan = self._image.home, self.mount_plan
-        is_usable = (
-            home.startswith("/") and home.strip("/") and home == posixpath.normpath(home) and "\0" not in home
+        is_usable = home == posixpath.normpath(home) and re.fullmatch(
+            r"/(?!(dev|proc|sys)\b)[^/\0][^\0]*", home
         )
+        # Some accounts have /bin, which is a symlink that a home must not replace.
+        for folder in reversed([home, *ancestors(home)]) if is_usable else ():
+            if os.path.islink(in_image := self._image.root + folder) or os.path.isfile(in_image):
+                return plan.home
         is_granted = plan.mounts.is_visible(plan.home)
         return home if self._account and is_usable and not (self._keeps_home or is_granted) else plan.home
 
@@ -230,14 +239,14 @@ class ImageRoot(HostRoot):
         self.user = self._account if ids.uid else None
         sources = [mount.source for mount in plan.mounts if mount.source and mount.access == "write"]
         uppers = [upper for upper, _ in self.spec.overlays.values()]
-        self._shared = [
-            *plan.writable_paths,
-            *sources,
-            *uppers,
-        ]  # The host reads these while the sandbox lasts.
+        # The host reads these while the sandbox lasts.
+        self._shared = [*plan.writable_paths, *sources, *uppers]
+        self._skipped = [mount.path for mount in plan.mounts.restrictions() if mount.access != "write"]
+        self._foreign = ownership.foreign_folders(ids, plan.roots, self._skipped)
+        self._skipped += self._foreign
         folders = [*self._shared, scratch.run_folder(run)]
         folders += (work for _, work in self.spec.overlays.values())
         if plan.kept_home:
             folders.append(f"{plan.kept_home.folder}/home-work")
-        context.watchdog.queue(ownership.reclaim, vars(ids), folders, self._started)
-        cleanup.callback(ownership.reclaim, vars(ids), folders, self._started)
+        context.watchdog.queue(ownership.reclaim, vars(ids), folders, self._skipped, self._started)
+        cleanup.callback(ownership.reclaim, vars(ids), folders, self._skipped, self._started)

@@ -299,7 +299,8 @@ def _find_user(user: bytes, given: list[bytes], env: dict[bytes, bytes]) -> "Ids
     name, _, group = user.partition(b":")
     accounts, groups = [row for row in _rows("/etc/passwd") if len(row) > 5], _rows("/etc/group")
     number = b"0" if name == b"root" else name
-    unlisted = [[name, b"", number, number, b"", b"/"]] * number.isdigit()
+    own_group = b"%d" % (os.getgid() * (number == b"%d" % os.getuid()))  # As in Docker, another gets root's.
+    unlisted = [[name, b"", number, own_group, b"", b"/"]] * number.isdigit()
     found = [row for row in (*accounts, *unlisted) if name in (row[0], row[2])]
     gids = [group] if group.isdigit() else [row[2] for row in groups if row[0] == group]
     if not found or (group and not gids):

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sandbox.backends.idmap import IdMap
-from sandbox.backends.oci import drafts, engine, reference, store
+from sandbox.backends.oci import drafts, engine, store
 from sandbox.backends.oci.image import UnpackedImage
 from sandbox.filesystem.programs import find_program
+from sandbox.policy import image_names
 from sandbox.policy.audit_table import Audit
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint
@@ -79,7 +80,7 @@ class _Search:
         digest = store.complete(self.name)
         if digest and (image := store.use_tree(digest, self.idmap.key, self.cleanup)):
             return image
-        parsed = reference.parse(self.name)
+        parsed = image_names.parse(self.name)
         if parsed.kind == "file":
             return self._from_file(parsed.target, parsed.choice)
         if parsed.kind == "registry":
@@ -108,12 +109,12 @@ class _Search:
         return self._cached(key, stamp) or self._fetcher(key).from_file(real, choice, stamp)
 
     def _by_plain_name(self) -> store.StoredImage:
-        key = reference.with_tag(self.name)
+        key = image_names.with_tag(self.name)
         try:
             local = engine.find(self.environ, self.taint)
         except engine.EngineStoppedError:
             # A registry may have a stranger's image under the name of one that was built here.
-            known = self._cached(key, None) or self._cached(reference.REGISTRY_PREFIX + key, None)
+            known = self._cached(key, None) or self._cached(image_names.REGISTRY_PREFIX + key, None)
             if known and not self.refresh:
                 return known
             raise
@@ -124,7 +125,7 @@ class _Search:
             return self._cached(key, image_id) or self._fetcher(key).from_engine(local, image_id)
         if not self.refresh and (image := self._cached(key, None)):
             return image
-        if self.name.startswith("sha256:") or reference.id_digits(self.name):
+        if self.name.startswith("sha256:") or image_names.id_digits(self.name):
             raise SandboxError(
                 f"the image {self.name} is neither in the cache nor in an engine: give its name"
             )
@@ -133,7 +134,7 @@ class _Search:
         return image
 
     def _from_registry(self, name: str) -> store.StoredImage:
-        key = reference.REGISTRY_PREFIX + reference.with_tag(name)
+        key = image_names.REGISTRY_PREFIX + image_names.with_tag(name)
         if not self.refresh and (image := self._cached(key, None)):
             return image
         from sandbox.backends.oci import pull_log

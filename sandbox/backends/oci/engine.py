@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sandbox.backends import sockets
-from sandbox.backends.oci.reference import is_digest
 from sandbox.filesystem.programs import find_program
+from sandbox.policy.image_names import is_digest
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError, UnavailableError
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sandbox.backends.idmap import IdMap
-from sandbox.backends.oci import drafts, reference, store
+from sandbox.backends.oci import drafts, store
+from sandbox.policy import image_names
 from sandbox.util.errors import SandboxError
 
 
@@ -53,13 +54,13 @@ def find(name: str, workspace: str) -> str:
         return digest
     keys = [name]
     if not store.get_link("names", name):
-        parsed = reference.parse(name)
+        parsed = image_names.parse(name)
         if parsed.kind == "file":
             real = os.path.realpath(os.path.join(workspace, os.path.expanduser(parsed.target)))
             keys = [store.file_key(real, parsed.choice)]
         else:
-            tagged = reference.with_tag(parsed.target)
-            keys = [tagged] * (parsed.kind == "plain") + [reference.REGISTRY_PREFIX + tagged]
+            tagged = image_names.with_tag(parsed.target)
+            keys = [tagged] * (parsed.kind == "plain") + [image_names.REGISTRY_PREFIX + tagged]
     for key in keys:
         if (link := store.get_link("names", key)) and os.path.isdir(store.folder(link.digest)):
             return link.digest

@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, RootModel, ValidationError
 
 from sandbox.backends.oci.archives import Files
-from sandbox.backends.oci.reference import with_tag
+from sandbox.policy.image_names import with_tag
 from sandbox.util.errors import SandboxError
 
 _MAX_JSON_BYTES = 4 << 20

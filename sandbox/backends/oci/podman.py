@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from sandbox.backends.oci import store
-from sandbox.backends.oci.reference import is_digest
+from sandbox.policy.image_names import is_digest
 from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError
 

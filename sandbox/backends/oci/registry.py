@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from sandbox.backends.oci import manifests, store, tools
 from sandbox.backends.oci.archives import Files
-from sandbox.backends.oci.reference import REGISTRY_PREFIX
 from sandbox.backends.oci.streams import CHUNK, ImageBudget, size_limit
 from sandbox.filesystem.programs import find_program, passed_over
+from sandbox.policy.image_names import REGISTRY_PREFIX
 from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint
 from sandbox.util import progress

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.backends.oci.accounts import Accounts
-from sandbox.backends.oci.reference import id_digits, is_digest
+from sandbox.policy.image_names import id_digits, is_digest
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 

@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 from sandbox_first_agent.environment import SandboxEnvironment
 from sandbox_first_agent.extensions import transports
+from support import oci
 from support.env import SECRET, ok, put
 from support.origins import Origin, tcp_server
 from support.scripted import KEY, call
@@ -146,3 +147,16 @@ def test_a_servers_traffic_passes_the_agents_addons_and_has_a_capture_of_its_own
     ):
         assert b"refuse.py refused it" in sandbox.run(["curl", "-s", origin.url]).stdout
     assert origin.url in (env.root / f"flows-{sandbox.id}.har").read_text() and not origin.requests
+
+
+def test_the_users_server_takes_no_image_that_a_run_could_write(env, agent):
+    oci.Image(oci.programs("sh", "cat", "head", "find"), oci.accounts()).oci_archive(env.work / "image.tar")
+    command = ["sh", "-c", f"echo ran > {env.home}/notes/out"]
+
+    def run(**options):
+        return agent(**options, flags=["--in-place", "--backend", "bubblewrap", "--image", "image.tar"])
+
+    written, stderr = server_output(env, run, command)
+    assert written is None and "its image lies where a sandbox could have written it" in stderr
+    ok(env.cli("trust", "image.tar"))
+    assert server_output(env, run, command)[0] == "ran\n"

@@ -204,3 +204,30 @@ def test_files_come_back_between_commands_and_an_older_owner_stays(env):
     box = Named(use(env, tools=(*TOOLS, "chown"))).up("--writable-root")
     ok(box.sh("touch new && chown app: new"))
     assert ((env.work / "new").stat().st_uid, volume.stat().st_uid) == (os.getuid(), ids.first_uid + 1000)
+
+
+def test_a_folder_that_was_a_subordinate_users_is_read_only_and_stays_theirs(env):
+    theirs = IdMap.find(0, 0, shutil.which).first_uid + 1000
+    files = [put(env.work / name, "") for name in ("volume/file", "hidden/file")]
+    for path in (*files, files[0].parent):
+        os.chown(path, theirs, -1)
+    process = use(env).start(
+        "echo; read go; touch volume/planted made", ["--writable-root", "--hide", "hidden"]
+    )
+    for path in files:
+        path.write_text("a database writes on")
+    assert "Read-only" in process.communicate("\n")[1] and (env.work / "made").exists()
+    assert [path.stat().st_uid for path in files] == [theirs] * 2
+
+
+def test_odd_accounts_work_as_in_docker(env):
+    use(env, oci.file("etc/passwd", "odd:x:2:2::/link:/bin/sh\n"), oci.symlink("link", "bin"))
+    assert ok(env.sh("/link/id -u; touch ~/.x", ["--user", "odd"])) == "2\n"
+    assert ok(env.sh("id -u; id -g", ["--user", "1234"])) == "1234\n0\n"
+
+
+def test_a_void_pattern_and_a_root_that_is_not_resumed_get_a_warning(env):
+    flags = ["--writable-root", "--review", "--hide", "/etc/passwd", "--hide", "~/.ssh", "--hide", "*.pem"]
+    assert use(env).sh("touch held /dropped", flags).stderr.count("not the image's own") == 1
+    result = env.sh("ls held /dropped", ["--resume", "last"])
+    assert result.stdout == "held\n" and "changes to the root were not resumed" in result.stderr

@@ -1,6 +1,6 @@
 import pytest
 
-from sandbox.backends.oci.reference import ImageReference, parse
+from sandbox.policy.image_names import ImageReference, parse
 from sandbox.util.errors import PolicyError
 
 DIGEST = "sha256:" + "a" * 64
