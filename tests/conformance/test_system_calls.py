@@ -145,7 +145,8 @@ def test_there_are_no_capabilities_and_no_way_to_gain_them(backend_env):
     assert (
         ok(backend_env.python("import ctypes; print(ctypes.CDLL(None).prctl(39, 0, 0, 0, 0))")) == "1\n"
     )  # No new privileges.
-    assert backend_env.attempt("touch /usr/x /x /tmp/x").count("Read-only") == 2
+    refusal = "cannot touch" if backend_env.backend == "gvisor" else "Read-only"  # It checks the owner first.
+    assert backend_env.attempt("touch /usr/x /x /tmp/x").count(refusal) == 2
 
 
 if platform.machine() == "x86_64":
