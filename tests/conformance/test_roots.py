@@ -238,3 +238,16 @@ def test_a_pattern_may_name_the_workspace_as_commands_find_it(backend_env):
     flags = [*AT, "--hide", "/app/key.txt", "--hide", "/app/**/*.pem"]
     output = backend_env.attempt("cat key.txt sub/a.pem open; echo changed > tests/one", flags)
     assert SECRET not in output and "shown" in output and not (backend_env.work / "tests/one").read_text()
+
+
+@pytest.mark.slow_on("docker")
+def test_a_copied_setting_follows_the_hosts_until_a_command_changes_it(image_env):
+    def restart_with(host):
+        put(image_env.home / ".npmrc", f"registry=https://{host}.example.com/\n")
+        box.cli("stop")
+        return ok(box.up(*ROOT).sh("cat ~/.npmrc"))
+
+    box = Named(image_env)
+    assert "first" in restart_with("first") and "second" in restart_with("second")
+    ok(box.sh("echo mine >> ~/.npmrc"))
+    assert "mine" in restart_with("third")

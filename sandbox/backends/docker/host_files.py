@@ -59,7 +59,7 @@ def _problem(mount: Mount, entry: chown.WalkedFile) -> str | None:
     if entry.status.st_uid == os.getuid() or stat.S_ISLNK(mode):
         return None
     if mount.access == "write":
-        return f"change {entry.path}, which is not yours\n--protect it, or use --review"
+        return f"change {entry.path}, which is not yours\nadd it to `protect` under [filesystem], or use --review"
     needed = os.R_OK | os.X_OK * stat.S_ISDIR(mode)
     return (
         None

@@ -29,9 +29,13 @@ _ROOTS_SCRIPT = f"""[ -d "$1" ] || {{ mkdir -p "$1" && chown "$2" "$1"; }}; shif
 for file in {CA_BUNDLE} /usr/local/share/ca-certificates/sandbox.crt; do
     [ ! -f {GUEST_FOLDER}/ca.pem ] || {{ mkdir -p "${{file%/*}}" && tee "$file" <{GUEST_FOLDER}/ca.pem || exit; }}
 done >/dev/null"""
-_HOME_SCRIPT = f"""number=0
-for file; do
-    mkdir -p "${{file%/*}}" && tee "$file" <{GUEST_FOLDER}/home-$number >/dev/null || exit
+# In a kept root, a file follows the host's until a command changes it. `last` is the copy that was made last.
+_HOME_SCRIPT = f"""home=$1 number=0; shift
+for name; do
+    file=$home/$name last=$home/.sandbox-settings/$name
+    if [ ! -f "$last" ] || [ ! -e "$file" ] || [ "$(cat "$file")" = "$(cat "$last")" ]; then
+        mkdir -p "${{file%/*}}" "${{last%/*}}" && tee "$file" "$last" <{GUEST_FOLDER}/home-$number >/dev/null || exit
+    fi
     number=$((number + 1))
 done"""
 
@@ -80,5 +84,5 @@ def set_up_root(
     ways = ["/", *ancestors(workspace)]  # An image's /root is closed to its other users.
     if not replace(container, user=ROOT).succeeds(_ROOTS_SCRIPT, home, f"{user.uid}:{user.gid}", *ways):
         yield f"the run's CA certificate could not be put in {CA_BUNDLE}"
-    if files and not container.succeeds(_HOME_SCRIPT, *(f"{home}/{name}" for name in files)):
+    if files and not container.succeeds(_HOME_SCRIPT, home, *files):
         yield f"the settings for package managers and other tools could not be put in {home}"
