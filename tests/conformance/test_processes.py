@@ -56,7 +56,7 @@ def test_streams_carry_any_bytes_and_stay_apart(backend_env):
 def test_a_closed_pipe_ends_the_writer(backend_env):
     process = backend_env.start("yes")
     process.stdout.close()
-    assert process.wait(90) == (1 if backend_env.backend == "gvisor" else 141)  # EPIPE, with no signal.
+    assert process.wait(90) == 141
 
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])

@@ -20,6 +20,9 @@ CORE = set(
     test_a_client_that_ignores_the_proxy_obeys_the_same_rules
     test_ports_are_mapped_published_later_and_withdrawn
     test_streams_carry_any_bytes_and_stay_apart
+    test_one_large_write_to_stdout_or_stderr_arrives_whole
+    test_one_large_write_to_a_file_or_socket_arrives_whole
+    test_a_closed_pipe_ends_the_writer
     test_nothing_outlives_a_killed_launcher
     test_a_shell_has_job_control
     test_size_and_ctrl_c_reach_a_program_on_a_terminal

@@ -20,11 +20,13 @@ import warnings  # noqa: F401  # `os.execvpe` imports it, and by then the root m
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Callable
     from typing import Any, NoReturn
 
+    from sandbox.backends.gvisor.output import Output
+    from sandbox.backends.gvisor.terminal import Terminal
+
     Ids = tuple[int, int, list[int]]  # A user, a group and more groups.
-    OwnTerminal = Callable[[int, bytes, select.poll], Any] | None  # See `gvisor/terminal.py`.
+    Relays = tuple[type[Terminal], type[Output]] | None
 else:
     import _signal as signal
 
@@ -44,6 +46,7 @@ _SET_MODE_FILTER, _LISTENER_FLAGS = 1, 8 | 32  # SECCOMP_FILTER_FLAG_NEW_LISTENE
 # HUP, INT, QUIT, USR1, USR2, TERM, TSTP, TTIN and TTOU. A broad `pkill` in the sandbox should not kill a
 # worker, and with it an unrelated command.
 _BLOCKED_SIGNALS = (1, 2, 3, 10, 12, 15, 20, 21, 22)
+_ENDING_SIGNALS = (1, 2, 3, 9, 15)
 _RESET_SIGNALS = (13, 25)  # Python ignores SIGPIPE and SIGXFSZ.
 
 
@@ -146,8 +149,8 @@ def block_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _BLOCKED_SIGNALS)
 
 
-def supervise(own_terminal: "OwnTerminal" = None) -> None:
-    """With `own_terminal`, a command gets a new terminal, and not the one that the launcher passes."""
+def supervise(relays: "Relays" = None) -> None:
+    """With `relays`, a command gets a new terminal and new output pipes, and not those that the launcher passes."""
     signal.signal(signal.SIGCHLD, lambda *_: None)
     os.set_inheritable(CONTROL_FD, False)
     control = _socket.socket(fileno=CONTROL_FD)
@@ -174,7 +177,7 @@ def supervise(own_terminal: "OwnTerminal" = None) -> None:
             elif channels:
                 own_score = _swap_oom_score(score_files, b"%d" % command_score)  # For the worker to inherit.
                 try:
-                    workers[os.fork() or _run_worker(channels[0], control, own_terminal)] = (
+                    workers[os.fork() or _run_worker(channels[0], control, relays)] = (
                         worker_id,
                         channels[0],
                     )
@@ -194,7 +197,7 @@ def supervise(own_terminal: "OwnTerminal" = None) -> None:
                 os.close(dead_channels.pop())
 
 
-def _run_worker(descriptor: int, control: _socket.socket, own_terminal: "OwnTerminal") -> "NoReturn":
+def _run_worker(descriptor: int, control: _socket.socket, relays: "Relays") -> "NoReturn":
     try:
         os.dup2(descriptor, control.detach(), inheritable=False)
         signal.set_wakeup_fd(-1)
@@ -202,7 +205,7 @@ def _run_worker(descriptor: int, control: _socket.socket, own_terminal: "OwnTerm
         _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         channel = _socket.socket(fileno=CONTROL_FD)
         poller, wakeup_read = _make_poller(channel)
-        while _run_command(channel, poller, wakeup_read, own_terminal):
+        while _run_command(channel, poller, wakeup_read, relays):
             pass
         while True:
             os.wait()
@@ -210,9 +213,7 @@ def _run_worker(descriptor: int, control: _socket.socket, own_terminal: "OwnTerm
         os._exit(0)
 
 
-def _run_command(
-    channel: _socket.socket, poller: "select.poll", wakeup_read: int, own_terminal: "OwnTerminal"
-) -> bool:
+def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: int, relays: "Relays") -> bool:
     """Run one command, and return whether this worker can take another."""
     kind, length, _, descriptors = _receive(channel)
     if kind != EXEC:
@@ -223,8 +224,11 @@ def _run_command(
     argv, env, cwd, slots, umask, user, terminal_state = marshal.loads(body)
     *stdio, terminal = [None if slot is None else descriptors[slot] for slot in slots]
     relay: Any = None
-    if own_terminal and terminal is not None:
-        relay = own_terminal(terminal, terminal_state, poller)
+    outputs = {fd: relays[1](fd, poller) for fd in {*stdio[1:]} if relays and fd and fd != terminal}
+    stdio[1:] = [outputs[fd].write_end if fd in outputs else fd for fd in stdio[1:]]
+    descriptors += [output.write_end for output in outputs.values()]
+    if relays and terminal is not None:
+        relay = relays[0](terminal, terminal_state, poller)
         *stdio, terminal = [relay.slave if fd == terminal else fd for fd in (*stdio, terminal)]
     null = os.open("/dev/null", os.O_RDWR)
     own_umask = None if umask is None else os.umask(umask)
@@ -233,15 +237,17 @@ def _run_command(
         os.umask(own_umask)
     for descriptor in (null, *descriptors):
         os.close(descriptor)
-    has_children = False
+    has_children, sent = False, set()
     while code is None:
         for descriptor, _ in poller.poll():
             if descriptor == CONTROL_FD:
                 kind, first, second, _ = _receive(channel)
                 relay.resize(first, second) if kind == RESIZE else _kill(-pid if second else pid, first)
+                sent.add((kind, first))
                 continue
             if descriptor != wakeup_read:
-                relay.step()
+                for each in (*outputs.values(), *filter(None, [relay])):
+                    each.step(descriptor)
                 continue
             os.read(wakeup_read, 4096)
             changes, has_children = _reap_children()
@@ -252,9 +258,36 @@ def _run_command(
                     channel.send(MESSAGE.pack(STOPPED, 0, 0))
     if relay:
         relay.close()
+    for output in outputs.values():
+        output.command_ended()
+    # Until its output is delivered, the command counts as blocked in a write, so a signal still ends it.
+    while any(output.owed for output in outputs.values()) and (SIGNAL, -code) not in sent:
+        if _relay(outputs, poller, wakeup_read):
+            kind, first, _, _ = _receive(channel)
+            if kind == SIGNAL and first in _ENDING_SIGNALS:
+                code = -first
+                break
+    for output in () if has_children else outputs.values():
+        output.close()
     state = HAS_CHILDREN if has_children else REUSABLE if terminal is None else SPENT
     channel.send(MESSAGE.pack(EXITED, code, state))
+    if has_children and outputs:
+        poller.unregister(channel)
+        while any(output.is_open for output in outputs.values()):
+            _relay(outputs, poller, wakeup_read)
     return state == REUSABLE
+
+
+def _relay(outputs: "dict[Any, Output]", poller: "select.poll", wakeup_read: int) -> bool:
+    """One step, for a command that has ended. Returns whether a message has come."""
+    woken = dict(poller.poll())
+    if wakeup_read in woken:
+        os.read(wakeup_read, 4096)
+        _reap_children()
+    for descriptor in woken:
+        for output in outputs.values():
+            output.step(descriptor)
+    return CONTROL_FD in woken
 
 
 def _start(

@@ -21,7 +21,14 @@ _SYSTEM_PATHS = ("/usr", "/lib", "/lib64", "/nix/store", "/gnu/store", "/etc/ld.
 _SHARED = ("gvisor.privileges", "gvisor.relay")
 _MODULES = {
     "bridge": (*_SHARED, "gvisor.bridge"),
-    "init": (*_SHARED, "gvisor.forwarder", "gvisor.terminal", "bubblewrap.supervisor", "gvisor.init"),
+    "init": (
+        *_SHARED,
+        "gvisor.forwarder",
+        "gvisor.terminal",
+        "gvisor.output",
+        "bubblewrap.supervisor",
+        "gvisor.init",
+    ),
 }
 # Each module's code comes compiled, in one file, since a lookup in gVisor is slow.
 _LOADER = """import marshal, sys

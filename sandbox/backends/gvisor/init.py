@@ -11,6 +11,7 @@ import os
 from sandbox.backends.bubblewrap import supervisor
 from sandbox.backends.gvisor import privileges
 from sandbox.backends.gvisor.forwarder import Forwarder
+from sandbox.backends.gvisor.output import Output
 from sandbox.backends.gvisor.privileges import RECURSIVE_BIND, call, mount
 from sandbox.backends.gvisor.terminal import Terminal
 
@@ -47,7 +48,7 @@ def main(settings: "Settings") -> None:
     forwarder.on_packet()  # The proxy's listeners. The reply tells the bridge that all has gone well.
     supervisor.block_signals()
     _thread.start_new_thread(forwarder.loop.run, ())
-    supervisor.supervise(Terminal)
+    supervisor.supervise((Terminal, Output))
 
 
 def _make_dev(dev: str, size: int) -> None:

@@ -158,8 +158,8 @@ def _own_description(descriptor: int, cleanup: ExitStack) -> int:
     except OSError:  # It is another user's, or has no reader.
         return descriptor
     os.set_blocking(own, True)
-    if os.readlink(f"/proc/self/fd/{own}").startswith("pipe:"):
-        with suppress(OSError):  # gVisor takes it for another user's, so /dev/stdout could not be opened.
+    if access == os.O_RDONLY and os.readlink(f"/proc/self/fd/{own}").startswith("pipe:"):
+        with suppress(OSError):  # gVisor takes it for another user's, so /dev/stdin could not be opened.
             os.fchmod(own, 0o666)
     return own
 

@@ -15,7 +15,7 @@ TERMIOS_BYTES = 36
 _SIGNAL_KEYS = {17: _signal.SIGINT, 18: _signal.SIGQUIT, 27: _signal.SIGTSTP}  # By their places in termios.
 _ISIG = 1
 _CHUNK_BYTES = 4096
-_MAX_LAST_CHUNKS = 64  # A process in the background may never stop writing.
+_MAX_LAST_CHUNKS = 256  # A process in the background may never stop writing.
 
 
 class Terminal:
@@ -32,7 +32,9 @@ class Terminal:
             os.set_blocking(descriptor, False)
             poller.register(descriptor, select.POLLIN)
 
-    def step(self) -> None:
+    def step(self, woken: int) -> None:
+        if woken not in self._other:
+            return
         for source in self._other:
             self._copy(source)
         for source, sink in self._other.items():
@@ -49,6 +51,8 @@ class Terminal:
         for _ in range(_MAX_LAST_CHUNKS):
             if not self._copy(self._master):
                 break
+        for descriptor in self._other:
+            self._poller.unregister(descriptor)
         for descriptor in (self._master, self.slave, self._host):
             os.close(descriptor)
 
