@@ -161,6 +161,8 @@ def _parse_options(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
     quiet: Annotated[bool, Option("-q", "--quiet", help="Leave out notices, but not warnings.")] = False,
 ) -> PolicyOptions:
+    if image is not None and not image.strip():  # As from an unset variable. The host's programs would run.
+        raise PolicyError("--image is empty")
     secrets: dict[str, list[str]] = {}
     for variable, host in _pairs("secret", "VARIABLE@HOST", "@", secret):
         secrets.setdefault(variable, []).append(host)

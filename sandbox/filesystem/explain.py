@@ -149,7 +149,11 @@ def hints(mount_plan: MountPlan, output: str, cwd: str = ".") -> list[str]:
 def _hint(access: PathAccess, kinds: set[str]) -> dict[str, str]:
     """Hints with the same cure have the same key."""
     mounts, parent = access.mount_plan.mounts, os.path.dirname(access.path)
-    if access.is_in_image:
+    plan = access.mount_plan
+    is_unmounted = plan.image and not access.mount and not within(access.path, plan.home)
+    if access.is_in_image or (
+        is_unmounted and "write" in kinds
+    ):  # A grant would cover the image's own folder.
         is_refused = "write" in kinds and access.mount_plan.image == "read-only"
         return (
             {"image": "the image is read-only\nto change it, in a private layer: --writable-root"}

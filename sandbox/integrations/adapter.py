@@ -1,6 +1,7 @@
 """What the adapters share: reading a policy, an empty workspace, and telling a model what was refused."""
 
 import os
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
@@ -44,11 +45,18 @@ def replaced(policy: Policy, **settings: Any) -> Policy:
 
 def empty_workspace(policy: Policy, cleanup: ExitStack | AsyncExitStack) -> tuple[Policy, str]:
     """The arguments for a sandbox on a new folder, which `cleanup` removes."""
-    private = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="sandbox-workspace-"))
+    private = tempfile.mkdtemp(prefix="sandbox-workspace-")
+    cleanup.callback(_remove, private)
     os.mkdir(workspace := os.path.join(os.path.realpath(private), "workspace"))
     os.chmod(workspace, 0o755)  # For the sandbox's other users. The folder above keeps the host's out.
     # $TMPDIR may lie in a project, whose top would then become the workspace.
     return replaced(policy, filesystem={"project": False}), workspace
+
+
+def _remove(folder: str) -> None:
+    """Python's own way needs a descriptor for each level, and a sandbox can make thousands."""
+    script = 'rm -rf "$1" 2>/dev/null || { chmod -R u+rwX "$1"; rm -rf "$1"; }'
+    subprocess.run(["/bin/sh", "-c", script, "sh", folder], env={"PATH": os.defpath}, check=True)
 
 
 async def start_on_empty_workspace(policy: Policy, cleanup: AsyncExitStack) -> AsyncSandbox:

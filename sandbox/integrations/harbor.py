@@ -9,7 +9,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
@@ -171,7 +171,14 @@ class TaskEnvironment(BaseEnvironment):
         await self._box.download(self._inside(source_path), target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self._box.download(f"{self._inside(source_dir)}/.", f"{target_dir}/")
+        # In a folder that exists, a download leaves out names such as .git and .claude.
+        (target := Path(target_dir)).mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            target.rmdir()
+        try:
+            await self._box.download(f"{self._inside(source_dir)}/.", target)
+        finally:
+            target.mkdir(exist_ok=True)
 
     @property
     def _box(self) -> AsyncSandbox:

@@ -9,6 +9,7 @@ import io
 import os
 import shlex
 import socket
+import tarfile
 import time
 import uuid
 from collections.abc import Iterable
@@ -38,7 +39,7 @@ with needs_extra("openai-agents"):
     from agents.sandbox.snapshot import LocalSnapshot, SnapshotBase, SnapshotSpec, resolve_snapshot
     from agents.sandbox.snapshot_defaults import default_local_snapshot_base_dir
     from agents.sandbox.types import ExecResult, ExposedPortEndpoint, User
-    from agents.sandbox.util.tar_utils import UnsafeTarMemberError, validate_tar_bytes
+    from agents.sandbox.util.tar_utils import UnsafeTarMemberError, safe_tar_member_rel_path
 
 MAX_SNAPSHOT = 1 << 30  # It passes through memory.
 
@@ -134,8 +135,12 @@ class ClientSession(BaseSandboxSession):
         """It is unpacked inside, so a symlink may point anywhere, as those of a virtual environment do."""
         root = self._workspace_root_path()
         try:
-            validate_tar_bytes(archive := _content(root, data))
-        except UnsafeTarMemberError as error:
+            with tarfile.open(fileobj=io.BytesIO(archive := _content(root, data))) as members:
+                for member in members:
+                    # The SDK refuses these two, which a workspace may well have.
+                    member.type = tarfile.REGTYPE if member.islnk() or member.isfifo() else member.type
+                    safe_tar_member_rel_path(member, allow_symlinks=True)
+        except (UnsafeTarMemberError, tarfile.TarError) as error:
             raise errors.WorkspaceArchiveWriteError(path=root, cause=error) from error
         argv = ["tar", "-xpf" if self._root_user else "-xopf", "-"]
         if (result := await self._box.run(argv, input=archive, user=self._root_user)).exit_code:
@@ -279,8 +284,8 @@ class ClientSession(BaseSandboxSession):
 class SandboxClient(BaseSandboxClient[None]):
     """Each session gets a sandbox under `policy`. `exposed_ports` are those that a session may publish on loopback.
 
-    `trusted_paths` are the manifest's local sources and the snapshot folders that the state of another client's
-    session may name.
+    The state of another client's session may name `trusted_paths` as the manifest's local sources, which are read,
+    and `snapshot_folders` for its snapshot, which is written too.
     """
 
     backend_id = "sandbox-first"
@@ -292,15 +297,17 @@ class SandboxClient(BaseSandboxClient[None]):
         *,
         exposed_ports: Iterable[int] = (),
         trusted_paths: Iterable[str | os.PathLike[str]] = (),
+        snapshot_folders: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
-        if isinstance(trusted_paths, str):
-            raise PolicyError("trusted_paths must be a list of paths")
+        trusted = {"trusted_paths": trusted_paths, "snapshot_folders": snapshot_folders}
+        if any(isinstance(paths, str) for paths in trusted.values()):
+            raise PolicyError("trusted_paths and snapshot_folders must be lists of paths")
         self._policy = policy_from(policy)
         ports = Policy(network={"publish": list(exposed_ports)}).network.ports | self._policy.network.ports
         self._ports = tuple(dict.fromkeys(ports.values()))
-        self._trusted_paths = {Path(path).absolute() for path in trusted_paths}
+        self._trusted_paths = {(use, Path(path).absolute()) for use in trusted for path in trusted[use]}
         # What `create` was given, so that this client can resume its own sessions.
-        self._created: dict[uuid.UUID, tuple[set[Path], Environment]] = {}
+        self._created: dict[uuid.UUID, tuple[set[tuple[str, Path]], Environment]] = {}
 
     async def create(
         self,
@@ -330,15 +337,16 @@ class SandboxClient(BaseSandboxClient[None]):
         state.assert_path_grants_rebound()
         paths, environment = self._created.get(state.session_id, (set(), Environment()))
         if untrusted := _host_paths(state) - paths - self._trusted_paths:
+            use = min(untrusted)[0]
+            named = sorted(str(path) for each, path in untrusted if each == use)
             raise PolicyError(
-                "the saved state names paths on the host\n"
-                f"if they are yours: SandboxClient(..., trusted_paths={sorted(map(str, untrusted))})"
+                f"the saved state names paths on the host\nif they are yours: SandboxClient(..., {use}={named})"
             )
         values = {}
-        for name, value in state.manifest.environment.value.items():
-            # Anything but text is resolved by code on the host, such as a lookup in a vault.
-            if isinstance(value, str) or name in environment.value:
-                values[name] = environment.value.get(name, value)
+        for name in state.manifest.environment.value:
+            # The state's own value could override the policy's, or have the host look one up in a vault.
+            if name in environment.value:
+                values[name] = environment.value[name]
             elif not any(
                 name in names for names in (self._policy.env.set, self._policy.env.keep, self._policy.secrets)
             ):
@@ -382,12 +390,17 @@ def _policy_for(manifest: Manifest, policy: Policy) -> Policy:
     return placed
 
 
-def _host_paths(state: SandboxSessionState) -> set[Path]:
+def _host_paths(state: SandboxSessionState) -> set[tuple[str, Path]]:
     """What the SDK would read or write on the host for this state, apart from its own folder of snapshots."""
     entries = (entry for _, entry in state.manifest.iter_entries())
-    paths = {each.src.absolute() for each in entries if isinstance(each, LocalFile | LocalDir) and each.src}
+    paths = {
+        ("trusted_paths", each.src.absolute())
+        for each in entries
+        if isinstance(each, LocalFile | LocalDir) and each.src
+    }
     if isinstance(state.snapshot, LocalSnapshot):
-        paths |= {state.snapshot.base_path.absolute()} - {default_local_snapshot_base_dir()}
+        folders = {state.snapshot.base_path.absolute()} - {default_local_snapshot_base_dir()}
+        paths |= {("snapshot_folders", folder) for folder in folders}
     return paths
 
 

@@ -128,6 +128,9 @@ class FileTransfer:
         """By their names in the archive: None for the mask of a hidden file, and the content of a git config."""
         resolved = guest_io.output_of(wait_or_kill(self._start(_RESOLVE_SCRIPT, inside, b"")), source)
         top = os.fsdecode(resolved).removesuffix("\n")
+        greeting = self._connection.greeting
+        if (at := greeting.get("workspace_at")) and within(top, at):
+            top = greeting["workspace"] + top[len(at) :]
         if top in restrictions["masked"]:
             raise PolicyError(f"{source} is hidden in the sandbox, so there is nothing to copy")
         found: dict[str, bytes | None] = {}

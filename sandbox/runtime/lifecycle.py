@@ -131,6 +131,8 @@ def remove(name: str, *, force: bool) -> None:
             _require_nothing_held(state := named.load())
             for message in (*state.messages, *_rescue_home(named, state)):
                 say(message)
+            if state.saved.policy.filesystem.writable_root:
+                say(f"what {name} wrote in its root is removed with it, and that includes its home")
         else:
             _stop(named, kill_after=_FORCE_SECONDS)
             if (run := names.run_of(name)) and _holds_changes(run):

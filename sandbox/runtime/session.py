@@ -400,7 +400,7 @@ class Session:
                 if changed:
                     cleanup.callback(lambda: self._changed.update(changed.fields()))
                 cleanup.callback(self.instance.close)
-                if self.policy.filesystem.writable_root and not spec.kept_root and self.run_config.command:
+                if self.policy.filesystem.writable_root and not spec.kept_root and self.ends_with_process:
                     self.notices.append(
                         "the changes to the root end with this run\nto keep them, work in a named sandbox: sandbox up"
                     )

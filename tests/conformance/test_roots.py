@@ -251,3 +251,13 @@ def test_a_copied_setting_follows_the_hosts_until_a_command_changes_it(image_env
     assert "first" in restart_with("first") and "second" in restart_with("second")
     ok(box.sh("echo mine >> ~/.npmrc"))
     assert "mine" in restart_with("third")
+
+
+def test_a_download_of_a_moved_workspace_has_its_git_config_and_no_mask(backend_env):
+    backend_env.repo()
+    put(backend_env.work / ".env", SECRET)
+    with Sandbox(
+        Policy(**backend_env.settings, filesystem={"workspace_at": "/app"}), backend_env.work
+    ) as box:
+        box.download("/app", copy := backend_env.root / "copy")
+    assert sorted(os.listdir(copy)) == [".git", "a.txt"] and "[core]" in (copy / ".git/config").read_text()

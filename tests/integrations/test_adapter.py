@@ -1,6 +1,9 @@
 import ast
+import os
+import resource
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 from support.env import put
@@ -8,7 +11,7 @@ from support.records import ROOT
 
 import sandbox
 from sandbox import PolicyError
-from sandbox.integrations.adapter import policy_from
+from sandbox.integrations.adapter import empty_workspace, policy_from
 
 
 def imports_of(path):
@@ -52,3 +55,13 @@ def test_a_policy_file_is_read_alone(env):
 def test_what_is_no_policy_is_refused(env, source):
     with pytest.raises(PolicyError):
         policy_from(source)
+
+
+def test_a_workspace_is_removed_however_deep_it_is(env):
+    with ExitStack() as cleanup:
+        workspace = empty_workspace(sandbox.Policy(), cleanup)[1]
+        subprocess.run(["mkdir", "-p", "d/" * 1500], cwd=workspace, check=True)
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        env.cleanup.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    assert not os.path.exists(workspace)

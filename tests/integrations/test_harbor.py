@@ -201,10 +201,12 @@ async def test_the_images_user_and_folder_hold_and_files_go_both_ways(env, monke
         await box.upload_dir(task / "tests", "/tests")
         await box.upload_file(task / "instruction.md", "/tests/deep/copy")
         await box.exec(f"ln -s {env.home}/.ssh/id_ed25519 /tests/reward.txt", user="root")
+        await box.exec("mkdir /tests/.vscode && touch /tests/.vscode/s", user="root")
+        (env.work / "out").mkdir()
         await box.download_dir("/tests", out := env.work / "out")
         await box.download_file("given", out / "more/given")
         assert sorted(str(path.relative_to(out)) for path in out.rglob("*") if not path.is_dir()) == [
-            *("deep/copy", "more/given", "test.sh")
+            *(".vscode/s", "deep/copy", "more/given", "test.sh")
         ]
         with pytest.raises(RuntimeError, match="timed out"):
             await box.exec("sleep 600", timeout_sec=1)

@@ -37,7 +37,7 @@ RESUME = """import asyncio, json, sys
 from sandbox.integrations.openai_agents import SandboxClient
 
 async def main():
-    client = SandboxClient("policy.toml", trusted_paths=["snapshots"])
+    client = SandboxClient("policy.toml", snapshot_folders=["snapshots"])
     async with await client.resume(client.deserialize_session_state(json.load(sys.stdin))) as session:
         print((await session.exec("ls -A; cat made fresh; readlink link; ./tool; echo $PASSWORD")).stdout.decode())
 
@@ -205,9 +205,11 @@ async def test_saved_state_cannot_name_a_host_path_that_the_client_does_not_trus
         entry = Dir(children={"a": LocalFile(src="private/a")}) if kind == "file" else LocalDir(src="private")
         payload["manifest"]["entries"] = Manifest(entries={"in": entry}).model_dump(mode="json")["entries"]
     state = client.deserialize_session_state(payload)
-    with pytest.raises(PolicyError, match="trusted_paths"):
-        await client.resume(state)
-    async with await SandboxClient(trusted_paths=["private", "private/a"]).resume(state) as session:
+    use, other = sorted(("trusted_paths", "snapshot_folders"), reverse=kind != "snapshot")
+    for untrusting in (client, SandboxClient(**{other: ["private", "private/a"]})):
+        with pytest.raises(PolicyError, match=use):
+            await untrusting.resume(state)
+    async with await SandboxClient(**{use: ["private", "private/a"]}).resume(state) as session:
         assert (await session.exec("cat in/a")).stdout == b"the content"
 
 
@@ -288,3 +290,19 @@ async def test_a_manifests_users_exist_and_keep_their_files_across_a_resume(env,
         with pytest.raises(errors.WorkspaceArchiveReadError):
             await session.read(Path("own/a"), user="two")
         assert (await session.exec("true", user="nobody-here")).exit_code == 126
+
+
+async def test_a_snapshot_with_hard_links_and_a_fifo_can_be_resumed(env):
+    client = SandboxClient()
+    async with await client.create(snapshot=LocalSnapshotSpec(base_path=env.root / "snapshots")) as session:
+        await session.exec("echo one > a; ln a b; mkfifo f")
+    async with await client.resume(session.state) as session:
+        assert (await session.exec("test -p f && cat b")).stdout == b"one\n"
+
+
+async def test_saved_state_cannot_set_a_variable(env):
+    client = SandboxClient(Policy(env={"set": {"A": "policy"}}))
+    payload = saved(client, await client.create())
+    payload["manifest"]["environment"] = {"value": {"A": "state"}}
+    async with await client.resume(client.deserialize_session_state(payload)) as session:
+        assert (await session.exec("echo $A")).stdout == b"policy\n"

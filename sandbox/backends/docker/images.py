@@ -113,6 +113,10 @@ def ensure_built(engine: Engine, kind: str, environ: Mapping[str, str]) -> str:
 
 
 def ensure_pulled(engine: Engine, name: str) -> str:
+    if name.startswith(("/", ".", "~", "docker://", "docker-archive:", "oci-archive:")):
+        raise SandboxError(
+            f"an engine takes only the name of an image, and not {name}\nadd --backend bubblewrap"
+        )
     if not _exists(engine, name):
         say(f"pulling the image {name}")
         with docker_errors(f"pull {name}"):

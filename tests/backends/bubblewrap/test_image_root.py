@@ -168,13 +168,18 @@ def test_a_joined_command_can_be_another_user_and_that_is_on_record(env):
 def test_why_and_the_hints_know_the_image(env):
     flags = [*use(env).flags, "--workspace-at", "/app"]
     put(env.work / ".env", SECRET)
-    assert "--writable-root" in env.sh("touch /etc/new").stderr
+    assert (
+        "--writable-root" in env.sh("touch /etc/new").stderr
+        and "--write " not in env.sh("touch /home/app/x").stderr
+    )
+    assert "--image is empty" in env.cli("exec", "--image", "", "true").stderr
+    assert "--backend bubblewrap" in env.cli("exec", "--image", "./image.tar", "true").stderr
     assert "has its own files here" in ok(env.cli("why", *flags, "/usr/bin/gcc"))
     assert env.cli("why", *flags, "/app/.env").stdout.startswith(f"hidden: {env.work}/.env")
     assert "at /app/x, by workspace_at" in ok(env.cli("why", *flags, "./x"))
     assert (
         "move    " in ok(env.cli("exec", "--dry-run", *flags, "true"))
-        and len(list(env.state.glob("runs/*.jsonl"))) == 1
+        and len(list(env.state.glob("runs/*.jsonl"))) == 3
     )
 
 
