@@ -149,8 +149,11 @@ def block_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _BLOCKED_SIGNALS)
 
 
-def supervise(relays: "Relays" = None) -> None:
-    """With `relays`, a command gets a new terminal and new output pipes, and not those that the launcher passes."""
+def supervise(relays: "Relays" = None, *, is_worker: bool = False) -> None:
+    """With `relays`, a command gets a new terminal and new output pipes, and not those that the launcher passes.
+
+    `is_worker` saves a fork, which is slow in gVisor: this process runs one command, and a kill ends the sandbox.
+    """
     signal.signal(signal.SIGCHLD, lambda *_: None)
     os.set_inheritable(CONTROL_FD, False)
     control = _socket.socket(fileno=CONTROL_FD)
@@ -165,6 +168,10 @@ def supervise(relays: "Relays" = None) -> None:
     sys.meta_path.clear()
     _, command_score, _, score_files = _receive(control)
     _libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # Blocks ptrace, and access to our fds through /proc.
+    if is_worker:
+        _run_command(control, poller, wakeup_read, relays)
+        while True:  # Until the launcher ends the sandbox.
+            _receive(control)
     while True:
         for descriptor, _ in poller.poll(1 if dead_channels else None):
             if descriptor == wakeup_read:

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
 
@@ -123,6 +123,26 @@ class SupervisorClient:
         with guest_end:
             socket.send_fds(self._control, [MESSAGE.pack(NEW_WORKER, worker_id, 0)], [guest_end.fileno()])
         return worker_id, channel
+
+
+class SingleCommandClient(SupervisorClient):
+    """For a supervisor that is its own worker."""
+
+    def __init__(
+        self,
+        control: socket.socket,
+        variables: Mapping[str, str],
+        user: str | None,
+        kill_sandbox: Callable[[], object],
+    ) -> None:
+        super().__init__(control, variables, None, user)
+        self._kill_sandbox = kill_sandbox
+
+    def kill(self, worker_id: int) -> None:
+        self._kill_sandbox()
+
+    def _acquire_worker(self) -> tuple[int, socket.socket]:
+        return 0, self._control.dup()
 
 
 def _is_still_open(channel: socket.socket) -> bool:

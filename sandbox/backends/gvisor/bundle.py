@@ -53,6 +53,7 @@ class Settings(TypedDict):
     capabilities: int  # The supervisor's, as a mask.
     filter: bytes
     shared_memory: int
+    is_single: bool  # The sandbox runs one command, with no terminal.
 
 
 def flags(*, has_sockets: bool) -> list[Step]:
@@ -86,12 +87,13 @@ def build(runsc: str, host_mounts: Mounts, settings: Settings, pids: int) -> tup
         *_system_steps(),
         *runtime,
         Step(("--symlink", python.removeprefix(_GUEST), f"{_GUEST}/init")),
+        file_step(f"{_GUEST}/load", _LOADER.encode()),
         *(
             file_step(f"{_GUEST}/{name}.code", marshal.dumps((values, list(map(_compiled, modules)))))
             for name, modules in _MODULES.items()
         ),
     ]
-    return steps, _python_command(python, f"{_GUEST}/bridge.code")
+    return steps, _python_command(python, _GUEST, "bridge")
 
 
 def _system_steps() -> Iterator[Step]:
@@ -109,8 +111,8 @@ def _compiled(module: str) -> tuple[str, bytes]:
     return name, marshal.dumps(find_spec(name).loader.get_code(name))  # type: ignore[union-attr]
 
 
-def _python_command(python: str, code: str) -> list[str]:
-    return [python, "-ISB", "-Xutf8", "-c", _LOADER, code]
+def _python_command(python: str, folder: str, name: str) -> list[str]:
+    return [python, "-ISB", "-Xutf8", f"{folder}/load", f"{folder}/{name}.code"]
 
 
 def _config(variables: list[str], capabilities: list[str], pids: int) -> object:
@@ -124,9 +126,9 @@ def _config(variables: list[str], capabilities: list[str], pids: int) -> object:
             {"destination": TREE, "source": TREE, "type": "bind", "options": ["rbind"]},
         ],
         "process": {
-            "args": _python_command("/init", "/init.code"),
+            "args": _python_command("/init", "", "init"),
             "cwd": "/",
-            "env": [*variables, "HOME=/"],
+            "env": [*variables, "HOME=/", "LC_ALL=C"],
             "user": {"uid": 0, "gid": 0, "umask": _umask()},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), names),
             "rlimits": [

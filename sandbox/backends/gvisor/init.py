@@ -48,7 +48,7 @@ def main(settings: "Settings") -> None:
     forwarder.on_packet()  # The proxy's listeners. The reply tells the bridge that all has gone well.
     supervisor.block_signals()
     _thread.start_new_thread(forwarder.loop.run, ())
-    supervisor.supervise((Terminal, Output))
+    supervisor.supervise((Terminal, Output), is_worker=settings["is_single"])
 
 
 def _make_dev(dev: str, size: int) -> None:

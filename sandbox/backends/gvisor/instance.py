@@ -3,6 +3,7 @@
 import fcntl
 import os
 import resource
+import signal
 import socket
 import stat
 import termios
@@ -18,7 +19,7 @@ from sandbox.backends.base import ExecSpec, ProcessHandle, RunContext
 from sandbox.backends.bubblewrap.instance import START_TIMEOUT_SECONDS, BubblewrapInstance
 from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.remount import Change
-from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
+from sandbox.backends.bubblewrap.supervisor_client import SingleCommandClient, SupervisorClient
 from sandbox.backends.gvisor import limits, relay
 from sandbox.backends.gvisor.terminal import TCGETS, TERMIOS_BYTES
 from sandbox.backends.limits.defaults import OOM_SCORE
@@ -35,8 +36,10 @@ _REPLY_TIMEOUT_SECONDS = 10
 
 
 class GvisorInstance(BubblewrapInstance):
-    def __init__(self, bridge: socket.socket, bridge_end: socket.socket, *arguments: Any) -> None:
-        self._bridge, self._bridge_end = bridge, bridge_end
+    def __init__(
+        self, bridge: socket.socket, bridge_end: socket.socket, is_single: bool, *arguments: Any
+    ) -> None:
+        self._bridge, self._bridge_end, self._is_single = bridge, bridge_end, is_single
         self._lock, self._requests, self._is_frozen = threading.Lock(), 0, False
         super().__init__(*arguments)
 
@@ -92,6 +95,10 @@ class GvisorInstance(BubblewrapInstance):
         self._control.recv(1)  # The supervisor's "ready".
 
     def _connect(self, variables: Mapping[str, str], score_file: int | None) -> SupervisorClient:
+        if self._is_single:
+            return SingleCommandClient(
+                self._control, variables, self._root.user, lambda: self._init.signal(signal.SIGKILL)
+            )
         return super()._connect(variables, None)  # The host cannot tell gVisor's processes apart.
 
     def _remount(self, changes: Sequence[Change]) -> bool:

@@ -52,14 +52,16 @@ class GvisorPlan(BubblewrapPlan):
                 capabilities=sum(1 << number for number in capabilities.values()),
                 filter=seccomp.program(fakes_chown=root.fakes_chown, more=_BROKEN_CALLS),
                 shared_memory=defaults.shared_memory(bounds),
+                is_single=single_command is not None,
             )
-            pids = limits.processes(bounds) + limits.SUPERVISORS_TASKS
+            pids = limits.processes(bounds) + limits.SUPERVISORS_TASKS - settings["is_single"]
             own_steps, argv = bundle.build(self.runsc, self.host_mounts, settings, pids)
             for_runsc = ("--cap-add", "ALL", *(() if root.ids else ("--uid", "0", "--gid", "0")))
             steps = (*self.steps, *root.steps(), Step(("--as-pid-1", "--chdir", "/", *for_runsc)))
             return GvisorInstance(
                 bridge,
                 bridge_end,
+                settings["is_single"],
                 self.program,
                 root,
                 (*steps, *own_steps, *self.last_steps),
