@@ -231,7 +231,9 @@ def _run_command(channel: _socket.socket, poller: "select.poll", wakeup_read: in
     argv, env, cwd, slots, umask, user, terminal_state = marshal.loads(body)
     *stdio, terminal = [None if slot is None else descriptors[slot] for slot in slots]
     relay: Any = None
-    outputs = {fd: relays[1](fd, poller) for fd in {*stdio[1:]} if relays and fd and fd != terminal}
+    outputs = {
+        fd: relays[1](fd, poller, bool(user)) for fd in {*stdio[1:]} if relays and fd and fd != terminal
+    }
     stdio[1:] = [outputs[fd].write_end if fd in outputs else fd for fd in stdio[1:]]
     descriptors += [output.write_end for output in outputs.values()]
     if relays and terminal is not None:

@@ -10,11 +10,27 @@ import select
 _CHUNK_BYTES, _LARGEST_PIPE_BYTES = 1 << 16, 1 << 20
 
 
+def _open_pipe() -> tuple[int, int]:
+    """One that every user can open as /dev/stdout. gVisor cannot change the mode of a pipe with no name."""
+    path = f"/dev/shm/.{os.urandom(16).hex()}"
+    try:
+        os.mkfifo(path, 0o600)
+    except OSError:
+        return os.pipe()
+    ends = (
+        os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW),
+        os.open(path, os.O_WRONLY | os.O_NOFOLLOW),
+    )
+    os.unlink(path)
+    os.fchmod(ends[1], 0o666)
+    return ends
+
+
 class Output:
     """The command writes to `write_end`, which the caller closes. Call `step` whenever `poller` wakes."""
 
-    def __init__(self, host: int, poller: "select.poll") -> None:
-        self._source, self.write_end = os.pipe()
+    def __init__(self, host: int, poller: "select.poll", for_any_user: bool) -> None:
+        self._source, self.write_end = _open_pipe() if for_any_user else os.pipe()
         self._host, self._poller = os.dup(host), poller
         self._pending = b""
         self.is_open, self.owed = True, 0

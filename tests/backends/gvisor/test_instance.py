@@ -126,3 +126,12 @@ def test_an_image_needs_no_shell_and_none_of_its_code_runs_outside_the_filter(gv
     ok(box.cli("stop"))
     ok(box.cli("up"))
     assert set(ok(env.cli("exec", "--in", "dev", "--", "cat", "/loaded"))) == {"2"}
+
+
+@pytest.mark.slow
+def test_another_user_can_open_its_streams_by_name_and_loses_no_output(gvisor_env, tmp_path_factory):
+    env = images.use_debian(gvisor_env, tmp_path_factory)
+    script = "cat /dev/stdin > /dev/stderr; ls -A /dev/shm; dd if=/dev/zero of=/dev/stdout bs=1M count=1 status=none"
+    with Sandbox(Policy(**env.settings, filesystem={"writable_root": True}), env.work) as box:
+        result = box.run(["sh", "-c", script], input=b"in", user="nobody")
+    assert (result.stdout, result.stderr) == (bytes(1 << 20), b"in")
