@@ -19,6 +19,18 @@ COUNT = 65536
 HOW_TO_GET_MORE = (
     "for more users: install newuidmap (uidmap), and get 65536 ids in /etc/subuid and /etc/subgid"
 )
+# Those of root in an image, with their numbers.
+# Without SETFCAP, which would let it give a file in the workspace capabilities that hold on the host.
+CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "NET_BIND_SERVICE": 10,
+}
 # For root, who can map any ids: the range that systemd reserves for the owners of files in images.
 _ROOTS_FIRST = 0x7FFE0000
 

@@ -94,7 +94,7 @@ def execute(
             outcome,
             argv,
             session.timeout,
-            lambda output: session.hints(output, str(session.cwd), argv, outcome.status),
+            lambda output: for_failure(session, output, str(session.cwd), argv, outcome.status),
         )
         profile = profiles.for_command(argv[0]) if outcome.status or session.blocked else None
         if profile and profile not in policy.programs:

@@ -19,6 +19,7 @@ from sandbox.filesystem import (
     git_copies,
     globs,
     grants,
+    guest_paths,
     hardlinks,
     installation,
     package_managers,
@@ -31,23 +32,19 @@ from sandbox.filesystem.bounds import Bounds
 from sandbox.filesystem.kept_home import KeptHome
 from sandbox.filesystem.mounts import (
     CAPTURE_REASON,
-    HOST_TOOL_ROLES,
     WORKTREE_MARKER,
     Access,
     Mount,
     Mounts,
     Role,
     check_count,
-    is_in_image,
 )
 from sandbox.filesystem.protected import Inventory, bound_sockets, protected_paths, take_inventory
 from sandbox.filesystem.scan import Scanner
 from sandbox.filesystem.system import system_mounts
 from sandbox.filesystem.toolchains import toolchain_paths
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
-from sandbox.policy import anchors
 from sandbox.policy.models import Filesystem, Policy
-from sandbox.policy.system_policy import SystemPolicy
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
@@ -135,26 +132,8 @@ def build_mount_plan(
     """
     run_policy = run_policy or Policy()
     kept_home = KeptHome.of(str(workspace), run_policy.programs) if policy.keep_home else own_home
-    if policy.workspace_at:
-        moved = {
-            key: _with_hosts_paths(getattr(policy, key), policy.workspace_at) for key in ("hide", "protect")
-        }
-        policy = policy.model_copy(update=moved)
-    builder = _PlanBuilder(policy, str(workspace), environ, kept_home)
+    builder = _PlanBuilder(guest_paths.with_hosts_patterns(policy), str(workspace), environ, kept_home)
     return builder.build(run_policy, command, capture)
-
-
-def _with_hosts_paths(patterns: tuple[str, ...], workspace_at: str) -> tuple[str, ...]:
-    """A pattern that names the workspace as commands find it holds for the workspace too."""
-    typed = (
-        "/" + anchors.split(pattern)[1].lstrip("/")
-        for pattern in patterns
-        if anchors.split(pattern)[1][:1] == "/"
-    )
-    return (
-        *patterns,
-        *(f".{pattern[len(workspace_at) :]}" for pattern in typed if within(pattern, workspace_at)),
-    )
 
 
 class _PlanBuilder:
@@ -221,7 +200,9 @@ class _PlanBuilder:
         self.add_sockets(inventory)
         self.add_user_restrictions()
         if has_image:
-            self.warn_of_patterns_in_image()
+            self.warnings += guest_paths.void_patterns(
+                self.policy, self.workspace, self.home.real, self.mounts
+            )
         self.hide_captures(capture)
         self.guard_hard_links(hidden_dotenvs, [scanner.root for scanner in scanned])
 
@@ -268,7 +249,7 @@ class _PlanBuilder:
             warnings=(*self.warnings, *git_copies.warnings(self.mounts, self.workspace)),
             left_out=tuple(left_out),
             image=("writable" if self.policy.writable_root else "read-only") if has_image else None,
-            workspace_at=self.find_workspace_place(),
+            workspace_at=guest_paths.workspace_place(self.policy, self.workspace, self.mounts),
         )
 
     # Allowed paths.
@@ -323,21 +304,6 @@ class _PlanBuilder:
             if is_default and self.mounts.is_visible(os.path.dirname(inner.path)):
                 self.mounts.remove(inner.path)
         self.add_symlinks(grant, role)
-
-    def find_workspace_place(self) -> str | None:
-        """The mount point must neither be made in a folder of the host, nor cover another mount."""
-        if (at := self.policy.workspace_at) in (None, self.workspace) or not at:
-            return None
-        over = self.mounts.covering(at)
-        for mount in (*filter(None, [over]), *self.mounts.below(at)):
-            is_covered = within(mount.path, at)
-            if mount.role not in HOST_TOOL_ROLES and (
-                is_covered or mount.role != "private" or mount.access == "parent"
-            ):
-                raise PolicyError(
-                    f"--workspace-at {at} is in the way of {mount.path} ({mount.why}); choose another path"
-                )
-        return at
 
     def check_redirected_grants(self) -> None:
         """A grant through a planted symlink has added nothing. That is an error, unless there was nothing to add."""
@@ -443,21 +409,6 @@ class _PlanBuilder:
                 raise PolicyError(f"--hide {pattern} would hide the workspace itself")
             self.restrict(path, "hide", "hidden", why := f"hidden by --hide {pattern}")
             self.matched[path] = Mount(path, "hide", "hidden", why, folder=False)
-
-    def warn_of_patterns_in_image(self) -> None:
-        """Those of the system policy are not the user's to change, and are meant for the host's files."""
-        system, at = SystemPolicy.load(), self.policy.workspace_at
-        for key in ("hide", "protect") if self.policy.writable_root else ("hide",):
-            for pattern in sorted({*getattr(self.policy, key)} - {*system.imposed_paths(key)}):
-                start = os.path.normpath(globs.split(pattern, self.workspace)[0])
-                if (
-                    is_in_image(start, self.mounts)
-                    and not (at and within(start, at))
-                    and not within(start, self.home.real)
-                ):
-                    self.warnings.append(
-                        f"{key} guards only the host's files, and not the image's own {start}"
-                    )
 
     def hide_captures(self, new: str | None) -> None:
         """Captured traffic, this run's or an earlier one's, is hidden whatever is granted."""

@@ -1,7 +1,6 @@
 """`Session` owns one run: its effective policy, audit log, proxy and sandbox instance, and the cleanup after it."""
 
 import os
-import shlex
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +29,7 @@ from sandbox.egress.blocked import Blocked
 from sandbox.egress.capture_file import CaptureFile
 from sandbox.egress.placeholders import Placeholders
 from sandbox.egress.proxy_manager import ProxyManager
-from sandbox.filesystem import explain, leftovers, quarantine
+from sandbox.filesystem import leftovers, quarantine
 from sandbox.filesystem.changed_files import ChangedFiles
 from sandbox.filesystem.grants import check_cwd, real_workspace
 from sandbox.filesystem.kept_home import KeptHome, placeholders_file
@@ -40,7 +39,7 @@ from sandbox.filesystem.user_settings import UserSettings
 from sandbox.policy import layers, taint_store
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import SystemPolicy
-from sandbox.runtime import kept_root, post_run_scan, project_hints
+from sandbox.runtime import hints, kept_root, post_run_scan
 from sandbox.runtime.disk import DiskWatch
 from sandbox.runtime.git_notices import GitWatcher
 from sandbox.runtime.private_folders import RunFolders
@@ -48,7 +47,7 @@ from sandbox.runtime.run_config import RunConfig
 from sandbox.util.errors import AuditLogError, PolicyError, SandboxError, UnavailableError
 from sandbox.util.eventloop import EventLoop
 from sandbox.util.pathnames import link_target
-from sandbox.util.text import listing, say
+from sandbox.util.text import say
 
 if TYPE_CHECKING:
     from sandbox.review.staged_workspace import StagedWorkspace
@@ -247,23 +246,6 @@ class Session:
         self.warn(*met.values())
         return list(met.values())
 
-    def hints(self, stderr: str, cwd: str, argv: Sequence[str], status: int) -> list[str]:
-        """About the errors in a command's last output that the sandbox may have caused.
-
-        `argv` is given only for a command that a person typed.
-        """
-        hints = [*explain.hints(self.mount_plan, stderr, cwd), *project_hints.hints(self, stderr, argv)]
-        if argv and status and self.capabilities.layers and not self.policy.filesystem.host_caches:
-            hints += explain.cache_hints(self.mount_plan, stderr)
-        hints += [*self.settings.hints_for(stderr), *self.instance.hints(stderr)]
-        hints += self.instance.limits.hints(stderr, status) if self.instance.limits else ()
-        if argv and not self.capabilities.own_network:  # Elsewhere the proxy sees such a connection.
-            hints += explain.host_ports(f"{' '.join(argv)}\n{stderr}", self.policy.network.ports)
-        if status in (126, 127) and self.mount_plan.left_out:
-            left_out = listing(self.mount_plan.left_out, str(self.workspace))
-            hints.append(f"the system policy keeps these toolchains out of reach: {left_out}")
-        return hints
-
     def quarantine_scan(self, is_news: Callable[[str], bool] = bool) -> quarantine.QuarantineResult:
         """Every process in the sandbox must be dead. `is_news` chooses among the files that are only reported."""
         self.instance.reclaim_files()
@@ -414,26 +396,13 @@ class Session:
                 cleanup.callback(self.check_limits, is_last=True)
                 # By default a user has only 128 inotify instances, which many sandboxes would use up.
                 if self.ends_with_process:
-                    self._name_blank_files_if_read(cleanup)
+                    hints.name_blank_files_if_read(self, cleanup)
                 context.watchdog.start()
                 self._cleanup.enter_context(cleanup.pop_all())
         except OverlayError:
             if not overlay:
                 raise
             self._launch(backend, context, single_command, overlay=False)
-
-    def _name_blank_files_if_read(self, cleanup: ExitStack) -> None:
-        if blank := [m.path for m in self.mount_plan.mounts if (m.access, m.role) == ("blank", "hidden")]:
-            was_read = self.instance.watch_blank_files()
-            flag = shlex.quote(os.path.relpath(blank[0], self.cwd)) if len(blank) == 1 else "FILE"
-            cure = f"to show it: --read {flag}"
-            if self.policy.servers:
-                cure = f"to pass its variables, and keep the model's key outside: --env-file {flag}"
-            notice = (
-                f"the run read a hidden dotenv file, which is empty here: {listing(blank, str(self.workspace))}\n"
-                + cure
-            )
-            cleanup.callback(lambda: self.notices.append(notice) if was_read() else None)
 
     def _grants(self) -> dict[str, list[str]]:
         """Every path of the host that the sandbox is given, whether the user asked for it or not."""

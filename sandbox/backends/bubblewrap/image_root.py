@@ -16,6 +16,7 @@ from sandbox.backends.bubblewrap.remount import Change
 from sandbox.backends.bubblewrap.root import HostRoot, leaves_link
 from sandbox.backends.bubblewrap.switch_root import IMAGE, SETUP, WORK, NewRoot
 from sandbox.backends.guest_files import CA_BUNDLE_PATHS, GUEST_FOLDER
+from sandbox.backends.idmap import CAPABILITIES
 from sandbox.filesystem import environment, scratch
 from sandbox.filesystem.mounts import HOST_TOOL_ROLES, Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
@@ -23,17 +24,6 @@ from sandbox.policy.models import Policy, account_of
 from sandbox.policy.taint import ctime
 from sandbox.util.pathnames import ancestors
 
-# Without SETFCAP, which would let it give a file in the workspace capabilities that hold on the host.
-CAPABILITIES = {
-    "CHOWN": 0,
-    "DAC_OVERRIDE": 1,
-    "FOWNER": 3,
-    "FSETID": 4,
-    "KILL": 5,
-    "SETGID": 6,
-    "SETUID": 7,
-    "NET_BIND_SERVICE": 10,
-}
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OWN, _FROZEN = f"{SETUP}/own", f"{SETUP}/l"  # Short, since an overlay's options must fit in a page.
 

@@ -12,8 +12,9 @@ from sandbox.backends.docker.engine import Engine, bind
 from sandbox.backends.docker.kept_image import KeptImage
 from sandbox.backends.docker.layout import PINNED_VIEW, container_mounts, guest_mounts
 from sandbox.backends.docker.plan import DockerPlan
-from sandbox.backends.docker.users import CA_BUNDLE, CAPABILITIES
+from sandbox.backends.docker.users import CA_BUNDLE
 from sandbox.backends.guest_files import GUEST_FOLDER
+from sandbox.backends.idmap import CAPABILITIES
 from sandbox.backends.sockets import chooser, find_socket
 from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mount, Mounts, check_count

@@ -12,7 +12,7 @@ from typing import Any
 from sandbox.backends.docker import podman
 from sandbox.backends.docker.exec import Container
 from sandbox.backends.docker.limits import OWN_PROCESSES
-from sandbox.backends.docker.users import CAPABILITIES
+from sandbox.backends.idmap import CAPABILITIES
 from sandbox.policy.models import Limits
 from sandbox.util import mountinfo
 from sandbox.util.errors import SandboxError

@@ -11,17 +11,6 @@ from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.backends.oci.accounts import Accounts
 from sandbox.util.pathnames import ancestors
 
-# With their numbers. SETFCAP would let root give a file in the workspace capabilities that hold on the host.
-CAPABILITIES = {
-    "CHOWN": 0,
-    "DAC_OVERRIDE": 1,
-    "FOWNER": 3,
-    "FSETID": 4,
-    "KILL": 5,
-    "SETGID": 6,
-    "SETUID": 7,
-    "NET_BIND_SERVICE": 10,
-}
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 ROOT = "0:0"
 # The second place is where update-ca-certificates finds it.

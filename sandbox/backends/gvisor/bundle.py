@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from sandbox.backends.bubblewrap.args import Step, file_step
 from sandbox.backends.bubblewrap.entrypoint import python_steps
-from sandbox.backends.bubblewrap.image_root import CAPABILITIES
+from sandbox.backends.idmap import CAPABILITIES
 from sandbox.filesystem.mounts import Mounts
 
 FOLDER = "/dev/.gvisor"  # /dev moves into an image with all that it holds, and gVisor shows its own.

@@ -11,10 +11,10 @@ from sandbox.backends import seccomp
 from sandbox.backends.base import ExecSpec, Instance, RunContext
 from sandbox.backends.bubblewrap.args import Step
 from sandbox.backends.bubblewrap.entrypoint import Entrypoint
-from sandbox.backends.bubblewrap.image_root import CAPABILITIES
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
 from sandbox.backends.gvisor import bundle, limits
 from sandbox.backends.gvisor.instance import GvisorInstance
+from sandbox.backends.idmap import CAPABILITIES
 from sandbox.backends.limits import defaults
 from sandbox.egress.netns_helper import GUEST_ADDRESS
 

@@ -18,7 +18,7 @@ from sandbox.policy.layers import extended
 from sandbox.policy.models import Policy
 from sandbox.policy.system_policy import CeilingError, SystemPolicy
 from sandbox.policy.updates import KEYS, Update
-from sandbox.runtime import protocol
+from sandbox.runtime import hints, protocol
 from sandbox.runtime.owner.job import Job, JobRequest
 from sandbox.runtime.owner.jobs import JobTable
 from sandbox.runtime.owner.model_calls import ModelCalls
@@ -300,7 +300,10 @@ class Owner:
         self, peer: Peer, _: object, stderr: str, cwd: str, argv: list[str], status: int
     ) -> list[str]:
         name = self.session.run_config.name
-        return [blocked.hint_for(hint, name) for hint in self.session.hints(stderr, cwd, argv, status)]
+        return [
+            blocked.hint_for(hint, name)
+            for hint in hints.for_failure(self.session, stderr, cwd, argv, status)
+        ]
 
     def op_guest_path(self, peer: Peer, _: object, path: str) -> str:
         return self.session.instance.to_guest_path(path)
