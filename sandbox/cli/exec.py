@@ -15,6 +15,7 @@ from sandbox.filesystem import explain
 from sandbox.policy import profiles
 from sandbox.runtime import inner_sandboxes
 from sandbox.runtime.foreground import CommandOutcome, Foreground
+from sandbox.runtime.hints import for_failure
 from sandbox.runtime.job_control import JobControl
 from sandbox.runtime.run_config import RunConfig
 from sandbox.runtime.session import Session
