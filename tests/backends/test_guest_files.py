@@ -16,7 +16,7 @@ from sandbox.filesystem.user_settings import UserSettings
 
 def test_a_kept_or_set_variable_does_not_replace_a_placeholder(env):
     settings = {"keep": ["SERVICE_TOKEN", "MODE"], "set": {"SERVICE_TOKEN": SECRET}}
-    policy = SimpleNamespace(env=Policy(env=settings).env, secrets={"SERVICE_TOKEN": None})
+    policy = Policy(env=settings, secrets={"SERVICE_TOKEN": ["example.com"]})
     mount_plan = build_mount_plan(Policy().filesystem, env.work, env.environ)
     spec = SandboxSpec("run", policy, mount_plan, {}, env.environ | {"MODE": "kept"}, None)
     variables = guest_files.variables(spec, GuestEnv({"SERVICE_TOKEN": "placeholder"}, {}, "", ""), "/guest")

@@ -38,7 +38,10 @@ def anyio_backend():
 class TestLangChainsOwnSuite(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     def sandbox(self):
-        with SandboxBackend() as backend:
+        with SandboxBackend(Policy(env={"set": {"PATH": "/tmp/bin:/usr/bin:/bin"}})) as backend:
+            backend.execute(
+                "mkdir /tmp/bin && ln -s /usr/bin/python3 /tmp/bin/python"
+            )  # Two tests call it that.
             yield backend
 
     @pytest.fixture(autouse=True)

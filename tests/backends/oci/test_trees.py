@@ -32,7 +32,7 @@ IMAGE = Image(
 PREPARE = """
 import contextlib, os, sys
 from sandbox.backends.oci import cache
-print(cache.prepare(*sys.argv[1:], cache.Taint(), os.environ, os.getcwd(), contextlib.ExitStack())[0].root)
+print(cache.prepare(*sys.argv[1:], cache.Taint(), os.environ, os.getcwd(), contextlib.ExitStack(), None)[0].root)
 """
 # As in scripts/test-as-user, a tmpfs replaces a closed folder above the checkout.
 AS_NOBODY = """
