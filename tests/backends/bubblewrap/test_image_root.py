@@ -13,6 +13,7 @@ from support.env import COMMAND, SECRET, ok, put, wait_for
 from support.named import Named
 
 from sandbox import Policy, PolicyError, Sandbox
+from sandbox.backends.bubblewrap.switch_root import IMAGE
 from sandbox.backends.idmap import IdMap
 
 TOOLS = ("sh", "cat", "ls", "id", "mv", "touch", "sleep")
@@ -62,7 +63,7 @@ def test_no_code_of_the_image_runs_before_the_guards_or_outside(env, flags):
     )
     env.repo()
     library = oci.file("plant.so", (env.root / "plant.so").read_bytes(), 0o755)
-    use(env, library, oci.file("etc/ld.so.preload", "/plant.so"), Env=["LD_PRELOAD=/plant.so"])
+    use(env, library, oci.file("etc/ld.so.preload", "/plant.so"), Env=[f"LD_PRELOAD={IMAGE}/plant.so"])
     ok(env.run("id", flags=flags))
     assert (env.work / "ran").exists()
     assert not (env.work / ".git/hooks/pre-commit").exists() and not (env.home / "out").exists()
@@ -236,3 +237,8 @@ def test_a_void_pattern_and_a_root_that_is_not_resumed_get_a_warning(env):
     assert use(env).sh("touch held /dropped", flags).stderr.count("not the image's own") == 1
     result = env.sh("ls held /dropped", ["--resume", "last"])
     assert result.stdout == "held\n" and "changes to the root were not resumed" in result.stderr
+
+
+def test_a_rescued_file_of_another_user_is_the_callers(env):
+    ok(use(env, tools=(*TOOLS, "chown")).sh("echo work > ~/work && chown app: ~/work", ["--user", "root"]))
+    assert [path.stat().st_uid for path in env.state.glob("rescued/*/home/work")] == [os.getuid()]
