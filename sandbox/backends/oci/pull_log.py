@@ -19,7 +19,7 @@ from sandbox.util.errors import FAILED
 
 @contextmanager
 def recorded(
-    name: str, server: str, audit: Audit, workspace: str, environ: Mapping[str, str]
+    name: str, server: str | None, audit: Audit, workspace: str, environ: Mapping[str, str]
 ) -> Iterator[None]:
     """`audit` has the labels and collectors of the run that needs the image."""
     imposed = SystemPolicy.load().layer.tables.get("audit", {})
@@ -30,6 +30,7 @@ def recorded(
     log = RunLog(
         runs.new_id(), policy, Path(workspace), known_credentials.of_policy(policy, environ), is_last=False
     )
+    server = server or "*"
     host, _, port = (server if re.search(r":\d+$", server) else f"{server}:443").rpartition(":")
     error = None
     try:

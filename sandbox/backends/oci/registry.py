@@ -16,7 +16,6 @@ from sandbox.policy.taint import Taint
 from sandbox.util import progress
 from sandbox.util.errors import SandboxError
 
-_DEFAULT_NAMES, _DEFAULT_SERVER = ("example.com", "index.example.com"), "registry-1.example.com"
 _HINTS = {
     "HTTP response to HTTPS client": (
         "to allow plain HTTP, put this in ~/.config/containers/registries.conf:\n"
@@ -32,8 +31,7 @@ class Skopeo:
         """With `is_pinned`, the system policy itself names this image."""
         first, slash, _ = name.partition("/")
         is_host = slash and (first == "localhost" or first != first.lower() or set(first) & set(".:"))
-        self._host = first if is_host else _DEFAULT_NAMES[0]
-        self.server = _DEFAULT_SERVER if self._host in _DEFAULT_NAMES else self._host
+        self.server = first if is_host else None  # For a short name, skopeo chooses one.
         # skopeo takes no tag beside a digest, and Docker ignores it.
         tagged, at, digest = name.partition("@")
         has_both = at and ":" in tagged.rpartition("/")[2]
@@ -73,7 +71,7 @@ class Skopeo:
                     budget.check(_size(folder))
         except SandboxError as error:
             hint = next((f"\n{hint}" for sign, hint in _HINTS.items() if sign in str(error)), "")
-            raise SandboxError(f"{error}{hint.format(host=self._host)}") from None
+            raise SandboxError(f"{error}{hint.format(host=self.server or 'REGISTRY')}") from None
 
         def files(name: str) -> str | None:
             return path if os.path.isfile(path := f"{folder}/{name}") else None
@@ -83,8 +81,12 @@ class Skopeo:
     def _check_system_policy(self, is_pinned: bool) -> None:
         """skopeo runs outside the proxy."""
         system = SystemPolicy.load()
-        if not is_pinned:
+        if not is_pinned and self.server:
             system.check_server("the image's registry", f"https://{self.server}/v2", "GET")
+        elif not is_pinned and (system.allow is not None or system.value("network", "deny")):
+            raise system.exceeded(
+                "the system policy bounds the network, so an image's name must start with its registry"
+            )
         for scheme in ("http", "https"):
             if url := self._environ.get(f"{scheme.upper()}_PROXY") or self._environ.get(f"{scheme}_proxy"):
                 system.check_proxies({scheme: url if "://" in url else f"http://{url}"})

@@ -9,6 +9,7 @@ from support.oci import Image, file
 
 from sandbox.backends.oci import registry as module
 from sandbox.policy.system_policy import CeilingError
+from sandbox.policy.taint import Taint
 from sandbox.util.errors import SandboxError
 
 ONE, TWO = Image([file("version", "1")]), Image([file("version", "2")])
@@ -80,6 +81,8 @@ def test_the_system_policy_bounds_the_registry(env, registry, system_policy):
         system_policy(f"network.{bound}")
         with pytest.raises(CeilingError, match=f"the image's registry: {registry.host} exceeds"):
             oci.prepare(env, first)
+        with pytest.raises(CeilingError, match="must start with its registry"):
+            module.Skopeo("team/app", Taint(), env.environ, is_pinned=False)
     system_policy(f"network.allow = {json.dumps([f'GET {registry.host}'])}")
     with pytest.raises(CeilingError, match=r"HTTPS_PROXY: 127\.0\.0\.1:1 exceeds"):
         oci.prepare(env, first, https_proxy="127.0.0.1:1")
