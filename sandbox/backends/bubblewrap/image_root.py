@@ -115,6 +115,9 @@ class ImageRoot(HostRoot):
             if not os.path.exists(self.upper):
                 os.mkdir(self.upper)
                 os.chmod(self.upper, 0o755)
+        # Scripts tell a distribution by such folders, so an image that lacks one does not get it.
+        absent = tuple(f"{top}/" for top in ("/etc/apt", "/etc/pki") if not os.path.isdir(image.root + top))
+        self._files = {path: self._files[path] for path in self._files if not path.startswith(absent)}
         if self._is_writable and not self._keeps_home:
             private = Path(scratch.host_folder(spec.run, plan.home))
             settings = (path for path in private.rglob("*") if path.is_file())

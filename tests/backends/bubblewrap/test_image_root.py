@@ -242,3 +242,9 @@ def test_a_void_pattern_and_a_root_that_is_not_resumed_get_a_warning(env):
 def test_a_rescued_file_of_another_user_is_the_callers(env):
     ok(use(env, tools=(*TOOLS, "chown")).sh("echo work > ~/work && chown app: ~/work", ["--user", "root"]))
     assert [path.stat().st_uid for path in env.state.glob("rescued/*/home/work")] == [os.getuid()]
+
+
+def test_an_image_gets_the_runs_ca_but_no_folder_of_another_distribution(env):
+    script = "ls /etc; cat /etc/ssl/certs/ca-certificates.crt"
+    output = ok(use(env).sh(script, ["--allow", "example.com"]))
+    assert "BEGIN CERTIFICATE" in output and {"apt", "pki"}.isdisjoint(output.split())
