@@ -168,6 +168,7 @@ def test_the_workspace_cannot_be_put_on_another_mount(backend_env):
     assert os.listdir(backend_env.work) == []
 
 
+@pytest.mark.slow_on("docker")
 def test_the_root_counts_toward_the_disk_limit(image_env):
     flags = [*ROOT, "--disk", "8M"]
     ok(image_env.sh("head -c 1M /dev/zero > /opt/small", flags))
@@ -224,6 +225,7 @@ def test_a_fork_has_the_private_files_of_other_users(image_env):
         assert ok(copy.sh("cat d/x")) == "theirs\n"
 
 
+@pytest.mark.slow_on("docker")
 def test_root_cannot_pass_the_process_limit_as_several_users(image_env):
     each = "setpriv --reuid $user sh -c 'for n in 1 2 3 4 5 6; do sleep 5 & done'"
     script = f"for user in 1 2 3 4 5 6; do {each}; done; set -- /proc/[0-9]*; echo $#"
@@ -231,6 +233,7 @@ def test_root_cannot_pass_the_process_limit_as_several_users(image_env):
     assert any(words in result.stderr for words in ("needs a cgroup", "cgroup v2", "for each user", "fork"))
 
 
+@pytest.mark.slow_on("docker")
 def test_a_pattern_may_name_the_workspace_as_commands_find_it(backend_env):
     for name in ("key.txt", "sub/a.pem", "tests/one", "open"):
         put(backend_env.work / name, "shown" if name == "open" else SECRET * (name != "tests/one"))
@@ -253,6 +256,7 @@ def test_a_copied_setting_follows_the_hosts_until_a_command_changes_it(image_env
     assert "mine" in restart_with("third")
 
 
+@pytest.mark.slow_on("docker")
 def test_a_download_of_a_moved_workspace_has_its_git_config_and_no_mask(backend_env):
     backend_env.repo()
     put(backend_env.work / ".env", SECRET)

@@ -178,6 +178,7 @@ USER worker
     assert trials(env, task, "--agent", "oracle", DOCKER_HOST="unix:///nowhere")["task"][1] == 1
 
 
+@pytest.mark.slow
 async def test_the_images_user_and_folder_hold_and_files_go_both_ways(env, monkeypatch):
     dockerfile = "FROM sandbox-test-base\nRUN useradd worker && mkdir /app && echo built > /app/given\n"
     task = make_task(
