@@ -32,12 +32,8 @@ class MountMonitor:
         pinned_view: str,
         anchors: Iterable[str] = (),
     ) -> None:
-        self._pinned_view, self._plan, self._anchors, mounts = (
-            pinned_view,
-            mount_plan,
-            set(anchors),
-            mount_plan.mounts,
-        )
+        self._pinned_view, self._plan, self._anchors = pinned_view, mount_plan, set(anchors)
+        mounts = mount_plan.mounts
         self._pid, self._mounts, self._context, self._remount = pid, mounts, context, remount
         self._granted_sockets = {
             mount.path for mount in mounts if mount.role == "socket" and mount.access == "read"

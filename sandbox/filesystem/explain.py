@@ -151,15 +151,11 @@ def _hint(access: PathAccess, kinds: set[str]) -> dict[str, str]:
     mounts, parent = access.mount_plan.mounts, os.path.dirname(access.path)
     plan = access.mount_plan
     is_unmounted = plan.image and not access.mount and not within(access.path, plan.home)
-    if access.is_in_image or (
-        is_unmounted and "write" in kinds
-    ):  # A grant would cover the image's own folder.
-        is_refused = "write" in kinds and access.mount_plan.image == "read-only"
-        return (
-            {"image": "the image is read-only\nto change it, in a private layer: --writable-root"}
-            if is_refused
-            else {}
-        )
+    if plan.image == "read-only" and "write" in kinds and (access.is_in_image or is_unmounted):
+        # A grant would cover the image's own folder.
+        return {"image": "the image is read-only\nto change it, in a private layer: --writable-root"}
+    if access.is_in_image or (is_unmounted and "write" in kinds):
+        return {}
     guarded = [mount for mount in mounts.below(access.path) if mount.access != "write"]
     if "busy" in kinds and access.writable and guarded:
         return {access.path: _busy_hint(access, guarded)}

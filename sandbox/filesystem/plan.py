@@ -48,7 +48,7 @@ from sandbox.policy.models import Filesystem, Policy
 from sandbox.policy.taint import Taint, link_guards, planted_link_error
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError
-from sandbox.util.pathnames import Trace, ancestors, folders_above, tracer, within, within_any
+from sandbox.util.pathnames import Trace, ancestors, folders_above, moved, tracer, within, within_any
 
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 
@@ -95,12 +95,10 @@ class MountPlan:
     image: Literal["read-only", "writable"] | None = None
 
     def to_guest(self, path: str) -> str:
-        is_moved = self.workspace_at and within(path, self.workspace)
-        return f"{self.workspace_at}{path[len(self.workspace) :]}" if is_moved else path
+        return moved(path, self.workspace, self.workspace_at) if self.workspace_at else path
 
     def to_host(self, path: str) -> str:
-        at = self.workspace_at
-        return self.workspace + path[len(at) :] if at and within(path, at) else path
+        return moved(path, self.workspace_at, self.workspace) if self.workspace_at else path
 
     def user_settings(self, *, host_tools: bool) -> UserSettings:
         return self.settings | self.tool_settings if host_tools else self.settings

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from sandbox.filesystem import caches
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.util import mountinfo
-from sandbox.util.pathnames import ancestors, within
+from sandbox.util.pathnames import ancestors, moved, within
 
 # look     needs only that the path exists
 # write    changes a file that exists, or its attributes
@@ -44,7 +44,7 @@ def _data() -> dict[str, Any]:
 class Refusals:
     """`root` is where the host finds the sandbox's files. `copies` are the paths of copied settings files.
 
-    `moved` has the workspace's path on the host and inside, if those differ.
+    `workspaces` has the workspace's path on the host and inside, if those differ.
     """
 
     def __init__(
@@ -53,10 +53,10 @@ class Refusals:
         mounts: Mounts,
         home: str,
         copies: Container[str],
-        moved: tuple[str, str] | None = None,
+        workspaces: tuple[str, str] | None = None,
         has_image: bool = False,
     ) -> None:
-        self._moved, self._has_image = moved, has_image
+        self._workspaces, self._has_image = workspaces, has_image
         self.root, self._mounts, self._home, self._copies = root, mounts, home, copies
         self._host_kinds = {entry.path: entry.kind for entry in mountinfo.read("self")}
         self._routine = _data()["routine"]
@@ -76,8 +76,8 @@ class Refusals:
 
     def is_refused(self, operation: Operation, real: str) -> bool:
         """`real` is a path in the sandbox with no symlink on the way."""
-        if self._moved and within(real, self._moved[1]):
-            real = self._moved[0] + real[len(self._moved[1]) :]
+        if self._workspaces:
+            real = moved(real, *reversed(self._workspaces))
         # An image's own files are not the host's, so what would work outside says nothing about them.
         if real.startswith("/proc/") or (self._has_image and not self._mounts.covering(real)):
             return False
@@ -138,9 +138,7 @@ class Refusals:
         return os.access(real, os.W_OK if ACCESS[operation] == "write" else os.R_OK)
 
     def _inside(self, path: str) -> str:
-        if self._moved and within(path, self._moved[0]):
-            path = self._moved[1] + path[len(self._moved[0]) :]
-        return self.root + path
+        return self.root + (moved(path, *self._workspaces) if self._workspaces else path)
 
     def _is_read_only(self, real: str) -> bool:
         try:

@@ -44,6 +44,12 @@ def create(run: str, mounts: Mounts, home: str, files: Mapping[str, bytes]) -> d
     return folders
 
 
+def home_files(folder: str) -> dict[str, bytes]:
+    """The settings that `create` has put in a private home. Ask before any sandbox is given that folder."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def read_only_parents(mounts: Mounts, home: str) -> Iterator[Mount]:
     """The folders on the way to the workspace or a grant look like the host's, so `mv notes.txt ..` must fail.
 

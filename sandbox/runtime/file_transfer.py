@@ -23,7 +23,7 @@ from sandbox.runtime.unpack import Unpacker
 from sandbox.util import paths
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.files import open_folder
-from sandbox.util.pathnames import within, within_any
+from sandbox.util.pathnames import moved, within, within_any
 from sandbox.util.text import listing, say
 
 _BLOCK_BYTES = 1 << 18
@@ -129,8 +129,8 @@ class FileTransfer:
         resolved = guest_io.output_of(wait_or_kill(self._start(_RESOLVE_SCRIPT, inside, b"")), source)
         top = os.fsdecode(resolved).removesuffix("\n")
         greeting = self._connection.greeting
-        if (at := greeting.get("workspace_at")) and within(top, at):
-            top = greeting["workspace"] + top[len(at) :]
+        if at := greeting.get("workspace_at"):
+            top = moved(top, at, greeting["workspace"])
         if top in restrictions["masked"]:
             raise PolicyError(f"{source} is hidden in the sandbox, so there is nothing to copy")
         found: dict[str, bytes | None] = {}

@@ -71,6 +71,11 @@ def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def moved(path: str, old: str, new: str) -> str:
+    """Where `path` is once the folder `old` is at `new`. Neither folder may be `/`."""
+    return new + path[len(old) :] if within(path, old) else path
+
+
 def within_any(path: str, folders: Iterable[str]) -> bool:
     return any(map(within, repeat(path), folders))
 

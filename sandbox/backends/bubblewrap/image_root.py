@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from sandbox.backends import idmap, ownership
 from sandbox.backends.base import ImageInfo, RunContext, SandboxSpec
@@ -119,11 +118,8 @@ class ImageRoot(HostRoot):
         absent = tuple(f"{top}/" for top in ("/etc/apt", "/etc/pki") if not os.path.isdir(image.root + top))
         self._files = {path: self._files[path] for path in self._files if not path.startswith(absent)}
         if self._is_writable and not self._keeps_home:
-            private = Path(scratch.host_folder(spec.run, plan.home))
-            settings = (path for path in private.rglob("*") if path.is_file())
-            self._files |= {
-                f"{self._home}/{path.relative_to(private)}": path.read_bytes() for path in settings
-            }
+            settings = scratch.home_files(scratch.host_folder(spec.run, plan.home))
+            self._files |= {f"{self._home}/{name}": content for name, content in settings.items()}
         elif not self._keeps_home:
             os.makedirs(f"{self._own}/home-work", exist_ok=True)
 

@@ -15,10 +15,10 @@ from sandbox.backends.base import RunContext, SandboxSpec
 from sandbox.backends.docker import chown, images
 from sandbox.backends.docker.engine import Engine, bind, demultiplex, docker_errors, one_line
 from sandbox.backends.docker.layout import container_mounts, is_home_in_root
-from sandbox.backends.docker.users import home_files
 from sandbox.filesystem import scratch
 from sandbox.filesystem.mounts import Mount
 from sandbox.filesystem.plan import MountPlan
+from sandbox.filesystem.scratch import home_files
 from sandbox.policy.taint import ctime
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.files import read_below, write_below

@@ -157,7 +157,7 @@ class RootedInstance(DockerInstance):
         self._home, self._settings = plan.home, {}
         if is_home_in_root(spec):
             self._home = self._user.home or plan.home
-            self._settings = users.home_files(scratch.host_folder(spec.run, plan.home))
+            self._settings = scratch.home_files(scratch.host_folder(spec.run, plan.home))
         # A root that has been flattened has lost the image's variables.
         images = dict(item.split("=", 1) for item in base["Config"].get("Env") or () if "=" in item)
         self._variables = images | dict(self._plan.variables) | self._home_variable(self._home)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 from sandbox.backends.base import ExecSpec
@@ -57,13 +56,6 @@ def current_accounts(container: Container) -> Accounts:
 def refused(command: ExecSpec, reason: str) -> ExecSpec:
     argv = ("/bin/sh", "-c", 'printf "%s\\n" "$0" >&2; exit 126', f"sandbox: {reason}")
     return replace(command, argv=argv, cwd="/", user=None)
-
-
-def home_files(folder: str) -> dict[str, bytes]:
-    """The settings that were put in a private home, which no sandbox has been given."""
-    return {
-        str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
-    }
 
 
 def set_up_root(
