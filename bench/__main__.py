@@ -6,7 +6,7 @@ from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
-from bench.harness import Harness
+from bench.harness import PEERS, Harness
 
 AREAS = (
     "startup",
@@ -14,6 +14,7 @@ AREAS = (
     "taint",
     "guards",
     "traffic",
+    "workloads",
     "scale",
     "docker",
     "gvisor",
@@ -33,18 +34,20 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="few rounds and small inputs, to see that it runs"
     )
-    parser.add_argument("--codex", help="Codex's native binary, if it is not on PATH")
+    for peer in PEERS:
+        parser.add_argument(f"--{peer}", help="this peer's native binary, if it is not on PATH")
     parser.add_argument(
         "--baseline", help="the `sandbox` command of an earlier version, for the areas taint and traffic"
     )
     given = parser.parse_args()
     if unknown := set(given.areas) - set(AREAS):
         parser.error(f"there is no area {unknown.pop()}")
+    peers = {name: getattr(given, name) for name in PEERS}
     print("| measure | ours | against | | ratio | target |\n|---|---|---|---|---|---|")
     for area in given.areas or AREAS:
         with (
             tempfile.TemporaryDirectory(prefix="sandbox-bench-", dir="/var/tmp") as scratch,
-            closing(Harness(Path(scratch), given.quick, given.codex, given.baseline)) as harness,
+            closing(Harness(Path(scratch), given.quick, given.baseline, **peers)) as harness,
         ):
             for row in import_module(f"bench.{area}").measure(harness):
                 print(row, flush=True)

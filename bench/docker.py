@@ -18,4 +18,4 @@ def measure(harness: Harness) -> Iterator[Row]:
     }
     ms = harness.medians(trials, 11)
     yield Row("Docker backend, no network", ms["closed"], "`docker run`", ms["docker"], "ms", 1.5)
-    yield Row("Docker backend, with its proxy", ms["open"], "`docker run`", ms["docker"], "ms")
+    yield Row("Docker backend, with its proxy", ms["open"], "`docker run`", ms["docker"], "ms", 2)

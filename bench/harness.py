@@ -15,6 +15,7 @@ from pathlib import Path
 from sandbox.egress import ca
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
+PEERS = ("codex", "nono", "sandlock")
 Argv = Sequence[object]
 _CODEX_CONFIG = """check_for_update_on_startup = false
 default_permissions = ":workspace"
@@ -25,16 +26,27 @@ extends = ":workspace"
 network.enabled = true
 network.domains."127.0.0.1" = "allow"
 """
+_HEADERS = ("stdio", "stdlib", "string", "unistd", "errno", "math", "pthread", "sys/stat", "sys/socket")
+_FUNCTION = """double f{0}_{1}(const char *text, int n) {{
+    double sum = 0;
+    for (int i = 0; i < n; i++) sum += strlen(text + i) > {1} ? sqrt(i * {1}.5) : atoi(text + i % 7);
+    if (sum < 0) fprintf(stderr, "%s: %f\\n", strerror(errno), sum);
+    return sum;
+}}
+"""
+_MAKEFILE = """CFLAGS = -O2 -Iinclude -Ivendor
+app: $(patsubst %.c,%.o,$(wildcard *.c))
+\t$(CC) -o $@ $^ -lm
+"""
 
 
 class Harness:
-    def __init__(
-        self, root: Path, quick: bool, codex: str | None = None, baseline: str | None = None
-    ) -> None:
+    def __init__(self, root: Path, quick: bool, baseline: str | None = None, **peers: str | None) -> None:
         self.root, self.quick, self.cleanup = root, quick, ExitStack()
         self.home, self.work = root / "home", root / "home/project"
         self.work.mkdir(parents=True)
-        self.codex, self.baseline = codex or shutil.which("codex"), baseline
+        self.codex, self.nono, self.sandlock = (peers.get(name) or shutil.which(name) for name in PEERS)
+        self.baseline, self.site = baseline, root / "site"
         (self.home / ".codex").mkdir()
         (self.home / ".codex/config.toml").write_text(_CODEX_CONFIG)
         self.cleanup.callback(os.environ.update, dict(os.environ))
@@ -88,6 +100,19 @@ class Harness:
         profile = ["--enable", "network_proxy", "-P", "net"] if network else ["-P", ":workspace"]
         return [self.codex, "sandbox", *profile, "--", *argv]
 
+    def c_project(self, name: str, functions: int) -> Path:
+        """20 files that each include nine system headers."""
+        folder = self.home / name
+        for part in ("include", "vendor"):
+            (folder / part).mkdir(parents=True)
+        includes = "".join(f"#include <{header}.h>\n" for header in _HEADERS)
+        for number in range(self.size(20, 2)):
+            body = "".join(_FUNCTION.format(number, index) for index in range(functions))
+            (folder / f"{number}.c").write_text(includes + body)
+        (folder / "main.c").write_text("int main(void) { return 0; }\n")
+        (folder / "Makefile").write_text(_MAKEFILE)
+        return folder
+
     def serve(self, argv: Argv, port: int) -> None:
         null = subprocess.DEVNULL
         process = subprocess.Popen(list(map(str, argv)), stdin=null, stdout=null)
@@ -103,7 +128,7 @@ class Harness:
     @cached_property
     def origin(self) -> str:
         """The URL of an HTTP/1.1 server with /small and /large. `ca.pem` in the workspace is its CA."""
-        signer, port, site = ca.create("bench"), free_port(), self.root / "site"
+        signer, port, site = ca.create("bench"), free_port(), self.site
         site.mkdir()
         (self.work / "ca.pem").write_text(signer.certificate)
         (site / "tls.pem").write_text("".join(ca.issue(signer, "127.0.0.1")))
@@ -112,8 +137,11 @@ class Harness:
         temporary = "".join(
             f"{kind}_temp_path {site};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         )
-        (site / "conf").write_text(f"""daemon off; master_process off; pid {site}/pid; events {{}}
-            http {{ access_log off; {temporary} keepalive_requests 1000000; server {{ root {site};
+        (
+            site / "conf"
+        ).write_text(f"""daemon off; master_process off; pid {site}/pid; worker_rlimit_nofile 4096;
+            events {{ worker_connections 2000; }}
+            http {{ access_log off; {temporary} keepalive_requests 1000000; server {{ root {site}; autoindex on;
                 listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3;
                 ssl_certificate {site}/tls.pem; ssl_certificate_key {site}/tls.pem; }} }}""")
         self.serve(["/usr/sbin/nginx", "-e", "/dev/null", "-c", site / "conf"], port)

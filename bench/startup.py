@@ -1,6 +1,7 @@
 """Start-up time: from the command line to the exit of a trivial command."""
 
 import subprocess
+import sys
 from collections.abc import Iterator
 
 from bench.harness import SANDBOX, Harness, milliseconds
@@ -24,16 +25,24 @@ def measure(harness: Harness) -> Iterator[Row]:
         ),
         "tunnelled": harness.timed([*harness.online(True), *pinned]),
         "inspected": harness.timed([*harness.online(False), *get]),
-        "bare": harness.timed(_BARE),
+        "cold get": harness.timed([*harness.online(False), *get], SANDBOX_WARM="0"),
+        "bare bubblewrap": harness.timed(_BARE),
+        "an empty Python": harness.timed([sys.executable, "-IS", "-c", "import posix; posix._exit(0)"]),
         "direct": harness.timed(pinned),
     }
     if harness.codex:
         trials["codex"] = harness.timed(harness.codex_command("true"))
         trials["codex get"] = harness.timed(harness.codex_command(*pinned, network=True))
+    if harness.nono:
+        argv = [harness.nono, "run", "--silent", "--allow-cwd", "--allow", ".", "--block-net", "--", "true"]
+        trials["nono"] = harness.timed(argv, NONO_NO_UPDATE_CHECK="1")
+    if harness.sandlock:
+        readable = (f"--fs-read={folder}" for folder in ("/usr", "/etc"))
+        trials["sandlock"] = harness.timed([harness.sandlock, "run", *readable, "--fs-write=.", "--", "true"])
     ms = harness.medians(trials, 40, pause=0.1)
     if harness.codex:
-        yield Row("`exec -- true`, warm", ms["warm"], "Codex", ms["codex"], "ms", 0.9)
-        yield Row("the same, cold", ms["cold"], "Codex", ms["codex"], "ms", 7)
+        yield Row("`exec -- true`, warm", ms["warm"], "Codex", ms["codex"], "ms", 0.5)
+        yield Row("the same, cold", ms["cold"], "Codex", ms["codex"], "ms", 2.5)
         yield Row("one HTTPS GET, tunnelled", ms["tunnelled"], "Codex", ms["codex get"], "ms", 1)
         yield Row("one HTTPS GET, inspected", ms["inspected"], "Codex, tunnelled", ms["codex get"], "ms", 1.2)
         pair = {
@@ -41,7 +50,9 @@ def measure(harness: Harness) -> Iterator[Row]:
         }
         burst = harness.medians(pair, 5)
         yield Row("`exec -- true`, 20 with no pause", burst["warm"], "Codex", burst["codex"], "ms", 0.9)
-    yield Row("`exec -- true`, warm", ms["warm"], "bare bubblewrap", ms["bare"], "ms")
+    for peer in filter(ms.__contains__, ("nono", "sandlock", "bare bubblewrap", "an empty Python")):
+        yield Row("`exec -- true`, warm", ms["warm"], peer, ms[peer], "ms")
+    yield Row("one HTTPS GET, inspected, cold", ms["cold get"], "warm", ms["inspected"], "ms")
     yield Row("one HTTPS GET, inspected", ms["inspected"], "no sandbox", ms["direct"], "ms")
     yield Row("`exec -p claude -- true`", ms["agent"], "no profile", ms["warm"], "ms")
     yield Row("the same with `packages` and `git`", ms["profiles"], "no profile", ms["warm"], "ms")

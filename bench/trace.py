@@ -7,18 +7,6 @@ from bench.harness import SANDBOX, Harness, milliseconds
 from bench.rows import Row
 from sandbox.filesystem.changed_files import ChangedFiles
 
-_HEADERS = ("stdio", "stdlib", "string", "unistd", "errno", "math", "pthread", "sys/stat", "sys/socket")
-_FUNCTION = """double f{0}_{1}(const char *text, int n) {{
-    double sum = 0;
-    for (int i = 0; i < n; i++) sum += strlen(text + i) > {1} ? sqrt(i * {1}.5) : atoi(text + i % 7);
-    if (sum < 0) fprintf(stderr, "%s: %f\\n", strerror(errno), sum);
-    return sum;
-}}
-"""
-_MAKEFILE = """CFLAGS = -O2 -Iinclude -Ivendor
-app: $(patsubst %.c,%.o,$(wildcard *.c))
-\t$(CC) -o $@ $^ -lm
-"""
 _OPENS = "import os\nfor _ in range({}): os.close(os.open('/etc/passwd', 0))"
 
 
@@ -33,7 +21,7 @@ def measure(harness: Harness) -> Iterator[Row]:
         ms = harness.medians(trials, rounds)
         return Row(f"`--trace`: {label}", ms["traced"], "without it", ms["plain"], "ms", target)
 
-    usual, tiny = _project(harness, "usual", functions=20), _project(harness, "tiny", functions=1)
+    usual, tiny = harness.c_project("usual", functions=20), harness.c_project("tiny", functions=1)
     yield compare("a C build", usual, "make", "-sB", target=1.3)
     yield compare("the same with `-j4`", usual, "make", "-sBj4", target=1.3)
     yield compare("a C build of one-function files", tiny, "make", "-sB")
@@ -49,17 +37,3 @@ def measure(harness: Harness) -> Iterator[Row]:
         }
         ms = harness.medians(trials, 20, pause=0.1)
         yield Row(f"looking for changes in {label}", ms["names"], "all of `exec -- true`", ms["run"], "ms")
-
-
-def _project(harness: Harness, name: str, functions: int) -> Path:
-    """20 files that each include nine system headers."""
-    folder = harness.home / name
-    for part in ("include", "vendor"):
-        (folder / part).mkdir(parents=True)
-    includes = "".join(f"#include <{header}.h>\n" for header in _HEADERS)
-    for number in range(harness.size(20, 2)):
-        body = "".join(_FUNCTION.format(number, index) for index in range(functions))
-        (folder / f"{number}.c").write_text(includes + body)
-    (folder / "main.c").write_text("int main(void) { return 0; }\n")
-    (folder / "Makefile").write_text(_MAKEFILE)
-    return folder

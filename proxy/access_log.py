@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,8 +138,8 @@ class AccessLog:
     def log_refused(self, attempt: Attempt, verdict: Verdict) -> None:
         # What is counted is kept, so it must be small.
         attempt = attempt._replace(path=attempt.path and attempt.path[:_MAX_PATH_LENGTH])
-        verdict = replace(
-            verdict, fix=verdict.fix if len(verdict.fix or "") <= 2 * _MAX_PATH_LENGTH else None
+        verdict = verdict._replace(
+            fix=verdict.fix if len(verdict.fix or "") <= 2 * _MAX_PATH_LENGTH else None
         )
         self.report(attempt, verdict)
         process = (
@@ -191,10 +191,17 @@ class AccessLog:
 
     def _log_outcome(self, outcome: TransferOutcome) -> None:
         if self._in_flight.pop(outcome.id, None):
-            fields = {name: getattr(outcome, name) for name in ("address", "status", "sent", "received")}
-            fields["duration"] = round(time.monotonic() - outcome.started, 6)
+            fields: dict[str, object] = {
+                "id": outcome.id,
+                "address": outcome.address,
+                "status": outcome.status,
+                "sent": outcome.sent,
+                "received": outcome.received,
+                "duration": round(time.monotonic() - outcome.started, 6),
+                "error": outcome.error,
+            }
             secrets = {key: names for key in ("unreplaced", "misused") if (names := getattr(outcome, key))}
-            self._write("outcome", {"id": outcome.id, **fields, "error": outcome.error, **secrets})
+            self._write("outcome", fields | secrets)
             # Not if a later check, such as that of its address, refused it before it had a connection.
             if outcome.observed and (outcome.address or not (outcome.error or "").startswith("blocked")):
                 self._report_observed(outcome.observed.host, outcome.observed.port)

@@ -13,7 +13,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 import traceback
 import types
 from contextlib import suppress
@@ -74,7 +73,6 @@ def _supervise(requests: socket.socket, namespace: int | None, in_container: boo
 
 async def _serve(connection: socket.socket, failure: Exception | None) -> None:
     sock, worker = AsyncSocket(connection), AddonWorker()
-    threading.stack_size(0)  # An addon's threads may need more than the proxy's do.
     sys.stdout = sys.stderr = output = io.StringIO()
     logging.basicConfig(stream=output, level=logging.INFO, format="%(message)s", force=True)
     try:

@@ -8,6 +8,7 @@ import re
 from base64 import b64decode
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
@@ -19,12 +20,14 @@ from sandbox.policy import hostnames
 from sandbox.policy.matcher import Rules, Verdict, is_host_loopback
 from sandbox.policy.rules import SCHEME_PORTS, parse_rule
 
+from . import messages
 from .errors import MalformedError
+from .messages import list_items
 
 BASIC_CREDENTIALS = re.compile(rb"(?i)(basic +)(\S+)")
 _METHOD = re.compile(rb"[A-Za-z][A-Za-z_-]{0,31}")
 _REQUEST_TARGET = re.compile(rb"\*|/[^\x00-\x20\x7f#]*")
-_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+is_token = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+").fullmatch
 _LENGTH = re.compile(rb"0|[1-9][0-9]{0,17}")
 _CR_LF_NUL = re.compile(rb"[\r\n\0]")
 _NOT_ASCII = re.compile(rb"[\x80-\xff]+")
@@ -45,6 +48,7 @@ _FORBIDDEN_TRAILERS = (_HOP_BY_HOP | _FRAMING_AND_ROUTING | _METHOD_OVERRIDES | 
     (b"trailer", b"expect", b"destination", b"forwarded", b"x-forwarded-host"),
 )
 _MAX_METHODS_AND_PATHS = 8
+_AS_HYPHENS = bytes.maketrans(b"_.", b"--")
 
 
 class Destination(NamedTuple):
@@ -144,7 +148,7 @@ def normalise_request(request: Request, destination: Destination) -> None:
         *destination[1:],
     )
     data.path = escape_non_ascii(data.path)
-    if not request.headers.get("host"):
+    if not messages.value(data.headers, b"host"):
         request.headers.pop("host", None)
         port = None if destination.port == SCHEME_PORTS[destination.scheme] else destination.port
         request.headers.insert(
@@ -154,17 +158,9 @@ def normalise_request(request: Request, destination: Destination) -> None:
 
 def escape_non_ascii(target: bytes) -> bytes:
     """Some clients send such bytes as they are, and servers guess at their encoding."""
+    if target.isascii():
+        return target
     return _NOT_ASCII.sub(lambda found: quote_from_bytes(found[0]).encode(), target)
-
-
-def is_token(name: bytes) -> bool:
-    return bool(_TOKEN.fullmatch(name))
-
-
-def list_items(headers: Headers, name: bytes) -> list[bytes]:
-    """The comma-separated items of every field with this name, in lower case."""
-    values = (value for field, value in headers.fields if field.lower() == name)
-    return [item for value in values for part in value.lower().split(b",") if (item := part.strip())]
 
 
 def strip_hop_by_hop(headers: Headers) -> Headers:
@@ -212,7 +208,7 @@ def filter_trailers(trailers: Headers | None) -> Headers | None:
 
 def may_upgrade(request: Request, has_body: bool) -> bool:
     """Only a WebSocket handshake may switch protocols. Another, such as h2c, would carry unchecked requests."""
-    return request.headers.get("upgrade", "").lower() == "websocket" and not has_body
+    return (messages.value(request.headers, b"upgrade") or b"").lower() == b"websocket" and not has_body
 
 
 # 4. What the request asks for.
@@ -330,7 +326,7 @@ def _named_in_connection(headers: Headers) -> set[bytes]:
 
 
 def _without(headers: Headers, names: Collection[bytes]) -> Headers:
-    return Headers([field for field in headers.fields if field[0].lower() not in names])
+    return messages.headers([field for field in headers.fields if field[0].lower() not in names])
 
 
 def _validate_fields(headers: Headers) -> None:
@@ -344,9 +340,10 @@ def _validate_fields(headers: Headers) -> None:
 
 def _as_servers_read(name: bytes) -> bytes:
     """CGI, WSGI and PHP servers cannot tell a hyphen in a field's name from an underscore or a dot."""
-    return name.lower().replace(b"_", b"-").replace(b".", b"-")
+    return name.lower().translate(_AS_HYPHENS)
 
 
+@lru_cache(maxsize=16)
 def _authority_matches(authority: bytes, destination: Destination) -> bool:
     try:
         name, port = hostnames.split_authority(authority.decode())

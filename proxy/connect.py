@@ -21,6 +21,7 @@ from .sockets import AsyncSocket
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305
 _UNKNOWN_ISSUER_CODES = (2, 18, 19, 20, 21)  # OpenSSL's X509_V_ERR_* for a missing or self-signed issuer.
+_WRONG_NAME_CODE = 62
 
 
 class UpstreamConnection(NamedTuple):
@@ -94,7 +95,7 @@ async def _through_upstream(
 
 
 async def open_tls(
-    enforcer: Enforcer, context: ClientContext, attempt: Attempt, http2: bool
+    enforcer: Enforcer, context: ClientContext, attempt: Attempt, http2: bool, name: str | None = None
 ) -> tuple[UpstreamConnection, str | None]:
     """Connect, and verify the origin's certificate and name. Also returns the ALPN protocol."""
     system_cas = enforcer.system_cas
@@ -102,11 +103,16 @@ async def open_tls(
     try:
         async with asyncio.timeout(limits.CONNECT_TIMEOUT_SECONDS):
             trust = tls.client_context(enforcer.settings.upstream_ca_pem, http2, system_cas or ())
-            return connection, await connection.sock.start_tls(trust, attempt.host)
+            return connection, await connection.sock.start_tls(trust, name or attempt.host)
     except BaseException as error:
         connection.sock.close()
         if not isinstance(error, ssl.SSLCertVerificationError):
             raise
+        is_loopback = attempt.host == "localhost" == hostnames.canonical(connection.address)
+        if (
+            error.verify_code == _WRONG_NAME_CODE and is_loopback and not name
+        ):  # The client may have used the address.
+            return await open_tls(enforcer, context, attempt, http2, connection.address)
         unknown_issuer = error.verify_code in _UNKNOWN_ISSUER_CODES
         if not unknown_issuer or system_cas is not None:
             reason = f"its certificate cannot be verified ({error.verify_message.rstrip('.')})"
@@ -116,7 +122,7 @@ async def open_tls(
     async with enforcer.system_cas_lock:
         if enforcer.system_cas is None:
             enforcer.system_cas = tuple(await enforcer.launcher.ask("certificates"))
-    return await open_tls(enforcer, context, attempt, http2)
+    return await open_tls(enforcer, context, attempt, http2, name)
 
 
 async def _resolve(enforcer: Enforcer, host: str) -> list[str]:

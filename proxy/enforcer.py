@@ -6,7 +6,6 @@ The stateless checks are in `checks.py`.
 
 import asyncio
 import hmac
-import threading
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -67,7 +66,6 @@ class Enforcer:
         self._questions: dict[tuple[str, int], asyncio.Future[str]] = {}
         self._declined: set[tuple[str, int]] = set()
         self._uploaded = self._reported = settings.uploaded
-        self._upload_lock = threading.Lock()
 
     # 1. Who the client is.
 
@@ -230,7 +228,7 @@ class Enforcer:
             rules.allow, rules.deny = RuleIndex([*settings.allow, *self._approved, *extra]), deny
         for task, (attempt, client), verdict in list(self._rechecks.failing()):
             token = current_client.set(client)
-            self.refuse(attempt, replace(verdict, reason=f"cut by an update: {verdict.reason}"))
+            self.refuse(attempt, verdict._replace(reason=f"cut by an update: {verdict.reason}"))
             current_client.reset(token)
             if client and client.task is task:
                 client.is_cut = True
@@ -286,17 +284,16 @@ class Enforcer:
     # 4. The upload limit, which bounds exfiltration to allowed hosts.
 
     def reserve_upload(self, size: int) -> bool:
-        """Take bytes from the run's budget, before they are sent. Any thread may call this."""
+        """Take bytes from the run's budget, before they are sent."""
         if self.settings.upload_limit is None:
             return True
-        with self._upload_lock:
-            fits = self._uploaded + size <= self.settings.upload_limit
-            self._uploaded += size if fits else 0
-            if self._uploaded > self._reported:
-                # Crashing the proxy must not refill the budget, so the launcher is told ahead, a hundredth at a time.
-                self._reported = self._uploaded + self.settings.upload_limit // 100
-                self.launcher.tell("uploaded", total=self._reported)
-            return fits
+        fits = self._uploaded + size <= self.settings.upload_limit
+        self._uploaded += size if fits else 0
+        if self._uploaded > self._reported:
+            # Crashing the proxy must not refill the budget, so the launcher is told ahead, a hundredth at a time.
+            self._reported = self._uploaded + self.settings.upload_limit // 100
+            self.launcher.tell("uploaded", total=self._reported)
+        return fits
 
     def require_upload(self, attempt: Attempt, size: int) -> None:
         if not self.reserve_upload(size):

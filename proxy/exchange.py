@@ -1,17 +1,17 @@
 """Forwards one inspected HTTP request to its origin, and streams the response back."""
 
 import asyncio
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import suppress
 
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
-from mitmproxy.http import Headers, Request, Response
+from mitmproxy.http import Request, Response
 
 from sandbox.policy import hostnames
 from sandbox.policy.matcher import Verdict
 
-from . import checks, errors, http1, http2, limits, secrets, streams, upstream_proxy
+from . import checks, errors, http1, http2, limits, messages, secrets, streams, upstream_proxy
 from .access_log import Attempt, TransferOutcome
 from .addons import AddonFilter, AddonRefusalError
 from .capture import CaptureFilter
@@ -31,8 +31,12 @@ async def forward(
     enforcer: Enforcer, context: ClientContext, pool: ConnectionPool, destination: Destination, client: Client
 ) -> None:
     """Raises one of CONNECTION_ERRORS if the client's connection, or its HTTP/2 stream, can no longer be used."""
-    with ExitStack() as cleanup:
+    cleanup: list[Callable[[], object]] = []
+    try:
         await _Exchange(enforcer, context, pool, destination, client, cleanup).run()
+    finally:
+        for step in reversed(cleanup):
+            step()
 
 
 def error_page(failure: ProxyError) -> Response:
@@ -41,10 +45,6 @@ def error_page(failure: ProxyError) -> Response:
     # Many tools show the status line and nothing else.
     response.reason = "Blocked by the sandbox" if failure.status == 403 else response.reason
     return response
-
-
-def _size_of(headers: Headers) -> int:
-    return sum(len(name) + len(value) + 4 for name, value in headers.fields)
 
 
 class _Exchange:
@@ -58,7 +58,7 @@ class _Exchange:
         pool: ConnectionPool,
         destination: Destination,
         client: Client,
-        cleanup: ExitStack,
+        cleanup: list[Callable[[], object]],
     ) -> None:
         self._enforcer, self._context, self._pool, self._cleanup = enforcer, context, pool, cleanup
         self._destination, self._stream = destination, client
@@ -98,11 +98,11 @@ class _Exchange:
             self._withheld = secrets.WithheldHeaders(request.headers, self._destination)
         if verdict.allowed and enforcer.addons:
             self._client = self._addons = addons = AddonFilter(enforcer.addons, self._stream)
-            self._cleanup.callback(addons.close)
+            self._cleanup.append(addons.close)
             self._destination = await addons.run_request_hooks()
             self._attempt, verdict = await enforcer.check_request(context, self._destination, addons.request)
             if not verdict.allowed:
-                verdict = replace(verdict, reason=f"as an addon edited it, {verdict.reason}")
+                verdict = verdict._replace(reason=f"as an addon edited it, {verdict.reason}")
         return verdict
 
     async def _search_refused_body(self, verdict: Verdict) -> None:
@@ -126,7 +126,7 @@ class _Exchange:
     def _start_capture(self) -> None:
         if self._enforcer.capture and not self._capture:
             self._client = self._capture = CaptureFilter(self._enforcer.capture, self._client)
-            self._cleanup.callback(self._capture.close)
+            self._cleanup.append(self._capture.close)
 
     async def _fail(self, failure: ProxyError) -> None:
         self._start_capture()
@@ -151,14 +151,14 @@ class _Exchange:
         any other never goes on an idle connection.
         """
         request, is_http1 = self._outgoing_request(verdict), isinstance(self._stream, http1.ClientStream)
-        is_safe = not self._client.body_pending and checks.is_safe(request)
+        is_safe = not (is_http1 or self._client.body_pending) and checks.is_safe(request)
         try:
             try:
                 await self._log_and_send_once(verdict, request, reuse_idle=is_http1 or is_safe)
             except NoResponseError:
                 if self._was_reused and is_http1:
                     self._is_for_client_to_retry = True
-                if is_http1 or not (self._was_reused and is_safe):
+                if not (self._was_reused and is_safe):
                     raise
                 await self._log_and_send_once(verdict, request, reuse_idle=False)
         except CONNECTION_ERRORS as error:
@@ -169,12 +169,12 @@ class _Exchange:
             ) from None
 
     async def _log_and_send_once(self, verdict: Verdict, request: Request, reuse_idle: bool) -> None:
-        enforcer, size = self._enforcer, len(request.data.path) + _size_of(request.headers)
-        fields: dict[str, object] = {
-            "secrets": self._injector and list(self._injector.used),
-            "edited_by": self._addons and self._addons.editors,
-        }
-        fields = {name: value for name, value in fields.items() if value}
+        enforcer, size = self._enforcer, len(request.data.path) + messages.size(request.headers)
+        fields: dict[str, object] = {}
+        if self._injector and self._injector.used:
+            fields["secrets"] = list(self._injector.used)
+        if self._addons and self._addons.editors:
+            fields["edited_by"] = self._addons.editors
         self._outcome = outcome = await enforcer.log_and_allow(self._attempt, verdict, size, **fields)
         self._placeholders = secrets.PlaceholderWatch(enforcer, self._destination, outcome)
         self._placeholders.check_head(request)
@@ -197,12 +197,14 @@ class _Exchange:
         headers, path = checks.strip_hop_by_hop(original.headers), original.data.path
         if self._withheld:
             self._withheld.restore(headers, self._destination)
-        if b"trailers" in checks.list_items(original.headers, b"te"):  # gRPC insists on this.
+        if b"trailers" in messages.list_items(original.headers, b"te"):  # gRPC insists on this.
             headers["TE"] = "trailers"
         is_http1 = isinstance(self._stream, http1.ClientStream)
         self._may_upgrade = is_http1 and checks.may_upgrade(original, self._client.body_pending)
-        is_local = checks.is_local(settings := self._enforcer.settings, self._destination)
-        for_host = checks.secrets_for(settings.secrets, self._destination, is_local)
+        settings, for_host = self._enforcer.settings, []
+        if settings.secrets:
+            is_local = checks.is_local(settings, self._destination)
+            for_host = checks.secrets_for(settings.secrets, self._destination, is_local)
         if injectable := [each for each in for_host if checks.is_in_scope(each, self._destination, original)]:
             self._injector = secrets.SecretInjector(injectable, redact_only=verdict.observed)
             self._injector.inject(headers)
@@ -212,7 +214,7 @@ class _Exchange:
             if self._injector or self._capture:  # They cannot read compressed messages.
                 headers.pop("sec-websocket-extensions", None)
         target = scheme.encode(), b"", path
-        return Request(host, port, original.data.method, *target, b"", headers, None, None, 0, None)
+        return messages.request(host, port, original.data.method, *target, b"", headers)
 
     async def _send_until_taken(self, request: Request, size: int, reuse_idle: bool) -> None:
         """Send again what an HTTP/2 origin has promised that it did not act on."""
@@ -238,7 +240,7 @@ class _Exchange:
     async def _send(self, lease: Lease, request: Request, has_body: bool, size: int) -> None:
         self._outcome.address = lease.connection.address
         self._outcome.sent += size
-        request.headers = Headers((headers := request.headers).fields)
+        request.headers = messages.headers((headers := request.headers).fields)
         if upstream := lease.connection.upstream:
             request.authority = hostnames.join_authority(
                 request.host, None if request.port == 80 else request.port
@@ -252,7 +254,7 @@ class _Exchange:
         if has_body:
             if isinstance(lease.stream, http2.Http2Stream) and not self._replay:
                 self._replay = limits.KeptBytes(limits.MAX_REPLAY_BYTES, share=0.2)
-                self._cleanup.callback(self._replay.release)
+                self._cleanup.append(self._replay.release)
             await self._stream_both_ways(lease, switched=False)
         elif (response := await self._final_response(lease)).status_code == 101:
             await self._switch_protocols(lease.stream, response)
@@ -308,7 +310,7 @@ class _Exchange:
             response = await lease.stream.read_response()
             if self._replay:
                 self._replay.release()
-            self._outcome.received += _size_of(response.headers)
+            self._outcome.received += messages.size(response.headers)
             response.headers = checks.strip_hop_by_hop(response.headers)
             if self._injector:
                 self._injector.redact_head(response)
@@ -327,12 +329,14 @@ class _Exchange:
         has_body = origin.body_pending and streams.may_have_body(client.request, response)
         if injector and has_body:
             injector.begin_body(response.headers)
-        left = int(response.headers.get("content-length", -1))
+        left = messages.content_length(response.headers) or -1
+        if isinstance(client, http1.ClientStream) and isinstance(origin, http1.OriginStream):
+            client.is_body_at_hand = origin.is_body_at_hand and not injector  # That may fail on the body.
         await client.send_response(response, has_body)
         while has_body and not (self._addons and self._addons.is_replaced):
             data = await origin.receive()
             self._outcome.received += len(data)
-            for piece in injector.redact_body(data) if injector else (data,):
+            for piece in injector.redact_body(data) if injector else filter(None, [data]):
                 await client.send(piece)
             left -= len(data)
             self._outcome.is_complete = left == 0

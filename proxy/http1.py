@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import h11
 from mitmproxy.http import Headers, Request, Response
-from mitmproxy.net.http import http1
+from mitmproxy.net.http.http1.read import _read_headers, _read_request_line
 
-from . import checks, limits, responses, streams
+from . import checks, limits, messages, responses, streams
 from .errors import CutOffError, MalformedError, NoResponseError, TooLongError
 from .sockets import AsyncSocket
 
@@ -27,11 +27,16 @@ async def read_head(sock: AsyncSocket, max_bytes: int = limits.MAX_HEAD_BYTES) -
         sock.buffer = sock.buffer.lstrip(b"\r\n")
         if end := HEAD_END.search(sock.buffer, 0, max_bytes):
             head, sock.buffer = sock.buffer[: end.start()], sock.buffer[end.end() :]
-            return [line.removesuffix(b"\r") or b":" for line in head.split(b"\n")]
+            return head.removesuffix(b"\r").replace(b"\r\n", b"\n").split(b"\n")
         if len(sock.buffer) >= max_bytes:
             raise TooLongError(f"its headers are over the limit of {max_bytes >> 10} KiB")
         if not await sock.fill():
             raise EOFError
+
+
+def _keeps_alive(message: Request | Response) -> bool:
+    options = messages.list_items(message.headers, b"connection")
+    return b"close" not in options and (message.is_http11 or b"keep-alive" in options)
 
 
 class _Http1Stream:
@@ -46,6 +51,7 @@ class _Http1Stream:
         self._left_to_read = 0
         self._chunked_in = self._chunked_out = False
         self._left_to_send: int | None = None
+        self._head = b""  # It waits for the start of the body, to share its packet.
 
     @property
     def reusable(self) -> bool:
@@ -55,6 +61,7 @@ class _Http1Stream:
         """From here on the connection carries another protocol, as a body with no end."""
         self._expect_body(_UNTIL_CLOSED)
         self._chunked_out, self._left_to_send = False, None
+        self.sock.reset_unless_shut_down()
 
     async def receive(self) -> bytes:
         if not self.body_pending:
@@ -72,8 +79,10 @@ class _Http1Stream:
     async def send(self, data: bytes) -> None:
         if self._left_to_send is not None:
             self._left_to_send = checks.count_body(self._left_to_send, len(data))
-        if data:
-            await self.sock.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunked_out else data)
+        head, self._head = self._head, b""
+        await self.sock.write(
+            head + (b"%x\r\n%s\r\n" % (len(data), data) if data and self._chunked_out else data)
+        )
 
     async def end(self, trailers: Headers | None) -> None:
         checks.validate_body_end(self._left_to_send)
@@ -99,23 +108,29 @@ class _Http1Stream:
 
     def _frame_body(self, headers: Headers, has_body: bool, may_chunk: bool = True) -> None:
         """Set the framing of the outgoing body."""
-        length = headers.get("content-length")
-        self._left_to_send = 0 if not has_body else None if length is None else int(length)
+        self._left_to_send = messages.content_length(headers) if has_body else 0
         self._chunked_out = self._left_to_send is None and may_chunk
         self._keep_alive &= self._left_to_send is not None or may_chunk
         self._sent_all = not has_body
         if self._chunked_out:
             headers["Transfer-Encoding"] = "chunked"
+        elif self._left_to_send is None:
+            self.sock.reset_unless_shut_down()
 
 
 class ClientStream(_Http1Stream):
+    is_body_at_hand = False  # Whether `send` will follow `send_response` at once.
+
     def __init__(self, sock: AsyncSocket, head: list[bytes]) -> None:
         super().__init__(sock)
-        self.request = http1.read_request_head([checks.escape_non_ascii(head[0]), *head[1:]])
+        first_line = _read_request_line(checks.escape_non_ascii(head[0]))
+        headers = _read_headers(head[1:])
+        self.request = messages.request(*first_line, headers)
         self.response_started = False
         checks.validate_request(self.request)
-        self._expect_body(http1.expected_http_body_size(self.request))
-        self._keep_alive = not http1.connection_close(self.request.http_version, self.request.headers)
+        is_chunked = messages.value(headers, b"transfer-encoding")
+        self._expect_body(None if is_chunked else messages.content_length(headers) or 0)
+        self._keep_alive = _keeps_alive(self.request)
         if self._chunked_in:
             self._decoder = h11.Connection(h11.SERVER, limits.MAX_HEAD_BYTES)
             self._decoder.receive_data(_CHUNKED_HEAD)
@@ -132,8 +147,12 @@ class ClientStream(_Http1Stream):
                 headers["Connection"] = "keep-alive" if self._keep_alive else "close"
         elif not is_http11:
             return
-        response.http_version = "HTTP/1.1"
-        await self.sock.write(http1.assemble_response_head(response))
+        response.data.http_version = b"HTTP/1.1"
+        self._head = messages.http1_head(
+            b"HTTP/1.1 %d %s" % (response.status_code, response.data.reason), headers
+        )
+        if not (has_body and self.is_body_at_hand):
+            await self.send(b"")
 
     def disable_keep_alive(self) -> None:
         self._keep_alive = False
@@ -157,31 +176,36 @@ class ClientStream(_Http1Stream):
 class OriginStream(_Http1Stream):
     _has_answered = _in_chunk = False
 
+    @property
+    def is_body_at_hand(self) -> bool:
+        return bool(self.sock.buffer) and not self._chunked_in
+
     async def send_request(self, request: Request, has_body: bool) -> None:
-        self._request, self.body_pending = request, True
+        self._request, self.body_pending, data = request, True, request.data
         if not has_body:
-            checks.validate_body_end(int(request.headers.get("content-length", "0")))
-        self._frame_body(request.headers, has_body)
-        if "te" in request.headers:
-            request.headers.add("Connection", "TE")
-        request.http_version = "HTTP/1.1"
+            checks.validate_body_end(messages.content_length(data.headers))
+        self._frame_body(data.headers, has_body)
+        if messages.value(data.headers, b"te"):
+            data.headers.add("Connection", "TE")
+        origin = b"%s://%s" % (data.scheme, data.authority) if data.authority else b""
+        head = messages.http1_head(b"%s %s%s HTTP/1.1" % (data.method, origin, data.path), data.headers)
         with suppress(OSError):  # `read_response` learns why: there may be an answer, or a TLS alert.
-            await self.sock.write(http1.assemble_request_head(request))
+            await self.sock.write(head)
 
     async def read_response(self) -> Response:
         response = responses.parse_head(await self._read_head())
         self._has_answered = True
-        is_chunked, length = responses.repair_framing(response), response.headers.get("content-length")
+        is_chunked, length = responses.repair_framing(response), messages.content_length(response.headers)
         if not streams.may_have_body(self._request, response):
             self._expect_body(0)
         else:
-            self._expect_body(None if is_chunked else _UNTIL_CLOSED if length is None else int(length))
-        options = checks.list_items(response.headers, b"connection")
-        self._keep_alive &= b"close" not in options and (response.is_http11 or b"keep-alive" in options)
+            self._expect_body(None if is_chunked else _UNTIL_CLOSED if length is None else length)
+        self._keep_alive &= _keeps_alive(response)
         return response
 
     async def _read_head(self) -> list[bytes]:
         try:
+            await self.sock.wait_readable()
             return await read_head(self.sock, limits.MAX_RESPONSE_HEAD_BYTES)
         except (EOFError, ConnectionError) as error:
             rest, self.sock.buffer, self._keep_alive = self.sock.buffer, b"", False

@@ -4,10 +4,10 @@ The connection's window reopens at once, so that a stream that nobody reads cann
 """
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from h2 import events
@@ -17,12 +17,12 @@ from h2.errors import ErrorCodes
 from h2.exceptions import FrameTooLargeError, H2Error
 from h2.frame_buffer import FrameBuffer
 from h2.settings import SettingCodes, Settings
-from hpack import Encoder
+from hpack.hpack import Encoder, encode_integer
 from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 from mitmproxy.http import Headers, Request, Response
 from mitmproxy.net.http.status_codes import RESPONSES
 
-from . import checks, errors, limits, responses
+from . import checks, errors, limits, messages, responses
 from .errors import CutOffError, MalformedError, NoResponseError, UnprocessedError
 from .sockets import AsyncSocket
 
@@ -44,6 +44,20 @@ class _PlainEncoder(Encoder):
         return super().encode(headers, huffman)
 
 
+class _LiteralEncoder(Encoder):
+    def encode(self, headers: Any, huffman: bool = False) -> bytes:
+        """For a client, which is too near for compression to pay. RFC 7541 section 6.2.3."""
+        pieces = [super().encode(())]  # Any change of the table's size.
+        for name, value in headers:
+            pieces += b"\x10", _hpack_length(len(name)), name, _hpack_length(len(value)), value
+        return b"".join(pieces)
+
+
+@lru_cache(maxsize=512)
+def _hpack_length(size: int) -> bytes:
+    return bytes(encode_integer(size, 7))
+
+
 class PatchedH2Connection(H2Connection):
     """h2, without what would let a peer exhaust the proxy, or break a graceful close."""
 
@@ -51,7 +65,7 @@ class PatchedH2Connection(H2Connection):
 
     def __init__(self, config: H2Configuration) -> None:
         super().__init__(config)
-        self.encoder = _PlainEncoder()
+        self.encoder = _PlainEncoder() if config.client_side else _LiteralEncoder()
 
     def release(self) -> None:
         """Its reference cycles would keep these until the next full garbage collection."""
@@ -79,6 +93,7 @@ class Http2Connection:
         self.first_window, self.max_window, self.spare_window = _CLIENT_WINDOWS if serve else _ORIGIN_WINDOWS
         # `responses.py` repairs a response's fields, where h2 would end the whole connection.
         config = H2Configuration(client_side=serve is None, validate_inbound_headers=serve is not None)
+        config.validate_outbound_headers = config.normalize_outbound_headers = serve is None
         self.h2 = PatchedH2Connection(config)
         self._frame_bytes = _CLIENT_FRAME_BYTES if serve else limits.MAX_READ_BYTES
         head_bytes = limits.MAX_HEAD_BYTES if serve else limits.MAX_RESPONSE_HEAD_BYTES
@@ -266,13 +281,11 @@ class Http2Stream:
         method, scheme, authority, path = (
             pseudo.get(name, b"") for name in (b":method", b":scheme", b":authority", b":path")
         )
-        headers = Headers([field for field in fields if field[0] not in pseudo])
-        self.request = Request(
-            "", 0, method, scheme, authority, path, b"HTTP/2.0", headers, None, None, time.time(), None
-        )
+        headers = messages.headers([field for field in fields if field[0] not in pseudo])
+        self.request = messages.request("", 0, method, scheme, authority, path, b"HTTP/2.0", headers)
         checks.validate_request(self.request)
         if not self.body_pending:
-            checks.validate_body_end(int(headers.get("content-length", "0")))
+            checks.validate_body_end(messages.content_length(headers))
 
     async def send_response(self, response: Response, has_body: bool) -> None:
         self.response_started = response.status_code >= 200
@@ -286,7 +299,7 @@ class Http2Stream:
         data, headers = request.data, request.headers
         pseudo = {b":method": data.method, b":scheme": data.scheme, b":path": data.path}
         pseudo[b":authority"] = headers["host"].encode()
-        kept = Headers([field for field in headers.fields if field[0].lower() != b"host"])
+        kept = messages.headers([field for field in headers.fields if field[0].lower() != b"host"])
         self._send_head(pseudo.items(), kept, not has_body)
 
     async def read_response(self) -> Response:
@@ -298,7 +311,7 @@ class Http2Stream:
         if not (len(status) == 3 and status.isdigit() and status >= b"100"):
             raise MalformedError("its HTTP/2 response has no valid status")
         reason, headers = RESPONSES.get(int(status), "").encode(), responses.repair_fields(fields)
-        response = Response(b"HTTP/2.0", int(status), reason, headers, None, None, time.time(), None)
+        response = messages.response(b"HTTP/2.0", int(status), reason, headers)
         responses.repair_framing(response)
         return response
 
@@ -329,6 +342,8 @@ class Http2Stream:
             self._h2.end_stream(self._stream_id)
             self._sent_all = True
             self._connection.flush_soon()
+        if not self._connection.is_blocked:  # The peer need not wait for what we do next, such as logging.
+            await self._connection.flush()
 
     def close(self) -> None:
         del self._connection.streams[self._stream_id]
@@ -347,7 +362,8 @@ class Http2Stream:
         return self._h2.local_flow_control_window(self._stream_id)
 
     def _send_head(self, pseudo: HeaderFields, headers: Headers, end_stream: bool) -> None:
-        self._h2.send_headers(self._stream_id, [*pseudo, *headers.fields], end_stream=end_stream)
+        fields = [(name.lower(), value) for name, value in headers.fields]
+        self._h2.send_headers(self._stream_id, [*pseudo, *fields], end_stream=end_stream)
         self._sent_all = end_stream
         self._connection.flush_soon()
 

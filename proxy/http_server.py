@@ -25,7 +25,10 @@ async def serve_http1(
     enforcer: Enforcer, context: ClientContext, sock: AsyncSocket, destination: Destination | None
 ) -> None:
     """`destination` is None if there was no CONNECT. Then each request names its own, in an absolute URL."""
-    with closing(ConnectionPool(enforcer, context, multiplexed=None)) as pool:
+    with (
+        closing(ConnectionPool(enforcer, context, multiplexed=None)) as pool,
+        closing(DisconnectWatcher()) as watcher,
+    ):
         while True:
             try:
                 client = http1.ClientStream(sock, await http1.read_head(sock))
@@ -34,8 +37,9 @@ async def serve_http1(
                 return await reject(sock, enforcer.refuse_malformed("http", TOO_LONG, 431))
             except ValueError as error:
                 return await reject(sock, _refuse(enforcer, destination, error))
-            with closing(DisconnectWatcher(client)):
-                await exchange.forward(enforcer, context, pool, target, client)
+            watcher.watch(client)
+            await exchange.forward(enforcer, context, pool, target, client)
+            watcher.watch(None)
             if not client.reusable:
                 return await _lingering_close(sock) if client.body_pending else sock.shutdown_write()
             await asyncio.sleep(0) if sock.buffer else await sock.wait_readable()
@@ -94,32 +98,41 @@ async def _lingering_close(sock: AsyncSocket) -> None:
 
 
 class DisconnectWatcher:
-    """Cancels an exchange whose client has gone while the origin is silent. It starts only after a second."""
+    """Cancels an exchange whose client has gone while the origin is silent. It looks once a second."""
 
-    def __init__(self, client: http1.ClientStream) -> None:
-        self._client, self._exchange = client, asyncio.current_task()
-        self._pending: asyncio.TimerHandle | asyncio.Task[None]
-        self._schedule()
+    def __init__(self) -> None:
+        self._exchange = asyncio.current_task()
+        self._client: http1.ClientStream | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._reader: asyncio.Task[None] | None = None
+
+    def watch(self, client: http1.ClientStream | None) -> None:
+        """None is for the time between two requests."""
+        if self._reader:
+            self._reader.cancel()
+        self._client, self._reader = client, None
+        if client and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(1, self._begin)
 
     def close(self) -> None:
-        self._pending.cancel()
-
-    def _schedule(self) -> None:
-        self._pending = asyncio.get_running_loop().call_later(1, self._begin)
+        self.watch(None)
+        if self._timer:
+            self._timer.cancel()
 
     def _begin(self) -> None:
-        if self._client.body_pending or self._client.request.headers.get("upgrade"):
-            self._schedule()  # The exchange itself reads from the client.
-        else:
-            self._pending = asyncio.create_task(self._watch())
+        self._timer, client = None, self._client
+        if client and (client.body_pending or client.request.headers.get("upgrade")):
+            self.watch(client)  # The exchange itself reads from the client.
+        elif client:
+            self._reader = asyncio.create_task(self._watch(client))
 
-    async def _watch(self) -> None:
-        sock, pause = self._client.sock, 0.5
+    async def _watch(self, client: http1.ClientStream) -> None:
+        sock, pause = client.sock, 0.5
         with suppress(OSError):
             if await sock.fill():
                 return
             # It has stopped sending, but may still be reading. Where that is unknown, it is until the answer starts.
-            if not sock.peer_is_there and not self._client.response_started:
+            if not sock.peer_is_there and not client.response_started:
                 return
             while sock.peer_is_there and sock.peer_is_there():
                 await asyncio.sleep(pause := min(2 * pause, _MAX_WATCH_PAUSE_SECONDS))

@@ -24,7 +24,7 @@ class Launcher:
         self._warned: set[str] = set()
 
     def tell(self, op: str, /, **fields: object) -> None:
-        """Any thread may call this. If the launcher has gone, this process is about to exit."""
+        """If the launcher has gone, this process is about to exit."""
         with suppress(OSError):
             self._channel.send(op, **fields)
 

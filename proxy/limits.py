@@ -1,5 +1,7 @@
 """Bounds on what a sandbox can make the proxy hold, against resource exhaustion. docs/proxy.md states them."""
 
+import resource
+
 MAX_MEMORY_BYTES = 1 << 30  # Of address space, for the proxy and for each addon.
 MAX_CONNECTIONS = 1024  # Open at once. Further ones wait in the kernel's accept queue.
 MAX_STREAMS = 100  # At once on one HTTP/2 connection.
@@ -18,6 +20,13 @@ ADDON_TIMEOUT_SECONDS = 10
 SENDER_TIMEOUT_SECONDS = 1  # For the launcher to name a client's process.
 REFUSED_BODY_SECONDS = 0.1  # For the start of a refused request's body, which is searched for placeholders.
 MAX_OBSERVED_PORTS = 256  # Listeners that are opened for direct clients under --observe.
+_OWN_DESCRIPTORS = 64
+
+
+def connections() -> int:
+    """How many clients may be served at once. Each needs a socket for its origin too, and one is left to spare."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(1, min(MAX_CONNECTIONS, (descriptors - _OWN_DESCRIPTORS) // 3))
 
 
 class KeptBytes:

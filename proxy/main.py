@@ -6,7 +6,6 @@ import os
 import resource
 import socket
 import stat
-import threading
 from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
@@ -19,6 +18,7 @@ from . import confinement, tls
 from .addons import Addon
 from .capture import FlowRecorder
 from .enforcer import Enforcer
+from .event_loop import new_event_loop
 from .server import ProxyServer
 
 _DRAIN_SECONDS = 0.05
@@ -37,7 +37,6 @@ def _serve(channel: Channel, descriptors: list[int] | None, with_addons: bool) -
     """Exits when the control channel closes, so that no connection outlives the launcher."""
     try:
         _raise_descriptor_limit()
-        threading.stack_size(256 << 10)
         supervisor = None
         if with_addons:
             from .addon_worker import start_supervisor
@@ -48,7 +47,7 @@ def _serve(channel: Channel, descriptors: list[int] | None, with_addons: bool) -
                 (fd for fd in descriptors or () if not stat.S_ISSOCK(os.fstat(fd).st_mode)), None
             )
             supervisor = start_supervisor(namespace, in_container=descriptors is None)
-        asyncio.new_event_loop().run_until_complete(_control_loop(channel, descriptors, supervisor))
+        new_event_loop().run_until_complete(_control_loop(channel, descriptors, supervisor))
     except Exception as error:
         with suppress(OSError):
             channel.send("failed", error=str(error) or repr(error))

@@ -4,17 +4,17 @@ The client gets only the repaired form, framed anew, so it cannot read the respo
 """
 
 import re
-import time
 from collections.abc import Iterable
 
 from mitmproxy.http import Headers, Response
 
-from . import checks
+from . import checks, messages
 from .errors import MalformedError
 
 _STATUS_LINE = re.compile(rb"(?is)\s*HTTP/(\d(?:\.\d)?)[ \t]+([1-9]\d\d)(?!\d)[ \t]*(.*)")
 _CHUNK_SIZE = re.compile(rb"(?s)[ \t]*0*([0-9A-Fa-f]{1,15})(?:[ \t\r;].*)?")
 _BREAKS_AS_SPACES = bytes.maketrans(b"\r\n\0", b"   ")
+_FOLD = re.compile(rb"\n[ \t]+")
 _DIGITS = re.compile(rb"\+?0*([0-9]{1,18})")
 
 
@@ -22,24 +22,18 @@ def parse_head(lines: list[bytes]) -> Response:
     if not (status := _STATUS_LINE.fullmatch(lines[0])):
         raise MalformedError("its answer does not start with an HTTP status line")
     version, reason = b"HTTP/" + status[1], status[3].translate(_BREAKS_AS_SPACES)
-    return Response(version, int(status[2]), reason, parse_fields(lines[1:]), None, None, time.time(), None)
+    return messages.response(version, int(status[2]), reason, parse_fields(lines[1:]))
 
 
 def parse_fields(lines: Iterable[bytes]) -> Headers:
     """A folded line is joined to the one before, and a line with no colon is dropped."""
-    fields: list[tuple[bytes, list[bytes]]] = []
-    for line in lines:
-        name, colon, value = line.partition(b":")
-        if line.startswith((b" ", b"\t")) and fields:
-            fields[-1][1].append(line.strip())
-        else:
-            fields.append((name.strip() if colon else b"", [value.strip()]))
-    return repair_fields((name, b" ".join(parts)) for name, parts in fields)
+    parts = [line.partition(b":") for line in _FOLD.sub(b" ", b"\n".join(lines)).split(b"\n")]
+    return repair_fields([(name.strip(), value) for name, colon, value in parts if colon])
 
 
 def repair_fields(fields: Iterable[tuple[bytes, bytes]]) -> Headers:
     """Against response splitting, a field with a bad name is dropped, and CR, LF and NUL become spaces."""
-    return Headers(
+    return messages.headers(
         [
             (name, value.translate(_BREAKS_AS_SPACES).strip())
             for name, value in fields
@@ -51,21 +45,22 @@ def repair_fields(fields: Iterable[tuple[bytes, bytes]]) -> Headers:
 def repair_framing(response: Response) -> bool:
     """Leave at most one plain Content-Length, and no Transfer-Encoding. Returns whether the body is chunked."""
     headers = response.headers
-    codings, lengths = (
-        checks.list_items(headers, name) for name in (b"transfer-encoding", b"content-length")
-    )
+    codings = messages.list_items(headers, b"transfer-encoding")
+    lengths = messages.list_items(headers, b"content-length")
     if codings:
         del headers["transfer-encoding"]
         # Such a coding is for one hop, and we do not undo it. As a content coding, the client does.
         if others := [coding for coding in codings if coding not in (b"chunked", b"identity")]:
-            headers["Content-Encoding"] = b", ".join(checks.list_items(headers, b"content-encoding") + others)
+            headers["Content-Encoding"] = b", ".join(
+                messages.list_items(headers, b"content-encoding") + others
+            )
     is_chunked = b"chunked" in codings
     numbers = {digits[1] if (digits := _DIGITS.fullmatch(length)) else None for length in lengths}
     if len(numbers) > 1 and not is_chunked:
         raise MalformedError("its response has two different Content-Lengths")
     if is_chunked or numbers in ({None}, set()) or response.status_code < 200 or response.status_code == 204:
         headers.pop("content-length", None)
-    elif (number := numbers.pop()) and (len(lengths) > 1 or headers["content-length"] != number.decode()):
+    elif (number := numbers.pop()) and messages.value(headers, b"content-length") != number:
         headers["content-length"] = number
     return is_chunked
 

@@ -183,7 +183,7 @@ class PlaceholderWatch:
     def __init__(self, enforcer: Enforcer, destination: checks.Destination, outcome: TransferOutcome) -> None:
         self._secrets, self._launcher = enforcer.settings.secrets, enforcer.launcher
         self._destination, self._outcome = destination, outcome
-        self._is_local = checks.is_local(enforcer.settings, destination)
+        self._is_local = bool(self._secrets) and checks.is_local(enforcer.settings, destination)
         self._tail = b""
 
     def check_head(self, request: Request) -> None:

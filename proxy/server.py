@@ -4,7 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Coroutine, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from sandbox.egress import attempts, netns_client
@@ -38,7 +38,7 @@ class ProxyServer:
         self._connections: set[asyncio.Task[None]] = set()
         self._attempt_checks: set[asyncio.Task[None]] = set()
         self._observed_ports = 0
-        self._at_capacity = False
+        self._max_connections, self._at_capacity = limits.connections(), False
         self._host_endpoint: socket.socket | None = None
         self._netns: netns_client.NetnsClient | None = None
         settings, placement = enforcer.settings, enforcer.settings.placement
@@ -209,11 +209,11 @@ class ProxyServer:
         if not is_ours and await enforcer.launcher.ask("host_listens_on", port=port):
             verdict = enforcer.rules.connection("localhost", port)
             reason = "the host has a server on that port, but the sandbox's localhost is its own"
-            enforcer.refuse(Attempt("tcp", "localhost", port), replace(verdict, allowed=False, reason=reason))
+            enforcer.refuse(Attempt("tcp", "localhost", port), verdict._replace(allowed=False, reason=reason))
 
     def _accept(self, listener: socket.socket) -> None:
         try:
-            if len(self._connections) >= limits.MAX_CONNECTIONS:
+            if len(self._connections) >= self._max_connections:
                 raise OSError
             connection, peer = listener.accept()
         except (BlockingIOError, ConnectionError):
@@ -287,11 +287,14 @@ class ProxyServer:
         assert self._netns
         with enforcer.access_log.track(outcome):
             for address in ("127.0.0.1", "::1"):
-                with (
-                    suppress(OSError),
-                    closing(AsyncSocket(self._netns.make_socket("client", address))) as server,
-                ):
-                    await self._loop.sock_connect(server.socket, (address, port))
+                with ExitStack() as cleanup:
+                    try:
+                        server = cleanup.enter_context(
+                            closing(AsyncSocket(self._netns.make_socket("client", address)))
+                        )
+                        await self._loop.sock_connect(server.socket, (address, port))
+                    except OSError:
+                        continue
                     await relay_and_count(enforcer, attempt, server, client, outcome)
                     return
             outcome.error = "nothing listens on that port in the sandbox"

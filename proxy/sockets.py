@@ -3,16 +3,22 @@
 import asyncio
 import socket
 import ssl
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from sandbox.egress.channel import readable
+
 from . import limits
 from .errors import TooLongError
+from .event_loop import Readiness
 
 T = TypeVar("T")
 _TLS_RECORD_BYTES = 16384  # One TLS read returns at most one record.
+_RESET, _GRACEFUL = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
+_CORK: int = getattr(socket, "TCP_CORK", 0)
 
 
 class AsyncSocket:
@@ -23,7 +29,8 @@ class AsyncSocket:
         self.socket = connection
         self.buffer = b""  # Received, and not yet consumed.
         self._loop = asyncio.get_running_loop()
-        self._waiting: tuple[list[asyncio.Future[None]], list[asyncio.Future[None]]] = ([], [])
+        self._waiting: tuple[list[Readiness], list[Readiness]] = ([], [])
+        self._is_watched = [False, False]
         self._fd = connection.fileno()
         self._failure: OSError | None = None
         # Tells a peer that has only stopped sending from one that has gone, where that can be known.
@@ -94,10 +101,12 @@ class AsyncSocket:
             rest = rest[await self.write_some(rest) :]
 
     async def write_some(self, data: memoryview) -> int:
-        return await self._retry_when_ready(lambda: self.socket.send(data), writing=True)
+        return await self._retry_when_ready(partial(self._send, data), writing=True)
 
     def is_idle(self) -> bool:
         """Whether the other end is still there, and has sent nothing."""
+        if not (self._has_pending() or readable([self._fd])):
+            return True
         try:
             self._receive()
         except (BlockingIOError, ssl.SSLWantReadError):
@@ -106,8 +115,13 @@ class AsyncSocket:
             pass
         return False
 
+    def reset_unless_shut_down(self) -> None:
+        """For data whose end is only the connection's. Any other close, even by our death, must not pass for that."""
+        self._set_linger(_RESET)
+
     def shutdown_write(self) -> None:
         """Send TLS close_notify, without which a client suspects truncation, and then a FIN."""
+        self._set_linger(_GRACEFUL)
         with suppress(OSError, ValueError):
             if isinstance(self.socket, ssl.SSLSocket):
                 self.socket.unwrap()
@@ -116,30 +130,64 @@ class AsyncSocket:
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:
-            self._wake(False)
-            self._wake(True)
+            for writing in (False, True):
+                self._wake(writing)
+                self._unwatch(writing)
             self.socket.close()
 
     async def wait_readable(self) -> None:
         """Waiting first is cheaper than a read that fails, and gives other connections their turn."""
-        if not (isinstance(self.socket, ssl.SSLSocket) and self.socket.pending()):
+        if not self._has_pending():
             await self.wait_ready()
 
     async def wait_ready(self, writing: bool = False) -> None:
-        waiting, future = self._waiting[writing], self._loop.create_future()
-        if not waiting:
+        waiting, future = self._waiting[writing], Readiness(loop=self._loop)
+        if not self._is_watched[writing]:
+            self._is_watched[writing] = True
             watch = self._loop.add_writer if writing else self._loop.add_reader
-            watch(self._fd, self._wake, writing)
+            watch(self._fd, self._wake, writing, True)
         waiting.append(future)
         await future
 
-    def _wake(self, writing: bool) -> None:
-        if waiting := self._waiting[writing]:
+    def _wake(self, writing: bool, from_loop: bool = False) -> None:
+        """Watching goes on until the socket is ready with nobody waiting, which saves two system calls a wait."""
+        if not (waiting := self._waiting[writing]):
+            self._unwatch(writing)
+        futures, waiting[:] = waiting[:], ()
+        for future in futures:
+            if not future.done():
+                future.resume() if from_loop else future.set_result(None)
+
+    def _unwatch(self, writing: bool) -> None:
+        if self._is_watched[writing]:
+            self._is_watched[writing] = False
             (self._loop.remove_writer if writing else self._loop.remove_reader)(self._fd)
-            for future in waiting:
-                if not future.done():
-                    future.set_result(None)
-            waiting.clear()
+
+    def _set_linger(self, how: bytes) -> None:
+        with suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, how)
+
+    def _has_pending(self) -> bool:
+        """Whether there is something to read that the kernel does not know of."""
+        return bool(
+            self.buffer or self._failure or (isinstance(self.socket, ssl.SSLSocket) and self.socket.pending())
+        )
+
+    def _send(self, data: memoryview) -> int:
+        """OpenSSL writes each record by itself. Corking joins them into fewer packets."""
+        if len(data) <= 2 * _TLS_RECORD_BYTES or not (_CORK and isinstance(self.socket, ssl.SSLSocket)):
+            return self.socket.send(data)
+        sent = 0
+        self.socket.setsockopt(socket.IPPROTO_TCP, _CORK, 1)
+        try:
+            while sent < len(data):
+                sent += self.socket.send(data[sent:])
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            if not sent:
+                raise
+        finally:
+            self.socket.setsockopt(socket.IPPROTO_TCP, _CORK, 0)
+        return sent
 
     def _receive(self) -> bytes:
         if self._failure:

@@ -35,7 +35,7 @@ _UNREDACTED_FIELDS = frozenset(
 # The scheme and the host with its port, without the userinfo, path, query or fragment.
 _URL_ORIGIN = re.compile(r"^([^/]*//)(?:[^/?#]*@)?([^/?#]*).*", re.DOTALL)
 _MAX_CACHED_LENGTH = 256
-_NUMBERS = int | float | None
+_NUMBERS = (int, float, type(None))
 
 
 class Redactor:

@@ -5,8 +5,9 @@ import hashlib
 import json
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from sandbox.audit.redaction import Redactor
@@ -15,12 +16,17 @@ from sandbox.util.errors import AuditLogError
 VERSION = 1
 FIRST_PREV = "0" * 64
 MAX_LINE_BYTES = 16 << 20
-_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+_encode = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
 
 
 def line_hash(line: bytes) -> str:
     """Return the hash of a line, which must not include its line feed."""
     return hashlib.sha256(line).hexdigest()
+
+
+@lru_cache(maxsize=1)
+def _time_of(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
 class AuditLog:
@@ -77,11 +83,11 @@ class AuditLog:
             self._catch_up(status.st_size)
         if self._ended:
             raise ValueError("the run has ended")
-        time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+        second, microsecond = divmod(time.time_ns() // 1000, 1_000_000)
         header = {
             "v": VERSION,
             "seq": self._seq,
-            "time": time,
+            "time": f"{_time_of(second)}.{microsecond:06}Z",
             "run": self.run,
             "type": type,
             "prev": self._prev,

@@ -37,10 +37,15 @@ def issue(ca: CertificateAuthority, host: str) -> tuple[str, str]:
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
     issuer = x509.load_pem_x509_certificate(ca.certificate.encode()).subject
     key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.IPAddress(ip_address(host)) if hostnames.is_address(host) else x509.DNSName(host)
+    # A client that connects straight to loopback need not say by which of these names it knows the server.
+    names = sorted(hostnames.LOCALHOST) if host == "localhost" else [host]
+    subjects = [
+        x509.IPAddress(ip_address(name)) if hostnames.is_address(name) else x509.DNSName(name)
+        for name in names
+    ]
     certificate = (
         _builder(_name(host[-64:]), issuer, key)
-        .add_extension(x509.SubjectAlternativeName([subject]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(subjects), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False)
         .sign(signer, hashes.SHA256())

@@ -12,7 +12,7 @@ _DNS_NAME = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
 # a number must be a plain dotted quad.
 _ENDS_IN_NUMBER = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)$")
 _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
-_LOCALHOST = frozenset({"localhost", "127.0.0.1", "::1"})
+LOCALHOST = frozenset({"localhost", "127.0.0.1", "::1"})
 
 
 def normalise(host: str) -> str:
@@ -62,4 +62,4 @@ def is_address(host: str) -> bool:
 
 def canonical(host: str) -> str:
     """The key under which rules match a normalised host: localhost, 127.0.0.1 and ::1 count as one."""
-    return "localhost" if host in _LOCALHOST else host
+    return "localhost" if host in LOCALHOST else host

@@ -6,7 +6,8 @@ The default is to refuse, and a deny rule beats every allow rule. Hosts must alr
 
 import shlex
 from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from sandbox.policy import addresses, hostnames, urlpaths
 from sandbox.policy.rules import WEB_PORTS, Rule, is_public_host, parse_rule
@@ -15,8 +16,7 @@ UNLISTED = "not on the allowlist"
 _LISTED = "on the allowlist"
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(NamedTuple):
     """A decision, with its reason and the rule that made it."""
 
     allowed: bool
@@ -162,10 +162,13 @@ class RuleIndex:
         self._with_paths: set[str] = set()
         self._ranges: list[str] = []
         self._max_depth = 0
+        # Most requests are for the same host as the one before.
+        self._host_patterns = lru_cache(maxsize=64)(lambda host: tuple(self._find_patterns(host)))
         for text in rules:
             self.add(parse_rule(text))
 
     def add(self, rule: Rule) -> None:
+        self._host_patterns.cache_clear()
         host = hostnames.canonical(rule.host)
         if rule.is_range and host not in self._by_host:
             self._ranges.append(host)
@@ -196,7 +199,7 @@ class RuleIndex:
                         return rule
         return None
 
-    def _host_patterns(self, host: str) -> Iterator[str]:
+    def _find_patterns(self, host: str) -> Iterator[str]:
         """The indexed patterns that match `host`: for a.b.c, those among a.b.c, *.b.c, *.c and *."""
         forms = dict.fromkeys((hostnames.canonical(host), host))
         if self._broad and ":" in host:  # A denial holds for each spelling of an address.

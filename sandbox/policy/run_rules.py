@@ -1,7 +1,6 @@
 """A run's network rules together with what surrounds them: --observe, and the system policy."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 from sandbox.policy.matcher import RuleIndex, Rules, Verdict
 from sandbox.policy.rules import Rule, is_public_host
@@ -72,7 +71,7 @@ class RunRules(Rules):
         verdict = super().address(host, port, address, fixed=fixed, own=own)
         if verdict.allowed or self._system.address(host, port, address, fixed=True).allowed:
             return verdict
-        return replace(verdict, ceiling=True)
+        return verdict._replace(ceiling=True)
 
     def _decide(self, ask: Callable[[Rules], Verdict], host: str, port: int | None, what: str) -> Verdict:
         if (verdict := ask(self.listed)).allowed:
@@ -83,7 +82,7 @@ class RunRules(Rules):
                 verdict = (
                     system if system.rule else Verdict(False, f"the system's policy does not allow {what}")
                 )
-            return replace(verdict, ceiling=True)
+            return verdict._replace(ceiling=True)
         # Like `*`, observing opens no port of localhost or of a private address that a rule does not name.
         if not (self._observe and (is_public_host(host) or (port and self.allow.for_port(host, port)))):
             return verdict

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import struct
 import urllib.request
 
 import pytest
@@ -125,3 +126,30 @@ def test_a_running_sandbox_reports_each_commands_own_refusals(backend_env):
         ("other.test", 443, 2, "--allow other.test")
     ]
     assert (allowed.stdout, allowed.blocked) == (b"hello", ())
+
+
+@pytest.mark.parametrize(
+    "greeting", ["GET / HTTP/1.0\r\n\r\n", "\0 not HTTP"], ids=["inspected", "tunnelled"]
+)
+def test_an_answer_that_the_origin_breaks_off_does_not_end_as_a_whole_one_would(backend_env, greeting):
+    endings = [False, True]
+
+    def serve(connection):
+        connection.recv(9999)
+        connection.sendall(b"HTTP/1.0 200 OK\r\n\r\npart")
+        if endings.pop(0):
+            wait_for((backend_env.work / "read").exists)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            connection.close()
+
+    port = tcp_server(backend_env, serve).port
+    source = f"""import socket
+for name in "whole", "read":
+    s = socket.create_connection(("origin.test", {port}), timeout=20)
+    s.sendall({greeting.encode()})
+    data = b""
+    while not data.endswith(b"part"): data += s.recv(999)
+    open(name, "w").close()
+    try: print(s.recv(1))
+    except ConnectionResetError: print("reset")"""
+    assert ok(backend_env.python(source, origin_flags(backend_env, port))).split() == ["b''", "reset"]

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 
 import pytest
 from sandbox_first_proxy.enforcer import Enforcer
+from sandbox_first_proxy.event_loop import new_event_loop
 from sandbox_first_proxy.server import ProxyServer
 from support.origins import NAME, Origin, signer
 
@@ -119,7 +120,7 @@ class InProcessProxy:
             upstream_ca_pem=signer().certificate,
             **settings,
         )
-        self._loop, self._stopped = asyncio.new_event_loop(), asyncio.Event()
+        self._loop, self._stopped = new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -159,7 +160,7 @@ class InProcessProxy:
             server = ProxyServer(self.enforcer)
             server.start()
             await self._stopped.wait()
-            await server.drain(2)  # A relay's threads must report to the loop before it closes.
+            await server.drain(2)
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(serve())

@@ -149,3 +149,20 @@ def test_an_origin_cannot_switch_to_a_protocol_that_was_not_asked_for(env, start
     head = f"GET http://{NAME}:{port}/ HTTP/1.1\r\nUpgrade: h2c\r\nConnection: Upgrade\r\n{framing}\r\n"
     assert start_proxy(allow=[f"{NAME}:{port}"]).send(head.encode() + b"unseen").startswith(b"HTTP/1.1 502")
     assert b"h2c" not in received[0] and b"unseen" not in b"".join(received)
+
+
+def test_a_head_is_passed_on_before_its_body_comes(env, start_proxy):
+    has_head = threading.Event()
+
+    def serve(connection):
+        connection.recv(9999)
+        connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\n")
+        has_head.wait(30)
+        connection.sendall(b"body")
+
+    port = tcp_server(env, serve).port
+    with start_proxy(allow=[f"{NAME}:{port}"]).tunnel(port) as client:
+        client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        assert client.recv(999).endswith(b"\r\n\r\n")
+        has_head.set()
+        assert client.recv(999) == b"body"

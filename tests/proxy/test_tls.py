@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sandbox_first_proxy import checks, tls
 from support.env import ok, put
-from support.origins import NAME, network_events, origin_flags, signer, tcp_server
+from support.origins import NAME, Origin, network_events, origin_flags, signer, tcp_server, trust_flags
 
 from sandbox import Policy, Sandbox
 from sandbox.egress import ca_bundle
@@ -144,3 +144,13 @@ def test_an_origin_with_an_older_cipher_works_and_one_that_wants_a_client_certif
     origin.context.verify_mode, origin.context.maximum_version = ssl.CERT_NONE, ssl.TLSVersion.TLSv1_2
     origin.context.set_ciphers("ECDHE-ECDSA-AES128-SHA")
     assert env.run("curl", "-s", origin.url, flags=origin.flags).stdout == "hello"
+
+
+@pytest.mark.parametrize(
+    ("certified", "is_served"), [("127.0.0.1", True), ("localhost", True), (NAME, False)]
+)
+def test_a_server_on_the_hosts_loopback_can_be_reached_by_its_address(env, certified, is_served):
+    origin = Origin(env, name=certified)
+    flags = ["--allow", f"127.0.0.1:{origin.port}", *trust_flags(env)]
+    result = env.run("curl", "-fsS", "--noproxy", "*", f"https://127.0.0.1:{origin.port}/", flags=flags)
+    assert (result.returncode == 0, len(origin.requests)) == (is_served, is_served), result.stderr

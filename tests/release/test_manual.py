@@ -87,6 +87,7 @@ def test_the_benchmarks_run(env):
         "named",
         "taint",
         "traffic",
+        "workloads",
         "scale",
         "review",
         "agent",

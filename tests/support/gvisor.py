@@ -12,6 +12,7 @@ CORE = set(
     test_hidden_files_and_folders_cannot_be_read_or_moved_into_view
     test_a_host_socket_is_refused_even_in_a_granted_folder
     test_only_chosen_variables_enter
+    test_an_answer_that_the_origin_breaks_off_does_not_end_as_a_whole_one_would
     test_hooks_and_config_cannot_be_changed_or_swapped
     test_a_guard_holds_or_the_run_stops_when_the_host_replaces_the_file
     test_a_run_under_review_changes_nothing_until_it_is_applied

@@ -183,8 +183,7 @@ class _Bridge:
         """gVisor takes only unix sockets from the host."""
         ours, theirs = _socket.socketpair()
         send(self._inside, kind, number, b"", theirs)
-        theirs.close()
-        self.loop.join(connection, ours)
+        self.loop.join(connection, ours, theirs)
 
     def _ask(self, number: int, query: bytes) -> None:
         def forget(sock: _socket.socket) -> None:

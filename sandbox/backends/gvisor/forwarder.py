@@ -107,7 +107,10 @@ class Forwarder:
                 if error in (0, _EINPROGRESS) and not server.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR):
                     return self.loop.join(server, outside)
                 self.loop.close(server)
-                return attempt(addresses[1:]) if addresses[1:] else outside.close()
+                if addresses[1:]:
+                    return attempt(addresses[1:])
+                outside.shutdown(_socket.SHUT_RDWR)  # The bridge has a copy.
+                return outside.close()
 
             if error == _EINPROGRESS:
                 self.loop.watch(server, on_result, select.EPOLLOUT)

@@ -97,21 +97,29 @@ class RelayLoop:
         self.watch(sock, int, 0)
         sock.close()
 
-    def join(self, first: _socket.socket, second: _socket.socket) -> None:
-        """Copy both ways until both ways have ended, and then close both."""
+    def join(self, first: _socket.socket, second: _socket.socket, peer: _socket.socket | None = None) -> None:
+        """Copy both ways until both ways have ended or one is reset, and then close both.
+
+        `second` is a unix socket. The bridge gives its `peer`, with which it can pass a reset on.
+        """
         first.setblocking(False)
         second.setblocking(False)
         there, back = _Direction(first, second), _Direction(second, first)
 
         def step() -> None:
-            there.advance()
-            back.advance()
+            try:
+                there.advance(back)
+                back.advance(there)
+            except OSError:
+                there.is_open = back.is_open = False
+                there.pending = back.pending = memoryview(b"")
+                _reset(first, second, peer)
             for sock, reading, writing in ((first, there, back), (second, back, there)):
                 can_read = reading.is_open and not reading.pending
                 self.watch(sock, step, select.EPOLLIN * can_read | select.EPOLLOUT * bool(writing.pending))
             if not (there.is_open or back.is_open):
-                first.close()
-                second.close()
+                for sock in filter(None, (first, second, peer)):
+                    sock.close()
 
         step()
 
@@ -129,27 +137,41 @@ class RelayLoop:
                     return
 
 
+def _reset(tcp: _socket.socket, unix: _socket.socket, peer: _socket.socket | None) -> None:
+    """Make closing them a reset. For a unix socket that takes unread data, which gVisor cannot leave itself."""
+    try:
+        tcp.setsockopt(_socket.SOL_SOCKET, _socket.SO_LINGER, _struct.pack("ii", 1, 0))
+        peer.send(b".", _socket.MSG_DONTWAIT) if peer else unix.shutdown(_socket.SHUT_RDWR)
+    except OSError:
+        pass
+
+
 class _Direction:
     """Reads only once all that it has read is written, so a slow reader holds the writer back."""
 
     def __init__(self, source: _socket.socket, sink: _socket.socket) -> None:
         self._source, self._sink = source, sink
         self.pending, self.is_open = memoryview(b""), True
+        self._has_ended = False
 
-    def advance(self) -> None:
+    def advance(self, reverse: "_Direction") -> None:
+        """Raises OSError if the source was reset, which the sink must not take for the end of the data."""
         if not self.is_open:
             return
         try:
-            if data := self.pending or memoryview(self._source.recv(_CHUNK_BYTES)):
-                self.pending = data
-                self.pending = data[self._sink.send(data) :]
-                return
+            self.pending = self.pending or memoryview(self._source.recv(_CHUNK_BYTES))
+            if not (self.pending or reverse._has_ended):
+                self._source.send(b"")  # This fails if the source has not waited for our end.
         except BlockingIOError:
             return
-        except OSError:
+        try:
+            if self.pending:
+                self.pending = self.pending[self._sink.send(self.pending) :]
+                return
+            self._has_ended = True
+            self._sink.shutdown(_socket.SHUT_WR)
+        except BlockingIOError:
+            return
+        except OSError:  # What the sink has sent is still to be read.
             pass
         self.pending, self.is_open = memoryview(b""), False
-        try:  # noqa: SIM105
-            self._sink.shutdown(_socket.SHUT_WR)
-        except OSError:
-            pass
