@@ -22,7 +22,7 @@ def measure(harness: Harness) -> Iterator[Row]:
             return milliseconds(lambda: harness.run(command, folder, **env))
 
         trials = {"ours": lambda: trial([*before, *argv]), "plain": lambda: trial(argv, **outside)}
-        ms = harness.medians(trials, 7, pause=0.1)
+        ms = harness.medians(trials, 5, pause=0.1)
         return Row(name, ms["ours"], "no sandbox", ms["plain"], "ms", target)
 
     files = _publish_repository(harness)
@@ -30,7 +30,7 @@ def measure(harness: Harness) -> Iterator[Row]:
     yield compare(f"`git clone` of {files:,} files", online, clone, harness.work)
 
     names = _publish_packages(harness)
-    options = ["-q", "--no-cache-dir", "--target", "out", "--index-url", f"{harness.origin}/simple", *names]
+    options = ["-q", "--no-cache-dir", "--prefix", "out", "--index-url", f"{harness.origin}/simple", *names]
     pip = ["python3", "-m", "pip", "install", "--disable-pip-version-check", *options]
     yield compare(f"`pip install` of {len(names)} small packages", online, pip, harness.work)
     if (uv := Path(sys.executable).with_name("uv")).exists():
