@@ -7,7 +7,6 @@ import resource
 import socket
 import stat
 from contextlib import suppress
-from dataclasses import replace
 from typing import NoReturn
 
 from sandbox.egress.channel import Channel, Message, receive_descriptors
@@ -98,7 +97,7 @@ async def _control_loop(
         return
     settings = ProxySettings.from_json(first["settings"])
     roles = [role for role, _ in settings.sockets]
-    settings = replace(settings, sockets=list(zip(roles, descriptors or (), strict=True)))
+    settings = settings._replace(sockets=list(zip(roles, descriptors or (), strict=True)))
     enforcer = Enforcer(settings, channel, first["call"])
     enforcer.capture = FlowRecorder(settings, enforcer.launcher) if settings.capture else None
     server = ProxyServer(enforcer)
@@ -131,7 +130,7 @@ async def _handle(enforcer: Enforcer, server: ProxyServer, message: Message) -> 
         case "redact":
             enforcer.access_log.redacted_beginnings = message["beginnings"]
         case "open_host_endpoint":
-            enforcer.settings = replace(enforcer.settings, ca=CertificateAuthority(*message["ca"]))
+            enforcer.settings = enforcer.settings._replace(ca=CertificateAuthority(*message["ca"]))
             enforcer.open_host_endpoint(
                 message["credential"], message["allow"], message["call"], message["process"]
             )
@@ -142,7 +141,7 @@ async def _handle(enforcer: Enforcer, server: ProxyServer, message: Message) -> 
             return {"error": server.listen(message["allow"], message["published"])}
         case "update":
             changed = message["settings"] | {"secrets": [Secret(*fields) for fields in message["secrets"]]}
-            await enforcer.update(replace(enforcer.settings, **changed))
+            await enforcer.update(enforcer.settings._replace(**changed))
             server.settle()
             await server.wait_until_checked()  # So that what was cut is closed before the reply.
         case "stop":

@@ -5,7 +5,6 @@ import socket
 import time
 from collections.abc import Coroutine, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 
 from sandbox.egress import attempts, netns_client
 from sandbox.egress.channel import readable
@@ -58,7 +57,7 @@ class ProxyServer:
             enforcer.diag = SocketDiag(netlink)
         if placement.host_loopback:
             placement = placement._replace(host_loopback=socket.gethostbyname(placement.host_loopback))
-            enforcer.settings = replace(settings, placement=placement)
+            enforcer.settings = settings._replace(placement=placement)
 
     def start(self) -> None:
         for listener, role in list(self._roles.items()):

@@ -16,7 +16,8 @@ from typer import Option
 from sandbox.audit import runs
 from sandbox.cli.held import finish_review
 from sandbox.cli.names import Inside
-from sandbox.cli.options import PolicyOptions, with_signature
+from sandbox.cli.options import PolicyOptions
+from sandbox.cli.parameters import with_signature
 from sandbox.egress.approvals import Ask
 from sandbox.filesystem.grants import real_workspace
 from sandbox.policy import anchors
@@ -98,7 +99,7 @@ class AgentOptions:
         if options.cwd != options.workspace:
             flags = Layer(FLAGS, anchors.typed_in(options.cwd, flags.tables))
         layers = [*options.layers, flags]
-        return replace(options, layers=layers, policy=combine(layers))
+        return options._replace(layers=layers, policy=combine(layers))
 
     def run_config(
         self,

@@ -5,15 +5,15 @@ value: a planted `Bearer` or `?` cannot hide the rest of a command. NUL separate
 """
 
 import re
-import tomllib
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from pathlib import Path
+
+from sandbox.util import facts
 
 Span = tuple[int, int]
 
 # Read now, since the proxy can open no file once it is confined.
-_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_DATA = facts.load("audit/credentials.toml")
 _NAMES = {key: tuple(words) for key, words in _DATA["names"].items()}
 _NAME_PARTS = (*_NAMES["endings"], *_NAMES["words"], *_NAMES["qualified"])
 _MAX_QUOTED = 256

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pydantic_core import from_json
-
 from sandbox.audit.writer import MAX_LINE_BYTES, VERSION
 from sandbox.util.errors import SandboxError
+from sandbox.util.extension import pydantic_extension
 
 Event = dict[str, Any]
 _BLOCK_BYTES = 1 << 18
@@ -43,7 +42,7 @@ def parse(line: bytes) -> Event | None:
     """Return the line's event, or None if it is damaged. Only `v`, `time`, `run` and `type` are checked."""
     try:
         try:
-            event = from_json(line, cache_strings="keys")
+            event = pydantic_extension.from_json(line, cache_strings="keys")
         except ValueError:
             # The fast parser refuses the lone surrogates that stand for non-UTF-8 bytes in a file name.
             event = json.loads(line.decode("utf-8-sig"))

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from sandbox.audit import credentials
 from sandbox.audit.credentials import Span
+from sandbox.util import regex
 
 MARK = "[secret]"
 _NOT_RECORDED = "[not recorded]"
@@ -33,7 +34,7 @@ _UNREDACTED_FIELDS = frozenset(
     | {"address", "process", "secrets", "unreplaced", "misused"}
 )
 # The scheme and the host with its port, without the userinfo, path, query or fragment.
-_URL_ORIGIN = re.compile(r"^([^/]*//)(?:[^/?#]*@)?([^/?#]*).*", re.DOTALL)
+_URL_ORIGIN = regex.lazy(r"^([^/]*//)(?:[^/?#]*@)?([^/?#]*).*", re.DOTALL)
 _MAX_CACHED_LENGTH = 256
 _NUMBERS = (int, float, type(None))
 

@@ -4,6 +4,7 @@ import os
 import pwd
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,6 +54,14 @@ class RunLog:
             self._marker.release(signed=False)
             raise
 
+    def prepare(self) -> None:
+        """Do the slow part of `start` ahead, while the sandbox is starting."""
+        _ = self._signer.public, self._dumped_policy
+
+    @cached_property
+    def _dumped_policy(self) -> dict[str, object]:
+        return self._policy.model_dump(mode="json")
+
     def start(
         self, command: Iterable[str], backend: str, grants: Mapping[str, list[str]], **more: object
     ) -> None:
@@ -65,7 +74,7 @@ class RunLog:
                 cwd=str(self._cwd),
                 command=list(command),
                 backend=backend,
-                policy=self._policy.model_dump(mode="json"),
+                policy=self._dumped_policy,
                 grants=grants,
                 version=version.VERSION,
                 sequence=position,

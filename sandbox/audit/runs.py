@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sandbox.util import names, paths
+from sandbox.util import names, paths, regex
 from sandbox.util.errors import SandboxError
 from sandbox.util.pathnames import link_target
 
-_LOG_NAME = re.compile(r"[0-9a-f]{12}\.jsonl")
+_LOG_NAME = regex.lazy(r"[0-9a-f]{12}\.jsonl")
 _MAX_COMPLETIONS = 20
 
 

@@ -7,7 +7,6 @@ a second name among the logs, so that it travels with a copy of them.
 import fcntl
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,13 +15,14 @@ from typing import Any, Self
 
 from sandbox.audit import runs
 from sandbox.audit.signer import Signer
-from sandbox.util import paths
+from sandbox.util import paths, regex
 from sandbox.util.errors import AuditLogError
 
 VERSION = 1
 LEDGER_PREFIX = ".sequence-"
 MAX_LEDGER_BYTES = 16 << 20
 _MAX_RANGES_IN_AN_EVENT = 20
+_KEY = regex.lazy("[0-9a-f]{64}")
 Range = tuple[int, int]  # Both ends are included.
 
 
@@ -40,9 +40,7 @@ class Position:
         with suppress(TypeError, KeyError, ValueError, AttributeError):
             pruned = [(first, last) for first, last in fields.get("pruned", ())]
             numbers = (fields["number"], *(end for ends in pruned for end in ends))
-            if re.fullmatch("[0-9a-f]{64}", fields["key"]) and all(
-                type(n) is int and 0 <= n < 1 << 62 for n in numbers
-            ):
+            if _KEY.fullmatch(fields["key"]) and all(type(n) is int and 0 <= n < 1 << 62 for n in numbers):
                 return cls(fields["key"], fields["number"], pruned)
         return None
 

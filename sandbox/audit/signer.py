@@ -2,12 +2,15 @@
 
 import os
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from typing import TYPE_CHECKING
 
 from sandbox.util import paths
 from sandbox.util.errors import SandboxError
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 # Domain separation: this prefix is signed with the line, so the signature is valid for no other purpose.
 CONTEXT = b"sandbox record seal v1\n"
@@ -34,8 +37,17 @@ class Signer:
                 f"the key {path} that seals records is damaged\n"
                 "restore it, or remove it to have a new one made (older records then need `verify --key`)"
             )
-        self._key = Ed25519PrivateKey.from_private_bytes(content[len(_PKCS8_HEADER) :])
-        self.public = self._key.public_key().public_bytes_raw().hex()
+        self._seed = content[len(_PKCS8_HEADER) :]
+
+    @cached_property
+    def _key(self) -> "Ed25519PrivateKey":
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+        return Ed25519PrivateKey.from_private_bytes(self._seed)
+
+    @cached_property
+    def public(self) -> str:
+        return self._key.public_key().public_bytes_raw().hex()
 
     def sign(self, line: bytes) -> bytes:
         """Return the JSON line with its signature added as the last field."""

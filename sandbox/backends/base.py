@@ -3,8 +3,8 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from sandbox.backends.cleanup import CleanupWatchdog
 from sandbox.backends.limits.report import LimitReport
@@ -23,8 +23,7 @@ class OverlayError(SandboxError):
     """The overlay for held changes could not be mounted. Nothing has run, so a copy may be tried."""
 
 
-@dataclass(frozen=True)
-class Capabilities:
+class Capabilities(NamedTuple):
     """What a backend can do. Code outside the backends asks this, and never goes by a backend's name."""
 
     host_tools: bool = False  # Commands run the host's programs, and not an image's.
@@ -50,8 +49,7 @@ class ImageInfo:
     workdir: str
 
 
-@dataclass(frozen=True)
-class SandboxSpec:
+class SandboxSpec(NamedTuple):
     """The inputs from which a backend makes its plan."""
 
     run: str
@@ -61,14 +59,13 @@ class SandboxSpec:
     environ: Mapping[str, str]  # The host's environment.
     proxy: ProxyManager
     # For each folder that shows another sandbox's overlay, read-only, a process of that sandbox.
-    borrowed: Mapping[str, int] = field(default_factory=dict)
+    borrowed: Mapping[str, int] = {}
     # The folder in which the backend keeps a named sandbox's writable root. It may not exist yet.
     kept_root: str | None = None
     image_digest: str | None = None  # From `Backend.fetch`, if that was called.
 
 
-@dataclass(frozen=True)
-class RunContext:
+class RunContext(NamedTuple):
     """What an instance may use of the run that owns it."""
 
     loop: EventLoop
@@ -78,17 +75,18 @@ class RunContext:
     abort: Callable[[str], None]  # From any thread: fails the run, because a guard no longer holds.
     attach_egress: Callable[[Attachment], None]  # Every instance calls it once, before any command.
     log_event: Callable[..., None]  # `AuditLog.write`, from any thread, once a command has been spawned.
+    # An instance may call it while it waits for its own start. It does work that would otherwise come later.
+    meanwhile: Callable[[], None] = lambda: None
 
 
-@dataclass(frozen=True)
-class ExecSpec:
+class ExecSpec(NamedTuple):
     """A command to start in a sandbox."""
 
     argv: tuple[str, ...]
     # Pipes or `terminal`, or None for /dev/null. The caller keeps ownership of these descriptors.
     stdio: tuple[int | None, int | None, int | None]
     cwd: str
-    env: Mapping[str, str] = field(default_factory=dict)  # Overrides the plan's variables.
+    env: Mapping[str, str] = {}  # Overrides the plan's variables.
     terminal: int | None = None  # The slave side of `Instance.open_terminal`, to be the controlling terminal.
     marker: str = ""  # A unique value for JOB_VARIABLE, by which its processes can be found.
     umask: int | None = None  # In place of the launcher's. A container keeps its own.
@@ -219,7 +217,7 @@ class Backend(ABC):
     @classmethod
     def capabilities_for(cls, policy: Policy) -> Capabilities:
         has_image = policy.image and cls.capabilities.images
-        return replace(cls.capabilities, host_tools=False, layers=False) if has_image else cls.capabilities
+        return cls.capabilities._replace(host_tools=False, layers=False) if has_image else cls.capabilities
 
     @classmethod
     def check(cls, policy: Policy) -> None:

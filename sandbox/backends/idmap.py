@@ -7,10 +7,9 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sandbox.backends.spawn import module_command, reap, spawn
 from sandbox.util.errors import SandboxError
@@ -35,8 +34,7 @@ CAPABILITIES = {
 _ROOTS_FIRST = 0x7FFE0000
 
 
-@dataclass(frozen=True)
-class IdMap:
+class IdMap(NamedTuple):
     uid: int  # Inside, the caller is this user, in this group.
     gid: int
     # Any other id below COUNT is that far from these on the host. Without them, there is only the one user.

@@ -4,15 +4,14 @@ Ordinary sockets stay allowed, since asyncio, multiprocessing and node need them
 """
 
 import errno
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from sandbox.util import libseccomp
 from sandbox.util.errors import UnavailableError
 
 
-@dataclass(frozen=True)
-class Denial:
+class Denial(NamedTuple):
     """A system call that fails with `error`."""
 
     syscall: str

@@ -5,7 +5,6 @@ import os
 import sys
 from collections import Counter
 from contextlib import closing, nullcontext, redirect_stdout, suppress
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, TextIO
@@ -60,7 +59,7 @@ def command(
         raise PolicyError("a batch takes none of --ask, --status-file and --publish")
     if ray and not find_spec("ray"):
         raise SandboxError("--ray needs Ray: install sandbox-first[ray]")
-    planner, counts = Planner(replace(options, policy=policy)), Counter[str]()
+    planner, counts = Planner(options._replace(policy=policy)), Counter[str]()
 
     def report(outcome: TaskResult, stdout: TextIO) -> None:
         if outcome["error"]:

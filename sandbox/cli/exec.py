@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
-
 from sandbox.cli import shell_start
 from sandbox.cli.names import Inside, with_name
 from sandbox.cli.options import PolicyOptions, Resume, with_policy
+from sandbox.cli.parameters import Argument, Invocation, Option
 from sandbox.cli.status import StatusFile
 from sandbox.egress import blocked
 from sandbox.filesystem import explain
@@ -30,14 +29,12 @@ JOINING_OPTIONS = ("workspace", "env", "env_file", "timeout", "user", "ask", "qu
 @with_name(JOINING_OPTIONS, reads_config=False)
 @with_policy
 def command(
-    context: typer.Context,
-    argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARG...]", show_default=False)],
+    invocation: Invocation,
+    argv: Annotated[list[str], Argument(metavar="-- COMMAND [ARG...]", show_default=False)],
     options: PolicyOptions,
     resume: Resume = None,
     inside: Inside = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="With --in: leave it running, for `attach`.")
-    ] = False,
+    detach: Annotated[bool, Option("--detach", help="With --in: leave it running, for `attach`.")] = False,
 ) -> int:
     """Run a command in a sandbox. Only the workspace is writable, and only allowed hosts can be reached.
 
@@ -46,10 +43,10 @@ def command(
     if inside is not None:
         from sandbox.cli import join
 
-        return join.execute(inside, tuple(argv), options, context, detach=detach)
+        return join.execute(inside, tuple(argv), options, invocation, detach=detach)
     if detach:
         raise PolicyError("--detach needs --in NAME, since any other sandbox ends with its command")
-    return execute(tuple(argv), options, resume, context.obj or JobControl())
+    return execute(tuple(argv), options, resume, invocation.job_control or JobControl())
 
 
 def execute(
@@ -109,7 +106,7 @@ def execute(
         say(warning)
     if status:
         requests = [asdict(request) for request in session.blocked]
-        status.write(run=session.run, backend=session.backend, **vars(outcome), blocked=requests)
+        status.write(run=session.run, backend=session.backend, **outcome._asdict(), blocked=requests)
     if session.staged:
         from sandbox.cli.held import finish_review
 

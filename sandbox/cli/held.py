@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
-
 from sandbox.audit import runs
+from sandbox.cli.parameters import Argument
 from sandbox.cli.questions import ask, can_ask, wants_colour
 from sandbox.review.store import ChangeStore
 from sandbox.util import progress

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Argument
 
-from sandbox.cli import main
+from sandbox.cli import commands, main
 
 
 def _complete(incomplete: str) -> list[str]:
-    return [name for name in main.COMMANDS if name.startswith(incomplete)]
+    return [name for name in commands.COMMANDS if name.startswith(incomplete)]
 
 
 def command(

@@ -4,13 +4,11 @@ import os
 from contextlib import closing, suppress
 from pathlib import Path
 
-from typer import Context
-
 from sandbox.cli import shell_start, up
 from sandbox.cli.exec import failure_notices
 from sandbox.cli.held import finish_review
-from sandbox.cli.names import is_typed
 from sandbox.cli.options import PolicyOptions
+from sandbox.cli.parameters import Invocation
 from sandbox.cli.status import StatusFile
 from sandbox.egress.blocked import hint_for
 from sandbox.filesystem import environment
@@ -33,7 +31,7 @@ def execute(
     name: str,
     argv: tuple[str, ...],
     options: PolicyOptions,
-    context: Context,
+    invocation: Invocation,
     *,
     detach: bool = False,
     is_shell: bool = False,
@@ -47,11 +45,11 @@ def execute(
             "env": _variables(options, greeting),
             "timeout": options.policy.limits.timeout,
         }
-        if is_typed(context, "user"):
+        if "user" in invocation.typed:
             request["user"] = options.policy.user
         os.umask(umask := os.umask(0o077))
-        request["umask"], cwd = umask, _start_folder(context, greeting)
-        job_control = context.obj or JobControl()
+        request["umask"], cwd = umask, _start_folder(invocation, greeting)
+        job_control = invocation.job_control or JobControl()
         if detach:
             return _detach(connection, argv, cwd, request, options)
         return _run(connection, argv, cwd, request, options, job_control).status
@@ -67,7 +65,7 @@ def execute_in_own(
     try:
         argv += _shell_arguments(connection)
         outcome = _run(connection, argv, connection.greeting["cwd"], {"op": "spawn"}, options, job_control)
-        connection.tell("outcome", fields=vars(outcome))
+        connection.tell("outcome", fields=outcome._asdict())
     finally:
         connection.stop(gently=True)
     closed = connection.closed or {}
@@ -112,7 +110,7 @@ def _run(
         say(warning)
     if status:
         blocked = run.exit.get("blocked", [])
-        status.write(run=greeting["run"], backend=greeting["backend"], **vars(outcome), blocked=blocked)
+        status.write(run=greeting["run"], backend=greeting["backend"], **outcome._asdict(), blocked=blocked)
     return outcome
 
 
@@ -122,10 +120,10 @@ def _shell_arguments(connection: Connection) -> tuple[str, ...]:
     return shell_start.arguments(greeting["name"], review=greeting["review"], read_only=read_only)
 
 
-def _start_folder(context: Context, greeting: Message) -> str:
+def _start_folder(invocation: Invocation, greeting: Message) -> str:
     """That of -C, which need not exist on the host. Otherwise the current one, if that is in the workspace."""
-    if is_typed(context, "workspace"):
-        return os.path.abspath(os.path.expanduser(str(context.params["workspace"])))
+    if "workspace" in invocation.typed:
+        return os.path.abspath(os.path.expanduser(str(invocation.values["workspace"])))
     with suppress(OSError):
         if within(os.getcwd(), greeting["workspace"]):
             return os.getcwd()

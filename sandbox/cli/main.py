@@ -1,136 +1,26 @@
-"""The table of commands, each loaded on demand, and the one place where errors become messages."""
+"""Runs a command line. This is the one place where errors become messages."""
 
 import gc
 import os
 import signal
 import sys
-from functools import cache
 from importlib import import_module
-from typing import Annotated, Any, NoReturn
+from typing import NoReturn
 
-import typer
-from typer.core import TyperCommand, TyperGroup
-
+from sandbox.cli.forkserver.client import WARM_COMMANDS
+from sandbox.cli.parameters import parse_plain
+from sandbox.policy import light_models
+from sandbox.util import fork
 from sandbox.util.errors import FAILED, SandboxError, require_supported_system
-from sandbox.util.paths import AGENT_PACKAGE
 from sandbox.util.text import say
-from sandbox.util.version import VERSION
 
-_GROUPS = {
-    "Run in a sandbox": {
-        "exec": "Run a command in a sandbox.",
-        "shell": "Open a shell in a sandbox.",
-        "batch": "Run many tasks, each in its own sandbox.",
-    },
-    "Agent": {
-        "run": "Have the agent carry out a task.",
-        "chat": "Talk to the agent in the terminal.",
-        "mcp": "Offer sandboxed tools to an MCP client.",
-    },
-    "Named sandboxes": {
-        "up": "Start a sandbox in the background, or a stopped one again.",
-        "ps": "List the named sandboxes.",
-        "attach": "Show a detached job's terminal.",
-        "update": "Change a sandbox's network rules and published ports.",
-        "cp": "Copy files into or out of a sandbox.",
-        "stop": "Stop a sandbox, and keep its policy, home and held changes.",
-        "fork": "Start a copy of a sandbox that is under review.",
-        "rm": "Remove a sandbox.",
-    },
-    "Held changes": {
-        "diff": "Show a run's held changes.",
-        "apply": "Apply a run's held changes to the workspace.",
-        "discard": "Discard a run's held changes.",
-    },
-    "Policy and set-up": {
-        "init": "Write a starter sandbox.toml.",
-        "trust": "Trust this workspace's config, or another file.",
-        "why": "Say whether a URL or a path is allowed, and by what.",
-        "learn": "Print or write the config that would allow what a run asked for.",
-        "profiles": "List the profiles, or print one.",
-        "homes": "List, reset or prune kept homes.",
-        "images": "List, pull, remove or prune unpacked images.",
-        "doctor": "Test the isolation on this machine and explain any failure.",
-        "help": "Show a command's options.",
-    },
-    "Records": {
-        "runs": "List runs and their held changes.",
-        "logs": "Search the records (audit logs) of runs.",
-        "verify": "Verify a record's hash chain and signature.",
-        "report": "Write the records as one HTML page.",
-        "prune": "Remove old records.",
-    },
-}
-COMMANDS = {
-    name: (AGENT_PACKAGE if title == "Agent" else "sandbox", text)
-    for title, group in _GROUPS.items()
-    for name, text in group.items()
-}
-
-
-@cache
-def load(name: str) -> Any:
-    """Import a command's module and build its parser."""
-    module = import_module(f"{COMMANDS[name][0]}.cli.{name}")
-    app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
-    return typer.main.get_command(app)
-
-
-class _LazyGroup(TyperGroup):
-    """Lists commands from the table alone, and imports the one that is asked for."""
-
-    def __init__(self, **settings: Any) -> None:
-        listed = [TyperCommand(name, short_help=text) for name, (_, text) in COMMANDS.items()]
-        settings["commands"] = listed
-        super().__init__(**settings)
-
-    def format_commands(self, ctx: Any, formatter: Any) -> None:
-        width = max(map(len, COMMANDS))
-        for title, group in _GROUPS.items():
-            with formatter.section(title):
-                formatter.write_dl([(name.ljust(width), text) for name, text in group.items()])
-
-    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
-        name, _, rest = super().resolve_command(ctx, args)
-        return name, load(name) if name else None, rest
-
-
-def _show_version(requested: bool) -> None:
-    if requested:
-        print(f"sandbox {VERSION}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
-    ] = False,
-) -> None:
-    """Run untrusted commands and agents in a sandbox, with allowlisted and recorded network access.
-
-    Start with: sandbox exec --allow example.com -- curl https://example.com
-    """
-
-
-@cache
-def commands() -> Any:
-    app = typer.Typer(
-        cls=_LazyGroup, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
-    )
-    app.callback()(_root)
-    return typer.main.get_command(app)
+_PLAIN_COMMANDS = ("exec", "shell")
 
 
 def run(arguments: list[str], job_control: object = None) -> int:
     """Run one command line and return its exit status. A fork server's worker passes its own `JobControl`."""
     try:
         require_supported_system()
-        if arguments[:1] == ["run"]:
-            from sandbox.cli import mistaken_run
-
-            mistaken_run.notify(arguments[1:], load("exec").params)
         status = _invoke(arguments or ["--help"], job_control)
         if sys.stdout:
             sys.stdout.flush()
@@ -138,14 +28,10 @@ def run(arguments: list[str], job_control: object = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python complains when it flushes at exit.
         return 128 + signal.SIGPIPE
-    except (KeyboardInterrupt, typer.Abort):
+    except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except SandboxError as error:
         say(str(error))
-    except typer.TyperException as error:
-        context = getattr(error, "ctx", None)
-        message = getattr(error, "format_message", error.__str__)()
-        say(f"{message}\nsee: {context.command_path if context else 'sandbox'} --help")
     except OSError as error:
         say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except Exception:  # A bug of ours must not be mistaken for the command's own exit status.
@@ -156,12 +42,13 @@ def run(arguments: list[str], job_control: object = None) -> int:
 
 
 def _invoke(arguments: list[str], job_control: object) -> int:
-    try:
-        commands()._main_shell_completion({}, "sandbox")
-        with commands().make_context("sandbox", arguments, obj=job_control) as context:
-            return commands().invoke(context) or 0
-    except typer.Exit as finished:
-        return finished.exit_code
+    if arguments[0] in _PLAIN_COMMANDS:
+        command = import_module(f"sandbox.cli.{arguments[0]}").command
+        if invocation := parse_plain(command, arguments[1:], job_control):
+            return int(command(invocation=invocation, **invocation.values))
+    from sandbox.cli import commands
+
+    return commands.invoke(arguments, job_control)
 
 
 def main() -> NoReturn:
@@ -169,6 +56,11 @@ def main() -> NoReturn:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
+    light_models.in_use = bool(sys.argv[1:]) and sys.argv[1] in WARM_COMMANDS
     status = run(sys.argv[1:])
+    if "sandbox.cli.commands" not in sys.modules:
+        # End as a fork server's worker does, without freeing each module.
+        fork.reap_killed()
+        os._exit(status)
     gc.freeze()  # This skips a garbage collection over every object at exit.
     sys.exit(status)

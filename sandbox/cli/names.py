@@ -6,9 +6,8 @@ import os
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
-
 from sandbox.cli.options import SHARED_OPTIONS
+from sandbox.cli.parameters import Argument, Option
 from sandbox.util import names
 from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.names import complete_name
@@ -54,11 +53,6 @@ def with_name[T](
     return decorate
 
 
-def is_typed(context: Context, option: str) -> bool:
-    source = context.get_parameter_source(option)
-    return source is not None and source.name == "COMMANDLINE"
-
-
 def _use_its_workspace(name: str, given: dict[str, Any]) -> "SandboxState":
     """Unless the user names one. Relative paths in flags still start where the user is."""
     from sandbox.runtime.named import NamedSandbox
@@ -69,7 +63,7 @@ def _use_its_workspace(name: str, given: dict[str, Any]) -> "SandboxState":
             f"the workspace of {name}, {state.workspace}, has been moved or removed\n"
             f"put it back, or drop {name} with any held changes: sandbox rm --force {name}"
         )
-    if given["project"] is None and not ("context" in given and is_typed(given["context"], "workspace")):
+    if given["project"] is None and not ("invocation" in given and "workspace" in given["invocation"].typed):
         given["workspace"] = str(state.start_folder)
         given["project"] = state.cwd != state.workspace or state.saved.policy.filesystem.project
         for key in ("read", "write", "socket", "addon"):

@@ -3,13 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, get_args
-
-from typer import Option
+from typing import Annotated, Any, NamedTuple, get_args
 
 from sandbox.audit import runs
+from sandbox.cli.parameters import Option, with_signature
 from sandbox.cli.status import StatusFile
 from sandbox.discovery import env_file_trust
 from sandbox.filesystem import git
@@ -36,8 +35,7 @@ Many = list[str] | None
 _STARTING_COMMANDS = ("exec", "shell", "up", "run", "chat", "mcp", "batch")
 
 
-@dataclass(frozen=True)
-class PolicyOptions:
+class PolicyOptions(NamedTuple):
     """The parsed options, and the policy that they and the config files add up to."""
 
     workspace: Path
@@ -51,7 +49,7 @@ class PolicyOptions:
     cwd: Path  # Where commands start: the workspace, or with --project a folder in it.
     discovered: list[Layer]  # The layers that come from such files.
     # The variables that each --env-file sets.
-    env_files: Mapping[Path, Iterable[str]] = field(default_factory=dict)
+    env_files: Mapping[Path, Iterable[str]] = {}
 
     def split_layers(self) -> tuple[list[Layer], list[Layer]]:
         """The layers that were discovered, and those that the user gave with this command."""
@@ -323,13 +321,3 @@ def with_policy[T](command: Callable[..., T]) -> Callable[..., T]:
             raise
 
     return with_signature(wrapper, command, parameters)
-
-
-def with_signature[T](
-    wrapper: Callable[..., T], command: Callable[..., T], parameters: list[inspect.Parameter]
-) -> Callable[..., T]:
-    """Make the parser see `wrapper` as `command` with these parameters."""
-    wrapper.__doc__, wrapper.__module__ = command.__doc__, command.__module__
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
-    return wrapper

@@ -12,7 +12,8 @@ from typer import Argument, Option
 
 from sandbox.audit import runs, sources, times
 from sandbox.audit.query import Query
-from sandbox.cli.options import Many, with_signature
+from sandbox.cli.options import Many
+from sandbox.cli.parameters import with_signature
 from sandbox.util import progress
 from sandbox.util.errors import SandboxError
 

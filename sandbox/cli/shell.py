@@ -2,12 +2,11 @@
 
 from typing import Annotated
 
-import typer
-
 from sandbox.cli import shell_start
 from sandbox.cli.exec import JOINING_OPTIONS, execute
 from sandbox.cli.names import Inside, with_name
 from sandbox.cli.options import PolicyOptions, Resume, with_policy
+from sandbox.cli.parameters import Invocation, Option
 from sandbox.runtime.job_control import JobControl
 from sandbox.util.names import complete_name
 
@@ -15,13 +14,13 @@ from sandbox.util.names import complete_name
 @with_name(JOINING_OPTIONS, reads_config=False)
 @with_policy
 def command(
-    context: typer.Context,
+    invocation: Invocation,
     options: PolicyOptions,
     resume: Resume = None,
     inside: Inside = None,
     name: Annotated[
         str | None,
-        typer.Option(
+        Option(
             "--name",
             metavar="NAME",
             autocompletion=complete_name,
@@ -30,11 +29,11 @@ def command(
     ] = None,
 ) -> int:
     """Open your shell in a sandbox."""
-    argv, job_control = shell_start.ARGV, context.obj or JobControl()
+    argv, job_control = shell_start.ARGV, invocation.job_control or JobControl()
     if inside is None and name is None:
         return execute(argv, options, resume, job_control, is_shell=True)
     from sandbox.cli import join
 
     if name is not None:
         return join.execute_in_own(name, argv, options, resume, job_control)
-    return join.execute(inside or "", argv, options, context, is_shell=True)
+    return join.execute(inside or "", argv, options, invocation, is_shell=True)

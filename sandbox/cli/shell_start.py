@@ -1,8 +1,8 @@
 """The command line that starts `sandbox shell` inside, with its prompt, history and editor."""
 
 import os
-import tomllib
-from importlib.resources import files
+
+from sandbox.util import facts
 
 # The shell and the editor are chosen inside, where an image may have other programs than the host.
 # Our start-up file runs the home's own first, so that cannot hide the prompt's mark or choose the host's history.
@@ -43,7 +43,7 @@ ARGV = ("/bin/sh", "-c", _SCRIPT.strip(), "sh")
 def arguments(name: str | None, *, review: bool, read_only: bool) -> tuple[str, ...]:
     """What follows `ARGV`, once the sandbox's final policy is known."""
     mode = "review" if review else "read-only" if read_only else "in place"
-    settings = tomllib.loads(files("sandbox.filesystem").joinpath("git_settings.toml").read_text())
+    settings = facts.load("filesystem/git_settings.toml")
     # A container does not get the host's EDITOR, but may have the same program.
     editor = os.path.basename(os.environ.get("EDITOR", "").partition(" ")[0])
     return (

@@ -3,11 +3,10 @@
 from contextlib import closing
 from dataclasses import replace
 
-from typer import Context
-
 from sandbox.cli.exec import print_plan
 from sandbox.cli.names import Name, with_name
 from sandbox.cli.options import PolicyOptions, Resume, with_policy
+from sandbox.cli.parameters import Invocation
 from sandbox.cli.status import StatusFile
 from sandbox.discovery import env_file_trust
 from sandbox.policy import profiles
@@ -24,7 +23,7 @@ from sandbox.util.text import say
 
 @with_name((), reads_config=False)
 @with_policy
-def command(context: Context, name: Name, options: PolicyOptions, resume: Resume = None) -> int:
+def command(invocation: Invocation, name: Name, options: PolicyOptions, resume: Resume = None) -> int:
     """Start a sandbox in the background, for `exec --in`, `shell --in`, `run --in` and `chat --in`.
 
     A stopped one starts again with its workspace, policy, home and held changes, and with any flags added.

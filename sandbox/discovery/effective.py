@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 from sandbox.discovery.findings import Additions, Findings, Placeholder, given_value
 from sandbox.filesystem.mounts import Mount
@@ -17,8 +17,7 @@ from sandbox.policy.system_policy import SystemPolicy
 _AUTH_FAILURE = r"(?i)\b40[13]\b|unauthori[sz]ed|authenticat|api.?key|token|credential|secret"
 
 
-@dataclass(frozen=True)
-class EffectivePolicy:
+class EffectivePolicy(NamedTuple):
     policy: Policy
     found: Additions
     # What that added to each list of the policy, by its dotted key. A run that resumes this one finds its own.
@@ -34,7 +33,7 @@ class EffectivePolicy:
             if (over := mounts.covering(path)) and over.role == "private" and not mounts.below(path):
                 mounts.add(Mount(path, "link", "grant", "the host has moved it", target, False))
         mount_plan.guest_git.add_files(self.found.settings.git_files)
-        return replace(mount_plan, settings=mount_plan.settings | self.found.settings)
+        return mount_plan._replace(settings=mount_plan.settings | self.found.settings)
 
 
 def effective_policy(

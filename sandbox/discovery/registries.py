@@ -63,11 +63,11 @@ def find(findings: Findings) -> None:
     for name in logins.names:
         hosts = list(map(parse_rule, findings.secrets[name][1]))
         findings.scopes[name] = [
-            *(str(replace(host, methods=_READING)) for host in hosts),
+            *(str(host._replace(methods=_READING)) for host in hosts),
             *(str(rule) for rule in deliberate if any(map(rule.overlaps, hosts))),
         ]
     policy = source.policy.model_copy(update={"network": network})
-    findings.settings = package_managers.settings(replace(source, policy=policy), held) | findings.settings
+    findings.settings = package_managers.settings(source._replace(policy=policy), held) | findings.settings
     findings.settings.hints[_REFUSED_UPLOAD] = (
         "`-p packages` allows downloads from your registries, and no uploads"
     )
@@ -97,7 +97,7 @@ def _permitted(rules: Sequence[Rule], system_policy: SystemPolicy) -> Iterator[R
                     method for method in rule.methods if method in (limit.methods or rule.methods)
                 )
                 if methods and limit.covers(
-                    part := replace(rule, methods=methods, path=rule.path or limit.path)
+                    part := rule._replace(methods=methods, path=rule.path or limit.path)
                 ):
                     yield part
 

@@ -11,7 +11,6 @@ import signal
 import subprocess
 import tempfile
 import time
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -25,10 +24,10 @@ from sandbox.filesystem.package_tools import TOOLS, squash
 from sandbox.filesystem.programs import SYSTEM_PATH, is_project_environment
 from sandbox.filesystem.user_settings import SettingsSource
 from sandbox.policy import taint_store
-from sandbox.util import paths
+from sandbox.util import facts, paths
 from sandbox.util.pathnames import is_executable, within_any
 
-_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_DATA = facts.load("discovery/registry_defaults.toml")
 _TIMEOUT_SECONDS = 20
 _MAX_OUTPUT_BYTES = 1 << 20
 # How long an answer, the lack of one, and a timeout are kept.

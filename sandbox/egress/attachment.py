@@ -2,15 +2,14 @@
 
 import socket
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sandbox.egress.control_client import ProxyProcess
 from sandbox.egress.senders import SenderFinder
 from sandbox.egress.settings import ProxyPlacement
 
 
-@dataclass(frozen=True)
-class InNamespace:
+class InNamespace(NamedTuple):
     """The proxy listens in the network namespace of this process, which must not have run a command yet."""
 
     pid: int
@@ -19,8 +18,7 @@ class InNamespace:
     mirror: Callable[[Iterable[int]], list[tuple[str, int]]] | None = None
 
 
-@dataclass(frozen=True)
-class OnHostPort:
+class OnHostPort(NamedTuple):
     """For a sandbox with no network of its own. Other programs can reach the port too, so it needs a credential.
 
     Attach it before calling `guest_env`.
@@ -30,8 +28,7 @@ class OnHostPort:
     senders: SenderFinder | None = None
 
 
-@dataclass(frozen=True)
-class InContainer:
+class InContainer(NamedTuple):
     """`start` runs the proxy in a container, where it makes its own listeners. Attach it after `guest_env`."""
 
     start: Callable[[], ProxyProcess]

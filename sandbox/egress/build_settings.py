@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -68,7 +67,7 @@ def updated(settings: ProxySettings, network: Network, *, may_ask: bool) -> Prox
         proxies = {scheme: url for scheme, url in settings.upstream_proxies.items() if scheme != "no"}
         SystemPolicy.load().check_proxies(proxies)
     publish = list(network.ports.items())
-    return replace(settings, allow=network.allow, deny=network.deny, publish=publish, may_ask=may_ask)
+    return settings._replace(allow=network.allow, deny=network.deny, publish=publish, may_ask=may_ask)
 
 
 def for_proxy(settings: ProxySettings) -> ProxySettings:
@@ -82,7 +81,7 @@ def for_proxy(settings: ProxySettings) -> ProxySettings:
         else secret._replace(value="")
         for secret in settings.secrets
     ]
-    return replace(settings, secrets=secrets)
+    return settings._replace(secrets=secrets)
 
 
 def _addon(path: Path) -> AddonSource:

@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from sandbox.egress.channel import Channel, Message, Outbox, readable, send_descriptors
 from sandbox.util import fork, paths
@@ -20,8 +20,7 @@ _TIMEOUT_SECONDS = 60
 _FORK_TIMEOUT_SECONDS = 2
 
 
-@dataclass(frozen=True)
-class ProxyProcess:
+class ProxyProcess(NamedTuple):
     """A proxy that has been started. Its descriptors now belong to the `ControlClient`."""
 
     read_fd: int

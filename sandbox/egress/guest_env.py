@@ -1,8 +1,8 @@
 """The variables and files that point a sandbox's tools at the proxy and at the run's CA."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sandbox.egress import ca_bundle, nss
 from sandbox.egress.netns_helper import GUEST_ADDRESS
@@ -17,8 +17,7 @@ _BUNDLE_VARIABLES = (
 )
 
 
-@dataclass(frozen=True)
-class GuestEnv:
+class GuestEnv(NamedTuple):
     variables: dict[str, str]
     files: dict[str, bytes]  # By their names in the folder.
     resolv_conf: str

@@ -5,7 +5,6 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 
 from sandbox.egress import netns_helper
@@ -19,6 +18,15 @@ PROXY_PORT = 13128
 # (sees UDP and refused connections), `direct` (for clients that ignore the proxy variables), `published`, or
 # `diag` (asks the kernel about the sandbox's sockets).
 Sockets = list[tuple[str, socket.socket]]
+# The role of the sockets that each makes, and whether a run needs them.
+_FIRST_REQUESTS = (
+    ("", "address", True),
+    ("proxy", f"listener 127.0.0.1 {PROXY_PORT}", True),
+    ("dns", "dns", True),
+    ("attempts", "attempts", True),
+    ("attempts", "attempts ::", False),  # Without IPv6, there is no such attempt to see.
+    ("diag", "diag", False),  # Without it, the launcher reads the kernel's tables.
+)
 _TIMEOUT_SECONDS = 30
 spares: list["NetnsClient"] = []  # Started in advance by an idle fork server worker.
 
@@ -65,14 +73,15 @@ class NetnsClient:
 
     def prepare(self, allow: Iterable[str]) -> Sockets:
         """Set the network up, and bind all that must be there before the first command runs."""
-        self._request("address")
-        sockets = [("proxy", self.make_socket("listener", "127.0.0.1", PROXY_PORT))]
-        raw = self._request("attempts")
-        with suppress(OSError):  # Without IPv6, there is no such attempt to see.
-            raw += self._request("attempts", "::")
-        sockets += [("dns", self.make_socket("dns")), *(("attempts", socket.socket(fileno=fd)) for fd in raw)]
-        with suppress(OSError):  # Without it, the launcher reads the kernel's tables.
-            sockets.append(("diag", self.make_socket("diag")))
+        for _, request, _ in _FIRST_REQUESTS:  # All at once, since waking the helper takes longer than each.
+            self.connection.send(request.encode())
+        sockets: Sockets = []
+        for role, request, is_needed in _FIRST_REQUESTS:
+            try:
+                sockets += ((role, socket.socket(fileno=descriptor)) for descriptor in self._reply(request))
+            except OSError:
+                if is_needed:
+                    raise
         for address, port in literal_targets(allow):
             sockets += self.listen_directly(address, port)
         return sockets
@@ -102,13 +111,17 @@ class NetnsClient:
         self._stop()
 
     def _request(self, *words: object, descriptors: list[int] | None = None) -> list[int]:
-        socket.send_fds(self.connection, [" ".join(map(str, words)).encode()], descriptors or [])
+        request = " ".join(map(str, words))
+        socket.send_fds(self.connection, [request.encode()], descriptors or [])
+        return self._reply(request)
+
+    def _reply(self, request: str) -> list[int]:
         answer, descriptors, _, _ = socket.recv_fds(self.connection, 16, 2)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         if answer != b"0":
             failure = int(answer or errno.EPIPE)
-            raise OSError(failure, f"{os.strerror(failure)} ({' '.join(map(str, words))})")
+            raise OSError(failure, f"{os.strerror(failure)} ({request})")
         return descriptors
 
 

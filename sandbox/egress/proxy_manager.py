@@ -6,7 +6,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 from sandbox.audit.writer import AuditLog
 from sandbox.egress import attempts, build_settings, control_client, guest_env, netns_client, senders
@@ -57,7 +56,7 @@ class ProxyManager:
             policy, mount_plan.workspace, environ, may_ask=ask is not None, placeholders=placeholders
         )
         secrets = [each._replace(scope=(scopes or {}).get(each.name, ())) for each in settings.secrets]
-        self._settings = replace(settings, is_updatable=is_updatable, ca=ca, secrets=secrets)
+        self._settings = settings._replace(is_updatable=is_updatable, ca=ca, secrets=secrets)
         self.secrets = [secret.value for secret in self._settings.secrets]
         self.secrets += build_settings.upstream_passwords(self._settings)
         self._proxy_url = f"http://127.0.0.1:{netns_client.PROXY_PORT}"
@@ -100,12 +99,12 @@ class ProxyManager:
                 self._use(self._launch_on_host, None if mirror else in_proc)
                 self._listen_in_namespace(pid)
             case OnHostPort(listener, finder):
-                self._settings = replace(self._settings, credential=os.urandom(16).hex())
+                self._settings = self._settings._replace(credential=os.urandom(16).hex())
                 self._proxy_url = _url(self._settings.credential, listener.getsockname()[1])
                 self._sockets = [("authenticated", listener)]
                 self._use(self._launch_on_host, finder)
             case InContainer(start, placement, finder):
-                self._settings = replace(self._settings, placement=placement)
+                self._settings = self._settings._replace(placement=placement)
                 self._use(
                     lambda: (start(), build_settings.for_proxy(self._settings)), finder
                 ).start_and_wait()
@@ -162,7 +161,7 @@ class ProxyManager:
         """Report each refusal as it happens, with the value that `variable` has for its sender, if that is known."""
         assert self._proxy
         self._proxy.requests.marker_variable, self._proxy.requests.on_refusal = variable, on_refusal
-        self._send(replace(self._settings, is_watched=True))
+        self._send(self._settings._replace(is_watched=True))
 
     def set_ask(self, ask: Ask | None, network: Network) -> None:
         """Begin or stop asking about unlisted hosts."""
@@ -312,7 +311,7 @@ class ProxyManager:
             if self._settings.ca is None:
                 from sandbox.egress import ca
 
-                self._settings = replace(self._settings, ca=ca.create(self._run))
+                self._settings = self._settings._replace(ca=ca.create(self._run))
             assert self._settings.ca
             return self._settings.ca
 
@@ -342,8 +341,8 @@ class ProxyManager:
                 )
                 sockets.append(("helper", helper.connection.fileno()))
                 self._is_netns_shared = True
-        settings = replace(self._settings, sockets=sockets, audit_log_path=str(self._audit_log.path))
-        settings = replace(settings, redacted_beginnings=self._audit_log.redactor.beginnings)
+        settings = self._settings._replace(sockets=sockets, audit_log_path=str(self._audit_log.path))
+        settings = settings._replace(redacted_beginnings=self._audit_log.redactor.beginnings)
         process = control_client.start_proxy([fd for _, fd in sockets], bool(settings.addons))
         return process, build_settings.for_proxy(settings)
 

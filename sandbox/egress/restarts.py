@@ -66,7 +66,10 @@ class RestartingProxy:
                 "names": dict(self.requests.names),
             }
             client.send(
-                "settings", settings=vars(settings) | inherited, call=self.current_call, answers=self._answers
+                "settings",
+                settings=settings._asdict() | inherited,
+                call=self.current_call,
+                answers=self._answers,
             )
             for fields in list(self.endpoints.values()):
                 client.send("open_host_endpoint", serial=0, **fields)

@@ -1,7 +1,6 @@
 """The proxy's settings, as plain data. The proxy reads none of the user's config, variables or files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -53,15 +52,12 @@ class ProxyPlacement(NamedTuple):
     reaches_loopback: bool = True  # Whether that address does lead there.
 
 
-@dataclass(frozen=True, repr=False)
-class ProxySettings:
-    """It has no generated repr, which would print the secrets and the CA's key."""
-
+class ProxySettings(NamedTuple):
     allow: Sequence[str] = ()
     deny: Sequence[str] = ()
     tunnel: Sequence[str] = ()
     publish: Sequence[tuple[int, int]] = ()  # Each host port, with the sandbox's.
-    resolve: Mapping[str, str] = field(default_factory=dict)
+    resolve: Mapping[str, str] = {}
     may_ask: bool = False
     observe: bool = False
     # The system policy's allowlist, which bounds what an answer, observing or a host endpoint can add.
@@ -72,13 +68,13 @@ class ProxySettings:
     ca: CertificateAuthority | None = None
     upstream_ca_pem: str = ""  # CAs for origins, beyond the system's.
     # The host's *_PROXY variables, under the keys `http`, `https` and `no`.
-    upstream_proxies: Mapping[str, str] = field(default_factory=dict)
+    upstream_proxies: Mapping[str, str] = {}
     audit_log_path: str | None = None  # With no path, events go over the control channel.
     # How each value starts that the launcher redacts. An event that may hold one goes over the control channel too.
     redacted_beginnings: Sequence[str] = ()
     credential: str | None = None  # The sandbox's password for an `authenticated` listener.
     sockets: Sequence[tuple[str, int]] = ()  # The role and number of each descriptor that it is passed.
-    placement: ProxyPlacement = field(default_factory=ProxyPlacement)
+    placement: ProxyPlacement = ProxyPlacement()
     capture: CaptureFormat | None = None
     addons: Sequence[AddonSource] = ()
     debug: bool = False
@@ -87,7 +83,11 @@ class ProxySettings:
     # What a proxy takes over from those that died before it in this run.
     restarts: int = 0
     uploaded: int = 0
-    names: Mapping[str, str] = field(default_factory=dict)  # By the address that each has in the sandbox.
+    names: Mapping[str, str] = {}  # By the address that each has in the sandbox.
+
+    def __repr__(self) -> str:
+        """The generated one would print the secrets and the CA's key."""
+        return "ProxySettings(...)"
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "ProxySettings":

@@ -2,17 +2,16 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cache
-from pathlib import Path
 from typing import Any
 
+from sandbox.util import facts
 
-@cache
+
 def _data() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("home.toml").read_text())
+    return facts.load("filesystem/home.toml")
 
 
 def host_caches(environ: Mapping[str, str], home: str) -> Iterator[tuple[str, str]]:

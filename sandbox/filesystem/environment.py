@@ -2,20 +2,19 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from fnmatch import translate
-from pathlib import Path
 
 from sandbox.filesystem import toolchains
 from sandbox.policy.models import Env, Policy, account_of
+from sandbox.util import facts, regex
 from sandbox.util.pathnames import within
 
-_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_DATA = facts.load("filesystem/environment.toml")
 _USER_VARIABLES = frozenset((*_DATA["user"], *_DATA["terminal"]))
 _NAMES = ("USER", "LOGNAME")
 _TOOL_VARIABLES = toolchains.VARIABLES | frozenset(_DATA["tools"])
-_TOOL_PATTERN = re.compile("|".join(_DATA["tool_patterns"]))
+_TOOL_PATTERN = regex.lazy("|".join(_DATA["tool_patterns"]))
 
 
 def tool_variables(environ: Mapping[str, str]) -> dict[str, str]:

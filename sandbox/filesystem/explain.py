@@ -1,47 +1,45 @@
 """Explain a path's access in the sandbox, and which flag would change it, for `sandbox why` and failure hints."""
 
 import os
-import re
 import shlex
 from collections.abc import Container
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sandbox.filesystem import caches
 from sandbox.filesystem.mounts import Mount, is_in_image
 from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import is_socket
-from sandbox.util import paths
+from sandbox.util import paths, regex
 from sandbox.util.pathnames import ancestors, is_executable, within
 from sandbox.util.text import listing
 
-_FAILURE = re.compile(
+_FAILURE = regex.lazy(
     r"(?i)(?P<write>read-only file system|EROFS|(?P<busy>resource busy|EBUSY)|could not (?:write|lock) config file)"
     r"|(?P<create>cannot (?:create|move|touch))|(?P<remove>(?:cannot|failed to) remove)"
     r"|permission denied|EACCES|operation not permitted|no such file|ENOENT|cannot open|not found|nonexistent"
 )
-_PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
-_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_LOOPBACK = re.compile(r"(?:localhost|127\.0\.0\.1|::1)\W{0,4}(?:port\W{0,2})?(\d{2,5})\b")
+_PATH = regex.lazy(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
+_ANSI = regex.lazy(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LOOPBACK = regex.lazy(r"(?:localhost|127\.0\.0\.1|::1)\W{0,4}(?:port\W{0,2})?(\d{2,5})\b")
 _OR_COPY = "; or start with SANDBOX_OVERLAY=0, which copies the workspace"
 _OVERLAY_HINTS = {
-    re.compile(r"(?i)cross-device link|EXDEV"): (
+    regex.lazy(r"(?i)cross-device link|EXDEV"): (
         "under review, a folder that was there before the run cannot be renamed in one step, as `git mv` does\n"
         f"instead: mv OLD NEW && git add -A OLD NEW{_OR_COPY}"
     ),
-    re.compile("hardlink different from source"): (
+    regex.lazy("hardlink different from source"): (
         f"under review, git cannot clone by hard links\ninstead: git clone --no-hardlinks{_OR_COPY}"
     ),
 }
-_OFFLINE = re.compile(
+_OFFLINE = regex.lazy(
     r"(?i)\boffline\b|ENOTCACHED|package missing from disk|GOPROXY=off|not found in the cache"
 )
 _MAX_HINTS = 3
 _OUTSIDE = "outside the workspace and every grant"
 
 
-@dataclass(frozen=True)
-class PathAccess:
+class PathAccess(NamedTuple):
     """What a sandbox may do with the host's `path`, and why."""
 
     path: str

@@ -12,6 +12,7 @@ from sandbox.filesystem import gitconfig
 from sandbox.policy import trust
 from sandbox.policy.files import open_untrusted, read_small
 from sandbox.policy.taint import Taint
+from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, trace, within, within_any
 
@@ -37,7 +38,7 @@ _HARMLESS_KEYS = (
     r"|extensions\.(objectformat|refstorage|worktreeconfig|relativeworktrees)"
     r"|remote\..+\.(fetch|push|mirror|tagopt|promisor|partialclonefilter)"
 )
-_URL_KEYS = re.compile(r"(remote|submodule)\..+\.(url|pushurl)|branch\..+\.(remote|pushremote)")
+_URL_KEYS = regex.lazy(r"(remote|submodule)\..+\.(url|pushurl)|branch\..+\.(remote|pushremote)")
 
 
 def is_harmless(key: str, value: str, git_dir: str, roots: Iterable[str]) -> bool:

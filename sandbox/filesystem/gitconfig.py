@@ -6,20 +6,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from sandbox.policy.files import read_small
+from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 
 # `section[.subsection].name`, with the section and the name in lower case, and the value.
 ConfigEntry = tuple[str, str]
 
-_TOKEN = re.compile(
+_TOKEN = regex.lazy(
     r"""\s+ | [#;][^\n]*
     | \[ (?P<section>[A-Za-z0-9.-]+) (?:[ \t]+ "(?P<subsection>(?:[^"\\\n]|\\.)*+)")? \]
     | (?P<name>[A-Za-z][A-Za-z0-9-]*) [ \t]*
       (?: = (?P<value>(?:[^"\\\n#;] | \\[\s\S] | "(?:[^"\\\n]|\\[\s\S])*+")*+) | (?=\n|\Z) )""",
     re.VERBOSE | re.ASCII,
 )
-_QUOTING = re.compile(r'"|\\([\s\S])')
-_GLOB_PART = re.compile(
+_QUOTING = regex.lazy(r'"|\\([\s\S])')
+_GLOB_PART = regex.lazy(
     r"(?P<deep>(?<![^/])\*\*+(?:/|\Z))|\*+|\[(?P<negated>[!^])?(?P<members>\]?[^\]]*)\]|\\?.", re.DOTALL
 )
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from sandbox.filesystem import gitconfig
+from sandbox.util import regex
 
-_PLAIN_VALUE = re.compile(r' = "([\w./:@+*-]+)"$', re.ASCII)
+_PLAIN_VALUE = regex.lazy(r' = "([\w./:@+*-]+)"$', re.ASCII)
 
 
 def with_values(text: str, values: Mapping[str, Sequence[str]]) -> str:

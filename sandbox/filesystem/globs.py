@@ -9,15 +9,15 @@ from itertools import islice
 from sandbox.filesystem.listings import Listings
 from sandbox.filesystem.mounts import MAX_MOUNTS, Mounts
 from sandbox.policy import anchors, project
-from sandbox.util import paths
+from sandbox.util import paths, regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, topmost_of, within
 
-_WILDCARD = re.compile(r"[*?\[{]")
-_NOT_PLAIN = re.compile(r"[\[{].*[\]}]|\\.|[*?/]", re.DOTALL)
+_WILDCARD = regex.lazy(r"[*?\[{]")
+_NOT_PLAIN = regex.lazy(r"[\[{].*[\]}]|\\.|[*?/]", re.DOTALL)
 # A character, or a choice such as [kK] or {pem,key}.
-_TOKEN = re.compile(r"[^\[\]{}\\]|\[\w+\]|\{[\w.-]*(?:,[\w.-]*)+\}")
-_SIMPLE = re.compile(f"(?:{_TOKEN.pattern})*")
+_TOKEN = regex.lazy(r"[^\[\]{}\\]|\[\w+\]|\{[\w.-]*(?:,[\w.-]*)+\}")
+_SIMPLE = regex.lazy(f"(?:{_TOKEN.pattern})*")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 
 

@@ -14,9 +14,8 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from sandbox.policy.files import read_small
 from sandbox.policy.models import Policy
@@ -29,8 +28,7 @@ VERSION = 1
 _PARTS = ("home", "layers", "home.json", "synced.json")
 
 
-@dataclass(frozen=True)
-class KeptHome:
+class KeptHome(NamedTuple):
     folder: Path
 
     @classmethod

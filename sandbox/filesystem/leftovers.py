@@ -1,7 +1,6 @@
 """Finds the work that a run leaves in its private folders, and keeps it when those are removed."""
 
 import os
-import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from sandbox.filesystem import caches
 from sandbox.policy.files import open_untrusted
-from sandbox.util import paths
+from sandbox.util import paths, regex
 from sandbox.util.birth import birth_time
 from sandbox.util.files import make_below, size_on_disk
 from sandbox.util.pathnames import folders_above, within, within_any
@@ -21,8 +20,8 @@ from sandbox.util.pathnames import folders_above, within, within_any
 # Deeper down, old files are those that installers copy with their times.
 _MOVE_DEPTH = 3
 _MAX_FILES_COMPARED, _MAX_COPIES = 1000, 50
-_MOVE, _WORD = re.compile(r"(?<![\w.-])mv\s([^;&|\n]*)"), re.compile(r"""[^\s/"';&|()<>]+""")
-_OPTION = re.compile(r".*=|^-\w(?=/)")
+_MOVE, _WORD = regex.lazy(r"(?<![\w.-])mv\s([^;&|\n]*)"), regex.lazy(r"""[^\s/"';&|()<>]+""")
+_OPTION = regex.lazy(r".*=|^-\w(?=/)")
 
 
 @dataclass

@@ -1,11 +1,10 @@
 """Mounts as data: how each path appears in the sandbox. The deepest mount over a path decides."""
 
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, folders_above, within
 
@@ -35,12 +34,11 @@ HOST_TOOL_ROLES = ("system", "toolchain", "cache")
 # Each mount costs the kernel more than the one before it.
 MAX_MOUNTS = 12_000
 CAPTURE_REASON = "it holds captured traffic, which is best kept outside the workspace"
-_IMAGE_FOLDERS = re.compile(r"/(usr|s?bin|lib\w*|etc|var|opt|run)(/|$)|/[^/]*$")
+_IMAGE_FOLDERS = regex.lazy(r"/(usr|s?bin|lib\w*|etc|var|opt|run)(/|$)|/[^/]*$")
 WORKTREE_MARKER = "it tells git that this worktree still exists"
 
 
-@dataclass(frozen=True, slots=True)
-class Mount:
+class Mount(NamedTuple):
     """One entry of a mount plan."""
 
     path: str

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from sandbox.filesystem import environment, git, registry_urls, settings_formats
@@ -23,12 +23,13 @@ from sandbox.filesystem.settings_trust import read_own, read_unchanged
 from sandbox.filesystem.user_settings import SettingsSource, UserSettings
 from sandbox.policy.files import read_small
 from sandbox.policy.matcher import RuleIndex
+from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within
 
 _PREFIXES = tuple({prefix for tool in TOOLS for prefix in tool.prefixes})
 _NO_MESSAGE = r"\A(?:\s|\x1b\[\d*m|Picked up .*+)*+\Z"
-_LOOPBACK = r"localhost|127(?:\.\d+){3}|\[::1\]"
+_LOOPBACK = regex.lazy(r"localhost|127(?:\.\d+){3}|\[::1\]")
 
 
 @dataclass
@@ -40,8 +41,7 @@ class Held:
     placeholders: set[str] = field(default_factory=set)
 
 
-@dataclass(frozen=True)
-class SettingsFile:
+class SettingsFile(NamedTuple):
     tool: PackageTool
     path: str
     tree: Tree
@@ -79,7 +79,6 @@ def preload() -> None:
         keys = (*tool.registries, *tool.urls, *tool.skippable, *tool.credentials, *tool.plain[:1])
         Filter(tool, {}, ()).keep(dict.fromkeys(keys, url))
     registry_urls.local_path("")
-    re.compile(_LOOPBACK)
 
 
 class _Run:
@@ -385,7 +384,7 @@ class _Copy:
                     f"{name} is set to use {path}, which is out of reach\n{when}: --read {shlex.quote(path)}"
                 )
         for host, port in registry_urls.endpoints(target):
-            if re.fullmatch(_LOOPBACK, host) and not RuleIndex(source.policy.network.allow).for_port(
+            if _LOOPBACK.fullmatch(host) and not RuleIndex(source.policy.network.allow).for_port(
                 "localhost", port
             ):
                 return (

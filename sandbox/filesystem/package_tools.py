@@ -1,14 +1,14 @@
 """What `package_managers.toml` says of each tool, whose head explains the fields."""
 
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-DATA = tomllib.loads(Path(__file__).with_name("package_managers.toml").read_text())
+from sandbox.util import facts
+
+DATA = facts.load("filesystem/package_managers.toml")
 _KINDS = ("credentials", "companions", "registries", "urls", "skippable", "paths", "plain")
 _SEPARATORS = str.maketrans("", "", "-_/")
 

@@ -8,9 +8,8 @@ import os
 import shlex
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sandbox.filesystem import (
     caches,
@@ -53,8 +52,7 @@ from sandbox.util.pathnames import Trace, ancestors, folders_above, moved, trace
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 
 
-@dataclass(frozen=True)
-class MountPlan:
+class MountPlan(NamedTuple):
     """What a sandbox sees of the host's files, and what the quarantine scan needs to know afterwards."""
 
     workspace: str
@@ -350,7 +348,7 @@ class _PlanBuilder:
         for mount in self.mounts.below(self.home.real):
             is_toolchain = (mount.role, mount.access, mount.folder) == ("toolchain", "read", True)
             if is_toolchain and within_any(mount.path, layered):
-                self.mounts.add(replace(mount, why=f"{mount.why}, under a private layer", layered=True))
+                self.mounts.add(mount._replace(why=f"{mount.why}, under a private layer", layered=True))
 
     # Protected and hidden paths.
 
@@ -449,7 +447,7 @@ class _PlanBuilder:
             mount = guarded[original]
             reachable = self.mounts.is_writable if mount.access == "read" else self.mounts.is_visible
             if reachable(path) and (path not in named or mount.overrides_grants):
-                self.mounts.add(replace(mount, path=path))
+                self.mounts.add(mount._replace(path=path))
 
     # Mounts that no config can override.
 

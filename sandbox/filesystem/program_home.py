@@ -10,10 +10,9 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox.filesystem import program_formats
 from sandbox.filesystem.kept_home import KeptHome
@@ -29,8 +28,7 @@ _WHOLE = ""  # The key that stands for all of a file.
 _MAX_SHARED_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class HomeFile:
+class HomeFile(NamedTuple):
     program: str
     path: str  # As the profile has it.
     rules: ProgramFile

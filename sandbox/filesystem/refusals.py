@@ -3,7 +3,6 @@
 import os
 import re
 import stat
-import tomllib
 from collections.abc import Container, Iterable, Sequence
 from fnmatch import translate
 from functools import cache
@@ -12,7 +11,7 @@ from typing import Any, Literal
 
 from sandbox.filesystem import caches
 from sandbox.filesystem.mounts import Mount, Mounts
-from sandbox.util import mountinfo
+from sandbox.util import facts, mountinfo
 from sandbox.util.pathnames import ancestors, moved, within
 
 # look     needs only that the path exists
@@ -36,9 +35,8 @@ _CREATING = (*_ONLY_IF_MISSING, "create", "replace")
 _UNLINKING = ("remove", "replace")
 
 
-@cache
 def _data() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    return facts.load("filesystem/refusals.toml")
 
 
 class Refusals:

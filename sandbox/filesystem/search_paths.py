@@ -5,9 +5,11 @@ import re
 from collections import deque
 from contextlib import suppress
 
+from sandbox.util import regex
+
 # Lua's `?.lua`, Java's `*` and R's `%v` stand for what is in the folder before them.
-_TEMPLATE = re.compile(r"/[^/]*[?*%].*")
-_LIBRARY_VERSION = re.compile(r"(?<=\.so)(\.\d+)+$")
+_TEMPLATE = regex.lazy(r"/[^/]*[?*%].*")
+_LIBRARY_VERSION = regex.lazy(r"(?<=\.so)(\.\d+)+$")
 _MAX_FOLDERS = 12
 
 

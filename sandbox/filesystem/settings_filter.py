@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import date, time
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox.filesystem import registry_urls
 from sandbox.filesystem.package_tools import DATA, PackageTool
@@ -17,8 +17,7 @@ _HARMLESS_HOST = r"[\w-]+(?:\.[\w-]+)+(?::\d+)?|localhost(?::\d+)?|\d{1,5}"
 _MAX_VALUE_LENGTH = 4096
 
 
-@dataclass(frozen=True)
-class LeftOut:
+class LeftOut(NamedTuple):
     """A credential, with its host and the variable that held it, where they are known."""
 
     host: str

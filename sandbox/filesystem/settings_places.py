@@ -3,9 +3,9 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from fnmatch import filter as matching
 from functools import cache
+from typing import NamedTuple
 
 from sandbox.filesystem.package_tools import DATA
 from sandbox.filesystem.user_settings import SettingsSource
@@ -14,8 +14,7 @@ from sandbox.util.pathnames import ancestors, trace
 _ABOVE = ("<parents", "<nearest")
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     path: str
     # The variable that moved it from its usual place, and whether that names the file and not a folder.
     variable: str = ""

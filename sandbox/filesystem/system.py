@@ -2,15 +2,14 @@
 
 import os
 import stat
-import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from sandbox.filesystem.listing import existing
 from sandbox.filesystem.mounts import Mount
+from sandbox.util import facts
 
-_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_DATA = facts.load("filesystem/system.toml")
 _SYSTEM_FOLDERS: Sequence[str] = _DATA["folders"]
 _ETC = tuple(_DATA["etc"])
 

@@ -19,11 +19,12 @@ from sandbox.filesystem.user_settings import SettingsSource, UserSettings
 from sandbox.filesystem.version_files import keep_keys, keep_lines, parse_json, to_toml
 from sandbox.policy import trust
 from sandbox.policy.files import parse_toml, read_small
+from sandbox.util import facts, regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, link_target, trace, within
 
 _Keys = Sequence[Sequence[str]]
-_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_DATA = facts.load("filesystem/tool_settings.toml")
 _KEYS = {name: [key.split(".") for key in keys] for name, keys in _DATA["keys"].items()}
 _MISE = _DATA["mise"]
 _MISE_SETTINGS = [key.split(".") for key in _MISE["settings"]]
@@ -39,7 +40,7 @@ _MISE_PROJECT_FILES = (
     *(f"{folder}/{name}" for folder in _MISE["project_folders"] for name in _MISE_FOLDER_FILES),
 )
 _MISE_CONFIG, _MISE_STATE, _MISE_SYSTEM = ".config/mise", ".local/state/mise", "/etc/mise"
-_NPM_PREFIX = re.compile(r"(?m)^\ufeff?[ \t]*prefix[ \t]*=([^;#\n]*)")
+_NPM_PREFIX = regex.lazy(r"(?m)^\ufeff?[ \t]*prefix[ \t]*=([^;#\n]*)")
 
 
 def settings(source: SettingsSource) -> UserSettings:

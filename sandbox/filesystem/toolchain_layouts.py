@@ -1,17 +1,16 @@
 """Reads the layouts of `toolchains.toml`, each of which names the parts of a folder that a toolchain needs."""
 
 import os
-import tomllib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
-from pathlib import Path
 
+from sandbox.util import facts
 from sandbox.util.pathnames import is_executable
 
-DATA = tomllib.loads(Path(__file__).with_name("toolchains.toml").read_text())
+DATA = facts.load("filesystem/toolchains.toml")
 
 
 @dataclass(frozen=True, eq=False)

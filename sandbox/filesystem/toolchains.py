@@ -5,7 +5,6 @@
 
 import os
 import pwd
-import re
 import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -31,6 +30,7 @@ from sandbox.filesystem.toolchain_layouts import (
 from sandbox.policy import trust
 from sandbox.policy.files import read_small
 from sandbox.policy.taint import Taint
+from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import Trace, ancestors, is_executable, trace, within
 
@@ -42,16 +42,16 @@ VARIABLES = frozenset(
         *(name for table in ("home_variables", "program_variables", "search_paths") for name in DATA[table]),
     }
 )
-_HARMLESS = "|".join(map(translate, DATA["harmless"]))
-_HARMLESS_LINE = "|".join(DATA["harmless_lines"])
-_INTERPRETER = re.compile(r".*/bin/(?:python|pypy|graalpy)[\d.]*[a-z]?")
+_HARMLESS = regex.lazy("|".join(map(translate, DATA["harmless"])))
+_HARMLESS_LINE = regex.lazy("|".join(DATA["harmless_lines"]))
+_INTERPRETER = regex.lazy(r".*/bin/(?:python|pypy|graalpy)[\d.]*[a-z]?")
 # A program here loads the packages beside its own.
-_NODE_MODULES = re.compile(r".*?/(?:lib|global)/node_modules(?=/)")
+_NODE_MODULES = regex.lazy(r".*?/(?:lib|global)/node_modules(?=/)")
 # TeX Live has a folder in `bin` for each platform.
-_PLATFORM_BIN = re.compile(r"(.*)/bin/\w+-(?:linux|darwin)\w*")
-_PKG_CONFIG = re.compile(r"(.*)/(?:lib|lib64|lib/[\w-]+-linux-\w+|share)/pkgconfig")
+_PLATFORM_BIN = regex.lazy(r"(.*)/bin/\w+-(?:linux|darwin)\w*")
+_PKG_CONFIG = regex.lazy(r"(.*)/(?:lib|lib64|lib/[\w-]+-linux-\w+|share)/pkgconfig")
 # Each as a whole word. A pattern that starts with its text is searched for much more quickly.
-_CHECKOUT_PARTS = {part: re.compile(rf"{part}\b(?<=\b{part})") for part in DATA["layouts"]["checkout"]}
+_CHECKOUT_PARTS = {part: regex.lazy(rf"{part}\b(?<=\b{part})") for part in DATA["layouts"]["checkout"]}
 _SHARED_NAMES = tuple(f"/{name}" for name in DATA["shared_folders"])
 # Where a system folder has installations that need not be on PATH.
 _SYSTEM_PREFIXES, _SYSTEM_PARENT = ("/usr/local",), "/opt"
@@ -88,8 +88,6 @@ def preload() -> None:
     for part in (part for parts in DATA["layouts"].values() for part in parts):
         for name in (name for name in part.split("/") if "*" in name):
             fnmatchcase("", name)
-    re.compile(_HARMLESS)
-    re.compile(_HARMLESS_LINE)
 
 
 def in_home(name: str, environ: Mapping[str, str], home: str) -> str:
@@ -298,7 +296,7 @@ class _Finder:
         for entry in entries_of(path):
             if self.is_library_part(variable, entry, endings):
                 needed.append(entry)
-            elif not re.match(_HARMLESS, entry.name):
+            elif not _HARMLESS.match(entry.name):
                 others.append(entry)
         if len(needed) > len(others) and (not others or len(needed) > _MAX_FILE_MOUNTS):
             self.found.shown.add(path)
@@ -409,7 +407,7 @@ class _Finder:
                 needed.append(entry)
                 if not is_bin and entry.is_symlink():
                     self.add_linked_part(entry, part, users_own)
-            elif not re.match(_HARMLESS, entry.name):
+            elif not _HARMLESS.match(entry.name):
                 others.append(entry)
         if not (needed or split or others or is_bin):
             return "nothing"
@@ -462,7 +460,7 @@ def _has_only_harmless_settings(path: str) -> bool:
         lines = read_small(path, 4096).decode("latin-1").splitlines()
     except PolicyError:
         return False
-    return all(re.fullmatch(_HARMLESS_LINE, line.strip()) for line in lines)
+    return all(_HARMLESS_LINE.fullmatch(line.strip()) for line in lines)
 
 
 def _target(link: str) -> str:

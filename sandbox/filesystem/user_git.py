@@ -7,16 +7,15 @@ config overrides it, and may name what a sandbox lacks. A second file, which ove
 import os
 import re
 import shlex
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from sandbox.filesystem import git, git_signing, gitconfig
 from sandbox.filesystem.git_sources import GitSources, Setting, flatten, is_true
 from sandbox.filesystem.user_settings import SettingsSource
+from sandbox.util import facts, regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import within
 
@@ -35,10 +34,10 @@ _SYSTEM, _OVERRIDES = "gitconfig", "gitconfig-overrides"
 _IGNORE, _ATTRIBUTES = "core.excludesfile", "core.attributesfile"
 _GITIGNORE_ESCAPES = str.maketrans({"\n": "?", **{special: f"\\{special}" for special in "\\*?[ "}})
 # A repository's config needs no mending unless it has one of these, which spares most of them the parsing.
-_MAY_NEED_MENDING = r"(?i)include|sign|gpg|filter|template|mailmap|storage|skiplist|\wfile\s*="
-_SIMPLE_COMMAND = re.compile(r"[\w./ %-]+")
-_HTTP_USER = re.compile(r"(?i)(https?://)[^/\s]*@")
-_WILDCARD = re.compile(r"[*?[\\]")
+_MAY_NEED_MENDING = regex.lazy(r"(?i)include|sign|gpg|filter|template|mailmap|storage|skiplist|\wfile\s*=")
+_SIMPLE_COMMAND = regex.lazy(r"[\w./ %-]+")
+_HTTP_USER = regex.lazy(r"(?i)(https?://)[^/\s]*@")
+_WILDCARD = regex.lazy(r"[*?[\\]")
 _ANY_REMOTE_FAILURE = "|".join((NO_CONNECTION, NO_LOGIN, NO_SSH_KEY, UNKNOWN_SSH_HOST))
 _REMOTE_HINTS = {
     NO_LOGIN: (
@@ -313,7 +312,7 @@ class GuestGit:
             files = filter(
                 os.path.exists, (f"{git.common_dir(git_dir)}/config", f"{git_dir}/config.worktree")
             )
-            if check_all or any(re.search(_MAY_NEED_MENDING, gitconfig.read_text(file)) for file in files):
+            if check_all or any(_MAY_NEED_MENDING.search(gitconfig.read_text(file)) for file in files):
                 pattern = f"gitdir:{gitconfig.escape_glob(git_dir)}"
                 yield from self._include([pattern, f"{pattern}/worktrees/"], list(self._mend(git_dir)))
 
@@ -356,7 +355,6 @@ def preload() -> None:
     """Do in advance, for the fork server, the work that every start repeats."""
     _kinds()
     _is_credential("a=b")
-    re.compile(_MAY_NEED_MENDING)
 
 
 def _resolve(lines: Iterable[_Line], folder: str, host_tools: bool) -> list[gitconfig.ConfigEntry]:
@@ -368,9 +366,8 @@ def _resolve(lines: Iterable[_Line], folder: str, host_tools: bool) -> list[gitc
     ]
 
 
-@cache
 def _data() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("git_settings.toml").read_text())
+    return facts.load("filesystem/git_settings.toml")
 
 
 @cache

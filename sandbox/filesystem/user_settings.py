@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sandbox.filesystem.mounts import Mounts
 from sandbox.policy.files import MAX_BYTES, read_small
@@ -13,8 +14,7 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace
 
 
-@dataclass(frozen=True)
-class SettingsSource:
+class SettingsSource(NamedTuple):
     """The host, as far as a run may take settings from it."""
 
     environ: Mapping[str, str]
@@ -26,9 +26,9 @@ class SettingsSource:
     # Whether a `hide` pattern matches a real path, or a folder above it.
     hidden: Callable[[str], bool]
     # The git folders in the workspace and the writable grants, and those of the checkouts above them.
-    git_dirs: Collection[str] = ()
+    git_dirs: Collection[str]
     # The run's whole policy, and its command if it has just one.
-    policy: Policy = field(default_factory=Policy)
+    policy: Policy
     command: tuple[str, ...] = ()
     # Each `.git` that leads to one of `git_dirs`.
     dot_gits: Collection[str] = ()

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 
-_STRING_OR_COMMENT = re.compile(r'(?s)("(?:[^"\\]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)')
+_STRING_OR_COMMENT = regex.lazy(r'(?s)("(?:[^"\\]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)')
 
 
 def keep_lines(content: bytes, pattern: str) -> tuple[bytes, bool]:

@@ -4,10 +4,18 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
-
 from sandbox.policy.extension_tables import ExtensionTables
-from sandbox.policy.table import Size, Table, Text, Variable, lower_case
+from sandbox.policy.table import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    Size,
+    Table,
+    Text,
+    Variable,
+    lower_case,
+)
+from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 
 # Keys that a workspace's own file may set without `sandbox trust`, because they only restrict.
@@ -39,7 +47,7 @@ ANTHROPIC = ModelProvider(
 )
 Api = Literal["responses", "chat", "anthropic"]
 _PROVIDERS = {"responses": OPENAI, "chat": OPENAI, "anthropic": ANTHROPIC}
-_LOCAL_URL = re.compile(r"(?i)https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/|$)")
+_LOCAL_URL = regex.lazy(r"(?i)https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/|$)")
 
 
 def without_other_provider(earlier: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.policy.agent_tables import PATH_TOOLS, rule_glob, split_rule
+from sandbox.util import regex
 
 _MARK = "/./"
 # A plain wildcard for every depth. From the workspace it covers all that it would from a subfolder.
-_EVERYWHERE = re.compile(r"(\*\*/[^\[{]*|[^/\[{]*[*?][^/\[{]*)/?")
+_EVERYWHERE = regex.lazy(r"(\*\*/[^\[{]*|[^/\[{]*[*?][^/\[{]*)/?")
 
 Rewrite = Callable[[str], Iterable[str]]
 

@@ -5,10 +5,21 @@ import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from sandbox.policy.table import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PathText,
+    Seconds,
+    Size,
+    Table,
+    Text,
+    WithJsonSchema,
+    lower_case,
+    model_validator,
+)
 
-from sandbox.policy.table import PathText, Seconds, Size, Table, Text, lower_case
-
+_MAX_LABEL_LENGTH = 256
 _SCHEMES = ("syslog+udp", "syslog+tcp", "syslog+tls", "syslog+unix", "http", "https")
 
 
@@ -57,8 +68,19 @@ def _label_value(value: object) -> object:
     )
 
 
+def _short(value: str) -> str:
+    if len(value) > _MAX_LABEL_LENGTH:
+        raise ValueError(f"a label's value can have at most {_MAX_LABEL_LENGTH} characters")
+    return value
+
+
 LabelKey = Annotated[str, AfterValidator(_label_key)]
-LabelValue = Annotated[Text, Field(max_length=256), BeforeValidator(_label_value)]
+LabelValue = Annotated[
+    Text,
+    AfterValidator(_short),
+    BeforeValidator(_label_value),
+    WithJsonSchema({"type": "string", "maxLength": _MAX_LABEL_LENGTH}),
+]
 
 
 class Collector(Table):

@@ -2,8 +2,8 @@
 
 import os
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sandbox.policy import trust
 from sandbox.policy.files import MAX_BYTES, read_small
@@ -13,8 +13,7 @@ from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within
 
 
-@dataclass(frozen=True)
-class ConfigFile:
+class ConfigFile(NamedTuple):
     path: Path
     content: bytes
     # A sandbox could have written it or a symlink on the way, and the user has not trusted this content.

@@ -4,9 +4,17 @@ import re
 import shlex
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
-
-from sandbox.policy.table import PathText, Seconds, Table, Text, Variable
+from sandbox.policy.table import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    PathText,
+    Seconds,
+    Table,
+    Text,
+    Variable,
+    model_validator,
+)
 
 # The events about one tool call, and those at which a hook can refuse something.
 TOOL_EVENTS = ("PreToolUse", "PermissionRequest", "PostToolUse", "PostToolUseFailure")
@@ -43,7 +51,7 @@ class Hook(Table):
     args: tuple[Text, ...] | None = Field(None, description="The program's arguments. No shell reads them.")
     matcher: Annotated[str, AfterValidator(_matcher)] = Field("", description="Tool names, as in Edit|Write.")
     condition: Text | None = Field(None, alias="if", description="A rule for the call, as in Bash(git *).")
-    timeout: Seconds = Field(60, description="How long it may take.")
+    timeout: Seconds = Field(60.0, description="How long it may take.")
     on_failure: Literal["block", "continue"] | None = Field(None, description="What a crash or timeout does.")
     background: bool = Field(False, alias="async", description="Do not wait for it. It cannot block.")
     host: bool = Field(False, description="Run it outside the sandbox. Only your own config may say so.")
@@ -96,14 +104,14 @@ class McpServer(Table):
     held_changes: bool | None = Field(
         None, description="Whether it sees held changes. Unset, it does where that is safe."
     )
-    timeout: Seconds = Field(120, description="How long its start, or a call, may take.")
+    timeout: Seconds = Field(120.0, description="How long its start, or a call, may take.")
 
 
 class CustomTool(Table):
     description: Text = Field(description="What the model is told.")
     command: tuple[Text, ...] = Field(min_length=1, description="An argv. It gets the arguments on stdin.")
     parameters: dict[str, Any] = Field({"type": "object", "properties": {}}, description="A JSON Schema.")
-    timeout: Seconds = Field(120, description="How long a call may take.")
+    timeout: Seconds = Field(120.0, description="How long a call may take.")
 
 
 class ExtensionTables(Table):

@@ -6,10 +6,9 @@ import shlex
 import stat
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from sandbox.policy.models import Policy
 from sandbox.util.errors import PolicyError
@@ -19,8 +18,7 @@ WORKSPACE_FILE = "sandbox.toml"
 _UNTRUSTED = os.O_NONBLOCK | os.O_NOCTTY
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """The keys that one source sets, validated and normalised."""
 
     source: str

@@ -5,13 +5,14 @@ The rule matcher, the resolver and the audit log must all see the same host. Oth
 """
 
 import ipaddress
-import re
 
-_DNS_NAME = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
+from sandbox.util import regex
+
+_DNS_NAME = regex.lazy(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
 # Resolvers read 127.1, 0x7f000001 and 2130706433 as addresses, a common SSRF bypass. So a host that ends in
 # a number must be a plain dotted quad.
-_ENDS_IN_NUMBER = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)$")
-_AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
+_ENDS_IN_NUMBER = regex.lazy(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)$")
+_AUTHORITY = regex.lazy(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
 LOCALHOST = frozenset({"localhost", "127.0.0.1", "::1"})
 
 

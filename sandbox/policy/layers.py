@@ -4,11 +4,11 @@ Lowest first: the organisation's baseline, the user's file, the profiles, the wo
 files at and above the starting folder, `--config`, then flags.
 """
 
+import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox.policy import anchors, profiles, project, trust
 from sandbox.policy.agent_tables import STRICTEST_FIRST, without_other_provider
@@ -26,8 +26,7 @@ FLAGS = "the command line"
 PATH_GRANTS = ("read", "write", "sockets")
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     """The workspace and the layers of a run that starts in some folder."""
 
     workspace: Path
@@ -220,7 +219,8 @@ def summary(policy: Policy) -> str:
     shown: dict[str, Any] = dict.fromkeys(keys, True)
     shown |= {"audit": {"labels", "trace"}} if policy.audit.labels or policy.audit.trace else {}
     shown |= {"agent": {"api"}} if "api" in policy.agent.model_fields_set else {}
-    return f"policy: {printable(policy.model_dump_json(include=shown, exclude_defaults=True))}"
+    tables = policy.model_dump(mode="json", include=shown, exclude_defaults=True)
+    return f"policy: {printable(json.dumps(tables, ensure_ascii=False, separators=(',', ':')))}"
 
 
 def extended(policy: Policy, tables: Mapping[str, Any]) -> Policy:

@@ -5,15 +5,26 @@ import re
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
-
 from sandbox.policy import hostnames
 from sandbox.policy.agent_tables import AgentTables
 from sandbox.policy.audit_table import Audit
 from sandbox.policy.extension_tables import Name
 from sandbox.policy.program_tables import ModelServer, Program
 from sandbox.policy.rules import parse_rule
-from sandbox.policy.table import PathText, Seconds, Size, Table, Text, Variable, lower_case
+from sandbox.policy.table import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PathText,
+    Seconds,
+    Size,
+    Table,
+    Text,
+    ValidationError,
+    Variable,
+    lower_case,
+    model_validator,
+)
 from sandbox.policy.validation_errors import describe
 from sandbox.util.errors import PolicyError
 

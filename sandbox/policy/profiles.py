@@ -6,9 +6,8 @@ A workspace has none. Its sandbox.toml can name one, which needs trust like any 
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
+from typing import NamedTuple
 
 from sandbox.policy.config_files import ConfigFile
 from sandbox.policy.files import Layer, parse_toml
@@ -21,8 +20,7 @@ _BUILT_IN = Path(__file__).with_name("builtin")
 _MAX_DEPTH = 50
 
 
-@dataclass(frozen=True)
-class ConfigProfile:
+class ConfigProfile(NamedTuple):
     name: str
     path: Path
     content: bytes
@@ -106,6 +104,8 @@ def resolve(names: Iterable[str]) -> list[ConfigProfile]:
 
 def _unknown(name: str, available: Iterable[str], chain: tuple[ConfigProfile, ...]) -> PolicyError:
     where = f"{chain[-1].path} extends {name}, but there is no such profile" if chain else ""
+    from difflib import get_close_matches
+
     nearest = get_close_matches(name, list(available), n=1) or [
         each for each in available if each.startswith(name)
     ]

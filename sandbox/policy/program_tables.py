@@ -3,10 +3,8 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
-
 from sandbox.policy.rules import parse_rule
-from sandbox.policy.table import Table, Text, Variable
+from sandbox.policy.table import AfterValidator, Field, Table, Text, Variable, model_validator
 
 FORMATS = {".json": "json", ".toml": "toml", ".yml": "yaml", ".yaml": "yaml", ".env": "dotenv"}
 

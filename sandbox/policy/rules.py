@@ -2,11 +2,12 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import ip_interface, ip_network
+from typing import NamedTuple
 
 from sandbox.policy import addresses, hostnames, urlpaths
+from sandbox.util import regex
 
 WEB_PORTS = (80, 443)
 SCHEME_PORTS = {
@@ -22,18 +23,17 @@ SCHEME_PORTS = {
 PROXY_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
 _METHODS = r"(?:(?P<methods>[A-Za-z]+(?:\s*,\s*[A-Za-z]+)*)\s+)?"
 # A range has a path only after a port, since 192.0.2.1/8/a is a path on one address.
-_RANGE_SYNTAX = re.compile(
+_RANGE_SYNTAX = regex.lazy(
     _METHODS + r"\[?(?P<address>[0-9]+(?:\.[0-9]+){3}|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*)\]?"
     r"/(?P<prefix>[0-9]+)\]?(?:(?P<port>:[0-9]+)(?P<path>/[^\s?#]*)?)?"
 )
-_SYNTAX = re.compile(
+_SYNTAX = regex.lazy(
     _METHODS + r"(?:(?P<scheme>[A-Za-z]+)://)?(?P<authority>[^\s/?#]+)(?P<path>/[^\s?#]*)?(?P<query>[?#]\S*)?"
 )
 _MAX_LENGTH = 2048
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(NamedTuple):
     """A parsed rule. `str` gives its normal spelling."""
 
     # A normalised host, a CIDR range, `*.suffix` or `*`.

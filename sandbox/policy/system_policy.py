@@ -16,13 +16,10 @@ that the launcher itself sends data to against the network rules. The table [sys
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
-
-from pydantic import Field, ValidationError
 
 from sandbox.policy import hostnames
 from sandbox.policy.files import Layer, dotted_items, is_present, parse_toml, read_small
@@ -30,11 +27,11 @@ from sandbox.policy.layers import PATH_GRANTS, merge
 from sandbox.policy.matcher import Rules
 from sandbox.policy.models import HostAndPort, Policy
 from sandbox.policy.rules import PROXY_PORTS, SCHEME_PORTS, parse_rule
-from sandbox.policy.table import PathText, Table
+from sandbox.policy.table import Field, PathText, Table, ValidationError
 from sandbox.policy.taint import Taint
 from sandbox.policy.trust import LIMIT_KEYS
 from sandbox.policy.validation_errors import describe
-from sandbox.util import paths
+from sandbox.util import paths, regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import trace, within
 
@@ -48,7 +45,7 @@ _IMPOSED_KEYS = (
     "permissions.ask",
     "audit.",
 )
-_CHECKED_KEYS = re.compile(
+_CHECKED_KEYS = regex.lazy(
     rf"(secrets|network\.resolve)\..*|filesystem\.({'|'.join(PATH_GRANTS)})", re.DOTALL
 )
 # The more permissive value of each key. A system policy that sets it leaves the choice to the user.
@@ -86,8 +83,7 @@ class _SystemTable(Table):
     )
 
 
-@dataclass(frozen=True)
-class SystemPolicy:
+class SystemPolicy(NamedTuple):
     layer: Layer
     workspaces: tuple[str, ...] | None = None
     proxies: tuple[str, ...] | None = None

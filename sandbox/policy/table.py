@@ -1,11 +1,43 @@
 """The base class of the config tables, and the value types that they share."""
 
 import re
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
+from sandbox.policy import light_models, units
+from sandbox.util.extension import pydantic_extension
 
-from sandbox.policy import units
+if TYPE_CHECKING or not light_models.in_use:
+    from pydantic import (
+        AfterValidator,
+        BaseModel,
+        BeforeValidator,
+        ConfigDict,
+        Field,
+        ValidationError,
+        WithJsonSchema,
+        model_validator,
+    )
+else:
+    from sandbox.policy.light_models import (
+        AfterValidator,
+        BaseModel,
+        BeforeValidator,
+        Field,
+        WithJsonSchema,
+        model_validator,
+    )
+
+    ConfigDict, ValidationError = dict, pydantic_extension.ValidationError
+
+__all__ = [
+    "AfterValidator",
+    "BeforeValidator",
+    "ConfigDict",
+    "Field",
+    "ValidationError",
+    "WithJsonSchema",
+    "model_validator",
+]
 
 
 class Table(BaseModel):

@@ -1,7 +1,7 @@
 """What `update` changes in a sandbox's policy, and the bounds on that."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandbox.policy.layers import extended
@@ -65,7 +65,7 @@ class Update:
         """`policy` is the updated one."""
         for rule in map(parse_rule, self.allow):
             for denial in map(parse_rule, policy.network.deny):
-                if replace(denial, port=denial.port or rule.port).covers(
+                if denial._replace(port=denial.port or rule.port).covers(
                     rule
                 ):  # With no port, it is for all.
                     hint = f"\nto lift that: sandbox update {name} {flag('remove', denial)}" if name else ""

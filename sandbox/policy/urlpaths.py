@@ -7,11 +7,13 @@ on some server.
 import re
 from urllib.parse import quote, unquote
 
-_ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
-_STRAY_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
-_UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
+from sandbox.util import regex
+
+_ESCAPE = regex.lazy(r"%([0-9A-Fa-f]{2})")
+_STRAY_PERCENT = regex.lazy("%(?![0-9A-Fa-f]{2})")
+_UNRESERVED = regex.lazy(r"[A-Za-z0-9._~-]")
 # A path that every server reads the same way: no escapes, dot segments, empty segments, `;` or backslashes.
-_UNAMBIGUOUS = re.compile(r"(?:/[A-Za-z0-9_~@:=,+-][A-Za-z0-9._~@:=,+-]*)*/?")
+_UNAMBIGUOUS = regex.lazy(r"(?:/[A-Za-z0-9_~@:=,+-][A-Za-z0-9._~@:=,+-]*)*/?")
 _MAX_INTERPRETATIONS = 256
 
 

@@ -1,10 +1,9 @@
 """pydantic's errors, reworded for someone who is editing a config file."""
 
 from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
 from typing import get_args
 
-from pydantic import BaseModel, ValidationError
+from sandbox.policy.table import Table, ValidationError
 
 _EXPECTED = {
     "tuple_type": 'it must be a list, as in ["a", "b"]',
@@ -15,10 +14,10 @@ _EXPECTED = {
 }
 
 
-def describe(error: ValidationError, model: type[BaseModel]) -> str:
+def describe(error: ValidationError, model: type[Table]) -> str:
     """One line for each of the first ten problems. An unknown key gets a spelling suggestion."""
     lines = []
-    for problem in error.errors()[:10]:
+    for problem in error.errors(include_url=False)[:10]:
         parts = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
         key = ".".join(parts)
         if problem["type"] == "extra_forbidden":
@@ -29,7 +28,9 @@ def describe(error: ValidationError, model: type[BaseModel]) -> str:
     return "\n".join(lines)
 
 
-def _suggestion(model: type[BaseModel], parts: Sequence[str]) -> str:
+def _suggestion(model: type[Table], parts: Sequence[str]) -> str:
+    from difflib import get_close_matches
+
     *tables, name = parts
     current = model
     for table in tables:
@@ -46,8 +47,8 @@ def _suggestion(model: type[BaseModel], parts: Sequence[str]) -> str:
     return f"; the keys there are {', '.join(current.model_fields)}"
 
 
-def _models(annotation: object) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+def _models(annotation: object) -> Iterator[type[Table]]:
+    if isinstance(annotation, type) and issubclass(annotation, Table):
         yield annotation
     for argument in get_args(annotation):
         yield from _models(argument)

@@ -1,7 +1,6 @@
 """Showing a second, read-only sandbox the workspace as a live run under review has it."""
 
 import os
-from dataclasses import replace
 
 from sandbox.filesystem.mounts import Mount, Mounts
 from sandbox.filesystem.plan import MountPlan
@@ -24,7 +23,7 @@ def redirect(mount_plan: MountPlan, run: str) -> tuple[MountPlan, list[str]]:
         if root in shown and root not in overlays and os.path.isdir(layer := store.layer(number)):
             _use_copy(mounts, root, layer, excluded)
     has_overlay = [root for root in shown if root in overlays]
-    return replace(mount_plan, mounts=mounts), has_overlay
+    return mount_plan._replace(mounts=mounts), has_overlay
 
 
 def _use_copy(mounts: Mounts, root: str, layer: str, excluded: list[str]) -> None:
@@ -37,4 +36,4 @@ def _use_copy(mounts: Mounts, root: str, layer: str, excluded: list[str]) -> Non
     for mount in mounts.below(root):
         if not (os.path.lexists(layer + mount.path[len(root) :]) and os.path.lexists(mount.path)):
             mounts.remove(mount.path)
-    mounts.add(replace(top, source=layer, why=f"{top.why}, with the changes that are held"))
+    mounts.add(top._replace(source=layer, why=f"{top.why}, with the changes that are held"))

@@ -46,8 +46,7 @@ class StagedWorkspace:
         for number, root in enumerate(self._roots):
             self._redirect_to_layer(number, root, mount_plan, mounts, overlay)
         inventory = {field.name: getattr(mount_plan.inventory, field.name) for field in fields(Inventory)}
-        self.mount_plan = replace(
-            mount_plan,
+        self.mount_plan = mount_plan._replace(
             mounts=mounts,
             git_configs=tuple(path for path in mount_plan.git_configs if not self._root_of(path)),
             has_overlay=bool(self.overlays),
@@ -98,7 +97,7 @@ class StagedWorkspace:
         for path in writable:
             if existing := mounts.at(path):
                 source = layer + path[len(root) :]
-                mounts.add(replace(existing, source=source, why=f"{existing.why}, held for review"))
+                mounts.add(existing._replace(source=source, why=f"{existing.why}, held for review"))
 
     def prepare(self) -> None:
         store = self._store

@@ -7,19 +7,17 @@ import stat
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from sandbox.backends.base import ExecSpec, Instance, ProcessHandle
 from sandbox.egress.approvals import Ask
 from sandbox.runtime import inner_sandboxes
 from sandbox.runtime.job_control import JobControl
-from sandbox.runtime.process import exit_status
 from sandbox.runtime.prompt import HostPrompt
 from sandbox.runtime.stdio import InputPipe, OutputPipe, is_null
 from sandbox.runtime.terminal import TerminalRelay
-from sandbox.util.errors import FAILED, SandboxError
+from sandbox.util.errors import FAILED, SandboxError, exit_status
 from sandbox.util.eventloop import EventLoop
 
 _GRACE_SECONDS = 1.0  # Between SIGTERM and SIGKILL at the timeout.
@@ -27,8 +25,7 @@ _HEAD_BYTES, _TAIL_BYTES = 256 << 10, 8192
 _GROUP_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)  # A terminal sends these to a whole group.
 
 
-@dataclass(frozen=True)
-class CommandOutcome:
+class CommandOutcome(NamedTuple):
     exit_code: int | None  # The command's own; None if a signal ended it.
     signal: int | None
     timed_out: bool
@@ -109,14 +106,14 @@ class Foreground:
             outcome = CommandOutcome(
                 code if code >= 0 else None, -code if code < 0 else None, timed_out, session.failure
             )
-            session.close(**vars(outcome))
-            outcome = replace(
-                outcome, error=session.failure
+            session.close(**outcome._asdict())
+            outcome = outcome._replace(
+                error=session.failure
             )  # The last events of a trace may have been lost.
             signals.close()
         for failure in (output.relay.error for output in self._outputs):
             if failure and failure.errno not in (errno.EPIPE, errno.ECONNRESET):
-                return replace(outcome, error=f"cannot write the command's output: {failure.strerror}")
+                return outcome._replace(error=f"cannot write the command's output: {failure.strerror}")
         return outcome
 
     def _open_stdio(
@@ -154,7 +151,7 @@ class Foreground:
         stdin, stdout, stderr = (
             terminal.slave if is_tty else fd for is_tty, fd in zip(on_terminal, spec.stdio, strict=True)
         )
-        return replace(spec, stdio=(stdin, stdout, stderr), terminal=terminal.slave)
+        return spec._replace(stdio=(stdin, stdout, stderr), terminal=terminal.slave)
 
     def _wait(self, signal_fd: int) -> None:
         self.session.on_failure = self._process.kill

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandbox.policy.files import open_untrusted
+from sandbox.util import regex
 
 # Of a longer log, only the end is read.
 _MAX_BYTES, _MAX_EVENTS = 64 << 20, 100_000
 _MAX_CHARACTERS = 5000
-_EVENT = rb'\{"event":"(?:start|def_repo|cmd_name|error|atexit)".*'
+_EVENT = regex.lazy(rb'\{"event":"(?:start|def_repo|cmd_name|error|atexit)".*')
 # NUL, and the surrogates that stand for no byte.
 _NOT_IN_A_PATH = r"[\0\ud800-\udc7f\udd00-\udfff]"
 
@@ -39,7 +40,7 @@ class GitProcess:
 def read(path: str) -> list[GitProcess]:
     """The processes, in the order in which they started."""
     processes = defaultdict[str, GitProcess](GitProcess)
-    for line in deque(re.finditer(_EVENT, _tail(path)), _MAX_EVENTS):
+    for line in deque(_EVENT.finditer(_tail(path)), _MAX_EVENTS):
         with suppress(ValueError, RecursionError):
             event = json.loads(os.fsdecode(line[0]))
             _add(processes[str(event.get("sid"))], event)

@@ -1,13 +1,12 @@
 """Names the cause when a command's own sandbox fails inside ours. Its message blames the kernel."""
 
-import re
-import tomllib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-_SEPARATOR = re.compile(r"[\s/@;&|]")
+from sandbox.util import facts, regex
+
+_DATA = facts.load("runtime/inner_sandboxes.toml")
+_SEPARATOR = regex.lazy(r"[\s/@;&|]")
 
 
 def named_in(argv: Sequence[str]) -> list[Mapping[str, Any]]:

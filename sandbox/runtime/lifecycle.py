@@ -31,9 +31,11 @@ from sandbox.util.imports import python_arguments
 from sandbox.util.text import listing, say
 
 _FORCE_SECONDS = 20
-_OWNER = "from sandbox.runtime.owner.process import main; main()"
+_OWNER = (
+    "from sandbox.policy import light_models; light_models.in_use = True; "
+    "from sandbox.runtime.owner.process import main; main()"
+)
 _WARM = "from sandbox.cli.forkserver.client import hand_over_owner; hand_over_owner()"
-_OFF = ("0", "false", "no", "off")
 
 
 def saved(policy: Policy, config: Policy | None = None) -> SavedPolicy:
@@ -157,8 +159,7 @@ def launch(state: SandboxState, command: Sequence[str], tied: bool) -> Connectio
         passed = [theirs.fileno(), stderr.fileno()]
         # Forks come by the dozen, so they start through the fork server, and share the memory of its imports.
         # An owner on its own takes less memory if it imports only what it needs.
-        is_warm = state.forked_from and os.environ.get("SANDBOX_WARM", "").strip().lower() not in _OFF
-        code = f"{_WARM}; {_OWNER}" if is_warm else _OWNER
+        code = f"{_WARM}; {_OWNER}" if state.forked_from else _OWNER
         reap = helpers.start(None, [*python_arguments(code), *map(str, passed)], passed)
     pids: list[int] = []
     try:

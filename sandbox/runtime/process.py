@@ -14,17 +14,11 @@ from sandbox.runtime import protocol
 from sandbox.runtime.capture import Capture
 from sandbox.runtime.client import Connection
 from sandbox.runtime.protocol import NOTICE, STDERR, STDOUT, Message
-from sandbox.util.errors import PolicyError, SandboxError
+from sandbox.util.errors import PolicyError, SandboxError, exit_status
 
 AnyPath = str | os.PathLike[str]
 MAX_OUTPUT = 10 << 20
-TIMED_OUT = 124
 _Decoder = codecs.getincrementaldecoder("utf-8")
-
-
-def exit_status(code: int, timed_out: bool) -> int:
-    """The status that a shell would show. `code` is negative for a signal."""
-    return TIMED_OUT if timed_out else 128 - code if code < 0 else code
 
 
 @dataclass(frozen=True)

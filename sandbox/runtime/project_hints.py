@@ -12,19 +12,20 @@ from sandbox.egress.blocked import Blocked
 from sandbox.filesystem import git, globs
 from sandbox.policy import layers, project
 from sandbox.policy.matcher import Rules
+from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, within
 
 if TYPE_CHECKING:
     from sandbox.runtime.session import Session
 
-_NO_REPOSITORY = re.compile(r"(?i)not (?:in(?:side)? )?a git (?:repo|dir|work)|InvalidGitRepository")
-_MISSING = re.compile(
+_NO_REPOSITORY = regex.lazy(r"(?i)not (?:in(?:side)? )?a git (?:repo|dir|work)|InvalidGitRepository")
+_MISSING = regex.lazy(
     r"(?i)not f[io]u?nd|(?:n't|cannot|unable to|failed to) (?:find|locate)|\bno |ENOENT|missing"
 )
-_WRITE_FAILED = re.compile(r"(?i)read-only file system|EROFS|permission denied|not permitted")
-_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_WORD = re.compile(r"""[^\s'"‘’`:,=()\[\]<>;|&\0]+""")
+_WRITE_FAILED = regex.lazy(r"(?i)read-only file system|EROFS|permission denied|not permitted")
+_ANSI = regex.lazy(r"\x1b\[[0-9;?]*[A-Za-z]")
+_WORD = regex.lazy(r"""[^\s'"‘’`:,=()\[\]<>;|&\0]+""")
 # Tools look for these in each folder above, and do not always name the file when they miss it.
 _MANIFESTS = {
     "Cargo.toml": "workspace root",

@@ -168,7 +168,16 @@ class Session:
         self._cleanup.callback(self.proxy.close)
         attach = partial(self.proxy.attach, loop, self.run_log.audit_log)
         log_event = self.run_log.audit_log.write
-        context = RunContext(loop, self._watchdog, self._log_guard, self.warn, self.abort, attach, log_event)
+        context = RunContext(
+            loop,
+            self._watchdog,
+            self._log_guard,
+            self.warn,
+            self.abort,
+            attach,
+            log_event,
+            self.run_log.prepare,
+        )
         names = {key: value for key in ("name", "forked_from") if (value := getattr(self.run_config, key))}
         names |= {"labels": self.policy.audit.labels} if self.policy.audit.labels else {}
         names |= {"found": self._effective.added} if self._effective.added else {}

@@ -3,6 +3,7 @@
 import sys
 
 FAILED = 125  # The exit status for any failure of ours, as opposed to the command's.
+TIMED_OUT = 124
 
 
 class SandboxError(Exception):
@@ -26,3 +27,8 @@ def require_supported_system() -> None:
         raise UnavailableError(
             "this runs on Linux and macOS. On Windows, install it inside WSL2 (start with `wsl --install`)"
         )
+
+
+def exit_status(code: int, timed_out: bool) -> int:
+    """The status that a shell would show. `code` is negative for a signal."""
+    return TIMED_OUT if timed_out else 128 - code if code < 0 else code

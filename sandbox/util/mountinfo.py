@@ -1,15 +1,15 @@
 """Parses /proc/PID/mountinfo, the kernel's list of a process's mounts."""
 
 import os
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
-_ESCAPE = re.compile(rb"\\([0-7]{3})")
+from sandbox.util import regex
+
+_ESCAPE = regex.lazy(rb"\\([0-7]{3})")
 
 
-@dataclass(frozen=True, slots=True)
-class MountEntry:
+class MountEntry(NamedTuple):
     root: str  # The path, within its file system, of what is mounted.
     path: str  # The mount point.
     read_only: bool
@@ -17,9 +17,10 @@ class MountEntry:
     options: list[str]  # The file system's options, not the mount's.
 
 
-def read(pid: int | str) -> list[MountEntry]:
+def read(pid: int | str, kind: bytes = b"") -> list[MountEntry]:
+    """All mounts, or those whose file system's type starts with `kind`."""
     with open(f"/proc/{pid}/mountinfo", "rb") as table:
-        return parse(table)
+        return parse(line for line in table if b" - " + kind in line)
 
 
 def parse(lines: Iterable[bytes]) -> list[MountEntry]:
@@ -38,4 +39,6 @@ def _parse(fields: list[bytes]) -> MountEntry:
 
 
 def _unescape(field: bytes) -> str:
-    return os.fsdecode(_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), field))
+    return os.fsdecode(
+        _ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), field) if b"\\" in field else field
+    )

@@ -5,12 +5,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox.util import paths
+from sandbox.util import paths, regex
 from sandbox.util.errors import PolicyError
 
 STATE_FILE = "sandbox.json"
 # A name becomes a folder and a word in hints, so this blocks path traversal and shell injection.
-_NAME = re.compile(r"(?!(?:last|[0-9a-f]{12})$)[a-z0-9][a-z0-9_.-]{0,39}", re.ASCII | re.IGNORECASE)
+_NAME = regex.lazy(r"(?!(?:last|[0-9a-f]{12})$)[a-z0-9][a-z0-9_.-]{0,39}", re.ASCII | re.IGNORECASE)
 
 
 def is_valid(name: object) -> bool:

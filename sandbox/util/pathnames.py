@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import repeat, takewhile
+from typing import NamedTuple
 
 _MAX_LINKS = 40  # The kernel's own limit.
 
 
-@dataclass(frozen=True, slots=True)
-class Trace:
+class Trace(NamedTuple):
     """A resolved path."""
 
     real: str

@@ -11,7 +11,7 @@ from support.records import ROOT
 
 from sandbox import SandboxError
 from sandbox.audit import runs
-from sandbox.cli import main
+from sandbox.cli import commands, main
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,10 @@ def test_a_shell_completes_commands_run_ids_and_names(env, shell):
 
 def test_every_run_parameter_completes_runs(env):
     parameters = [
-        each for name in main.COMMANDS for each in main.load(name).params if "RUN" in (each.metavar or "")
+        each
+        for name in commands.COMMANDS
+        for each in commands.load(name).params
+        if "RUN" in (each.metavar or "")
     ]
     assert len(parameters) > 10
     for parameter in parameters:

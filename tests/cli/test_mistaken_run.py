@@ -3,7 +3,7 @@ import shlex
 import pytest
 from support.env import ok, put
 
-from sandbox.cli import main, mistaken_run
+from sandbox.cli import commands, mistaken_run
 
 
 def test_a_command_given_to_run_gets_a_suggested_line_that_works(env):
@@ -47,5 +47,5 @@ def test_what_may_be_a_command_gets_the_suggestion_first(env, words, failure):
 def test_a_command_is_told_from_a_task(env, typed, suggested):
     for name in ("build.sh", ".venv/bin/own-tool"):
         put(env.work / name, "", 0o755)
-    found = mistaken_run.suggest(shlex.split(typed), main.load("exec").params)
+    found = mistaken_run.suggest(shlex.split(typed), commands.load("exec").params)
     assert found == (suggested and f"sandbox exec {suggested}")

@@ -42,7 +42,7 @@ def test_the_proxys_events_lose_values_that_it_never_gets_even_those_learnt_late
     events = network_events(env)
     assert [event["path"] for event in events] == ["/bot[secret]", "/production", "/[secret]", "/[secret]"]
     assert {event["host"] for event in events} == {origin.name, "no.test"} and len(origin.paths) == 3
-    assert "fake" not in json.dumps(env.events()) and FIRST not in str(vars(sent[0]))
+    assert "fake" not in json.dumps(env.events()) and FIRST not in str(tuple(sent[0]))
     assert cli("verify").returncode == 0
 
 

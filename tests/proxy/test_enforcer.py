@@ -1,7 +1,6 @@
 """Credentials, approvals, the system policy, logging before connecting, and the upload limit."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
 from sandbox_first_proxy import limits
@@ -150,7 +149,7 @@ def test_observing_is_for_the_sandbox_alone_and_follows_updates(make_enforcer):
     enforcer.open_host_endpoint("credential", (), None)
     assert not enforcer.authenticate("credential").rules.connection(NAME, 443).allowed
     assert enforcer.rules.connection(NAME, 443).observed
-    asyncio.run(enforcer.update(replace(enforcer.settings, deny=[NAME])))
+    asyncio.run(enforcer.update(enforcer.settings._replace(deny=[NAME])))
     assert not enforcer.rules.connection(NAME, 443).allowed
 
 

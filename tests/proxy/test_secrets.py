@@ -4,7 +4,6 @@ import json
 import sys
 import threading
 import zlib
-from dataclasses import replace
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -297,7 +296,7 @@ with connect("ws://localhost:{port}/", additional_headers={{"Authorization": tok
 
 def test_no_port_is_local_for_a_proxy_that_cannot_reach_the_hosts_loopback():
     settings, destination = ProxySettings(), Destination("http", "localhost", 4000)
-    elsewhere = replace(settings, placement=ProxyPlacement(host_loopback="alias", reaches_loopback=False))
+    elsewhere = settings._replace(placement=ProxyPlacement(host_loopback="alias", reaches_loopback=False))
     assert checks.is_local(settings, destination) and not checks.is_local(elsewhere, destination)
 
 

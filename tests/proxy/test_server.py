@@ -48,7 +48,7 @@ def test_the_proxy_exits_when_its_control_channel_closes():
     process = control_client.start_proxy([])
     try:
         channel = Channel(process.read_fd, process.write_fd)
-        channel.send("settings", settings=vars(ProxySettings()), call=None, answers=[])
+        channel.send("settings", settings=ProxySettings()._asdict(), call=None, answers=[])
         assert channel.receive(60) == [{"op": "ready"}]
         with socket.socket(fileno=os.dup(process.write_fd)) as launcher_end:
             launcher_end.shutdown(socket.SHUT_WR)

@@ -14,7 +14,7 @@ from support.records import ROOT, cli
 from support.scripted import ScriptedModel
 
 import sandbox
-from sandbox.cli import main
+from sandbox.cli import commands
 from sandbox.policy.taint import Taint
 
 SAMPLES = ROOT / "tests/samples"
@@ -31,8 +31,10 @@ def keys(schema, node, prefix):
 
 
 def surface():
-    for name in main.COMMANDS:
-        options = (option for each in main.load(name).params for option in (*each.opts, *each.secondary_opts))
+    for name in commands.COMMANDS:
+        options = (
+            option for each in commands.load(name).params for option in (*each.opts, *each.secondary_opts)
+        )
         yield from (f"command {name} {option}".strip() for option in ("", *options) if option[:1] in "-")
     schema = sandbox.Policy.model_json_schema()
     yield from keys(schema, schema, "")
@@ -144,7 +146,7 @@ def test_a_config_of_the_first_format_opens(env):
     assert policy.limits.memory == 2 << 30 and policy.mcp and policy.hooks.PreToolUse and policy.audit.forward
 
 
-@pytest.mark.parametrize("name", main.COMMANDS)
+@pytest.mark.parametrize("name", commands.COMMANDS)
 def test_every_command_has_help(env, name):
     assert ok(cli(name, "--help")).startswith(f"Usage: sandbox {name}")
 

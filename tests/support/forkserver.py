@@ -1,6 +1,5 @@
 """Starts the fork server before the tests and stops it after them, so that commands start as a user's do."""
 
-import os
 import sys
 import time
 from contextlib import suppress
@@ -9,11 +8,9 @@ from pathlib import Path
 import psutil
 from support.env import SLOWDOWN
 
-from sandbox.cli.forkserver import protocol
+from sandbox.cli.forkserver import client
 
-ENABLED = (
-    sys.platform == "linux" and os.environb.get(b"SANDBOX_WARM", b"").strip().lower() not in protocol.OFF
-)
+ENABLED = sys.platform == "linux" and not client._is_switched_off()
 
 
 def serves(env):

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sandbox.backends import masks
 from sandbox.backends.base import SandboxSpec
@@ -15,8 +15,7 @@ MAX_MOUNTS = 2000  # bubblewrap accepts 9,000 arguments, and its start-up time i
 DATA_FD = "FD"  # Replaced at launch by the number of the descriptor that holds the step's data.
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """Some bubblewrap options, with the reason that `--dry-run` shows beside them."""
 
     args: tuple[str, ...]

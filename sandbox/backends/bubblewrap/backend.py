@@ -9,8 +9,6 @@ from sandbox.backends.base import Backend, Capabilities, SandboxSpec
 from sandbox.backends.bubblewrap import late_mounts
 from sandbox.backends.bubblewrap.args import Step, copy_steps, file_step, read_only_steps, root_steps
 from sandbox.backends.bubblewrap.config_copies import ConfigCopies
-from sandbox.backends.bubblewrap.image_root import ImageRoot, fetch_image, without_host_programs
-from sandbox.backends.bubblewrap.kept_layers import KeptLayers
 from sandbox.backends.bubblewrap.layers import PrivateLayers
 from sandbox.backends.bubblewrap.plan import BubblewrapPlan
 from sandbox.backends.bubblewrap.root import HostRoot, check_workspace_place
@@ -71,6 +69,8 @@ class Bubblewrap(Backend):
         host_mounts, host_tools, user = spec.mount_plan.mounts, not spec.policy.image, spec.policy.user
         for_entrypoint: list[Mount] = []
         if not host_tools:
+            from sandbox.backends.bubblewrap.image_root import ImageRoot, without_host_programs
+
             spec, for_entrypoint = without_host_programs(spec)
         check_workspace_place(spec)
         mount_plan, mounts = spec.mount_plan, spec.mount_plan.mounts
@@ -104,12 +104,18 @@ class Bubblewrap(Backend):
         return BubblewrapPlan(self.program, spec, steps, last_steps, late, variables, root, host_mounts)
 
     def fetch(self, policy: Policy, mount_plan: MountPlan, environ: Mapping[str, str]) -> str | None:
+        from sandbox.backends.bubblewrap.image_root import fetch_image
+
         return fetch_image(policy, mount_plan, environ)
 
     @classmethod
     def copy_root(cls, source: str, target: str, live_run: str | None) -> None:
+        from sandbox.backends.bubblewrap.kept_layers import KeptLayers
+
         KeptLayers(source).copy_to(target, is_live=bool(live_run))
 
     @classmethod
     def remove_root(cls, folder: str) -> None:
+        from sandbox.backends.bubblewrap.kept_layers import KeptLayers
+
         KeptLayers(folder).remove()

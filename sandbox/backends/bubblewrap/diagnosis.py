@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandbox.backends.base import OverlayError
+from sandbox.util import regex
 from sandbox.util.errors import SandboxError, UnavailableError
 
-_NAMESPACE_FAILURE = re.compile(
+_NAMESPACE_FAILURE = regex.lazy(
     r"namespace|uid map|gid map|setgroups|loopback: Failed|make / slave|pivot_root|mount tmpfs"
 )
 

@@ -9,24 +9,24 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sandbox.backends.base import ExecSpec
 from sandbox.backends.bubblewrap.args import Step, file_step
 from sandbox.filesystem.mounts import Mounts
+from sandbox.util import regex
 
 # Variables that cannot go through the shell. Some would make it load untrusted code before "go" (LD_PRELOAD,
 # BASH_ENV), some it sets itself, and it drops those whose names are not identifiers.
-_UNFIT_FOR_SHELL = re.compile(
+_UNFIT_FOR_SHELL = regex.lazy(
     r"LD_|GCONV_|GLIBC_|BASH|(?:SHELLOPTS|ENV|IFS|PS\d|OPTIND|PPID|E?UID|RANDOM|LINENO|LOCPATH|OLDPWD)$|\d|.*\W",
     re.A | re.S,
 )
 _MAX_SHELL_ARGS = 1000  # They count against bubblewrap's limit on arguments.
 
 
-@dataclass(frozen=True)
-class Entrypoint:
+class Entrypoint(NamedTuple):
     steps: list[Step]
     argv: list[str]
     descriptors: list[int]  # Passed to the sandbox as descriptors 4, 5 and 6.

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 
 from sandbox.backends import idmap, ownership
 from sandbox.backends.base import ImageInfo, RunContext, SandboxSpec
@@ -36,7 +35,7 @@ def without_host_programs(spec: SandboxSpec) -> tuple[SandboxSpec, list[Mount]]:
             continue
         if not (above and above.role in HOST_TOOL_ROLES and mount.access in ("hide", "blank")):
             kept.add(mount)
-    return replace(spec, mount_plan=replace(spec.mount_plan, mounts=kept)), needed_by_python(mounts)
+    return spec._replace(mount_plan=spec.mount_plan._replace(mounts=kept)), needed_by_python(mounts)
 
 
 def needed_by_python(mounts: Mounts) -> list[Mount]:
@@ -195,7 +194,7 @@ class ImageRoot(HostRoot):
 
     def reclaim(self) -> None:
         if self.ids:
-            ownership.reclaim(vars(self.ids), self._shared, self._skipped, self._started)
+            ownership.reclaim(self.ids._asdict(), self._shared, self._skipped, self._started)
 
     def _choose_home(self) -> str:
         """A kept home is at the same path in every run, since tools store that path in it."""
@@ -237,5 +236,5 @@ class ImageRoot(HostRoot):
         folders += (work for _, work in self.spec.overlays.values())
         if plan.kept_home:
             folders.append(f"{plan.kept_home.folder}/home-work")
-        context.watchdog.queue(ownership.reclaim, vars(ids), folders, self._skipped, self._started)
-        cleanup.callback(ownership.reclaim, vars(ids), folders, self._skipped, self._started)
+        context.watchdog.queue(ownership.reclaim, ids._asdict(), folders, self._skipped, self._started)
+        cleanup.callback(ownership.reclaim, ids._asdict(), folders, self._skipped, self._started)

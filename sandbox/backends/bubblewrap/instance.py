@@ -8,7 +8,6 @@ import socket
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 
 from sandbox.backends import masks, mountpoints
 from sandbox.backends.base import ExecSpec, Instance, Monitor, ProcessHandle, RunContext, SandboxSpec
@@ -74,6 +73,7 @@ class BubblewrapInstance(Instance):
             spec.proxy.start_netns_helper()  # These overlap with bubblewrap's start-up.
             context.watchdog.start()
             remounter.start()
+            context.meanwhile()
             ready_pid = self._wait_until_ready(program, is_traced=spec.policy.audit.trace)
             try:
                 # The supervisor is pid 1 of the sandbox. The shell is a child of bubblewrap's own pid 1.
@@ -129,7 +129,7 @@ class BubblewrapInstance(Instance):
 
     def spawn(self, command: ExecSpec) -> ProcessHandle:
         if self._supervisor:
-            return self._supervisor.spawn(replace(command, cwd=self.to_guest_path(command.cwd)))
+            return self._supervisor.spawn(command._replace(cwd=self.to_guest_path(command.cwd)))
         with suppress(OSError):  # Send "go". If the shell has died meanwhile, its exit status says so.
             self._control.send(b"\n")
         return self._single_process

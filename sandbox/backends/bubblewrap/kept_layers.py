@@ -47,7 +47,7 @@ class KeptLayers:
                 "image": image,
                 "digest": digest,
                 "account": account,
-                "ids": vars(ids),
+                "ids": ids._asdict(),
                 "layers": [],
             }
             self._save(known)

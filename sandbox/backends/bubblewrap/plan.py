@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sandbox.backends import seccomp
 from sandbox.backends.base import ExecSpec, Instance, Plan, RunContext, SandboxSpec
@@ -50,7 +50,7 @@ class BubblewrapPlan(Plan):
             if self.spec.policy.audit.trace:
                 entrypoint = traced_entrypoint(*runtime)
             elif single_command and not root.user:
-                command = replace(single_command, cwd=self.spec.mount_plan.to_guest(single_command.cwd))
+                command = single_command._replace(cwd=self.spec.mount_plan.to_guest(single_command.cwd))
                 entrypoint = choose_entrypoint(command, variables, *runtime)
             else:
                 entrypoint = choose_entrypoint(None, variables, *runtime)

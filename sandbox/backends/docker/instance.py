@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from socket import socket
 from typing import TYPE_CHECKING, Any
@@ -82,7 +81,7 @@ class DockerInstance(Instance):
             self._cleanup = undo.pop_all()
 
     def spawn(self, command: ExecSpec) -> ProcessHandle:
-        container, command = self._container, replace(command, cwd=self.to_guest_path(command.cwd))
+        container, command = self._container, command._replace(cwd=self.to_guest_path(command.cwd))
         try:
             container = self._for_user(command.user) if command.user else container
         except PolicyError as error:

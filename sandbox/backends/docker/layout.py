@@ -1,7 +1,6 @@
 """Where a container has each mount of the plan."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 from sandbox.backends.base import SandboxSpec
 from sandbox.filesystem import scratch
@@ -21,7 +20,7 @@ def container_mounts(mounts: Mounts) -> Iterator[Mount]:
         above = mounts.above(mount.path)
         in_tools = mount.access == "hide" and above and above.role in HOST_TOOL_ROLES
         if mount.why == WORKTREE_MARKER:  # Docker makes no symlinks, and any file will do.
-            yield replace(mount, access="blank", source=None)
+            yield mount._replace(access="blank", source=None)
         elif mount.role not in HOST_TOOL_ROLES and mount.access != "link" and not in_tools:
             yield mount
 
@@ -42,7 +41,7 @@ def guest_mounts(spec: SandboxSpec) -> Mounts:
         pins = (mount.path for mount in mounts if mount.role == "anti-rename")
         tops = {above.path for path in pins if (above := plan.mounts.above(path))}
         for mount in _moved((m for m in mounts if within_any(m.path, tops)), PINNED_VIEW.__add__, spec.run):
-            copies.append(replace(mount, access="read", role="protected") if mount.from_host else mount)
+            copies.append(mount._replace(access="read", role="protected") if mount.from_host else mount)
     return Mounts({mount.path: mount for mount in (*(unpinned if has_root else mounts), *copies)})
 
 
@@ -57,7 +56,7 @@ def is_home_in_root(spec: SandboxSpec) -> bool:
 def _moved(mounts: Iterable[Mount], place: Callable[[str], str], run: str) -> Iterator[Mount]:
     for mount in mounts:
         if mount.access == "scratch":
-            mount = replace(mount, access="write", source=scratch.host_folder(run, mount.path))
-        yield replace(
-            mount, path=place(mount.path), source=(mount.source or mount.path) if mount.from_host else None
+            mount = mount._replace(access="write", source=scratch.host_folder(run, mount.path))
+        yield mount._replace(
+            path=place(mount.path), source=(mount.source or mount.path) if mount.from_host else None
         )

@@ -55,7 +55,7 @@ def current_accounts(container: Container) -> Accounts:
 
 def refused(command: ExecSpec, reason: str) -> ExecSpec:
     argv = ("/bin/sh", "-c", 'printf "%s\\n" "$0" >&2; exit 126', f"sandbox: {reason}")
-    return replace(command, argv=argv, cwd="/", user=None)
+    return command._replace(argv=argv, cwd="/", user=None)
 
 
 def set_up_root(

@@ -4,7 +4,6 @@ bubblewrap builds the file tree, so the host's kernel enforces every guard on fi
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from sandbox.backends.base import SandboxSpec
 from sandbox.backends.bubblewrap.backend import Bubblewrap
@@ -18,7 +17,7 @@ from sandbox.util.pathnames import within
 
 class Gvisor(Bubblewrap):
     name = "gvisor"
-    capabilities = replace(Bubblewrap.capabilities, trace=False)
+    capabilities = Bubblewrap.capabilities._replace(trace=False)
 
     def __init__(self, mount_plan: MountPlan, environ: Mapping[str, str]) -> None:
         runsc = find_program("runsc", mount_plan.taint, environ)

@@ -12,7 +12,6 @@ import time
 import tty
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any
 
 from sandbox.backends.base import ExecSpec, ProcessHandle, RunContext
@@ -48,7 +47,7 @@ class GvisorInstance(BubblewrapInstance):
         with ExitStack() as reopened:
             own = {fd: _own_description(fd, reopened) for fd in set(command.stdio) if fd is not None}
             stdin, stdout, stderr = (None if fd is None else own[fd] for fd in command.stdio)
-            command = replace(command, stdio=(stdin, stdout, stderr), cwd=self.to_guest_path(command.cwd))
+            command = command._replace(stdio=(stdin, stdout, stderr), cwd=self.to_guest_path(command.cwd))
             return self._supervisor.spawn(command, _hand_over(command.terminal))
 
     def terminate_processes(self) -> bool:

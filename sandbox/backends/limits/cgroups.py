@@ -5,16 +5,16 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sandbox.util import mountinfo
+from sandbox.util.pathnames import within
 
 CPU_PERIOD = 100_000  # Microseconds.
 
 
-@dataclass(frozen=True)
-class Hierarchy:
+class Hierarchy(NamedTuple):
     version: int
     mount_point: Path
     own: Path  # The cgroup of the process that was asked about.
@@ -28,20 +28,15 @@ class Hierarchy:
 def hierarchies(pid: int | str = "thread-self") -> dict[str, Hierarchy]:
     """The hierarchy that holds each controller."""
     found: dict[str, Hierarchy] = {}
-    mounts = [mount for mount in mountinfo.read("self") if mount.kind.startswith("cgroup")]
+    mounts = mountinfo.read("self", b"cgroup")
     for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines() if mounts else ():
         _, names, path = line.split(":", 2)
         for mount in mounts:
             matches = names.split(",")[0] in mount.options if names else mount.kind == "cgroup2"
-            if matches and ".." not in path.split("/") and Path(path).is_relative_to(mount.root):
-                mount_point = Path(mount.path)
-                controllers = names.split(",") if names else read_words(mount_point / "cgroup.controllers")
-                found |= dict.fromkeys(
-                    controllers,
-                    Hierarchy(
-                        1 if names else 2, mount_point, mount_point / Path(path).relative_to(mount.root)
-                    ),
-                )
+            if matches and ".." not in path.split("/") and within(path, mount.root):
+                controllers = names.split(",") if names else read_words(f"{mount.path}/cgroup.controllers")
+                own = Path(f"{mount.path}/{path.removeprefix(mount.root)}")
+                found |= dict.fromkeys(controllers, Hierarchy(1 if names else 2, Path(mount.path), own))
     return found
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sandbox.backends.idmap import IdMap
@@ -34,7 +34,7 @@ def prepare(
     roots = roots_map(taint, environ)
     image = _Search(name, roots, taint, environ, workspace, cleanup, audit).find()
     uid, gid, home = image.accounts.resolve(account or "root")
-    idmap = replace(roots, uid=uid, gid=gid)
+    idmap = roots._replace(uid=uid, gid=gid)
     if not os.path.isdir(root := store.root(image.digest, idmap.key)):
         from sandbox.backends.oci import fetch
 

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import astuple, replace
 from pathlib import Path
 
 from sandbox.backends.idmap import COUNT, IdMap
@@ -22,7 +21,7 @@ from sandbox.util.text import say
 
 def with_all_ids(idmap: IdMap) -> IdMap:
     """The map that reaches the files of every tree. The caller is COUNT there, and so hides no subordinate id."""
-    return replace(idmap, uid=COUNT, gid=COUNT)
+    return idmap._replace(uid=COUNT, gid=COUNT)
 
 
 @contextmanager
@@ -58,7 +57,7 @@ def _clear_if_killed(folder: str, idmap: IdMap, held: ExitStack) -> None:
     """A shell waits for the end of a pipe, which is much cheaper than to start Python each time."""
     read_end, write_end = os.pipe()
     held.callback(os.close, write_end)
-    argv = [*module_command(__name__), folder, json.dumps(astuple(idmap))]
+    argv = [*module_command(__name__), folder, json.dumps(idmap)]
     with open(read_end, "rb"), open(os.devnull, "wb") as null:
         pid = spawn(["/bin/sh", "-c", 'read _; exec "$@"', "sh", *argv], [read_end, *[null.fileno()] * 2])
     held.callback(reap, pid)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -150,5 +150,5 @@ def _relocated(mounts: Mounts) -> list[Mount]:
                 f"Seatbelt cannot keep {mount.path} read-only under review: add --in-place or --backend docker"
             )
         if mount.role not in ("system", "cache") and mount.access not in ("scratch", "parent"):
-            relocated.append(replace(mount, path=path))
+            relocated.append(mount._replace(path=path))
     return relocated

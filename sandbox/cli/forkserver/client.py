@@ -23,7 +23,7 @@ elif sys.platform == "linux":
     from sandbox.util import signals
 
 _TIMEOUT_SECONDS = 2.0  # How long to wait for a stopped or overloaded server before starting cold.
-_WARM_COMMANDS = ("exec", "shell", "up", "ps", "attach", "update", "cp", "stop", "fork", "rm")
+WARM_COMMANDS = ("exec", "shell", "up", "ps", "attach", "update", "cp", "stop", "fork", "rm")
 _ROOT = __file__.rsplit("/", 4)[0]
 
 
@@ -50,7 +50,7 @@ def main() -> None:
 def hand_over_owner() -> None:
     """In a process that is to become a sandbox's owner. It exits if a fork server's worker has taken that on."""
     arguments = sys.argv[1:]
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not _is_switched_off():
         os.dup2(int(arguments[0]), 0)
         os.dup2(int(arguments[1]), 2)
         sys.argv[1:] = [protocol.OWNER]
@@ -64,10 +64,12 @@ def _environ() -> "dict[bytes, bytes]":
     return os.environ  # type: ignore[return-value]
 
 
+def _is_switched_off() -> bool:
+    return _environ().get(b"SANDBOX_WARM", b"").strip().lower() in (b"0", b"false", b"no", b"off")
+
+
 def _may_be_warm(arguments: list[str]) -> bool:
-    if (arguments or [""])[0] not in _WARM_COMMANDS or _environ().get(
-        b"SANDBOX_WARM", b""
-    ).strip().lower() in protocol.OFF:
+    if (arguments or [""])[0] not in WARM_COMMANDS or _is_switched_off():
         return False
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
     # In a worker these paths would name the worker's descriptors, not ours.

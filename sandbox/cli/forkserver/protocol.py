@@ -11,7 +11,6 @@ if TYPE_CHECKING:
 else:
     import posix as os
 
-OFF = (b"0", b"false", b"no", b"off")  # Values of SANDBOX_WARM.
 OWNER = "\0owner"  # In place of a command: become a named sandbox's owner. No command line can hold it.
 MAX_SERVERS = 6  # For one user, in one network namespace.
 NONCE_BYTES = 8  # The worker sends a random nonce, with which the request must start.

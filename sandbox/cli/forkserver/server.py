@@ -17,13 +17,15 @@ from importlib import import_module
 from pathlib import Path
 
 from sandbox.cli.forkserver import protocol
-from sandbox.util import paths, signals
+from sandbox.policy import light_models
+from sandbox.util import paths, regex, signals
 
 _IDLE_SECONDS, _UNUSED_IDLE_SECONDS = 600, 120
 _FORK_DELAY_SECONDS = 0.1  # Forking at once would take CPU time from the run that has just begun.
 _PRELOADED = (
     *("sandbox.backends.bubblewrap.backend", "sandbox.egress.ca", "sandbox.review.staged_workspace"),
     *("sandbox.backends.docker.backend", "sandbox.backends.gvisor.backend"),
+    *("sandbox.backends.bubblewrap.image_root",),
     *("sandbox.cli.held", "psutil", "wcmatch.glob"),
     *("sandbox.cli.join", "sandbox.runtime.forking", "sandbox.backends.oci.cache", "sandbox.review.resume"),
     *(f"sandbox.discovery.{step}" for step in ("programs", "registries", "remotes")),
@@ -39,6 +41,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if slot := _take_slot():
         start_ns = time.time_ns()
+        light_models.in_use = True
         _preload()
         code = CodeSnapshot()
         if code.newest_ctime < start_ns:  # Otherwise an upgrade was under way during the imports.
@@ -92,6 +95,7 @@ def _preload() -> None:
 
     from sandbox.audit import credentials
     from sandbox.backends import seccomp
+    from sandbox.cli import commands
     from sandbox.cli.forkserver import worker
     from sandbox.filesystem import caches, package_managers, tool_settings, toolchains, user_git
     from sandbox.policy import files, layers, trust
@@ -105,11 +109,13 @@ def _preload() -> None:
     layer = files.parse_layer(Path(), b'network.deny = ["example.com"]')
     trust.widenings(layer, layers.merged([layer]))
     with suppress(Exception):  # A run will report the error.
-        seccomp.program()
+        seccomp.program(fakes_chown=False)
     worker.warm_up("--allow", "example.com")
     worker.warm_up()
+    commands.commands(), commands.load("exec")  # For the command lines that are not plain.
     list(credentials.find("curl -H 'A-Token: Bearer a1b2c3' https://a:b@example.com/?a=b"))  # To compile.
     Ed25519PrivateKey.generate().sign(b"")
+    regex.compile_all()
     gc.collect()
     gc.freeze()  # A collection in a fork would copy every page.
 

@@ -2,14 +2,12 @@
 
 import os
 import signal
-import tomllib
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Literal
 
 from sandbox.filesystem.refusals import Operation
-from sandbox.util import libseccomp
+from sandbox.util import facts, libseccomp
 
 _USER_NOTIF = 0x7FC00000
 
@@ -34,7 +32,7 @@ def number(name: str) -> int:
 
 @cache
 def table() -> dict[int, tuple[Operand, ...]]:
-    listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    listed = facts.load("backends/bubblewrap/trace/calls.toml")
     found = {number(name): tuple(Operand(**each) for each in paths) for name, paths in listed.items()}
     return {call: operands for call, operands in found.items() if call >= 0}
 

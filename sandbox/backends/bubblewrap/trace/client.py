@@ -10,7 +10,6 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from sandbox.backends.base import Monitor, RunContext
@@ -59,7 +58,7 @@ class TraceClient:
         has_image: bool = False,
     ) -> None:
         self.refused = 0
-        self._mount_plan = replace(mount_plan, mounts=mount_plan.mounts.copy())
+        self._mount_plan = mount_plan._replace(mounts=mount_plan.mounts.copy())
         self._context, self._init = context, init
         copies = set(mount_plan.user_settings(host_tools=not has_image).copies)
         moved = (mount_plan.workspace, mount_plan.workspace_at) if mount_plan.workspace_at else None
