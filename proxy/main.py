@@ -2,6 +2,7 @@
 
 import asyncio
 import encodings.idna  # noqa: F401  Every lookup and TLS name needs it.
+import gc
 import os
 import resource
 import socket
@@ -34,6 +35,8 @@ def serve_in_container(with_addons: bool) -> NoReturn:
 
 def _serve(channel: Channel, descriptors: list[int] | None, with_addons: bool) -> NoReturn:
     """Exits when the control channel closes, so that no connection outlives the launcher."""
+    gc.freeze()
+    gc.enable()
     try:
         _raise_descriptor_limit()
         supervisor = None

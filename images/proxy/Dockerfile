@@ -9,4 +9,4 @@ RUN python3 -m pip install --no-cache-dir --root-user-action=ignore -r /app/requ
 COPY sandbox /app/sandbox
 COPY sandbox_first_proxy /app/sandbox_first_proxy
 WORKDIR /app
-RUN python3 -m compileall -q .
+RUN python3 -m compileall -q . && python3 -m sandbox_first_proxy.bundle

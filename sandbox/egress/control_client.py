@@ -15,7 +15,10 @@ from sandbox.util.processes import PidFd
 
 # In a fork server's worker: the socket on which the server takes requests for a proxy.
 fork_server: socket.socket | None = None
-_SERVE = f"from {paths.PROXY_PACKAGE}.main import serve_on_host as s; s(int(sys.argv[1]), bool(sys.argv[2]))"
+_SERVE = (
+    "import gc; gc.disable(); "
+    f"from {paths.PROXY_PACKAGE}.main import serve_on_host as s; s(int(sys.argv[1]), bool(sys.argv[2]))"
+)
 _TIMEOUT_SECONDS = 60
 _FORK_TIMEOUT_SECONDS = 2
 

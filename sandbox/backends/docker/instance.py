@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from socket import socket
 from typing import TYPE_CHECKING, Any
@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from docker.errors import DockerException
 
 from sandbox.backends import guest_files, mountpoints
-from sandbox.backends.base import ExecSpec, ImageInfo, Instance, ProcessHandle, RunContext, SandboxSpec
-from sandbox.backends.docker import images, limits, proxy_container, seccomp_profile, selfcheck, users
+from sandbox.backends.base import ExecSpec, ImageInfo, Instance, ProcessHandle, RunContext
+from sandbox.backends.docker import images, limits, seccomp_profile, selfcheck, users
 from sandbox.backends.docker.engine import demultiplex, docker_errors, one_line, remove_run
 from sandbox.backends.docker.exec import Container, ExecProcess
 from sandbox.backends.docker.layout import PINNED_VIEW
 from sandbox.backends.docker.limits import OWN_PROCESSES
 from sandbox.backends.docker.mount_monitor import DockerMountMonitor
-from sandbox.backends.docker.proxy_container import is_in_sandbox
+from sandbox.backends.docker.proxy_container import ProxyContainers, is_in_sandbox
 from sandbox.backends.oci.accounts import Accounts
 from sandbox.egress.attachment import InNamespace
 from sandbox.util.errors import PolicyError, SandboxError
@@ -59,6 +59,7 @@ class DockerInstance(Instance):
             # With NetworkDisabled it still gets a network namespace, and the engine skips half of its start-up work.
             config |= {"Image": image["Id"], "WorkingDir": "/", "NetworkDisabled": True, **self._init}
             host_config = plan.host_config | {"SecurityOpt": [f"seccomp={seccomp}"]}
+            proxy = self._early_proxy(undo)
             container_id, stdio = self._start(config, host_config, undo)
             pid = engine.api.inspect_container(container_id)["State"]["Pid"]
             visible = engine.native and is_in_sandbox(pid, spec.run)
@@ -76,7 +77,10 @@ class DockerInstance(Instance):
                 self._check_confinement(host_config)
             self.limits = limits.report(engine, spec.policy.limits, container_id, pid)
             self._verify_mounts(self.pid)
-            self._attach_proxy(spec, context, self.pid, undo)
+            if self.pid and not proxy:
+                context.attach_egress(InNamespace(self.pid))
+            else:
+                (proxy or self._start_proxy(undo)).attach(context, container_id, undo)
             monitor.check()
             self._cleanup = undo.pop_all()
 
@@ -190,24 +194,26 @@ class DockerInstance(Instance):
             f"cannot run as {user}: a container has other users only with --user or --writable-root"
         )
 
-    def _attach_proxy(self, spec: SandboxSpec, context: RunContext, pid: int | None, undo: ExitStack) -> None:
-        """`pid` is the container's process, or None if the launcher cannot enter its namespaces."""
-        engine, container_id = self._container.engine, self._container.id
+    def _early_proxy(self, undo: ExitStack) -> ProxyContainers | None:
+        """The proxy's container, if it is known already that the run will use one."""
+        engine = self._engine
+        cannot_enter = not engine.native or (os.getuid() != 0 and not engine.rootless)
         # If nothing is allowed, the proxy only logs refusals, which is not worth starting two more containers.
         # In a container of rootless Docker, it could not reach the host's loopback.
-        if pid is None or (spec.proxy.allows_traffic and engine.shares_network):
+        if cannot_enter or (self._spec.proxy.allows_traffic and engine.shares_network):
             try:
-                image = images.ensure_built(engine, "proxy", spec.environ)
+                return self._start_proxy(undo)
             except SandboxError as error:
-                if pid is None:
+                if cannot_enter:
                     raise
-                context.warn(
+                self._context.warn(
                     f"the proxy ran on the host, with the same rules, and not in a container: {error}"
                 )
-            else:
-                proxy_container.start(engine, image, spec, context, container_id, undo)
-                return
-        context.attach_egress(InNamespace(pid))
+        return None
+
+    def _start_proxy(self, undo: ExitStack) -> ProxyContainers:
+        image = images.ensure_built(self._engine, "proxy", self._spec.environ)
+        return undo.enter_context(closing(ProxyContainers(self._engine, image, self._spec)))
 
 
 def _has_only_own_processes(pid: int, own: int = OWN_PROCESSES) -> bool:

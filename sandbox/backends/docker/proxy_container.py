@@ -8,7 +8,9 @@ socket between the two. The sandbox shares neither files nor processes with them
 import os
 import socket
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from sandbox.backends import guest_files
@@ -25,33 +27,110 @@ _HOST_ENDPOINT_PORT = 13129
 _HOST_ALIAS = "host.docker.internal"
 
 
-def start(
-    engine: Engine,
-    image: str,
-    spec: SandboxSpec,
-    context: RunContext,
-    sandbox_container: str,
-    undo: ExitStack,
-) -> None:
-    placement = (
-        ProxyPlacement(_NETNS_HELPER_SOCKET)
-        if engine.shares_network
-        # An engine in a virtual machine passes the alias on to the host's loopback. A rootless one does not.
-        else ProxyPlacement(
-            _NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS, not engine.native
+class ProxyContainers:
+    """Making this starts the proxy's container, so that Python starts there while the sandbox's container does."""
+
+    def __init__(self, engine: Engine, image: str, spec: SandboxSpec) -> None:
+        self._engine, self._image, self._spec = engine, image, spec
+        self._threads = ThreadPoolExecutor(2)
+        self._containers: list[str] = []
+        self._streams = ExitStack()
+        self._removals: list[Future[None]] = []
+        self._first: Future[tuple[str, socket.socket]] | None = self._threads.submit(self._start_proxy)
+
+    def attach(self, context: RunContext, sandbox_container: str, undo: ExitStack) -> None:
+        engine = self._engine
+        placement = (
+            ProxyPlacement(_NETNS_HELPER_SOCKET)
+            if engine.shares_network
+            # An engine in a virtual machine passes the alias on to the host's loopback. A rootless one does not.
+            else ProxyPlacement(
+                _NETNS_HELPER_SOCKET, "0.0.0.0", _HOST_ENDPOINT_PORT, _HOST_ALIAS, not engine.native
+            )
         )
-    )
-    containers = undo.enter_context(ExitStack())
+        undo.callback(self._begin_removal)  # It goes on while the sandbox's container is removed.
+        undo.callback(self._spec.proxy.close)
+        # An engine in a virtual machine has no process that we could look at.
+        senders = ProcFinder(lambda: _open_proc(self._spec.run)) if engine.native else None
+        context.attach_egress(
+            InContainer(partial(self._start_process, sandbox_container), placement, senders)
+        )
 
-    def start_process() -> ProxyProcess:
+    def close(self) -> None:
+        if self._first:
+            wait([self._first])
+        with self._threads:
+            self._remove()
+
+    def _begin_removal(self) -> None:
+        self._streams.close()
+        while self._containers:
+            self._removals.append(self._threads.submit(self._engine.remove, self._containers.pop()))
+
+    def _remove(self) -> None:
+        self._begin_removal()
+        while self._removals:
+            self._removals.pop().result()
+
+    def _start_process(self, sandbox_container: str) -> ProxyProcess:
+        engine, first, self._first = self._engine, self._first, None
         with docker_errors("start the proxy"):
-            containers.close()  # Those of a proxy that has died.
-            return _start_containers(engine, image, spec, sandbox_container, containers)
+            if not first:
+                self._remove()  # Those of a proxy that has died.
+            proxy, stream = first.result() if first else self._start_proxy()
+            self._start_helper(proxy, sandbox_container)
 
-    undo.callback(spec.proxy.close)
-    # An engine in a virtual machine has no process that we could look at.
-    senders = ProcFinder(lambda: _open_proc(spec.run)) if engine.native else None
-    context.attach_egress(InContainer(start_process, placement, senders))
+        def host_port(port: int) -> int:
+            return port if engine.shares_network else int((engine.api.port(proxy, port) or [])[0]["HostPort"])
+
+        def end() -> None:
+            with suppress(OSError):
+                stream.shutdown(socket.SHUT_RDWR)
+
+        read_end, write_end = os.pipe()
+        threading.Thread(target=_copy_stdout, args=(stream, write_end), daemon=True).start()
+        return ProxyProcess(read_end, os.dup(stream.fileno()), end, host_port)
+
+    def _start_proxy(self) -> tuple[str, socket.socket]:
+        network = self._spec.policy.network
+        config: dict[str, Any] = {
+            "User": "65534:65534",
+            "Entrypoint": ["python3", "-m", PROXY_PACKAGE, *["addons"] * bool(network.addons)],
+        }
+        host_config: dict[str, Any] = {"NetworkMode": "host", "IpcMode": "shareable"}
+        if not self._engine.shares_network:
+            ports = {_HOST_ENDPOINT_PORT: "", **{port: str(port) for port in network.ports}}
+            bindings = {
+                f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": published}]
+                for port, published in ports.items()
+            }
+            config["ExposedPorts"] = {port: {} for port in bindings}
+            host_config |= {
+                "NetworkMode": "bridge",
+                "PortBindings": bindings,
+                "ExtraHosts": [f"{_HOST_ALIAS}:host-gateway"],
+            }
+        proxy = self._create(config, host_config)
+        stream = self._streams.enter_context(self._engine.attach(proxy))
+        self._engine.api.start(proxy)
+        return proxy, stream
+
+    def _start_helper(self, proxy: str, sandbox_container: str) -> None:
+        config = {
+            "User": "0:0",
+            "Entrypoint": ["python3", "-IS", "sandbox/egress/netns_helper.py", _NETNS_HELPER_SOCKET],
+        }
+        host_config = {
+            "NetworkMode": f"container:{sandbox_container}",
+            "IpcMode": f"container:{proxy}",
+            "CapAdd": ["NET_ADMIN", "NET_RAW"],
+        }
+        self._engine.api.start(self._create(config, host_config))
+
+    def _create(self, config: dict[str, Any], host_config: dict[str, Any]) -> str:
+        container = self._engine.create(self._spec.run, {"Image": self._image, **config}, host_config)
+        self._containers.append(container)
+        return container
 
 
 def is_in_sandbox(pid: int, run: str) -> bool:
@@ -72,61 +151,6 @@ def _open_proc(run: str) -> int:
             if is_in_sandbox(pid, run):
                 return open_proc_of(pid)
     raise ProcessLookupError
-
-
-def _start_containers(
-    engine: Engine, image: str, spec: SandboxSpec, sandbox_container: str, undo: ExitStack
-) -> ProxyProcess:
-    shares_network = engine.shares_network
-    config: dict[str, Any] = {
-        "Image": image,
-        "User": "65534:65534",
-        "Entrypoint": ["python3", "-m", PROXY_PACKAGE, *["addons"] * bool(spec.policy.network.addons)],
-    }
-    host_config: dict[str, Any] = {"NetworkMode": "host", "IpcMode": "shareable"}
-    if not shares_network:
-        ports = {_HOST_ENDPOINT_PORT: "", **{port: str(port) for port in spec.policy.network.ports}}
-        bindings = {
-            f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": published}]
-            for port, published in ports.items()
-        }
-        config["ExposedPorts"] = {port: {} for port in bindings}
-        host_config |= {
-            "NetworkMode": "bridge",
-            "PortBindings": bindings,
-            "ExtraHosts": [f"{_HOST_ALIAS}:host-gateway"],
-        }
-    proxy = engine.create(spec.run, config, host_config)
-    undo.callback(engine.remove, proxy)
-    stream = undo.enter_context(engine.attach(proxy))
-    engine.api.start(proxy)
-
-    helper = engine.create(
-        spec.run,
-        {
-            "Image": image,
-            "User": "0:0",
-            "Entrypoint": ["python3", "-IS", "sandbox/egress/netns_helper.py", _NETNS_HELPER_SOCKET],
-        },
-        {
-            "NetworkMode": f"container:{sandbox_container}",
-            "IpcMode": f"container:{proxy}",
-            "CapAdd": ["NET_ADMIN", "NET_RAW"],
-        },
-    )
-    undo.callback(engine.remove, helper)
-    engine.api.start(helper)
-
-    def host_port(port: int) -> int:
-        return port if shares_network else int((engine.api.port(proxy, port) or [])[0]["HostPort"])
-
-    def end() -> None:
-        with suppress(OSError):
-            stream.shutdown(socket.SHUT_RDWR)
-
-    read_end, write_end = os.pipe()
-    threading.Thread(target=_copy_stdout, args=(stream, write_end), daemon=True).start()
-    return ProxyProcess(read_end, os.dup(stream.fileno()), end, host_port)
 
 
 def _copy_stdout(stream: socket.socket, sink: int) -> None:
