@@ -11,8 +11,11 @@ Each TOML file beside this one lists the guards of one area. An entry has:
 Arguments select guards, by a file's stem or by a part of their name. It needs root: some guards apply only
 to root, and tests run in a network namespace of their own, so that nothing gets out while a guard is missing.
 The tests of the Docker backend are the exception, since their servers must be in the engine's network.
+With `--since REVISION`, only guards whose source file, test file or entry has changed since then are tried.
 """
 
+import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -38,8 +41,7 @@ GUARDS = [
 ]
 _TESTS = {path.relative_to(ROOT): path.read_text() for path in ROOT.glob("tests/**/test_*.py")}
 _TESTS_FAILED = 1  # pytest's exit status. Any other means that it could not collect or run them.
-
-_PYTEST_OFFLINE = "from support.network import isolate; isolate(); import pytest; exit(pytest.main())"
+_WORKERS_PER_CORE = 2  # Many tests fail by waiting for what does not happen.
 
 
 @cache
@@ -68,12 +70,28 @@ def _setting(guard):
     return backend, backend == "docker" or node_id(guard["test"]).startswith("tests/backends/docker/")
 
 
-def _pytest(copy, tests, backend, needs_docker):
-    # Every edit would restart the fork server, whose own tests start one for themselves.
-    environ = os.environ | {"SANDBOX_WARM": "0", "SLOW_TESTS": "1", "TEST_BACKENDS": backend or "bubblewrap"}
-    start = ["-m", "pytest"] if needs_docker else ["-c", _PYTEST_OFFLINE]
-    argv = [copy / ".venv/bin/python3", *start, "-qx", *(copy / node_id(test) for test in tests)]
-    return subprocess.run(argv, cwd=copy / "tests", env=environ, capture_output=True, text=True)
+class _Copy:
+    """A copy of the code, and a process that runs its tests."""
+
+    def __init__(self, folder):
+        _install(folder)
+        # Every edit would restart the fork server, whose own tests start one for themselves.
+        environ = os.environ | {"SANDBOX_WARM": "0", "SLOW_TESTS": "1"}
+        argv, pipe = [folder / ".venv/bin/python3", "-m", "guard_removal.forked_pytest"], subprocess.PIPE
+        self.folder = folder
+        self.process = subprocess.Popen(
+            argv, cwd=folder / "tests", env=environ, stdin=pipe, stdout=pipe, text=True
+        )
+
+    def pytest(self, tests, backend, needs_docker, *flags):
+        """The exit status and the output."""
+        arguments = ["-q", *flags, *(str(self.folder / node_id(test)) for test in tests)]
+        print(
+            json.dumps([arguments, backend or "bubblewrap", needs_docker]),
+            file=self.process.stdin,
+            flush=True,
+        )
+        return json.loads(self.process.stdout.readline())
 
 
 def _write(path, source):
@@ -85,7 +103,7 @@ def _write(path, source):
 
 def _problem(copy, guard):
     """Why this entry shows nothing, or None if its test notices the removal."""
-    path = copy / guard["file"]
+    path = copy.folder / guard["file"]
     source = path.read_text()
     if source.count(guard["old"]) != 1:
         return "`old` does not occur exactly once"
@@ -94,43 +112,69 @@ def _problem(copy, guard):
         lint = [find_ruff_bin(), "check", "--quiet", "--no-cache", "--select=F821", path]
         if path.suffix == ".py" and subprocess.run(lint, capture_output=True).returncode:
             return "the edit leaves a syntax error or an undefined name, which would fail any test"
-        status = _pytest(copy, [guard["test"]], *_setting(guard)).returncode
+        status, _ = copy.pytest([guard["test"]], *_setting(guard), "-x", "--tb=no")
         return None if status == _TESTS_FAILED else f"pytest exited with {status}"
     finally:
         _write(path, source)
 
 
-def main(words):
-    chosen = [g for g in GUARDS if not words or any(word == g["list"] or word in g["name"] for word in words)]
+def _changed_since(revision):
+    def git(*arguments):
+        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout
+
+    files = set(git("diff", "--name-only", revision).splitlines())
+    lists = (
+        git("show", f"{revision}:tests/guard_removal/{name}.toml") for name in {g["list"] for g in GUARDS}
+    )
+    earlier = [guard for text in lists for guard in tomllib.loads(text).get("guard", ())]
+    return [
+        guard
+        for guard in GUARDS
+        if {guard["file"], node_id(guard["test"]).partition("::")[0]} & files
+        or {key: value for key, value in guard.items() if key != "list"} not in earlier
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--since")
+    words, since = vars(parser.parse_args()).values()
+    chosen = _changed_since(since) if since else GUARDS
+    chosen = [g for g in chosen if not words or any(word == g["list"] or word in g["name"] for word in words)]
     if not chosen:
         return f"no guard matches {' '.join(words)}"
     if os.getuid() != 0:
         return "this must run as root"
-    copies, workers = Queue(), min(os.cpu_count(), len(chosen))
+    by_test_file = defaultdict(list)
+    for guard in chosen:
+        by_test_file[node_id(guard["test"]).partition("::")[0], _setting(guard)].append(guard)
+    copies, workers = Queue(), min(_WORKERS_PER_CORE * os.cpu_count(), len(by_test_file))
 
-    def is_noticed(guard):
-        copy = copies.get()
+    def count_noticed(guards):
+        copy, noticed = copies.get(), 0
         try:
-            problem = _problem(copy, guard)
+            status, output = copy.pytest(sorted({guard["test"] for guard in guards}), *_setting(guards[0]))
+            if status:
+                print(output[-4000:], flush=True)
+            for guard in guards:
+                problem = "tests fail with every guard in place" if status else _problem(copy, guard)
+                print(
+                    f"MISSED   {guard['name']}: {problem}" if problem else f"noticed  {guard['name']}",
+                    flush=True,
+                )
+                noticed += not problem
         finally:
             copies.put(copy)
-        print(f"MISSED   {guard['name']}: {problem}" if problem else f"noticed  {guard['name']}", flush=True)
-        return not problem
+        return noticed
 
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch, ThreadPoolExecutor(workers) as pool:
         for number in range(workers):
-            _install(copy := Path(scratch, str(number)))
-            copies.put(copy)
-        tests = defaultdict(set)
-        for guard in chosen:
-            tests[_setting(guard)].add(guard["test"])
-        for done in pool.map(lambda setting: _pytest(copy, sorted(tests[setting]), *setting), tests):
-            if done.returncode:
-                return f"{done.stdout[-4000:]}{done.stderr}\nthe tests fail with every guard in place"
-        noticed = sum(pool.map(is_noticed, chosen))
+            copies.put(_Copy(Path(scratch, str(number))))
+        noticed = sum(pool.map(count_noticed, sorted(by_test_file.values(), key=len, reverse=True)))
     print(f"the tests noticed the removal of {noticed} of {len(chosen)} guards")
     return int(noticed < len(chosen))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
