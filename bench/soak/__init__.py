@@ -1,0 +1,1 @@
+"""Many runs at once, each with a fault. See `__main__.py`."""
