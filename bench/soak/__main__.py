@@ -59,7 +59,7 @@ def main() -> int:
     runs, seed = (*map(int, sys.argv[1:3]), *(2000, 1)[len(sys.argv[1:3]) :])
     scratch = Path(tempfile.mkdtemp(prefix="sandbox-soak-", dir="/var/tmp"))
     with closing(Harness(scratch, quick=runs < 100)) as harness:
-        before, soak = checks.host_resources(), Soak(harness, seed)
+        soak = Soak(harness, seed)
         soak.seen["leftover descriptors"] = checks.leaked_descriptors(harness, soak.model.port)
         _run_all(soak, runs)
         _wait_for_watchdogs()
@@ -68,8 +68,7 @@ def main() -> int:
             process.kill()
         for check in (checks.escapes, checks.records, checks.losses, checks.remove_named, checks.files):
             check(soak)
-        for name, now in checks.host_resources().items():
-            checks.report(soak, f"leftover {name}", now - before[name])
+        checks.host_resources(soak)
     seen = soak.seen
     print(f"{len(soak.runs):,} runs of {seen['commands']:,} commands, {seen['kills']:,} kills,", end=" ")
     print(f"{len(soak.allowed.paths):,} allowed requests")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -103,16 +104,17 @@ def files(soak: Soak) -> None:
                 run.report("leftover files", extra)
 
 
-def host_resources() -> dict[str, set[str]]:
-    docker = "docker ps -aq --filter label=sandbox.run"
-    points = {line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()}
-    return {
-        "mounts": points - {"/run/docker/netns/default"},  # The engine makes this one once, for itself.
-        "cgroups": {
-            folder for folder, _, _ in os.walk("/sys/fs/cgroup") if "sandbox" in os.path.basename(folder)
-        },
-        "containers": set(subprocess.getoutput(docker).split()) if shutil.which("docker") else set(),
-    }
+def host_resources(soak: Soak) -> None:
+    own = {path.stem for path in paths.state().glob("runs/*")}
+    mounts = Path("/proc/self/mountinfo").read_text().splitlines()
+    report(soak, "leftover mounts", (line for line in mounts if soak.harness.root.name in line))
+    cgroups = (folder for folder, _, _ in os.walk("/sys/fs/cgroup"))
+    report(
+        soak, "leftover cgroups", (each for each in cgroups if own & set(re.findall("[0-9a-f]{12}", each)))
+    )
+    if shutil.which("docker"):
+        labels = subprocess.getoutput("""docker ps -a --format '{{.Label "sandbox.run"}}'""").split()
+        report(soak, "leftover containers", own.intersection(labels))
 
 
 def leaked_descriptors(harness: Harness, port: int) -> int:

@@ -27,19 +27,9 @@ class CleanupWatchdog:
         """The watchdog keeps `lock`, the descriptor of a locked file, until it has finished."""
         self._lock = [] if lock is None else [lock]
         self._task_file: IO[bytes] | None = None
-        self._unwritten = b""
 
     def add(self, task: Callable[..., object], *arguments: object) -> None:
-        """Register a task with immediate effect."""
-        self.queue(task, *arguments)
-        self.start()
-
-    def queue(self, task: Callable[..., object], *arguments: object) -> None:
-        """Register a task that takes effect at the next `start`, which must come before any command runs."""
-        self._unwritten += json.dumps([task.__module__, task.__name__, arguments]).encode() + b"\n"
-
-    def start(self) -> None:
-        """Start the watchdog if it is not running, and hand it the queued tasks."""
+        """Register a task. The first starts the watchdog."""
         if not self._task_file:
             task_file = tempfile.TemporaryFile(buffering=0, dir=paths.make_private(paths.state()))  # noqa: SIM115
             read_end, self._write_end = os.pipe()
@@ -50,8 +40,7 @@ class CleanupWatchdog:
             self._task_file = task_file
             os.close(read_end)
             os.close(null)
-        self._task_file.write(self._unwritten)
-        self._unwritten = b""
+        self._task_file.write(json.dumps([task.__module__, task.__name__, arguments]).encode() + b"\n")
 
     def cancel(self) -> None:
         """End the watchdog without running its tasks, because the launcher has cleaned up itself."""

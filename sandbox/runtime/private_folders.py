@@ -57,6 +57,7 @@ class RunFolders:
             files |= {file.name: content for file in program_files if (content := file.content(None))}
         self._may_hold_work = False
         self._disk: DiskWatch | None = None
+        context.watchdog.add(after_early_kill, spec.run)
         cleanup.callback(self._remove, before_exit)
         self._private = _create(spec, files, commands, is_interactive)
         if history and home in self._private.folders:
@@ -113,8 +114,8 @@ class RunFolders:
         self._disk = DiskWatch(limit, folders, private, is_counted, context.loop, context.abort)
         return self._disk
 
-    def queue_rescue_after_kill(self) -> None:
-        self._context.watchdog.queue(after_kill, vars(self._private))
+    def rescue_after_kill(self) -> None:
+        self._context.watchdog.add(after_kill, vars(self._private))
 
     def rescue(self) -> None:
         self._may_hold_work, context, home = True, self._context, self._private.home
@@ -166,6 +167,12 @@ class RunFolders:
             self._notify(
                 f"left in the kept home, and not in yours: {listing(names, folder)}\nthe kept home is {folder}"
             )
+
+
+def after_early_kill(run: str) -> None:
+    """The watchdog's task from before the folders are made. No command runs until the log has its first event."""
+    if not runs.log_path(run).stat().st_size:
+        remove_tree(scratch.run_folder(run))
 
 
 def after_kill(private: dict[str, Any]) -> None:

@@ -371,9 +371,9 @@ class Session:
                 self.baseline = baseline = quarantine.baseline(mount_plan)
                 git_watcher = GitWatcher(spec, host_tools=self.capabilities.host_tools)
                 periods = taint_store.begin_periods(mount_plan.writable_paths)
-                context.watchdog.queue(taint_store.end_periods, periods)
-                context.watchdog.queue(post_run_scan.after_kill, vars(baseline), self.run)
-                folders.queue_rescue_after_kill()
+                context.watchdog.add(taint_store.end_periods, periods)
+                context.watchdog.add(post_run_scan.after_kill, vars(baseline), self.run)
+                folders.rescue_after_kill()
                 changed = None if self.staged else ChangedFiles(str(self.workspace))
                 try:
                     self.instance = plan.launch(context, single_command)
@@ -406,7 +406,6 @@ class Session:
                 # By default a user has only 128 inotify instances, which many sandboxes would use up.
                 if self.ends_with_process:
                     hints.name_blank_files_if_read(self, cleanup)
-                context.watchdog.start()
                 self._cleanup.enter_context(cleanup.pop_all())
         except OverlayError:
             if not overlay:

@@ -9,8 +9,8 @@ from support.env import wait_for
 LAUNCHER = """import os, sys
 from sandbox.backends.cleanup import CleanupWatchdog
 watchdog = CleanupWatchdog()
-watchdog.queue(os.rename, f"{os.getcwd()}/first", f"{os.getcwd()}/second")
-watchdog.queue(os.rmdir, f"{os.getcwd()}/missing")
+watchdog.add(os.rename, f"{os.getcwd()}/first", f"{os.getcwd()}/second")
+watchdog.add(os.rmdir, f"{os.getcwd()}/missing")
 watchdog.add(os.mkdir, f"{os.getcwd()}/first")
 watchdog.cancel() if sys.argv[1] == "cancel" else os.kill(os.getpid(), 9)"""
 

@@ -30,7 +30,7 @@ class ConfigCopies:
         self._originals = originals = repo_config.make_copies(configs, self._folder)
         if originals:
             arguments = originals, self._folder, self._mount_plan.workspace
-            context.watchdog.queue(repo_config.save_changes, *arguments)
+            context.watchdog.add(repo_config.save_changes, *arguments)
             cleanup.callback(lambda: list(map(context.warn, repo_config.save_changes(*arguments))))
         return {config: ("link", config, _symlink(config)) for config in originals}
 

@@ -236,5 +236,5 @@ class ImageRoot(HostRoot):
         folders += (work for _, work in self.spec.overlays.values())
         if plan.kept_home:
             folders.append(f"{plan.kept_home.folder}/home-work")
-        context.watchdog.queue(ownership.reclaim, ids._asdict(), folders, self._skipped, self._started)
+        context.watchdog.add(ownership.reclaim, ids._asdict(), folders, self._skipped, self._started)
         cleanup.callback(ownership.reclaim, ids._asdict(), folders, self._skipped, self._started)

@@ -71,7 +71,6 @@ class BubblewrapInstance(Instance):
             with limiter.starting():
                 self._start(program, steps, entrypoint, root.ids)
             spec.proxy.start_netns_helper()  # These overlap with bubblewrap's start-up.
-            context.watchdog.start()
             remounter.start()
             context.meanwhile()
             ready_pid = self._wait_until_ready(program, is_traced=spec.policy.audit.trace)

@@ -92,7 +92,7 @@ class HostFiles:
         self._home = None if is_home_in_root(spec) else fresh.get(plan.home)
         self._private = job_for(*sources, *filter(None, [self._home]))
         self._settings, self._was_lent = home_files(self._home) if self._home else {}, False
-        context.watchdog.queue(after_kill, engine.path, self._all)
+        context.watchdog.add(after_kill, engine.path, self._all)
 
     def lend(self, uid: int, gid: int) -> None:
         """Give the home and the copy for review to the sandbox's user. The host's own folders are never lent."""

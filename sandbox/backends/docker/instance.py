@@ -45,7 +45,7 @@ class DockerInstance(Instance):
             digest = f"sha256:{base['Id'].removeprefix('sha256:')}"
             self.image = ImageInfo(digest, settings.get("User") or "", settings.get("WorkingDir") or "")
             folder = str(guest_files.run_folder(spec.run))
-            context.watchdog.queue(shutil.rmtree, folder)
+            context.watchdog.add(shutil.rmtree, folder)
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             mountpoints.check_mount_targets(plan.mounts)
             mountpoints.make_in_private_folders(plan.mounts, spec.run)

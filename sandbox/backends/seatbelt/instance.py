@@ -50,7 +50,7 @@ class SeatbeltInstance(Instance):
         private, published = private_folder(spec.run), spec.policy.network.ports
         with ExitStack() as undo:
             os.mkdir(private, 0o700)
-            context.watchdog.queue(remove_tree, private)
+            context.watchdog.add(remove_tree, private)
             context.watchdog.add(process_tree.kill, self._mark)
             undo.callback(remove_tree, private)
             undo.callback(lambda: process_tree.kill(self._mark, self._sessions()))

@@ -47,10 +47,13 @@ def own(connection: int, stderr: int) -> NoReturn:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The starter passes Ctrl-C on.
-    starter.sendall(protocol.encode({"op": "starting", "pid": os.getpid()}))
     frames, requests = protocol.MessageReader(), list[Message]()
-    while not requests:
-        requests += frames.feed(starter.recv(1 << 16) or os._exit(0))
+    try:
+        starter.sendall(protocol.encode({"op": "starting", "pid": os.getpid()}))
+        while not requests:
+            requests += frames.feed(starter.recv(1 << 16) or os._exit(0))
+    except (ConnectionError, KeyboardInterrupt):  # The starter was killed, or the user gave up.
+        os._exit(0)
     os.environ.clear()
     os.environ.update(requests[0]["environ"])
     time.tzset()
