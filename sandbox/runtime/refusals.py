@@ -3,17 +3,12 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 
-from sandbox.audit import runs
-from sandbox.audit.run_log import RunLog
-from sandbox.discovery import known_credentials
+from sandbox.backends.no_backend import NoBackendLog, audit_table
 from sandbox.policy.audit_table import Audit
-from sandbox.policy.layers import merge
-from sandbox.policy.system_policy import CeilingError, SystemPolicy
-from sandbox.policy.taint_store import NO_BACKEND
+from sandbox.policy.system_policy import CeilingError
 from sandbox.runtime.run_config import RunConfig
-from sandbox.util.errors import FAILED, SandboxError
+from sandbox.util.errors import SandboxError
 from sandbox.util.text import say
 
 
@@ -25,7 +20,7 @@ class RefusalLog:
 
     def __init__(self, run_config: RunConfig) -> None:
         self._run_config, self._start_time = run_config, time.monotonic()
-        self._run_log: RunLog | None = None
+        self._run_log: NoBackendLog | None = None
         self._first_reason: str | None = None
         self._has_failed = False
 
@@ -37,22 +32,14 @@ class RefusalLog:
 
     def close(self) -> None:
         if self._run_log:
-            outcome = {"exit_code": FAILED, "signal": None, "timed_out": False, "error": self._first_reason}
-            duration = round(time.monotonic() - self._start_time, 6)
             with self._warning():
-                self._run_log.end(**outcome, duration=duration, quarantined=[])
+                self._run_log.seal(self._first_reason, time.monotonic() - self._start_time)
 
-    def _start(self) -> RunLog:
-        config, policy = self._run_config, self._run_config.policy
-        imposed = SystemPolicy.load().layer.tables.get("audit", {})
-        audit = Audit(**merge(policy.audit.model_dump(exclude_unset=True), imposed))
-        policy = policy.model_copy(update={"audit": audit})
-        known = known_credentials.of_policy(policy, config.environ)
-        self._run_log = run_log = RunLog(
-            runs.new_id(), policy, Path(config.workspace), known, config.cwd, is_last=False
-        )
-        more = {key: value for key, value in {"name": config.name, "labels": audit.labels}.items() if value}
-        run_log.start(config.command, NO_BACKEND, {"read": [], "write": [], "sockets": []}, **more)
+    def _start(self) -> NoBackendLog:
+        config = self._run_config
+        policy = config.policy.model_copy(update={"audit": Audit(**audit_table(config.policy.audit))})
+        self._run_log = run_log = NoBackendLog(policy, config.workspace, config.environ, config.cwd)
+        run_log.begin(config.command, config.name)
         return run_log
 
     @contextmanager
@@ -76,7 +63,7 @@ def record(run_config: RunConfig, error: CeilingError) -> None:
 def record_error(run_config: RunConfig, error: str) -> str:
     """Seal a log that holds only the command and an error, and return its run. Raises if that cannot be done."""
     log = RefusalLog(run_config)._start()
-    log.end(exit_code=FAILED, signal=None, timed_out=False, error=error, duration=0, quarantined=[])
+    log.seal(error, 0)
     return log.audit_log.run
 
 
