@@ -70,28 +70,30 @@ class Outbox:
             # A proxy that reads nothing is stopped at the next call.
             if len(self._unsent) < _MAX_MESSAGE_BYTES:
                 self._unsent += encode(op, fields)
-            if not is_waiting and not self._flush():
+            if not is_waiting and not flush(self._socket, self._unsent):
                 threading.Thread(target=self._flush_all, daemon=True).start()
 
     def close(self) -> None:
         with self._lock:
             self._socket.close()
 
-    def _flush(self) -> bool:
-        try:
-            del self._unsent[: self._socket.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()
-        return not self._unsent
-
     def _flush_all(self) -> None:
         while True:
             time.sleep(0.002)
             with self._lock:
-                if self._flush():
+                if flush(self._socket, self._unsent):
                     return
+
+
+def flush(connection: socket.socket, unsent: bytearray) -> bool:
+    """Send as much as fits without blocking, and remove it from `unsent`. Returns whether nothing is left."""
+    try:
+        del unsent[: connection.send(unsent)]
+    except BlockingIOError:
+        pass
+    except OSError:  # The other end has gone. What it sent before that is still read.
+        unsent.clear()
+    return not unsent
 
 
 def encode(op: str, fields: Message) -> bytes:

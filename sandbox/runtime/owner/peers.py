@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from sandbox.egress.channel import flush
 from sandbox.runtime import protocol
 from sandbox.runtime.protocol import Message
 from sandbox.util.eventloop import EventLoop
@@ -104,21 +105,12 @@ class StreamPeer(Peer):
             self._unsent += protocol.encode(message)
             if len(self._unsent) > _MAX_UNSENT_BYTES:
                 self.drop()
-            elif not was_waiting and not self._flush():
+            elif not was_waiting and not flush(self._socket, self._unsent):
                 self._loop.on_writable(self._write_fd, self._on_writable)
             self.is_congested |= len(self._unsent) > _CONGESTED_BYTES
 
-    def _flush(self) -> bool:
-        try:
-            del self._unsent[: self._socket.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:  # It has gone. What it sent before that is still read.
-            self._unsent.clear()
-        return not self._unsent
-
     def _on_writable(self) -> None:
-        if self._flush():
+        if flush(self._socket, self._unsent):
             self._loop.forget(self._write_fd)
             if self.is_congested:
                 self.is_congested = False
