@@ -15,14 +15,19 @@ _syscall = _libc.syscall
 _TIMEOUT_SECONDS = 30  # Only a process stuck in the kernel takes this long to die.
 
 
+def checked(result: int) -> int:
+    """The result of a C call that was loaded with `use_errno`. Raises OSError if it is negative."""
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
 class PidFd:
     """A handle on one process. Unlike a pid it never comes to mean another, so it is safe from PID reuse."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.descriptor: int = _syscall(_PIDFD_OPEN, pid, 0)  # Readable once the process has ended.
-        if self.descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.descriptor = checked(_syscall(_PIDFD_OPEN, pid, 0))  # Readable once the process has ended.
 
     def signal(self, number: int) -> bool:
         """Returns whether the signal was sent. Signal 0 tests that the process still exists."""
@@ -48,9 +53,7 @@ class PidFd:
 
 def memfd(content: bytes) -> int:
     """A memfd that holds `content`, so that a process can read it without it touching a disk."""
-    descriptor: int = _libc.memfd_create(b"sandbox", 1)  # MFD_CLOEXEC
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    descriptor = checked(_libc.memfd_create(b"sandbox", 1))  # MFD_CLOEXEC
     os.pwrite(descriptor, content, 0)
     return descriptor
 

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from sandbox.util.pathnames import link_target
-from sandbox.util.processes import PidFd
+from sandbox.util.processes import PidFd, checked
 
 CUT = "[cut]"
 MAX_ARGUMENTS, MAX_ARGUMENT_BYTES = 500, 16 << 10
@@ -85,7 +85,7 @@ class Tracee:
             return os.readlink(b"/proc/%d/fd/%d" % (self.thread, descriptor))
         except PermissionError:  # That folder is root's if the process is not dumpable.
             with closing(PidFd(int(_status(self.thread)["Tgid"]))) as process:
-                copy = _checked(_libc.syscall(_PIDFD_GETFD, process.descriptor, descriptor, 0))
+                copy = checked(_libc.syscall(_PIDFD_GETFD, process.descriptor, descriptor, 0))
             try:
                 return os.readlink(b"/proc/self/fd/%d" % copy)
             finally:
@@ -129,13 +129,7 @@ class Tracee:
 
     def _copy(self, call: Any, address: int, size: int) -> int:
         self._remote[0], self._remote[1] = address, size
-        return _checked(call(self.thread, self._local, self._one, self._remote, self._one, self._zero))
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+        return checked(call(self.thread, self._local, self._one, self._remote, self._one, self._zero))
 
 
 def _status(pid: int) -> dict[str, str]:
