@@ -295,7 +295,8 @@ class AddonFilter(streams.ClientFilter):
                 raise ValueError
             fields = responses.repair_fields(response.headers.fields)
             response.headers = fields if self._is_switched else checks.strip_hop_by_hop(fields)
-            response.trailers = response.trailers and responses.repair_fields(response.trailers.fields)
+            if response.trailers:
+                response.trailers = checks.strip_hop_by_hop(responses.repair_fields(response.trailers.fields))
             response.data.reason = b" ".join(response.data.reason.split())
         except (ValueError, TypeError, KeyError, AttributeError):
             raise addon.refusal("made the response malformed") from None

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
@@ -60,6 +61,8 @@ def main() -> NoReturn:
     status = run(sys.argv[1:])
     if "sandbox.cli.commands" not in sys.modules:
         # End as a fork server's worker does, without freeing each module.
+        with suppress(OSError, AttributeError):  # There is no sys.stdout if it was closed at the start.
+            sys.stdout.flush()
         fork.reap_killed()
         os._exit(status)
     gc.freeze()  # This skips a garbage collection over every object at exit.

@@ -97,11 +97,11 @@ class BaseModel:
             field.annotation = annotation
 
     def __init__(self, /, **values: Any) -> None:
-        _validator(type(self)).validate_python(values, self_instance=self)
+        _validator(type(self)).validate_python(values, self_instance=self)  # type: ignore[arg-type]
 
     @classmethod
     def model_validate(cls, given: object) -> Any:
-        return _validator(cls).validate_python(given)
+        return _validator(cls).validate_python(given)  # type: ignore[arg-type]
 
     @property
     def model_fields_set(self) -> set[str]:

@@ -7,9 +7,13 @@ from typing import Any
 
 _NAME = "pydantic_core._pydantic_core"
 
-if _NAME not in sys.modules:
-    _package: Any = find_spec("pydantic_core")
-    _spec: Any = PathFinder.find_spec(_NAME, _package.submodule_search_locations)
-    _spec.loader.exec_module(sys.modules.setdefault(_NAME, module_from_spec(_spec)))
 
-pydantic_extension: Any = sys.modules[_NAME]
+def _load() -> Any:
+    package: Any = find_spec("pydantic_core")
+    spec: Any = PathFinder.find_spec(_NAME, package.submodule_search_locations)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    sys.modules.pop(_NAME, None)  # If it were listed there, a later import would not set it on its package.
+    return module
+
+
+pydantic_extension: Any = sys.modules.get(_NAME) or _load()

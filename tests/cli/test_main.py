@@ -50,6 +50,19 @@ main.main()
     assert subprocess.run([sys.executable, "-c", source]).returncode >= 3
 
 
+def test_what_was_printed_before_an_interrupt_is_not_lost():
+    source = """
+from sandbox.cli import main
+def interrupted(*_):
+    print("plan")
+    raise KeyboardInterrupt
+main._invoke = interrupted
+main.main()
+"""
+    done = subprocess.run([sys.executable, "-Ec", source], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (130, "plan\n")
+
+
 @pytest.mark.parametrize("program", ["python3", "sandbox-first"])
 def test_the_launch_script_imports_nothing_from_pythonpath(tmp_path, program):
     """bin/sandbox starts the Python beside it, or where there is none, the generated entry point."""
@@ -66,9 +79,8 @@ def test_the_launch_script_imports_nothing_from_pythonpath(tmp_path, program):
 def test_heavy_libraries_are_not_imported_without_need(env, arguments):
     argv = [sys.executable, "-X", "importtime", "-m", "sandbox", *arguments]
     imported = subprocess.run(argv, env=env.environ, capture_output=True, text=True, check=True).stderr
-    assert "typer" in imported and not any(
-        name in imported for name in ("mitmproxy", "openai", "docker", "textual")
-    )
+    assert ("typer" in imported) == (arguments == ["--help"])
+    assert not any(name in imported for name in ("mitmproxy", "openai", "docker", "textual"))
 
 
 @pytest.mark.parametrize("command", [[], ["exec"], ["learn"]])

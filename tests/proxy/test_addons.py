@@ -1,10 +1,11 @@
 """mitmproxy addons: what they may do to a request, and that no failure of theirs lets one through."""
 
 import json
+import sys
 import textwrap
 
 import pytest
-from support.env import SECRET, ok, put
+from support.env import READ_PYTHON, SECRET, ok, put
 from support.origins import Origin, network_events, origin_flags, tcp_server
 
 from sandbox import Policy, PolicyError, Sandbox
@@ -310,3 +311,28 @@ def test_why_names_what_else_happens_to_an_allowed_request(env):
     output = ok(env.cli("why", "https://a.test/", *flags))
     assert all(part in output for part in ("addon a.py", "captured to flows", "headers, path and query"))
     assert "addons cannot see it" in env.cli("why", "a.test:22", *flags).stdout
+
+
+def test_an_addons_trailers_lose_the_fields_that_http2_forbids(env, origin):
+    flags = addon(
+        env,
+        """
+        from mitmproxy.http import Headers
+
+        def response(flow):
+            flow.response.trailers = Headers(connection="close", checksum="1")
+        """,
+    )
+    client = f"""import h2.connection, h2.events, socket, ssl
+context, client, events = ssl.create_default_context(), h2.connection.H2Connection(), []
+context.set_alpn_protocols(["h2"])
+sock = context.wrap_socket(socket.create_connection(("origin.test", {origin.port})), server_hostname="origin.test")
+client.initiate_connection()
+head = [(":method", "GET"), (":scheme", "https"), (":authority", "origin.test:{origin.port}"), (":path", "/echo")]
+client.send_headers(1, head, end_stream=True)
+while not any(isinstance(event, h2.events.StreamEnded) for event in events):
+    sock.sendall(client.data_to_send())
+    events += client.receive_data(sock.recv(65536))
+print(*(event.headers for event in events if isinstance(event, h2.events.TrailersReceived)))"""
+    result = env.run(sys.executable, "-c", client, flags=[*origin.flags, *flags, *READ_PYTHON])
+    assert ok(result) == "[(b'checksum', b'1')]\n"

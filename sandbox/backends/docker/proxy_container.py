@@ -8,6 +8,7 @@ socket between the two. The sandbox shares neither files nor processes with them
 import os
 import socket
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -36,7 +37,7 @@ class ProxyContainers:
         self._containers: list[str] = []
         self._streams = ExitStack()
         self._removals: list[Future[None]] = []
-        self._first: Future[tuple[str, socket.socket]] | None = self._threads.submit(self._start_proxy)
+        self._first: Future[tuple[str, socket.socket]] | None = self._begin(self._start_proxy)
 
     def attach(self, context: RunContext, sandbox_container: str, undo: ExitStack) -> None:
         engine = self._engine
@@ -62,10 +63,18 @@ class ProxyContainers:
         with self._threads:
             self._remove()
 
+    def _begin[T](self, work: Callable[[], T]) -> Future[T]:
+        try:
+            return self._threads.submit(work)
+        except RuntimeError:  # The main thread has ended, as when `atexit` closes a sandbox.
+            done = Future[T]()
+            done.set_result(work())
+            return done
+
     def _begin_removal(self) -> None:
         self._streams.close()
         while self._containers:
-            self._removals.append(self._threads.submit(self._engine.remove, self._containers.pop()))
+            self._removals.append(self._begin(partial(self._engine.remove, self._containers.pop())))
 
     def _remove(self) -> None:
         self._begin_removal()
