@@ -32,7 +32,7 @@ class Extensions:
         notify: Notify,
         approver: Approver,
     ) -> None:
-        self._host, self._env, self._notify = host, env, notify
+        self._env, self._notify = env, notify
         unseen_files.report(env, notify)
         self.hooks = HookRunner(host, env, notify)
         self.tasks = tasks.TodoList(conversation)

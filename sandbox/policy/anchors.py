@@ -41,18 +41,6 @@ def of_file_in(folder: Path, tables: Mapping[str, Any]) -> dict[str, Any]:
     return rewrite_denials(tables, lambda pattern: [anchored(folder, pattern)])
 
 
-def folders(tables: Mapping[str, Any]) -> list[str]:
-    """The folders that the denials are anchored at."""
-    found: list[str] = []
-
-    def note(pattern: str) -> list[str]:
-        found.extend(filter(None, split(pattern)[:1]))
-        return []
-
-    rewrite_denials(tables, note)
-    return found
-
-
 def moved(tables: Mapping[str, Any], old: str, new: Path) -> dict[str, Any]:
     """The denials for a copy at `new` of the folder `old`, which holds each anchor."""
 
