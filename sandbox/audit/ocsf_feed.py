@@ -13,7 +13,7 @@ from typing import Any
 from sandbox.audit import reader, times
 from sandbox.audit.messages import Message
 from sandbox.audit.ocsf import Exporter
-from sandbox.audit.query import Query, RowFilter
+from sandbox.audit.query import Query, RowFilter, expects_outcome
 from sandbox.audit.reader import Event
 
 _ANNOUNCE_AFTER_MILLISECONDS = 2000
@@ -52,11 +52,7 @@ class OcsfFeed:
             id = reader.text(event.get("id"))
             if event["type"] == "outcome":
                 groups += [[self._close(id), event]] if id in self._open else []
-            elif (
-                event["type"] == "network"
-                and event.get("verdict") == "allow"
-                and event.get("protocol") != "dns"
-            ):
+            elif expects_outcome(event):
                 if id in self._open or len(self._open) >= _MAX_OPEN_REQUESTS:
                     groups.append([self._close(id if id in self._open else next(iter(self._open)))])
                 self._open[id] = self._unannounced[id] = event

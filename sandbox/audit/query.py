@@ -46,6 +46,11 @@ class Query:
             self.hosts or self.verdicts or self.methods or self.programs or self.secrets or self.observed
         )
 
+    @property
+    def row_types(self) -> frozenset[str]:
+        """An outcome is part of its request's row."""
+        return self.types | {"network"} if "outcome" in self.types else self.types
+
     def matches_run(self, start: Event) -> bool:
         return (
             any_matches(self.users, text(start.get("user")))
@@ -169,7 +174,7 @@ class RowFilter:
 
     def _merged(self, events: Iterable[tuple[Event, bytes]]) -> Iterator[Event]:
         query, waiting = self._query, self._waiting
-        types = query.types | {"network"} if "outcome" in query.types else query.types
+        types = query.row_types
         queue: deque[Event] = deque()
         for event, _ in events:
             if event["type"] == "outcome":

@@ -137,7 +137,7 @@ class LogSearch:
         query, lines, join = self.query, "NULL", ""
         # An outcome has no row, and it is judged by its own time unless its request is filtered.
         if query.filters_requests or (query.types and "outcome" not in query.types):
-            types = query.types | {"network"} if "outcome" in query.types else query.types
+            types = query.row_types
             of_type = self._among("events", "type", types.__contains__) if types else "true"
             lines = "if(is_intact, lines, NULL)"
             join = f"""JOIN (
