@@ -66,8 +66,8 @@ def read(
     taken = set(map(squash, (*requested, *source.policy.secrets)))
     for name, value in (variables | requested).items():
         for tool in TOOLS if value and name not in source.policy.secrets else ():
-            if prefix := next((each for each in tool.prefixes if name.upper().startswith(each)), None):
-                key, is_copied = name if tool.whole_names else name[len(prefix) :], squash(name) not in taken
+            if (key := tool.key_of_variable(name)) is not None:
+                is_copied = squash(name) not in taken
                 found.append(ToolSetting(tool, f"${name}", (key,), value, variables, name, True, is_copied))
     return list(map(_named, found)), held
 

@@ -305,9 +305,8 @@ class _Copy:
     def add_variables(self) -> None:
         tool, environ = self.tool, self.source.environ
         for name, value in self.run.variables.items():
-            if prefix := next((each for each in tool.prefixes if name.upper().startswith(each)), None):
+            if (key := tool.key_of_variable(name)) is not None:
                 found = Filter(tool, environ, self.run.given, held=self.run.held.placeholders)
-                key = name if tool.whole_names else name[len(prefix) :]
                 try:
                     kept = found.keep({key: value})
                 except ValueError:

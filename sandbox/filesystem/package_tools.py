@@ -65,6 +65,12 @@ class PackageTool:
     forms: Mapping[str, str] = field(default_factory=dict)
     encrypted: str = "(?!)"
 
+    def key_of_variable(self, name: str) -> str | None:
+        """The key that an environment variable sets, or None if it is not this tool's."""
+        if prefix := next((each for each in self.prefixes if name.upper().startswith(each)), None):
+            return name if self.whole_names else name[len(prefix) :]
+        return None
+
     def kind(self, path: Sequence[str]) -> str | None:
         """The list that names a key, or for one of `options` its regular expression."""
         key = squash("".join(path[1:] if len(path) > 1 and path[0] in self.sections else path))

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from sandbox.filesystem import git, git_signing, gitconfig
+from sandbox.filesystem import git, git_authorship, git_signing, gitconfig
 from sandbox.filesystem.git_sources import GitSources, Setting, flatten, is_true
 from sandbox.filesystem.user_settings import SettingsSource
 from sandbox.util import facts, regex
@@ -309,9 +309,7 @@ class GuestGit:
             # A clone can bring a bare repository with its config, but never a `.git`.
             if "/.git/" not in f"{git_dir}/" and git_dir not in checked_out:
                 continue
-            files = filter(
-                os.path.exists, (f"{git.common_dir(git_dir)}/config", f"{git_dir}/config.worktree")
-            )
+            files = filter(os.path.exists, git_authorship.configs_of(git_dir))
             if check_all or any(_MAY_NEED_MENDING.search(gitconfig.read_text(file)) for file in files):
                 pattern = f"gitdir:{gitconfig.escape_glob(git_dir)}"
                 yield from self._include([pattern, f"{pattern}/worktrees/"], list(self._mend(git_dir)))
