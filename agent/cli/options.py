@@ -161,7 +161,7 @@ def with_agent_options[T](command: Callable[..., T]) -> Callable[..., T]:
     """Give a command one option for each field of AgentOptions, in place of its parameter `flags`."""
     shared = inspect.signature(AgentOptions).parameters
     parameters = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        parameter
         for own in inspect.signature(command).parameters.values()
         for parameter in (shared.values() if own.name == "flags" else [own])
     ]

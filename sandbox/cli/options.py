@@ -301,7 +301,6 @@ def with_policy[T](command: Callable[..., T]) -> Callable[..., T]:
     declared = inspect.signature(command).parameters
     [target] = [name for name in declared if declared[name].annotation is PolicyOptions]
     own = [declared[name] for name in declared if name != target]
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
 
     def wrapper(**arguments: Any) -> T:
         options = {name: arguments.pop(name) for name in shared}
@@ -320,4 +319,4 @@ def with_policy[T](command: Callable[..., T]) -> Callable[..., T]:
                 StatusFile(options["status_file"]).failed(str(error))
             raise
 
-    return with_signature(wrapper, command, parameters)
+    return with_signature(wrapper, command, [*own, *shared.values()])

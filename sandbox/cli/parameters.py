@@ -5,7 +5,7 @@ help, every mistake, and forms such as `-qC.`.
 """
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from typing import Any, NamedTuple, get_args
 
@@ -87,9 +87,10 @@ def parse_plain(command: Callable[..., int], words: list[str], job_control: obje
 
 
 def with_signature[T](
-    wrapper: Callable[..., T], command: Callable[..., T], parameters: list[inspect.Parameter]
+    wrapper: Callable[..., T], command: Callable[..., T], parameters: Iterable[inspect.Parameter]
 ) -> Callable[..., T]:
-    """Make the parser see `wrapper` as `command` with these parameters."""
+    """Make the parser see `wrapper` as `command` with these parameters, which it passes by name."""
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
     wrapper.__doc__, wrapper.__module__ = command.__doc__, command.__module__
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     wrapper.__dict__["__signature__"] = inspect.Signature(parameters)

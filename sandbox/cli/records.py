@@ -61,12 +61,11 @@ def with_filters[T](command: Callable[..., T]) -> Callable[..., T]:
     """Replace a command's `Query` parameter with the shared filters, and pass it their parsed form."""
     shared, declared = inspect.signature(_parse_filters).parameters, inspect.signature(command).parameters
     own = [declared[name] for name in declared if name != "query"]
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
 
     def wrapper(**arguments: Any) -> T:
         return command(query=_parse_filters(**{name: arguments.pop(name) for name in shared}), **arguments)
 
-    return with_signature(wrapper, command, parameters)
+    return with_signature(wrapper, command, [*own, *shared.values()])
 
 
 @contextmanager
