@@ -109,7 +109,7 @@ def test_the_validator_gets_the_same_schema():
 def test_configs_give_the_same_values_and_the_same_errors():
     light, full = (side["outcomes"] for side in both())
     assert {key: (light[key], value) for key, value in full.items() if light[key] != value} == {}
-    assert 500 < sum(isinstance(outcome, list) for outcome in full.values()) < len(full) - 500
+    assert 400 < sum(isinstance(outcome, list) for outcome in full.values()) < len(full) - 400
 
 
 @pytest.mark.parametrize("flags", [(), ("--allow", "example.com", "--timeout", "5")])

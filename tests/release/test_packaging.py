@@ -17,6 +17,8 @@ from support.records import ROOT
 from support.scripted import ScriptedModel, call
 from support.toolchains import HOST
 
+from sandbox.util.extension import pydantic_extension
+
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT = PYPROJECT["project"]
 EXTRAS = [line for lines in PROJECT["optional-dependencies"].values() for line in lines]
@@ -45,6 +47,7 @@ def imported_modules():
 def test_the_declared_dependencies_are_exactly_the_imported_ones():
     providers = metadata.packages_distributions() | {"pyseccomp": ["pyseccomp"]}  # Not installed on macOS.
     modules = set(imported_modules()) - sys.stdlib_module_names - {"sandbox"}
+    modules.add(pydantic_extension.__name__.partition(".")[0])  # Loaded by name.
     imported = {canonicalize_name(providers[module][0]) for module in modules}
     assert imported == {
         canonicalize_name(Requirement(line).name) for line in PROJECT["dependencies"] + EXTRAS
