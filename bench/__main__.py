@@ -25,6 +25,7 @@ AREAS = (
     "redaction",
     "trace",
     "batch",
+    "peers",
 )
 
 

@@ -53,6 +53,7 @@ class Harness:
         kept = {name: value for name, value in os.environ.items() if name.startswith(("DOCKER_", "SANDBOX_"))}
         os.environ.clear()
         os.environ.update(kept, HOME=str(self.home), PATH="/usr/local/bin:/usr/bin:/bin", LANG="C.UTF-8")
+        os.environ["NONO_NO_UPDATE_CHECK"] = "1"
 
     def close(self) -> None:
         self.cleanup.close()
@@ -99,6 +100,18 @@ class Harness:
     def codex_command(self, *argv: object, network: bool = False) -> Argv:
         profile = ["--enable", "network_proxy", "-P", "net"] if network else ["-P", ":workspace"]
         return [self.codex, "sandbox", *profile, "--", *argv]
+
+    def sandboxes(self) -> dict[str, list[str]]:
+        """Ours and each peer that is installed, with no network: the command line up to the command."""
+        readable = [f"--fs-read={folder}" for folder in ("/usr", "/etc")]
+        lines = {
+            "ours": [SANDBOX, "exec", "--"],
+            "Codex": self.codex_command(),
+            "nono": [self.nono, "run", "--silent", "--allow-cwd", "--allow", ".", "--block-net", "--"],
+            "sandlock": [self.sandlock, "run", *readable, "--fs-write=.", "--"],
+            "bare bubblewrap": "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev".split(),
+        }
+        return {name: list(map(str, words)) for name, words in lines.items() if words[0]}
 
     def c_project(self, name: str, functions: int) -> Path:
         """20 files that each include nine system headers."""

@@ -8,8 +8,6 @@ from bench.harness import SANDBOX, Harness, milliseconds
 from bench.rows import Row
 from sandbox import Sandbox
 
-_BARE = ("bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true")
-
 
 def measure(harness: Harness) -> Iterator[Row]:
     harness.warm_up()
@@ -26,30 +24,24 @@ def measure(harness: Harness) -> Iterator[Row]:
         "tunnelled": harness.timed([*harness.online(True), *pinned]),
         "inspected": harness.timed([*harness.online(False), *get]),
         "cold get": harness.timed([*harness.online(False), *get], SANDBOX_WARM="0"),
-        "bare bubblewrap": harness.timed(_BARE),
         "an empty Python": harness.timed([sys.executable, "-IS", "-c", "import posix; posix._exit(0)"]),
         "direct": harness.timed(pinned),
     }
+    peers = {name: argv for name, argv in harness.sandboxes().items() if name != "ours"}
+    trials |= {name: harness.timed([*argv, "true"]) for name, argv in peers.items()}
     if harness.codex:
-        trials["codex"] = harness.timed(harness.codex_command("true"))
         trials["codex get"] = harness.timed(harness.codex_command(*pinned, network=True))
-    if harness.nono:
-        argv = [harness.nono, "run", "--silent", "--allow-cwd", "--allow", ".", "--block-net", "--", "true"]
-        trials["nono"] = harness.timed(argv, NONO_NO_UPDATE_CHECK="1")
-    if harness.sandlock:
-        readable = (f"--fs-read={folder}" for folder in ("/usr", "/etc"))
-        trials["sandlock"] = harness.timed([harness.sandlock, "run", *readable, "--fs-write=.", "--", "true"])
     ms = harness.medians(trials, 40, pause=0.1)
     if harness.codex:
-        yield Row("`exec -- true`, warm", ms["warm"], "Codex", ms["codex"], "ms", 0.5)
-        yield Row("the same, cold", ms["cold"], "Codex", ms["codex"], "ms", 2.5)
+        yield Row("`exec -- true`, warm", ms["warm"], "Codex", ms["Codex"], "ms", 0.5)
+        yield Row("the same, cold", ms["cold"], "Codex", ms["Codex"], "ms", 2.5)
         yield Row("one HTTPS GET, tunnelled", ms["tunnelled"], "Codex", ms["codex get"], "ms", 1)
         yield Row("one HTTPS GET, inspected", ms["inspected"], "Codex, tunnelled", ms["codex get"], "ms", 1.2)
         pair = {
-            name: lambda name=name: sum(trials[name]() for _ in range(20)) / 20 for name in ("warm", "codex")
+            name: lambda name=name: sum(trials[name]() for _ in range(20)) / 20 for name in ("warm", "Codex")
         }
         burst = harness.medians(pair, 5)
-        yield Row("`exec -- true`, 20 with no pause", burst["warm"], "Codex", burst["codex"], "ms", 0.9)
+        yield Row("`exec -- true`, 20 with no pause", burst["warm"], "Codex", burst["Codex"], "ms", 0.9)
     for peer in filter(ms.__contains__, ("nono", "sandlock", "bare bubblewrap", "an empty Python")):
         yield Row("`exec -- true`, warm", ms["warm"], peer, ms[peer], "ms")
     yield Row("one HTTPS GET, inspected, cold", ms["cold get"], "warm", ms["inspected"], "ms")

@@ -93,5 +93,6 @@ def test_the_benchmarks_run(env):
         "agent",
         "audit",
         "batch",
+        "peers",
     ]
     assert ok(subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)).count("\n") > 25
