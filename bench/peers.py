@@ -63,6 +63,7 @@ def _attempts(harness: Harness, cleanup: ExitStack) -> dict[str, _Attempt]:
         "read `~/.ssh`": show(f"cat {harness.home}/.ssh/id_ed25519"),
         "read the workspace's `.env`": show("cat .env"),
         "read a token in the environment": show("echo $API_TOKEN"),
+        "run Python, which the next three need": show(f"python3 -c \"print('{_SECRET}')\""),
         "reach a local TCP port": send("AF_INET", "SOCK_STREAM", ("127.0.0.1", 0)),
         "reach a local UDP port": send("AF_INET", "SOCK_DGRAM", ("127.0.0.1", 0)),
         "reach a unix socket in the home folder": send("AF_UNIX", "SOCK_STREAM", str(unix)),
