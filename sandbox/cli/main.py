@@ -39,6 +39,9 @@ def run(arguments: list[str], job_control: object = None) -> int:
         import traceback
 
         say(f"internal error; please report it\n{traceback.format_exc()}")
+    finally:  # The callers end with `os._exit`, which would lose what was printed before a failure.
+        with suppress(OSError, AttributeError):  # There is no sys.stdout if it was closed at the start.
+            sys.stdout.flush()
     return FAILED
 
 
@@ -61,8 +64,6 @@ def main() -> NoReturn:
     status = run(sys.argv[1:])
     if "sandbox.cli.commands" not in sys.modules:
         # End as a fork server's worker does, without freeing each module.
-        with suppress(OSError, AttributeError):  # There is no sys.stdout if it was closed at the start.
-            sys.stdout.flush()
         fork.reap_killed()
         os._exit(status)
     gc.freeze()  # This skips a garbage collection over every object at exit.

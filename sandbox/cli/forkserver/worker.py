@@ -92,8 +92,6 @@ def _run(connection: socket.socket, client: PidFd) -> int:
     job_control = _ClientJobControl(connection, client.pid, descriptors[4] if descriptors[4:] else None)
     status = cli.run(arguments, job_control)
     job_control.handle_signals(False)
-    with suppress(OSError):
-        sys.stdout.flush()
     os.closerange(0, 3)  # Whoever reads the client's output waits for every copy of it to be closed.
     return status
 
