@@ -14,7 +14,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 VALUES = (
     *(None, True, False, 0, 1, -1, 5, 70000, 1.5, 3.0, float("inf"), float("nan"), "", " ", "1", "true"),
-    *("a\0", "x" * 300),
+    *("a\0", "x" * 300, 2, 3600, "10s", "1h", "512M", "b.test", ["b.test"], ["A", "B"]),
     *("example.com", "GET example.com/a/*", "5m", "90d", "2G", " Docker ", "anthropic", "/app", "~/.a.json", "1:2"),
     *([], [""], ["example.com", "*.example.com:8443"], [1, "2:3"], ["A"], ("a",), {"a"}, [["a"]], {}),
     *({"A": "b"}, {"A": 1}),
@@ -109,7 +109,7 @@ def test_the_validator_gets_the_same_schema():
 def test_configs_give_the_same_values_and_the_same_errors():
     light, full = (side["outcomes"] for side in both())
     assert {key: (light[key], value) for key, value in full.items() if light[key] != value} == {}
-    assert 400 < sum(isinstance(outcome, list) for outcome in full.values()) < len(full) - 400
+    assert 500 < sum(isinstance(outcome, list) for outcome in full.values()) < len(full) - 500
 
 
 @pytest.mark.parametrize("flags", [(), ("--allow", "example.com", "--timeout", "5")])

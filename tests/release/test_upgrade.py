@@ -92,7 +92,7 @@ def test_its_conversation_goes_on(env, old):
     )
     ok(old("run", *model.flags, "the first task"))
     ok(model.run("--resume", "last", task="the second task"))
-    assert [output.split()[-1] for output in model.outputs] == ["first", "first"]
+    assert [output.strip() for output in model.outputs] == ["exit code 0\nstdout:\nfirst"] * 2
     assert all(
         text in json.dumps(model.requests[-1]) for text in ("the first task", "noted", "the second task")
     )
