@@ -5,12 +5,11 @@ import os
 import select
 import socket
 import subprocess
-from pathlib import Path
 
 import jsonschema
 import psutil
 import pytest
-from support.env import COMMAND, SECRET, Terminal, ok, put, wait_for
+from support.env import COMMAND, SECRET, Terminal, descriptors_of, ok, put, wait_for
 from support.named import Named
 from support.records import ROOT
 
@@ -37,7 +36,7 @@ def refused(env, events=None):
 
 def tracer_of(launcher):
     def has_listener(process):
-        return any("seccomp" in os.readlink(fd) for fd in Path(f"/proc/{process.pid}/fd").iterdir())
+        return any("seccomp" in link for link in descriptors_of(process.pid))
 
     [tracer] = filter(has_listener, launcher.children())
     return tracer

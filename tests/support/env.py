@@ -71,12 +71,17 @@ def is_chrooted(process):
     return os.path.exists(f"/proc/{process.pid}/root/key.pem")
 
 
-def _sockets_of(pid):
+def descriptors_of(pid):
+    """What a process has open, as /proc names it. One that has ended has nothing."""
     links = set()
     for path in glob.glob(f"/proc/{pid}/fd/*"):
         with contextlib.suppress(OSError):
             links.add(os.readlink(path))
-    return {link for link in links if link.startswith("socket:")}
+    return links
+
+
+def _sockets_of(pid):
+    return {link for link in descriptors_of(pid) if link.startswith("socket:")}
 
 
 def memory_peak(process):
