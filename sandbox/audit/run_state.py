@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sandbox.util import paths
+from sandbox.util.state_files import is_locked
 
 
 class Temporary(NamedTuple):
@@ -67,12 +68,7 @@ def wait_until_ended(marker: Path) -> None:
 
 
 def is_live(run: str) -> bool:
-    try:
-        with open(folder() / f"{run}.open", "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    return is_locked(folder() / f"{run}.open")
 
 
 def was_opened(run: str) -> bool:

@@ -17,6 +17,7 @@ from sandbox.util.errors import PolicyError, SandboxError
 from sandbox.util.eventloop import EventLoop
 
 JOB_VARIABLE = "SANDBOX_JOB"
+DEFAULT_IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # If an image sets none.
 
 
 class OverlayError(SandboxError):

@@ -12,7 +12,7 @@ from sandbox.filesystem.plan import MountPlan
 from sandbox.filesystem.protected import is_socket
 from sandbox.util import paths, regex
 from sandbox.util.pathnames import ancestors, is_executable, within
-from sandbox.util.text import listing
+from sandbox.util.text import listing, without_styles
 
 _FAILURE = regex.lazy(
     r"(?i)(?P<write>read-only file system|EROFS|(?P<busy>resource busy|EBUSY)|could not (?:write|lock) config file)"
@@ -20,7 +20,6 @@ _FAILURE = regex.lazy(
     r"|permission denied|EACCES|operation not permitted|no such file|ENOENT|cannot open|not found|nonexistent"
 )
 _PATH = regex.lazy(r"""['"‘`]([^'"’`\n]+)['"’`]|([^\s'"‘’`:,()\[\]]*[/.][^\s'"‘’`:,()\[\]]+)""")
-_ANSI = regex.lazy(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LOOPBACK = regex.lazy(r"(?:localhost|127\.0\.0\.1|::1)\W{0,4}(?:port\W{0,2})?(\d{2,5})\b")
 _OR_COPY = "; or start with SANDBOX_OVERLAY=0, which copies the workspace"
 _OVERLAY_HINTS = {
@@ -132,7 +131,7 @@ def hints(mount_plan: MountPlan, output: str, cwd: str = ".") -> list[str]:
     messages = {
         hint: hint for sign, hint in _OVERLAY_HINTS.items() if mount_plan.has_overlay and sign.search(output)
     }
-    for line in _ANSI.sub("", output).splitlines()[-60:]:
+    for line in without_styles(output).splitlines()[-60:]:
         failures = list(_FAILURE.finditer(line[:1000]))
         kinds = {kind for failure in failures for kind, text in failure.groupdict().items() if text}
         for quoted, bare in _PATH.findall(line[:1000]) if failures else ():

@@ -28,6 +28,7 @@ from sandbox.runtime.run_config import RunConfig
 from sandbox.util import names, paths
 from sandbox.util.errors import SandboxError
 from sandbox.util.files import remove_tree
+from sandbox.util.state_files import is_locked
 
 VERSION = 1
 _MAX_SOCKET_PATH_BYTES = 107
@@ -128,13 +129,7 @@ class NamedSandbox:
         return KeptHome(Path(os.path.realpath(self.folder), paths.hashed(state.workspace)))
 
     def is_running(self) -> bool:
-        """The kernel drops the lock however the owner dies, and at a reboot."""
-        try:
-            with open(self.folder / "running.lock", "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return is_locked(self.folder / "running.lock")
 
     def take_running_lock(self) -> int:
         return _lock(self.folder / "running.lock")

@@ -15,6 +15,7 @@ from sandbox.policy.matcher import Rules
 from sandbox.util import regex
 from sandbox.util.errors import PolicyError
 from sandbox.util.pathnames import ancestors, within
+from sandbox.util.text import without_styles
 
 if TYPE_CHECKING:
     from sandbox.runtime.session import Session
@@ -24,7 +25,6 @@ _MISSING = regex.lazy(
     r"(?i)not f[io]u?nd|(?:n't|cannot|unable to|failed to) (?:find|locate)|\bno |ENOENT|missing"
 )
 _WRITE_FAILED = regex.lazy(r"(?i)read-only file system|EROFS|permission denied|not permitted")
-_ANSI = regex.lazy(r"\x1b\[[0-9;?]*[A-Za-z]")
 _WORD = regex.lazy(r"""[^\s'"‘’`:,=()\[\]<>;|&\0]+""")
 # Tools look for these in each folder above, and do not always name the file when they miss it.
 _MANIFESTS = {
@@ -37,7 +37,7 @@ _MANIFESTS = {
 
 def hints(session: "Session", output: str, argv: Iterable[str] = ()) -> list[str]:
     """`output` has the last messages of a command that failed."""
-    workspace, output = str(session.workspace), _ANSI.sub("", output)
+    workspace, output = str(session.workspace), without_styles(output)
     try:
         top = str(project.find_top(session.workspace))
     except PolicyError:

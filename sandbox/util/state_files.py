@@ -1,4 +1,4 @@
-"""Small JSON files in the state folder, which several runs may change at once."""
+"""Files in the state folder that several runs use at once: locks, and small JSON tables."""
 
 import fcntl
 import json
@@ -11,6 +11,16 @@ from sandbox.util import paths
 from sandbox.util.errors import SandboxError
 
 _VERSION = 1
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a process has an exclusive lock on a file. The kernel drops one however its holder ends."""
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextmanager

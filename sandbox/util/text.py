@@ -1,5 +1,6 @@
 """Formats messages for the terminal, and makes untrusted text safe to show there."""
 
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,11 @@ def printable(text: str, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def without_styles(output: str) -> str:
+    """A command's output without its colours and cursor movements."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output)
 
 
 def formatted(message: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
 from sandbox.backends import idmap, ownership
-from sandbox.backends.base import ImageInfo, RunContext, SandboxSpec
+from sandbox.backends.base import DEFAULT_IMAGE_PATH, ImageInfo, RunContext, SandboxSpec
 from sandbox.backends.bubblewrap.args import Step
 from sandbox.backends.bubblewrap.kept_layers import KeptLayers, store_folder
 from sandbox.backends.bubblewrap.remount import Change
@@ -22,7 +22,6 @@ from sandbox.policy.models import Policy, account_of
 from sandbox.policy.taint import ctime
 from sandbox.util.pathnames import ancestors
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OWN, _FROZEN = f"{SETUP}/own", f"{SETUP}/l"  # Short, since an overlay's options must fit in a page.
 
 
@@ -140,7 +139,7 @@ class ImageRoot(HostRoot):
         images, spec = self._image.variables, self.spec
         requested = environment.requested_variables(spec.policy.env, spec.environ)
         preferences = environment.preferences(spec.environ).keys() - requested.keys()
-        variables = {"PATH": _DEFAULT_PATH, **images}
+        variables = {"PATH": DEFAULT_IMAGE_PATH, **images}
         variables |= {name: ours[name] for name in ours if not (name in preferences and name in images)}
         if (java := "JAVA_TOOL_OPTIONS") in images and java in ours:
             variables[java] = f"{images[java]} {ours[java]}"

@@ -7,13 +7,13 @@ add options or replace the source. It also drops its warnings about limits.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from sandbox.backends.base import DEFAULT_IMAGE_PATH
 from sandbox.backends.limits.cgroups import CPU_PERIOD
 from sandbox.util.errors import SandboxError
 from sandbox.util.pathnames import within_any
 
 API = "/v4.0.0/libpod"
 OLDEST = (4, 3)
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Podman leaves out a mount of its own whose place is taken. It would make the first three writable, and the default
 # mounts.conf of Fedora and RHEL puts the host's subscription keys into the last.
 _COVERED = ("/run", "/tmp", "/var/tmp", "/run/secrets")
@@ -68,7 +68,7 @@ def container_spec(settings: Mapping[str, Any], image: Mapping[str, Any]) -> dic
     spec |= {
         "read_write_tmpfs": is_read_only,  # Otherwise /dev/shm would be read-only too.
         "image": image["Id"],
-        "env": {"PATH": _DEFAULT_PATH} | dict(variables),
+        "env": {"PATH": DEFAULT_IMAGE_PATH} | dict(variables),
         "netns": _namespace(left.pop("NetworkMode")),
         "ipcns": _namespace(left.pop("IpcMode")),
         "log_configuration": {"driver": left.pop("LogConfig")["Type"]},
