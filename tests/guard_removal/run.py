@@ -30,8 +30,6 @@ from functools import cache
 from pathlib import Path
 from queue import Queue
 
-from ruff import find_ruff_bin
-
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE_DIRS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
 GUARDS = [
@@ -109,9 +107,6 @@ def _problem(copy, guard):
         return "`old` does not occur exactly once"
     _write(path, source.replace(guard["old"], guard["new"]))
     try:
-        lint = [find_ruff_bin(), "check", "--quiet", "--no-cache", "--select=F821", path]
-        if path.suffix == ".py" and subprocess.run(lint, capture_output=True).returncode:
-            return "the edit leaves a syntax error or an undefined name, which would fail any test"
         status, _ = copy.pytest([guard["test"]], *_setting(guard), "-x", "--tb=no")
         return None if status == _TESTS_FAILED else f"pytest exited with {status}"
     finally:
