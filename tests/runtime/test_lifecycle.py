@@ -34,8 +34,9 @@ def test_of_several_starts_at_once_one_gets_the_name(env):
         results = list(pool.map(lambda name: env.cli("up", name), ("dev", "dev", "dev")))
     assert sorted(result.returncode for result in results) == [0, 125, 125]
     assert "already running" in env.cli("up", "DEV").stderr and ok(box.sh("echo up")) == "up\n"
-    ok(box.cli("stop"))
     (other := env.home / "other").mkdir()
+    assert "already running" in box.cli("up", "-C", other).stderr
+    ok(box.cli("stop"))
     assert f"taken by a stopped sandbox in {env.work}" in box.cli("up", "-C", other).stderr
 
 
