@@ -1,3 +1,4 @@
+import pytest
 from support.env import SECRET, ok, put
 from support.origins import Origin
 from support.records import cli
@@ -15,9 +16,10 @@ def test_the_hint_about_a_host_port_is_left_out_only_if_that_port_is_allowed(env
     assert f"--allow localhost:{port}" in errors and f"--allow localhost:{other}" not in errors
 
 
-def test_options_after_the_commands_name_do_not_change_the_policy(env):
+@pytest.mark.parametrize("folder", ["--workspace=.", "-C."], ids=["plain", "typer"])
+def test_options_after_the_commands_name_do_not_change_the_policy(env, folder):
     def policy(*words):
-        return ok(cli("exec", "--dry-run", *words)).splitlines()[-1]
+        return ok(cli("exec", "--dry-run", folder, *words)).splitlines()[-1]
 
     assert "a.test" in policy("--allow", "a.test", "echo")
     assert "a.test" not in policy("echo", "--allow", "a.test")

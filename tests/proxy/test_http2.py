@@ -1,9 +1,15 @@
 """HTTP/2 messages that no ordinary client or server would send."""
 
+import asyncio
+import itertools
+from types import SimpleNamespace
+
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from sandbox_first_proxy import limits
+from sandbox_first_proxy.http2 import Http2Connection
+from support import frames
 from support.origins import NAME, tcp_server
 
 
@@ -73,3 +79,24 @@ def test_a_client_cannot_open_more_streams_than_the_limit(origin, start_proxy, m
             return type(next_event(sock, connection, events.ResponseReceived | events.ConnectionTerminated))
 
     assert (first_event(2), first_event(3)) == (events.ResponseReceived, events.ConnectionTerminated)
+
+
+def test_an_origin_whose_pings_are_always_there_to_read_is_cut_off_if_it_reads_no_reply():
+    """On a real socket, it depends on scheduling whether a read ever has to wait."""
+
+    async def error_of(reads_replies):
+        pieces = iter([frames.settings({}), *[frames.frame(frames.PING, 0, bytes(8)) * 1000] * 12])
+        writes = itertools.count()
+
+        async def read(_):
+            return next(pieces, b"")
+
+        async def write_some(data):
+            if next(writes) and not reads_replies:
+                await asyncio.Event().wait()
+            return len(data)
+
+        return await Http2Connection(SimpleNamespace(read=read, write_some=write_some)).run()
+
+    assert asyncio.run(error_of(reads_replies=True)) is None
+    assert "read no reply" in str(asyncio.run(error_of(reads_replies=False)))
