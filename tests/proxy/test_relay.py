@@ -29,9 +29,11 @@ for count in 1, 50:
 
 def test_tunnels_beyond_the_descriptor_limit_wait_and_none_fails(env):
     port = tcp_server(env, echo).port
-    source = f"""import socket
+    source = f"""import select, socket
 held = [socket.create_connection(("127.0.0.1", {port}), timeout=30) for _ in range(200)]
 for s in held: s.sendall(bytes(1))
+waiting = set(held)  # None is closed until the proxy has taken all that it will.
+while answered := select.select(waiting, [], [], 1)[0]: waiting -= set(answered)
 print(sum(s.recv(1) == bytes(1) and not s.close() for s in held))"""
     argv = [COMMAND, *env.exec_args("python3", "-c", source, flags=["--allow", f"127.0.0.1:{port}"])]
     limited = ["env", "SANDBOX_WARM=0", "prlimit", "--nofile=256:256", *argv]
