@@ -65,7 +65,7 @@ class RunLog:
     def start(
         self, command: Iterable[str], backend: str, grants: Mapping[str, list[str]], **more: object
     ) -> None:
-        with sequence.next_position(self._signer) as position:
+        with sequence.next_position(self._signer, self.audit_log.path.stem) as position:
             self.audit_log.write(
                 "start",
                 user=user_name(),

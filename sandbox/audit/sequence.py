@@ -1,7 +1,8 @@
 """Number the runs of each signing key, so that a missing one can be noticed.
 
 A signed file, the ledger, holds the latest number and those that were pruned. It is kept beside the key, and has
-a second name among the logs, so that it travels with a copy of them.
+a second name among the logs, so that it travels with a copy of them. While a run is being numbered, its id is on a
+second line, so that the number is not given out again if the process is killed between the log and the ledger.
 """
 
 import fcntl
@@ -10,6 +11,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from io import FileIO
 from pathlib import Path
 from typing import Any, Self
 
@@ -60,9 +62,9 @@ def ledger_path(key: str) -> Path:
 
 
 @contextmanager
-def next_position(signer: Signer) -> Iterator[dict[str, object]]:
-    """Yield an event's `sequence` field. The number is used up only if the block succeeds."""
-    with _ledger(signer) as latest:
+def next_position(signer: Signer, run: str) -> Iterator[dict[str, object]]:
+    """Yield an event's `sequence` field. The number is used up only if the block writes it to the run's log."""
+    with _ledger(signer, run) as latest:
         latest.number += 1
         pruned = {"pruned": latest.pruned[:_MAX_RANGES_IN_AN_EVENT]} if latest.pruned else {}
         yield {"key": latest.key, "number": latest.number, **pruned}
@@ -88,17 +90,23 @@ def _position_of(run: str) -> Position | None:
 
 
 @contextmanager
-def _ledger(signer: Signer) -> Iterator[Position]:
+def _ledger(signer: Signer, run: str = "") -> Iterator[Position]:
     """Lock the ledger, and save what the block makes of it. It is written in place, since it has two names."""
     path = ledger_path(signer.public)
     try:
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                latest = _load(path, file.readall()) or _recover(signer.public)
+                saved, _, unfinished = file.readall().partition(b"\n")
+                if not (latest := _load(path, saved)):
+                    latest = _recover(signer.public)
+                    saved = _signed(latest, signer)
+                elif _has_next_number(unfinished.decode(errors="replace"), latest):
+                    latest.number += 1
+                    saved = _signed(latest, signer)
+                _write(file, saved, run)
                 yield latest
-                line = json.dumps({"v": VERSION, **vars(latest)}, separators=(",", ":")).encode()
-                file.truncate(os.pwrite(file.fileno(), signer.sign(line) + b"\n", 0))
+                _write(file, _signed(latest, signer))
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # A fork by another thread may have the descriptor too.
     except OSError as error:
@@ -110,9 +118,22 @@ def _ledger(signer: Signer) -> Iterator[Position]:
         os.link(path, second_name)
 
 
-def _load(path: Path, content: bytes) -> Position | None:
+def _signed(latest: Position, signer: Signer) -> bytes:
+    return signer.sign(json.dumps({"v": VERSION, **vars(latest)}, separators=(",", ":")).encode())
+
+
+def _write(file: FileIO, line: bytes, run: str = "") -> None:
+    file.truncate(os.pwrite(file.fileno(), line + b"\n" + run.encode(), 0))
+
+
+def _has_next_number(run: str, latest: Position) -> bool:
+    position = _position_of(run) if run.isalnum() else None
+    return position is not None and (position.key, position.number) == (latest.key, latest.number + 1)
+
+
+def _load(path: Path, line: bytes) -> Position | None:
     with suppress(ValueError, TypeError, KeyError):
-        if (fields := json.loads(content.partition(b"\n")[0]))["v"] > VERSION:
+        if (fields := json.loads(line))["v"] > VERSION:
             raise AuditLogError(f"{path} was written by a newer release: upgrade it")
         return Position.parse(fields)
     return None

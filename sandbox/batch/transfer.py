@@ -96,7 +96,7 @@ def store_artifacts(
     paths.replace_file(runs.log_path(run), b"".join(earlier))
     audit_log, signer = AuditLog(runs.log_path(run)), Signer()
     try:
-        with sequence.next_position(signer) as position:
+        with sequence.next_position(signer, run) as position:
             keys = {"key": signer.public, "node_key": end_event["key"], "sequence": position}
             audit_log.end(signer.sign, **fields | keys)
     finally:

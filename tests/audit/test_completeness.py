@@ -128,6 +128,39 @@ def test_numbers_go_on_after_concurrent_runs_a_damaged_ledger_and_the_removal_of
     assert gaps() == [("missing", 1, 25)]
 
 
+@pytest.mark.parametrize("is_written", [True, False])
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_launcher_that_dies_as_its_run_is_numbered_leaves_no_gap_and_no_duplicate(
+    env, monkeypatch, is_written, earlier
+):
+    def die(log, *arguments, **fields):
+        if is_written:
+            write(log, *arguments, **fields)
+        raise KeyboardInterrupt
+
+    write = AuditLog.write
+    for _ in range(earlier):
+        Run().end()
+    with monkeypatch.context() as patch:
+        patch.setattr(AuditLog, "write", die)
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                Run()
+    last = json.loads(Run().end().path.read_text().partition("\n")[0])
+    assert last["sequence"]["number"] == earlier + 2 * is_written + 1
+    assert gaps() == []
+
+
+@pytest.mark.parametrize("second_line", [b"0123456789ab", b"a" * 999, b"../x", b"\xff\0"])
+def test_a_ledger_that_names_an_unfinished_run_with_no_log_is_still_used(env, second_line):
+    Run().end()
+    with sequence.ledger_path(Signer().public).open("ab") as ledger:
+        ledger.write(second_line)
+    ok(cli("verify", "--complete"))
+    Run().end()
+    assert gaps() == []
+
+
 def test_with_since_a_collector_need_not_have_the_oldest_runs(env):
     made = [Run().end() for _ in range(4)]
     (env.work / "stream.jsonl").write_bytes(made[1].path.read_bytes() + made[3].path.read_bytes())
