@@ -77,6 +77,19 @@ def kill_process(pid: int, expected_start_time: int) -> None:
             process.kill_and_wait()
 
 
+def kill_group(leader: int, leader_start_time: int) -> None:
+    """Kill and wait for the members of a process group that started within seconds of its leader, who may be gone.
+
+    Later ones are spared, since the group's id may have been reused.
+    """
+    latest = leader_start_time + _TIMEOUT_SECONDS * os.sysconf("SC_CLK_TCK")
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError):
+            fields = stat_fields(pid)
+            if int(fields[2]) == leader and leader_start_time <= int(fields[19]) <= latest:
+                kill_process(int(pid), int(fields[19]))
+
+
 def terminate_tree(pid: int) -> None:
     """Send SIGTERM to every descendant of `pid`."""
     import psutil

@@ -26,3 +26,12 @@ def test_a_process_name_cannot_forge_the_fields_of_its_status(tmp_path):
 def test_a_memory_file_is_not_inherited():
     with open(processes.memfd(b"content"), "rb") as file:
         assert file.read() == b"content" and not os.get_inheritable(file.fileno())
+
+
+def test_a_group_is_killed_unless_its_id_has_been_reused():
+    with subprocess.Popen(["sleep", "60"], process_group=0) as leader:
+        started = processes.start_time(leader.pid)
+        processes.kill_group(leader.pid, started - 100_000)
+        assert leader.poll() is None
+        processes.kill_group(leader.pid, started)
+        assert leader.poll() == -9

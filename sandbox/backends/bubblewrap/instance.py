@@ -21,6 +21,7 @@ from sandbox.backends.bubblewrap.limits import Limiter
 from sandbox.backends.bubblewrap.remount import Change
 from sandbox.backends.bubblewrap.root import HostRoot
 from sandbox.backends.bubblewrap.supervisor_client import SupervisorClient
+from sandbox.backends.cleanup import CleanupWatchdog
 from sandbox.backends.guest_files import GUEST_FOLDER
 from sandbox.backends.idmap import IdMap
 from sandbox.backends.limits.defaults import OOM_SCORE
@@ -69,7 +70,7 @@ class BubblewrapInstance(Instance):
             copies = ConfigCopies(spec)
             links = copies.prepare(late, context, self._cleanup)
             with limiter.starting():
-                self._start(program, steps, entrypoint, root.ids)
+                self._start(program, steps, entrypoint, root.ids, context.watchdog)
             spec.proxy.start_netns_helper()  # These overlap with bubblewrap's start-up.
             remounter.start()
             context.meanwhile()
@@ -189,7 +190,14 @@ class BubblewrapInstance(Instance):
     def _find_program(self, name: str) -> str | None:
         return find_program(name, self._root.mount_plan.taint, self._root.spec.environ)
 
-    def _start(self, program: str, steps: Sequence[Step], entrypoint: Entrypoint, ids: IdMap | None) -> None:
+    def _start(
+        self,
+        program: str,
+        steps: Sequence[Step],
+        entrypoint: Entrypoint,
+        ids: IdMap | None,
+        watchdog: CleanupWatchdog,
+    ) -> None:
         self._control, guest_end = socket.socketpair()
         self._cleanup.enter_context(self._control)
         self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -222,6 +230,7 @@ class BubblewrapInstance(Instance):
             argv = [program, "--args", pass_data(os.fsencode("\0".join(args) + "\0")), "--", *entrypoint.argv]
             self._bwrap = _BwrapProcess(spawn(argv, descriptors))
             self._cleanup.callback(self._bwrap.end)
+            watchdog.add(processes.kill_group, self._bwrap.pid, processes.start_time(self._bwrap.pid))
             if ids:
                 bwrap_end.close()
                 _map_users(mapper, ids)
@@ -275,7 +284,10 @@ def _map_users(bwrap: socket.socket, ids: IdMap) -> None:
 
 
 class _BwrapProcess:
-    """bubblewrap's process on the host. It exits with the command's status, and the sandbox dies with it."""
+    """bubblewrap's process on the host. It exits with the command's status, and the sandbox dies with it.
+
+    If it dies before it has let its child go on, that child waits for ever. So its whole process group is killed.
+    """
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -289,7 +301,7 @@ class _BwrapProcess:
     def end(self) -> None:
         if self._status is None:
             with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
+                os.killpg(self.pid, signal.SIGKILL)
             self.wait()
 
 

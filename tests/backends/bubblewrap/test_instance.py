@@ -43,6 +43,8 @@ def test_the_watchdog_ends_the_sandbox_if_bubblewrap_does_not_die_with_its_paren
     source = """from sandbox.backends.bubblewrap import backend
 from sandbox.cli.main import main
 backend._ISOLATION = [step for step in backend._ISOLATION if "--die-with-parent" not in step.args]
+from sandbox.util import processes
+processes.kill_group = lambda *_: None  # As if the sandbox had left bubblewrap's process group.
 main()"""
     process = env.cleanup.enter_context(
         subprocess.Popen(
@@ -58,6 +60,32 @@ main()"""
     env.cleanup.callback(exited.kill_and_wait)
     process.kill()
     assert select.select([exited.descriptor], [], [], 15)[0]
+
+
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+def test_a_launcher_that_ends_before_bubblewrap_has_let_its_child_go_on_leaves_no_child(env, ending):
+    """bubblewrap is held there by a full pipe, to which it must first report the child."""
+    source = f"""import fcntl, os, signal, time, psutil
+from sandbox.backends.bubblewrap import instance
+from sandbox.cli.main import main
+def held(argv, descriptors, spawn=instance.spawn):
+    unread, full = os.pipe()
+    os.write(full, bytes(fcntl.fcntl(full, fcntl.F_GETPIPE_SZ)))
+    return spawn([argv[0], "--info-fd", str(len(descriptors)), *argv[1:]], [*descriptors, full])
+def end(self, *_, **__):
+    while not (children := psutil.Process(self._bwrap.pid).children()): time.sleep(0.01)
+    print(children[0].pid, flush=True)
+    input()
+    if "{ending}" == "SIGINT": raise KeyboardInterrupt
+    os.kill(os.getpid(), signal.SIGKILL)
+instance.spawn, instance.BubblewrapInstance._wait_until_ready = held, end
+main()"""
+    argv, pipe = [sys.executable, "-c", source, *env.exec_args("true")], subprocess.PIPE
+    process = env.cleanup.enter_context(subprocess.Popen(argv, stdin=pipe, stdout=pipe))
+    child = PidFd(int(process.stdout.readline()))
+    env.cleanup.callback(child.kill_and_wait)
+    process.stdin.write(b"\n"), process.stdin.flush()
+    assert select.select([child.descriptor], [], [], 15)[0]
 
 
 @pytest.fixture
