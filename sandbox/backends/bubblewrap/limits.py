@@ -105,7 +105,7 @@ class Limiter:
     def _folder(self, parent: Path) -> Path:
         """The run's cgroup in `parent`, which is not made yet but will be removed."""
         folder = parent / self._name
-        self._context.watchdog.add(cgroups.remove, str(folder))
+        self._context.watchdog.add(cgroups.remove, str(folder), True)
         self._cleanup.callback(cgroups.remove, str(folder))
         return folder
 

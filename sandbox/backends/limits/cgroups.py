@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -109,13 +110,20 @@ def starting_in(folder: Path, hierarchy: Hierarchy) -> Iterator[None]:
         (hierarchy.own / threads).write_text("0")
 
 
-def remove(folder: str) -> None:
+def remove(folder: str, kill: bool = False) -> None:
+    """`kill` is for the watchdog, since a launcher can die before it has named a process that it started there."""
     is_threaded = read_words(f"{folder}/cgroup.type") == ["threaded"]
     for _ in range(200):
         try:
             os.rmdir(folder)
         except OSError as error:
             if error.errno == errno.EBUSY:  # Its last process is still exiting.
+                for member in (
+                    read_words(f"{folder}/tasks") + read_words(f"{folder}/cgroup.threads") if kill else ()
+                ):
+                    with suppress(OSError):
+                        if int(member):  # One in another pid namespace is listed as 0.
+                            os.kill(int(member), signal.SIGKILL)
                 time.sleep(0.01)
                 continue
         break

@@ -1,5 +1,6 @@
 """Launching a bubblewrap sandbox, with the installed bubblewrap and with an old one."""
 
+import os
 import select
 import shutil
 import subprocess
@@ -40,11 +41,14 @@ def test_the_values_of_variables_are_on_no_command_line(env):
 
 
 def test_the_watchdog_ends_the_sandbox_if_bubblewrap_does_not_die_with_its_parent(env):
-    source = """from sandbox.backends.bubblewrap import backend
+    source = """import contextlib
+from sandbox.backends.bubblewrap import backend
 from sandbox.cli.main import main
 backend._ISOLATION = [step for step in backend._ISOLATION if "--die-with-parent" not in step.args]
 from sandbox.util import processes
 processes.kill_group = lambda *_: None  # As if the sandbox had left bubblewrap's process group.
+from sandbox.backends.bubblewrap.limits import Limiter
+Limiter.starting, Limiter.apply = lambda _: contextlib.nullcontext(), lambda *_: None  # And had no cgroup.
 main()"""
     process = env.cleanup.enter_context(
         subprocess.Popen(
@@ -62,10 +66,13 @@ main()"""
     assert select.select([exited.descriptor], [], [], 15)[0]
 
 
-@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT", *["unnamed"] * (os.getuid() == 0)])
 def test_a_launcher_that_ends_before_bubblewrap_has_let_its_child_go_on_leaves_no_child(env, ending):
-    """bubblewrap is held there by a full pipe, to which it must first report the child."""
-    source = f"""import fcntl, os, signal, time, psutil
+    """bubblewrap is held there by a full pipe, to which it must first report the child.
+
+    If the launcher had not yet named bubblewrap to the watchdog, only root's cgroup leads to the child.
+    """
+    source = f"""import contextlib, fcntl, os, signal, time, psutil
 from sandbox.backends.bubblewrap import instance
 from sandbox.cli.main import main
 def held(argv, descriptors, spawn=instance.spawn):
@@ -78,6 +85,8 @@ def end(self, *_, **__):
     input()
     if "{ending}" == "SIGINT": raise KeyboardInterrupt
     os.kill(os.getpid(), signal.SIGKILL)
+if "{ending}" == "unnamed": instance.processes.kill_group = lambda *_: None
+else: instance.Limiter.starting = lambda _: contextlib.nullcontext()
 instance.spawn, instance.BubblewrapInstance._wait_until_ready = held, end
 main()"""
     argv, pipe = [sys.executable, "-c", source, *env.exec_args("true")], subprocess.PIPE
