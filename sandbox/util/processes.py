@@ -78,7 +78,7 @@ def kill_process(pid: int, expected_start_time: int) -> None:
 
 
 def kill_group(leader: int, leader_start_time: int) -> None:
-    """Kill and wait for the members of a process group that started within seconds of its leader, who may be gone.
+    """Kill and wait for the members of a process group that started soon after its leader, which may be gone.
 
     Later ones are spared, since the group's id may have been reused.
     """

@@ -110,20 +110,23 @@ def starting_in(folder: Path, hierarchy: Hierarchy) -> Iterator[None]:
         (hierarchy.own / threads).write_text("0")
 
 
+def _kill_members(folder: str) -> None:
+    threads = read_words(f"{folder}/tasks") + read_words(f"{folder}/cgroup.threads")
+    for thread in filter(None, map(int, threads)):  # One in another pid namespace is listed as 0.
+        with suppress(OSError):
+            os.kill(thread, signal.SIGKILL)
+
+
 def remove(folder: str, kill: bool = False) -> None:
-    """`kill` is for the watchdog, since a launcher can die before it has named a process that it started there."""
+    """`kill` is for the watchdog, since a launcher can die before it has registered a process started there."""
     is_threaded = read_words(f"{folder}/cgroup.type") == ["threaded"]
     for _ in range(200):
         try:
             os.rmdir(folder)
         except OSError as error:
             if error.errno == errno.EBUSY:  # Its last process is still exiting.
-                for member in (
-                    read_words(f"{folder}/tasks") + read_words(f"{folder}/cgroup.threads") if kill else ()
-                ):
-                    with suppress(OSError):
-                        if int(member):  # One in another pid namespace is listed as 0.
-                            os.kill(int(member), signal.SIGKILL)
+                if kill:
+                    _kill_members(folder)
                 time.sleep(0.01)
                 continue
         break
