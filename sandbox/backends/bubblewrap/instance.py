@@ -230,7 +230,9 @@ class BubblewrapInstance(Instance):
             argv = [program, "--args", pass_data(os.fsencode("\0".join(args) + "\0")), "--", *entrypoint.argv]
             self._bwrap = _BwrapProcess(spawn(argv, descriptors))
             self._cleanup.callback(self._bwrap.end)
-            watchdog.add(processes.kill_group, self._bwrap.pid, processes.start_time(self._bwrap.pid))
+            # If the program ignores SIGCHLD, a bubblewrap that failed at once is gone. Its output says why.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                watchdog.add(processes.kill_group, self._bwrap.pid, processes.start_time(self._bwrap.pid))
             if ids:
                 bwrap_end.close()
                 _map_users(mapper, ids)

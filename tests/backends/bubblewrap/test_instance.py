@@ -12,6 +12,8 @@ from support.env import SECRET, ok, put
 from support.records import ROOT
 from support.toolchains import with_tool
 
+from sandbox import Policy, Sandbox, SandboxError
+from sandbox.backends.bubblewrap import instance
 from sandbox.util.processes import PidFd
 
 REAL_WORK = {
@@ -95,6 +97,16 @@ main()"""
     env.cleanup.callback(child.kill_and_wait)
     process.stdin.write(b"\n"), process.stdin.flush()
     assert select.select([child.descriptor], [], [], 15)[0]
+
+
+def test_bubblewraps_error_is_reported_if_it_has_been_reaped_at_once(env, monkeypatch):
+    def failing(argv, descriptors, spawn=instance.spawn):
+        os.waitpid(pid := spawn([argv[0], "--nonsense", *argv[1:]], descriptors), 0)
+        return pid
+
+    monkeypatch.setattr(instance, "spawn", failing)
+    with pytest.raises(SandboxError, match="--nonsense"), Sandbox(Policy(backend="bubblewrap"), env.work):
+        pass
 
 
 @pytest.fixture
